@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-gpu
+
+demo: $(VENV)/.demo-installed
+	$(BIN)/abreast demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.dev-installed
+	$(BIN)/pytest -m gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable . torch==2.13.0
+	touch $@
+
+$(VENV)/.dev-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
