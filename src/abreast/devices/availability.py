@@ -1,0 +1,70 @@
+"""Whether the listed GPUs exist, and if not, which of the usual causes it is."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from abreast.devices.inventory import MASK_VARIABLE, Mask, gpu_count, has_cuda_build
+from abreast.devices.spec import DeviceError
+
+_USE_THE_CPU = "or use CPU replicas, such as devices='cpu*2'"
+
+
+def check_available(devices: Sequence[torch.device]) -> None:
+    """Raise `DeviceError` unless every CUDA device in `devices` can hold a replica."""
+    wanted = list(dict.fromkeys(device.index for device in devices if device.type == "cuda"))
+    if not wanted:
+        return
+    if not has_cuda_build():
+        raise DeviceError(
+            f"Cannot use {_names(wanted)}: this build of torch ({torch.__version__}) has no CUDA "
+            f"support. Install a CUDA build (https://pytorch.org/get-started), {_USE_THE_CPU}."
+        )
+    count = gpu_count()
+    if absent := [index for index in wanted if index >= count]:
+        raise DeviceError(f"Cannot use {_names(absent)}: {_explain_absence(wanted, count)}")
+    home = devices[0]
+    if home.type == "cuda" and home.index >= torch.cuda.device_count():
+        raise DeviceError(
+            f"{home} cannot come first: this process can open only the first MIG instance in "
+            f"{MASK_VARIABLE}. List cuda:0 first, or reorder that variable."
+        )
+
+
+def _explain_absence(wanted: Sequence[int], count: int) -> str:
+    mask = Mask.current()
+    if count == 0:
+        if mask is not None and not mask.entries:
+            cause = f" ({mask.flaw})" if mask.flaw else ""
+            return f"{mask} hides every GPU{cause}. Correct or unset it, {_USE_THE_CPU}."
+        masked = f" with {mask}" if mask else ""
+        return (
+            f"torch is built with CUDA but finds no GPU{masked}. "
+            f"Run `abreast doctor` to see why, {_USE_THE_CPU}."
+        )
+    present = f"torch sees only {_names(range(count))}"
+    if mask is None:
+        return f"{present}. Choose among those, or leave the devices out to use them all."
+    visible = mask.entries[:count]
+    if all(str(index) in visible for index in wanted):
+        renumbered = [visible.index(str(index)) for index in wanted]
+        cards = "that card is" if len(wanted) == 1 else "those cards are"
+        return (
+            f"{mask} renumbers the GPUs from 0, so {cards} now {_listed(renumbered)}. "
+            f"Ask for {renumbered} instead of {list(wanted)}, or unset the variable."
+        )
+    cause = ""
+    if mask.flaw:
+        cause = f" ({mask.flaw})"
+    elif count < len(mask.entries):
+        cause = f" (CUDA stops reading at {mask.entries[count]!r}, which is no GPU here)"
+    return f"with {mask}, {present}{cause}. Choose among those, or change the variable."
+
+
+def _names(indices: Iterable[int]) -> str:
+    return _listed(f"cuda:{index}" for index in indices)
+
+
+def _listed(items: Iterable[object]) -> str:
+    *rest, last = map(str, items)
+    return f"{', '.join(rest)} and {last}" if rest else last

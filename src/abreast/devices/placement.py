@@ -1,0 +1,50 @@
+"""How a worker comes to own its device.
+
+Models have home written into them: `.cuda()`, `self.device`, a tensor kept as an attribute. So a
+worker's GPUs are renumbered until its own has home's index, and all of those mean "my device".
+The others are not hidden, because NCCL needs to see a peer to copy to it directly.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from abreast.devices.inventory import MASK_VARIABLE, describe_gpu
+from abreast.devices.spec import DeviceError
+
+
+@dataclass(frozen=True)
+class Placement:
+    environment: dict[str, str]
+    """Variables to add to the worker's environment before it starts."""
+    device: torch.device
+    """What the worker calls its own device."""
+    uuid: str | None
+    """The card that the worker must find there, where that can be checked."""
+
+
+def worker_placement(home: torch.device, device: torch.device) -> Placement:
+    """Plan a worker on `device` for a controller on `home`, both in the controller's numbers."""
+    if device.type != "cuda":
+        return Placement({}, device, None)
+    gpu = describe_gpu(device.index)
+    if gpu.is_mig:
+        return Placement({MASK_VARIABLE: gpu.selector}, torch.device("cuda", 0), None)
+    index = home.index if home.type == "cuda" else device.index
+    order = [describe_gpu(each).selector for each in range(torch.cuda.device_count())]
+    order[index], order[device.index] = order[device.index], order[index]
+    return Placement({MASK_VARIABLE: ",".join(order)}, torch.device("cuda", index), gpu.uuid)
+
+
+def claim(placement: Placement) -> None:
+    """In a worker: make its device the current one."""
+    device = placement.device
+    # Check first, because selecting a GPU creates a context on it.
+    if placement.uuid is not None and (found := describe_gpu(device.index).uuid) != placement.uuid:
+        raise DeviceError(
+            f"A worker expected {placement.uuid} as {device} but found {found}. Something changes "
+            f"{MASK_VARIABLE} when Python starts or a module is imported; set it in the shell only."
+        )
+    backend = getattr(torch, device.type, None)
+    if set_device := getattr(backend, "set_device", None):
+        set_device(device)

@@ -1,0 +1,167 @@
+"""Device lists and share lists, as people write them."""
+
+import argparse
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import torch
+
+from abreast.devices.inventory import gpu_count
+
+DeviceSpec: TypeAlias = str | int | torch.device | Iterable[str | int | torch.device] | None
+
+DEVICES_VARIABLE = "ABREAST_DEVICES"
+_EXAMPLES = "Write devices as in '0,1', '0-3', 'cuda:1,3,4', 'cuda:0,cpu' or 'cpu*4'."
+_MAX_INDEX = 127  # torch keeps a device's index in a signed byte
+_TERM = re.compile(
+    r"""
+    (?: (?P<type>[a-z_][a-z0-9_]*) (?: :(?=\d) | (?=\*|$) ) )?
+    (?: (?P<first>\d+) (?: -(?P<last>\d+) )? )?
+    (?: \*(?P<copies>\d+) )?
+    """,
+    re.VERBOSE,
+)
+
+
+class DeviceError(ValueError, argparse.ArgumentTypeError):
+    """Devices or shares that cannot be used.
+
+    argparse replaces the message of a plain ValueError with its own, hence the second base.
+    """
+
+
+def parse_devices(spec: DeviceSpec = None) -> list[torch.device]:
+    """Turn a description of devices into a list, without checking that they exist.
+
+    Accepts `[5, 7]`, `range(4)`, `"5,7"`, `"0-3"`, `"cuda:1,3,4"`, `["cuda:0", "cpu"]` and
+    `"cpu*4"`. A repeated device is another replica. `None` means `ABREAST_DEVICES` if it is set,
+    else every visible GPU, else one CPU. Works as an argparse `type`.
+    """
+    if spec is None:
+        return _default_devices()
+    _reject_bare_number(spec)
+    devices = _parse_item(spec)
+    if not devices:
+        raise DeviceError(f"{spec!r} names no device. {_EXAMPLES}")
+    return devices
+
+
+def parse_shares(
+    shares: str | Iterable[float | str] | None, count: int
+) -> tuple[float, ...] | None:
+    """Check the ratio in which `count` devices share a batch, given as `[3, 1]` or `"3,1"`."""
+    if shares is None:
+        return None
+    example = f"one number per device, such as {[1] * count}"
+    if not isinstance(shares, Iterable):
+        raise DeviceError(f"shares={shares!r} is not a list. Give {example}.")
+    items = _split_terms(shares) if isinstance(shares, str) else list(shares)
+    written = f"shares={shares if isinstance(shares, str) else items!r}"
+    values = []
+    for item in items:
+        try:
+            value = float(item)
+        except (TypeError, ValueError):
+            raise DeviceError(f"{written}: {item!r} is not a number. Give {example}.") from None
+        if not math.isfinite(value) or value < 0:
+            raise DeviceError(
+                f"{written}: {item!r} is not a finite number of zero or more. Give {example}."
+            )
+        values.append(value)
+    if len(values) != count:
+        raise DeviceError(
+            f"{written} has {_counted(len(values), 'number')} for {_counted(count, 'device')}. "
+            f"Give {example}."
+        )
+    if not any(values):
+        raise DeviceError(f"{written} gives no device any work. Give {example}.")
+    if values[0] == 0:
+        raise DeviceError(
+            f"{written} gives no work to the first device, which holds the model and always takes "
+            "part. Raise its share above zero, or list another device first."
+        )
+    return tuple(values)
+
+
+def _default_devices() -> list[torch.device]:
+    if text := os.environ.get(DEVICES_VARIABLE, "").strip():
+        try:
+            return parse_devices(text)
+        except DeviceError as error:
+            raise DeviceError(f"In {DEVICES_VARIABLE}: {error}") from None
+    return [torch.device("cuda", index) for index in range(gpu_count())] or [torch.device("cpu")]
+
+
+def _reject_bare_number(spec: object) -> None:
+    if not isinstance(spec, str | numbers.Integral) or not str(spec).strip().isdecimal():
+        return
+    number = int(spec)
+    if number == 0:  # Nobody means "no devices".
+        return
+    several = "one GPU, write 'cuda:0'" if number == 1 else f"{number} GPUs, write '0-{number - 1}'"
+    raise DeviceError(
+        f"A bare {number} is ambiguous as a list of devices. For {several} (or range({number})). "
+        f"For GPU number {number}, write 'cuda:{number}' (or [{number}])."
+    )
+
+
+def _parse_item(item: object) -> list[torch.device]:
+    if isinstance(item, torch.device):
+        return [_device(item.type, item.index or 0)]
+    if isinstance(item, str):
+        return _parse_text(item)
+    if isinstance(item, numbers.Integral) and not isinstance(item, bool):
+        return [_device("cuda", int(item))]
+    if isinstance(item, Iterable) and not isinstance(item, bytes | torch.Tensor):
+        return [device for part in item for device in _parse_item(part)]
+    raise DeviceError(f"{item!r} is not a device. {_EXAMPLES}")
+
+
+def _parse_text(text: str) -> list[torch.device]:
+    devices = []
+    numbered_type = "cuda"  # In "xpu:1,3" the 3 is an XPU too.
+    for term in _split_terms(re.sub(r"\s*([*:-])\s*", r"\1", text.lower())):
+        match = _TERM.fullmatch(term)
+        if match is None or not (match["type"] or match["first"]):
+            context = "" if term == text else f" (in {text!r})"
+            raise DeviceError(f"{term!r}{context} is not a device. {_EXAMPLES}")
+        device_type = match["type"] or numbered_type
+        if device_type != "cpu":
+            numbered_type = device_type
+        first = int(match["first"] or 0)
+        last = int(match["last"] or first)
+        copies = int(match["copies"] or 1)
+        if last < first:
+            raise DeviceError(f"The range {term!r} runs backwards. Write '{last}-{first}'.")
+        if copies == 0:
+            raise DeviceError(f"{term!r} asks for no replicas. Put 1 or more after the '*'.")
+        devices += [_device(device_type, index) for index in range(first, last + 1)] * copies
+    return devices
+
+
+def _device(device_type: str, index: int) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    if device_type == "meta":
+        raise DeviceError(f"The 'meta' device holds no data, so it cannot train. {_EXAMPLES}")
+    if not 0 <= index <= _MAX_INDEX:
+        raise DeviceError(
+            f"{index} is not a device number: they run from 0 to {_MAX_INDEX}. "
+            "For the CPU, write 'cpu'."
+        )
+    try:
+        return torch.device(device_type, index)
+    except RuntimeError:
+        raise DeviceError(f"torch knows no device type {device_type!r}. {_EXAMPLES}") from None
+
+
+def _split_terms(text: str) -> list[str]:
+    return text.strip().strip("[]()").replace(",", " ").split()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
