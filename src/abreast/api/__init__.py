@@ -1,0 +1,23 @@
+"""What the user calls, and how a module's calls come to the planner."""
+
+from abreast.api.data_parallel import DataParallel
+from abreast.api.parallel import Parallel
+from abreast.api.wrap import (
+    lookup,
+    on_parallelize,
+    parallelize,
+    parallelized_models,
+    release,
+    shutdown,
+)
+
+__all__ = [
+    "DataParallel",
+    "Parallel",
+    "lookup",
+    "on_parallelize",
+    "parallelize",
+    "parallelized_models",
+    "release",
+    "shutdown",
+]

@@ -1,0 +1,113 @@
+"""A drop-in for `torch.nn.DataParallel`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.api.wrap import lookup, wrap
+from abreast.devices import DeviceSpec, check_available, parse_devices
+from abreast.errors import NotSplittable, warn
+
+_STEPS = ("scatter", "replicate", "parallel_apply", "gather")
+_OWN = ("module", "device_ids", "output_device", "src_device_obj", "dim")
+_TORCH_CLASS = nn.DataParallel  # `abreast run` gives that name to this class.
+
+
+class DataParallel(_TORCH_CLASS):  # type: ignore[type-arg]
+    """What `torch.nn.DataParallel` gives on one GPU, computed on several.
+
+    It has `.module` and the `module.` keys, loads checkpoints with or without that prefix, and
+    passes attribute reads and writes through to the module. `dim` is where the batch is looked for
+    first. The keywords are those of `parallelize`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: DeviceSpec = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        **options: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        devices = parse_devices(device_ids)
+        target = devices[:1] if output_device is None else parse_devices([output_device])
+        check_available(target)
+        self._check_overrides(options.get("strict", False))
+        parallel = lookup(wrap(module, devices, dim=dim, **options))
+        assert parallel is not None
+        parallel.placement.output_device = None if target[0] == devices[0] else target[0]
+        self.module, self.dim = module, dim
+        self.device_ids = [device.index for device in devices if device.type != "cpu"]
+        self.src_device_obj = devices[0]
+        self.output_device = target[0] if target[0].type == "cpu" else target[0].index  # type: ignore[assignment]
+
+    def _check_overrides(self, strict: bool) -> None:
+        cls = type(self)
+        changed = [name for name in _STEPS if getattr(cls, name) is not getattr(_TORCH_CLASS, name)]
+        if changed:
+            message = (
+                f"{cls.__name__} overrides {', '.join(changed)}, which abreast does not call: it "
+                "finds the batch itself and gives what the module gives on one device. Remove the "
+                "override if it only spread the batch, or else move its work into forward."
+            )
+            if strict:
+                raise NotSplittable(message)
+            warn(message)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in _OWN or name.startswith("__"):
+                raise
+        return getattr(self.module, name)
+
+    def _is_own(self, name: str) -> bool:
+        return (
+            name in _OWN
+            or name in vars(self)
+            or hasattr(type(self), name)
+            or not hasattr(self, "module")
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # What a subclass adds is its own, as under torch's class, so checkpoints keep their keys.
+        added_by_subclass = type(self).__init__ is not DataParallel.__init__
+        if self._is_own(name) or (added_by_subclass and not hasattr(self.module, name)):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_own(name) or not hasattr(self.module, name):
+            super().__delattr__(name)
+        else:
+            delattr(self.module, name)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        if not any(key.startswith(prefix + "module.") for key in keys):
+            for key in keys:
+                state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickled, it is torch's own class on one device, so the file loads without abreast."""
+        if (
+            type(self).__init__ is not DataParallel.__init__
+            or type(self).forward is not DataParallel.forward
+        ):
+            return super().__reduce_ex__(protocol)
+        state = {**self.__getstate__(), "device_ids": self.device_ids[:1]}
+        return object.__new__, (_TORCH_CLASS,), state

@@ -1,0 +1,203 @@
+"""Catches a module's calls without touching its class, its state or its copies.
+
+Each module gets a few entries in its own `__dict__`. One of them is `__getstate__`, which leaves
+them all out, so that copies and pickles are plain models.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast import torch_private
+from abreast.api.parallel import CallSite, Parallel, parallel_of
+from abreast.execution.compiled import Tracing
+from abreast.execution.shard import this_thread
+from abreast.execution.state.holders import Ours
+
+
+class _Entry(Ours):
+    """Stands in front of one method of one module."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module: Any = weakref.ref(module)  # Or dropping a model would wait for a collection.
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        # For a class that copies its `__dict__` by hand: the copy gets its own plain method.
+        return getattr, (self._module(), self._name)
+
+    def _plain(self) -> Callable[..., Any]:
+        module = self._module()
+        return getattr(type(module), self._name).__get__(module)
+
+
+def _strip(attributes: dict[str, Any]) -> None:
+    for name in [name for name, value in attributes.items() if isinstance(value, _Entry)]:
+        del attributes[name]
+
+
+class _PlainState(_Entry):
+    def __call__(self) -> Any:
+        state = self._plain()()
+        if isinstance(state, dict):
+            state = dict(state)
+            _strip(state)
+        return state
+
+
+class _PlainReplica(_Entry):
+    def __call__(self) -> Any:
+        replica = self._plain()()
+        _strip(vars(replica))
+        return replica
+
+
+class _Passthrough(_Entry):
+    """The forward of torch's DataParallel around a model that is parallel already."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrapper = self._module()
+        return (wrapper.module if parallel_of(wrapper.module) else self._plain())(*args, **kwargs)
+
+
+class _Method(_Entry):
+    def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
+        super().__init__(module, name)
+        self.site = site
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`inspect.signature` follows this."""
+        return self._plain()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if Tracing.inside_replica or torch.compiler.is_exporting():
+                return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
+            return _from_compiled(self, args, kwargs)
+        if this_thread.undivided or self.site.parallel.released:
+            module = self._module()
+            return getattr(type(module), self._name)(module, *args, **kwargs)
+        return self.dispatch(args, kwargs, None)
+
+    def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
+        return self.site.call(self._module(), self._plain(), args, kwargs, backend)
+
+
+@torch_private.outside_compiler
+def _from_compiled(entry: _Method, args: Any, kwargs: Any) -> Any:
+    """Dynamo stops here. It is each replica that gets compiled, with the user's backend."""
+    if this_thread.undivided or entry.site.parallel.released:
+        return entry._plain()(*args, **kwargs)
+    return entry.dispatch(args, kwargs, torch_private.calling_backend())
+
+
+class _Call(_Method):
+    """`module(...)`. Its forward is split between its hooks, so they see the whole batch, once."""
+
+    def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
+        module = self._module()
+        if not (torch_private.has_hooks(module) or torch_private.has_global_hooks()):
+            return self.site.call(module, module.forward, args, kwargs, backend)
+        between = _BetweenHooks(module, self.site, backend)
+        try:
+            return self._plain()(*args, **kwargs)
+        finally:
+            between.step_aside()
+
+
+class _BetweenHooks(_Entry):
+    """Is the module's `forward` from before its first hook until it is called."""
+
+    def __init__(self, module: nn.Module, site: CallSite, backend: Any) -> None:
+        super().__init__(module, "forward")
+        self._site, self._backend = site, backend
+        own = vars(module).get("forward")
+        self._own: Any = own._own if isinstance(own, _BetweenHooks) else own
+        vars(module)["forward"] = self
+
+    def step_aside(self) -> None:
+        attributes = vars(self._module())
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            if self._own is not None:
+                attributes["forward"] = self._own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.step_aside()
+        whole = self._own or self._plain()
+        if this_thread.undivided:
+            return whole(*args, **kwargs)
+        return self._site.call(self._module(), whole, args, kwargs, self._backend)
+
+
+def _keep_copies_plain(module: nn.Module) -> None:
+    vars(module)["__getstate__"] = _PlainState(module, "__getstate__")
+    vars(module)[torch_private.REPLICATE] = _PlainReplica(module, torch_private.REPLICATE)
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return (
+        isinstance(module, nn.DataParallel) or torch_private.compiled_original(module) is not None
+    )
+
+
+def install(model: nn.Module, parallel: Parallel, name: str) -> None:
+    """Intercept the calls of a module and of all its parts."""
+    _follow_new_parts()
+    for path, module in model.named_modules(prefix=name):
+        if _is_wrapper(module) or isinstance(module, torch.jit.ScriptModule):
+            continue
+        if parallel_of(module) is not parallel:
+            _strip(vars(module))
+            _keep_copies_plain(module)
+            entry = _Call(module, torch_private.CALL, CallSite(parallel, path, "forward"))
+            vars(module)[torch_private.CALL] = entry
+            _recompile(module)
+
+
+def bypass_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.DataParallel):
+            _bypass(module)
+
+
+def install_method(model: nn.Module, parallel: Parallel, name: str, method: str) -> None:
+    vars(model)[method] = _Method(model, method, CallSite(parallel, f"{name}.{method}", method))
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        _strip(vars(module))
+        _recompile(module)
+
+
+def _recompile(module: nn.Module) -> None:
+    """`module.compile()` wraps the call as it was at that time."""
+    if not _is_wrapper(module) and (backend := torch_private.compile_backend(module)):
+        module.compile(backend=backend)
+
+
+def _bypass(wrapper: nn.Module) -> None:
+    if type(wrapper).forward is nn.DataParallel.forward:
+        _keep_copies_plain(wrapper)
+        vars(wrapper)["forward"] = _Passthrough(wrapper, "forward")
+
+
+def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
+    if part is None or this_thread.undivided:
+        return
+    if parallel := parallel_of(parent):
+        if parallel_of(part) is None:
+            install(part, parallel, f"{vars(parent)[torch_private.CALL].site.name}.{name}")
+    elif isinstance(parent, nn.DataParallel) and parallel_of(part):
+        _bypass(parent)  # Hugging Face's Trainer wraps every model, unasked.
+
+
+@functools.cache
+def _follow_new_parts() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_new_part)

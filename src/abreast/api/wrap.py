@@ -1,0 +1,164 @@
+"""`parallelize`, and its two undoings."""
+
+import difflib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from abreast import pool, torch_private
+from abreast.api import intercept
+from abreast.api.parallel import Parallel, Settings, parallel_of
+from abreast.api.placement import move_home
+from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
+from abreast.errors import warn
+from abreast.execution import deferred
+from abreast.execution.call import Options
+from abreast.execution.turns import exclusive
+
+M = TypeVar("M", bound=nn.Module)
+
+_models: weakref.WeakKeyDictionary[nn.Module, Parallel] = weakref.WeakKeyDictionary()
+_observers: list[Callable[[nn.Module], None]] = []
+
+
+def parallelize(
+    model: M,
+    devices: DeviceSpec = None,
+    *,
+    shares: Sequence[float] | None = None,
+    methods: Iterable[str] = (),
+    strict: bool = False,
+    exact_random: bool = False,
+    sync_batchnorm: bool = True,
+) -> M:
+    """Share the batch of every call of `model` among devices, with one device's numbers.
+
+    The model is changed in place and returned: same object, class, parameters and `state_dict`.
+
+    Args:
+        devices: Such as `[5, 7]`, `"0-3"` or `"cpu*4"`; see `parse_devices`. The first is home,
+            where the weights, the gradients and the results are. By default `ABREAST_DEVICES`, or
+            every visible GPU, or one CPU.
+        shares: A fixed ratio of rows, such as `[4, 3]`. By default shares follow measured speed,
+            and a call stays whole where splitting does not pay.
+        methods: Names of methods to split as a whole, as `forward` is.
+        strict: Raise `NotSplittable` instead of warning and splitting a call's parts.
+        exact_random: Make every random draw the one that one device makes, dropout included.
+        sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.
+    """
+    return wrap(model, devices, shares, methods, strict, exact_random, sync_batchnorm, dim=0)
+
+
+def wrap(
+    model: M,
+    devices: DeviceSpec,
+    shares: Sequence[float] | None = None,
+    methods: Iterable[str] = (),
+    strict: bool = False,
+    exact_random: bool = False,
+    sync_batchnorm: bool = True,
+    *,
+    dim: int,
+) -> M:
+    if not isinstance(model, nn.Module):
+        hint = "Create the model first" if isinstance(model, type) else "Pass the model itself"
+        raise TypeError(f"parallelize needs a torch.nn.Module, but got {model!r}. {hint}.")
+    inner = unwrapped(model)
+    chosen = tuple(parse_devices(devices))
+    options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm)
+    settings = Settings(chosen, options, _method_names(inner, methods), dim)
+    check_available(chosen)
+    several = len(chosen) > 1
+    if several and (sys.platform != "linux" or isinstance(inner, torch.jit.ScriptModule)):
+        what = (
+            "workers need Linux" if sys.platform != "linux" else "TorchScript hides a model's calls"
+        )
+        warn(f"{what}, so this model runs on {chosen[0]} alone.")
+        several = False
+    workers = pool.pool_for(chosen) if several else None
+
+    move_home(inner, chosen[0])
+    parallel, name = _models.get(inner), type(inner).__name__
+    if parallel is None or parallel.settings != settings or parallel.pool is not workers:
+        release(model)
+        parallel = _models[inner] = Parallel(inner, settings, workers)
+        for observer in _observers:
+            observer(inner)
+    if several or chosen[0].type != "cpu":  # On one GPU, arguments may still have to move.
+        intercept.install(inner, parallel, name)
+        intercept.bypass_wrappers(model)
+        for method in settings.methods:
+            if method not in vars(inner):
+                intercept.install_method(inner, parallel, name, method)
+    return model
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers from `torch.compile` and `DataParallel`."""
+    inner = (
+        model.module
+        if isinstance(model, nn.DataParallel)
+        else torch_private.compiled_original(model)
+    )
+    return model if inner is None else unwrapped(inner)
+
+
+def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(methods, str):
+        raise TypeError(f"methods takes a list of names. Write methods=[{methods!r}].")
+    cls = type(model)
+    own = [
+        n
+        for n in dir(cls)
+        if inspect.isfunction(inspect.getattr_static(cls, n)) and not hasattr(nn.Module, n)
+    ]
+    names = tuple(dict.fromkeys(name for name in methods if name != "forward"))
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"methods takes names, but got {name!r}. Write it like methods=['encode']."
+            )
+        if name not in own or inspect.isgeneratorfunction(getattr(cls, name)):
+            close = difflib.get_close_matches(name, set(own) - {name}, 3) or own[:8]
+            hint = (
+                f"Use one such as {', '.join(map(repr, close))}." if close else "Leave methods out."
+            )
+            if isinstance(getattr(model, name, None), nn.Module):
+                hint = "It is a submodule, and those are split without being named."
+            raise ValueError(
+                f"{name!r} is not a method of {cls.__name__} that can be split. {hint}"
+            )
+    return names
+
+
+def release(model: M) -> M:
+    """Make a parallelized model a plain one again, and free its replicas."""
+    if parallel := _models.pop(unwrapped(model), None):
+        parallel.released = True
+    intercept.uninstall(model)
+    return model
+
+
+def shutdown() -> None:
+    """End all workers. Models stay parallelized: a later call starts the workers again."""
+    with exclusive():
+        deferred.rescue_all()
+        pool.shutdown()
+
+
+def lookup(model: nn.Module) -> Parallel | None:
+    inner = unwrapped(model)
+    return _models.get(inner) or parallel_of(inner)
+
+
+def parallelized_models() -> list[nn.Module]:
+    return list(_models)
+
+
+def on_parallelize(observer: Callable[[nn.Module], None]) -> None:
+    _observers.append(observer)

@@ -1,0 +1,32 @@
+"""The most memory that each replica's process has used on its device."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import torch
+
+from abreast.pool import Pool, Station, WorkerLost
+
+
+def _peak(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text()):
+            return 1024 * int(found[1])
+    return None
+
+
+def _on_worker(station: Station) -> int | None:
+    return _peak(station.device)
+
+
+def peak_bytes(pool: Pool | None, home: torch.device) -> dict[int, int | None]:
+    """By rank. Workers that are not running are not started for this."""
+    peaks = {0: _peak(home)}
+    if pool and pool.crew and pool.crew.ready:
+        with contextlib.suppress(WorkerLost), pool.session(pool.ranks) as (_, session):
+            session.send(dict.fromkeys(session.team[1:], _on_worker))
+            peaks.update(session.values())
+    return peaks

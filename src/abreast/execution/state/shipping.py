@@ -1,0 +1,125 @@
+"""Pickles a model for a worker: its objects as they are, without its tensors or its hooks."""
+
+import io
+import pickle
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cloudpickle
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.execution.state.holders import Variable, is_state
+from abreast.execution.state.snapshot import Snapshot
+from abreast.execution.state.walk import LOCKS, Walk
+from abreast.execution.values import tree
+
+
+class NotShipped(BaseException):
+    """A forward used something that stayed at home. Its argument is that thing's name."""
+
+
+class Withheld:
+    """Stands in for an object that stayed at home, and objects to any use."""
+
+    def __init__(self, name: str) -> None:
+        object.__setattr__(self, "_withheld_name", name)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotShipped(self._withheld_name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __setitem__ = __setattr__ = __iter__ = __len__ = __bool__ = _refuse
+    __contains__ = __enter__ = __exit__ = __next__ = __index__ = __float__ = __array__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __matmul__ = _refuse
+
+
+class Uncompiled(nn.Module):
+    """Takes the place of a `torch.compile` wrapper. The plan says what a replica compiles."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(self.children())(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(next(self.children()), name)
+
+
+def _blank(cls: type) -> Any:
+    base: Any = tree.plain_base(cls) or object
+    return base.__new__(cls)
+
+
+def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)
+
+
+def _refer_weakly(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)  # The set dies at once.
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, snapshot: Snapshot, walk: Walk) -> None:
+        super().__init__(file)
+        self._walk = walk
+        self._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        position = self._positions.get(id(value))
+        return self._walk.withheld.get(id(value)) if position is None else position
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._walk.instances:
+            # Not through `__getstate__`: the worker must get the very containers that are watched.
+            if not isinstance(value, nn.Module):
+                kind, children = tree.fields_of(value)
+                return _blank, (type(value),), (kind.context, children), None, None, tree.fill
+            cls = type(value) if torch_private.compiled_original(value) is None else Uncompiled
+            attributes = {name: v for name, v in vars(value).items() if is_state(name, v)}
+            if cls is Uncompiled:
+                attributes.pop("forward", None)
+            return _blank, (cls,), attributes, None, None, _set_attributes
+        if type(value) is weakref.ref:
+            known = id(value()) in self._walk.instances or id(value()) in self._positions
+            return _refer_weakly, (value() if known else None,)
+        if type(value) in LOCKS:
+            return _new_lock, (list(LOCKS).index(type(value)),)
+        if isinstance(value, Tensor) and not value.is_cpu:
+            raise pickle.PicklingError(f"a tensor on {value.device} is kept out of reach")
+        return super().reducer_override(value)
+
+
+def _new_lock(kind: int) -> Any:
+    return list(LOCKS.values())[kind]()
+
+
+def dump(snapshot: Snapshot, walk: Walk) -> bytes:
+    file = io.BytesIO()
+    holders = snapshot.holders
+    variables = {
+        at: snapshot.contents[at] for at, h in enumerate(holders) if isinstance(h, Variable)
+    }
+    _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables))
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, reference: int | str) -> Any:
+        return Withheld(reference) if isinstance(reference, str) else self._tensors[reference]
+
+
+def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    holders, modules, variables = _Unpickler(data, tensors).load()
+    for index, contents in variables.items():
+        # In a module that it imports, a worker's own file or connection serves better than none.
+        if not any(type(value) is Withheld for value in contents.values()):
+            holders[index].write(contents)
+    return Snapshot(holders, modules)

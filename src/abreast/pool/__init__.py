@@ -1,0 +1,18 @@
+"""Worker processes: starting them, talking to them, and noticing when they are lost."""
+
+from abreast.pool.pool import Pool, pool_for, shutdown
+from abreast.pool.probe import probe
+from abreast.pool.session import Abandoned, Failure, Session, WorkerLost
+from abreast.pool.worker import Station
+
+__all__ = [
+    "Abandoned",
+    "Failure",
+    "Pool",
+    "Session",
+    "Station",
+    "WorkerLost",
+    "pool_for",
+    "probe",
+    "shutdown",
+]

@@ -1,0 +1,61 @@
+"""Measures a pool's links, for the doctor."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from abreast.pool.pool import pool_for
+from abreast.pool.session import Session, WorkerLost
+from abreast.pool.worker import Station
+from abreast.transport import Parcel, Spec
+
+_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    transport: str
+    start_seconds: float
+    round_trip_seconds: float
+    bytes_per_second: float
+    notes: tuple[str, ...]
+
+
+def _take(parcel: Parcel, station: Station) -> int:
+    (received,) = station.transport.receive(station.team, parcel)
+    return int(received[-1])  # Reading a value waits for the device.
+
+
+def _time_scatter(session: Session, size: int) -> float:
+    load = torch.ones(size, dtype=torch.uint8, device=session.transport.device)
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        parcels = session.transport.post({at: [(load, Spec.of(load))] for at in session.team[1:]})
+        session.send({rank: partial(_take, parcel) for rank, parcel in parcels.items()})
+        session.transport.scatter(session.team)
+        session.values()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def probe(devices: Sequence[torch.device]) -> Probe:
+    """Start workers on two or more devices, run the self-test, and time the way out to them."""
+    pool, start = pool_for(tuple(devices)), time.perf_counter()
+    planned = pool.launcher.transports
+    while True:
+        tried = pool.launcher.transports
+        try:
+            with pool.session(pool.ranks) as (crew, session):
+                started = time.perf_counter() - start
+                latency, bulk = _time_scatter(session, 1), _time_scatter(session, _BYTES)
+                speed = _BYTES * (len(session.team) - 1) / bulk
+                notes = [f"{name} could not be started" for name in planned if name not in tried]
+                return Probe(crew.transport.name, started, latency, speed, (*notes, *crew.notes))
+        except WorkerLost as loss:
+            if pool.launcher.transports == tried:
+                label = pool.launcher.label(loss.rank)
+                raise RuntimeError(f"the process on {label} {loss.cause}") from None

@@ -1,0 +1,345 @@
+"""Every use of a private torch name, so that a new torch release is checked in one place."""
+
+import datetime
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge, Node
+from torch.nn.utils import parametrize
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+
+# Modules
+
+CALL = "_call_impl"
+"""`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
+COMPILED_CALL = "_compiled_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *CALL_HOOKS, *REGISTRIES}
+"""Attributes of every module that no forward pass reads."""
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(
+        hooks._global_forward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_backward_pre_hooks
+        or hooks._global_backward_hooks
+    )
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A new leaf that needs a gradient and shares the memory and version counter of `tensor`."""
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.detach().requires_grad_()
+    leaf = Tensor._make_subclass(nn.Parameter, tensor, True)
+    vars(leaf).update(vars(tensor))
+    return leaf
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether torch's own kernels run on this tensor's own memory."""
+    kind: Any = type(tensor)
+    ordinary = kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl
+    wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    # A device written in Python can only hold its data in a wrapper class.
+    in_python = tensor.device.type == _C._get_privateuse1_backend_name()
+    exotic = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn
+    return (in_python or (ordinary and not wrapper)) and not exotic
+
+
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages, so that all views of the first follow."""
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+
+def tensor_without_data(
+    kind: type[Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, without the sort that coalescing costs."""
+    return tensor._indices(), tensor._values()
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def pytree_node(kind: type) -> Any:
+    """The `flatten_fn` and `unflatten_fn` that torch's pytree knows for a class, or None."""
+    return _pytree.SUPPORTED_NODES.get(kind)
+
+
+map_tensors: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+
+# Autograd
+
+
+def run_backward(
+    roots: Sequence[GradientEdge | Tensor],
+    gradients: Sequence[Tensor],
+    leaves: Sequence[Tensor] | None,
+    *,
+    retain_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad`, or `backward` without `leaves`, on this thread and under the active modes.
+
+    The public functions hand themselves to a `TorchFunctionMode`, which is then switched off for
+    the whole pass, checkpoint recomputation included.
+    """
+    engine: Any = torch.autograd.Variable._execution_engine
+    with torch.autograd.set_multithreading_enabled(False):
+        found = engine.run_backward(
+            tuple(roots),
+            tuple(gradients),
+            retain_graph,
+            create_graph,
+            tuple(leaves or ()),
+            allow_unreachable=True,
+            accumulate_grad=leaves is None,
+        )
+    return found or ()
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def backward_keeps_graph() -> bool:
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def backward_reaches_every_leaf() -> bool:
+    """True under a plain `backward()`, false under `autograd.grad` and `backward(inputs=)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def backward_needs(node: Node | None) -> bool:
+    try:
+        return node is not None and bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # Raised for exactly the leaves that `autograd.grad` was asked about.
+        return True
+
+
+def python_function(node: Node) -> type | None:
+    """The `autograd.Function` behind a node, if it was written in Python."""
+    return getattr(node, "_forward_cls", None)
+
+
+BACKWARD = "a backward pass"
+
+
+def transformed() -> str | None:
+    """What is watching or rewriting this thread's torch calls, if anything."""
+    if in_backward():
+        return BACKWARD
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a function transform"
+    if _C._get_tracing_state() is not None or _C._len_torch_dispatch_stack():
+        return "a tracer or dispatch mode"
+    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "a checkpoint or saved-tensor hooks"
+    if not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return "a reentrant checkpoint or another autograd.Function"
+    if parametrize._cache_enabled:
+        return "parametrize.cached()"
+    if _C._len_torch_function_stack() and not all(
+        isinstance(mode, DeviceContext) for mode in _function_modes()
+    ):
+        return "a TorchFunctionMode"
+    return None
+
+
+def _function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def under_function_mode() -> bool:
+    return bool(_C._len_torch_function_stack())
+
+
+def default_device() -> torch.device | None:
+    modes = [mode for mode in _function_modes() if isinstance(mode, DeviceContext)]
+    return modes[-1].device if modes else None
+
+
+without_top_mode: Callable[[], AbstractContextManager[Any]] = torch.overrides._pop_mode_temporarily
+without_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+
+# Backend flags
+
+
+def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+
+
+def _precision(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return (
+        lambda: _C._get_fp32_precision_getter(backend, op),
+        lambda value: _C._set_fp32_precision_setter(backend, op, value),
+    )
+
+
+def _attention(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}")
+
+
+def _reduction(dtype: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    read, write = _flag(f"cublas_allow_{dtype}_reduced_precision_reduction")
+    return read, lambda value: write(*value)
+
+
+def _set_matmul_precision(value: str | None) -> None:
+    torch.set_float32_matmul_precision(value or "highest")
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # Torch refuses to answer once the per-backend flags are in use.
+        return None
+
+
+BACKEND_FLAGS = (
+    *map(_flag, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+    *map(_flag, ("mkldnn_enabled", "mkldnn_deterministic")),
+    *map(_attention, ("flash", "mem_efficient", "math", "cudnn")),
+    *map(_reduction, ("fp16", "bf16")),
+    (_matmul_precision, _set_matmul_precision),
+    *(_precision(kind, op) for kind in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")),
+    (
+        lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+        lambda value: _C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    ),
+)
+"""A getter and a setter for each flag that changes which kernels run."""
+
+
+def rounds_float32(device: torch.device) -> bool:
+    """Whether float32 products on this device may be computed with fewer bits."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    modes = {_C._get_fp32_precision_getter(backend, op) for op in ("matmul", "conv", "rnn")}
+    return bool(modes & {"tf32", "bf16"})
+
+
+# torch.compile. Importing Dynamo takes seconds, so it is only touched once the user has.
+
+
+def _eval_frame() -> Any:
+    return sys.modules.get("torch._dynamo.eval_frame")
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside the wrapper that `torch.compile(module)` returns."""
+    dynamo = _eval_frame()
+    return module._orig_mod if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def _backend_of(context: Any) -> Any:
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend or None
+
+
+def compile_backend(module: nn.Module) -> Any:
+    """The backend, if this module is a `torch.compile` wrapper or had `.compile()` called."""
+    if compiled_original(module) is not None:
+        return _backend_of(module.dynamo_ctx)
+    wrapper = vars(module).get(COMPILED_CALL)
+    if wrapper is None or "self" not in wrapper.__code__.co_freevars:
+        return None
+    return _backend_of(
+        wrapper.__closure__[wrapper.__code__.co_freevars.index("self")].cell_contents
+    )
+
+
+def calling_backend() -> Any:
+    """The backend of the innermost `torch.compile` on this thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(_eval_frame()):
+            return _backend_of(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing Dynamo until the first call."""
+    return torch._disable_dynamo(function)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if _eval_frame() else nullcontext()
+
+
+def graphs_compiled() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters["stats"]["unique_graphs"] if utils else 0
+
+
+def called_modules(frame: FrameType | None) -> Iterator[nn.Module]:
+    """The modules whose calls are on the stack, innermost first."""
+    while frame is not None:
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+# Process groups that torch.distributed does not know of
+
+
+def gloo_group(
+    store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, *, loopback: bool
+) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if not loopback:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)

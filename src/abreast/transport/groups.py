@@ -1,0 +1,123 @@
+"""Private process groups, and waits on them that Ctrl-C and a worker's death can end."""
+
+import datetime
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from abreast import torch_private
+
+# The pool decides when a worker is lost. A group must outlast a controller paused in a debugger.
+_NEVER = datetime.timedelta(days=20)
+_GLANCE = datetime.timedelta(milliseconds=100)
+
+# Torch reads these when a group is made. Its defaults end the process, and a notebook with it.
+_SPARE_THE_PROCESS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+
+
+class LinkBroken(BaseException):
+    """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+class Group:
+    """One communicator. `check` raises if waiting any longer is pointless."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        wire: torch.device,
+        *,
+        one_host: bool,
+        check: Callable[[], None],
+    ) -> None:
+        self.wire, self.size, self._check = wire, size, check
+        self._last: Any = None
+        variables = dict(_SPARE_THE_PROCESS) if wire.type == "cuda" else {}
+        # NCCL reads its interface once per process, and under torchrun the user's groups need it.
+        if variables and one_host and not {"NCCL_SOCKET_IFNAME", "RANK"} & set(os.environ):
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+
+        def connect() -> None:
+            if wire.type == "cuda":
+                torch.cuda.set_device(wire)
+                self.backend = torch_private.nccl_group(store, rank, size, _NEVER)
+            else:
+                self.backend = torch_private.gloo_group(
+                    store, rank, size, _NEVER, loopback=one_host
+                )
+            # NCCL connects at the first collective, which must see the variables too.
+            self.backend.allreduce([torch.zeros(1, device=wire)]).wait()
+
+        with _environment(variables):
+            self._interruptibly(connect)
+
+    def _interruptibly(self, action: Callable[[], None]) -> None:
+        failures: list[Exception] = []
+
+        def run() -> None:
+            try:
+                action()
+            except Exception as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=run, name="abreast-connect", daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(_GLANCE.total_seconds())
+            self._check()
+        if failures:
+            raise LinkBroken(str(failures[0])) from failures[0]
+
+    def start(self, collective: str, *arguments: Any) -> Any:
+        try:
+            self._last = getattr(self.backend, collective)(*arguments)
+        except RuntimeError as error:
+            raise LinkBroken(str(error)) from error
+        return self._last
+
+    def wait(self, work: Any) -> None:
+        """With NCCL this only orders the current stream after the work; the host goes on."""
+        try:
+            while self.wire.type != "cuda" and not work.is_completed():
+                try:
+                    work.wait(_GLANCE)
+                except RuntimeError:  # Either the glance is over, or the wait below raises again.
+                    self._check()
+            work.wait()
+        except RuntimeError as error:
+            raise LinkBroken(str(error)) from error
+
+    def abort(self) -> bool:
+        """End NCCL kernels that wait for a dead peer, and say whether there were any."""
+        if self.wire.type != "cuda":
+            return False
+        unfinished = self._last is not None and not self._last.is_completed()
+        self.backend.abort()
+        return unfinished

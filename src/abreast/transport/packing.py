@@ -1,0 +1,115 @@
+"""Lays tensors of any dtype, layout and stride side by side in one buffer of bytes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+
+ALIGNMENT = 64
+
+
+class Spec(NamedTuple):
+    """All that the receiver of a tensor needs to know beside its bytes."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool = False
+    """The tensor stays on the CPU although its replica runs on an accelerator."""
+    sparse: tuple["Spec", "Spec", bool] | None = None
+    """Indices, values and whether they are coalesced."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, on_host: bool = False) -> "Spec":
+        shape = tuple(tensor.shape)
+        if tensor.is_sparse:
+            indices, values = map(cls.of, torch_private.sparse_parts(tensor))
+            return cls(shape, (), tensor.dtype, on_host, (indices, values, tensor.is_coalesced()))
+        return cls(shape, dense_strides(tensor, shape), tensor.dtype, on_host)
+
+    @property
+    def nbytes(self) -> int:
+        """The room it takes in a buffer, padding included."""
+        if self.sparse:
+            return self.sparse[0].nbytes + self.sparse[1].nbytes
+        return -(-math.prod(self.shape) * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+
+    def empty(self, device: torch.device) -> Tensor:
+        where = "cpu" if self.on_host else device
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=where)
+
+
+def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps or overlap that keep the order of dimensions in `like`'s memory.
+
+    Kernels are chosen by that order (channels-last), and random numbers are dealt out in it.
+    """
+    given = like.stride()
+    order = list(range(len(shape)))
+    if not like.is_contiguous() and 0 not in given:
+        order.sort(key=lambda dim: -given[dim])
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def total_bytes(specs: Sequence[Spec]) -> int:
+    return sum(spec.nbytes for spec in specs)
+
+
+def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
+    """A view of the buffer for each dense tensor, and two for each sparse one."""
+    typed: dict[torch.dtype, Tensor] = {}
+    offset = buffer.storage_offset()
+    for spec in specs:
+        for part in spec.sparse[:2] if spec.sparse else (spec,):
+            if part.dtype not in typed:
+                typed[part.dtype] = buffer.view(part.dtype)
+            start = int(offset) // part.dtype.itemsize
+            yield typed[part.dtype].as_strided(part.shape, part.stride, start)
+            offset += part.nbytes
+
+
+def pack(buffer: Tensor, specs: Sequence[Spec], tensors: Sequence[Tensor]) -> None:
+    if not total_bytes(specs):
+        return
+    parts = [
+        part.detach()
+        for tensor in tensors
+        for part in (torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,))
+    ]
+    torch_private.copy_all(list(_places(buffer, specs)), parts)
+
+
+def unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
+    """Views of the buffer, valid for as long as nothing else is packed into it."""
+    if not len(buffer):  # Only a buffer with elements can be viewed as another dtype.
+        buffer = buffer.new_empty(ALIGNMENT)
+    places = _places(buffer, specs)
+    return [
+        torch.sparse_coo_tensor(
+            next(places),
+            next(places),
+            spec.shape,
+            is_coalesced=spec.sparse[2],
+            check_invariants=False,
+        )
+        if spec.sparse
+        else next(places)
+        for spec in specs
+    ]
+
+
+def settle(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
+    """A copy on the receiver's device that owns its memory and its version counter."""
+    if spec.on_host:
+        return tensor.to("cpu", copy=True)
+    if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, copy=True)
