@@ -73,7 +73,7 @@ class Group:
                     store, rank, size, _NEVER, loopback=one_host
                 )
             # NCCL connects at the first collective, which must see the variables too.
-            self.backend.allreduce([torch.zeros(1, device=wire)]).wait()
+            self.backend.allreduce([torch.zeros(1, dtype=torch.int32, device=wire)]).wait()
 
         with _environment(variables):
             self._interruptibly(connect)
