@@ -1,0 +1,3 @@
+from tests.support.fixtures import parity, setup
+
+__all__ = ["parity", "setup"]

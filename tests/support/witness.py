@@ -1,0 +1,39 @@
+"""Counts the work that each process does, without asking abreast.
+
+Equal numbers also come from not splitting at all, so every `nn.Linear` of a model under test notes
+in a file how many numbers it was given, and in which process.
+"""
+
+import os
+from collections import Counter
+
+import torch
+from torch import nn
+
+
+class Linear(nn.Linear):
+    log = None
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():  # Or abreast would answer for the whole batch.
+            count = x.numel()
+        with open(self.log, "a") as file:
+            file.write(f"{os.getpid()} {count}\n")
+        return super().forward(x)
+
+
+def watch(model, log):
+    for module in model.modules():
+        if type(module) in (nn.Linear, Linear):
+            module.__class__, module.log = Linear, str(log)
+    return model
+
+
+def take_work(log):
+    """The work by process id since the last time."""
+    work = Counter()
+    for line in log.read_text().splitlines() if log.exists() else ():
+        process, count = map(int, line.split())
+        work[process] += count
+    log.write_text("")
+    return work
