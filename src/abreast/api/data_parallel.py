@@ -15,7 +15,7 @@ _OWN = ("module", "device_ids", "output_device", "src_device_obj", "dim")
 _TORCH_CLASS = nn.DataParallel  # `abreast run` gives that name to this class.
 
 
-class DataParallel(_TORCH_CLASS):  # type: ignore[type-arg]
+class DataParallel(_TORCH_CLASS):
     """What `torch.nn.DataParallel` gives on one GPU, computed on several.
 
     It has `.module` and the `module.` keys, loads checkpoints with or without that prefix, and

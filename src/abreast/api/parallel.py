@@ -13,7 +13,7 @@ from torch import nn
 from abreast import torch_private
 from abreast.api.placement import Placement
 from abreast.errors import PACKAGE, NotSplittable, warn
-from abreast.execution.call import Options
+from abreast.execution.job import Options
 from abreast.execution.ledger import CallRecord, Ledger
 from abreast.execution.shard import this_thread
 from abreast.execution.turns import await_turn, exclusive

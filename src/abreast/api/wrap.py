@@ -17,7 +17,7 @@ from abreast.api.placement import move_home
 from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
 from abreast.errors import warn
 from abreast.execution import deferred
-from abreast.execution.call import Options
+from abreast.execution.job import Options
 from abreast.execution.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)

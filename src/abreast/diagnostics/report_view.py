@@ -4,7 +4,7 @@ import html
 import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rich import box
@@ -15,7 +15,7 @@ from rich.text import Text
 
 class _Grid(NamedTuple):
     headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     numeric: range
 
 

@@ -8,7 +8,6 @@ again for a backward pass whose workers were lost.
 """
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,67 +18,27 @@ import torch
 from torch import Tensor
 
 from abreast.errors import warn
-from abreast.execution.balance import Balancer
 from abreast.execution.clock import Stopwatch
 from abreast.execution.exchange import Exchange, Held, OutOfRoom, Raised
-from abreast.execution.ledger import WALL, Ledger, Timing
+from abreast.execution.job import Job, Plan, writable_buffers
+from abreast.execution.ledger import WALL, Timing
+from abreast.execution.outcome import Outcome, merge
 from abreast.execution.program import Program, Seat, Void
-from abreast.execution.replica import Forward, Replica
+from abreast.execution.replica import Replica
+from abreast.execution.requests import Forward
 from abreast.execution.rules.draws import SampleDraw
-from abreast.execution.shard import Report
 from abreast.execution.state import mirror
 from abreast.execution.state.settings import Generators, Modes, Surroundings
-from abreast.execution.state.snapshot import Lineage, Snapshot
-from abreast.execution.values import layout, ports, tree
+from abreast.execution.values import layout, ports
 from abreast.execution.values.ports import Port, Spread
-from abreast.pool import Pool, WorkerLost
+from abreast.execution.values.tree import Extracted
+from abreast.pool import WorkerLost
 from abreast.pool.session import is_oom
-from abreast.transport import Spec
-
-
-@dataclass(frozen=True)
-class Options:
-    shares: tuple[float, ...] | None = None
-    strict: bool = False
-    exact_random: bool = False
-    sync_batchnorm: bool = True
-
-    @property
-    def measures(self) -> bool:
-        return self.shares is None and not torch.are_deterministic_algorithms_enabled()
-
-
-@dataclass(eq=False)
-class Plan:
-    """A rehearsal's result, and what running it has taught."""
-
-    inputs: Any
-    """The layout of the arguments."""
-    program: Program
-    least_rows: int
-    balancer: Balancer
-    leaves_results: bool = True
-    """Whether large results stay on their replicas. It stops once they turn out to be read."""
-    sparse_leaves: set[int] = dataclasses.field(default_factory=set)
+from abreast.transport import Spec, Weight
 
 
 class _WeightsEdited(BaseException):
     """A checksum has shown that some replicas ran on stale weights."""
-
-
-@dataclass
-class Outcome:
-    """The results of a forward that every replica has finished, wherever they are."""
-
-    rows: dict[int, int]
-    reports: dict[int, Report]
-    own: list[Tensor]
-    results: Held
-    skeleton: Any
-    layout: Any
-    outputs: list[Port]
-    tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    """The outputs that have been gathered."""
 
 
 @dataclass
@@ -97,43 +56,6 @@ class Attempt:
 
 Fetches = Callable[[Outcome], Sequence[int]]
 """Picks the outputs to gather at once."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """One call of a parallelized model, and all that it is run with."""
-
-    pool: Pool
-    ledger: Ledger
-    options: Options
-    name: str
-    method: str
-    snapshot: Snapshot
-    lineage: Lineage
-    arguments: Any
-    """The tree of `(args, kwargs)`."""
-    stays_on_host: Callable[[Tensor], bool]
-    """Whether an argument is on the CPU on purpose, although home is an accelerator."""
-
-    @property
-    def home(self) -> torch.device:
-        return self.pool.devices[0]
-
-    def at_home(self, tensor: Tensor) -> Tensor:
-        return tensor if self.stays_on_host(tensor) else tensor.to(self.home)
-
-    def seat(self, total: int, **details: Any) -> Seat:
-        """The seat of a replica that has all the rows."""
-        return Seat(
-            start=0,
-            stop=total,
-            strata=(0, total),
-            home=self.home,
-            device=self.home,
-            exact_random=self.options.exact_random,
-            sync_batchnorm=self.options.sync_batchnorm,
-            **details,
-        )
 
 
 class SplitCall:
@@ -242,9 +164,7 @@ class SplitCall:
             ) from trouble.error
         if self._job.options.shares is not None and not self._checking:
             names = " and ".join(map(label, trouble.ranks))
-            warn(
-                f"{names} ran out of memory, so rows move to other devices despite the fixed shares."
-            )
+            warn(f"{names} ran out of memory, so rows move to others despite the fixed shares.")
 
     def _attempt(self, rows: dict[int, int], fetches: Fetches) -> Attempt:
         self.pool.calls += not self._strata
@@ -254,7 +174,7 @@ class SplitCall:
             with Stopwatch(self.home, -1 if self._checking else timing.key, WALL + "forward"):
                 with exchange.sharing_cores():
                     attempt = self._forward(exchange, rows, timing, weights)
-                self.gather(exchange, attempt.outcome, fetches(attempt.outcome))
+                attempt.outcome.gather(exchange, fetches(attempt.outcome))
         timing.laps_due += len(rows) + 1
         self._strata = self._strata or (0, *itertools.accumulate(rows.values()))
         return attempt
@@ -266,7 +186,7 @@ class SplitCall:
         self.ledger.rows.update(rows)
         self.ledger.last_rows = rows
 
-    def _update_replicas(self, exchange: Exchange) -> list[Any]:
+    def _update_replicas(self, exchange: Exchange) -> list[Weight]:
         if exchange.crew is None:
             return []
         try:
@@ -277,9 +197,8 @@ class SplitCall:
         except OSError as error:
             raise Void(f"its weights cannot be shared with the workers ({error})") from None
         for rank, failure in failures.items():
-            error = exchange.error_of(rank, failure)
-            if is_oom(error):
-                raise OutOfRoom([rank], error, for_weights=True)
+            if is_oom(raised := exchange.error_of(rank, failure)):
+                raise OutOfRoom([rank], raised, for_weights=True)
             raise Void(
                 f"a worker cannot rebuild it ({failure.summary})",
                 fix="Define its classes in the script, or in a module that is on sys.path.",
@@ -287,72 +206,23 @@ class SplitCall:
         return weights
 
     def _forward(
-        self, exchange: Exchange, rows: dict[int, int], timing: Timing, weights: list[Any]
+        self, exchange: Exchange, rows: dict[int, int], timing: Timing, weights: list[Weight]
     ) -> Attempt:
-        transport, team, state = exchange.transport, exchange.team, self.snapshot.tensors
-        spans = ports.spans(rows)
-        shards = {
-            rank: tree.extract(layout.take(self.plan.inputs, self._job.arguments, span, self.total))
-            for rank, span in spans.items()
-        }
-        strata = (0, *itertools.accumulate(rows.values()))
-        if self._strata not in ((), strata) and draws_by_shard(self._program):
-            raise Void("its random numbers cannot be drawn again with other shares")
-        seats = {
-            rank: dataclasses.replace(
-                self._seat, start=span.start, stop=span.stop, strata=self._strata or strata
-            )
-            for rank, span in spans.items()
-        }
-        call = -1 if self._checking else timing.key
+        job, transport, team = self._job, exchange.transport, exchange.team
+        seats, call = self._seats(rows), -1 if self._checking else timing.key
+        shards = {rank: job.shard(self.plan.inputs, seat) for rank, seat in seats.items()}
         graph, results = exchange.held("graph"), exchange.held("results")
         with torch.no_grad():
-            order = self._order() if weights else []
+            state, order = self.snapshot.tensors, self._order() if weights else []
             stale, complete = transport.outdated(team, [(state[at], weights[at]) for at in order])
             refreshed = [order[at] for at in stale]
-            buffers = [(value, self.spec(value)) for value in self._buffers_before]
-            parcels = transport.post(
-                {
-                    rank: [
-                        *((x, Spec.of(x, self._job.stays_on_host(x))) for x in shards[rank][1]),
-                        *buffers,
-                    ]
-                    for rank in exchange.workers
-                }
-            )
-            trained, surroundings = [x.requires_grad for x in state], Surroundings.here()
-            exchange.session.send(
-                {
-                    rank: Forward(
-                        *(
-                            exchange.key,
-                            call,
-                            self._job.lineage.key,
-                            self._program.key,
-                            self._job.method,
-                        ),
-                        *(
-                            seats[rank],
-                            cloudpickle.dumps(shards[rank][0]),
-                            parcels[rank],
-                            self.buffers,
-                        ),
-                        [*trained, *(x.requires_grad for x in shards[rank][1])],
-                        *(refreshed, self._modes, self._generators, surroundings),
-                        exchange.threads(rank),
-                    )
-                    for rank in exchange.workers
-                }
-            )
-            transport.scatter(team)
+            self._send(exchange, call, seats, shards, refreshed)
             sending = transport.broadcast(team, [state[at] for at in refreshed])
         replica = Replica(self.snapshot, self._program, seats[0], 0, len(team))
-        own = shards[0][0], [*map(self._job.at_home, shards[0][1])]
+        own = shards[0].mapped(job.at_home)
         try:
             report, replies = exchange.run(
-                lambda: replica.forward(
-                    transport, exchange.session, call, self._job.method, own, {}
-                )
+                lambda: replica.forward(transport, exchange.session, call, job.method, own, {})
             )
         except (Void, Raised, OutOfRoom):
             sending.wait()
@@ -363,25 +233,78 @@ class SplitCall:
         if not complete():
             raise _WeightsEdited
         reports = {0: report, **{rank: reply.outcome for rank, reply in replies.items()}}
-        outcome = Outcome(
-            rows, reports, replica.shard.results, results, *merge(self._program, reports, rows)
-        )
-        replica.shard.results = []
-        inputs = [
-            (tensor, Port(Spread.SHARED, dict.fromkeys(team, at)))
-            for at, tensor in enumerate(state)
-            if trained[at] and self._modes.grad
-        ]
-        if self._modes.grad:
-            skeletons = {rank: shard[0] for rank, shard in shards.items()}
-            inputs += ports.input_ports(
-                self.plan.inputs, self._job.arguments, skeletons, rows, len(state)
-            )
+        merged = merge(self._program, reports, rows)
         return Attempt(
-            *(outcome, timing, replica, graph, inputs),
-            {rank: len(state) + len(shard[1]) for rank, shard in shards.items()},
-            replica.compiled_anew or any(reply.compiled_anew for reply in replies.values()),
+            outcome=Outcome(rows, reports, replica.shard.take_results(), results, *merged),
+            timing=timing,
+            replica=replica,
+            graph=graph,
+            inputs=self._differentiable(shards, rows) if self._modes.grad else [],
+            leaf_counts={rank: len(state) + len(shard.tensors) for rank, shard in shards.items()},
+            compiled_anew=replica.compiled_anew or any(r.compiled_anew for r in replies.values()),
         )
+
+    def _seats(self, rows: dict[int, int]) -> dict[int, Seat]:
+        strata = (0, *itertools.accumulate(rows.values()))
+        if self._strata not in ((), strata) and draws_by_shard(self._program):
+            raise Void("its random numbers cannot be drawn again with other shares")
+        seat = self._seat._replace(strata=self._strata or strata)
+        spans = zip(rows, itertools.pairwise(strata), strict=True)
+        return {rank: seat._replace(start=start, stop=stop) for rank, (start, stop) in spans}
+
+    def _send(
+        self,
+        exchange: Exchange,
+        call: int,
+        seats: dict[int, Seat],
+        shards: dict[int, Extracted],
+        refreshed: list[int],
+    ) -> None:
+        job, buffers = self._job, [(value, self.spec(value)) for value in self._buffers_before]
+        inputs = {
+            rank: [(x, Spec.of(x, job.stays_on_host(x))) for x in shards[rank].tensors]
+            for rank in exchange.workers
+        }
+        parcels = exchange.transport.post({at: [*own, *buffers] for at, own in inputs.items()})
+        trained = [tensor.requires_grad for tensor in self.snapshot.tensors]
+        surroundings = Surroundings.here()
+        exchange.session.send(
+            {
+                rank: Forward(
+                    key=exchange.key,
+                    call=call,
+                    mirror=job.lineage.key,
+                    program=self._program.key,
+                    method=job.method,
+                    seat=seats[rank],
+                    skeleton=cloudpickle.dumps(shards[rank].skeleton),
+                    parcel=parcels[rank],
+                    buffers=self.buffers,
+                    needs_gradient=[*trained, *(x.requires_grad for x in shards[rank].tensors)],
+                    refreshed=refreshed,
+                    modes=self._modes,
+                    generators=self._generators,
+                    surroundings=surroundings,
+                    threads=exchange.threads(rank),
+                )
+                for rank in exchange.workers
+            }
+        )
+        exchange.transport.scatter(exchange.team)
+
+    def _differentiable(
+        self, shards: dict[int, Extracted], rows: dict[int, int]
+    ) -> list[tuple[Tensor, Port]]:
+        """The model's tensors and the arguments that need a gradient."""
+        state = self.snapshot.tensors
+        weights = [
+            (tensor, Port(Spread.SHARED, dict.fromkeys(rows, at)))
+            for at, tensor in enumerate(state)
+            if tensor.requires_grad
+        ]
+        skeletons = {rank: shard.skeleton for rank, shard in shards.items()}
+        inputs, arguments = self.plan.inputs, self._job.arguments
+        return weights + ports.input_ports(inputs, arguments, skeletons, rows, len(state))
 
     def _order(self) -> list[int]:
         """The tensors that workers keep. Those that the trace never saw used go first."""
@@ -390,50 +313,6 @@ class SplitCall:
         unseen = sorted(set(range(count)).difference(used))
         return [at for at in (*unseen, *used) if at not in sent_along]
 
-    def gather(self, exchange: Exchange, outcome: Outcome, wanted: Sequence[int]) -> None:
-        remote: dict[int, dict[int, Spec]] = {rank: {} for rank in exchange.workers}
-        for port in (outcome.outputs[at] for at in wanted):
-            for rank, position in port.sources.items():
-                if rank:
-                    remote[rank][position] = outcome.reports[rank].specs[position]
-        with torch.no_grad():
-            parts = exchange.fetch(outcome.results.key, remote)
-            parts.update(((0, at), own) for at, own in enumerate(outcome.own))
-            for at in wanted:
-                port = outcome.outputs[at]
-                found = {rank: parts[rank, part] for rank, part in port.sources.items()}
-                first = next(iter(found))
-                on_host = outcome.reports[first].specs[port.parts[first]].on_host
-                device = torch.device("cpu") if on_host else self.home
-                outcome.tensors[at] = port.combine(found, outcome.rows, device).detach()
-
-
-def writable_buffers(snapshot: Snapshot) -> list[int]:
-    """The tensors that a forward may write to, and that each replica therefore gets a copy of."""
-    return [
-        at
-        for at, tensor in enumerate(snapshot.tensors)
-        if snapshot.places[at]
-        and not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-    ]
-
 
 def draws_by_shard(program: Program) -> bool:
     return SampleDraw() in program.all_rules() or any(draws for *_, draws in program.regions)
-
-
-def merge(
-    program: Program, reports: dict[int, Report], rows: dict[int, int]
-) -> tuple[Any, Any, list[Port]]:
-    """The whole call's skeleton, its layout and its ports, if the shards agree."""
-    if len({(report.digest, report.assigned) for report in reports.values()}) > 1:
-        raise Void(
-            "its shards make different calls, or pass different numbers to them",
-            fix="Let no branch or number depend on which samples or process it runs with.",
-        )
-    skeletons = {rank: report.skeleton for rank, report in reports.items()}
-    for candidate in program.results:
-        if all(ports.matches(candidate, skeleton) for skeleton in skeletons.values()):
-            merger = ports.Merger({rank: report.specs for rank, report in reports.items()}, rows)
-            return merger.merge(candidate, skeletons), candidate, merger.ports
-    raise Void("it returns or stores something that no rehearsal has seen")

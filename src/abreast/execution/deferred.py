@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.execution.call import Outcome, SplitCall
+from abreast.execution.call import SplitCall
 from abreast.execution.exchange import Exchange
+from abreast.execution.outcome import Outcome
 from abreast.execution.turns import exclusive
 from abreast.execution.values.ports import Spread
 from abreast.pool import WorkerLost
@@ -79,7 +79,7 @@ class Remainder:
                         call.pool, tuple(self._outcome.rows), call.ledger
                     ) as exchange:
                         if not self._outcome.results.lost:
-                            call.gather(exchange, self._outcome, [position])
+                            self._outcome.gather(exchange, [position])
                 except WorkerLost:
                     continue
         return self._outcome.tensors[position]
@@ -123,7 +123,7 @@ class Deferred(Tensor):
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
     _source: tuple[Remainder, int] | None
-    _values: Tensor
+    _fetched: Tensor
 
     def __new__(
         cls, remainder: Remainder, position: int, shape: Sequence[int], dtype: Any, device: Any
@@ -138,11 +138,11 @@ class Deferred(Tensor):
     def values_now(self) -> Tensor:
         if self._source is not None:
             remainder, position = self._source
-            self._values, self._source = remainder.read(position).contiguous(), None
-        return self._values
+            self._fetched, self._source = remainder.read(position).contiguous(), None
+        return self._fetched
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def real(value: Any) -> Any:
             return value.values_now() if isinstance(value, Deferred) else value
 

@@ -13,7 +13,7 @@ from abreast.execution import cores
 from abreast.execution.clock import finished_laps
 from abreast.execution.ledger import Ledger, book
 from abreast.execution.program import Void
-from abreast.execution.replica import Deliver
+from abreast.execution.requests import Deliver
 from abreast.execution.state.shipping import NotShipped
 from abreast.pool import Abandoned, Pool, Session
 from abreast.pool.crew import Crew
@@ -88,7 +88,8 @@ class Exchange:
 
     def run(self, own_part: Callable[[], T]) -> tuple[T, dict[int, Any]]:
         """Run home's shard and take the vote. Returns its result and the workers' replies."""
-        own, troubles, abandoned = None, {}, False
+        own, abandoned = None, False
+        troubles: dict[int, BaseException] = {}
         try:
             own = own_part()
         except Abandoned:

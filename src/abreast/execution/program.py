@@ -74,8 +74,7 @@ class Program:
         return {rule for table in tables for visits in table for rule in visits if rule}
 
 
-@dataclass(frozen=True)
-class Seat:
+class Seat(NamedTuple):
     """One replica's place in a call."""
 
     start: int
@@ -92,7 +91,7 @@ class Seat:
     checking: bool = False
     """The result is only to be compared with another, so chance must not make them differ."""
     keeps_graph: bool = True
-    script: Script = field(default_factory=dict)
+    script: Script | None = None
 
     @property
     def rows(self) -> int:

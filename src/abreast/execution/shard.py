@@ -17,7 +17,6 @@ from abreast.execution.state.snapshot import Changes, Snapshot, describe
 from abreast.execution.values import tree
 from abreast.transport import Spec
 
-
 SETS_UP = "it creates or replaces parameters or modules"
 
 
@@ -107,6 +106,11 @@ class Shard:
         self.results = [result.detach() for result in self.results]
         assigned = tuple(index for index, _ in assignments)
         return Report(result, assigned, self.specs(self.results), self.graph.strands, digest)
+
+    def take_results(self) -> list[Tensor]:
+        """A shard lives as long as its graph, which must not keep the results alive."""
+        results, self.results = self.results, []
+        return results
 
     def specs(self, tensors: Sequence[Tensor]) -> list[Spec]:
         return [Spec.of(x, x.is_cpu and self._home.type != "cpu") for x in tensors]

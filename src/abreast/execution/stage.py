@@ -6,6 +6,7 @@ The replicas' graphs are tied to a token in `save_for_backward`, so they are fre
 autograd would free the activations of one device.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from abreast.execution.exchange import Exchange, Held, OutOfRoom, Raised
 from abreast.execution.graph import Graph, Strand, entwine
 from abreast.execution.ledger import WALL, Timing
 from abreast.execution.program import Void
-from abreast.execution.replica import Backward, Gradients, Pass, Replica
+from abreast.execution.replica import Gradients, Pass, Replica
+from abreast.execution.requests import Backward
 from abreast.execution.turns import exclusive
 from abreast.execution.values.ports import Port, Spread, deal
 from abreast.pool import WorkerLost
@@ -119,8 +121,8 @@ class Stage:
         return Stage(self._call, inputs, higher, (self, question)).attach(gradients)
 
     def _persist(self, question: _Question) -> tuple[list[Tensor | None], Graphs | None]:
-        call, rows = self._call, self.graphs.rows
-        spoilt = self.graphs.held.lost
+        call, spoilt = self._call, self.graphs.held.lost
+        rows: dict[int, int] | None = self.graphs.rows
         while True:
             if spoilt:
                 self._rebuild(rows)
@@ -173,8 +175,14 @@ class Stage:
                 summation = self._send(exchange, tasks, seeds, summed, buffers)
                 (report, own, higher), replies = exchange.run(
                     lambda: graphs.replica.backward(
-                        *(exchange.transport, exchange.session, graphs.timing.key, graphs.own),
-                        *(tasks[0], _given(seeds[0]), {}, summation),
+                        exchange.transport,
+                        exchange.session,
+                        graphs.timing.key,
+                        graphs.own,
+                        tasks[0],
+                        _given(seeds[0]),
+                        {},
+                        summation,
                     )
                 )
             reports = {0: report, **{rank: reply.outcome for rank, reply in replies.items()}}
@@ -186,7 +194,9 @@ class Stage:
             parts.update(((0, leaf), gradient) for leaf, gradient in own.items())
             gradients = self._combine(question.wanted, sums, parts)
         graphs.timing.laps_due += len(graphs.rows) + 1
-        return gradients, higher and held and self._higher(question, seeds, reports, higher, held)
+        if higher is None or held is None:
+            return gradients, None
+        return gradients, self._higher(question, seeds, reports, higher, held)
 
     def _summed(self, wanted: Sequence[int]) -> list[int]:
         """The inputs whose gradients go through the summation, the last to be used first."""
@@ -236,8 +246,14 @@ class Stage:
         exchange.session.send(
             {
                 rank: Backward(
-                    *(graphs.held.key, exchange.key, graphs.timing.key, tasks[rank], parcels[rank]),
-                    *(call.buffers if buffers else [], sums[rank], exchange.threads(rank)),
+                    graph=graphs.held.key,
+                    key=exchange.key,
+                    call=graphs.timing.key,
+                    task=tasks[rank],
+                    parcel=parcels[rank],
+                    buffers=call.buffers if buffers else [],
+                    sums=sums[rank],
+                    threads=exchange.threads(rank),
                 )
                 for rank in exchange.workers
             }
@@ -280,11 +296,14 @@ class Stage:
             parts = {rank: counts[rank] + turns[rank][root] for rank, root in port.sources.items()}
             spread = Spread.OWNED if port.spread is Spread.JOINED else port.spread
             new_inputs.append(Port(spread, parts, port.axis, port.extents))
-        return Graphs(
-            *(graphs.rows, graphs.timing, graphs.replica, own, held),
-            *([*graphs.inputs, *new_inputs], graphs.inputs),
-            {rank: count + len(seeds[rank]) for rank, count in counts.items()},
-            {rank: report.strands for rank, report in reports.items()},
+        return dataclasses.replace(
+            graphs,
+            own=own,
+            held=held,
+            inputs=[*graphs.inputs, *new_inputs],
+            outputs=graphs.inputs,
+            leaf_counts={rank: count + len(seeds[rank]) for rank, count in counts.items()},
+            strands={rank: report.strands for rank, report in reports.items()},
         )
 
 

@@ -77,7 +77,7 @@ class Analysis:
 
     def axis(self, small: Seen, large: Seen, call: Call | None = None) -> Axis | None:
         """Where a tensor carries the batch."""
-        where = call and call.where
+        where = call.where if call else None
         if len(small.shape) != len(large.shape):
             raise Void("the dimensions of a tensor depend on the size of the batch", where)
         grown = [dim for dim, size in enumerate(large.shape) if size != small.shape[dim]]
@@ -105,16 +105,16 @@ class Analysis:
         if call.writes_buffer and any(seen.data is not None for seen in given):
             raise call.refuse("it updates a buffer once for each sample")
         for seen in call.results:
-            if type(seen) is Seen:
-                if type(self.tags.get(seen.token)) is not Axis:
-                    self.tags[seen.token] = Tag.SAMPLE
+            if type(seen) is Seen and type(self.tags.get(seen.token)) is not Axis:
+                self.tags[seen.token] = Tag.SAMPLE
         return SampleDraw() if call.draws else None
 
     def _judge(self, small: Call, large: Call) -> Rule | None:
         name = large.op.name
         given = [[x for x in call.leaves if type(x) is Seen] for call in (small, large)]
         if len(given[0]) != len(given[1]):
-            return self._collects(small, large)
+            self._collects(small, large)
+            return None
         read = _values_read(large, given[1])
         if any(self.tags.get(seen.token) is Tag.SAMPLE for seen in read):
             raise large.refuse("it carries one sample's values over to others", MOVE_IT_OUT)
@@ -125,7 +125,8 @@ class Analysis:
         if carries and any(type(x) is not Seen and x is not None for x in large.results):
             raise large.refuse(f"`{name}` turns the batch into Python values", MOVE_IT_OUT)
         if len(small.results) != len(large.results):
-            return self._takes_apart(small, large)
+            self._takes_apart(small, large)
+            return None
         results = self._result_axes(small, large, carries)
         sizes, powers = self._numbers(small, large, bool(axes) or any(results))
         trial = Experiment(small, large, axes, self.row_numbers, [at for at, _ in powers])

@@ -169,8 +169,8 @@ def undivided(program: Program) -> Program:
     def plain(site: Site) -> Site:
         if site.rules is None:
             return site
-        keep = {SampleDraw(): SampleDraw()}
-        rules = {p: tuple(keep.get(r) for r in visits) for p, visits in site.rules.items()}  # type: ignore[arg-type]
+        keep: dict[Rule | None, Rule] = {SampleDraw(): SampleDraw()}
+        rules = {p: tuple(keep.get(r) for r in visits) for p, visits in site.rules.items()}
         return site._replace(rules=rules)
 
     return dataclasses.replace(program, sites={k: plain(s) for k, s in program.sites.items()})

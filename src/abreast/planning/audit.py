@@ -10,9 +10,10 @@ import time
 
 import torch
 
-from abreast.execution.call import Job, Plan, SplitCall
+from abreast.execution.call import SplitCall
 from abreast.execution.deferred import to_gather
 from abreast.execution.exchange import Raised
+from abreast.execution.job import Job, Plan
 from abreast.execution.program import Void
 from abreast.execution.rules.draws import BatchDraw
 from abreast.execution.values import layout
@@ -42,7 +43,7 @@ class Audit:
         step_bytes = rehearsed.row_bytes * total / len(job.pool.devices)
         peak_bytes = _ALIVE_AT_ONCE * rehearsed.peak_share * rehearsed.row_bytes
         affordable = int(max(_ALWAYS_AFFORDABLE_BYTES, step_bytes) / max(peak_bytes, 1))
-        self.rows = min(rows, max(affordable, 2 * plan.least_rows))
+        self.rows = min(rows, max(affordable, 2 * plan.balancer.least))
         if self.rows != total:
             job = with_rows(job, plan.inputs, [row % total for row in range(self.rows)])
         self._job, self._plan, self._eps = job, plan, rehearsed.eps

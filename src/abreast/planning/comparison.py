@@ -75,7 +75,7 @@ def _distances(one: Run, other: Run, eps: float) -> dict[Any, tuple[float, float
                     one.results[a.position], other.results[b.position], eps
                 )
         elif isinstance(a, float | np.floating) and math.isfinite(a):
-            found["results", at] = abs(a - b), tolerance * abs(a)
+            found["results", at] = abs(a - b), tolerance * abs(float(a))
         elif not same_value(a, b):
             return None
     for at, pair in enumerate(zip(one.buffers, other.buffers, strict=True)):

@@ -7,16 +7,13 @@ known refusal? ─ plan, or rehearse ─ audit when due ─ split
 
 import contextlib
 import dataclasses
-import enum
 import time
 import traceback
-import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,21 +21,21 @@ from abreast import torch_private
 from abreast.devices import starting_shares
 from abreast.execution import deferred
 from abreast.execution.balance import Balancer
-from abreast.execution.call import Job, Options, Plan, SplitCall
+from abreast.execution.call import SplitCall
 from abreast.execution.exchange import Raised
+from abreast.execution.job import Job, Options, Plan
 from abreast.execution.ledger import CallRecord, Ledger
 from abreast.execution.program import Script, Void
-from abreast.execution.shard import SETS_UP, is_transferable
+from abreast.execution.shard import SETS_UP
 from abreast.execution.stage import Graphs, Stage
-from abreast.execution.state import mirror
 from abreast.execution.state.settings import autocast_dtype
 from abreast.execution.state.shipping import NotShipped
-from abreast.execution.state.snapshot import Snapshot, Tracker, hooked_part
-from abreast.execution.state.walk import is_importable
+from abreast.execution.state.snapshot import Snapshot, Tracker
 from abreast.execution.values import layout, tree
 from abreast.planning import assembly, candidates
 from abreast.planning.audit import Audit, Contradicted
-from abreast.planning.refusal import Refusal, definition
+from abreast.planning.obstacles import called, obstacle
+from abreast.planning.refusal import Refusal
 from abreast.planning.rehearsal import Rehearsed, rehearse, where_raised
 from abreast.pool import Pool
 
@@ -130,11 +127,18 @@ class Planner:
         while True:
             snapshot = self._tracker.current(module)
             job = Job(
-                *(self._pool, self._ledger, self._options, self._record.name, self._method),
-                *(snapshot, self._tracker.lineage, arguments, stays_on_host),
+                pool=self._pool,
+                ledger=self._ledger,
+                options=self._options,
+                name=self._record.name,
+                method=self._method,
+                snapshot=snapshot,
+                lineage=self._tracker.lineage,
+                arguments=arguments,
+                stays_on_host=stays_on_host,
             )
             try:
-                return self._obstacle(job, known) or self._split(job, known, latest, backend)
+                return obstacle(job) or self._split(job, known, latest, backend)
             except NotShipped as missing:
                 if not self._tracker.learn(missing.args[0]):
                     reason = f"it uses `{missing.args[0]}`, which cannot be sent to a worker"
@@ -146,7 +150,7 @@ class Planner:
             except Raised as raised:
                 self._doubted, error = known, raised.error
                 summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-                where = where_raised(error) or self._definition(job)
+                where = where_raised(error) or called(job)
                 reason = f"it fails on a part of the batch ({summary})"
                 return Refusal(reason, where, parts_too=True, error=error)
 
@@ -163,12 +167,8 @@ class Planner:
         fits = layout.fits(plan.inputs, arguments)
         return not fits or plan.balancer.pays(layout.batch_elements(plan.inputs, arguments))
 
-    def _definition(self, job: Job) -> str | None:
-        module = job.snapshot.modules[0]
-        return definition(getattr(type(module), job.method, None) or getattr(module, job.method))
-
     def _refuse(self, job: Job, known: _Known, void: Void) -> Refusal:
-        refusal = Refusal(void.reason, void.where or self._definition(job), void.fix)
+        refusal = Refusal(void.reason, void.where or called(job), void.fix)
         if void.reason == SETS_UP and known.setups < 2:  # Usually a first call, and only that.
             known.setups += 1
             return dataclasses.replace(refusal, expected=True, parts_too=True)
@@ -178,33 +178,11 @@ class Planner:
         known.refusal = refusal
         return refusal
 
-    def _obstacle(self, job: Job, known: _Known) -> Refusal | None:
-        """What rules out a split for now, without a rehearsal."""
-        snapshot = job.snapshot
-        if any(map(nn.parameter.is_lazy, snapshot.tensors)):
-            raise Void(SETS_UP)
-        if torch_private.has_global_hooks() and len(snapshot.modules) > 1:
-            return Refusal(
-                "a global module hook must see each part's whole batch", self._definition(job)
-            )
-        if hooked := hooked_part(snapshot):
-            reason = f"a hook on a {type(hooked[0]).__name__} inside it must see the whole batch"
-            return Refusal(reason, definition(hooked[1]), "Remove the hook when it is not needed.")
-        if reason := job.lineage.walk.obstacle or _foreign_argument(job.arguments):
-            raise Void(reason)
-        reason = mirror.obstacle(snapshot, job.home)
-        return Refusal(reason, self._definition(job)) if reason else None
-
     def _split(
         self, job: Job, known: _Known, latest: list[_Case], backend: Any
     ) -> Result | Refusal:
-        trained = tuple(
-            [
-                tensor.requires_grad
-                for tensor in job.snapshot.tensors
-                if isinstance(tensor, nn.Parameter)
-            ]
-        )
+        state = job.snapshot.tensors
+        trained = tuple([x.requires_grad for x in state if isinstance(x, nn.Parameter)])
         cases: list[_Case] = known.cases.at(trained, list)
         case = next((c for c in cases if layout.batch_size(c.plan.inputs, job.arguments)), None)
         if case is None:
@@ -241,9 +219,7 @@ class Planner:
                     continue
                 shares = self._options.shares or starting_shares(self._pool.devices)
                 balancer = Balancer(shares, rehearsed.least_rows)
-                return _Case(
-                    Plan(inputs, rehearsed.program, rehearsed.least_rows, balancer), rehearsed
-                )
+                return _Case(Plan(inputs, rehearsed.program, balancer), rehearsed)
         if not failures or candidates.batch_sizes(job.arguments, self._dim)[0] < 2:
             raise Void(NO_BATCH.reason)
         # A wrong guess at the batch mostly fails with a shape error, which explains nothing.
@@ -258,14 +234,13 @@ class Planner:
         except Exception as error:
             raise Raised(error) from None
         case.plan.program = assembly.merged(case.plan.program, new.program)
-        case.plan.least_rows = max(case.plan.least_rows, new.least_rows)
-        case.plan.balancer.least = case.plan.least_rows
+        case.plan.balancer.least = max(case.plan.balancer.least, new.least_rows)
         case.rehearsed.eps = max(case.rehearsed.eps, new.eps)
         case.next_audit = case.calls
 
     def _run(self, job: Job, case: _Case) -> Result | Refusal:
         plan, total = case.plan, layout.batch_size(case.plan.inputs, job.arguments) or 0
-        if total < 2 * plan.least_rows:
+        if total < 2 * plan.balancer.least:
             return dataclasses.replace(NO_BATCH, parts_too=True)
         audited = case.calls >= case.next_audit or total > case.audited_rows
         if audited and not self._audit(job, case, total):
@@ -273,9 +248,7 @@ class Planner:
         with torch.profiler.record_function(f"abreast: {job.name}"):
             call = SplitCall(job, plan)
             attempt = call.run(lambda outcome: deferred.to_gather(call, outcome))
-            if (
-                attempt.compiled_anew and not audited
-            ):  # Compiled code has gone a new way, unguarded.
+            if attempt.compiled_anew and not audited:  # It has gone a new way, unguarded.
                 call.roll_back()
                 case.next_audit = case.calls
                 return self._run(job, case)
@@ -330,19 +303,3 @@ def _backends(snapshot: Snapshot, backend: Any) -> dict[nn.Module, Any]:
     root, *parts = snapshot.modules
     found = {root: backend, **{part: torch_private.compile_backend(part) for part in parts}}
     return {module: backend for module, backend in found.items() if backend}
-
-
-def _foreign_argument(arguments: Any) -> str | None:
-    for leaf in tree.leaves(arguments):
-        if isinstance(leaf, Tensor):
-            if not is_transferable(leaf):
-                return f"an argument is a {type(leaf).__name__} that is not a plain tensor"
-        elif not isinstance(leaf, (*tree.ATOMS, np.ndarray, slice, enum.Enum, type)):
-            if not (
-                isinstance(leaf, types.BuiltinFunctionType)
-                and isinstance(leaf.__self__, types.ModuleType | None)
-            ) and not is_importable(leaf):
-                return (
-                    f"an argument is a {type(leaf).__name__}, whose effects a worker cannot share"
-                )
-    return None

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.errors import PACKAGE, is_user_file
-from abreast.execution.call import Job, writable_buffers
+from abreast.execution.job import Job, writable_buffers
 from abreast.execution.program import Program, Script, Void
 from abreast.execution.rules import ops
 from abreast.execution.rules.draws import BatchDraw, SampleDraw
@@ -45,7 +45,7 @@ class Rehearsed:
 
 @contextlib.contextmanager
 def unseen(job: Job) -> Iterator[Job]:
-    """Whatever runs in here prints nothing, and leaves the model and the generators as they were."""
+    """What runs in here prints nothing, and leaves the model and the generators as they were."""
     snapshot, logged = job.snapshot, logging.root.manager.disable
     with contextlib.ExitStack() as stack:
         stack.enter_context(Generators.preserved(job.home))
@@ -106,7 +106,7 @@ def _rehearse(
     rows: list[int],
     count: int,
 ) -> Rehearsed:
-    # The second run follows the first one's branches, so that the two traces can be laid side by side.
+    # The second run follows the first one's branches, so that the traces lie side by side.
     small, small_report, _ = _trace(with_rows(job, inputs, rows[:count]), script, False)
     doubled = with_rows(job, inputs, rows[:count] * 2)
     large, report, wrote = _trace(doubled, small.heard, bool(backends))
@@ -132,7 +132,9 @@ def _rehearse(
     if not job.options.sync_batchnorm and program.writes_buffers:
         least_rows = 2  # BatchNorm rejects a single value.
     regions = assembly.regions(
-        *(analysis, job.snapshot.modules, backends),
+        analysis,
+        job.snapshot.modules,
+        backends,
         whole_forward=job.method == "forward",
         exact_random=job.options.exact_random,
     )
@@ -208,7 +210,7 @@ def _check_values(
                 return counts[0]
             trouble = Void(
                 f"its {differs} change when the batch is split, outside any torch call",
-                fix="Look for Python code, or a backward written by hand, that uses several samples.",
+                fix="Look for Python code, or a hand-written backward, that uses several samples.",
             )
             break
     assert trouble is not None

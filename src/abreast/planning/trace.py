@@ -127,9 +127,16 @@ class Recorder(Watcher):
                 fix = "Use the device of an input or a parameter instead of naming one."
                 raise Void(f"it puts a tensor on {seen.device}", where, fix)
         self.note_leaf(op, args, kwargs, result)
+        args, kwargs = replace(args, kwargs, given)
         self.calls.append(
             Call(
-                *(func, op, site, path, *replace(args, kwargs, given), results),
+                func,
+                op,
+                site,
+                path,
+                args,
+                kwargs,
+                results,
                 draws=drew or op.drops(args, kwargs),
                 writes_buffer=writes_buffer,
                 where=where,

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast.execution.call import Job, merge, writable_buffers
+from abreast.execution.job import Job, writable_buffers
+from abreast.execution.outcome import merge
 from abreast.execution.program import Program, Script
 from abreast.execution.replica import Pass, Replica
 from abreast.execution.state.settings import Generators
@@ -59,15 +60,12 @@ class LocalRun:
         buffers = writable_buffers(job.snapshot) if program.writes_buffers else []
         replicas, shards, copies = {}, {}, {}
         for rank, span in ports.spans(rows).items():
-            place = dataclasses.replace(seat, start=span.start, stop=span.stop)
+            place = seat._replace(start=span.start, stop=span.stop)
             replicas[rank] = Replica(job.snapshot, program, place, rank, len(rows))
-            skeleton, tensors = tree.extract(
-                layout.take(self.inputs, job.arguments, span, seat.total)
-            )
-            shards[rank] = skeleton, [*map(job.at_home, tensors)]
+            shards[rank] = job.shard(self.inputs, place).mapped(job.at_home)
             copies[rank] = {at: job.snapshot.tensors[at].clone() for at in buffers}
 
-        def forward(rank: int, link: Any) -> Any:
+        def forward(rank: Any, link: Any) -> Any:
             stand_ins = {**self.weights, **copies[rank]}
             return replicas[rank].forward(link, rank, -1, job.method, shards[rank], stand_ins)
 
@@ -81,7 +79,7 @@ class LocalRun:
             results[at] = port.combine(parts, rows, next(iter(parts.values())).device)
         gradients: dict[Any, Tensor] = {}
         if self.differentiates and any(report.strands for report in reports.values()):
-            skeletons = {rank: shard[0] for rank, shard in shards.items()}
+            skeletons = {rank: shard.skeleton for rank, shard in shards.items()}
             first = len(job.snapshot.tensors)
             inputs = ports.input_ports(self.inputs, job.arguments, skeletons, rows, first)
             seeds = ports.deal(outputs, _seeds(results), rows)
@@ -103,7 +101,7 @@ class LocalRun:
     ) -> dict[Any, Tensor]:
         sketches, weights = _Sketches(), range(len(self.job.snapshot.tensors))
 
-        def backward(rank: int, link: Any) -> dict[int, Tensor]:
+        def backward(rank: Any, link: Any) -> dict[int, Tensor]:
             graph, given = replicas[rank].shard.graph, seeds[rank]
             seeded = {root: seed for root, seed in given.items() if seed is not None}
             task = Pass([*given], [*seeded], weights, range(len(graph.leaves)), True, False, False)

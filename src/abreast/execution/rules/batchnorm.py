@@ -69,7 +69,7 @@ class _Normalize(Joining):
         return _affine(x, weight, bias, mean, variance, ctx.eps)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance = ctx.saved_tensors
         scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
         rule = _differentiable_backward if torch.is_grad_enabled() else _backward

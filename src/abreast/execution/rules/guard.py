@@ -59,7 +59,7 @@ def _plain(args: Args, position: int) -> float:
 
 class Guard(Watcher):
     def __init__(self, program: Program, seat: Seat, link: Link) -> None:
-        super().__init__(seat.script)
+        super().__init__(seat.script or {})
         self._program, self._seat, self._link = program, seat, link
         self._last = START
         self._digest = 0

@@ -51,5 +51,5 @@ class Total(Joining):
         return link.all_gather(tag, tensor)[0].sum(0, dtype=tensor.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
         return None, None, ctx.link.total((ctx.tag, "gradient"), gradient)

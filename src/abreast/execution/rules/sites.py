@@ -92,7 +92,7 @@ def path_of(frame: FrameType | None, site: int) -> int:
 
 
 def stack(frame: FrameType | None) -> list[tuple[FrameType, Role]]:
-    frames = []
+    frames: list[tuple[FrameType, Role]] = []
     while frame is not None and (role := position(frame).role) is not Role.ENTRY:
         if role is not Role.PLUMBING:
             frames.append((frame, role))
@@ -104,9 +104,8 @@ def where(frames: list[tuple[FrameType, Role]]) -> str | None:
     """File and line: in the user's own code if it is on the stack, or else outside torch."""
 
     def rank(frame: FrameType) -> tuple[bool, bool]:
-        return not is_user_file(frame.f_code.co_filename), frame.f_code.co_filename.startswith(
-            _TORCH
-        )
+        path = frame.f_code.co_filename
+        return not is_user_file(path), path.startswith(_TORCH)
 
     best = min((frame for frame, _ in frames), key=rank, default=None)
     return best and f"{best.f_code.co_filename}:{best.f_lineno}"

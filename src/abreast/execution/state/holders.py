@@ -207,7 +207,8 @@ class Sealed(Holder):
         self.value = value
 
     def read(self) -> Contents:
-        value, state = self.value, None
+        value = self.value
+        state: Any = None
         if isinstance(value, np.ndarray):
             state = value.copy()
         elif isinstance(value, np.random.Generator):

@@ -4,6 +4,7 @@ In the user's own code only the names that reachable code mentions are followed.
 method, the loader it reads and the history it keeps are neither watched nor sent to workers.
 """
 
+import builtins
 import collections
 import dis
 import enum
@@ -262,7 +263,7 @@ class Walk:
             names, global_names = _names_in(code)
             self._learn(names)
             for name in sorted(global_names):
-                if name in function.__globals__ or name not in function.__builtins__:
+                if name in function.__globals__ or not hasattr(builtins, name):
                     self._hold(holders.Global(function, name))
             defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
             self._visit(defaults, function.__name__)

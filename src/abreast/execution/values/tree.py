@@ -212,15 +212,24 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:
     return map_leaves(tree, once)
 
 
-def extract(tree: Any) -> tuple[Any, list[Tensor]]:
-    """The tree with `Slot`s for its tensors, and those tensors."""
+class Extracted(NamedTuple):
+    """A tree with `Slot`s for its tensors, and those tensors."""
+
+    skeleton: Any
+    tensors: list[Tensor]
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Extracted":
+        return Extracted(self.skeleton, [*map(function, self.tensors)])
+
+
+def extract(tree: Any) -> Extracted:
     found: list[Tensor] = []
 
     def slot(tensor: Tensor) -> Slot:
         found.append(tensor)
         return Slot(len(found) - 1)
 
-    return map_tensors(tree, slot), found
+    return Extracted(map_tensors(tree, slot), found)
 
 
 def insert(skeleton: Any, found: list[Any]) -> Any:
