@@ -45,18 +45,18 @@ class Crew:
         self.notes: list[str] = []
         self.memory: dict[Any, Any] = {}
         """For the layers above: what they know about these workers, which ends with them."""
-        self._processes: dict[int, WorkerProcess] = {}
+        self.processes: dict[int, WorkerProcess] = {}
         self._channels: dict[int, Channel] = {}
         self._placements = {}
-        self._connected: set[Team] = set()
+        self.connected: set[Team] = set()
         self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in ranks}
         self._silence = dict.fromkeys(ranks, 0.0)
         self._checked = time.monotonic()
         self._meeting = launcher.open()
         try:
             for rank in ranks:
-                self._processes[rank], self._placements[rank] = launcher.start(rank)
-                self._channels[rank] = Channel(self._processes[rank].connection, self.check)
+                self.processes[rank], self._placements[rank] = launcher.start(rank)
+                self._channels[rank] = Channel(self.processes[rank].connection, self.check)
         except BaseException:
             self.stop()
             raise
@@ -71,7 +71,7 @@ class Crew:
         *faster, last = self._launcher.transports
         for name in (*faster, last):
             self.transport = self._meeting.open(name, 0, self._launcher.devices[0], self.check)
-            self._connected.clear()
+            self.connected.clear()
             session.send(
                 dict.fromkeys(self._channels, partial(worker.open_transport, self._meeting, name))
             )
@@ -88,11 +88,11 @@ class Crew:
 
     def session(self, team: Team) -> Session:
         session = Session(self, self.transport, team)
-        if team not in self._connected and len(team) > 1:
+        if team not in self.connected and len(team) > 1:
             session.send(dict.fromkeys(team[1:], worker.connect))
             self.transport.connect(team)
             session.values()
-            self._connected.add(team)
+            self.connected.add(team)
         return session
 
     def forget(self, key: Any) -> None:
@@ -130,13 +130,13 @@ class Crew:
             raise self._hung_up(rank) from None
 
     def check(self) -> None:
-        """Raise if a worker is dead or frozen. Called between glances while the controller waits."""
+        """Raise if a worker is dead or frozen. Called while the controller waits."""
         if loss := self.first_death():
             raise loss
         # Only time spent watching counts, so a pause of the controller condemns nobody.
         now = time.monotonic()
         watched, self._checked = min(now - self._checked, 3 * GLANCE_SECONDS), now
-        for rank, process in self._processes.items():
+        for rank, process in self.processes.items():
             self._silence[rank] = 0.0 if process.stirred() else self._silence[rank] + watched
             if self._silence[rank] > (limit := timeout_seconds()):
                 raise WorkerLost(rank, f"froze for more than {limit:g} s (ABREAST_TIMEOUT)")
@@ -145,7 +145,7 @@ class Crew:
         """A process closes its sockets a moment before it is seen to have ended."""
         deadline = time.monotonic() + patience
         while True:
-            for rank, process in self._processes.items():
+            for rank, process in self.processes.items():
                 if cause := process.ended():
                     return WorkerLost(rank, cause)
             if time.monotonic() >= deadline:
@@ -157,7 +157,7 @@ class Crew:
 
     def stop(self) -> None:
         self.stopped = True
-        for process in self._processes.values():
+        for process in self.processes.values():
             process.stop()
         if hasattr(self, "transport"):
             self.transport.close()
@@ -167,5 +167,5 @@ class Crew:
 
     def disown(self) -> None:
         self.stopped = True
-        for process in self._processes.values():
+        for process in self.processes.values():
             process.disown()

@@ -60,6 +60,7 @@ class LocalProcess(WorkerProcess):
                 start_new_session=True,  # Ctrl-C is for the controller alone.
             )
             self._handles = ours.pop_all()
+        self.pid = self._process.pid
         self._cpu_ticks = ""
 
     def ended(self) -> str | None:
@@ -80,7 +81,7 @@ class LocalProcess(WorkerProcess):
         # Native code that holds the GIL stops the pulse, but it does use the processor.
         before = self._cpu_ticks
         with contextlib.suppress(OSError):
-            fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
+            fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
             self._cpu_ticks = " ".join(fields[11:13])
         return self._cpu_ticks != before
 

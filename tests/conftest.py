@@ -1,0 +1,29 @@
+"""Every test fails if it leaves a process, a thread or a descriptor behind.
+
+The workers of a pool are not leaks: tests share them, and they end with the run.
+"""
+
+import pytest
+
+import abreast
+from tests.pool.leaks import Census
+
+
+def _fail_on_leaks(census):
+    if leaks := census.leaks():
+        pytest.fail("left behind:\n  " + "\n  ".join(leaks), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing_behind():
+    census = Census.take()
+    yield
+    _fail_on_leaks(census)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _workers_end_with_the_run():
+    census = Census.take()
+    yield
+    abreast.shutdown()
+    _fail_on_leaks(census)
