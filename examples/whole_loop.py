@@ -64,6 +64,6 @@ class DigitReader(nn.Module):
 
 torch.manual_seed(0)
 data = load_digits()
-model = DigitReader(devices[0]).to(devices[0])
+model = DigitReader(devices[0])
 model = abreast.parallelize(model, devices, shares=args.shares)  # The one line.
 model.train_model(torch.Tensor(data.images / 16), torch.tensor(data.target), args.epochs)

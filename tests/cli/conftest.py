@@ -1,7 +1,6 @@
 import pytest
 from typer.testing import CliRunner
 
-import abreast
 from abreast.cli import app
 
 
@@ -13,9 +12,3 @@ def command(monkeypatch):
     return lambda *arguments: CliRunner().invoke(
         app, list(map(str, arguments)), catch_exceptions=False
     )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _end_workers():
-    yield
-    abreast.shutdown()

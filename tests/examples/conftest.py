@@ -29,9 +29,3 @@ def example(monkeypatch, capsys):
     torch.set_default_dtype(dtype)
     for model in models:
         abreast.release(model)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _end_workers():
-    yield
-    abreast.shutdown()

@@ -1,3 +1,5 @@
+import asyncio
+
 import nbformat
 from nbclient import NotebookClient
 
@@ -28,7 +30,8 @@ def test_the_notebook_trains_two_versions_of_a_class_in_a_real_kernel(monkeypatc
     one_device = nbformat.v4.new_code_cell(ONE_DEVICE)
     notebook.cells = [float64, *notebook.cells, one_device]
 
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    client = NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}})
+    asyncio.run(client.async_execute())  # `execute` would leave its event loop open.
 
     *first_losses, first_splits = printed(first).splitlines()
     *second_losses, second_splits = printed(second).splitlines()

@@ -1,6 +1,6 @@
 """The transport on torch.distributed: NCCL between distinct GPUs, Gloo otherwise.
 
-Mismatched collectives of equal size give wrong sums without an error, so none is entered on a guess.
+Mismatched collectives of equal size give wrong sums in silence, so none is entered on a guess.
 Weights, inputs and gradient buckets follow a sequence that the controller's message fixes, and a
 replica that raises drains it with zeros. A joined reduction is entered only after all replicas have
 met over their channels, which stops the host threads for a moment but never a device.
@@ -81,7 +81,8 @@ class CollectiveTransport(Transport):
         )
 
     def interrupt(self) -> bool:
-        return any([group.abort() for groups in list(self._groups.values()) for group in groups])
+        unfinished = [group.abort() for groups in list(self._groups.values()) for group in groups]
+        return any(unfinished)
 
     def close(self) -> None:
         self.interrupt()
