@@ -3,13 +3,14 @@
 import datetime
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
 from torch.nn.utils import parametrize
@@ -83,6 +84,9 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
 
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+PACK_SEQUENCES = "_pack_padded_sequence"
+TRUTH_TESTS = ("_is_any_true", "_is_all_true")
+"""Distributions validate their arguments with these."""
 
 
 def tensor_without_data(
@@ -156,6 +160,33 @@ def backward_needs(node: Node | None) -> bool:
         return node is not None and bool(_C._will_engine_execute_node(node))
     except RuntimeError:  # Raised for exactly the leaves that `autograd.grad` was asked about.
         return True
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched=True` has hidden a dimension of this tensor."""
+    return bool(
+        _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def one_by_one(
+    function: Callable[[list[Tensor]], Sequence[Tensor | None]], tensors: list[Tensor]
+) -> list[Tensor | None]:
+    """Call a function on each slice of batched tensors, as if the innermost `vmap` were a loop."""
+    with ExitStack() as stack:
+        if any(map(_C._functorch.is_batchedtensor, tensors)):
+            level = max(map(_C._functorch.maybe_get_level, tensors))
+            add, remove = _C._functorch._add_batch_dim, _C._functorch._remove_batch_dim
+            stack.enter_context(temporarily_pop_interpreter_stack())
+        else:
+            level = _C._vmapmode_decrement_nesting() + 1
+            add, remove = torch._add_batch_dim, torch._remove_batch_dim
+            stack.callback(_C._vmapmode_increment_nesting)
+        size = max(len(remove(tensor, level, 1, 0)) for tensor in tensors)
+        slices = zip(*(remove(tensor, level, size, 0) for tensor in tensors), strict=True)
+        results: Any = zip(*(function(list(each)) for each in slices), strict=True)
+        stacked = [None if parts[0] is None else torch.stack(parts) for parts in results]
+    return [None if result is None else add(result, 0, level) for result in stacked]
 
 
 def python_function(node: Node) -> type | None:

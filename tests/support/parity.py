@@ -30,6 +30,7 @@ import numpy as np
 import torch
 
 import abreast
+from abreast.api import lookup
 from abreast.errors import AbreastWarning
 from tests.support import witness
 
@@ -44,6 +45,12 @@ class Run:
     steps: list[Step] = field(default_factory=list)
     models: list[torch.nn.Module] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def split_calls(self):
+        """The names of the modules and methods that were split."""
+        reports = [abreast.report(model).to_dict() for model in self.models]
+        return {call["name"] for each in reports for call in each["calls"] if call["split_calls"]}
 
 
 class Parity:
@@ -64,11 +71,12 @@ class Parity:
                 hold rehearsals) all replicas do, and together do just what one device does.
                 "shared": a worker takes part in the last step. "home": none does.
                 None: the test shows it in its own way.
-            warns: A pattern that a warning from abreast must match. Otherwise it must give none.
+            warns: A pattern that a warning from abreast must match. None: it must give none.
+                Empty: it may give any.
         """
         plain = self._run(script, dtype, lambda model, **options: model)
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always" if warns else "error", AbreastWarning)
+            warnings.simplefilter("error" if warns is None else "always", AbreastWarning)
             split = self._run(script, dtype, self._parallelize)
         split.warnings = [str(warning.message) for warning in caught]
         if warns:
@@ -80,6 +88,17 @@ class Parity:
             self._assert_work(work, plain, split)
         return split
 
+    def watched(self, model):
+        """For a model that has been given new parts."""
+        return witness.watch(model, self._log)
+
+    def is_split(self, model):
+        """Whether this is the run through abreast."""
+        return lookup(model) is not None
+
+    def bytes_moved(self, model):
+        return abreast.report(model).to_dict()["bytes_moved"] if self.is_split(model) else 0
+
     def _parallelize(self, model, **options):
         options = {"devices": self.setup.devices, "shares": self.setup.shares, **options}
         return abreast.parallelize(model, **options)
@@ -88,7 +107,7 @@ class Parity:
         run = Run()
 
         def wrap(model, **options):
-            run.models.append(witness.watch(model, self._log))
+            run.models.append(self.watched(model))
             return parallelize(model, **options)
 
         witness.take_work(self._log)

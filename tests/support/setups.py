@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from abreast.devices import same_model
+
 GPUS = torch.cuda.device_count()
 
 
@@ -19,6 +21,11 @@ class Setup:
     @property
     def home(self):
         return torch.device(self.devices[0])
+
+    @property
+    def alike(self):
+        """Whether all devices draw the same numbers from one seed."""
+        return same_model([*map(torch.device, self.devices)])
 
     @property
     def shares(self):

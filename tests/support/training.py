@@ -4,6 +4,19 @@ import torch
 from torch import nn
 
 
+class Net(nn.Module):
+    """A model made of a function and its parts, as in `Net(lambda m, x: m.f(x), f=mlp())`."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
 def mlp(inputs=4, outputs=3):
     return nn.Sequential(nn.Linear(inputs, 5), nn.Tanh(), nn.Linear(5, outputs))
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
+from torch.nn.utils.parametrize import ParametrizationList
 
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
@@ -149,8 +151,11 @@ def _is_wrapper(module: nn.Module) -> bool:
 def install(model: nn.Module, parallel: Parallel, name: str) -> None:
     """Intercept the calls of a module and of all its parts."""
     _follow_new_parts()
+    computing_weights: set[nn.Module] = set()
     for path, module in model.named_modules(prefix=name):
-        if _is_wrapper(module) or isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, ParametrizationList):
+            computing_weights.update(module.modules())
+        if module in computing_weights or _is_wrapper(module) or isinstance(module, ScriptModule):
             continue
         if parallel_of(module) is not parallel:
             _strip(vars(module))

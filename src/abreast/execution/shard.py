@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from abreast.execution.state.snapshot import Changes, Snapshot, describe
 from abreast.execution.values import tree
 from abreast.transport import Spec
 
-SETS_UP = "it creates or replaces parameters or modules"
+SETS_UP = "it creates or replaces parameters, modules or hooks"
 
 
 class _ThisThread(threading.local):
@@ -123,7 +124,9 @@ class Shard:
                     f"it changes {describe(self.snapshot, index)}, which outlives the call",
                     fix="Return the values, or assign them to an attribute of the module.",
                 )
-            if any(isinstance(contents[key], nn.Module | nn.Parameter) for key in keys):
+            if any(
+                isinstance(contents[key], nn.Module | nn.Parameter | FunctionType) for key in keys
+            ):
                 raise Void(SETS_UP)
             yield from ((index, {key: contents[key]}) for key in keys)
 

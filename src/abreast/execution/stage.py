@@ -111,6 +111,13 @@ class Stage:
         return results
 
     def backward(self, question: _Question) -> list[Tensor | None]:
+        if any(map(torch_private.is_batched, question.seeds.values())):
+
+            def for_slice(seeds: list[Tensor]) -> list[Tensor | None]:
+                given = dict(zip(question.seeds, seeds, strict=True))
+                return self.backward(question._replace(seeds=given, retain_graph=True))
+
+            return torch_private.one_by_one(for_slice, [*question.seeds.values()])
         with exclusive(), torch.profiler.record_function(f"abreast: {self._call.name} backward"):
             with torch.no_grad():
                 gradients, higher = self._persist(question)

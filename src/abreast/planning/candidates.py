@@ -16,17 +16,22 @@ MAX_SIZES, MAX_GUESSES_PER_SIZE = 4, 10
 
 
 def signature(arguments: Node) -> Any:
-    """What makes a kind of call. Sizes, lengths, numbers and strings may vary within one."""
+    """What makes a kind of call. Sizes, lengths, numbers and strings may vary within one.
+
+    Zero and one are kinds of their own: nothing shows what is added to it, and one broadcasts.
+    """
     return tuple([(part.key, *map(_kind, part.children)) for part in arguments.children])
 
 
 def _kind(tree: Any) -> Any:
     if isinstance(tree, Tensor):
-        broadcasts = () if tree.is_nested else tuple([size == 1 for size in tree.shape])
-        return tree.dtype, broadcasts, tree.requires_grad, tree.is_cpu
+        sizes = () if tree.is_nested else tuple([min(size, 2) for size in tree.shape])
+        return tree.dtype, sizes, tree.requires_grad, tree.is_cpu
     if type(tree) is not Node:
-        return tree if type(tree) is bool else (type(tree), getattr(tree, "ndim", 0))
-    return _item_kind(tree) if tree.is_sequence else (tree.key, *map(_kind, tree.children))
+        return type(tree), bool(tree) if isinstance(tree, int) else getattr(tree, "ndim", 0)
+    if tree.is_sequence:
+        return _item_kind(tree), min(len(tree.children), 2)
+    return tree.key, *map(_kind, tree.children)
 
 
 def _item_kind(tree: Any) -> Any:

@@ -25,7 +25,7 @@ def obstacle(job: Job) -> Refusal | None:
         raise Void(SETS_UP)
     if torch_private.has_global_hooks() and len(snapshot.modules) > 1:
         return Refusal("a global module hook must see each part's whole batch", called(job))
-    if hooked := hooked_part(snapshot):
+    if hooked := hooked_part(snapshot, job.lineage.walk):
         reason = f"a hook on a {type(hooked[0]).__name__} inside it must see the whole batch"
         return Refusal(reason, definition(hooked[1]), "Remove the hook when it is not needed.")
     if lasting := job.lineage.walk.obstacle or _foreign_argument(job.arguments):

@@ -25,6 +25,7 @@ from abreast.execution.call import SplitCall
 from abreast.execution.exchange import Raised
 from abreast.execution.job import Job, Options, Plan
 from abreast.execution.ledger import CallRecord, Ledger
+from abreast.execution.outcome import Outcome
 from abreast.execution.program import Script, Void
 from abreast.execution.shard import SETS_UP
 from abreast.execution.stage import Graphs, Stage
@@ -32,6 +33,7 @@ from abreast.execution.state.settings import autocast_dtype
 from abreast.execution.state.shipping import NotShipped
 from abreast.execution.state.snapshot import Snapshot, Tracker
 from abreast.execution.values import layout, tree
+from abreast.execution.values.tree import Node
 from abreast.planning import assembly, candidates
 from abreast.planning.audit import Audit, Contradicted
 from abreast.planning.obstacles import called, obstacle
@@ -67,6 +69,7 @@ class _Case:
     calls: int = 0
     next_audit: int = 0
     audited_rows: int = 0
+    audited_overwriting: bool = False
 
 
 class _Recent(OrderedDict[Any, Any]):
@@ -85,7 +88,8 @@ class _Known:
 
     refusal: Refusal | None = None
     cases: _Recent = field(default_factory=_Recent)
-    """By which tensors need a gradient: a list, since sizes may coincide in one call only."""
+    """By which weights are trained and which buffers are empty. Each is a list, since sizes may
+    coincide in one call only."""
     errors: int = 0
     setups: int = 0
 
@@ -182,8 +186,8 @@ class Planner:
         self, job: Job, known: _Known, latest: list[_Case], backend: Any
     ) -> Result | Refusal:
         state = job.snapshot.tensors
-        trained = tuple([x.requires_grad for x in state if isinstance(x, nn.Parameter)])
-        cases: list[_Case] = known.cases.at(trained, list)
+        form = [x.requires_grad if isinstance(x, nn.Parameter) else x.numel() > 0 for x in state]
+        cases: list[_Case] = known.cases.at(tuple(form), list)
         case = next((c for c in cases if layout.batch_size(c.plan.inputs, job.arguments)), None)
         if case is None:
             with self._setting_up():
@@ -248,10 +252,12 @@ class Planner:
         with torch.profiler.record_function(f"abreast: {job.name}"):
             call = SplitCall(job, plan)
             attempt = call.run(lambda outcome: deferred.to_gather(call, outcome))
-            if attempt.compiled_anew and not audited:  # It has gone a new way, unguarded.
+            overwrites = not case.audited_overwriting and _overwrites(job, attempt.outcome)
+            if (attempt.compiled_anew or overwrites) and not audited:  # The guard sees neither.
                 call.roll_back()
                 case.next_audit = case.calls
                 return self._run(job, case)
+            case.audited_overwriting |= overwrites
             call.commit(attempt)
             outcome = attempt.outcome
             outputs = deferred.outputs_of(call, outcome)
@@ -291,6 +297,27 @@ class Planner:
             yield
         finally:
             self._ledger.setup_seconds += time.perf_counter() - start
+
+
+def _overwrites(job: Job, outcome: Outcome) -> bool:
+    """Whether the call stores something of the batch in the place of an earlier value.
+
+    `self.seen += len(x)` looks like `self.seen = len(x)` for as long as it starts from nothing.
+    """
+    stored = zip(
+        outcome.layout.children[1].children, outcome.skeleton.children[1].children, strict=True
+    )
+    for index, (place, entry) in zip(outcome.reports[0].assigned, stored, strict=True):
+        if any(part is not None for part, _ in layout.places(place, entry)):
+            (key,) = tree.build(Node(entry.kind, (None,)))
+            before = job.snapshot.contents[index].get(key)
+            if any(map(_is_something, tree.leaves(tree.parse(before)))):
+                return True
+    return False
+
+
+def _is_something(value: Any) -> bool:
+    return value is not None and not (type(value) is int and value == 0)
 
 
 def _without_frames(error: BaseException) -> BaseException:

@@ -18,11 +18,16 @@ from abreast.execution.rules.ops import Args, Kwargs, Op, flatten, op_of, replac
 from abreast.execution.rules.sites import Role
 from abreast.execution.state.settings import device_generator
 
+_OUTSIDE = "Do that outside the model."
 _FORBIDDEN = {
-    "backward": "it runs a backward pass of its own",
-    "get_grad": "it reads a gradient",
-    "register_hook": "it puts a hook on a tensor, which would see only a shard's gradient",
-    "retain_grad": "it keeps a tensor's gradient, which would be only a shard's",
+    "backward": ("it runs a backward pass of its own", _OUTSIDE),
+    "get_grad": ("it reads a gradient", _OUTSIDE),
+    "register_hook": ("it hooks a tensor, and would see only a shard's gradient", _OUTSIDE),
+    "retain_grad": ("it keeps a tensor's gradient, which would be only a shard's", _OUTSIDE),
+    torch_private.PACK_SEQUENCES: (
+        "`pack_padded_sequence` interleaves the samples",
+        "Run the layer on padded sequences, and pick or mask its outputs by length.",
+    ),
 }
 
 
@@ -149,7 +154,8 @@ class Recorder(Watcher):
     def _check_effects(self, op: Op, args: Args, kwargs: Kwargs, where: str | None) -> bool:
         """Refuse, before it happens, a write that the user would see. True if it hits a buffer."""
         if op.name in _FORBIDDEN:
-            raise Void(_FORBIDDEN[op.name], where, "Do that outside the model.")
+            reason, fix = _FORBIDDEN[op.name]
+            raise Void(reason, where, fix)
         if op.name in ("batch_norm", "instance_norm"):
             return bool(kwargs.get("training", kwargs.get("use_input_stats", True)))
         memory = [

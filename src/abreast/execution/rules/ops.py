@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from abreast import torch_private
+
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -31,8 +33,8 @@ _IN_PLACE = _names(
 
 FOLDS = _names(
     """sum nansum count_nonzero mean var std var_mean std_mean norm linalg_norm linalg_vector_norm
-    max min amax amin any all _is_any_true _is_all_true prod logsumexp"""
-)
+    max min amax amin any all prod logsumexp"""
+).union(torch_private.TRUTH_TESTS)
 MIXERS = _names(
     """sort argsort topk kthvalue cumsum cumprod cummax cummin logcumsumexp softmax log_softmax
     softmin gumbel_softmax normalize roll flip diff"""
@@ -115,7 +117,7 @@ class Op:
             return False
         probability, training = self._dropout_arguments(args)
         on = training is None or argument(args, kwargs, *training, kwargs.get("train", True))
-        return bool(on and argument(args, kwargs, *probability, 0))
+        return bool(on and 0 < argument(args, kwargs, *probability, 0) < 1)
 
     def without_dropout(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         (position, name), _ = self._dropout_arguments(args)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.execution.rules.call import ShardCall
 from abreast.execution.rules.ops import argument
 
@@ -125,7 +126,7 @@ _FOLDS: dict[str, Callable[[ShardCall], Any]] = {
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _spread),
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), _norm),
     **dict.fromkeys(("max", "min", "amax", "amin"), _extreme),
-    **dict.fromkeys(("any", "all", "_is_any_true", "_is_all_true"), _truth),
+    **dict.fromkeys(("any", "all", *torch_private.TRUTH_TESTS), _truth),
     "mean": lambda call: joined_mean(call, call.input, call.run()),
     "prod": lambda call: call.link.stack(call.path, call.run()).prod(0),
     "logsumexp": _logsumexp,

@@ -63,6 +63,8 @@ def _position(frame: FrameType) -> Position:
         role = Role.FUNCTION
     span = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None), None)
     text = f"{frame.f_globals.get('__name__')} {code.co_qualname} {span}".encode()
+    if role is Role.CHECKPOINT:  # `checkpoint(F.dropout, x)` calls it again from another line.
+        text = b"checkpoint"
     if len(_known) > 100_000:
         _known.clear()
     number = zlib.crc32(text) << 24 ^ zlib.adler32(text)

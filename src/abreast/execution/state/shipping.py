@@ -1,7 +1,11 @@
 """Pickles a model for a worker: its objects as they are, without its tensors or its hooks."""
 
+import contextlib
+import importlib
 import io
 import pickle
+import sys
+import types
 import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,8 +16,10 @@ from torch import Tensor, nn
 from abreast import torch_private
 from abreast.execution.state.holders import Variable, is_state
 from abreast.execution.state.snapshot import Snapshot
-from abreast.execution.state.walk import LOCKS, Walk
+from abreast.execution.state.walk import LOCKS, Walk, is_importable, is_user_module
 from abreast.execution.values import tree
+
+_FUNCTION_DETAILS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class NotShipped(BaseException):
@@ -62,6 +68,27 @@ def _refer_weakly(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)  # The set dies at once.
 
 
+def _is_made_by_a_package(function: types.FunctionType) -> bool:
+    """A closure or wrapper. Cloudpickle would copy its globals, which are its package's own."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    at_home = module is not None and vars(module) is function.__globals__
+    return at_home and not is_user_module(module) and not is_importable(function)
+
+
+def _package_function(code: types.CodeType, module: str) -> Any:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: Any, state: tuple[dict[str, Any], Any]) -> None:
+    details, cells = state
+    for name, value in details.items():
+        setattr(function, name, value)
+    for cell, given in zip(function.__closure__ or (), cells or (), strict=True):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            cell.cell_contents = given.cell_contents
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, snapshot: Snapshot, walk: Walk) -> None:
         super().__init__(file)
@@ -86,6 +113,19 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is weakref.ref:
             known = id(value()) in self._walk.instances or id(value()) in self._positions
             return _refer_weakly, (value() if known else None,)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)  # Such as `torch.backends.cudnn`.
+        if isinstance(value, types.FunctionType) and _is_made_by_a_package(value):
+            place = value.__code__, value.__globals__["__name__"]
+            details = {name: getattr(value, name) for name in _FUNCTION_DETAILS}
+            return (
+                _package_function,
+                place,
+                (details, value.__closure__),
+                None,
+                None,
+                _fill_function,
+            )
         if type(value) in LOCKS:
             return _new_lock, (list(LOCKS).index(type(value)),)
         if isinstance(value, Tensor) and not value.is_cpu:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.execution.state.holders import Attributes, Contents, Entries, Holder, Items, Variable
-from abreast.execution.state.walk import WEIGHT_HOOKS, Walk
+from abreast.execution.state.walk import Walk
 from abreast.execution.values.tree import ATOMS
 
 Changes = dict[int, Contents]
@@ -209,12 +209,12 @@ class Tracker:
         snapshot.places = [places for _, places in found.values()]
 
 
-def hooked_part(snapshot: Snapshot) -> tuple[nn.Module, Any] | None:
+def hooked_part(snapshot: Snapshot, walk: Walk) -> tuple[nn.Module, Any] | None:
     """A module that the root may call and that has a hook of the user's, with that hook."""
     root, *parts = snapshot.modules
     for module in filter(torch_private.has_hooks, parts):
         tables = (vars(module)[name] for name in torch_private.CALL_HOOKS)
-        hooks = [h for table in tables for h in table.values() if not isinstance(h, WEIGHT_HOOKS)]
+        hooks = [h for table in tables for h in table.values() if id(h) not in walk.own_hooks]
         if hooks and not any(inner is root for inner in module.modules()):
             return module, hooks[0]
     return None

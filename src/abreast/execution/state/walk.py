@@ -36,9 +36,8 @@ from abreast.execution.values.tree import ATOMS, plain_base, slot_names
 
 MAX_HOLDERS = 200_000
 LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
-"""Torch's own hooks that only compute a weight. They count as part of their module."""
 
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _CONSTANTS = (
     *(*ATOMS, *LOCKS, enum.Enum, re.Pattern, logging.Logger, np.dtype, np.ufunc, weakref.ref),
     *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
@@ -60,13 +59,17 @@ def is_importable(value: Any) -> bool:
     return found is value
 
 
-def _is_user_module(module: Any) -> bool:
+def is_user_module(module: Any) -> bool:
     path = getattr(module, "__file__", None)
     return is_user_file(path) if path else getattr(module, "__name__", "") == "__main__"
 
 
 def _is_user_class(cls: type) -> bool:
-    return cls.__module__ not in sys.modules or _is_user_module(sys.modules[cls.__module__])
+    return cls.__module__ not in sys.modules or is_user_module(sys.modules[cls.__module__])
+
+
+def _package(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,12 +101,16 @@ class Walk:
         """By id: what stays at home, and the name under which it was found."""
         self.resources: list[tuple[int, Any]] = []
         """The places that hold a file or the like, which a rehearsal must not touch."""
+        self.own_hooks: set[int] = set()
+        """The hooks that are part of the model, and so run on every replica."""
         self.obstacle: str | None = None
         self._seen: dict[int, Any] = {}
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
         self._waiting: dict[str, list[tuple[Any, Callable[[], None]]]] = {}
         self._classes: set[type] = set()
         self._root_id = id(root)
+        classes = {base for cls in set(map(type, root.modules())) for base in cls.__mro__}
+        self._makers = {_package(cls) for cls in classes if not _is_user_class(cls)} - {"torch"}
 
         self._visit(root, type(root).__name__)
         self._learn(["forward", *names])
@@ -165,7 +172,7 @@ class Walk:
         elif isinstance(value, type):
             self._class(value, constructed=True)
         elif isinstance(value, types.ModuleType):
-            if _is_user_module(value):
+            if is_user_module(value):
                 self._members(value, ())
         elif isinstance(value, nn.Module):
             self._module(value)
@@ -228,11 +235,16 @@ class Walk:
         for name in torch_private.CALL_HOOKS:
             self.holders.append(holders.Entries(attributes[name]))
             for hook in attributes[name].values():
-                if isinstance(hook, WEIGHT_HOOKS):
+                if "forward" in name and self._belongs_to_the_model(hook):
+                    self.own_hooks.add(id(hook))
                     self._visit(hook, name)
                     self._learn([getattr(hook, "name", "")])
                 else:
                     self._waiting.setdefault(f"a hook in {name}", []).append((hook, lambda: None))
+
+    def _belongs_to_the_model(self, hook: Any) -> bool:
+        """It only computes a weight, or comes from an installed package that the model is from."""
+        return isinstance(hook, _WEIGHT_HOOKS) or _package(hook) in self._makers
 
     def _class(self, cls: type, constructed: bool) -> None:
         if constructed:
