@@ -74,6 +74,15 @@ def test_hidden_states_that_the_model_collects_with_hooks(parity):
     assert script.split_calls == {"BertForMaskedLM"}
 
 
+def test_those_hooks_see_whole_batches_when_the_top_call_is_refused(parity):
+    @parity(work="shared", warns="hook", tolerance=1e-5)
+    def script(wrap):
+        model = wrap(MODELS["bert"][0]().eval())
+        model.bert.embeddings.register_forward_hook(lambda *_: None)
+        for _ in range(3):
+            yield model(**text(12, 6), output_hidden_states=True).hidden_states
+
+
 def test_generation_with_a_cache(parity):
     @parity(warns="", work="shared")
     def script(wrap):

@@ -13,8 +13,10 @@ from abreast.api import on_parallelize
 from abreast.cli.drop_in import replace_data_parallel
 from abreast.cli.launch import run_module, run_script, show_uncaught
 from abreast.cli.options import DEVICE_EXAMPLES, blaming
+from abreast.cli.torchrun import take_part
 from abreast.devices import parse_devices, parse_shares
 from abreast.devices.spec import DEVICES_VARIABLE
+from abreast.pool.hosts import Job
 
 _NOTHING_WRAPPED = """\
 abreast: {program} never wrapped a model, so nothing ran in parallel. (A test such as
@@ -50,11 +52,20 @@ def run(
             f"There is no file {program!r}. To run a module, put -m before its name.",
             param_hint="SCRIPT",
         )
-    _apply_options(devices, shares)
+    status: str | int | None = None
+    if Job.is_running():
+        with blaming("--devices"):
+            devices = take_part(
+                devices, lambda: status if isinstance(status, int) else bool(status)
+            )
+    try:
+        _apply_options(devices, shares)
+    except typer.BadParameter as error:
+        status = error.exit_code
+        raise
     wrapped = _WrappedModels(keep=report)
     on_parallelize(wrapped.add)
 
-    status: str | int | None = None
     try:
         (run_module if module else run_script)(program, arguments or [])
     except SystemExit as request:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from abreast.devices.inventory import describe_gpu
+from abreast.devices.inventory import Gpu, describe_gpu
 
 _CPU_BESIDE_ACCELERATOR = 0.02
 
@@ -28,21 +28,25 @@ def same_model(devices: Sequence[torch.device]) -> bool:
 
 def starting_shares(devices: Sequence[torch.device]) -> tuple[float, ...]:
     """A first guess at each device's fraction of a batch, before anything has been measured."""
-    capacities = _gpu_capacities({device for device in devices if device.type == "cuda"})
-    capacities[torch.device("cpu")] = _CPU_BESIDE_ACCELERATOR * min(capacities.values(), default=1)
+    gpus = [describe_gpu(device.index) if device.type == "cuda" else None for device in devices]
     # Replicas on one device divide it between them.
-    weights = [capacities.get(device, 1.0) / devices.count(device) for device in devices]
+    pairs = zip(nominal_shares(gpus), devices, strict=True)
+    return _fractions([share / devices.count(device) for share, device in pairs])
+
+
+def nominal_shares(gpus: Sequence[Gpu | None]) -> tuple[float, ...]:
+    """Fractions by the cards' memory and speed. None stands for a CPU."""
+    cards = [gpu for gpu in gpus if gpu]
+    capacities = dict.fromkeys(cards, 1.0)
+    if cards and all(gpu.nominal_speed and gpu.memory_bytes for gpu in cards):
+        fastest = max(gpu.nominal_speed for gpu in cards)
+        largest = max(gpu.memory_bytes for gpu in cards)
+        # Too small a share is corrected by measurement, but too large a one runs out of memory.
+        for gpu in cards:
+            capacities[gpu] = min(gpu.nominal_speed / fastest, gpu.memory_bytes / largest)
+    cpu = _CPU_BESIDE_ACCELERATOR * min(capacities.values(), default=1)
+    return _fractions([capacities[gpu] if gpu else cpu for gpu in gpus])
+
+
+def _fractions(weights: Sequence[float]) -> tuple[float, ...]:
     return tuple(weight / sum(weights) for weight in weights)
-
-
-def _gpu_capacities(devices: set[torch.device]) -> dict[torch.device, float]:
-    gpus = {device: describe_gpu(device.index) for device in devices}
-    if not gpus or not all(gpu.nominal_speed and gpu.memory_bytes for gpu in gpus.values()):
-        return {}
-    fastest = max(gpu.nominal_speed for gpu in gpus.values())
-    largest = max(gpu.memory_bytes for gpu in gpus.values())
-    # Too small a share is corrected by measurement, but too large a one runs out of memory.
-    return {
-        device: min(gpu.nominal_speed / fastest, gpu.memory_bytes / largest)
-        for device, gpu in gpus.items()
-    }

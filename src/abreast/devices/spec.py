@@ -39,10 +39,11 @@ def parse_devices(spec: DeviceSpec = None) -> list[torch.device]:
 
     Accepts `[5, 7]`, `range(4)`, `"5,7"`, `"0-3"`, `"cuda:1,3,4"`, `["cuda:0", "cpu"]` and
     `"cpu*4"`. A repeated device is another replica. `None` means `ABREAST_DEVICES` if it is set,
-    else every visible GPU, else one CPU. Works as an argparse `type`.
+    else every visible GPU, else one CPU; under torchrun, this process's part of those. Works as
+    an argparse `type`.
     """
     if spec is None:
-        return _default_devices()
+        return own_part(_default_devices())
     _reject_bare_number(spec)
     devices = _parse_item(spec)
     if not devices:
@@ -85,6 +86,14 @@ def parse_shares(
             "part. Raise its share above zero, or list another device first."
         )
     return tuple(values)
+
+
+def own_part(devices: list[torch.device]) -> list[torch.device]:
+    """The devices that fall to this process, of those that torchrun's processes on a host share."""
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    start, stop = (len(devices) * at // count for at in (rank, rank + 1))
+    return devices[start:stop] or [devices[start % len(devices)]]
 
 
 def _default_devices() -> list[torch.device]:

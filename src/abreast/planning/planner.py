@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 
 from abreast import torch_private
-from abreast.devices import starting_shares
 from abreast.execution import deferred
 from abreast.execution.balance import Balancer
 from abreast.execution.call import SplitCall
@@ -221,7 +220,7 @@ class Planner:
                         raise
                     failures.append(_without_frames(failure))
                     continue
-                shares = self._options.shares or starting_shares(self._pool.devices)
+                shares = self._options.shares or self._pool.launcher.starting_shares
                 balancer = Balancer(shares, rehearsed.least_rows)
                 return _Case(Plan(inputs, rehearsed.program, balancer), rehearsed)
         if not failures or candidates.batch_sizes(job.arguments, self._dim)[0] < 2:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from abreast.devices import Placement, distinct_gpus, same_model, worker_placement
+from abreast.devices import Placement, distinct_gpus, same_model, starting_shares, worker_placement
 from abreast.pool.process import LocalProcess, WorkerProcess
 from abreast.transport import Transport
 from abreast.transport.arena import Arena, own_arena
@@ -46,8 +46,7 @@ class Launcher(ABC):
     """The names to try in turn, fastest first."""
     alike: bool
     """Whether all devices deal out the same random numbers from the same seed."""
-    restarts = True
-    """Whether a lost worker can be started again."""
+    starting_shares: tuple[float, ...]
 
     @abstractmethod
     def open(self) -> Meeting:
@@ -67,8 +66,25 @@ class Launcher(ABC):
         device = self.devices[rank]
         return f"{device} (replica {rank})" if self.devices.count(device) > 1 else str(device)
 
+    def beyond_repair(self) -> str | None:
+        """Why a lost worker cannot be started again, if it cannot."""
+        return None
+
 
 def transports_for(devices: Sequence[torch.device]) -> tuple[str, ...]:
+    """For devices on this host."""
+    if all(device.type == "cpu" for device in devices) and _asked_for(devices) in ("", "shared"):
+        return ("shared",)
+    return collective_transports(devices, distinct_gpus(devices))
+
+
+def collective_transports(devices: Sequence[torch.device], distinct: bool) -> tuple[str, ...]:
+    asked = _asked_for(devices)
+    nccl = asked == "nccl" or (asked != "gloo" and distinct)
+    return ("nccl", "gloo") if nccl and dist.is_nccl_available() else ("gloo",)
+
+
+def _asked_for(devices: Sequence[torch.device]) -> str:
     asked = os.environ.get("ABREAST_TRANSPORT", "")
     if asked and asked not in TRANSPORTS:
         raise ValueError(
@@ -82,10 +98,7 @@ def transports_for(devices: Sequence[torch.device]) -> tuple[str, ...]:
             f"ABREAST_TRANSPORT={asked} needs every device to be {needed}, but they are "
             f"{', '.join(map(str, devices))}. Unset it."
         )
-    if kinds == {"cpu"} and asked in ("", "shared"):
-        return ("shared",)
-    nccl = asked == "nccl" or (asked != "gloo" and distinct_gpus(devices))
-    return ("nccl", "gloo") if nccl and dist.is_nccl_available() else ("gloo",)
+    return asked
 
 
 def _file_store(descriptor: int) -> dist.Store:
@@ -100,6 +113,7 @@ class LocalLauncher(Launcher):
         self.devices = devices
         self.transports = transports_for(devices)
         self.alike = same_model(devices)
+        self.starting_shares = starting_shares(devices)
         self._store: int | None = None
 
     def open(self) -> Meeting:

@@ -7,7 +7,6 @@ state that matters, so nothing has to be repaired.
 
 import atexit
 import contextlib
-import ctypes
 import os
 import threading
 from collections import defaultdict
@@ -22,7 +21,7 @@ from abreast.pool.crew import Crew, timeout_seconds
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.session import Session, WorkerLost
 from abreast.transport import Team
-from abreast.transport.groups import LinkBroken
+from abreast.transport.groups import LinkBroken, keep_forever
 
 # A device is dropped after this many losses within so many calls.
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
@@ -99,8 +98,8 @@ class Pool:
         was_ready = crew.ready
         self.stop()
         who = f"the worker on {self.launcher.label(loss.rank)} {loss.cause}" if loss else None
-        if not self.launcher.restarts:
-            raise RuntimeError(f"abreast: {who or trouble}. It cannot be restarted from here.")
+        if reason := self.launcher.beyond_repair():
+            raise RuntimeError(f"abreast: {reason}.") from None
         if not was_ready and unexplained and len(self.launcher.transports) > 1:
             failed, *rest = self.launcher.transports
             self.launcher.transports = tuple(rest)
@@ -154,7 +153,7 @@ class Pool:
         if self.crew:
             self.crew.disown()
             # Its groups wait in their destructors for threads that a fork does not copy.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.crew))
+            keep_forever(self.crew)
         self.crew, self._watcher, self._lock = None, None, threading.RLock()
         self.dropped = dict.fromkeys(range(1, len(self.devices)), "this is a forked process")
 
@@ -165,12 +164,17 @@ _forked = False
 
 def pool_for(devices: tuple[torch.device, ...]) -> Pool:
     timeout_seconds()  # A bad value should fail now, not in the middle of a recovery.
-    key = devices, transports_for(devices)
+    key = devices if devices in _pools else (devices, transports_for(devices))
     if key not in _pools:
         _pools[key] = Pool(LocalLauncher(devices))
         if _forked:
             _pools[key].disown()
     return _pools[key]
+
+
+def add_pool(launcher: Launcher) -> None:
+    """Have this launcher's workers serve its list of devices, instead of workers on this host."""
+    _pools[launcher.devices] = Pool(launcher)
 
 
 def shutdown() -> None:

@@ -85,8 +85,9 @@ class CollectiveTransport(Transport):
         return any(unfinished)
 
     def close(self) -> None:
-        self.interrupt()
-        self._groups.clear()
+        while self._groups:
+            for group in self._groups.popitem()[1]:
+                group.close()
 
     def buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.wire)

@@ -1,10 +1,11 @@
 """Private process groups, and waits on them that Ctrl-C and a worker's death can end."""
 
+import ctypes
 import datetime
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ _SPARE_THE_PROCESS = {
 
 class LinkBroken(BaseException):
     """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
+
+
+def keep_forever(value: Any) -> None:
+    """Its destructor never runs, not even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 @contextmanager
@@ -113,6 +119,16 @@ class Group:
             work.wait()
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
+
+    def close(self) -> None:
+        """Gloo's destructor waits for its collectives, which never end when a link is cut."""
+        if self.wire.type == "cuda":
+            self.abort()
+        elif self._last is not None:
+            with suppress(RuntimeError):
+                self._last.wait(5 * _GLANCE)
+            if not self._last.is_completed():
+                keep_forever(self.backend)
 
     def abort(self) -> bool:
         """End NCCL kernels that wait for a dead peer, and say whether there were any."""

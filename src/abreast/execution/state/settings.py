@@ -68,6 +68,7 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
 
 
 _ENVIRONMENT_AT_IMPORT = dict(os.environb)
+_PATH_AT_IMPORT = list(sys.path)
 _PER_PROCESS = (b"CUDA_", b"NCCL_", b"TORCH_NCCL_")
 
 
@@ -89,7 +90,8 @@ class Surroundings(NamedTuple):
         global _adopted
         if self == _adopted:
             return
-        sys.path[:] = self.path
+        # Another host may have its packages elsewhere.
+        sys.path[:] = dict.fromkeys((*self.path, *_PATH_AT_IMPORT))
         if self.directory:
             with contextlib.suppress(OSError):  # Another host may not have it.
                 os.chdir(self.directory)

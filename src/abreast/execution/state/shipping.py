@@ -14,6 +14,7 @@ import cloudpickle
 from torch import Tensor, nn
 
 from abreast import torch_private
+from abreast.execution.state import registries
 from abreast.execution.state.holders import Variable, is_state
 from abreast.execution.state.snapshot import Snapshot
 from abreast.execution.state.walk import LOCKS, Walk, is_importable, is_user_module
@@ -143,7 +144,8 @@ def dump(snapshot: Snapshot, walk: Walk) -> bytes:
     variables = {
         at: snapshot.contents[at] for at, h in enumerate(holders) if isinstance(h, Variable)
     }
-    _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables))
+    tables = registries.collect(vars(cls).get("forward") for cls in walk.installed)
+    _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables, tables))
     return file.getvalue()
 
 
@@ -157,7 +159,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
-    holders, modules, variables = _Unpickler(data, tensors).load()
+    holders, modules, variables, tables = _Unpickler(data, tensors).load()
+    registries.adopt(tables)
     for index, contents in variables.items():
         # In a module that it imports, a worker's own file or connection serves better than none.
         if not any(type(value) is Withheld for value in contents.values()):

@@ -6,6 +6,7 @@ checked before every call (what must the replicas follow?) and after it (what di
 
 import copy
 import itertools
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -212,9 +213,14 @@ class Tracker:
 def hooked_part(snapshot: Snapshot, walk: Walk) -> tuple[nn.Module, Any] | None:
     """A module that the root may call and that has a hook of the user's, with that hook."""
     root, *parts = snapshot.modules
+    own = walk.own_hooks
+    if own:  # A package that is making this call may be waiting for what its hooks collect.
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        callers = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+        own = {at: package for at, package in own.items() if package not in callers - {"torch"}}
     for module in filter(torch_private.has_hooks, parts):
         tables = (vars(module)[name] for name in torch_private.CALL_HOOKS)
-        hooks = [h for table in tables for h in table.values() if id(h) not in walk.own_hooks]
+        hooks = [h for table in tables for h in table.values() if id(h) not in own]
         if hooks and not any(inner is root for inner in module.modules()):
             return module, hooks[0]
     return None

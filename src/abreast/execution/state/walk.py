@@ -101,8 +101,8 @@ class Walk:
         """By id: what stays at home, and the name under which it was found."""
         self.resources: list[tuple[int, Any]] = []
         """The places that hold a file or the like, which a rehearsal must not touch."""
-        self.own_hooks: set[int] = set()
-        """The hooks that are part of the model, and so run on every replica."""
+        self.own_hooks: dict[int, str] = {}
+        """By id: the hooks that are part of the model, and the package that each is from."""
         self.obstacle: str | None = None
         self._seen: dict[int, Any] = {}
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
@@ -110,7 +110,9 @@ class Walk:
         self._classes: set[type] = set()
         self._root_id = id(root)
         classes = {base for cls in set(map(type, root.modules())) for base in cls.__mro__}
-        self._makers = {_package(cls) for cls in classes if not _is_user_class(cls)} - {"torch"}
+        self.installed = {c for c in classes if not _is_user_class(c) and _package(c) != "torch"}
+        """The model's classes that come from installed packages."""
+        self._makers = set(map(_package, self.installed))
 
         self._visit(root, type(root).__name__)
         self._learn(["forward", *names])
@@ -236,7 +238,7 @@ class Walk:
             self.holders.append(holders.Entries(attributes[name]))
             for hook in attributes[name].values():
                 if "forward" in name and self._belongs_to_the_model(hook):
-                    self.own_hooks.add(id(hook))
+                    self.own_hooks[id(hook)] = _package(hook)
                     self._visit(hook, name)
                     self._learn([getattr(hook, "name", "")])
                 else:

@@ -1,0 +1,29 @@
+"""`abreast run` under torchrun: rank 0 runs the script, and every other rank is a replica."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+
+from abreast.devices import check_available, parse_devices
+from abreast.devices.spec import own_part
+from abreast.pool import hosts, shutdown
+
+
+def take_part(spec: str | None, status: Callable[[], int]) -> str:
+    """Returns on rank 0 only, with a device list that stands for all ranks.
+
+    `spec` names the devices of this host. `status` is asked at exit, and passed to the other ranks.
+    """
+    device = (parse_devices() if spec is None else own_part(parse_devices(spec)))[0]
+    check_available([device])
+    job = hosts.Job.join()
+    if job.rank:
+        code = hosts.serve(job, device)
+        sys.stderr.flush()
+        os._exit(code)  # After a lost link, threads are still inside the store.
+    launcher = hosts.lead(job, device)
+    # The script's own exit handlers are registered later, so they run first.
+    atexit.register(lambda: launcher.dismiss(status()))
+    atexit.register(shutdown)
+    return ",".join(map(str, launcher.devices))

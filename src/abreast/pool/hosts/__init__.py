@@ -1,0 +1,14 @@
+"""Workers on other hosts, in a job that torchrun started.
+
+    rank 0: the controller            the job's store            every other rank: a relay
+    channel ◀─▶ RemoteProcess ◀─────────── Line ───────────▶ relay ◀─▶ channel ◀─▶ worker
+
+A relay starts an ordinary worker as its child, so that a worker on any host has home's device
+number and can be restarted. Tensors do not take this way: workers join the collective transport.
+"""
+
+from abreast.pool.hosts.job import Job
+from abreast.pool.hosts.launcher import lead
+from abreast.pool.hosts.relay import serve
+
+__all__ = ["Job", "lead", "serve"]
