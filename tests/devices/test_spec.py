@@ -131,3 +131,16 @@ def test_no_shares():
 def test_bad_shares_name_the_value(shares, message):
     with pytest.raises(ValueError, match=message):
         parse_shares(shares, 2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "parts"),
+    [("0-3", [[0, 1], [2, 3]]), ("0-4", [[0], [1, 2], [3, 4]]), ("0,1", [[0], [0], [1]])],
+)
+def test_controllers_on_one_host_divide_its_devices(monkeypatch, devices, parts):
+    monkeypatch.setenv("ABREAST_DEVICES", devices)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(len(parts)))
+    for rank, part in enumerate(parts):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert [device.index for device in parse_devices()] == part
+        assert len(parse_devices("0-3")) == 4
