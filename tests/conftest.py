@@ -7,6 +7,9 @@ import pytest
 
 import abreast
 from tests.pool.leaks import Census
+from tests.support.fixtures import parity, setup
+
+__all__ = ["parity", "setup"]
 
 
 def _fail_on_leaks(census):

@@ -1,11 +1,12 @@
 """Every use of a private torch name, so that a new torch release is checked in one place."""
 
 import datetime
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -232,7 +233,7 @@ def default_device() -> torch.device | None:
 
 
 without_top_mode: Callable[[], AbstractContextManager[Any]] = torch.overrides._pop_mode_temporarily
-without_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+with_modes: Callable[[], AbstractContextManager[Any]] = _C._EnableTorchFunction
 
 # Backend flags
 
@@ -297,20 +298,44 @@ def _eval_frame() -> Any:
     return sys.modules.get("torch._dynamo.eval_frame")
 
 
-def compiled_original(module: nn.Module) -> nn.Module | None:
-    """The module inside the wrapper that `torch.compile(module)` returns."""
-    dynamo = _eval_frame()
-    return module._orig_mod if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether this is what `torch.compile(module)` returns."""
+    return bool(dynamo := _eval_frame()) and isinstance(module, dynamo.OptimizedModule)
 
 
-def _backend_of(context: Any) -> Any:
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return backend or None
+def compiled_original(module: Any) -> nn.Module | None:
+    return module._orig_mod if is_compile_wrapper(module) else None
 
 
-def compile_backend(module: nn.Module) -> Any:
+class Backend(NamedTuple):
+    """The arguments that the user gave `torch.compile`, in a form that hashes and travels."""
+
+    function: Any
+    settings: bytes
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"backend": self.function, **pickle.loads(self.settings)}
+
+
+def _backend_of(context: Any) -> Backend | None:
+    wrapper = context.callback
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    if isinstance(wrapper, torch._TorchCompileInductorWrapper):
+        function, settings = "inductor", {"options": wrapper.config}
+    elif isinstance(wrapper, torch._TorchCompileWrapper):
+        is_named = wrapper.compiler_name in torch.compiler.list_backends(exclude_tags=())
+        function, settings = (
+            wrapper.compiler_name if is_named else wrapper.compiler_fn,
+            wrapper.kwargs,
+        )
+    else:
+        return Backend(wrapper, pickle.dumps({})) if wrapper else None
+    return Backend(function, pickle.dumps({**settings, "dynamic": wrapper.dynamic}))
+
+
+def compile_backend(module: nn.Module) -> Backend | None:
     """The backend, if this module is a `torch.compile` wrapper or had `.compile()` called."""
     if compiled_original(module) is not None:
         return _backend_of(module.dynamo_ctx)
@@ -322,7 +347,7 @@ def compile_backend(module: nn.Module) -> Any:
     )
 
 
-def calling_backend() -> Any:
+def calling_backend() -> Backend | None:
     """The backend of the innermost `torch.compile` on this thread's stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -335,6 +360,18 @@ def calling_backend() -> Any:
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing Dynamo until the first call."""
     return torch._disable_dynamo(function)
+
+
+def at_trace_time(function: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def unbreakable_trace() -> Any:
+    """While Dynamo traces with `fullgraph=True`: an object that stands for that trace."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return tracer.output if tracer.one_graph else None
 
 
 def eagerly() -> AbstractContextManager[Any]:

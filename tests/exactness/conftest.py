@@ -1,3 +1,8 @@
-from tests.support.fixtures import parity, setup
+import pytest
 
-__all__ = ["parity", "setup"]
+from tests.support.setups import SETUPS
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request, monkeypatch):
+    return request.param.use(monkeypatch)

@@ -1,15 +1,15 @@
-"""Fixtures for a `conftest.py` to import."""
+"""The fixtures that most tests use. The top `conftest.py` imports them."""
 
 import pytest
 
 from tests.support.parity import Parity
-from tests.support.setups import SETUPS
+from tests.support.setups import SHARED
 
 
-@pytest.fixture(params=SETUPS)
-def setup(request, monkeypatch):
-    monkeypatch.setenv("ABREAST_TRANSPORT", request.param.forced)
-    return request.param
+@pytest.fixture
+def setup(monkeypatch):
+    """Three CPU replicas. A folder overrides this to run its tests on other set-ups."""
+    return SHARED.use(monkeypatch)
 
 
 @pytest.fixture

@@ -18,6 +18,10 @@ class Setup:
     forced: str = ""
     """The value of ABREAST_TRANSPORT."""
 
+    def use(self, monkeypatch):
+        monkeypatch.setenv("ABREAST_TRANSPORT", self.forced)
+        return self
+
     @property
     def home(self):
         return torch.device(self.devices[0])

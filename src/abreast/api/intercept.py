@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
+from abreast.errors import warn
 from abreast.execution.compiled import Tracing
 from abreast.execution.shard import this_thread
 from abreast.execution.state.holders import Ours
@@ -78,7 +79,7 @@ class _Method(_Entry):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if Tracing.inside_replica or torch.compiler.is_exporting():
+            if Tracing.inside_replica or torch.compiler.is_exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
         if this_thread.undivided or self.site.parallel.released:
@@ -88,6 +89,18 @@ class _Method(_Entry):
 
     def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
         return self.site.call(self._module(), self._plain(), args, kwargs, backend)
+
+
+@torch_private.at_trace_time
+def _in_one_graph() -> bool:
+    trace = torch_private.unbreakable_trace()
+    if trace is not None and not hasattr(trace, "abreast_warned"):
+        trace.abreast_warned = True
+        warn(
+            "fullgraph=True leaves no way out of the compiled code, so the model runs on one "
+            "device there. Drop fullgraph, or write model = torch.compile(model, fullgraph=True)."
+        )
+    return trace is not None
 
 
 @torch_private.outside_compiler
@@ -110,6 +123,19 @@ class _Call(_Method):
             return self._plain()(*args, **kwargs)
         finally:
             between.step_aside()
+
+
+class _CompiledCall(_Entry):
+    """The call of a `torch.compile` wrapper. It goes straight to the model, with the backend."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrapper = self._module()
+        if not (torch.compiler.is_compiling() or this_thread.undivided):
+            model = torch_private.compiled_original(wrapper)
+            if model is not None and parallel_of(model) and not torch_private.has_hooks(wrapper):
+                backend = torch_private.compile_backend(wrapper)
+                return vars(model)[torch_private.CALL].dispatch(args, kwargs, backend)
+        return getattr(type(wrapper), self._name)(wrapper, *args, **kwargs)
 
 
 class _BetweenHooks(_Entry):
@@ -143,9 +169,7 @@ def _keep_copies_plain(module: nn.Module) -> None:
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.DataParallel) or torch_private.compiled_original(module) is not None
-    )
+    return isinstance(module, nn.DataParallel) or torch_private.is_compile_wrapper(module)
 
 
 def install(model: nn.Module, parallel: Parallel, name: str) -> None:
@@ -167,7 +191,7 @@ def install(model: nn.Module, parallel: Parallel, name: str) -> None:
 
 def bypass_wrappers(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, nn.DataParallel):
+        if _is_wrapper(module):
             _bypass(module)
 
 
@@ -184,11 +208,14 @@ def uninstall(model: nn.Module) -> None:
 def _recompile(module: nn.Module) -> None:
     """`module.compile()` wraps the call as it was at that time."""
     if not _is_wrapper(module) and (backend := torch_private.compile_backend(module)):
-        module.compile(backend=backend)
+        module.compile(**backend.keywords)
 
 
 def _bypass(wrapper: nn.Module) -> None:
-    if type(wrapper).forward is nn.DataParallel.forward:
+    if torch_private.is_compile_wrapper(wrapper):
+        _keep_copies_plain(wrapper)
+        vars(wrapper)[torch_private.CALL] = _CompiledCall(wrapper, torch_private.CALL)
+    elif type(wrapper).forward is nn.DataParallel.forward:
         _keep_copies_plain(wrapper)
         vars(wrapper)["forward"] = _Passthrough(wrapper, "forward")
 
@@ -199,7 +226,7 @@ def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     if parallel := parallel_of(parent):
         if parallel_of(part) is None:
             install(part, parallel, f"{vars(parent)[torch_private.CALL].site.name}.{name}")
-    elif isinstance(parent, nn.DataParallel) and parallel_of(part):
+    elif _is_wrapper(parent) and parallel_of(part):
         _bypass(parent)  # Hugging Face's Trainer wraps every model, unasked.
 
 

@@ -91,7 +91,7 @@ class CallSite:
                 record.reason = f"it runs under {transform}"
             return self._run_whole(whole, args, kwargs, parts_too=True)
         record.calls += 1
-        if outermost and record.calls == 1:
+        if outermost and record.calls.bit_count() == 1:  # Ever more rarely.
             parallel.note_enclosing_method()
         moves = outermost and parallel.placement.prepare(args, kwargs)
         outcome: Result | Refusal = _OTHER_THREAD
@@ -104,7 +104,7 @@ class CallSite:
         if moves:
             args, kwargs = parallel.placement.bring_home(args, kwargs)
         if backend is not None and outcome.parts_too:
-            whole = torch.compile(whole, backend=backend)
+            whole = torch.compile(whole, **backend.keywords)
         value = self._explain_and_run(outcome, whole, args, kwargs)
         return parallel.placement.deliver(value) if outermost else value
 

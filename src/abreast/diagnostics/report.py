@@ -106,8 +106,9 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
 
 
 def _call(record: CallRecord) -> dict[str, Any]:
-    described = {
-        side: layout.describe(getattr(record, side)) if record.split_calls else None
-        for side in ("inputs", "outputs")
-    }
-    return {**{f.name: getattr(record, f.name) for f in dataclasses.fields(record)}, **described}
+    facts = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    if record.split_calls:
+        positional_and_keyword = filter(None, record.inputs.children)
+        facts["inputs"] = ", ".join(map(layout.describe, positional_and_keyword))
+        facts["outputs"] = layout.describe(record.outputs)
+    return facts

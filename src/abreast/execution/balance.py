@@ -14,7 +14,7 @@ SAMPLES = 3
 ALIKE = 1.10
 """Speeds within this factor count as equal, so that equal devices keep equal shares."""
 WORTH_MOVING = 1.04
-SPLIT_CALLS_BEFORE_TRIAL = 8
+SPLIT_CALLS_BEFORE_TRIAL, MOVES_BEFORE_TRIAL = 8, 6
 VERDICT_LASTS = 2000
 """Calls, at first; four times as many after each renewal."""
 
@@ -69,6 +69,7 @@ class _Trial:
     split: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     alone: list[float] = field(default_factory=list)
     split_calls: int = 0
+    moves: int = 0
     pays: bool | None = None
     lasts: int = VERDICT_LASTS
     age: int = 0
@@ -83,6 +84,7 @@ class Balancer:
         self.least = least
         self.memory = Memory()
         self._pending: deque[tuple[Timing, int]] = deque(maxlen=16)
+        self._full: set[int] = set()
         self._seen = 0
         self._paces: list[dict[int, float]] = []
         self._before: dict[int, tuple[int, float]] = {}
@@ -142,6 +144,17 @@ class Balancer:
                     return apportion(total, chosen, self.least, limits)
         return None
 
+    def newly_full(self, rows: Mapping[int, int]) -> list[int]:
+        """The devices that, for the first time, got less than their share for lack of memory."""
+        full = [
+            rank
+            for rank in sorted(self.memory.failed.keys() - self._full)
+            if rows.get(rank, 0) + 1
+            < sum(rows.values()) * self._start[rank] / sum(self._start.values())
+        ]
+        self._full.update(full)
+        return full
+
     def started(self, timing: Timing, elements: int) -> None:
         self._seen += 1
         if self._seen > WARM_UP:
@@ -189,6 +202,9 @@ class Balancer:
         scale = sum(self._weights[at] for at in speeds) / sum(speeds.values())
         self._weights.update({at: speed * scale for at, speed in _levelled(speeds).items()})
         self._paces = []
+        trial = self._trial(elements)
+        if trial.pays is None and trial.moves < MOVES_BEFORE_TRIAL:  # Judge the best shares.
+            trial.moves, trial.split_calls = trial.moves + 1, 0
 
     def _gain(self, pace: Mapping[int, float], rows: Mapping[int, int]) -> float:
         """By what factor shares that follow this pace would shorten the step."""

@@ -162,9 +162,6 @@ class SplitCall:
                 )
                 + "Use a smaller batch, and accumulate gradients to keep its effective size."
             ) from trouble.error
-        if self._job.options.shares is not None and not self._checking:
-            names = " and ".join(map(label, trouble.ranks))
-            warn(f"{names} ran out of memory, so rows move to others despite the fixed shares.")
 
     def _attempt(self, rows: dict[int, int], fetches: Fetches) -> Attempt:
         self.pool.calls += not self._strata
@@ -185,6 +182,9 @@ class SplitCall:
         self.plan.balancer.started(attempt.timing, self._elements)
         self.ledger.rows.update(rows)
         self.ledger.last_rows = rows
+        if self._job.options.shares is not None and (full := self.plan.balancer.newly_full(rows)):
+            names = " and ".join(map(self.pool.launcher.label, full))
+            warn(f"{names} ran out of memory, so rows move to others despite the fixed shares.")
 
     def _update_replicas(self, exchange: Exchange) -> list[Weight]:
         if exchange.crew is None:

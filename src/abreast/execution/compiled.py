@@ -7,6 +7,9 @@ something new, the call is checked again eagerly.
 
 import contextlib
 import functools
+import types
+import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,15 +28,26 @@ class Tracing:
     inside_replica = False
 
 
+_descriptions: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def _call_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
 @functools.lru_cache(maxsize=256)
-def _compile(forward: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    return torch.compile(forward, backend=backend)
+def _compile(description: int, backend: Any) -> Callable[..., Any]:
+    """Dynamo gives up after a few variants of one code object, so each kind of part has its own."""
+    code = _call_forward.__code__.replace(co_name=f"forward_{description:x}")
+    return torch.compile(types.FunctionType(code, globals()), **backend.keywords)
 
 
 class _Region(Ours):
     def __init__(self, module: nn.Module, backend: Any, draws: bool, seat: Seat) -> None:
         self._module, self._draws, self._seat = module, draws, seat
-        self._forward = _compile(type(module).forward, backend)
+        if module not in _descriptions:
+            _descriptions[module] = zlib.crc32(repr(module).encode())
+        self._forward = _compile(_descriptions[module], backend)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:

@@ -69,7 +69,7 @@ class Remainder:
     def read(self, position: int) -> Tensor:
         call = self._call
         call.plan.leaves_results = False
-        with exclusive(), torch_private.without_modes():
+        with exclusive(), torch_private.with_modes():
             while position not in self._outcome.tensors:
                 if self._outcome.results.lost:
                     self._repeat(position)

@@ -1,6 +1,8 @@
 """The phases of a split call, as the controller and each worker run them for their own rows."""
 
 import contextlib
+import io
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -88,7 +90,8 @@ class Replica:
         graphs = torch_private.graphs_compiled()
         watch = Stopwatch(self._seat.device, call, "forward")
         saving = contextlib.nullcontext() if self._seat.keeps_graph else _saving_nothing()
-        with self._phase(transport, peers, watch), self._regions(), saving:
+        quiet = contextlib.redirect_stdout(io.StringIO() if self._seat.checking else sys.stdout)
+        with self._phase(transport, peers, watch), self._regions(), saving, quiet:
             report = self.shard.forward(method, *arguments)
         self._guard.expect(Arrivals(), {})
         self.compiled_anew = torch_private.graphs_compiled() != graphs

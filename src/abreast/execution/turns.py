@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from abreast.execution.rules.sites import enter_model
 
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.1
 _lock = threading.RLock()
 _owner: int | None = None
 

@@ -149,6 +149,13 @@ class Pool:
             if crew:
                 crew.stop()
 
+    def forgive(self) -> None:
+        """Give the devices that have failed another chance."""
+        self._losses.clear()
+        if self.dropped:
+            self.stop()
+            self.dropped.clear()
+
     def disown(self) -> None:
         if self.crew:
             self.crew.disown()
@@ -182,7 +189,7 @@ def shutdown() -> None:
     for pool in list(_pools.values()):
         pool.stop()
         if not _forked:
-            pool.dropped.clear()
+            pool.forgive()
 
 
 @atexit.register

@@ -65,6 +65,8 @@ def is_user_module(module: Any) -> bool:
 
 
 def _is_user_class(cls: type) -> bool:
+    if any(isinstance(member, types.MethodDescriptorType) for member in vars(cls).values()):
+        return False  # It is from an extension, whatever module it names.
     return cls.__module__ not in sys.modules or is_user_module(sys.modules[cls.__module__])
 
 

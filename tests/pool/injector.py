@@ -1,0 +1,55 @@
+"""Makes a worker fail at a chosen moment of the next call."""
+
+import ctypes
+import functools
+import os
+import signal
+
+from abreast.execution import shard
+from abreast.execution.replica import Replica
+from abreast.execution.state import mirror
+
+FAULTS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "segfault": lambda: ctypes.string_at(0),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+# The function on whose entry the worker fails, and how many calls of it are let through.
+PHASES = {
+    "update": lambda station: (mirror._Update, "__call__", 0),
+    "scatter": lambda station: (station.transport, "receive", 0),
+    "forward": lambda station: (Replica, "forward", 0),
+    "join": lambda station: (station, "meet", 0),
+    "gather": lambda station: (station.transport, "deliver", 0),
+    "backward": lambda station: (shard, "backward", 0),
+    "join in backward": lambda station: (station, "meet", 1),
+}
+
+
+def _arm(phase, fault, station):
+    owner, name, spared = PHASES[phase](station)
+    original, calls = getattr(owner, name), iter(range(1000))
+
+    def failing(*args, **kwargs):
+        if next(calls) < spared:
+            return original(*args, **kwargs)
+        if name == "meet":  # The others go on into the collective, and wait there.
+            original(*args, **kwargs)
+        return FAULTS[fault]()
+
+    setattr(owner, name, failing)
+
+
+def inject(pool, phase, fault="kill"):
+    with pool.session(pool.ranks) as (_, session):
+        session.send({pool.ranks[-1]: functools.partial(_arm, phase, fault)})
+        session.values()
+
+
+def worker_of(pool):
+    return pool.crew.processes[pool.ranks[-1]].pid
+
+
+def kill(pool):
+    os.kill(worker_of(pool), signal.SIGKILL)

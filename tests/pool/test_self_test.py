@@ -1,0 +1,38 @@
+"""A transport that corrupts its data is found out at start-up, and a slower one is used."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from abreast.errors import AbreastWarning
+from abreast.pool import Pool
+from abreast.pool.launch import LocalLauncher, Meeting
+
+
+class Corrupting(Meeting):
+    def open(self, name, *args):
+        transport = super().open(name, *args)
+        if name == "gloo":
+            receive = transport.receive
+            transport.receive = lambda *given: [x.flip(0) for x in receive(*given)]
+        return transport
+
+
+class FaultyMachine(LocalLauncher):
+    def open(self):
+        meeting = super().open()
+        return Corrupting(*(getattr(meeting, f.name) for f in dataclasses.fields(meeting)))
+
+
+def test_wrong_values_lead_to_the_next_transport():
+    pool = Pool(FaultyMachine((torch.device("cpu"),) * 2))
+    pool.launcher.transports = ("gloo", "shared")
+    try:
+        with (
+            pytest.warns(AbreastWarning, match="gloo failed its self-test .*scatter"),
+            pool.session((0, 1)) as (crew, _),
+        ):
+            assert crew.transport.name == "shared"
+    finally:
+        pool.stop()

@@ -1,0 +1,50 @@
+"""On the collective transport, weights and gradients move while the passes run."""
+
+import torch
+from torch import nn
+
+import abreast
+from abreast.transport import Spec, collective, freshness
+from abreast.transport.groups import Group
+from tests.support.setups import GLOO
+from tests.support.training import Net, score, train
+
+
+def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(monkeypatch):
+    GLOO.use(monkeypatch)
+    width = collective.BUCKET_BYTES // 4 // 64 + 1  # Each weight needs a bucket of its own.
+    parts = {"last": nn.Linear(width, 65, False), "first": nn.Linear(64, width, False)}
+    model = Net(lambda m, x: m.last(m.first(x)), **parts)
+    abreast.parallelize(model, GLOO.devices, shares=GLOO.shares)
+    steps = train(model, lambda: score(model(torch.randn(6, 64))))
+    next(steps)
+
+    events, start, add = [], Group.start, collective._Buckets.add
+    names = {Spec.of(part.weight).nbytes: name for name, part in parts.items()}
+
+    def noting_start(group, name, *arguments):
+        if name in ("broadcast", "reduce"):
+            events.append((name, names[arguments[0].nbytes]))
+        return start(group, name, *arguments)
+
+    def noting_add(buckets, position, gradient):
+        assert torch._C._current_autograd_node().name().endswith("AccumulateGrad")
+        add(buckets, position, gradient)
+
+    monkeypatch.setattr(Group, "start", noting_start)
+    monkeypatch.setattr(collective._Buckets, "add", noting_add)
+    next(steps)
+    assert events == [
+        ("broadcast", "first"),
+        ("broadcast", "last"),
+        ("reduce", "last"),
+        ("reduce", "first"),
+    ]
+
+
+def test_the_checksum_sees_one_bit_and_swapped_rows():
+    weight = torch.randn(64, 128)
+    nudged = weight.clone()
+    nudged[5, 7] = torch.nextafter(weight[5, 7], torch.tensor(9.0))
+    sums = {int(freshness.checksum(x)) for x in (weight, weight.clone(), nudged, weight.flip(0))}
+    assert len(sums) == 3

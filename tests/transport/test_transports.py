@@ -1,0 +1,62 @@
+"""One suite for every transport: what goes out comes back, and only what must is sent."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast.pool import pool_for
+from abreast.transport import Spec
+from tests.support.setups import SETUPS
+from tests.support.training import mlp, train
+
+TENSORS = {
+    "plain": lambda n: torch.randn(n, 3),
+    "empty": lambda n: torch.randn(0, n),
+    "0-dim": lambda n: torch.tensor(n),
+    "bool": lambda n: torch.randn(n) > 0,
+    "bfloat16": lambda n: torch.randn(n).bfloat16(),
+    "complex conjugate": lambda n: torch.randn(n, dtype=torch.complex64).conj(),
+    "with gaps": lambda n: torch.randn(n, 9)[:, ::2],
+    "expanded": lambda n: torch.randn(3).expand(n, 3),
+    "channels last": lambda n: torch.randn(n, 3, 2, 2).to(memory_format=torch.channels_last),
+    "sparse": lambda n: torch.randn(n, 5).relu().to_sparse(),
+}
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request, monkeypatch):
+    return request.param.use(monkeypatch)
+
+
+def _echo(posted, expected, station):
+    received = station.transport.receive(station.team, posted)
+    station.transport.deliver(station.team, expected, received)
+
+
+def test_uneven_shards_of_any_kind_go_out_and_come_back(setup):
+    pool = pool_for(tuple(map(torch.device, setup.devices)))
+    with pool.session(pool.ranks) as (_, session):
+        transport, workers = session.transport, session.team[1:]
+        sent = {at: [make(3 * at).to(setup.home) for make in TENSORS.values()] for at in workers}
+        posted = transport.post({at: [(x, Spec.of(x)) for x in sent[at]] for at in workers})
+        expected = transport.expect({at: posted[at].specs for at in workers})
+        session.send({at: partial(_echo, posted[at], expected[at]) for at in workers})
+        transport.scatter(session.team)
+        arrived = transport.gather(session.team, expected)
+        session.values()
+        back = arrived()
+    assert transport.name == setup.transport
+    torch.testing.assert_close(back, sent, rtol=0, atol=0, check_device=False)
+    assert back[1][-2].is_contiguous(memory_format=torch.channels_last)
+    assert not torch.distributed.is_initialized()
+
+
+def test_weights_that_have_not_changed_are_not_sent(setup, parity):
+    frozen = nn.Linear(3, 10_000).requires_grad_(False)
+    model = nn.Sequential(mlp(), frozen, nn.AdaptiveAvgPool1d(1))
+    abreast.parallelize(model, setup.devices, shares=setup.shares)
+    moved = [parity.bytes_moved(model) for _ in train(model, steps=5)]
+    assert 0 < moved[-1] - moved[-2] < frozen.bias.nbytes
