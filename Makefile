@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test lint test-gpu test-pretend
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev-installed
 
 test-gpu: $(VENV)/.dev-installed
 	$(BIN)/pytest -m gpu
+
+test-pretend: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.support.pretend -m pytest -m gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

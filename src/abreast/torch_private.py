@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
+from torch.distributions import Distribution
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
@@ -180,9 +181,12 @@ def one_by_one(
             add, remove = _C._functorch._add_batch_dim, _C._functorch._remove_batch_dim
             stack.enter_context(temporarily_pop_interpreter_stack())
         else:
-            level = _C._vmapmode_decrement_nesting() + 1
             add, remove = torch._add_batch_dim, torch._remove_batch_dim
-            stack.callback(_C._vmapmode_increment_nesting)
+            # The depth is counted per thread, and a GPU's backward has a thread of its own.
+            batched = next(filter(is_batched, tensors))
+            level = next(at for at in range(1, 64) if not is_batched(remove(batched, at, 1, 0)))
+            mode = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
+            stack.enter_context(_C._ExcludeDispatchKeyGuard(mode))
         size = max(len(remove(tensor, level, 1, 0)) for tensor in tensors)
         slices = zip(*(remove(tensor, level, size, 0) for tensor in tensors), strict=True)
         results: Any = zip(*(function(list(each)) for each in slices), strict=True)
@@ -275,6 +279,9 @@ BACKEND_FLAGS = (
     *map(_attention, ("flash", "mem_efficient", "math", "cudnn")),
     *map(_reduction, ("fp16", "bf16")),
     (_matmul_precision, _set_matmul_precision),
+    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    (lambda: Distribution._validate_args, Distribution.set_default_validate_args),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     *(_precision(kind, op) for kind in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")),
     (
         lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),

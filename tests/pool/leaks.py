@@ -14,7 +14,7 @@ from abreast.pool import pool
 
 # What other libraries, and the controller's arena, open once and keep for the life of the process.
 _KEPT_PROCESSES = ("multiprocessing.resource_tracker", "compile_worker", "torch_shm_manager")
-_KEPT_THREADS = ("tqdm_monitor", "TMonitor", "Inductor", "_DummyThread")
+_KEPT_THREADS = ("tqdm_monitor", "TMonitor", "Inductor", "_DummyThread", "pytest_timeout")
 _KEPT_FILES = ("/memfd:abreast (deleted)", "/dev/nvidia", "/dev/urandom", "/dev/null")
 _UNNAMED = ("socket:", "pipe:", "anon_inode:", "/memfd:abreast-")
 

@@ -80,7 +80,9 @@ class Shard:
         self.watcher.begin(self._state, inputs)
         function = getattr(snapshot.modules[0], method)
         try:
-            with undivided(), snapshot.swapped(self._substitutes), self.watcher:
+            # A gradient that the forward takes must not wait for others on a GPU's only thread.
+            on_this_thread = torch.autograd.set_multithreading_enabled(False)
+            with on_this_thread, undivided(), snapshot.swapped(self._substitutes), self.watcher:
                 returned = enter_model(function, *args, **kwargs)
         finally:
             changes = snapshot.changes()

@@ -97,6 +97,8 @@ class Stage:
         parent: tuple["Stage", _Question] | None = None,
     ) -> None:
         self._call, self.inputs, self.graphs, self._parent = call, inputs, graphs, parent
+        # A penalty and its score share them, and on a GPU either's backward may come first.
+        self._shares_activations = parent is not None
 
     def attach(self, outputs: Sequence[Tensor | None]) -> list[Any]:
         """The outputs, with a history that leads through this stage to the inputs they used."""
@@ -124,6 +126,7 @@ class Stage:
             self._call.ledger.leave()
         if higher is None:
             return gradients
+        self._shares_activations = True
         inputs = [*self.inputs, *question.seeds.values()]
         return Stage(self._call, inputs, higher, (self, question)).attach(gradients)
 
@@ -228,8 +231,7 @@ class Stage:
             summed=[ports[at].parts.get(rank) for at in summed],
             wanted=[ports[at].parts[rank] for at in question.wanted if rank in ports[at].parts],
             everything=question.everything,
-            # A penalty and its score share activations, and the penalty's backward comes first.
-            retain_graph=question.retain_graph or question.create_graph or self._parent is not None,
+            retain_graph=question.retain_graph or question.create_graph or self._shares_activations,
             create_graph=question.create_graph,
         )
 

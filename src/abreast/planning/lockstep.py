@@ -54,6 +54,8 @@ class Lockstep:
         def take_part(me: int) -> None:
             try:
                 generators.restore(self._home)
+                if stream and me:  # A new thread starts on GPU 0.
+                    torch.cuda.set_device(self._home)
                 with modes.entered(self._home, self._home), stream or nullcontext():
                     results[me] = parts[me]()
             except BaseException as error:

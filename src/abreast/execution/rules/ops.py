@@ -19,7 +19,7 @@ def _names(text: str) -> frozenset[str]:
 # These look at a tensor without reading its values.
 METADATA = _names(
     """size dim ndimension numel nelement __len__ stride storage_offset element_size data_ptr
-    get_device is_contiguous is_floating_point is_complex is_inference is_conj is_neg is_signed
+    device get_device is_contiguous is_floating_point is_complex is_inference is_conj is_neg is_signed
     is_pinned is_shared is_same_size result_type __hash__ __repr__ __format__ __dir__
     _is_view _is_functional_tensor _has_compatible_shallow_copy_type cudnn_is_acceptable"""
 )

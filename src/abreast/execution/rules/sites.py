@@ -109,5 +109,7 @@ def where(frames: list[tuple[FrameType, Role]]) -> str | None:
         path = frame.f_code.co_filename
         return not is_user_file(path), path.startswith(_TORCH)
 
-    best = min((frame for frame, _ in frames), key=rank, default=None)
+    # A worker's copy of a function has lost the name of its file.
+    named = (frame for frame, _ in frames if frame.f_code.co_filename != "<dynamic-code>")
+    best = min(named, key=rank, default=None)
     return best and f"{best.f_code.co_filename}:{best.f_lineno}"

@@ -1,0 +1,106 @@
+"""Puts the pretend GPUs behind `torch.cuda`."""
+
+import ctypes
+import functools
+import itertools
+
+import torch
+
+from tests.devices.made_up import MODELS, Card, Machine
+from tests.support.pretend import nccl
+
+MACHINE = Machine([Card(f"{n}{n}ab-cdef", *MODELS["A100"]) for n in range(4)])
+
+_SHORTCUTS = """copy_ _convolution convolution_backward native_group_norm native_layer_norm mse_loss
+    smooth_l1_loss"""
+"""These have a kernel for all devices that would go on to CUDA's own libraries."""
+_SPARSE = "is_coalesced _coalesced_ indices values sparse_dim dense_dim clone copy_"
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+class Event:
+    def __new__(cls, enable_timing=False):
+        return torch.Event("cuda", enable_timing=enable_timing)
+
+
+class Stream(torch.Stream):
+    pass
+
+
+def gru_cell(given, hidden, state, given_bias, hidden_bias):
+    """Torch has no CPU kernel to lend for the fused cells."""
+    x, h = (given + given_bias).chunk(3, 1), (hidden + hidden_bias).chunk(3, 1)
+    new = torch.tanh(x[2] + torch.sigmoid(x[0] + h[0]) * h[2])
+    return new.lerp(state, torch.sigmoid(x[1] + h[1])), given
+
+
+def lstm_cell(given, hidden, cell, given_bias, hidden_bias):
+    enter, forget, new, leave = (given + hidden + given_bias + hidden_bias).chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, given
+
+
+def clone_storage(storage):
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return whole.clone().untyped_storage()
+
+
+def install(driver):
+    cards = MACHINE.latched = MACHINE.visible()
+    driver.set_device_count(len(cards))
+    generators = tuple(torch.Generator() for _ in cards)
+    for index, generator in enumerate(generators):
+        driver.set_generator(index, ctypes.c_void_p(generator._cdata))
+    for name in _SHORTCUTS.split():
+        driver.claim_operator(name.encode(), b"CUDA")
+    for name in _SPARSE.split():
+        driver.claim_operator(name.encode(), b"SparseCUDA")
+    _LIBRARY.impl("_efficientzerotensor", torch.zeros, "CUDA")
+    _LIBRARY.impl("_thnn_fused_gru_cell", gru_cell, "AutogradCUDA")
+    _LIBRARY.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradCUDA")
+    for maker, overload in itertools.product(("cudnn", "miopen"), ("", ".Tensor")):
+        _LIBRARY.impl(f"_use_{maker}_ctc_loss{overload}", lambda *_: False, "CUDA")
+    driver.has_context.restype = ctypes.c_bool
+
+    accelerator = torch.accelerator
+
+    def exchange_device(index):
+        return -1 if index < 0 else torch._C._accelerator_exchangeDevice(index)
+
+    def restore_device(index):
+        return -1 if index < 0 else torch._C._accelerator_maybeExchangeDevice(index)
+
+    natives = {
+        "_cuda_getDeviceCount": lambda: len(cards),
+        "_cuda_getDevice": torch._C._accelerator_getDeviceIndex,
+        "_cuda_setDevice": torch._C._accelerator_setDeviceIndex,
+        "_cuda_synchronize": accelerator.synchronize,
+        "_cuda_getCurrentRawStream": lambda index: 0,
+        "_cuda_CUDAAllocator_AllocatorState": object,
+        "_set_cached_tensors_enabled": bool,
+        "_cuda_hasPrimaryContext": driver.has_context,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_cuda_set_sync_debug_mode": lambda mode: driver.forbid_waits(mode == 2),
+    }
+    # Dynamo tells torch's functions apart by identity, so each name needs one of its own.
+    vars(torch._C).update({name: functools.partial(native) for name, native in natives.items()})
+    replacements = {
+        "_initialized": True,
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": restore_device,
+        "_get_device_properties": cards.__getitem__,
+        "default_generators": generators,
+        "device_count": lambda: len(cards),
+        "is_bf16_supported": lambda *_, **__: True,
+        "is_current_stream_capturing": lambda: False,
+        "current_stream": lambda device=None: accelerator.current_stream(device),
+        "set_stream": lambda stream: accelerator.set_stream(stream),
+        "Stream": Stream,
+        "Event": Event,
+        "max_memory_allocated": lambda device=None: 0,
+    }
+    vars(torch.cuda).update(replacements)
+    torch.backends.cudnn.is_acceptable, torch.backends.cudnn.enabled = lambda _: False, False
+    torch.UntypedStorage.clone = clone_storage
+    torch.backends.cuda.is_built = lambda: True
+    nccl.install()
