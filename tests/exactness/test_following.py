@@ -36,7 +36,7 @@ def save_and_load(model):
     file = io.BytesIO()
     torch.save(Model().state_dict(), file)
     file.seek(0)
-    model.load_state_dict(torch.load(file))
+    model.load_state_dict(torch.load(file, map_location="cpu"))
 
 
 EDITS = {

@@ -19,8 +19,8 @@ def _names(text: str) -> frozenset[str]:
 # These look at a tensor without reading its values.
 METADATA = _names(
     """size dim ndimension numel nelement __len__ stride storage_offset element_size data_ptr
-    device get_device is_contiguous is_floating_point is_complex is_inference is_conj is_neg is_signed
-    is_pinned is_shared is_same_size result_type __hash__ __repr__ __format__ __dir__
+    get_device is_contiguous is_floating_point is_complex is_inference is_conj is_neg is_signed
+    is_pinned is_shared is_same_size result_type __hash__ __repr__ __format__ __dir__ device
     _is_view _is_functional_tensor _has_compatible_shallow_copy_type cudnn_is_acceptable"""
 )
 _TENSOR_PROPERTIES = _names("T mT H mH data real imag grad _base __cuda_array_interface__")

@@ -132,7 +132,7 @@ def portable(skeleton: Any) -> Any:
     """A tree that can be unpickled without the user's classes."""
     if type(skeleton) is Node:
         return Node(skeleton.key, tuple(map(portable, skeleton.children)))
-    travels = type(skeleton) in (Slot, *ATOMS) and type(skeleton) is not torch.device
+    travels = type(skeleton) in (Slot, Foreign, *ATOMS) and type(skeleton) is not torch.device
     in_numpy = isinstance(skeleton, np.generic | np.ndarray) and skeleton.dtype != object
     return skeleton if travels or in_numpy else Foreign(type(skeleton).__name__)
 
