@@ -108,7 +108,6 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
 def _call(record: CallRecord) -> dict[str, Any]:
     facts = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     if record.split_calls:
-        positional_and_keyword = filter(None, record.inputs.children)
-        facts["inputs"] = ", ".join(map(layout.describe, positional_and_keyword))
+        facts["inputs"] = layout.describe(*filter(None, record.inputs.children))
         facts["outputs"] = layout.describe(record.outputs)
     return facts

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from abreast.errors import warn
-from abreast.pool import selftest
+from abreast.pool import heap, selftest
 from abreast.pool.crew import Crew, timeout_seconds
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.session import Session, WorkerLost
@@ -26,6 +27,8 @@ from abreast.transport.groups import LinkBroken, keep_forever
 # A device is dropped after this many losses within so many calls.
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
 _WATCH_SECONDS = 0.25
+_IDLE_SECONDS = 1.0
+"""During training, what workers may drop travels with the next request."""
 
 
 class Pool:
@@ -38,6 +41,7 @@ class Pool:
         self.calls = 0
         self._lock = threading.RLock()
         self._losses: dict[int, list[int]] = defaultdict(list)
+        self._last_session = 0.0
         self._spoilt: WorkerLost | None = None
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
 
@@ -50,6 +54,8 @@ class Pool:
         with self._lock:
             if self.crew is not None or len(self.ranks) == 1:
                 return
+            if self.devices[0].type == "cpu":
+                heap.keep_freed_memory()
             try:
                 self.crew = Crew(self.launcher, self.ranks[1:])
             except OSError as error:
@@ -89,6 +95,8 @@ class Pool:
                 if session is None or not session.settled or isinstance(error, KeyboardInterrupt):
                     self.stop()
                 raise
+            finally:
+                self._last_session = time.monotonic()
 
     def _recover(self, crew: Crew, trouble: WorkerLost | LinkBroken) -> WorkerLost:
         # The survivors of a broken collective complain too: blame whoever is dead.
@@ -132,7 +140,8 @@ class Pool:
                     self._spoilt = loss
                     self._lock.release()
                 return
-            if crew.ready and self._lock.acquire(blocking=False):
+            idle = time.monotonic() - self._last_session > _IDLE_SECONDS
+            if idle and crew.ready and self._lock.acquire(blocking=False):
                 try:
                     with contextlib.suppress(WorkerLost):  # The next session will see it too.
                         crew.take_out_garbage()

@@ -10,12 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-# A fresh allocation costs a page fault for every 4 kB. Workers keep what they have freed instead.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
-}
-
 
 class WorkerProcess(ABC):
     connection: socket.socket
@@ -54,7 +48,7 @@ class LocalProcess(WorkerProcess):
             numbers = map(str, (os.getpid(), channel.fileno(), pulse))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", script, *numbers, *map(str, sys.path)],
-                env={**_KEEP_FREED_MEMORY, **os.environ, **environment},
+                env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
                 pass_fds=(channel.fileno(), pulse, *descriptors),
                 start_new_session=True,  # Ctrl-C is for the controller alone.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from abreast.devices import Placement, claim
+from abreast.pool import heap
 from abreast.pool.channel import Channel
 from abreast.pool.launch import Meeting
 from abreast.pool.session import Abandoned, Failure, Meet, Vote
@@ -39,6 +40,8 @@ class Station:
 
 def settle_in(rank: int, placement: Placement, station: Station) -> None:
     claim(placement)
+    if placement.device.type == "cpu":
+        heap.keep_freed_memory()
     station.rank, station.device = rank, placement.device
 
 
@@ -67,6 +70,7 @@ def _serve_one(channel: Channel, station: Station) -> None:
         station.held.pop(key, None)
     if request is None:
         gc.collect()  # We are idle, and a replica is as full of cycles as its model.
+        heap.return_freed_memory()
         return
     try:
         vote = Vote(request(station))

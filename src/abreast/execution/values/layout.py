@@ -10,6 +10,7 @@ A layout mirrors its tree. At each place it is one of:
 """
 
 import enum
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -120,8 +121,19 @@ def take(
     return done[id(tree), layout]
 
 
-def describe(layout: Any) -> str:
+def describe(*layouts: Any) -> str:
+    """In order, or counted where there are many, as in a decoder's cache."""
+    names = [name for layout in layouts for name in _names(layout)]
+    if len(names) > 4:
+        names = [f"{name} ({n}x)" if n > 1 else name for name, n in Counter(names).items()]
+    return ", ".join(names)
+
+
+def _names(layout: Any) -> Iterator[str]:
     if type(layout) is Branch:
-        return ", ".join(filter(None, map(describe, layout.children)))
-    names = {None: "whole", ITEMS: "by item", COUNT: "summed"}
-    return f"dim {layout.dim}" if type(layout) is Axis else names[layout]
+        for child in layout.children:
+            yield from _names(child)
+    elif type(layout) is Axis:
+        yield f"dim {layout.dim}"
+    else:
+        yield {None: "whole", ITEMS: "by item", COUNT: "summed"}[layout]
