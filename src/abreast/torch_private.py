@@ -239,6 +239,14 @@ def default_device() -> torch.device | None:
 without_top_mode: Callable[[], AbstractContextManager[Any]] = torch.overrides._pop_mode_temporarily
 with_modes: Callable[[], AbstractContextManager[Any]] = _C._EnableTorchFunction
 
+
+def in_profile(name: str) -> AbstractContextManager[Any]:
+    """`record_function`, which takes its time even when no profiler listens."""
+    return (
+        torch.profiler.record_function(name) if _C._autograd._profiler_enabled() else nullcontext()
+    )
+
+
 # Backend flags
 
 

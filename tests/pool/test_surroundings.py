@@ -70,9 +70,10 @@ def test_calls_from_several_threads(parity):
     @parity(work="shared")
     def script(wrap):
         model = wrap(mlp())
+        weight = model[0].weight  # During another thread's call, a stand-in is there.
 
         def slope(x):
-            return torch.autograd.grad(model(x).sin().sum(), model[0].weight)
+            return torch.autograd.grad(model(x).sin().sum(), weight)
 
         with concurrent.futures.ThreadPoolExecutor(4) as threads:
             yield list(threads.map(slope, torch.randn(16, 13, 4)))

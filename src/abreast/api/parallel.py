@@ -18,7 +18,7 @@ from abreast.execution.ledger import CallRecord, Ledger
 from abreast.execution.shard import this_thread
 from abreast.execution.turns import await_turn, exclusive
 from abreast.execution.values import tree
-from abreast.planning.planner import Planner, Result
+from abreast.planning.planner import FASTER_WHOLE, Planner, Result
 from abreast.planning.refusal import Refusal, definition
 from abreast.pool import Pool
 from abreast.pool.session import is_oom
@@ -95,7 +95,9 @@ class CallSite:
             parallel.note_enclosing_method()
         moves = outermost and parallel.placement.prepare(args, kwargs)
         outcome: Result | Refusal = _OTHER_THREAD
-        if await_turn():
+        if self._planner and self._planner.is_still_faster_whole(args, kwargs):
+            outcome = FASTER_WHOLE
+        elif await_turn():
             with exclusive():
                 outcome = self._split(module, args, kwargs, backend, moves)
         if isinstance(outcome, Result):

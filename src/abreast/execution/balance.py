@@ -26,8 +26,8 @@ def apportion(
     rows = dict.fromkeys(weights, least)
     while (left := total - sum(rows.values())) > 0:
         roomy = {rank: w for rank, w in weights.items() if rows[rank] < most.get(rank, total)}
-        pot = left + sum(rows[rank] for rank in roomy)
-        owed = {rank: pot * w / sum(roomy.values()) - rows[rank] for rank, w in roomy.items()}
+        pot, weight = left + sum(rows[rank] for rank in roomy), sum(roomy.values())
+        owed = {rank: pot * w / weight - rows[rank] for rank, w in roomy.items()}
         rank = max(owed, key=owed.__getitem__)
         rows[rank] += min(max(int(owed[rank]), 1), left, most.get(rank, total) - rows[rank])
     return rows
@@ -107,7 +107,7 @@ class Balancer:
         return trial.pays is not False
 
     def too_small(self, elements: int) -> None:
-        self._trial(elements).pays, self._trial(elements).lasts = False, 1 << 62
+        self._trial(elements).pays = False
 
     def rows(
         self, total: int, elements: int, ranks: Sequence[int], *, measures: bool
@@ -187,7 +187,7 @@ class Balancer:
         if len(self._paces) < SAMPLES or not all(pace.values()):
             return
         # Every sample has to ask for the move, so that one slow step moves nothing.
-        if min(self._gain(each, timing.rows) for each in self._paces) < WORTH_MOVING:
+        if any(self._gain(each) < WORTH_MOVING for each in self._paces):
             return
         speeds = {at: 1 / statistics.median(each[at] for each in self._paces) for at in pace}
         seconds = {at: timing.rows[at] / speeds[at] for at in speeds}
@@ -206,7 +206,7 @@ class Balancer:
         if trial.pays is None and trial.moves < MOVES_BEFORE_TRIAL:  # Judge the best shares.
             trial.moves, trial.split_calls = trial.moves + 1, 0
 
-    def _gain(self, pace: Mapping[int, float], rows: Mapping[int, int]) -> float:
+    def _gain(self, pace: Mapping[int, float]) -> float:
         """By what factor shares that follow this pace would shorten the step."""
         speeds = _levelled({rank: 1 / seconds for rank, seconds in pace.items()})
         total = sum(self._weights[rank] for rank in pace)
@@ -222,4 +222,5 @@ def _levelled(speeds: Mapping[int, float]) -> dict[int, float]:
             groups[-1].append(rank)
         else:
             groups.append([rank])
-    return {at: statistics.mean(speeds[r] for r in group) for group in groups for at in group}
+    means = [statistics.fmean([speeds[rank] for rank in group]) for group in groups]
+    return {rank: mean for group, mean in zip(groups, means, strict=True) for rank in group}

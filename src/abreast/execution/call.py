@@ -9,6 +9,7 @@ again for a backward pass whose workers were lost.
 
 import contextlib
 import itertools
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +19,10 @@ import torch
 from torch import Tensor
 
 from abreast.errors import warn
-from abreast.execution.clock import Stopwatch
+from abreast.execution.clock import Stopwatch, finished_laps
 from abreast.execution.exchange import Exchange, Held, OutOfRoom, Raised
 from abreast.execution.job import Job, Plan, writable_buffers
-from abreast.execution.ledger import WALL, Timing
+from abreast.execution.ledger import WALL, Timing, book
 from abreast.execution.outcome import Outcome, merge
 from abreast.execution.program import Program, Seat, Void
 from abreast.execution.replica import Replica
@@ -29,7 +30,7 @@ from abreast.execution.requests import Forward
 from abreast.execution.rules.draws import SampleDraw
 from abreast.execution.state import mirror
 from abreast.execution.state.settings import Generators, Modes, Surroundings
-from abreast.execution.values import layout, ports
+from abreast.execution.values import layout, ports, tree
 from abreast.execution.values.ports import Port, Spread
 from abreast.execution.values.tree import Extracted
 from abreast.pool import WorkerLost
@@ -136,6 +137,7 @@ class SplitCall:
             raise
 
     def _deal(self) -> dict[int, int]:
+        book(0, finished_laps())
         measures = self._job.options.measures and not self._checking
         rows = self.plan.balancer.rows(
             self.total, self._elements, self.pool.ranks, measures=measures
@@ -218,6 +220,7 @@ class SplitCall:
             refreshed = [order[at] for at in stale]
             self._send(exchange, call, seats, shards, refreshed)
             sending = transport.broadcast(team, [state[at] for at in refreshed])
+        inputs = self._differentiable(shards, rows) if self._modes.grad else []
         replica = Replica(self.snapshot, self._program, seats[0], 0, len(team))
         own = shards[0].mapped(job.at_home)
         try:
@@ -234,12 +237,16 @@ class SplitCall:
             raise _WeightsEdited
         reports = {0: report, **{rank: reply.outcome for rank, reply in replies.items()}}
         merged = merge(self._program, reports, rows)
+        at_hand = {0: replica.shard.take_results()}
+        for rank, reply in replies.items():
+            if reply.enclosure:
+                at_hand[rank] = transport.unwrap(reply.enclosure, reports[rank].specs)
         return Attempt(
-            outcome=Outcome(rows, reports, replica.shard.take_results(), results, *merged),
+            outcome=Outcome(rows, reports, at_hand, results, *merged),
             timing=timing,
             replica=replica,
             graph=graph,
-            inputs=self._differentiable(shards, rows) if self._modes.grad else [],
+            inputs=inputs,
             leaf_counts={rank: len(state) + len(shard.tensors) for rank, shard in shards.items()},
             compiled_anew=replica.compiled_anew or any(r.compiled_anew for r in replies.values()),
         )
@@ -260,6 +267,8 @@ class SplitCall:
         shards: dict[int, Extracted],
         refreshed: list[int],
     ) -> None:
+        if not exchange.workers:
+            return
         job, buffers = self._job, [(value, self.spec(value)) for value in self._buffers_before]
         inputs = {
             rank: [(x, Spec.of(x, job.stays_on_host(x))) for x in shards[rank].tensors]
@@ -267,7 +276,8 @@ class SplitCall:
         }
         parcels = exchange.transport.post({at: [*own, *buffers] for at, own in inputs.items()})
         trained = [tensor.requires_grad for tensor in self.snapshot.tensors]
-        surroundings = Surroundings.here()
+        settings = pickle.dumps((self._modes, Surroundings.here()))
+        generators, skeletons = pickle.dumps(self._generators), _pickled_skeletons(shards)
         exchange.session.send(
             {
                 rank: Forward(
@@ -277,14 +287,13 @@ class SplitCall:
                     program=self._program.key,
                     method=job.method,
                     seat=seats[rank],
-                    skeleton=cloudpickle.dumps(shards[rank].skeleton),
+                    skeleton=skeletons[rank],
                     parcel=parcels[rank],
                     buffers=self.buffers,
                     needs_gradient=[*trained, *(x.requires_grad for x in shards[rank].tensors)],
                     refreshed=refreshed,
-                    modes=self._modes,
-                    generators=self._generators,
-                    surroundings=surroundings,
+                    settings=settings,
+                    generators=generators,
                     threads=exchange.threads(rank),
                 )
                 for rank in exchange.workers
@@ -312,6 +321,16 @@ class SplitCall:
         used = [at for at in self._program.first_use if at < count]
         unseen = sorted(set(range(count)).difference(used))
         return [at for at in (*unseen, *used) if at not in sent_along]
+
+
+def _pickled_skeletons(shards: dict[int, Extracted]) -> dict[int, bytes]:
+    """Only lists with an item for each sample, and arrays, make them differ between workers."""
+    first, *others = (rank for rank in shards if rank)
+    pickled = {first: cloudpickle.dumps(shards[first].skeleton)}
+    for rank in others:
+        same = tree.identical(shards[rank].skeleton, shards[first].skeleton)
+        pickled[rank] = pickled[first] if same else cloudpickle.dumps(shards[rank].skeleton)
+    return pickled
 
 
 def draws_by_shard(program: Program) -> bool:

@@ -22,7 +22,8 @@ class Outcome:
 
     rows: dict[int, int]
     reports: dict[int, Report]
-    own: list[Tensor]
+    at_hand: dict[int, list[Tensor]]
+    """By rank: home's own results, and those that came with a vote."""
     results: Held
     skeleton: Any
     layout: Any
@@ -34,11 +35,12 @@ class Outcome:
         remote: dict[int, dict[int, Spec]] = {rank: {} for rank in exchange.workers}
         for port in (self.outputs[at] for at in wanted):
             for rank, position in port.sources.items():
-                if rank:
+                if rank not in self.at_hand:
                     remote[rank][position] = self.reports[rank].specs[position]
         with torch.no_grad():
             parts = exchange.fetch(self.results.key, remote)
-            parts.update(((0, at), own) for at, own in enumerate(self.own))
+            for rank, results in self.at_hand.items():
+                parts.update(((rank, at), result) for at, result in enumerate(results))
             for at in wanted:
                 port = self.outputs[at]
                 found = {rank: parts[rank, part] for rank, part in port.sources.items()}

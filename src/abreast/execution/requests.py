@@ -1,5 +1,7 @@
 """What the controller asks of a worker. Each request is a callable that runs there."""
 
+import functools
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +14,6 @@ from abreast.execution.clock import Lap, finished_laps
 from abreast.execution.program import Seat, Void
 from abreast.execution.replica import Pass, Replica
 from abreast.execution.state.mirror import activate
-from abreast.execution.state.settings import Generators, Modes, Surroundings
 from abreast.execution.state.shipping import NotShipped
 from abreast.execution.state.snapshot import Snapshot
 from abreast.execution.values.ports import portable
@@ -25,6 +26,10 @@ class Reply(NamedTuple):
     """A `Report`, `Gradients`, or the `Void` or `NotShipped` that ended the phase."""
     laps: list[Lap]
     compiled_anew: bool = False
+    enclosure: bytearray | None = None
+
+
+_unpickle = functools.lru_cache(maxsize=4)(pickle.loads)
 
 
 @dataclass
@@ -42,9 +47,9 @@ class Forward:
     needs_gradient: Sequence[bool]
     """For the model's tensors, then for the arguments'."""
     refreshed: Sequence[int]
-    modes: Modes
-    generators: Generators
-    surroundings: Surroundings
+    settings: bytes
+    """`Modes` and `Surroundings`. Pickled once for all workers, and seldom new to them."""
+    generators: bytes
     threads: int
 
     def __call__(self, station: Station) -> Reply:
@@ -68,15 +73,16 @@ class Forward:
             if tensor.requires_grad != needed:
                 tensor.requires_grad_(needed)
         _use_threads(self.threads)
-        self.surroundings.adopt()
+        modes, surroundings = _unpickle(self.settings)
+        surroundings.adopt()
         arguments = cloudpickle.loads(self.skeleton), inputs
         activate(snapshot)
         seat = self.seat._replace(device=station.device)
         position = station.team.index(station.rank)
         replica = Replica(snapshot, station.held[self.program], seat, position, len(station.team))
-        self.generators.restore(station.device)
-        self.modes.set_globals()  # They stay set: the backward pass needs them too.
-        with self.modes.entered(seat.home, station.device):
+        _unpickle(self.generators).restore(station.device)
+        modes.set_globals()  # They stay set: the backward pass needs them too.
+        with modes.entered(seat.home, station.device):
             report = replica.forward(
                 station.transport,
                 station,
@@ -86,11 +92,13 @@ class Forward:
                 buffers,
                 (arrivals, self.refreshed),
             )
-        station.held["results", self.key] = dict(enumerate(replica.shard.take_results()))
+        results = replica.shard.take_results()
+        if (enclosure := station.transport.enclose(results)) is None:
+            station.held["results", self.key] = dict(enumerate(results))
         if report.strands:
             station.held["graph", self.key] = replica, replica.shard.graph
         report = report._replace(skeleton=portable(report.skeleton))
-        return Reply(report, finished_laps(), replica.compiled_anew)
+        return Reply(report, finished_laps(), replica.compiled_anew, enclosure)
 
 
 def split_buffers(

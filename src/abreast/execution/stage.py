@@ -120,7 +120,7 @@ class Stage:
                 return self.backward(question._replace(seeds=given, retain_graph=True))
 
             return torch_private.one_by_one(for_slice, [*question.seeds.values()])
-        with exclusive(), torch.profiler.record_function(f"abreast: {self._call.name} backward"):
+        with exclusive(), torch_private.in_profile(f"abreast: {self._call.name} backward"):
             with torch.no_grad():
                 gradients, higher = self._persist(question)
             self._call.ledger.leave()

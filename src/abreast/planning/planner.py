@@ -10,7 +10,7 @@ import dataclasses
 import time
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -109,6 +109,15 @@ class Planner:
         self._known = _Recent()
         self._latest = _Recent()
         self._doubted: _Known | None = None
+        self._last_whole: tuple[Any, Balancer, int] | None = None
+
+    def is_still_faster_whole(self, args: Any, kwargs: Any) -> bool:
+        """A shortcut for tiny models, which even taking their arguments apart would slow down."""
+        if self._last_whole is None:
+            return False
+        outline, balancer, elements = self._last_whole
+        same = outline == _outline((*args, *kwargs.values())) and self._options.measures
+        return same and not balancer.pays(elements)
 
     def call(
         self,
@@ -118,7 +127,7 @@ class Planner:
         stays_on_host: Callable[[Tensor], bool],
     ) -> Result | Refusal:
         """Split the call, or say why it has to run whole."""
-        home = self._pool.devices[0]
+        home, self._last_whole = self._pool.devices[0], None
         kind = candidates.signature(arguments), torch.is_grad_enabled(), autocast_dtype(home.type)
         latest: list[_Case] = self._latest.at(kind, list)
         if latest and self._options.measures and not self._pays(latest[0].plan, arguments):
@@ -167,8 +176,15 @@ class Planner:
             known.cases.clear()
 
     def _pays(self, plan: Plan, arguments: Any) -> bool:
-        fits = layout.fits(plan.inputs, arguments)
-        return not fits or plan.balancer.pays(layout.batch_elements(plan.inputs, arguments))
+        if not layout.fits(plan.inputs, arguments):
+            return True
+        elements = layout.batch_elements(plan.inputs, arguments)
+        if plan.balancer.pays(elements):
+            return True
+        given = [child for part in arguments.children for child in part.children]
+        if not any(type(each) is Node for each in given):
+            self._last_whole = _outline(given), plan.balancer, elements
+        return False
 
     def _refuse(self, job: Job, known: _Known, void: Void) -> Refusal:
         refusal = Refusal(void.reason, void.where or called(job), void.fix)
@@ -248,7 +264,7 @@ class Planner:
         audited = case.calls >= case.next_audit or total > case.audited_rows
         if audited and not self._audit(job, case, total):
             return FASTER_WHOLE
-        with torch.profiler.record_function(f"abreast: {job.name}"):
+        with torch_private.in_profile(f"abreast: {job.name}"):
             call = SplitCall(job, plan)
             attempt = call.run(lambda outcome: deferred.to_gather(call, outcome))
             overwrites = not case.audited_overwriting and _overwrites(job, attempt.outcome)
@@ -296,6 +312,10 @@ class Planner:
             yield
         finally:
             self._ledger.setup_seconds += time.perf_counter() - start
+
+
+def _outline(arguments: Iterable[Any]) -> Any:
+    return torch.is_grad_enabled(), [x.shape if type(x) is Tensor else type(x) for x in arguments]
 
 
 def _overwrites(job: Job, outcome: Outcome) -> bool:

@@ -7,6 +7,7 @@ Messages travel separately, over the pool's channels. A transport describes each
     weights    share, outdated | broadcast                          attach | broadcast
     scatter    post            | scatter                            receive
     gather     expect          | gather                             deliver
+    or, small                  | unwrap                             enclose
     sum        expect          | summation                          summation
 """
 
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 
 from abreast.transport.arena import Extent
-from abreast.transport.packing import Spec
+from abreast.transport.packing import Spec, unpack
 
 Team = tuple[int, ...]
 """The ranks that take part in a call, in order. The first is always 0, the controller."""
@@ -141,6 +142,14 @@ class Transport(ABC):
         self, team: Team, parcels: Mapping[int, Parcel]
     ) -> Callable[[], dict[int, list[Tensor]]]:
         """Start to get what is delivered. The result holds until the next `expect`."""
+
+    def enclose(self, tensors: Sequence[Tensor]) -> bytearray | None:
+        """Results packed to go with the vote, if that is quicker than to gather them after it."""
+        return None
+
+    def unwrap(self, enclosure: bytearray, specs: Sequence[Spec]) -> list[Tensor]:
+        self.bytes_moved += len(enclosure)
+        return unpack(torch.frombuffer(enclosure, dtype=torch.uint8), specs)
 
     @abstractmethod
     def summation(self, team: Team, parcels: Mapping[int, Parcel]) -> Summation:

@@ -1,12 +1,13 @@
 """Reusable blocks of shared memory: one to each worker and one from it."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from abreast.transport.arena import Arena, Extent
 from abreast.transport.interface import Parcel
-from abreast.transport.packing import Spec, pack, total_bytes, unpack
+from abreast.transport.packing import Spec, fill, total_bytes, unpack
 
 
 class Mailboxes:
@@ -15,6 +16,7 @@ class Mailboxes:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._blocks: dict[int, tuple[Tensor, Extent]] = {}
+        self._views: dict[int, deque[tuple[Parcel, list[Tensor]]]] = {}
 
     def reserve(self, rank: int, specs: Sequence[Spec]) -> Parcel:
         """On the controller: room for these tensors, in place of what the box held."""
@@ -23,13 +25,20 @@ class Mailboxes:
             return Parcel(specs, Extent(0, 0))
         if rank not in self._blocks or self._blocks[rank][1].size < size:
             self._blocks[rank] = self._arena.allocate(1 << (size - 1).bit_length())
+            self._views.pop(rank, None)
         return Parcel(specs, self._blocks[rank][1])
 
     def write(self, rank: int, parcel: Parcel, tensors: Sequence[Tensor]) -> None:
-        pack(self._open(rank, parcel), parcel.specs, tensors)
+        fill(self.read(rank, parcel), tensors)
 
     def read(self, rank: int, parcel: Parcel) -> list[Tensor]:
-        return unpack(self._open(rank, parcel), parcel.specs)
+        """Views of the box. A step's few kinds of parcel come again in the next, and so do they."""
+        for known, views in self._views.get(rank, ()):
+            if known == parcel:
+                return views
+        views = unpack(self._open(rank, parcel), parcel.specs)
+        self._views.setdefault(rank, deque(maxlen=4)).append((parcel, views))
+        return views
 
     def _open(self, rank: int, parcel: Parcel) -> Tensor:
         assert parcel.extent is not None
@@ -37,4 +46,5 @@ class Mailboxes:
             return Tensor().byte()
         if rank not in self._blocks or self._blocks[rank][1] != parcel.extent:
             self._blocks[rank] = self._arena.open(parcel.extent), parcel.extent
+            self._views.pop(rank, None)
         return self._blocks[rank][0]

@@ -1,7 +1,7 @@
 """Lays tensors of any dtype, layout and stride side by side in one buffer of bytes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -77,14 +77,23 @@ def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
 
 
 def pack(buffer: Tensor, specs: Sequence[Spec], tensors: Sequence[Tensor]) -> None:
-    if not total_bytes(specs):
-        return
-    parts = [
-        part.detach()
+    if total_bytes(specs):
+        torch_private.copy_all(
+            list(_places(buffer, specs)), _dense_parts(map(Tensor.detach, tensors))
+        )
+
+
+def fill(views: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """`pack`, for a buffer that has been unpacked already."""
+    torch_private.copy_all(_dense_parts(views), _dense_parts(map(Tensor.detach, tensors)))
+
+
+def _dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [
+        part
         for tensor in tensors
         for part in (torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,))
     ]
-    torch_private.copy_all(list(_places(buffer, specs)), parts)
 
 
 def unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:

@@ -10,7 +10,9 @@ from abreast import torch_private
 from abreast.transport.arena import Arena
 from abreast.transport.interface import Arrivals, Parcel, Peers, Summation, Team, Transport, Weight
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import Spec, settle, total_bytes
+from abreast.transport.packing import Spec, pack, settle, total_bytes
+
+ENCLOSURE_BYTES = 64 << 10
 
 
 class SharedTransport(Transport):
@@ -79,6 +81,14 @@ class SharedTransport(Transport):
         self, team: Team, parcels: Mapping[int, Parcel]
     ) -> Callable[[], dict[int, list[Tensor]]]:
         return lambda: {rank: self._incoming.read(rank, parcels[rank]) for rank in parcels}
+
+    def enclose(self, tensors: Sequence[Tensor]) -> bytearray | None:
+        specs = [*map(Spec.of, tensors)]
+        if not 0 < (size := total_bytes(specs)) <= ENCLOSURE_BYTES:
+            return None
+        enclosure = bytearray(size)
+        pack(torch.frombuffer(enclosure, dtype=torch.uint8), specs, tensors)
+        return enclosure
 
     def summation(self, team: Team, parcels: Mapping[int, Parcel]) -> Summation:
         return _SharedSummation(self.rank, self.gather(team, parcels)())

@@ -239,6 +239,6 @@ def insert(skeleton: Any, found: list[Any]) -> Any:
 
 def identical(one: Any, other: Any) -> bool:
     if type(one) is not Node or type(other) is not Node:
-        return one is other
+        return one is other or (type(one) is type(other) is Slot and one == other)
     same_shape = one.key == other.key and len(one.children) == len(other.children)
     return same_shape and all(map(identical, one.children, other.children))
