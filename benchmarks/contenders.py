@@ -1,0 +1,130 @@
+"""Each way to train a workload, in processes of its own that wait for their turn."""
+
+import multiprocessing
+import os
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from benchmarks.workloads import CLASSES, WORKLOADS
+
+ONE, THREADS, DDP, TORCH = "one device", "plain threads", "DDP", "nn.DataParallel"
+ABREAST, COLLECTIVE = "abreast", "abreast, collective"
+ROWS_ON_A_GPU = 16
+"""Times those of a CPU replica."""
+
+
+def entrants(devices: list[torch.device]) -> list[str]:
+    if all(device.type == "cpu" for device in devices):
+        return [ONE, THREADS, DDP, ABREAST, COLLECTIVE]
+    distinct_gpus = len({device for device in devices if device.type == "cuda"}) == len(devices)
+    return [ONE, DDP, *[TORCH] * distinct_gpus, ABREAST]
+
+
+class Trainer:
+    """One process of one contender."""
+
+    def __init__(
+        self, workload: str, name: str, devices: list[torch.device], rank: int, meeting: Path
+    ) -> None:
+        self._name, self._devices = name, devices if name in (ABREAST, TORCH) else [devices[rank]]
+        device, job = devices[rank], WORKLOADS[workload]
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        elif name in (ONE, DDP):
+            torch.set_num_threads(max(1, torch.get_num_threads() // len(devices)))
+        torch.manual_seed(0)
+        rows = job.rows * len(devices) * (ROWS_ON_A_GPU if devices[0].type == "cuda" else 1)
+        batch = job.batch(rows), torch.randint(CLASSES, (rows,))
+        if name == DDP:
+            batch = tuple(part.chunk(len(devices))[rank] for part in batch)
+        self._inputs, self._labels = (part.to(device) for part in batch)
+        self._model = _wrap(job.model().to(device), name, devices, rank, meeting)
+        self._optimizer = job.optimizer(self._model.parameters())
+
+    def seconds_per_step(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._optimizer.zero_grad()
+            F.cross_entropy(self._model(self._inputs), self._labels).backward()
+            self._optimizer.step()
+        if self._labels.is_cuda:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def peak_bytes(self) -> list[int]:
+        if self._name in (ABREAST, COLLECTIVE):
+            return [row["peak_bytes"] for row in abreast.report(self._model).to_dict()["devices"]]
+        if self._labels.is_cuda:
+            return [torch.cuda.max_memory_allocated(device) for device in self._devices]
+        return [resident_peak()]
+
+
+def resident_peak() -> int:
+    # getrusage would also count the parent, which this process began as a copy of.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def _wrap(
+    model: nn.Module, name: str, devices: list[torch.device], rank: int, meeting: Path
+) -> nn.Module:
+    if name == TORCH:
+        return nn.DataParallel(model, devices)
+    if name == DDP:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        backend = "nccl" if TORCH in entrants(devices) else "gloo"
+        dist.init_process_group(backend, meeting.as_uri(), rank=rank, world_size=len(devices))
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if name == COLLECTIVE:
+        os.environ["ABREAST_TRANSPORT"] = "collective"
+    if name in (ABREAST, COLLECTIVE):
+        warnings.filterwarnings("ignore", "abreast: Refused is not split")
+        # Replicas of one device gain little over that device, so they have to be told to split.
+        shares = [1] * len(devices) if len(set(devices)) == 1 else None
+        return abreast.parallelize(model, devices, shares=shares, sync_batchnorm=name == ABREAST)
+    return model
+
+
+_trainer: Trainer
+
+
+def _enter(*arguments: Any) -> None:
+    global _trainer
+    _trainer = Trainer(*arguments)
+
+
+def _ask(method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(_trainer, *arguments)
+
+
+class Contender:
+    def __init__(self, workload: str, name: str, devices: list[torch.device], folder: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._processes = [
+            ProcessPoolExecutor(1, context, _enter, (workload, name, devices, rank, folder / "ddp"))
+            for rank in range(len(devices) if name == DDP else 1)
+        ]
+
+    def _everywhere(self, *request: Any) -> list[Any]:
+        answers = [process.submit(_ask, *request) for process in self._processes]
+        return [answer.result() for answer in answers]
+
+    def seconds_per_step(self, steps: int) -> float:
+        return max(self._everywhere(Trainer.seconds_per_step, steps))
+
+    def peak_bytes(self) -> list[int]:
+        return [peak for peaks in self._everywhere(Trainer.peak_bytes) for peak in peaks]
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.shutdown()

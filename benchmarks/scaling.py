@@ -1,0 +1,86 @@
+"""What planning costs, and how time and memory grow with a job ten times the size."""
+
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import abreast
+from benchmarks.contenders import resident_peak
+from benchmarks.timing import seconds, training_step
+
+
+def start_workers() -> None:
+    abreast.parallelize(nn.Linear(2, 2), "cpu*2", shares=[1, 1])(torch.ones(4, 2))
+
+
+def planning_in_steps(name: str) -> float:
+    """What the first step takes beyond a later one: rehearsal, audit and the replica."""
+    import transformers
+
+    if name == "BERT-base":
+        model = transformers.BertForSequenceClassification(transformers.BertConfig())
+        inputs = torch.randint(30_000, (32, 128))
+    else:
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig())
+        inputs = torch.randn(32, 3, 224, 224)
+    labels = torch.randint(2, (len(inputs),))
+    start_workers()
+    abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
+    step = training_step(model, lambda: model(inputs, labels=labels).loss)
+    first, *later = (seconds(step) for _ in range(4))
+    return first / statistics.median(later) - 1
+
+
+class Size(NamedTuple):
+    width: int
+    layers: int
+    rows: int
+
+
+BASE = Size(width=512, layers=20, rows=256)
+TENFOLD = {
+    "parameters": BASE._replace(width=round(BASE.width * 10**0.5)),
+    "modules": BASE._replace(layers=10 * BASE.layers),
+    "batch": BASE._replace(rows=10 * BASE.rows),
+}
+
+
+def cost(size: Size) -> tuple[float, float, int]:
+    """Seconds for the first step and for a later one, and the bytes that the controller gained."""
+    start_workers()
+    training_step(warm := nn.Linear(2, 2), lambda: warm(torch.ones(2)).sum())()
+    before = resident_peak()
+    parts = [
+        (nn.Linear(size.width, size.width), nn.LayerNorm(size.width)) for _ in range(size.layers)
+    ]
+    model = nn.Sequential(*(nn.Sequential(*part) for part in parts))
+    abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
+    x = torch.randn(size.rows, size.width)
+    step = training_step(model, lambda: model(x).sin().mean())
+    first, *later = (seconds(step) for _ in range(10))
+    return first, statistics.median(later), resident_peak() - before
+
+
+def in_a_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, argument).result()
+
+
+def main() -> None:
+    base = in_a_new_process(cost, BASE)
+    for name, size in TENFOLD.items():
+        first, later, memory = map(lambda a, b: a / b, in_a_new_process(cost, size), base)
+        print(
+            f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, memory x{memory:.1f}"
+        )
+    for name in ("BERT-base", "ResNet-50"):
+        print(f"Planning {name} costs {in_a_new_process(planning_in_steps, name):.1f} steps")
+
+
+if __name__ == "__main__":
+    main()
