@@ -9,7 +9,7 @@ import transformers
 
 import abreast
 
-STEPS, ROWS, TOKENS = 20, 6, 96
+STEPS, ROWS, TOKENS = 20, 6, 48
 TOLERANCE = 1e-3
 
 

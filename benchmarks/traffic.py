@@ -19,22 +19,23 @@ def megabytes_per_step(model: nn.Module, loss: Callable[[], Tensor]) -> float:
         step()
         return abreast.report(model).to_dict()["bytes_moved"]
 
-    moved_after_a_step()
     before = moved_after_a_step()
-    return (moved_after_a_step() - before) / 1e6
+    moved = moved_after_a_step() - before
+    assert moved, "the call was not split"
+    return moved / 1e6
 
 
 def main() -> None:
     os.environ["ABREAST_TRANSPORT"] = "collective"
+    transformers.logging.set_verbosity_error()
     resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
-    transformers.logging.set_verbosity_error()
 
     def classify(rows: int) -> Tensor:
         return resnet(torch.randn(rows, 3, 224, 224), labels=torch.randint(1000, (rows,))).loss
 
     def predict(rows: int, read_logits: bool) -> Tensor:
-        tokens = torch.randint(50_000, (rows, 256))
+        tokens = torch.randint(50_000, (rows, 64))
         output = gpt2(tokens, labels=tokens)
         if read_logits:
             output.logits.argmax(-1)
@@ -42,12 +43,13 @@ def main() -> None:
 
     cases = {
         "ResNet-50, 224 x 224": (resnet, classify),
-        "GPT-2, 256 tokens": (gpt2, lambda rows: predict(rows, read_logits=False)),
+        "GPT-2, 64 tokens": (gpt2, lambda rows: predict(rows, read_logits=False)),
         "GPT-2, logits read": (gpt2, lambda rows: predict(rows, read_logits=True)),
     }
     for name, (model, loss) in cases.items():
-        one, two = (megabytes_per_step(model, lambda n=n, f=loss: f(2 * n)) for n in (1, 2))
-        print(f"{name:22} {2 * one - two:6.1f} MB a step, and {two - one:6.3f} MB for each row")
+        two, three = (megabytes_per_step(model, lambda n=n, f=loss: f(2 * n)) for n in (2, 3))
+        row = three - two
+        print(f"{name:22} {two - 2 * row:6.1f} MB a step, and {row:6.3f} MB for each row")
 
 
 if __name__ == "__main__":
