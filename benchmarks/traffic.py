@@ -19,6 +19,7 @@ def megabytes_per_step(model: nn.Module, loss: Callable[[], Tensor]) -> float:
         step()
         return abreast.report(model).to_dict()["bytes_moved"]
 
+    step()  # The first steps also move what audits need.
     before = moved_after_a_step()
     moved = moved_after_a_step() - before
     assert moved, "the call was not split"
