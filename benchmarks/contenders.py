@@ -23,11 +23,12 @@ ROWS_ON_A_GPU = 16
 """Times those of a CPU replica."""
 
 
-def entrants(devices: list[torch.device]) -> list[str]:
+def challengers(devices: list[torch.device]) -> list[str]:
+    """Those who race DDP."""
     if all(device.type == "cpu" for device in devices):
-        return [ONE, THREADS, DDP, ABREAST, COLLECTIVE]
+        return [ONE, THREADS, ABREAST, COLLECTIVE]
     distinct_gpus = len({device for device in devices if device.type == "cuda"}) == len(devices)
-    return [ONE, DDP, *[TORCH] * distinct_gpus, ABREAST]
+    return [ONE, *[TORCH] * distinct_gpus, ABREAST]
 
 
 class Trainer:
@@ -82,7 +83,7 @@ def _wrap(
         return nn.DataParallel(model, devices)
     if name == DDP:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        backend = "nccl" if TORCH in entrants(devices) else "gloo"
+        backend = "nccl" if TORCH in challengers(devices) else "gloo"
         dist.init_process_group(backend, meeting.as_uri(), rank=rank, world_size=len(devices))
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if name == COLLECTIVE:

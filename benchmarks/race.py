@@ -1,16 +1,16 @@
 """Races abreast against one device, DDP and nn.DataParallel, on whatever devices are present."""
 
 import argparse
-import contextlib
 import statistics
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import abreast
-from benchmarks.contenders import DDP, Contender, entrants
+from benchmarks.contenders import DDP, Contender, challengers
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS, SECONDS_PER_TURN = 5, 1.0
@@ -23,30 +23,30 @@ class Result(NamedTuple):
 
 
 def race(workload: str, devices: list[torch.device], rounds: int) -> dict[str, Result]:
-    """All contenders stay alive and take turns, so that a drift in the machine hits them alike."""
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        field = {
-            name: stack.enter_context(
-                contextlib.closing(Contender(workload, name, devices, folder))
-            )
-            for name in entrants(devices)
-        }
-        for contender in field.values():
-            contender.seconds_per_step(WARM_UP_STEPS)
-        steps = max(2, round(SECONDS_PER_TURN / field[DDP].seconds_per_step(1)))
-        if devices[0].type == "cuda":  # Shares are still settling, and one step is no measure.
-            for contender in field.values():
-                contender.seconds_per_step(max(steps, 50))
-        times = [{n: c.seconds_per_step(steps) for n, c in field.items()} for _ in range(rounds)]
-        return {
-            name: Result(
-                statistics.median(turns[name] for turns in times),
-                statistics.median(turns[DDP] / turns[name] for turns in times),
-                contender.peak_bytes(),
-            )
-            for name, contender in field.items()
-        }
+    """Each contender takes turns with DDP, so that a drift in the machine hits both alike.
+
+    Only two are alive at a time, since they share the devices' memory.
+    """
+    # On GPUs the shares are still settling after a few steps.
+    warm_up = WARM_UP_STEPS * (10 if devices[0].type == "cuda" else 1)
+    results, all_of_ddp = {}, []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Contender(workload, DDP, devices, Path(folder))) as ddp,
+    ):
+        ddp.seconds_per_step(warm_up)
+        steps = max(2, round(SECONDS_PER_TURN / ddp.seconds_per_step(2)))
+        for name in challengers(devices):
+            with closing(Contender(workload, name, devices, Path(folder))) as own:
+                own.seconds_per_step(warm_up)
+                turns = [[c.seconds_per_step(steps) for c in (ddp, own)] for _ in range(rounds)]
+                all_of_ddp += [theirs for theirs, _ in turns]
+                results[name] = Result(
+                    statistics.median(ours for _, ours in turns),
+                    statistics.median(theirs / ours for theirs, ours in turns),
+                    own.peak_bytes(),
+                )
+        return {DDP: Result(statistics.median(all_of_ddp), 1, ddp.peak_bytes()), **results}
 
 
 def describe(devices: list[torch.device]) -> str:
