@@ -119,6 +119,3 @@ class CommonDraw:
             return drawn
         homes = call.link.stack(call.path, drawn)[0]
         return homes if call.op.target(call.args, call.kwargs) is None else drawn.copy_(homes)
-
-
-DRAWS = (SampleDraw, BatchDraw, CommonDraw)
