@@ -24,10 +24,10 @@ def planning_in_steps(name: str) -> float:
 
     if name == "BERT-base":
         model = transformers.BertForSequenceClassification(transformers.BertConfig())
-        inputs = torch.randint(30_000, (32, 128))
+        inputs = torch.randint(30_000, (16, 128))
     else:
         model = transformers.ResNetForImageClassification(transformers.ResNetConfig())
-        inputs = torch.randn(32, 3, 224, 224)
+        inputs = torch.randn(16, 3, 224, 224)
     labels = torch.randint(2, (len(inputs),))
     start_workers()
     abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
