@@ -19,21 +19,25 @@ def start_workers() -> None:
 
 
 def planning_in_steps(name: str) -> float:
-    """What the first step takes beyond a later one: rehearsal, audit and the replica."""
-    import transformers
+    """What the first two steps take beyond later ones: rehearsal, audits and the replica."""
+    from transformers import BertForSequenceClassification as Bert
+    from transformers import ResNetForImageClassification as ResNet
 
-    if name == "BERT-base":
-        model = transformers.BertForSequenceClassification(transformers.BertConfig())
-        inputs = torch.randint(30_000, (16, 128))
-    else:
-        model = transformers.ResNetForImageClassification(transformers.ResNetConfig())
-        inputs = torch.randn(16, 3, 224, 224)
+    kind, inputs, tiny = {
+        "BERT-base": (Bert, torch.randint(30_000, (16, 64)), {"num_hidden_layers": 0}),
+        "ResNet-50": (ResNet, torch.randn(16, 3, 224, 224), {"hidden_sizes": [8], "depths": [1]}),
+    }[name]
     labels = torch.randint(2, (len(inputs),))
-    start_workers()
-    abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
-    step = training_step(model, lambda: model(inputs, labels=labels).loss)
-    first, *later = (seconds(step) for _ in range(4))
-    return first / statistics.median(later) - 1
+
+    def step_of(**settings: Any) -> Callable[[], None]:
+        model = kind(kind.config_class(**settings))
+        abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
+        return training_step(model, lambda: model(inputs, labels=labels).loss)
+
+    step_of(**tiny)()  # Starting the worker, and its imports, are not planning.
+    step = step_of()
+    first, second, *later = (seconds(step) for _ in range(5))
+    return (first + second) / statistics.median(later) - 2
 
 
 class Size(NamedTuple):

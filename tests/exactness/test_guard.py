@@ -96,12 +96,41 @@ def test_experts_that_some_shards_do_not_use(parity):
         yield from train(wrap(Net(route, experts=nn.ModuleList([mlp(), mlp()]))), steps=6)
 
 
-def test_sizes_and_numbers_change_without_new_rehearsals(parity, monkeypatch):
-    rehearsals, rehearse = [], planner.rehearse
-    monkeypatch.setattr(
-        planner, "rehearse", lambda *given: rehearsals.append(1) or rehearse(*given)
-    )
+@pytest.fixture
+def rehearsals(monkeypatch):
+    seen, rehearse = [], planner.rehearse
+    monkeypatch.setattr(planner, "rehearse", lambda *given: seen.append(1) or rehearse(*given))
+    return seen
 
+
+def test_a_flag_that_the_first_call_sets_needs_no_new_rehearsal(parity, rehearsals):
+    def forward(m, x):
+        if m.kind is None:
+            m.kind = "regression"
+        return m.f(x)
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(forward, f=mlp(), kind=None))
+        yield from train(model)
+        assert model.kind == "regression"
+
+    assert len(rehearsals) == 1
+
+
+def test_the_batch_size_leaks_only_once_a_flag_is_set(parity):
+    def forward(m, x):
+        scale, m.ready = 2.0 if m.ready and len(x) > 10 else 1.0, True
+        return m.f(x) * scale
+
+    @parity(work=None, warns="differ between the workers and one device")
+    def script(wrap):
+        model = wrap(Net(forward, f=mlp(), ready=False))
+        for _ in range(3):
+            yield model(torch.randn(12, 4))
+
+
+def test_sizes_and_numbers_change_without_new_rehearsals(parity, rehearsals):
     @parity
     def script(wrap):
         model = wrap(Net(lambda m, x, beta: (m.f(x) * beta).mean(), f=mlp()))

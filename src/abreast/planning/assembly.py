@@ -34,12 +34,20 @@ def assemble(analysis: Analysis, large: Recorder, result: Any, writes_buffers: b
     return Program(
         sites=_sites(analysis),
         steps=frozenset(steps),
-        results=(result,),
+        results=_also_when_settled(result),
         first_use=tuple(dict.fromkeys(token for token in tokens if token < large.state_count)),
         writes_buffers=writes_buffers or any(call.writes_buffer for call in large.calls),
         recomputes=bool(roles & {Role.CHECKPOINT, Role.FUNCTION}),
         opaque=large.opaque or Role.FUNCTION in roles,
     )
+
+
+def _also_when_settled(result: Branch) -> tuple[Branch, ...]:
+    """A call that sets flags or fills a cache may store nothing from then on."""
+    returned, stored = result.children
+    if stored.children and all(entry.children == (None,) for entry in stored.children):
+        return result, Branch(result.key, (returned, Branch(stored.key, ())))
+    return (result,)
 
 
 def _sites(analysis: Analysis) -> dict[int, Site]:

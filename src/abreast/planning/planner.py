@@ -66,6 +66,7 @@ class _Case:
     rehearsed: Rehearsed
     rehearsals: int = 1
     calls: int = 0
+    rehearsed_at: int = 0
     next_audit: int = 0
     audited_rows: int = 0
     audited_overwriting: bool = False
@@ -255,7 +256,7 @@ class Planner:
         case.plan.program = assembly.merged(case.plan.program, new.program)
         case.plan.balancer.least = max(case.plan.balancer.least, new.least_rows)
         case.rehearsed.eps = max(case.rehearsed.eps, new.eps)
-        case.next_audit = case.calls
+        case.rehearsed_at = case.next_audit = case.calls
 
     def _run(self, job: Job, case: _Case) -> Result | Refusal:
         plan, total = case.plan, layout.batch_size(case.plan.inputs, job.arguments) or 0
@@ -281,6 +282,8 @@ class Planner:
         value, assignments = tree.insert(outcome.skeleton, outputs)
         for index, assignment in zip(outcome.reports[0].assigned, assignments, strict=True):
             job.snapshot.holders[index].put(*assignment.popitem())
+        if assignments and case.calls == case.rehearsed_at:  # The next call finds what it stored.
+            case.next_audit = case.calls + 1
         case.calls += 1
         if len(outcome.rows) > 1:
             self._record.split_calls += 1
