@@ -24,8 +24,8 @@ def planning_in_steps(name: str) -> float:
     from transformers import ResNetForImageClassification as ResNet
 
     kind, inputs, tiny = {
-        "BERT-base": (Bert, torch.randint(30_000, (16, 64)), {"num_hidden_layers": 0}),
-        "ResNet-50": (ResNet, torch.randn(16, 3, 224, 224), {"hidden_sizes": [8], "depths": [1]}),
+        "BERT-base": (Bert, torch.randint(30_000, (32, 48)), {"num_hidden_layers": 0}),
+        "ResNet-50": (ResNet, torch.randn(32, 3, 160, 160), {"hidden_sizes": [8], "depths": [1]}),
     }[name]
     labels = torch.randint(2, (len(inputs),))
 
