@@ -73,7 +73,7 @@ def test_image_layers(parity, kind):
         yield from train(model, lambda: score(model(torch.randn(12, 4, 4, 4))))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_function_transforms(parity):
     @parity
     def script(wrap):
@@ -104,7 +104,7 @@ def scripted(model, x):
 
 CAPTURES = {
     "script": scripted,
-    "trace": torch.jit.trace,
+    "trace": lambda model, x: torch.jit.trace(model, x),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
@@ -114,6 +114,9 @@ CAPTURES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_captured_graphs(parity, capture):
+    if capture in ("script", "trace") and not hasattr(torch.jit, capture):
+        pytest.skip("this torch has no TorchScript")
+
     @parity(work=None)
     def script(wrap):
         model = wrap(nn.Sequential(nn.Conv1d(4, 3, 1), nn.Tanh()))
