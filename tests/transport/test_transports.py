@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast import torch_private
 from abreast.pool import pool_for
 from abreast.transport import Spec
 from tests.support.setups import SETUPS
@@ -55,6 +56,8 @@ def test_uneven_shards_of_any_kind_go_out_and_come_back(setup):
 
 
 def test_weights_that_have_not_changed_are_not_sent(setup, parity):
+    if setup.transport == "shared" and not torch_private.CAN_SWAP_MEMORY:
+        pytest.skip("this torch cannot move a weight into shared memory")
     frozen = nn.Linear(3, 10_000).requires_grad_(False)
     model = nn.Sequential(mlp(), frozen, nn.AdaptiveAvgPool1d(1))
     abreast.parallelize(model, setup.devices, shares=setup.shares)

@@ -79,7 +79,7 @@ class _Method(_Entry):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if Tracing.inside_replica or torch.compiler.is_exporting() or _in_one_graph():
+            if Tracing.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
         if this_thread.undivided or self.site.parallel.released:
@@ -89,6 +89,11 @@ class _Method(_Entry):
 
     def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
         return self.site.call(self._module(), self._plain(), args, kwargs, backend)
+
+
+@torch_private.at_trace_time
+def _exporting() -> bool:
+    return torch.compiler.is_exporting()  # Traced by torch 2.11, this call is always true.
 
 
 @torch_private.at_trace_time
