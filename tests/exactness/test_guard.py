@@ -129,6 +129,9 @@ def test_the_batch_size_leaks_only_once_a_flag_is_set(parity):
         for _ in range(3):
             yield model(torch.randn(12, 4))
 
+    assert len(script.steps[0].work) > 1, "no worker took part before the flag was set"
+    assert "Net" in script.split_calls
+
 
 def test_sizes_and_numbers_change_without_new_rehearsals(parity, rehearsals):
     @parity

@@ -73,7 +73,7 @@ def test_image_layers(parity, kind):
         yield from train(model, lambda: score(model(torch.randn(12, 4, 4, 4))))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.script` is")
 def test_function_transforms(parity):
     @parity
     def script(wrap):
