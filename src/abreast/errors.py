@@ -1,17 +1,27 @@
 """What abreast raises and warns with, and where in the user's code it points."""
 
+import inspect
 import os
 import sys
 import sysconfig
+import traceback
 import warnings
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from types import FrameType
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
 
 PACKAGE = os.path.dirname(__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 class NotSplittable(RuntimeError):
-    """Under `strict=True`: a call would give other numbers if its batch were split."""
+    """Under `strict=True`: a call has to run on one device."""
 
 
 class AbreastWarning(UserWarning):
@@ -31,3 +41,34 @@ def warn(message: str) -> None:
     while frame.f_back is not None and not is_user_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"abreast: {message}", AbreastWarning, stacklevel=level)
+
+
+def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
+    """File and line of the innermost model code: the user's own if possible, and never torch's.
+
+    `frames` runs from the inside out, and is this thread's stack by default. The search ends where
+    the split call begins, since the script's line that called the model explains nothing.
+    """
+    fallback = None
+    for frame, line in frames or traceback.walk_stack(sys._getframe(1)):
+        path = frame.f_code.co_filename
+        if frame.f_code is enter_model.__code__:
+            break
+        if is_user_file(path) and path != "<dynamic-code>":  # A worker's copy has no file name.
+            return f"{path}:{line}"
+        if fallback is None and not path.startswith((PACKAGE, _TORCH, "<", *_STANDARD_LIBRARY)):
+            fallback = f"{path}:{line}"
+    return fallback
+
+
+def enter_model(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+    """Marks on the stack where a replica enters the model's code."""
+    return function(*args, **kwargs)
+
+
+def definition(function: Callable[..., object]) -> str | None:
+    """File and line of a function, a method or a callable object."""
+    for candidate in (function, getattr(function, "func", None), type(function).__call__):
+        if code := getattr(inspect.unwrap(candidate) if candidate else None, "__code__", None):
+            return f"{code.co_filename}:{code.co_firstlineno}"
+    return None

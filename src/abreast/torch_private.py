@@ -79,6 +79,11 @@ def is_plain(tensor: Tensor) -> bool:
     return (in_python or (ordinary and not wrapper)) and not exotic
 
 
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage, for as long as it lives."""
+    return _C._storage_id(tensor) if _C._has_storage(tensor) else id(tensor)
+
+
 def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     """Exchange the memory of two storages, so that all views of the first follow."""
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
@@ -114,7 +119,49 @@ def pytree_node(kind: type) -> Any:
 
 map_tensors: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 
+# Operators
+
+NATIVE_NAMESPACES = (_C._nn, _C._VariableFunctions)
+
+
+def is_custom_op(func: object) -> bool:
+    """Whether this is an operator that an extension or `torch.library` has registered."""
+    packet = getattr(func, "overloadpacket", func)
+    return isinstance(packet, torch._ops.OpOverloadPacket) and not (
+        packet._qualified_op_name.startswith(("aten::", "prims::"))
+    )
+
+
+def written_by_schema(func: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """For a function of `torch.ops`: the arguments that its schema says it writes to."""
+    if isinstance(func, torch._ops.OpOverload):
+        schemas = [func._schema]
+    elif isinstance(func, torch._ops.OpOverloadPacket):
+        schemas = [*func._schemas.values()]
+    else:
+        return []
+    return [
+        args[at] if at < len(args) and not argument.kwarg_only else kwargs.get(argument.name)
+        for schema in schemas
+        for at, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
 # Autograd
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""The number that this thread's next autograd node gets."""
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def predates(tensor: Tensor, first_node: int) -> bool:
+    """Whether a tensor is a leaf, or has a history that this thread made before that node."""
+    node = tensor.grad_fn
+    return node is None or not first_node <= node_number(node) <= next_node_number()
 
 
 def run_backward(
@@ -142,6 +189,11 @@ def run_backward(
             accumulate_grad=leaves is None,
         )
     return found or ()
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """For work of our own inside a checkpoint, which counts the tensors that are saved."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def in_backward() -> bool:

@@ -1,0 +1,135 @@
+"""Collectives that autograd can differentiate, to any order. Each backward is the dual collective.
+
+Of a replicated tensor's gradient each replica holds one term of a sum. So the backward of a gather
+is a reduce-scatter, the backward of a sum is a sum, and taking a shard needs no communication in
+either direction. The weights' gradients are added up at the end, with no scaling.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast.sharding.placement import Shard, assemble, divide
+
+T = TypeVar("T")
+
+SMALL_BYTES = 64 << 10
+"""Up to this size a sum is one all-gather. A larger one is a reduce-scatter and a gather."""
+
+
+class Link(Protocol):
+    """One replica's connection to the others of a call.
+
+    Every method is collective. If the replicas' tags differ, or one has failed, it raises
+    `Abandoned` on all the others.
+    """
+
+    rank: int
+    size: int
+
+    def meet(self, tag: Hashable, note: T) -> list[T]:
+        """Every replica's note: a small Python value."""
+
+    def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
+        """Every replica's tensor, stacked. They have one shape, and at most `SMALL_BYTES`."""
+
+    def all_to_all(
+        self, tag: Hashable, outgoing: Sequence[Tensor], incoming: Sequence[int]
+    ) -> Sequence[Tensor]:
+        """Send each replica its flat tensor of bytes, and get so many bytes from each.
+
+        The entries for this replica itself are ignored. The results hold until the next call.
+        """
+
+
+def to_bytes(tensor: Tensor) -> Tensor:
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
+    if not len(data):
+        return like.new_empty(shape)
+    if data.storage_offset() % like.element_size():
+        data = data.clone()
+    return data.view(like.dtype).view(shape)
+
+
+class Collective(torch.autograd.Function):
+    """The base of abreast's own Functions, which run on local tensors with the view off."""
+
+
+class AllGather(Collective):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, shard: Shard, link: Link) -> Tensor:
+        ctx.shard, ctx.link = shard, link
+        shapes = [shard.local_shape(local.shape, rank) for rank in range(link.size)]
+        sizes = [math.prod(shape) * local.element_size() for shape in shapes]
+        tag = "gather", tuple(shard), tuple(shapes[0]), str(local.dtype)
+        received = link.all_to_all(tag, [to_bytes(local)] * link.size, sizes)
+        parts = [
+            local if rank == link.rank else from_bytes(received[rank], shape, local)
+            for rank, shape in enumerate(shapes)
+        ]
+        return assemble(parts, shard, local)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return ReduceScatter.apply(grad_output.to_dense(), ctx.shard, ctx.link), None, None
+
+
+class ReduceScatter(Collective):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, shard: Shard, link: Link) -> Tensor:
+        ctx.shard, ctx.link = shard, link
+        parts = [shard.take(term, rank) for rank in range(link.size)]
+        own = parts[link.rank]
+        tag = "reduce-scatter", tuple(shard), tuple(term.shape), str(term.dtype)
+        received = link.all_to_all(tag, [*map(to_bytes, parts)], [own.nbytes] * link.size)
+        total = own.to(_accumulator(own.dtype), copy=True)
+        for rank, data in enumerate(received):
+            if rank != link.rank:
+                total += from_bytes(data, own.shape, own)
+        return total.to(own.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return AllGather.apply(grad_output, ctx.shard, ctx.link), None, None
+
+
+class _SmallAllReduce(Collective):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, link: Link) -> Tensor:
+        ctx.link = link
+        # Every replica adds the terms in the same order, so all get the same bits.
+        return link.all_gather("sum", term).sum(0, dtype=term.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return all_reduce(grad_output, ctx.link), None
+
+
+def all_reduce(term: Tensor, link: Link) -> Tensor:
+    """The sum of every replica's term, as a new tensor on each."""
+    term = term.to_dense()
+    if term.nbytes <= SMALL_BYTES:
+        return _SmallAllReduce.apply(term, link)
+    shard = Shard(0, 1, divide(term.numel(), [1] * link.size))
+    total = AllGather.apply(ReduceScatter.apply(term.reshape(-1), shard, link), shard, link)
+    return total.view(term.shape).clone()
+
+
+def broadcast(tensor: Tensor, link: Link) -> Tensor:
+    """Home's tensor, on every replica. Its whole gradient goes back to home."""
+    on_home = Shard(0, 1, (1, *[0] * (link.size - 1)))
+    local = tensor.unsqueeze(0).narrow(0, 0, on_home.sizes[link.rank])
+    return AllGather.apply(local, on_home, link).squeeze(0).clone()
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

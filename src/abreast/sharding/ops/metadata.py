@@ -1,0 +1,88 @@
+"""Questions about a tensor that need none of its values. The answers are one device's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.sharding.call import Call
+from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_like
+from abreast.sharding.rules import Function, op_of, query, rule
+from abreast.sharding.view import View
+
+Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+
+
+@query(
+    """dtype device ndim dim ndimension requires_grad layout itemsize element_size get_device names
+    is_cuda is_cpu is_xla is_xpu is_mps is_meta is_nested is_sparse is_sparse_csr is_quantized
+    is_mkldnn is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_leaf
+    has_names grad_fn retains_grad result_type promote_types _version __hash__ _is_zerotensor"""
+)
+def same_on_every_part(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    return func(*args, **kwargs)
+
+
+for _func in (torch.device, torch._C._set_grad_enabled):
+    op_of(_func).query = same_on_every_part
+for _name in ("_record_function_enter_new", "_record_function_exit"):
+    _packet = getattr(torch.ops.profiler, _name)
+    for _func in (_packet, *(getattr(_packet, overload) for overload in _packet.overloads())):
+        op_of(_func).query = same_on_every_part
+
+
+def _shape(view: View, tensor: Tensor) -> torch.Size:
+    if not hasattr(tensor, ATTRIBUTE):
+        view.admit(tensor)
+    return shape_of(tensor)
+
+
+@query("shape")
+def shape(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    return _shape(view, args[0])
+
+
+@query("size")
+def size(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
+    if dim is None:
+        return _shape(view, args[0])
+    func(*args, **kwargs)  # For torch's own error if there is no such dimension.
+    return _shape(view, args[0])[dim]
+
+
+@query("__len__")
+def length(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    return _shape(view, args[0])[0] if args[0].dim() else func(*args)
+
+
+@query("numel nelement")
+def numel(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    return _shape(view, args[0] if args else kwargs["input"]).numel()
+
+
+@query("nbytes")
+def nbytes(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    return _shape(view, args[0]).numel() * args[0].element_size()
+
+
+@query("stride is_contiguous dim_order")
+def layout_in_memory(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    tensor, whole = args[0], _shape(view, args[0])
+    if (shard := shard_of(tensor)) is None:
+        return func(*args, **kwargs)
+    strides, local = [*tensor.stride()], tensor.shape[shard.dim]
+    if strides == strides_like(tensor, tensor.shape) or local <= 1:
+        strides = strides_like(tensor, whole)
+    else:  # A slice or an expansion: the strides outside the sharded dimension grow with it.
+        inner = strides[shard.dim]
+        strides = [s * shard.length // local if s > inner > 0 else s for s in strides]
+    return func(torch.empty_strided(whole, strides, device="meta"), *args[1:], **kwargs)
+
+
+@rule(
+    """data_ptr const_data_ptr untyped_storage storage _typed_storage storage_offset __dlpack__
+    __cuda_array_interface__ _base __reduce_ex__ __deepcopy__ share_memory"""
+)
+def raw_memory(call: Call) -> object:
+    call.view.unseen(f"hands the memory of a part of the batch to other code (`{call.op.name}`)")

@@ -1,0 +1,369 @@
+"""The view: a torch function mode under which every replica sees the whole batch.
+
+    op ─ has it a rule for these placements? ─ yes ─ run it on the local parts
+                                             └ no ── gather its operands, and run it whole
+
+Shapes, lengths and Python values are one device's, so the model's code takes one device's path on
+every replica. A missing rule costs time, never a number.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abreast import torch_private
+from abreast.errors import user_line
+from abreast.failures import Refusal, Remedy, Retry
+from abreast.sharding import collectives, devices, kernels
+from abreast.sharding.aliases import Aliases
+from abreast.sharding.call import Call, map_result, operands, scan
+from abreast.sharding.collectives import Link
+from abreast.sharding.draws import Draws
+from abreast.sharding.placement import (
+    ATTRIBUTE,
+    CONSTANT,
+    DATA,
+    Placement,
+    Replicate,
+    Shard,
+    divide,
+    place,
+    shape_of,
+    shard_of,
+)
+from abreast.sharding.rules import OPS, RESHAPES_IN_PLACE, Function, op_of
+from abreast.sharding.settings import Findings, Settings
+from abreast.torch_private import storage_key
+
+if TYPE_CHECKING:
+    from abreast.sharding.trace import Recorder
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_ORDERINGS = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "kthvalue", "median"}
+_WORTH_TIMING = 1 << 15
+"""Elements. A replicated op on fewer is not reported as work that every replica repeats."""
+
+
+class View(TorchFunctionMode):
+    """One replica's view of one call. It lives on for the model's code in the backward pass.
+
+    Args:
+        state: The ids of the model's tensors, which are replicated without being marked so.
+        weights: For each storage of the model that has no backup, the number of its tensor.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        device: torch.device,
+        state: Collection[int] = (),
+        weights: Mapping[int, int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings, self.link, self.device, self.state = settings, link, device, state
+        self.rank, self.size, self.rows = link.rank, link.size, settings.rows
+        self.aliases, self.findings = Aliases(weights or {}), Findings()
+        self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
+        self.arguments: Collection[int] = ()
+        self.recorder: Recorder | None = None
+        self.before_use: Callable[[Iterable[Tensor]], None] | None = None
+        """Is shown each op's operands while weights are still on their way."""
+        self.time_repeated: Callable[[str], contextlib.AbstractContextManager[None]] | None = None
+        self.whole_depth = int(link.size == 1)
+        """Above 0, nothing is sharded, and so any tensor is known to be replicated."""
+        self.blame: Callable[[str], BaseException] = lambda what: Refusal(what, user_line())
+        """Gives the failure for code that used a shard, or may have, outside the mode."""
+        self.in_backward = False
+        self.collective_steps = 0
+        """Counts all that a region cannot do: communication, sharding, reading values."""
+        self.values_read = 0
+        """A hash of the values that Python has read, which its later branches may depend on."""
+        self.op_name = "an output"
+        self._constants: list[object] = []
+        self._digest = self._turn = 0
+        self._first_node = torch_private.next_node_number()
+        self._names_devices = settings.home.type != "cpu" or device.type != "cpu"
+        self._first_is_settled = False
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        op, kwargs = OPS.get(func) or op_of(func), kwargs or _NO_KEYWORDS
+        if op.query is not None:
+            return op.query(self, func, args, kwargs)
+        tensors: list[Tensor] = []
+        constants = self._constants
+        start = len(constants)
+        constants.append(op.name)
+        scan(args, tensors, constants)
+        if kwargs:
+            constants += kwargs
+            scan(kwargs.values(), tensors, constants)
+        sharded, kind = False, CONSTANT
+        for tensor in tensors:
+            placement = getattr(tensor, ATTRIBUTE, None) or self.admit(tensor)
+            if placement is DATA:
+                kind = DATA
+            elif placement is not CONSTANT:
+                sharded = True
+        call = Call(self, op, func, args, kwargs, tensors)
+        self.op_name = op.name
+        if self._names_devices:
+            devices.keep_on_own_device(call)
+        if self.before_use is not None:
+            self.before_use(tensors)
+        may_write = op.in_place or bool(kwargs) or op.rule is None
+        if targets := call.targets() if may_write else ():
+            self.aliases.before_write(targets)
+        described = constants[start:] if self.recorder is not None else None
+
+        result = NotImplemented
+        if op.rule is not None and (sharded or op.always) and "out" not in kwargs:
+            result = op.rule(call)
+        if result is NotImplemented:
+            result = self.run_gathered(call) if sharded else self._run_replicated(call, kind)
+
+        if targets:
+            self.aliases.after_write(self, targets)
+        if described is not None and self.recorder is not None:
+            self.recorder.note(call, described, result, bool(targets))
+        if len(constants) > 4096:
+            self.digest()
+        return result
+
+    def digest(self) -> int:
+        """A hash of the ops so far with their constants. It is equal on all replicas, or wrong."""
+        self._digest = zlib.crc32(repr(self._constants).encode(), self._digest)
+        self._constants.clear()
+        return self._digest
+
+    def note(self, fact: object) -> None:
+        """Add something to the digest that the replicas have to agree on."""
+        self._constants.append(fact)
+
+    # Tensors that the view has not made
+
+    def admit(self, tensor: Tensor) -> Placement:
+        """The placement of a tensor that has none attached, if it is certain to be replicated."""
+        if id(tensor) in self.state:
+            return CONSTANT
+        if tensor.requires_grad and torch_private.predates(tensor, self._first_node):
+            raise Refusal(
+                "it uses a tensor that needs a gradient, and that is neither an argument nor "
+                "an attribute of the model",
+                user_line(),
+            )
+        if self.findings.first is not None and not self.whole_depth:
+            self.unseen("uses a tensor that was made outside torch's Python API")
+        if self.before_use is not None:
+            raise Retry(Remedy.AWAIT_WEIGHTS)
+        self.findings.saw_unknown = True
+        self.collective_steps += 1
+        return DATA
+
+    def unseen(self, what: str) -> NoReturn:
+        raise self.blame(f"it {what}")
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """For code that the mode cannot see into, and whose operands have been gathered."""
+        if self.before_use is not None:
+            raise Retry(Remedy.AWAIT_WEIGHTS)
+        self.collective_steps += 1
+        self.whole_depth += 1
+        try:
+            yield
+        finally:
+            self.whole_depth -= 1
+
+    def replicated(self, result: Any, kind: Replicate = DATA) -> Any:
+        """Mark the new tensors in a result as replicated."""
+        for tensor in operands(result):
+            if not hasattr(tensor, ATTRIBUTE) and id(tensor) not in self.state:
+                setattr(tensor, ATTRIBUTE, kind)
+        return result
+
+    # What rules are made of
+
+    def gather(self, tensor: Tensor, *, fresh: bool = False) -> Tensor:
+        """The whole tensor. Unless it is `fresh`, the copy may be in use and is not for writing."""
+        if (shard := shard_of(tensor)) is None:
+            return tensor
+        self.collective_steps += 1
+        needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+        for known, copy in () if fresh else self.aliases.gathered:
+            if known is tensor and copy.requires_grad == needs_gradient:
+                return copy
+        copy = place(collectives.AllGather.apply(tensor, shard, self.link), DATA)
+        if self.rank == 0:
+            self.findings.gathers[self.op_name, user_line()] += copy.nbytes
+        if not fresh:
+            self.aliases.gathered.append((tensor, copy))
+        return copy
+
+    def distribute(self, tensor: Tensor, shard: Shard) -> Tensor:
+        """The tensor with this placement. Only one that is sharded otherwise has to move."""
+        if getattr(tensor, ATTRIBUTE, None) == shard:
+            return tensor
+        self.collective_steps += 1
+        whole = self.gather(tensor)
+        if whole.shape[shard.dim] != shard.length:  # A narrower part would hide the user's mistake.
+            raise RuntimeError(
+                f"expected size {shard.length} in dimension {shard.dim}, got {tuple(whole.shape)}"
+            )
+        if id(tensor) in self.arguments:
+            self.findings.split_tensors.setdefault(id(tensor), shard)
+        self.aliases.note_cut(whole)
+        self.note_sharding(shard)
+        return place(shard.take(whole, self.rank), shard)
+
+    def note_sharding(self, shard: Shard) -> None:
+        """To be called for a shard that is made from no other."""
+        self.findings.first = self.findings.first or shard
+        self.findings.shared |= any(shard.sizes[1:])
+
+    def choose(self, tensor: Tensor, dims: Sequence[int]) -> Shard | None:
+        """How a heavy op should shard an operand, given the dimensions that it can work along.
+
+        Any choice is exact. None means that sharding is not worth it.
+        """
+        current = getattr(tensor, ATTRIBUTE, CONSTANT)
+        if type(current) is Shard and current.dim in dims:
+            return current
+        if self.whole_depth or not dims or tensor.layout != torch.strided or not tensor.numel():
+            if type(current) is not Shard or self.whole_depth or not dims:
+                return None
+        shape, batch = shape_of(tensor), sum(self.rows)
+        order = sorted(dims, key=lambda dim: dim != self.settings.dim)
+        found = [dim for dim in order if shape[dim] == batch]
+        if current is not CONSTANT:
+            found += [dim for dim in order if shape[dim] and shape[dim] % batch == 0]
+            found += [dim for dim in order if shape[dim] >= self.size]
+            found += [dim for dim in order if shape[dim] > 1]
+        if not found:
+            return None
+        shard = Shard(found[0], 1, divide(shape[found[0]], self.rows))
+        if type(current) is Shard and len(dims) == 1 and not self._first_is_settled:
+            # The first op took any dimension, and this one shows which is the batch.
+            self.findings.first, self.findings.split_tensors = shard, {}
+        self._first_is_settled |= len(dims) == 1
+        return shard
+
+    def in_turn(self, dim: int) -> Shard:
+        """For a dimension of size 1, as of each image in a list: the next replica takes it."""
+        owner, self._turn = self._turn % self.size, self._turn + 1
+        return Shard(dim, 1, tuple(int(rank == owner) for rank in range(self.size)))
+
+    def sum(self, term: Tensor) -> Tensor:
+        """Join the replicas' partial results by adding them."""
+        self.collective_steps += 1
+        return place(collectives.all_reduce(term, self.link), DATA)
+
+    def stack(self, term: Tensor) -> Tensor:
+        """Every replica's partial result, along a new first dimension."""
+        self.collective_steps += 1
+        shard = Shard(0, 1, (1,) * self.size)
+        return place(collectives.AllGather.apply(term.unsqueeze(0), shard, self.link), DATA)
+
+    def counts(self, count: int) -> tuple[int, ...]:
+        """Every replica's count, such as that of the rows which a mask has left it."""
+        self.collective_steps += 1
+        found = tuple(self.link.meet("counts", count))
+        self.values_read = hash((self.values_read, found))
+        return found
+
+    # Ops without a rule
+
+    def run_gathered(self, call: Call) -> Any:
+        """Run an op on whole operands, and keep the shards right if it writes to or views them."""
+        if torch_private.is_custom_op(call.func):
+            if (result := kernels.run_if_proven(call)) is not NotImplemented:
+                return result
+        targets = call.targets()
+        if call.op.name in RESHAPES_IN_PLACE and any(map(shard_of, call.tensors)):
+            self.unseen(f"calls `{call.op.name}` on a part of the batch")
+        written = {id(target) for target in targets}
+        shards = {id(x): x for x in call.tensors if shard_of(x)}
+        copies = {key: self.gather(x, fresh=key in written) for key, x in shards.items()}
+        versions = {key: torch_private.version(copy) for key, copy in copies.items()}
+        args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
+        whole = Call(self, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
+        result = self._run_replicated(whole, DATA)
+        originals = {}
+        for key, copy in copies.items():
+            tensor = shards[key]
+            if key in written or torch_private.version(copy) != versions[key]:
+                if copy.shape != shape_of(tensor):
+                    self.unseen("resizes a part of the batch in place")
+                self.aliases.before_write([tensor])
+                tensor.copy_(shard_of(tensor).take(copy, self.rank))  # type: ignore[union-attr]
+                originals[id(copy)] = tensor
+            elif isinstance(result, np.ndarray):
+                result.flags.writeable = False
+                self.aliases.lend(tensor, copy)
+            elif any(storage_key(x) == storage_key(copy) for x in operands(result)):
+                self.aliases.lend(tensor, copy)
+        return map_result(result, lambda x: originals.get(id(x), x)) if originals else result
+
+    def _run_replicated(self, call: Call, kind: Replicate) -> Any:
+        op, tensors = call.op, call.tensors
+        draws = call.draws
+        # An op without a rule may draw too, which only matters once the streams differ.
+        watched = not draws and op.rule is None and (self.recorder or self.draws.diverged)
+        before = self.draws.states() if watched else None
+        if self.time_repeated and any(x.numel() >= _WORTH_TIMING for x in tensors):
+            with self.time_repeated(op.name):
+                result = call.func(*call.args, **call.kwargs)
+        else:
+            result = call.func(*call.args, **call.kwargs)
+        call.as_written = True
+        if draws or (watched and before != self.draws.states()):
+            self.collective_steps += 1
+            if self.size > 1 and not call.kwargs.get("generator") and self.draws.differ_for(result):
+                result = self._from_home(call, result, lambda x: True)
+            return self.replicated(result)
+        if not isinstance(result, Tensor) and not operands(result):
+            return self._read(call, result) if tensors and result is not None else result
+        if kind is DATA or op.name in _ORDERINGS:
+            # Replicated floats can differ by rounding, and then an argsort or a mask would.
+            rounded = self.findings.first is not None and any(map(_is_inexact, tensors[:2]))
+            if rounded and not op.name.startswith("new") and not op.name.endswith("_like"):
+                result = self._from_home(call, result, lambda x: not _is_inexact(x))
+        return self.replicated(result, kind)
+
+    def _from_home(self, call: Call, result: Any, chosen: Callable[[Tensor], bool]) -> Any:
+        def replace(tensor: Tensor) -> Tensor:
+            if not chosen(tensor) or tensor.layout != torch.strided:
+                return tensor
+            is_operand = any(storage_key(tensor) == storage_key(x) for x in call.tensors)
+            if is_operand and (not call.targets() or call.op.name == "__setitem__"):
+                return tensor
+            self.collective_steps += 1
+            homes = collectives.broadcast(tensor, self.link)
+            return tensor.copy_(homes) if is_operand else homes
+
+        return map_result(result, replace)
+
+    def _read(self, call: Call, value: Any) -> Any:
+        """An op has handed Python something other than tensors."""
+        self.collective_steps += 1
+        if isinstance(value, np.ndarray):
+            if self.aliases.is_guarded(call.tensors[0]):
+                value.flags.writeable = False
+            self.values_read = zlib.crc32(value.tobytes(), self.values_read % (1 << 32))
+        elif isinstance(value, int | float | complex | list):
+            if self.settings.lessons.values_from_home and self.size > 1:
+                value = self.link.meet("value", value if self.rank == 0 else None)[0]
+            self.values_read = zlib.crc32(repr(value).encode(), self.values_read % (1 << 32))
+        return value
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
