@@ -21,7 +21,11 @@ import enum
 from collections.abc import Hashable, Sequence
 
 
-class Refusal(BaseException):
+class Interruption(BaseException):
+    """The base of the failures after which the workers are still of use."""
+
+
+class Refusal(Interruption):
     """The call cannot be split. It runs on home, and the module calls in it get their own chance.
 
     Args:
@@ -68,7 +72,7 @@ class Remedy(enum.Enum):
     RESEND_ALL = "send the whole model again, and take Python values from home"
 
 
-class Retry(BaseException):
+class Retry(Interruption):
     """The attempt cannot go on, but one with this remedy, applied to this subject, may."""
 
     def __init__(self, remedy: Remedy, subject: Hashable = None, where: str | None = None) -> None:
@@ -76,11 +80,11 @@ class Retry(BaseException):
         self.remedy, self.subject, self.where = remedy, subject, where
 
 
-class NotShipped(BaseException):
+class NotShipped(Interruption):
     """A forward used something that stayed at home. Its argument is that thing's name."""
 
 
-class OutOfRoom(BaseException):
+class OutOfRoom(Interruption):
     """Some replicas ran out of memory, and nothing else went wrong."""
 
     def __init__(self, ranks: Sequence[int], error: BaseException, *, for_weights: bool = False):
@@ -88,7 +92,7 @@ class OutOfRoom(BaseException):
         self.ranks, self.error, self.for_weights = ranks, error, for_weights
 
 
-class Raised(BaseException):
+class Raised(Interruption):
     """Code raised on a replica. Only a whole run can tell whether one device would raise too."""
 
     def __init__(self, error: BaseException) -> None:

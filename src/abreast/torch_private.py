@@ -3,13 +3,17 @@
 import datetime
 import pickle
 import sys
+import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from types import FrameType
+from operator import attrgetter
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
@@ -31,6 +35,10 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *CALL_HOOKS, *REGISTRIES}
 """Attributes of every module that no forward pass reads."""
+
+
+class Ours:
+    """The base of what abreast keeps in a module's `__dict__`. It is not part of the model."""
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -57,6 +65,13 @@ def has_global_hooks() -> bool:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+raw_version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -91,9 +106,6 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
 
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
-PACK_SEQUENCES = "_pack_padded_sequence"
-TRUTH_TESTS = ("_is_any_true", "_is_all_true")
-"""Distributions validate their arguments with these."""
 
 
 def tensor_without_data(
@@ -110,6 +122,19 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(terms))
+
+
+def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
+    """One flat tensor of them all, in one call. For a single tensor it may be a view."""
+    return _C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+def unflatten_all(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    return _C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[no-any-return]
 
 
 def pytree_node(kind: type) -> Any:
@@ -156,6 +181,10 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def renumber(node: Node, number: int) -> None:
+    node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
 
 def predates(tensor: Tensor, first_node: int) -> bool:
@@ -246,9 +275,53 @@ def one_by_one(
     return [None if result is None else add(result, 0, level) for result in stacked]
 
 
-def python_function(node: Node) -> type | None:
-    """The `autograd.Function` behind a node, if it was written in Python."""
-    return getattr(node, "_forward_cls", None)
+def set_backward(ctx: Any, backward: Callable[..., Any]) -> None:
+    """Have this one node of a hand-written Function call another backward."""
+    cls = ctx._forward_cls
+    ctx._forward_cls = SimpleNamespace(
+        __name__=cls.__name__, backward=backward, vjp=torch.autograd.Function.vjp, jvp=cls.jvp
+    )
+
+
+def hook_table(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    """The table that `register_hook` will add to. It outlives the tensor, as its hooks do."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        if tensor.grad_fn is not None:
+            tensor.grad_fn._register_hook_dict(tensor)
+    return tensor._backward_hooks  # type: ignore[no-any-return]
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]] | None:
+    return tensor._backward_hooks  # type: ignore[no-any-return]
+
+
+current_backward: Callable[[], int] = _C._current_graph_task_id
+
+
+def after_this_backward(callback: Callable[[], object]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def backward_inputs() -> list[Tensor | GradientEdge] | None:
+    """The `inputs` of the backward passes that any thread is in, or None if they are not found."""
+    found = None
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+                found = [*(found or ()), *frame.f_locals["args"][3]]
+    return found
+
+
+CHECKPOINT_FRAME = torch.utils.checkpoint._CheckpointFrame
+"""Its constructor takes the function that a non-reentrant checkpoint recomputes with."""
+DEFAULT_SETUP_CONTEXT = torch.autograd.function._SingleLevelFunction.setup_context
+
+
+def checkpoint_arguments(frame: FrameType) -> Sequence[Any]:
+    """The checkpoint's positional arguments, given the frame that makes its `CHECKPOINT_FRAME`."""
+    return frame.f_locals["args"]  # type: ignore[no-any-return]
 
 
 BACKWARD = "a backward pass"
@@ -279,8 +352,18 @@ def _function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def under_function_mode() -> bool:
-    return bool(_C._len_torch_function_stack())
+def active_modes() -> list[Any]:
+    """The torch function modes that would see a call now, outermost first."""
+    return _function_modes() if _C._is_torch_function_mode_enabled() else []
+
+
+def top_mode() -> Any:
+    return _C._get_function_stack_at(depth - 1) if (depth := _C._len_torch_function_stack()) else None
+
+
+pop_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+without_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 
 
 def default_device() -> torch.device | None:
@@ -288,7 +371,6 @@ def default_device() -> torch.device | None:
     return modes[-1].device if modes else None
 
 
-without_top_mode: Callable[[], AbstractContextManager[Any]] = torch.overrides._pop_mode_temporarily
 with_modes: Callable[[], AbstractContextManager[Any]] = _C._EnableTorchFunction
 
 
@@ -446,8 +528,11 @@ def eagerly() -> AbstractContextManager[Any]:
 
 
 def graphs_compiled() -> int:
+    """Grows whenever Dynamo traces something, also when it gives up on it."""
     utils = sys.modules.get("torch._dynamo.utils")
-    return utils.counters["stats"]["unique_graphs"] if utils else 0
+    if utils is None:
+        return 0
+    return int(utils.counters["stats"]["unique_graphs"] + utils.counters["frames"]["total"])
 
 
 def called_modules(frame: FrameType | None) -> Iterator[nn.Module]:

@@ -19,7 +19,7 @@ from abreast.api.parallel import CallSite, Parallel, parallel_of
 from abreast.errors import warn
 from abreast.execution.compiled import Tracing
 from abreast.execution.shard import this_thread
-from abreast.execution.state.holders import Ours
+from abreast.mirror.holders import Ours
 
 
 class _Entry(Ours):

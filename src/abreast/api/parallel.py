@@ -14,10 +14,10 @@ from abreast import torch_private
 from abreast.api.placement import Placement
 from abreast.errors import PACKAGE, NotSplittable, warn
 from abreast.execution.job import Options
-from abreast.execution.ledger import CallRecord, Ledger
+from abreast.balancing.ledger import CallRecord, Ledger
 from abreast.execution.shard import this_thread
-from abreast.execution.turns import await_turn, exclusive
-from abreast.execution.values import tree
+from abreast.runtime.turns import await_turn, exclusive
+from abreast import tree
 from abreast.planning.planner import FASTER_WHOLE, Planner, Result
 from abreast.planning.refusal import Refusal, definition
 from abreast.pool import Pool

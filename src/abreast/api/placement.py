@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast.execution.values import tree
+from abreast import tree
 
 
 def move_home(model: nn.Module, home: torch.device) -> None:

@@ -18,7 +18,7 @@ from abreast.devices import DeviceSpec, check_available, parse_devices, parse_sh
 from abreast.errors import warn
 from abreast.execution import deferred
 from abreast.execution.job import Options
-from abreast.execution.turns import exclusive
+from abreast.runtime.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from abreast.api import Parallel, lookup
 from abreast.diagnostics import report_advice, report_view
-from abreast.execution.clock import finished_laps
-from abreast.execution.ledger import CallRecord, Event, book
-from abreast.execution.memory import peak_bytes
-from abreast.execution.turns import exclusive
+from abreast.balancing.clock import finished_laps
+from abreast.balancing.ledger import CallRecord, Event, book
+from abreast.balancing.memory import peak_bytes
+from abreast.runtime.turns import exclusive
 from abreast.execution.values import layout
 
 

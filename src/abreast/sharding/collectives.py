@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from abreast.sharding.placement import Shard, assemble, divide
+from abreast.transport.packing import SMALL_BYTES, to_bytes
 
 T = TypeVar("T")
-
-SMALL_BYTES = 64 << 10
-"""Up to this size a sum is one all-gather. A larger one is a reduce-scatter and a gather."""
 
 
 class Link(Protocol):
@@ -43,13 +41,6 @@ class Link(Protocol):
 
         The entries for this replica itself are ignored. The results hold until the next call.
         """
-
-
-def to_bytes(tensor: Tensor) -> Tensor:
-    if not tensor.numel():
-        return tensor.new_empty(0, dtype=torch.uint8)
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:

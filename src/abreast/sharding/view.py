@@ -72,6 +72,10 @@ class View(TorchFunctionMode):
         self.aliases, self.findings = Aliases(weights or {}), Findings()
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
         self.arguments: Collection[int] = ()
+        self.has_history: Collection[int] = ()
+        """The ids of the arguments and model tensors whose history lies outside the call."""
+        self.applications: list[Any] = []
+        """Functions whose `forward` has run and whose `setup_context` is about to."""
         self.recorder: Recorder | None = None
         self.before_use: Callable[[Iterable[Tensor]], None] | None = None
         """Is shown each op's operands while weights are still on their way."""
@@ -83,6 +87,8 @@ class View(TorchFunctionMode):
         self.in_backward = False
         self.collective_steps = 0
         """Counts all that a region cannot do: communication, sharding, reading values."""
+        self.inexact_steps = 0
+        """Counts the layers that normalised with this replica's own statistics."""
         self.values_read = 0
         """A hash of the values that Python has read, which its later branches may depend on."""
         self.op_name = "an output"
@@ -133,7 +139,7 @@ class View(TorchFunctionMode):
         if targets:
             self.aliases.after_write(self, targets)
         if described is not None and self.recorder is not None:
-            self.recorder.note(call, described, result, bool(targets))
+            self.recorder.note(call, described, result, targets)
         if len(constants) > 4096:
             self.digest()
         return result
@@ -149,6 +155,9 @@ class View(TorchFunctionMode):
         self._constants.append(fact)
 
     # Tensors that the view has not made
+
+    def placement(self, tensor: Tensor) -> Placement:
+        return getattr(tensor, ATTRIBUTE, None) or self.admit(tensor)
 
     def admit(self, tensor: Tensor) -> Placement:
         """The placement of a tensor that has none attached, if it is certain to be replicated."""

@@ -2,13 +2,15 @@
 
 Mismatched collectives of equal size give wrong sums in silence, so none is entered on a guess.
 Weights, inputs and gradient buckets follow a sequence that the controller's message fixes, and a
-replica that raises drains it with zeros. A joined reduction is entered only after all replicas have
-met over their channels, which stops the host threads for a moment but never a device.
+replica that raises finishes it with zeros. One that cannot even do that breaks the link. For the
+collectives within a pass, see `link`.
 
-Everything is packed into buffers on the `wire` device: the GPU for NCCL, the CPU for Gloo.
+Everything travels from buffers on the `wire` device: the GPU for NCCL, the CPU for Gloo.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +20,19 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.transport import freshness
 from abreast.transport.arena import Arena
-from abreast.transport.groups import Group
-from abreast.transport.interface import Arrivals, Parcel, Peers, Summation, Team, Transport, Weight
+from abreast.transport.buckets import Bucket
+from abreast.transport.groups import Group, LinkBroken
+from abreast.transport.interface import (
+    Arrivals,
+    Outdated,
+    Parcel,
+    Reduction,
+    Team,
+    Transport,
+    Weight,
+)
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import Spec, pack, settle, total_bytes, unpack
-
-BUCKET_BYTES = 8 << 20
+from abreast.transport.packing import SMALL_BYTES, Spec, from_note, pack, to_bytes, total_bytes, unpack
 
 
 class _Groups(NamedTuple):
@@ -32,20 +41,18 @@ class _Groups(NamedTuple):
     """Replicas launch a bucket when it is full, so buckets and joins have no common order."""
 
 
-def buckets(specs: Sequence[Spec]) -> list[range]:
-    """Runs of one dtype and a bounded size. A large tensor is alone, so that it needs no copy."""
-    runs, start, size = [], 0, 0
-    for position, spec in enumerate(specs):
-        if position > start and (
-            size + spec.nbytes > BUCKET_BYTES or spec.dtype != specs[start].dtype
-        ):
-            runs.append(range(start, position))
-            start, size = position, 0
-        size += spec.nbytes
-    return [*runs, range(start, len(specs))] if specs else []
+@contextlib.contextmanager
+def _committed() -> Iterator[None]:
+    """The others are already in this collective, and only a restart can get them out of it."""
+    try:
+        yield
+    except Exception as error:
+        raise LinkBroken(f"it could not take part in a transfer ({error})") from error
 
 
 class CollectiveTransport(Transport):
+    """Each replica has its own copy of the weights, which a broadcast keeps up to date."""
+
     def __init__(
         self,
         rank: int,
@@ -63,9 +70,12 @@ class CollectiveTransport(Transport):
         self._store, self._check = store, check
         self._mailboxes = Mailboxes(arena) if arena else None
         self._groups: dict[Team, _Groups] = {}
-        self._posted: Mapping[int, Sequence[tuple[Tensor, Spec]]] = {}
+        self._posted: tuple[Tensor, list[int]] | None = None
+        self._reserve = self.buffer(0)
 
     def connect(self, team: Team) -> None:
+        if len(self._reserve) < (size := (len(team) + 1) * SMALL_BYTES):
+            self._reserve = self.buffer(size)
         self._groups[team] = _Groups(
             *(
                 Group(
@@ -90,15 +100,8 @@ class CollectiveTransport(Transport):
                 group.close()
 
     def buffer(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.wire)
-
-    def bytes_of(self, tensor: Tensor, spec: Spec) -> Tensor | None:
-        """The tensor's own memory as a flat view, if it can go on the wire as it is."""
-        as_packed = tensor.stride() == spec.stride and not tensor.is_conj()
-        if tensor.device != self.wire or not as_packed or not tensor.numel():
-            return None
-        flat = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-        return flat if len(flat) == spec.nbytes else None
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device=self.wire)
 
     def share(self, tensor: Tensor, weight: Weight) -> None:
         pass
@@ -107,178 +110,156 @@ class CollectiveTransport(Transport):
         return spec.empty(self.device)
 
     def outdated(
-        self, team: Team, weights: Sequence[tuple[Tensor, Weight]]
-    ) -> tuple[list[int], Callable[[], bool]]:
-        return freshness.outdated(team, weights)
+        self, team: Team, buckets: Sequence[freshness.Weights], *, may_wait: bool
+    ) -> Outdated:
+        return freshness.outdated(team, buckets, may_wait=may_wait)
 
-    def broadcast(self, team: Team, tensors: Sequence[Tensor]) -> Arrivals:
-        return _Broadcast(self, self._groups[team].bulk, tensors)
+    def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
+        if not buckets:
+            return Arrivals()
+        with _committed():
+            return _Broadcast(self, self._groups[team].bulk, buckets)
 
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
         parcels = {rank: Parcel([spec for _, spec in pairs]) for rank, pairs in tensors.items()}
-        self.bytes_moved += sum(total_bytes(parcel.specs) for parcel in parcels.values())
-        from_host = all(tensor.is_cpu for pairs in tensors.values() for tensor, _ in pairs)
-        self._posted = tensors
+        sizes = [total_bytes(parcel.specs) for parcel in parcels.values()]
+        self.bytes_moved += sum(sizes)
+        self._posted = None
+        if not any(sizes):
+            return parcels
+        # Inputs still on the CPU go straight to their own devices, not through home.
+        from_host = all(x.is_cpu for pairs in tensors.values() for x, _ in pairs)
         if self._mailboxes and from_host and self.device.type != "cpu":
-            # Inputs still on the CPU go straight to their own devices, not through home.
-            self._posted = {}
             for rank, pairs in tensors.items():
                 parcels[rank] = self._mailboxes.reserve(rank, parcels[rank].specs)
                 self._mailboxes.write(rank, parcels[rank], [tensor for tensor, _ in pairs])
-        return parcels
-
-    def scatter(self, team: Team) -> None:
-        posted, self._posted = self._posted, {}
-        if not posted:
-            return
-        specs = {rank: [spec for _, spec in posted[rank]] for rank in team[1:]}
-        sizes = [0, *map(total_bytes, specs.values())]
+            return parcels
         outgoing = self.buffer(sum(sizes))
-        for rank, part in zip(specs, outgoing.split(sizes)[1:], strict=True):
-            pack(part, specs[rank], [tensor for tensor, _ in posted[rank]])
-        self._all_to_all(team, outgoing, sizes, [0] * len(team))()
+        for (rank, pairs), part in zip(tensors.items(), outgoing.split(sizes), strict=True):
+            pack(part, parcels[rank].specs, [tensor for tensor, _ in pairs])
+        self._posted = outgoing, [0, *sizes]
+        return {rank: parcel._replace(in_collective=True) for rank, parcel in parcels.items()}
+
+    def scatter(self, team: Team) -> Callable[[], object]:
+        posted, self._posted = self._posted, None
+        if posted is None:
+            return lambda: None
+        (outgoing, sizes), group = posted, self._groups[team].bulk
+        work = group.start("alltoall_base", outgoing[:0], outgoing, [0] * len(team), sizes)
+        return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
         if self._mailboxes and parcel.extent is not None:
             views = self._mailboxes.read(self.rank, parcel)
         else:
-            sizes = [total_bytes(parcel.specs)] + [0] * (len(team) - 1)
-            incoming = self._all_to_all(team, self.buffer(0), [0] * len(team), sizes)()
-            views = unpack(incoming[0], parcel.specs)
-        return [settle(*pair, self.device) for pair in zip(views, parcel.specs, strict=True)]
+            with _committed():
+                incoming, group = self.buffer(total_bytes(parcel.specs)), self._groups[team].bulk
+                if parcel.in_collective:
+                    sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
+                    group.wait(group.start("alltoall_base", incoming, incoming[:0], sizes, nothing))
+            views = unpack(incoming, parcel.specs)
+        return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
         self.bytes_moved += sum(map(total_bytes, specs.values()))
         return {rank: Parcel(specs[rank]) for rank in specs}
 
-    def deliver(self, team: Team, parcel: Parcel, tensors: Sequence[Tensor]) -> None:
-        outgoing = self.buffer(total_bytes(parcel.specs))
-        pack(outgoing, parcel.specs, tensors)
-        sizes = [len(outgoing)] + [0] * (len(team) - 1)
-        self._all_to_all(team, outgoing, sizes, [0] * len(team))()
+    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
+        return _Reduce(self._groups[team].bulk, next(iter(parcels.values())).specs)
 
-    def gather(
-        self, team: Team, parcels: Mapping[int, Parcel]
-    ) -> Callable[[], dict[int, list[Tensor]]]:
-        sizes = [0, *(total_bytes(parcels[rank].specs) for rank in team[1:])]
-        arrived = self._all_to_all(team, self.buffer(0), [0] * len(team), sizes)
-        return lambda: {
-            rank: unpack(part, parcels[rank].specs)
-            for rank, part in zip(team[1:], arrived()[1:], strict=True)
-        }
+    def needs_meeting(self, tensor: Tensor) -> bool:
+        # Through NCCL, a tensor on the host would cost a wait for the device.
+        return not tensor.numel() or (tensor.is_cpu and self.wire.type != "cpu")
 
-    def _all_to_all(
-        self, team: Team, outgoing: Tensor, sent: list[int], received: list[int]
-    ) -> Callable[[], Sequence[Tensor]]:
-        # Unlike scatter and gather, this collective allows a different size for each rank.
-        group, incoming = self._groups[team].bulk, self.buffer(sum(received))
-        work = group.start("alltoall_base", incoming, outgoing, received, sent)
+    def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
+        group = self._groups[team].joins
+        own = to_bytes(tensor).to(self.wire)
+        stacked = own.new_empty(group.size, len(own))
+        rows = stacked.unbind()
+        ready()
+        group.wait(group.start("allgather", [[*rows]], [own]))
+        self.bytes_moved += 2 * len(own) * (group.size - 1)
+        return stacked.to(tensor.device).view(tensor.dtype).view(group.size, *tensor.shape)
 
-        def finish() -> Sequence[Tensor]:
-            group.wait(work)
-            return incoming.split(received)
+    def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
+        group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize
+        with _committed():
+            own, *rows = self._reserve[: size * (group.size + 1)].zero_().split(size)
+            group.wait(group.start("allgather", [rows], [own]))
 
-        return finish
-
-    def summation(self, team: Team, parcels: Mapping[int, Parcel]) -> Summation:
-        return _Buckets(self, self._groups[team].bulk, next(iter(parcels.values())).specs)
-
-    def all_gather(
-        self, peers: Peers, tag: Any, tensor: Tensor, note: Any = None
-    ) -> tuple[Tensor, list[Any]]:
-        group = self._groups[peers.team].joins
-        flat = tensor.detach().reshape(-1).to(self.wire, copy=True).contiguous()
-        stacked = flat.new_empty(group.size, len(flat))
-        notes = peers.meet(tag, note)
-        if len(flat):
-            rows = list(stacked.view(torch.uint8))
-            group.wait(group.start("allgather", [rows], [flat.view(torch.uint8)]))
-        return stacked.view(group.size, *tensor.shape).to(tensor.device), notes
+    def all_to_all(
+        self,
+        team: Team,
+        meet: Callable[[Any], list[Any]],
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[int],
+    ) -> Sequence[Tensor]:
+        group, device, own = self._groups[team].joins, outgoing[0].device, team.index(self.rank)
+        parts = [part[:0] if at == own else part for at, part in enumerate(outgoing)]
+        sent, received = [*map(len, parts)], [*incoming[:own], 0, *incoming[own + 1 :]]
+        self.bytes_moved += sum(sent) + sum(received)
+        if device.type == "cpu" and self.wire.type != "cpu":
+            notes = meet([part.numpy().tobytes() for part in parts])
+            return [from_note(note[own]) for note in notes]
+        source, target = torch.cat(parts).to(self.wire), self.buffer(sum(received))
+        meet(None)
+        group.wait(group.start("alltoall_base", target, source, received, sent))
+        return target.to(device).split(received)
 
 
 class _Broadcast(Arrivals):
     def __init__(
-        self, transport: CollectiveTransport, group: Group, tensors: Sequence[Tensor]
+        self, transport: CollectiveTransport, group: Group, buckets: Mapping[int, Tensor | Bucket]
     ) -> None:
-        self._group = group
-        self._pending: list[tuple[int, Any, list[Tensor], list[Tensor]]] = []
-        specs = [Spec.of(tensor) for tensor in tensors]
-        for run in buckets(specs):
-            # Through `.data`, since a version bump would break graphs that wait for backward.
-            members = [tensors[position].data for position in run]
-            layout = specs[run.start : run.stop]
-            buffer = transport.bytes_of(members[0], layout[0]) if len(run) == 1 else None
-            targets: list[Tensor] = []
-            if buffer is None:
-                buffer = transport.buffer(total_bytes(layout))
-                if transport.rank == 0:
-                    pack(buffer, layout, members)
-                else:
-                    targets = members
-            if len(buffer):
-                sources = unpack(buffer, layout) if targets else []
-                work = group.start("broadcast", buffer, 0)
-                self._pending.append((run.start, work, targets, sources))
-                transport.bytes_moved += len(buffer) * (group.size - 1)
+        self._group, self.pending = group, True
+        self._started: list[tuple[int, Any, Bucket | None, Tensor]] = []
+        for position, bucket in buckets.items():
+            target = None
+            if isinstance(bucket, Tensor):
+                flat = bucket.to(transport.wire)
+            elif bucket.in_one_piece and bucket.device == transport.wire:
+                flat = bucket.pack()
+            else:
+                target, flat = bucket, torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire)
+            if flat.numel():
+                work = group.start("broadcast", flat.view(torch.uint8), 0)
+                self._started.append((position, work, target, flat))
+                transport.bytes_moved += flat.nbytes * (group.size - 1)
 
     def wait(self, position: int | None = None) -> None:
-        while self._pending and (position is None or self._pending[0][0] <= position):
-            _, work, targets, sources = self._pending.pop(0)
+        while self._started and (position is None or self._started[0][0] <= position):
+            _, work, target, flat = self._started.pop(0)
             self._group.wait(work)
-            torch_private.copy_all(targets, sources)
+            if target is not None:
+                with _committed(), torch.no_grad(), torch_private.without_modes():
+                    target.unpack(flat)
+        self.pending = bool(self._started)
 
 
-class _Buckets(Summation):
-    """Buckets go out in a fixed order, each as soon as it and those before it are full."""
+class _Reduce(Reduction):
+    def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
+        self._group, self._specs = group, specs
+        self._started: list[tuple[Any, Tensor]] = []
 
-    def __init__(self, transport: CollectiveTransport, group: Group, specs: Sequence[Spec]) -> None:
-        self._transport, self._group, self._specs = transport, group, specs
-        self._runs = buckets(specs)
-        self._waiting: dict[int, Tensor] = {}
-        self._launched: list[tuple[Any, Tensor]] = []
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        self._start(torch_private.flatten_all(gradients).to(self._group.wire).resolve_conj())
 
-    def add(self, position: int, gradient: Tensor) -> None:
-        self._waiting[position] = gradient
-        while len(self._launched) < len(self._runs) and all(
-            member in self._waiting for member in reversed(self._runs[len(self._launched)])
-        ):
-            self._launch()
-
-    def _launch(self) -> None:
-        run = self._runs[len(self._launched)]
-        layout = self._specs[run.start : run.stop]
-        given = {at - run.start: self._waiting.pop(at) for at in run if at in self._waiting}
-        alone = len(run) == 1 and given
-        buffer = self._transport.bytes_of(given[0], layout[0]) if alone else None
-        if buffer is None:
-            buffer = self._transport.buffer(total_bytes(layout))
-            if len(given) < len(run):
-                buffer.zero_()
-            places = unpack(buffer, layout)
-            torch_private.copy_all(
-                [places[at] for at in given], [*map(Tensor.detach, given.values())]
-            )
-        work = None
-        if len(buffer):
-            work = self._group.start("reduce", buffer.view(layout[0].dtype.to_real()), 0)
-        self._launched.append((work, buffer))
+    def _start(self, flat: Tensor) -> None:
+        real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
+        self._started.append((self._group.start("reduce", real, 0) if len(flat) else None, flat))
 
     def drain(self) -> None:
-        while len(self._launched) < len(self._runs):
-            self._launch()
-        if self._transport.rank != 0:
-            self._wait()
+        if missing := self._specs[len(self._started) :]:
+            with _committed():  # The sums are thrown away, so one buffer serves them all.
+                size = max(spec.nbytes for spec in missing)
+                zeros = torch.zeros(size, dtype=torch.uint8, device=self._group.wire)
+                for spec in missing:
+                    self._start(zeros.view(spec.dtype)[: spec.shape[0]])
 
-    def _wait(self) -> None:
-        for work, _ in self._launched:
+    def wait(self) -> None:
+        for work, _ in self._started:
             if work is not None:
                 self._group.wait(work)
 
-    def totals(self, added: Mapping[int, Iterable[int]]) -> dict[int, Tensor]:
-        self._wait()
-        sums = [
-            total
-            for run, (_, buffer) in zip(self._runs, self._launched, strict=True)
-            for total in unpack(buffer, self._specs[run.start : run.stop])
-        ]
-        return {position: sums[position] for positions in added.values() for position in positions}
+    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
+        return torch_private.unflatten_all(self._started[position][1].to(like[0].device), like)

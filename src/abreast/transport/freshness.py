@@ -1,37 +1,29 @@
-"""Decides which weights a collective transport must send again.
+"""Decides which buckets of weights a collective transport must send again.
 
-A version bump or an optimizer step means "send". But `.data` edits, fused kernels and BatchNorm's
-statistics move no version, so for the rest a checksum on the device decides. It is read only at
-the vote, when the whole forward pass is queued behind it, so the device never runs dry for it.
+A version bump or an optimizer step means "send". But `.data` edits and fused kernels move no
+version, so for the rest a checksum on the device decides. On a GPU it is read only at the vote,
+when the whole pass is queued behind it, so the device never runs dry for it.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from abreast import torch_private
-from abreast.transport.interface import Team, Weight
+from abreast.transport.buckets import Bucket
+from abreast.transport.interface import Outdated, Team, Weight
 
 _COLUMNS = 1021  # A prime, so that swapping rows of a weight moves numbers to other columns.
+_SENT_UNASKED = 100
+"""For so many passes after an edit that only the checksum saw."""
 _optimizer_steps = 0
 
 
-@dataclass
-class _Sent:
-    stamp: tuple[int, int] | None = None
-    ranks: set[int] = field(default_factory=set)
-    checksum: Tensor | None = None
-    changes_in_a_row: int = 0
-    edited_unseen: int = 0
-    """For how many more calls to send it unasked, after an edit that only the checksum saw."""
-
-
-def _count_step(*_: Any) -> None:
+def _count_step(*_: object) -> None:
     global _optimizer_steps
     _optimizer_steps += 1
 
@@ -47,64 +39,110 @@ def optimizer_steps() -> int:
     return _optimizer_steps
 
 
-@cache
-def _multipliers(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(2**62, (_COLUMNS,), generator=generator, device="cpu") | 1).to(device)
+def checksum(flat: Tensor) -> list[Tensor]:
+    """Sums of the bits that depend on where they are, and a few bits as they are: one kernel."""
+    raw = flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+    start = min(-int(raw.storage_offset()) % 8, len(raw))
+    end = len(raw) - (len(raw) - start) % (8 * _COLUMNS)
+    if end == start:
+        return [raw]
+    sums = raw[start:end].view(torch.int64).view(-1, _COLUMNS).sum(0)
+    return [raw[:start], sums.view(torch.uint8), raw[end:]]
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """A sum of the bits that depends on where they are. Integer overflow is part of the plan."""
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
-    if not len(flat):
-        return flat.new_zeros((), dtype=torch.int64)
-    raw = flat.view(torch.uint8)
-    whole_words = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
-    words = raw.view(torch.int64) if whole_words else raw
-    body = len(words) - len(words) % _COLUMNS
-    columns = words[:body].view(-1, _COLUMNS).sum(0)
-    columns[: len(words) - body] += words[body:]
-    return ((columns ^ (columns >> 29)) * _multipliers(tensor.device)).sum()
+class Record:
+    """What the workers' copies of one bucket hold. Buckets of the same weights share one."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.keys = [weight.key for weight in weights]
+        self.stamp: tuple[int, int] | None = None
+        self.ranks: set[int] = set()
+        self.checksum: Tensor | None = None
+        self.edited_unseen = 0
 
 
-def outdated(
-    team: Team, weights: Sequence[tuple[Tensor, Weight]]
-) -> tuple[list[int], Callable[[], bool]]:
-    steps = optimizer_steps()
-    send: list[int] = []
-    doubted: list[tuple[_Sent, Tensor]] = []
-    for position, (tensor, weight) in enumerate(weights):
-        sent = weight.record = weight.record or _Sent()
-        trained = tensor.requires_grad or (tensor.is_leaf and tensor.grad is not None)
-        stamp = torch_private.version(tensor), steps if trained else 0
-        changed = stamp != sent.stamp or sent.edited_unseen > 0
-        sent.changes_in_a_row = sent.changes_in_a_row + 1 if changed else 0
-        sent.edited_unseen = max(sent.edited_unseen - 1, 0)
-        if changed or sent.checksum is None or not sent.ranks.issuperset(team):
-            send.append(position)
-            sent.stamp, sent.ranks = stamp, set(team)
-            # What changes before every call needs no checksum: steady training takes none.
-            sent.checksum = checksum(tensor) if sent.changes_in_a_row < 3 else None
+class Weights:
+    """The controller's side of a bucket of weights."""
+
+    def __init__(self, bucket: Bucket, tensors: Sequence[Tensor], weights: Sequence[Weight]) -> None:
+        self.bucket, self.tensors, self.weights = bucket, tensors, weights
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._trained = any(x.requires_grad or (x.is_leaf and x.grad is not None) for x in tensors)
+        self._record = Record(weights)
+
+    def record(self) -> Record:
+        """A weight may be in several buckets, as of a model and of its part. The last one owns it."""
+        own, weights = self._record, self.weights
+        if set(map(_RECORD, weights)) != {own}:
+            known = weights[0].record
+            same = known is not None and known.keys == own.keys
+            if same and set(map(_RECORD, weights)) == {known}:
+                self._record = known
+            else:
+                own.stamp = None
+                for weight in weights:
+                    weight.record = own
+        return self._record
+
+    def stamp(self) -> tuple[int, int]:
+        steps = optimizer_steps() if self._trained else 0
+        return sum(map(torch_private.raw_version, self._versioned)), steps
+
+
+_RECORD = attrgetter("record")
+
+
+def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
+    send: dict[int, Tensor] = {}
+    doubted: list[tuple[int, Record, list[Tensor]]] = []
+
+    def take(position: int, record: Record) -> None:
+        send[position] = flat = buckets[position].bucket.pack()
+        record.stamp, record.ranks = buckets[position].stamp(), set(team)
+        record.checksum = torch.cat(checksum(flat))
+
+    for position, weights in enumerate(buckets):
+        record = weights.record()
+        if record.edited_unseen or weights.stamp() != record.stamp or not record.ranks >= {*team}:
+            record.edited_unseen = max(record.edited_unseen - 1, 0)
+            take(position, record)
         else:
-            doubted.append((sent, checksum(tensor) != sent.checksum))
+            parts = checksum(weights.bucket.pack())
+            # A view would keep the packed copy alive.
+            doubted.append((position, record, parts if weights.bucket.in_one_piece else [torch.cat(parts)]))
     if not doubted:
-        return send, lambda: True
-    verdicts = _read_later([differs for _, differs in doubted])
+        return Outdated(send, lambda: True)
+    on_host = all(parts[0].is_cpu for *_, parts in doubted)
+    device = next((parts[0].device for *_, parts in doubted if not parts[0].is_cpu), "cpu")
+    now = torch.cat([_on(device, part) for *_, parts in doubted for part in parts])
+    then = torch.cat([_on(device, record.checksum) for _, record, _ in doubted])  # type: ignore[arg-type]
+    differs = now != then
+    verdict = _read_later(differs.any())
 
-    def complete() -> bool:
-        edited = [sent for (sent, _), differs in zip(doubted, verdicts(), strict=True) if differs]
-        for sent in edited:
-            sent.edited_unseen = 50
-        return not edited
+    def edited() -> list[tuple[int, Record]]:
+        if not verdict():
+            return []
+        sizes = [len(record.checksum) for _, record, _ in doubted]  # type: ignore[arg-type]
+        pairs = zip(doubted, differs.cpu().split(sizes), strict=True)
+        found = [(position, record) for (position, record, _), flags in pairs if flags.any()]
+        for _, record in found:
+            record.edited_unseen = _SENT_UNASKED
+        return found
 
-    return send, complete
+    if not (on_host or may_wait):
+        return Outdated(send, lambda: not edited())
+    for position, record in edited():
+        take(position, record)
+    return Outdated(dict(sorted(send.items())), lambda: True)
 
 
-def _read_later(flags: list[Tensor]) -> Callable[[], list[bool]]:
-    device = next((flag.device for flag in flags if not flag.is_cpu), flags[0].device)
-    stacked = torch.stack([flag.to(device, non_blocking=True) for flag in flags])
-    if not stacked.is_cuda:
-        return stacked.tolist
-    on_host = stacked.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(device).record_event()
-    return lambda: copied.synchronize() or on_host.tolist()
+def _on(device: torch.device | str, tensor: Tensor) -> Tensor:
+    return tensor.to(device, non_blocking=True) if tensor.is_cpu and device != "cpu" else tensor
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    on_host = flag.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(flag.device).record_event()
+    return lambda: copied.synchronize() or bool(on_host)

@@ -1,27 +1,30 @@
-"""What every transport offers: broadcast, scatter, gather and sum.
+"""What every transport offers.
 
-Messages travel separately, over the pool's channels. A transport describes each transfer in a
+Messages travel separately, over the pool's channels. A transport describes a transfer in a
 `Parcel`, which the controller puts into its message; both ends then make the matching calls.
 
-    what       controller, before and after it sends the message    worker
-    weights    share, outdated | broadcast                          attach | broadcast
-    scatter    post            | scatter                            receive
-    gather     expect          | gather                             deliver
-    or, small                  | unwrap                             enclose
-    sum        expect          | summation                          summation
+    what                 controller, before and after its message    worker
+    weights              share, outdated | broadcast                 attach | broadcast
+    arguments, seeds     post            | scatter                   receive
+    weights' gradients   expect          | reduce                    reduce
+    within a pass        all_gather and all_to_all, alike on all replicas (see `link`)
 """
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from abreast.transport.arena import Extent
-from abreast.transport.packing import Spec, unpack
+from abreast.transport.buckets import Bucket
+from abreast.transport.packing import Spec
+
+if TYPE_CHECKING:
+    from abreast.transport.freshness import Weights
 
 Team = tuple[int, ...]
 """The ranks that take part in a call, in order. The first is always 0, the controller."""
@@ -33,6 +36,7 @@ class Parcel(NamedTuple):
     specs: Sequence[Spec]
     extent: Extent | None = None
     """Where in shared memory the tensors lie, if that is how they travel."""
+    in_collective: bool = False
 
 
 @dataclass(eq=False)
@@ -52,37 +56,51 @@ class Peers(Protocol):
 
     team: Team
 
-    def meet(self, tag: Any, note: Any) -> list[Any]:
+    def meet(self, tag: Hashable, note: Any) -> list[Any]:
         """Wait for all to arrive with the same tag and return their notes, or abandon the call."""
 
 
+class Outdated(NamedTuple):
+    """The weights that workers need before a pass."""
+
+    packed: Mapping[int, Tensor]
+    """By the position of their bucket."""
+    complete: Callable[[], bool]
+    """A test to make at the vote: was that all of them?"""
+
+
 class Arrivals:
-    """Weights that may still be on their way, by their position in the broadcast."""
+    """Buckets of weights that may still be on their way, in the order of the broadcast."""
+
+    pending = False
 
     def wait(self, position: int | None = None) -> None:
-        """Make the weights up to this position, or all of them, safe to use."""
+        """Make the buckets up to this position, or all of them, safe to use."""
 
 
-class Summation(ABC):
-    """Sums dense gradients onto the controller while the backward pass still runs."""
-
-    streams = True
-    """Whether it pays to `add` each gradient as soon as it is complete."""
+class Reduction(ABC):
+    """Sums buckets of gradients onto the controller while the backward pass still runs."""
 
     @abstractmethod
-    def add(self, position: int, gradient: Tensor) -> None:
-        """Hand over this replica's part of one sum; the tensor may be written to."""
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        """Hand over this replica's terms of the next bucket. They may be written to."""
 
     @abstractmethod
     def drain(self) -> None:
-        """Do the rest of this replica's part, with zeros for what was never added."""
+        """Take part in the remaining buckets with zeros, without waiting for any."""
 
     @abstractmethod
-    def totals(self, added: Mapping[int, Iterable[int]]) -> dict[int, Tensor]:
-        """On the controller, after the vote: the sums, given the positions each rank added."""
+    def wait(self) -> None:
+        """After the vote: the others may be waiting for this replica's vote until then."""
+
+    @abstractmethod
+    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
+        """On the controller, after `wait`: the sums of one bucket."""
 
 
 class Transport(ABC):
+    """One process's end of the connections between a pool's replicas."""
+
     name: str
 
     def __init__(self, rank: int, device: torch.device) -> None:
@@ -110,53 +128,51 @@ class Transport(ABC):
         """A worker's view of a shared tensor, or room for its copy."""
 
     @abstractmethod
-    def outdated(
-        self, team: Team, weights: Sequence[tuple[Tensor, Weight]]
-    ) -> tuple[list[int], Callable[[], bool]]:
-        """The positions to broadcast, and a test to make at the vote: was that all of them?"""
+    def outdated(self, team: Team, buckets: Sequence["Weights"], *, may_wait: bool) -> Outdated:
+        """With `may_wait`, the answer is complete at once, at the price of a wait for the device."""
 
     @abstractmethod
-    def broadcast(self, team: Team, tensors: Sequence[Tensor]) -> Arrivals:
-        """Start to overwrite the workers' tensors with the controller's, in order."""
+    def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
+        """Start to copy the controller's packed buckets into the workers' `Bucket`s, in order."""
 
     @abstractmethod
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
         """Prepare to send each rank its tensors."""
 
     @abstractmethod
-    def scatter(self, team: Team) -> None:
-        """Send what was posted."""
+    def scatter(self, team: Team) -> Callable[[], object]:
+        """Start to send what was posted. The result waits until it has gone."""
 
     @abstractmethod
-    def receive(self, team: Team, parcel: Parcel) -> list[Tensor]: ...
+    def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
+        """Views that hold until the next parcel. `settle` makes them the receiver's own."""
 
     @abstractmethod
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
-        """Prepare to get tensors from each rank."""
+        """Prepare to get flat buckets of gradients from each rank."""
 
     @abstractmethod
-    def deliver(self, team: Team, parcel: Parcel, tensors: Sequence[Tensor]) -> None: ...
-
-    @abstractmethod
-    def gather(
-        self, team: Team, parcels: Mapping[int, Parcel]
-    ) -> Callable[[], dict[int, list[Tensor]]]:
-        """Start to get what is delivered. The result holds until the next `expect`."""
-
-    def enclose(self, tensors: Sequence[Tensor]) -> bytearray | None:
-        """Results packed to go with the vote, if that is quicker than to gather them after it."""
-        return None
-
-    def unwrap(self, enclosure: bytearray, specs: Sequence[Spec]) -> list[Tensor]:
-        self.bytes_moved += len(enclosure)
-        return unpack(torch.frombuffer(enclosure, dtype=torch.uint8), specs)
-
-    @abstractmethod
-    def summation(self, team: Team, parcels: Mapping[int, Parcel]) -> Summation:
+    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
         """Start a sum. A worker passes its own parcel, the controller those of all workers."""
 
+    def needs_meeting(self, tensor: Tensor) -> bool:
+        """Whether a small tensor travels with a meeting's notes, and not in a collective."""
+        return True
+
+    def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
+        """For a tensor that needs no meeting. `ready` is called once nothing can fail any more."""
+        raise NotImplementedError
+
+    def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """Take part in an `all_gather` with zeros, in memory that was set aside for it."""
+        raise NotImplementedError
+
     @abstractmethod
-    def all_gather(
-        self, peers: Peers, tag: Any, tensor: Tensor, note: Any = None
-    ) -> tuple[Tensor, list[Any]]:
-        """Every member's small tensor, stacked, and every member's note."""
+    def all_to_all(
+        self,
+        team: Team,
+        meet: Callable[[Any], list[Any]],
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[int],
+    ) -> Sequence[Tensor]:
+        """Exchange flat tensors of bytes, after the replicas have met."""

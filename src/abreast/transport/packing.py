@@ -10,6 +10,8 @@ from torch import Tensor
 from abreast import torch_private
 
 ALIGNMENT = 64
+SMALL_BYTES = 64 << 10
+"""Up to this size a tensor can travel in a message, or in an all-gather with no meeting."""
 
 
 class Spec(NamedTuple):
@@ -122,3 +124,21 @@ def settle(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device, copy=True)
+
+
+def to_bytes(tensor: Tensor) -> Tensor:
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def to_note(tensor: Tensor) -> bytes:
+    """A small tensor on the host, for a message."""
+    return to_bytes(tensor).numpy().tobytes()
+
+
+def from_note(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,27 +1,32 @@
 """The transport for CPU replicas on one host: all map the same weights, so none are sent."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.transport.arena import Arena
-from abreast.transport.interface import Arrivals, Parcel, Peers, Summation, Team, Transport, Weight
+from abreast.transport.arena import Arena, Extent
+from abreast.transport.buckets import Bucket
+from abreast.transport.freshness import Weights
+from abreast.transport.interface import Arrivals, Outdated, Parcel, Reduction, Team, Transport, Weight
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import Spec, pack, settle, total_bytes
-
-ENCLOSURE_BYTES = 64 << 10
+from abreast.transport.packing import SMALL_BYTES, Spec, from_note, to_note, total_bytes
 
 
 class SharedTransport(Transport):
+    """Tensors travel through blocks of the controller's shared memory, or with messages."""
+
     name = "shared"
 
     def __init__(self, rank: int, arena: Arena) -> None:
         super().__init__(rank, torch.device("cpu"))
         self._arena = arena
         self._outgoing, self._incoming = Mailboxes(arena), Mailboxes(arena)
+        self._board: tuple[Tensor, Extent] | None = None
+        self._copied = False
 
     def share(self, tensor: Tensor, weight: Weight) -> None:
         storage = tensor.untyped_storage()
@@ -37,22 +42,23 @@ class SharedTransport(Transport):
         else:
             block, extent = self._arena.allocate(weight.spec.nbytes)
             weight.address = extent, 0, weight.spec.stride
+            self._copied = True
             weight.record = _view(block, weight.spec, 0, weight.spec.stride)
 
     def attach(self, spec: Spec, address: Any) -> Tensor:
         extent, offset, stride = address
         return _view(self._arena.open(extent), spec, offset, stride)
 
-    def outdated(
-        self, team: Team, weights: Sequence[tuple[Tensor, Weight]]
-    ) -> tuple[list[int], Callable[[], bool]]:
-        for tensor, weight in weights:
-            if weight.record is not None:  # It could not move, so workers map a copy.
-                weight.record.copy_(tensor.detach())
-                self.bytes_moved += weight.spec.nbytes
-        return [], lambda: True
+    def outdated(self, team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
+        for bucket in buckets if self._copied else ():
+            for tensor, weight in zip(bucket.tensors, bucket.weights, strict=True):
+                # It could not move, so workers map a copy. A backward sends a rebound one itself.
+                if weight.record is not None and weight.spec.shape == tensor.shape:
+                    weight.record.copy_(tensor.detach())
+                    self.bytes_moved += weight.spec.nbytes
+        return Outdated({}, lambda: True)
 
-    def broadcast(self, team: Team, tensors: Sequence[Tensor]) -> Arrivals:
+    def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         return Arrivals()
 
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
@@ -63,48 +69,60 @@ class SharedTransport(Transport):
             self.bytes_moved += total_bytes(parcels[rank].specs)
         return parcels
 
-    def scatter(self, team: Team) -> None:
-        pass
+    def scatter(self, team: Team) -> Callable[[], object]:
+        return lambda: None
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        views = self._outgoing.read(self.rank, parcel)
-        return [settle(*pair, self.device) for pair in zip(views, parcel.specs, strict=True)]
+        return self._outgoing.read(self.rank, parcel)
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
         self.bytes_moved += sum(map(total_bytes, specs.values()))
         return {rank: self._incoming.reserve(rank, specs[rank]) for rank in specs}
 
-    def deliver(self, team: Team, parcel: Parcel, tensors: Sequence[Tensor]) -> None:
-        self._incoming.write(self.rank, parcel, tensors)
+    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
+        return _Reduce(self.rank, {at: self._incoming.read(at, parcels[at]) for at in parcels})
 
-    def gather(
-        self, team: Team, parcels: Mapping[int, Parcel]
-    ) -> Callable[[], dict[int, list[Tensor]]]:
-        return lambda: {rank: self._incoming.read(rank, parcels[rank]) for rank in parcels}
+    def all_to_all(
+        self,
+        team: Team,
+        meet: Callable[[Any], list[Any]],
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[int],
+    ) -> Sequence[Tensor]:
+        own = team.index(self.rank)
+        self.bytes_moved += sum(map(len, outgoing)) - len(outgoing[own]) + sum(incoming) - incoming[own]
+        # A gather sends everyone the same tensor, which is then written once.
+        parts = {id(part): part for at, part in enumerate(outgoing) if at != own}
+        sizes = [-(-len(part) // 64) * 64 for part in parts.values()]
+        starts = dict(zip(parts, itertools.accumulate([0, *sizes]), strict=False))
+        places = [starts.get(id(part), 0) for part in outgoing]
+        small = None
+        if sum(sizes) <= SMALL_BYTES:
+            small = {starts[key]: to_note(part) for key, part in parts.items() if len(part)}
+        notes = meet((small, places, 0 if small is not None else sum(sizes)))
+        offsets = [0, *itertools.accumulate(size for *_, size in notes)]
+        if offsets[-1]:
+            board = self._open_board(offsets[-1], meet)
+            for key, part in parts.items() if small is None else ():
+                board.narrow(0, offsets[own] + starts[key], len(part)).copy_(part)
+            meet(None)
+        return [
+            outgoing[own][:0]
+            if at == own or not incoming[at]
+            else board.narrow(0, offsets[at] + where[own], incoming[at])
+            if data is None
+            else from_note(data[where[own]])
+            for at, (data, where, _) in enumerate(notes)
+        ]
 
-    def enclose(self, tensors: Sequence[Tensor]) -> bytearray | None:
-        specs = [*map(Spec.of, tensors)]
-        if not 0 < (size := total_bytes(specs)) <= ENCLOSURE_BYTES:
-            return None
-        enclosure = bytearray(size)
-        pack(torch.frombuffer(enclosure, dtype=torch.uint8), specs, tensors)
-        return enclosure
-
-    def summation(self, team: Team, parcels: Mapping[int, Parcel]) -> Summation:
-        return _SharedSummation(self.rank, self.gather(team, parcels)())
-
-    def all_gather(
-        self, peers: Peers, tag: Any, tensor: Tensor, note: Any = None
-    ) -> tuple[Tensor, list[Any]]:
-        # These tensors are a few numbers per channel: they ride along with the meeting.
-        flat = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
-        data = flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
-        chunks, notes = zip(*peers.meet(tag, (data, note)), strict=True)
-        shape = (len(chunks), *tensor.shape)
-        if not data:
-            return tensor.new_empty(shape), list(notes)
-        joined = torch.frombuffer(bytearray().join(chunks), dtype=tensor.dtype)
-        return joined.view(shape), list(notes)
+    def _open_board(self, size: int, meet: Callable[[Any], list[Any]]) -> Tensor:
+        """The block for large exchanges. Only the controller can allocate one."""
+        if self.rank == 0 and (self._board is None or self._board[1].size < size):
+            self._board = self._arena.allocate(1 << (size - 1).bit_length())
+        extent = meet(self._board and self._board[1])[0]
+        if self._board is None or self._board[1] != extent:
+            self._board = self._arena.open(extent), extent
+        return self._board[0]
 
 
 def _view(block: Tensor, spec: Spec, offset: int, stride: Sequence[int]) -> Tensor:
@@ -112,29 +130,27 @@ def _view(block: Tensor, spec: Spec, offset: int, stride: Sequence[int]) -> Tens
     return empty.set_(block.untyped_storage(), offset, spec.shape, stride)
 
 
-class _SharedSummation(Summation):
-    """Workers write each gradient while it is still in cache; the controller adds them up."""
+class _Reduce(Reduction):
+    """Workers write each bucket while it is still in cache; the controller adds them up."""
 
     def __init__(self, rank: int, boxes: dict[int, list[Tensor]]) -> None:
         self._rank, self._boxes = rank, boxes
-        self._own: dict[int, Tensor] = {}
-        self.streams = rank != 0
+        self._own: list[Sequence[Tensor]] = []
 
-    def add(self, position: int, gradient: Tensor) -> None:
-        if self._rank == 0:
-            self._own[position] = gradient
-        else:
-            self._boxes[self._rank][position].copy_(gradient.detach())
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        if self._rank:
+            box = self._boxes[self._rank][len(self._own)]
+            torch_private.copy_all(torch_private.unflatten_all(box, gradients), gradients)
+        self._own.append(() if self._rank else gradients)
 
     def drain(self) -> None:
         pass
 
-    def totals(self, added: Mapping[int, Iterable[int]]) -> dict[int, Tensor]:
-        totals, self._own = self._own, {}
-        for rank, box in self._boxes.items():
-            for position in added[rank]:
-                if position in totals:
-                    totals[position].add_(box[position])
-                else:
-                    totals[position] = box[position].clone()
+    def wait(self) -> None:
+        pass
+
+    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
+        totals = self._own[position]
+        for boxes in self._boxes.values():
+            torch_private.add_all(totals, torch_private.unflatten_all(boxes[position], like))
         return totals

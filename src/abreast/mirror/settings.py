@@ -1,0 +1,162 @@
+"""The state outside a model that a call depends on: torch's switches, the process, generators."""
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from abreast import torch_private
+from abreast.sharding.draws import generator_of
+
+
+class Modes(NamedTuple):
+    """Torch's switches, as they were for one call."""
+
+    grad: bool
+    inference: bool
+    autocast: torch.dtype | None
+    """On the home device, which for each replica means its own."""
+    host_autocast: torch.dtype | None
+    default_dtype: torch.dtype
+    default_device: torch.device | None
+    backends: tuple[Any, ...]
+
+    @classmethod
+    def here(cls, home: torch.device) -> "Modes":
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            autocast_dtype(home.type),
+            autocast_dtype("cpu"),
+            torch.get_default_dtype(),
+            torch_private.default_device(),
+            tuple([read() for read, _ in torch_private.BACKEND_FLAGS]),
+        )
+
+    @contextlib.contextmanager
+    def entered(self, home: torch.device, device: torch.device) -> Iterator[None]:
+        before = Modes.here(device)
+        if before == self:
+            with torch.set_grad_enabled(self.grad):  # The model's code may leave it otherwise.
+                yield
+            return
+        with contextlib.ExitStack() as stack:
+            self.set_globals()
+            stack.callback(before.set_globals)
+            if self.inference != before.inference:
+                stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind, dtype in {"cpu": self.host_autocast, device.type: self.autocast}.items():
+                if dtype != autocast_dtype(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            if self.default_device not in (None, before.default_device):
+                stack.enter_context(device if self.default_device == home else self.default_device)
+            yield
+
+    def set_globals(self) -> None:
+        torch.set_default_dtype(self.default_dtype)
+        for (read, write), value in zip(torch_private.BACKEND_FLAGS, self.backends, strict=True):
+            if read() != value:
+                write(value)
+
+
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+_ENVIRONMENT_AT_IMPORT = dict(os.environb)
+_PATH_AT_IMPORT = list(sys.path)
+_PER_PROCESS = (b"CUDA_", b"NCCL_", b"TORCH_NCCL_")
+
+
+class Surroundings(NamedTuple):
+    """What the controller's process has changed about itself."""
+
+    path: list[str]
+    directory: str | None
+    environment: dict[bytes, bytes]
+
+    @classmethod
+    def here(cls) -> "Surroundings":
+        directory = None
+        with contextlib.suppress(OSError):
+            directory = os.getcwd()
+        return cls(list(sys.path), directory, _changed_environment())
+
+    def adopt(self) -> None:
+        global _adopted
+        if self == _adopted:
+            return
+        # Another host may have its packages elsewhere.
+        sys.path[:] = dict.fromkeys((*self.path, *_PATH_AT_IMPORT))
+        if self.directory:
+            with contextlib.suppress(OSError):  # Another host may not have it.
+                os.chdir(self.directory)
+        for name in (_adopted.environment.keys() if _adopted else set()) - self.environment.keys():
+            os.environb.pop(name, None)
+        os.environb.update(self.environment)
+        _adopted = self
+
+
+_adopted: Surroundings | None = None
+_changed: dict[bytes, bytes] = {}
+_last_seen: dict[bytes, bytes] = {}
+
+
+def _changed_environment() -> dict[bytes, bytes]:
+    global _changed, _last_seen
+    now = getattr(os.environb, "_data", None) or dict(os.environb)  # 100 times faster to compare.
+    if now != _last_seen:
+        _last_seen = dict(now)
+        _changed = {
+            name: value
+            for name, value in now.items()
+            if (_ENVIRONMENT_AT_IMPORT.get(name) != value or name in _changed)
+            and not name.startswith(_PER_PROCESS)
+        }
+    return _changed
+
+
+def _device_generator(device: torch.device) -> torch.Generator | None:
+    return generator_of(device) if device.type == "cuda" else None
+
+
+class Generators(NamedTuple):
+    """The state of every generator that a forward draws from without being handed one."""
+
+    host: bytes
+    device: bytes | None
+    python: Any
+    numpy: Any
+
+    @classmethod
+    def here(cls, device: torch.device) -> "Generators":
+        own = _device_generator(device)
+        return cls(
+            torch.get_rng_state().numpy().tobytes(),
+            own.get_state().numpy().tobytes() if own else None,
+            random.getstate(),
+            np.random.get_state(legacy=False),
+        )
+
+    def restore(self, device: torch.device) -> None:
+        pairs = (torch.default_generator, self.host), (_device_generator(device), self.device)
+        for generator, state in pairs:
+            if generator and state:
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def preserved(device: torch.device) -> Iterator["Generators"]:
+        before = Generators.here(device)
+        try:
+            yield before
+        finally:
+            before.restore(device)

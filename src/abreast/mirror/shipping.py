@@ -1,0 +1,165 @@
+"""Pickles a model for a worker: its objects as they are, without its tensors or its hooks."""
+
+import contextlib
+import importlib
+import io
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cloudpickle
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.failures import NotShipped
+from abreast.mirror import registries
+from abreast.mirror.holders import Variable, is_state
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module
+from abreast import tree
+
+_FUNCTION_DETAILS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+class Withheld:
+    """Stands in for an object that stayed at home, and objects to any use."""
+
+    def __init__(self, name: str) -> None:
+        object.__setattr__(self, "_withheld_name", name)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotShipped(self._withheld_name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __setitem__ = __setattr__ = __iter__ = __len__ = __bool__ = _refuse
+    __contains__ = __enter__ = __exit__ = __next__ = __index__ = __float__ = __array__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __matmul__ = _refuse
+
+
+class Uncompiled(nn.Module):
+    """Takes the place of a `torch.compile` wrapper. The controller says what a replica compiles."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(self.children())(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(next(self.children()), name)
+
+
+def _blank(cls: type) -> Any:
+    base: Any = tree.plain_base(cls) or object
+    return base.__new__(cls)
+
+
+def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)
+
+
+def _refer_weakly(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)  # The set dies at once.
+
+
+def _is_made_by_a_package(function: types.FunctionType) -> bool:
+    """A closure or wrapper. Cloudpickle would copy its globals, which are its package's own."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    at_home = module is not None and vars(module) is function.__globals__
+    return at_home and not is_user_module(module) and not is_importable(function)
+
+
+def _package_function(code: types.CodeType, module: str) -> Any:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: Any, state: tuple[dict[str, Any], Any]) -> None:
+    details, cells = state
+    for name, value in details.items():
+        setattr(function, name, value)
+    for cell, given in zip(function.__closure__ or (), cells or (), strict=True):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            cell.cell_contents = given.cell_contents
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, snapshot: Snapshot, walk: Walk) -> None:
+        super().__init__(file)
+        self._walk = walk
+        self._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        position = self._positions.get(id(value))
+        return self._walk.withheld.get(id(value)) if position is None else position
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._walk.instances:
+            # Not through `__getstate__`: the worker must get the very containers that are watched.
+            if not isinstance(value, nn.Module):
+                fields, children = tree.fields_of(value)
+                return _blank, (type(value),), (fields, children), None, None, tree.fill
+            cls = type(value) if torch_private.compiled_original(value) is None else Uncompiled
+            attributes = {name: v for name, v in vars(value).items() if is_state(name, v)}
+            if cls is Uncompiled:
+                attributes.pop("forward", None)
+            return _blank, (cls,), attributes, None, None, _set_attributes
+        if type(value) is weakref.ref:
+            known = id(value()) in self._walk.instances or id(value()) in self._positions
+            return _refer_weakly, (value() if known else None,)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)  # Such as `torch.backends.cudnn`.
+        if isinstance(value, types.FunctionType) and _is_made_by_a_package(value):
+            place = value.__code__, value.__globals__["__name__"]
+            details = {name: getattr(value, name) for name in _FUNCTION_DETAILS}
+            return (
+                _package_function,
+                place,
+                (details, value.__closure__),
+                None,
+                None,
+                _fill_function,
+            )
+        if type(value) in LOCKS:
+            return _new_lock, (list(LOCKS).index(type(value)),)
+        if isinstance(value, Tensor) and not value.is_cpu:
+            raise pickle.PicklingError(f"a tensor on {value.device} is kept out of reach")
+        return super().reducer_override(value)
+
+
+def _new_lock(kind: int) -> Any:
+    return list(LOCKS.values())[kind]()
+
+
+def dump(snapshot: Snapshot, walk: Walk) -> bytes:
+    file = io.BytesIO()
+    holders = snapshot.holders
+    variables = {
+        at: snapshot.contents[at] for at, h in enumerate(holders) if isinstance(h, Variable)
+    }
+    tables = registries.collect(vars(cls).get("forward") for cls in walk.installed)
+    _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables, tables))
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, reference: int | str) -> Any:
+        return Withheld(reference) if isinstance(reference, str) else self._tensors[reference]
+
+
+def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    holders, modules, variables, tables = _Unpickler(data, tensors).load()
+    registries.adopt(tables)
+    for index, contents in variables.items():
+        # In a module that it imports, a worker's own file or connection serves better than none.
+        if not any(type(value) is Withheld for value in contents.values()):
+            holders[index].write(contents)
+    return Snapshot(holders, modules)

@@ -1,0 +1,242 @@
+"""What a model's holders held at one moment.
+
+Comparing identities takes a fraction of a millisecond where pickling takes dozens, so a snapshot is
+checked before every call (what must the replicas follow?) and after it (what did the call leave?).
+"""
+
+import copy
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from abreast.mirror.holders import Attributes, Contents, Entries, Holder, Items, Variable
+from abreast.mirror.walk import Walk
+from abreast.tree import ATOMS
+
+Changes = dict[int, Contents]
+"""By holder: what it holds instead."""
+
+_lineages = itertools.count()
+
+
+class Place(NamedTuple):
+    holder: int
+    key: Any
+    weak: bool = False
+    """It holds a weak reference to the tensor. An RNN checks its weights against those."""
+
+
+class Snapshot:
+    """The contents of a model's holders, to notice what changes and to put it back."""
+
+    def __init__(self, holders: Sequence[Holder], modules: Sequence[int]) -> None:
+        self.holders, self.module_holders = holders, modules
+        self.contents = [holder.read() for holder in holders]
+        self.tensors: list[Tensor] = []
+        self.places: list[list[Place]] = []
+        """For each tensor: where it can be swapped. Empty if it also sits where it cannot."""
+        self.variables = [at for at, holder in enumerate(holders) if isinstance(holder, Variable)]
+        self.watched = {id(_container(holder)) for holder in holders}
+        """The ids of the containers and objects that the holders stand for."""
+        self._marks = [holder.mark() for holder in holders]
+        # Most holders are dicts, which a few loops in C can check together.
+        tables = {at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None}
+        self._tables = [*tables.values()]
+        self._singly = [at for at in range(len(holders)) if at not in tables]
+        self._keyed = [table for at, table in tables.items() if isinstance(holders[at], Entries)]
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        self._filled = [table for table in self._tables if table]
+        self._empty = [table for table in self._tables if not table]
+        self._keyed_now = [table for table in self._keyed if table]
+        self._stock = self._count()
+
+    def _count(self) -> tuple[list[int], list[Any], list[Any]]:
+        values = [*chain.from_iterable(map(dict.values, self._filled))]
+        return [*map(len, self._filled)], [*chain.from_iterable(self._keyed_now)], values
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        holders: Any = self.holders
+        return [holders[index].owner for index in self.module_holders]
+
+    def changes(self) -> Changes:
+        holders, marks, (sizes, keys, values) = self.holders, self._marks, self._count()
+        known_sizes, known_keys, known_values = self._stock
+        tables_hold = (
+            sizes == known_sizes
+            and all(map(is_, values, known_values))
+            and all(map(is_, keys, known_keys))
+            and not any(self._empty)
+        )
+        candidates = self._singly if tables_hold else range(len(holders))
+        now = {at: holders[at].read() for at in candidates if holders[at].mark() != marks[at]}
+        changes = {
+            index: contents
+            for index, contents in now.items()
+            if list(contents) != list(self.contents[index]) or self.edits(index, contents)
+        }
+        if not changes and not tables_hold:  # Only an entry of abreast's own came or went.
+            self._take_stock()
+        return changes
+
+    def edits(self, index: int, contents: Contents) -> list[Any]:
+        """The keys that were set, replaced or deleted."""
+        before = self.contents[index]
+        changed = [key for key, value in contents.items() if before.get(key, self) is not value]
+        return changed + [key for key in before if key not in contents]
+
+    def only_observes(self, index: int, contents: Contents) -> bool:
+        """A list of weak references keeps nothing, so it is not the model's state."""
+        values = (*contents.values(), *self.contents[index].values())
+        return not self.holders[index].named and all(type(v) is weakref.ref for v in values)
+
+    def apply(self, changes: Changes) -> None:
+        for index, contents in changes.items():
+            self.holders[index].write(contents)
+
+    def revert(self, changes: Iterable[int]) -> None:
+        self.apply({index: self.contents[index] for index in changes})
+
+    @contextmanager
+    def reinstated(self) -> Iterator[None]:
+        """The model as it was at this snapshot, for a while."""
+        since = self.changes()
+        self.revert(since)
+        try:
+            yield
+        finally:
+            self.revert(self.changes())
+            self.apply(since)
+
+    def after(self, changes: Changes) -> "Snapshot":
+        """The next snapshot, for changes that leave the same holders in the model."""
+        later = copy.copy(self)
+        later.contents = [changes.get(at, held) for at, held in enumerate(self.contents)]
+        later._marks = [*self._marks]
+        for at in changes:
+            later._marks[at] = self.holders[at].mark()
+        later._take_stock()
+        return later
+
+    def differences(self, other: "Snapshot") -> list[int]:
+        """The holders whose contents differ in another snapshot of the same lineage."""
+        pairs = enumerate(zip(self.contents, other.contents, strict=True))
+        return [at for at, (own, theirs) in pairs if own is not theirs and self.edits(at, theirs)]
+
+
+def _container(holder: Holder) -> object:
+    if isinstance(holder, Attributes):
+        return holder.owner
+    return getattr(holder, "container", holder)
+
+
+def _table(holder: Holder) -> dict[Any, Any] | None:
+    if isinstance(holder, Attributes) and not holder.weak:
+        return vars(holder.owner)
+    if isinstance(holder, Entries) and type(holder.container) in (dict, OrderedDict):
+        return holder.container
+    return None
+
+
+class Lineage:
+    """A run of snapshots with the same holders. A worker patches its copy from one to the next."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.key = "mirror", next(_lineages)
+        self.edited: set[tuple[int, Any]] = set()
+
+
+def is_atom(value: Any) -> bool:
+    if type(value) in (tuple, torch.Size):
+        return all(map(is_atom, value))
+    return type(value) in ATOMS
+
+
+class Tracker:
+    """Follows one module on the controller."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self._given: dict[int, object] = {}
+        self._snapshot: Snapshot | None = None
+        self.lineage: Lineage
+
+    def learn(self, name: str) -> bool:
+        """Follow a name that was found to be needed after all. False if that is nothing new."""
+        if name in self._names:
+            return False
+        self._names.add(name)
+        self._snapshot = None
+        return True
+
+    def follow(self, given: object) -> None:
+        """Follow what a function or a class of the user's can reach, since a call is passed it."""
+        if id(given) not in self._given:
+            self._given[id(given)], self._snapshot = given, None
+
+    def current(self, module: nn.Module) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is not None and (changes := snapshot.changes()):
+            snapshot = self._patched(snapshot, changes)
+        if snapshot is None:
+            self.lineage = Lineage(Walk(module, self._names, self._given.values()))
+            snapshot = Snapshot(self.lineage.walk.holders, self.lineage.walk.modules)
+            self._find_tensors(snapshot)
+        self._snapshot = snapshot
+        return snapshot
+
+    def _patched(self, snapshot: Snapshot, changes: Changes) -> Snapshot | None:
+        """The next snapshot, if only numbers, strings and tensors were set."""
+        edited, tensors_moved = set(), False
+        for index, contents in changes.items():
+            if snapshot.only_observes(index, contents):
+                continue
+            before, holder = snapshot.contents[index], snapshot.holders[index]
+            same_order = list(contents)[: len(before)] == list(before)
+            if not same_order or not (holder.named or isinstance(holder, Items)):
+                return None
+            for key in snapshot.edits(index, contents):
+                values = contents[key], before.get(key)
+                if not is_atom(contents[key]) and not self.lineage.walk.follows(index, key):
+                    continue
+                if not is_atom(key) or not all(
+                    isinstance(v, Tensor) or is_atom(v) for v in values
+                ):
+                    return None
+                tensors_moved |= any(isinstance(value, Tensor) for value in values)
+                edited.add((index, key))
+        self.lineage.edited |= edited
+        later = snapshot.after(changes)
+        if tensors_moved:
+            self._find_tensors(later)
+        return later
+
+    def _find_tensors(self, snapshot: Snapshot) -> None:
+        walk = self.lineage.walk
+        found: dict[int, tuple[Tensor, list[Place]]] = {}
+        observed = []
+        for index, contents in enumerate(snapshot.contents):
+            if not (snapshot.holders[index].named or isinstance(snapshot.holders[index], Items)):
+                continue
+            for key, value in contents.items():
+                if isinstance(value, Tensor) and walk.follows(index, key):
+                    found.setdefault(id(value), (value, []))[1].append(Place(index, key))
+                elif type(value) is weakref.ref:
+                    observed.append((id(value()), Place(index, key, weak=True)))
+        for target, place in observed:
+            if target in found:
+                found[target][1].append(place)
+        found.update((id(tensor), (tensor, [])) for tensor in walk.pinned)
+        snapshot.tensors = [tensor for tensor, _ in found.values()]
+        snapshot.places = [places for _, places in found.values()]

@@ -1,0 +1,104 @@
+"""Brings under the view the code that a torch function mode does not see.
+
+A few of torch's entry points bypass modes: `autograd.Function.apply`, the recomputation of a
+checkpoint, TorchScript, and some constructors. For the length of a call they are patched. Whatever
+else bypasses the mode leaves tensors without a placement, which the view does not accept.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionMeta
+
+from abreast import torch_private
+from abreast.sharding import functions
+from abreast.sharding.call import Call
+from abreast.sharding.rules import op_of
+from abreast.sharding.view import View
+
+_ABSENT = object()
+
+
+def current_view() -> View | None:
+    """The view that this thread's torch calls go through, if any. Inside a rule there is none."""
+    return next((mode for mode in torch_private.active_modes() if isinstance(mode, View)), None)
+
+
+def _made_visible(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def through_the_mode(*args: Any, **kwargs: Any) -> Any:
+        if not torch_private.active_modes():
+            return original(*args, **kwargs)
+        return torch.overrides.handle_torch_function(original, (), *args, **kwargs)
+
+    return through_the_mode
+
+
+def _from_numpy(call: Call) -> object:
+    array, view = call.args[0], call.view
+    view.collective_steps += 1
+    if not isinstance(array, np.ndarray) or array.flags.writeable:
+        return view.replicated(call.func(array))
+    tensor = call.func(array.copy())  # The view hands out read-only arrays of gathered tensors.
+    view.aliases.forbid_writes(tensor, "a NumPy view of a tensor")
+    return view.replicated(tensor)
+
+
+op_of(torch.from_numpy).rule, op_of(torch.from_numpy).always = _from_numpy, True
+
+
+def _look_up(cls: type, name: str) -> Any:
+    """`apply` can be bound beforehand, or be written in C, but it has to look `forward` up."""
+    found = type.__getattribute__(cls, name)
+    if name in ("forward", "setup_context") and (view := current_view()) is not None:
+        return functions.under_the_view(view, cls, name, found)
+    return found
+
+
+def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
+    def init(frame: object, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if (view := current_view()) is not None:
+            given = torch_private.checkpoint_arguments(sys._getframe(1))
+            recompute = functions.recomputed_under(view, recompute, given)
+        original(frame, recompute, *args, **kwargs)
+
+    return init
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any, Any]]:
+    """Each patch as its owner, its name, the replacement, and what the owner had itself."""
+    frame = torch_private.CHECKPOINT_FRAME
+    hidden = [(torch, "from_numpy"), (Tensor, "set_"), (Tensor, "as_subclass")]
+    if hasattr(torch.jit, "ScriptFunction"):
+        hidden.append((torch.jit.ScriptFunction, "__call__"))  # type: ignore[arg-type]
+    patches = [
+        (FunctionMeta, "__getattribute__", _look_up),
+        (frame, "__init__", _checkpoint_init(frame.__init__)),
+        *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
+    ]
+    return [(owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches]
+
+
+def _set_patches(on: bool) -> None:
+    for owner, name, new, old in _patches():
+        if on or old is not _ABSENT:
+            setattr(owner, name, new if on else old)
+        else:
+            delattr(owner, name)
+
+
+@contextlib.contextmanager
+def patched(on: bool = True) -> Iterator[None]:
+    """Not reentrant. `on=False` lifts the patches for Dynamo, which knows torch's by identity."""
+    _set_patches(on)
+    try:
+        yield
+    finally:
+        _set_patches(not on)

@@ -1,0 +1,137 @@
+"""The proof that a module can run natively on its local part.
+
+One call runs under the view, and the `Recorder` notes its local ops. The next call with the same
+shapes runs natively, where `len(x)` is the local length, and the `Watcher` holds each op to the
+record before it runs. If the two agree, the batch's size made no difference to what was computed.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abreast.sharding.call import Call, operands, scan
+from abreast.sharding.rules import OPS, Function, Op, op_of
+from abreast.sharding.view import View
+from abreast.torch_private import storage_key
+
+_SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
+
+
+class Step(NamedTuple):
+    """One local op. Tensors go by their numbers, so that the flow of data is compared too."""
+
+    op: Op
+    constants: list[object]
+    operands: list[int]
+    results: list[int]
+    forms: list[Hashable]
+
+
+def form_of(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _compared(op: Op, constants: list[object]) -> list[object]:
+    """A size in a `view` is the whole one under the view. The result's shape is compared instead."""
+    return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
+
+
+class Recorder:
+    """The local ops of a call under the view."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.steps: list[Step] = []
+        self.weights: list[tuple[int, Tensor]] = []
+        self.written: list[tuple[int, int]] = []
+        """The model's tensors that were used and the storages that were written, by step."""
+        self._numbers: dict[int, int] = {}
+        self._count = itertools.count(1)
+
+    def number(self, tensor: Tensor) -> int:
+        """Negative for the model's own tensors, which are the same objects in every call."""
+        if id(tensor) in self._view.state:
+            return -id(tensor)
+        if id(tensor) not in self._numbers:
+            self._numbers[id(tensor)] = next(self._count)
+        return self._numbers[id(tensor)]
+
+    def renumber(self, tensor: Tensor) -> None:
+        """For a new tensor: its id may have been that of a dead one."""
+        self._numbers.pop(id(tensor), None)
+
+    def note(self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]) -> None:
+        view, at = self._view, len(self.steps)
+        if not call.as_written or _may_read_values(call):
+            view.collective_steps += 1
+        given, results = [*map(self.number, call.tensors)], operands(result)
+        for tensor in results:
+            if not any(tensor is operand for operand in call.tensors):
+                self.renumber(tensor)
+        numbers, forms = [*map(self.number, results)], [*map(form_of, results)]
+        self.steps.append(Step(call.op, _compared(call.op, constants), given, numbers, forms))
+        self.weights += [(at, x) for x in call.tensors if id(x) in view.state]
+        self.written += [(at, storage_key(x)) for x in written]
+
+
+def _may_read_values(call: Call) -> bool:
+    """Values can reach Python as a result's shape, and those of a later call may differ."""
+    op, tensors = call.op, call.tensors
+    if not tensors:
+        return False
+    if op.rule is None or op.name in _SHAPE_FROM_VALUES or (op.name == "where" and len(call.args) == 1):
+        return True
+    if op.name == "__getitem__" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]):
+        return True
+    return not op.in_place and any(x.dim() == 0 and not x.is_floating_point() for x in tensors)
+
+
+class Watcher(TorchFunctionMode):
+    """Raises `mismatch` as soon as a native run leaves the record.
+
+    Args:
+        known: The module's arguments, by their numbers in the record.
+    """
+
+    def __init__(self, steps: Sequence[Step], known: dict[int, Tensor], mismatch: BaseException):
+        super().__init__()
+        self._steps, self._mismatch = iter(steps), mismatch
+        self._numbers = {id(tensor): number for number, tensor in known.items()}
+
+    def numbers(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [self._numbers.get(id(tensor), -id(tensor)) for tensor in tensors]
+
+    def require(self, condition: bool) -> None:
+        if not condition:
+            raise self._mismatch
+
+    def finish(self) -> None:
+        self.require(next(self._steps, None) is None)
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        op, kwargs = OPS.get(func) or op_of(func), kwargs or {}
+        if op.query is not None:
+            return func(*args, **kwargs)
+        tensors: list[Tensor] = []
+        constants: list[object] = [op.name]
+        scan(args, tensors, constants)
+        constants += kwargs
+        scan(kwargs.values(), tensors, constants)
+        step = next(self._steps, None)
+        if step is None or step[:3] != (op, _compared(op, constants), self.numbers(tensors)):
+            raise self._mismatch
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            self.require(not op.takes_sizes)  # A size that is written out does not fit a part.
+            raise
+        results = operands(result)
+        self.require([*map(form_of, results)] == step.forms)
+        self._numbers.update(zip(map(id, results), step.results, strict=True))
+        return result

@@ -1,0 +1,69 @@
+"""Many tensors as one flat tensor, so that the host's work grows with buckets and not weights."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast.transport.packing import dense_strides
+
+BUCKET_BYTES = 8 << 20
+
+
+def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> list[list[int]]:
+    """Positions, in buckets of one dtype and device. A large tensor is alone and needs no copy."""
+    buckets: list[list[int]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
+    for at in order:
+        tensor = tensors[at]
+        members, size = filling.get((tensor.dtype, tensor.device), ([], 0))
+        if not members or size + tensor.nbytes > limit:
+            members, size = [], 0
+            buckets.append(members)
+        members.append(at)
+        filling[tensor.dtype, tensor.device] = members, size + tensor.nbytes
+    return buckets
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its memory has no gaps or overlap, and holds its values as they are."""
+    pairs = zip(tensor.shape, tensor.stride(), dense_strides(tensor, tensor.shape), strict=True)
+    plain = not (tensor.is_conj() or tensor.is_neg())
+    return plain and (not tensor.numel() or all(n == 1 or a == b for n, a, b in pairs))
+
+
+class Bucket:
+    """The memory that some tensors of one dtype have now, whatever they are bound to later."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        # Through `.data`, since a version bump would break graphs that wait for their backward.
+        self._memory = [tensor.data for tensor in tensors]
+        self._views = [_flat(each) if is_dense(each) else None for each in self._memory]
+        self._dense = [view for view in self._views if view is not None]
+        self._sizes = [tensor.numel() for tensor in tensors]
+        self.dtype, self.device, self.numel = tensors[0].dtype, tensors[0].device, sum(self._sizes)
+        self.in_one_piece = len(tensors) == len(self._dense) == 1
+
+    def pack(self, *, copy: bool = False) -> Tensor:
+        """The values, in the order of their memory. Unless `copy` is set, it may be that memory."""
+        if self.in_one_piece and not copy:
+            return self._dense[0]
+        if len(self._dense) == len(self._views):
+            return torch.cat(self._dense)
+        pairs = zip(self._views, self._memory, strict=True)
+        return torch.cat([_flat(_compact(x)) if view is None else view for view, x in pairs])
+
+    def unpack(self, flat: Tensor) -> None:
+        if len(self._dense) == len(self._views):
+            torch.split_with_sizes_copy(flat.to(self.device), self._sizes, out=self._dense)
+            return
+        for tensor, part in zip(self._memory, flat.split(self._sizes), strict=True):
+            tensor.copy_(part.as_strided(tensor.shape, dense_strides(tensor, tensor.shape)))
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor, tensor.shape)).copy_(tensor)

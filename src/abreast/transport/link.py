@@ -1,0 +1,125 @@
+"""The collectives within a pass, which the model's code sets off and no message announces.
+
+Before each one the replicas meet over their channels and compare tags, so that none enters a
+collective that another will not. That costs a round trip, too much for every BatchNorm. So the
+controller sends along the *schedule* that the last such pass followed, and a small all-gather that
+is next on it needs no meeting. A replica that leaves the schedule, because it raised or went another
+way, first takes part with zeros in all that is scheduled before the next meeting. So nobody is left
+waiting in a collective, and the difference shows at that meeting or at the vote.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast.failures import Interruption
+from abreast.transport.interface import Peers, Transport
+from abreast.transport.packing import from_note, to_note
+
+T = TypeVar("T")
+
+
+class AllGather(NamedTuple):
+    tag: Hashable
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+Schedule = Sequence[AllGather | None]
+"""A pass's collectives in order. None stands for a meeting."""
+
+
+class Link:
+    """One replica's connection to the others of a call. Graphs keep it, and each pass opens it."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.taken: list[AllGather | None] = []
+        """The collectives of the latest pass."""
+        self._transport: Transport
+        self._peers: Peers
+        self._schedule: Schedule = ()
+        self._waiting: Callable[[], None] = _nothing
+
+    @contextlib.contextmanager
+    def opened(
+        self,
+        transport: Transport,
+        peers: Peers,
+        schedule: Schedule,
+        waiting: Callable[[], None] | None = None,
+    ) -> Iterator[None]:
+        """`waiting` is called before and after each wait for the others."""
+        self._transport, self._peers, self._schedule, self.taken = transport, peers, schedule, []
+        self._waiting = waiting or _nothing
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception | Interruption):  # Any other ends the workers.
+                self._leave_schedule()
+            raise
+        else:
+            self._leave_schedule()
+        finally:
+            self._waiting = _nothing
+            del self._transport, self._peers
+
+    def _leave_schedule(self) -> None:
+        rest, self._schedule = self._schedule[len(self.taken) :], ()
+        for step in rest:
+            if step is None:
+                break
+            self._transport.skip_all_gather(self._peers.team, step.shape, step.dtype)
+
+    def _follow(self, step: AllGather | None) -> bool:
+        at = len(self.taken)
+        scheduled = at < len(self._schedule) and self._schedule[at] == step
+        if not scheduled:
+            self._leave_schedule()
+        self.taken.append(step)
+        return scheduled
+
+    def meet(self, tag: Hashable, note: T) -> list[T]:
+        if self.size == 1:
+            return [note]
+        self._follow(None)
+        return self._meet(tag, note)
+
+    def _meet(self, tag: Hashable, note: Any) -> list[Any]:
+        schedule, self._schedule = self._schedule, ()  # If it fails, nobody goes on with it.
+        self._waiting()
+        notes = self._peers.meet((len(self.taken), tag), note)
+        self._waiting()
+        self._schedule = schedule
+        return notes
+
+    def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
+        step, transport = AllGather(tag, tuple(tensor.shape), tensor.dtype), self._transport
+        if transport.needs_meeting(tensor):
+            notes = self.meet(step, to_note(tensor))
+            transport.bytes_moved += 2 * len(notes[0]) * (self.size - 1)
+            if not tensor.numel():
+                return tensor.new_empty(self.size, *tensor.shape)
+            return from_note(b"".join(notes)).view(tensor.dtype).view(self.size, *tensor.shape)
+
+        def ready() -> None:
+            if not self._follow(step):
+                self._meet(step, None)
+            self._waiting()
+
+        stacked = transport.all_gather(self._peers.team, tensor, ready)
+        self._waiting()
+        return stacked
+
+    def all_to_all(
+        self, tag: Hashable, outgoing: Sequence[Tensor], incoming: Sequence[int]
+    ) -> Sequence[Tensor]:
+        team = self._peers.team
+        return self._transport.all_to_all(team, lambda note: self.meet(tag, note), outgoing, incoming)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,240 @@
+"""Finds and replaces the tensors in any container, and keeps the container's type.
+
+A class written in plain Python is taken apart by its items and attributes, which covers
+dataclasses, distributions and caches. For any other, torch's pytree decides.
+"""
+
+import collections
+import enum
+import pathlib
+import types
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable
+from operator import is_
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from abreast import torch_private
+
+T = TypeVar("T")
+
+MAX_DEPTH = 64
+ATOMS = (
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), np.generic),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
+)
+"""Values that cannot change and mean the same in every process."""
+_ATOMS = frozenset(ATOMS)
+_BASES: tuple[type, ...] = (
+    *(collections.OrderedDict, dict, list, tuple),
+    *(types.SimpleNamespace, object),
+)
+
+
+class TooDeep(ValueError):
+    """A container is nested too deeply, or has to be rebuilt although it contains itself."""
+
+
+class Fields(NamedTuple):
+    """The names of a plain object's children: its items come first, then its attributes."""
+
+    keys: tuple[Any, ...] | None
+    attributes: tuple[str, ...]
+
+
+class Flat(NamedTuple):
+    """What is inside a value."""
+
+    outline: list[Hashable]
+    """Types, keys and atoms. Two values with equal outlines differ only in the other fields."""
+    tensors: list[Tensor]
+    """Each of them once, in the order in which they were met."""
+    others: list[object]
+    """What is neither an atom nor a tensor, and cannot be taken apart."""
+    containers: dict[int, object]
+
+
+def flatten(value: object, closed: Collection[int] = ()) -> Flat:
+    """Look through a value, but not into modules or the containers whose ids are `closed`."""
+    flat = Flat([], [], [], {})
+    _flatten((value,), flat, {}, closed, 0)
+    return flat
+
+
+def _flatten(
+    values: Iterable[Any], flat: Flat, seen: dict[int, int], closed: Collection[int], depth: int
+) -> None:
+    if depth > MAX_DEPTH:
+        raise TooDeep(f"containers are nested more than {MAX_DEPTH} deep")
+    add = flat.outline.append
+    for value in values:
+        kind = type(value)
+        if kind in _ATOMS:
+            add(value)
+        elif (key := id(value)) in seen:
+            add(("again", seen[key]))
+        else:
+            seen[key] = len(seen)
+            add(kind)
+            if isinstance(value, Tensor):
+                flat.tensors.append(value)
+            elif key not in closed and (parts := _take_apart(value)):
+                flat.containers[key] = value
+                add(parts[0] if type(parts[0]) is not list else repr(parts[0]))
+                _flatten(parts[1], flat, seen, closed, depth + 1)
+            elif isinstance(value, (*ATOMS, enum.Enum)):
+                add(value)
+            else:
+                flat.others.append(value)
+
+
+def replace(
+    value: T,
+    change: Callable[[Any], Any],
+    *,
+    copy: bool = False,
+    closed: Collection[int] = (),
+    done: dict[int, Any] | None = None,
+) -> T:
+    """The value with `change` applied, once, to each tensor and each of its `others`.
+
+    Containers are built anew only if something in them changed, or if `copy` is set. `done` gives,
+    by id, what has been replaced already, and is filled with the rest.
+    """
+    return _replace(value, change, copy, closed, {} if done is None else done)  # type: ignore[no-any-return]
+
+
+def _replace(
+    value: Any, change: Callable[[Any], Any], copy: bool, closed: Collection[int], done: dict[int, Any]
+) -> Any:
+    if type(value) in _ATOMS:
+        return value
+    key = id(value)
+    if key in done:
+        if done[key] is done:
+            raise TooDeep(f"a {type(value).__name__} contains itself")
+        return done[key]
+    parts = None if isinstance(value, Tensor) or key in closed else _take_apart(value)
+    if parts is None:
+        done[key] = change(value)
+        return done[key]
+    done[key] = done  # Marks a container that is being built.
+    children = [*parts[1]]
+    new = [_replace(child, change, copy, closed, done) for child in children]
+    unchanged = not copy and all(map(is_, new, children))
+    done[key] = value if unchanged else _put_together(type(value), parts[0], new)
+    return done[key]
+
+
+def _take_apart(value: Any) -> tuple[Any, Iterable[Any]] | None:
+    """What is needed to build a container again, and its children."""
+    cls = type(value)
+    if cls is tuple or cls is list or cls is torch.Size:
+        return len(value), value
+    if cls is dict:
+        return tuple(value), value.values()
+    if cls not in _forms:
+        _forms[cls] = _form_of(cls)
+    form = _forms[cls]
+    if form == "attributes":
+        attributes = vars(value)
+        return tuple(attributes), attributes.values()
+    if form == "fields":
+        return fields_of(value)
+    if form == "pytree":
+        children, context = torch_private.pytree_node(cls).flatten_fn(value)
+        return [context], children
+    return None
+
+
+_forms: dict[type, str | None] = {}
+
+
+def _form_of(cls: type) -> str | None:
+    if len(_forms) > 1000:  # Classes that are made on the fly must not pile up.
+        _forms.clear()
+    if issubclass(cls, nn.Module):
+        return None
+    if (base := plain_base(cls)) is not None:
+        only_attributes = base is object and cls.__dictoffset__ and not slot_names(cls)
+        return "attributes" if only_attributes else "fields"
+    return "pytree" if torch_private.pytree_node(cls) else None
+
+
+def _put_together(cls: Any, context: Any, children: list[Any]) -> Any:
+    if type(context) is int:
+        return cls(children)
+    if type(context) is list:
+        return torch_private.pytree_node(cls).unflatten_fn(children, context[0])
+    if cls is dict:
+        return dict(zip(context, children, strict=True))
+    fields = context if type(context) is Fields else Fields(None, context)
+    base: Any = plain_base(cls)
+    items = children[: len(children) - len(fields.attributes)]
+    value = tuple.__new__(cls, items) if base is tuple else base.__new__(cls)
+    fill(value, (fields, children))
+    return value
+
+
+_bases: weakref.WeakKeyDictionary[type, type | None] = weakref.WeakKeyDictionary()
+
+
+def plain_base(cls: type) -> type | None:
+    """The builtin that holds an instance's data, if items and attributes are all there is to it."""
+    if cls not in _bases:
+        _bases[cls] = _find_base(cls)
+    return _bases[cls]
+
+
+def _find_base(cls: type) -> type | None:
+    if cls is object or issubclass(cls, enum.Enum | type):
+        return None
+    for ancestor in cls.__mro__:
+        if ancestor in _BASES:
+            return ancestor
+        own = vars(ancestor)
+        native = isinstance(own.get("__new__"), types.BuiltinFunctionType)
+        heap_type = ancestor.__flags__ & (1 << 9) and not ancestor.__flags__ & (1 << 8)
+        pickles_itself = "__reduce__" in own or "__reduce_ex__" in own
+        if native or not heap_type or (pickles_itself and not issubclass(cls, nn.Module)):
+            return None
+    return None
+
+
+def slot_names(cls: type) -> list[str]:
+    members = (item for ancestor in cls.__mro__[:-1] for item in vars(ancestor).items())
+    slots = (name for name, value in members if isinstance(value, types.MemberDescriptorType))
+    return [name for name in slots if not name.startswith("__")]
+
+
+def fields_of(value: Any) -> tuple[Fields, list[Any]]:
+    """An instance of a plain class, as its items and attributes. None of its own code runs."""
+    base: Any = plain_base(type(value))
+    attributes = dict(getattr(value, "__dict__", {}))
+    attributes.update((n, getattr(value, n)) for n in slot_names(type(value)) if hasattr(value, n))
+    keys, items = None, []
+    if issubclass(base, dict):
+        keys, items = tuple(base.keys(value)), list(base.values(value))
+    elif base in (list, tuple):
+        items = list(base.__iter__(value))
+    return Fields(keys, tuple(attributes)), [*items, *attributes.values()]
+
+
+def fill(value: Any, contents: tuple[Fields, list[Any]]) -> None:
+    (keys, attributes), children = contents
+    base: Any = plain_base(type(value))
+    count = len(children) - len(attributes)
+    if keys is not None:
+        for key, item in zip(keys, children, strict=False):
+            base.__setitem__(value, key, item)
+    elif base is list:
+        list.extend(value, children[:count])
+    slots = slot_names(type(value))
+    for name, item in zip(attributes, children[count:], strict=True):
+        if name in slots:
+            object.__setattr__(value, name, item)
+        else:
+            vars(value)[name] = item
