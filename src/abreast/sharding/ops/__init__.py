@@ -1,5 +1,41 @@
 """The table of rules, one file for each family. Importing a file registers its rules."""
 
-from abreast.sharding.ops import metadata, pointwise, random
+from abreast.sharding.ops import (
+    along,
+    attention,
+    concatenation,
+    dimensions,
+    factories,
+    indexing,
+    lookups,
+    losses,
+    metadata,
+    normalization,
+    pointwise,
+    products,
+    random,
+    recurrent,
+    reductions,
+    reshapes,
+    spatial,
+)
 
-__all__ = ["metadata", "pointwise", "random"]
+__all__ = [
+    "along",
+    "attention",
+    "concatenation",
+    "dimensions",
+    "factories",
+    "indexing",
+    "lookups",
+    "losses",
+    "metadata",
+    "normalization",
+    "pointwise",
+    "products",
+    "random",
+    "recurrent",
+    "reductions",
+    "reshapes",
+    "spatial",
+]

@@ -1,0 +1,34 @@
+"""New constant tensors. One with the batch's size is made as a shard, to be filled in parts."""
+
+from abreast.sharding.call import Call
+from abreast.sharding.ops.common import sizes_of
+from abreast.sharding.placement import CONSTANT, Shard, shard_of
+from abreast.sharding.rules import rule
+
+
+@rule("zeros ones empty new_zeros new_ones new_empty", always=True, takes_sizes=True)
+@rule("full new_full", always=True)
+def constant(call: Call) -> object:
+    view, at = call.view, int(call.op.name.startswith("new"))
+    if len(call.tensors) > at:
+        return NotImplemented
+    if view.findings.first is not None and not view.whole_depth:
+        is_full = call.op.name.endswith("full")
+        sizes = call.get(at, "size") if is_full else sizes_of(call, at, "size")
+        is_plain = not call.kwargs.keys() & {"requires_grad", "layout", "names", "size"}
+        if is_plain and sizes and len(sizes) > 1 and sizes[0] == sum(view.rows):
+            shard = Shard(0, 1, view.rows)
+            view.note_sharding(shard)
+            local = shard.local_shape(sizes, view.rank)
+            rest = call.args[at + 1 :] if is_full else ()
+            return call.local(shard, (*call.args[:at], local, *rest))
+    return from_template(call) if at else NotImplemented
+
+
+@rule("new_tensor new_empty_strided new")
+def from_template(call: Call) -> object:
+    """The tensor whose method this is gives only a type and a device."""
+    if len(call.tensors) > 1 or not shard_of(call.tensors[0]):
+        return NotImplemented
+    call.as_written = True
+    return call.view.replicated(call.func(*call.args, **call.kwargs), CONSTANT)

@@ -1,0 +1,257 @@
+"""`x[index]` and `x[index] = value`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.sharding.call import Call
+from abreast.sharding.ops.common import aligned, broadcast_dim, lead_of
+from abreast.sharding.ops.concatenation import sliced
+from abreast.sharding.ops.lookups import routed
+from abreast.sharding.placement import ATTRIBUTE, Shard, place, shape_of, shard_of
+from abreast.sharding.rules import rule
+from abreast.sharding.view import View
+
+_ALL = slice(None)
+
+
+class Index:
+    """An index, taken apart as torch does: integers and slices first, and then the tensors.
+
+    The tensors broadcast to one block of dimensions in the result. That block stands where they
+    stood if they are neighbours, and otherwise in front.
+    """
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+        """With one item for each dimension, or for several if it is a mask, and any None."""
+        self.starts: list[int] = []
+        """For each item, the first dimension of the indexed tensor that it applies to."""
+        self.tensors = [at for at, item in enumerate(items) if _is_advanced(item)]
+        kept = [at for at, item in enumerate(items) if item is None or type(item) is slice]
+        dim = 0
+        for item in items:
+            self.starts.append(dim)
+            dim += _width(item)
+        self.block_ndim = max((_result_ndim(items[at]) for at in self.tensors), default=0)
+        self.block_start = 0
+        if self.tensors and not any(self.tensors[0] < at < self.tensors[-1] for at in kept):
+            self.block_start = sum(at < self.tensors[0] for at in kept)
+        self.ndim = len(kept) + self.block_ndim
+        self.result_dims = {
+            at: dim + self.block_ndim * (dim >= self.block_start) for dim, at in enumerate(kept)
+        }
+        """For each slice or None, the dimension of the result that it gives."""
+
+    @classmethod
+    def parse(cls, index: Any, ndim: int) -> "Index | None":
+        items = []
+        for item in index if type(index) is tuple else (index,):
+            if type(item) is list and item and all(type(each) is int for each in item):
+                item = torch.tensor(item, device="cpu")
+            if not _is_supported(item):
+                return None
+            items.append(item)
+        dots = [at for at, item in enumerate(items) if item is ...]
+        missing = ndim - sum(_width(item) for item in items if item is not ...)
+        if missing < 0 or len(dots) > 1:
+            return None
+        at = dots[0] if dots else len(items)
+        items[at : at + 1] = [_ALL] * missing
+        return cls(items)
+
+    def item_for(self, dim: int) -> int:
+        return next(at for at, x in enumerate(self.items) if self.starts[at] + _width(x) > dim)
+
+
+def _is_supported(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.dtype in (torch.int64, torch.int32) or (_is_mask(item) and item.dim() > 0)
+    if type(item) is slice:
+        return not any(map(shard_of, (item.start, item.stop, item.step)))
+    return item is None or item is ... or type(item) is int
+
+
+def _is_advanced(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() > 0
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype == torch.bool
+
+
+def _width(item: Any) -> int:
+    return item.dim() if _is_mask(item) else int(item is not None)
+
+
+def _result_ndim(item: Tensor) -> int:
+    return 1 if _is_mask(item) else item.dim()
+
+
+class Local(NamedTuple):
+    """What one replica does for an indexing of the whole tensor."""
+
+    x: Tensor
+    items: list[Any]
+    dim: int
+    """The dimension of the selection that is sharded."""
+    shard: Shard | None
+    """None after a mask along the batch, where the replicas have to count their rows."""
+
+
+def _localize(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | None:
+    shard, items = shard_of(x), [*index.items]
+    masks = [at for at in index.tensors if _is_mask(items[at])]
+    if shard is not None:
+        item = items[at := index.item_for(shard.dim)]
+        if type(item) is slice:
+            if item != _ALL:
+                positions = range(shard.length)[item]
+                if positions.step < 0 or not (found := sliced(shard, positions, view.rank)):
+                    return None
+                shard, items[at] = found
+            dim = index.result_dims[at]
+            items = [view.gather(each) if isinstance(each, Tensor) else each for each in items]
+            return Local(x, items, dim, shard.at(dim))
+        if not masks and _is_advanced(item) and (local := _by_owner(view, x, index, at)):
+            return local
+    if masks:
+        return _by_mask(view, x, index, reads=reads) if len(index.tensors) == 1 else None
+    # A lookup in a whole table, with indices that are sharded.
+    if not reads or (lead := lead_of(items)) is None:
+        return None
+    from_end = lead[0].dim() - lead[1].dim
+    if lead[1].length == 1 and any(broadcast_dim(each, from_end) is not None for each in items):
+        return None
+    for at in index.tensors:
+        items[at] = aligned(view, items[at], lead[1], from_end)
+    dim = index.block_start + index.block_ndim - from_end
+    return Local(view.gather(x), items, dim, lead[1].at(dim))
+
+
+def _by_owner(view: View, x: Tensor, index: Index, at: int) -> Local | None:
+    """Indices along the sharded dimension that leave each row where it is: `h[arange(B), t]`."""
+    items, shape = [*index.items], shape_of(index.items[at])
+    along = shape.index(max(shape))
+    if shape[along] != shape.numel() or shape[along] < 2:
+        return None
+    if (route := routed(view, getattr(x, ATTRIBUTE), view.gather(items[at]))) is None:
+        return None
+    from_end = len(shape) - along
+    shard = Shard(index.block_start + index.block_ndim - from_end, 1, route[0])
+    for other in index.tensors:
+        if other != at:
+            items[other] = aligned(view, items[other], shard, from_end)
+    items[at] = route[1].view(shard.at(along).local_shape(shape, view.rank))
+    return Local(x, items, shard.dim, shard)
+
+
+def _by_mask(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | None:
+    """A mask whose first dimension is the sharded one."""
+    items, at = [*index.items], index.tensors[0]
+    mask, dim = items[at], index.starts[at]
+    if (shard := shard_of(x)) is None:
+        if not reads or (rows := shard_of(mask)) is None:
+            return None
+        shard = rows.at(dim + rows.dim)
+    if shard.dim != dim or shard.outer > 1:
+        return None
+    if shape_of(mask) != shape_of(x)[dim : dim + mask.dim()]:
+        return None
+    items[at] = view.distribute(mask, shard.at(0))
+    return Local(view.distribute(x, shard), items, index.block_start, None)
+
+
+def _simple(index: Any, shard: Shard, ndim: int) -> Shard | None:
+    """The result's placement, for integers and slices that leave the sharded dimension whole."""
+    items = index if type(index) is tuple else (index,)
+    dim = out = 0
+    found = None
+    for item in items:
+        kind = type(item)
+        if kind is slice or kind is int:
+            if dim == shard.dim:
+                if item != _ALL:
+                    return None
+                found = out
+            dim, out = dim + 1, out + (kind is slice)
+        elif item is None:
+            out += 1
+        elif item is ...:
+            skipped = ndim - len(items) + 1 + sum([each is None for each in items])
+            if dim <= shard.dim < dim + skipped:
+                found = out + shard.dim - dim
+            dim, out = dim + skipped, out + skipped
+        else:
+            return None
+    return shard.at(out + shard.dim - dim if found is None else found)
+
+
+def _parsed(call: Call) -> Index | None:
+    x = call.args[0]
+    index = Index.parse(call.args[1], x.dim()) if x.layout == torch.strided else None
+    if index and any(
+        _is_mask(item) or (isinstance(item, Tensor) and not item.dim()) for item in index.items
+    ):
+        call.view.collective_steps += 1  # Torch reads these to know what it selects.
+    return index
+
+
+def _is_unchanged(local: Local, call: Call, index: Index) -> bool:
+    """Whether the local index is the one that was written, and means the same for any batch."""
+    same = all(new is old for new, old in zip(local.items, index.items, strict=True))
+    return same and local.x is call.args[0] and local.shard is not None
+
+
+@rule("__getitem__")
+def getitem(call: Call) -> object:
+    x, view = call.args[0], call.view
+    if len(call.tensors) == 1 and (simple := _simple(call.args[1], getattr(x, ATTRIBUTE), x.dim())):
+        return call.local(simple)
+    if not (index := _parsed(call)) or not (local := _localize(view, x, index, reads=True)):
+        return NotImplemented
+    result = local.x[tuple(local.items)]
+    call.as_written = _is_unchanged(local, call, index)
+    return place(result, local.shard or Shard(local.dim, 1, view.counts(result.size(local.dim))))
+
+
+@rule("__setitem__")
+def setitem(call: Call) -> object:
+    x, _, value = call.args
+    view, shard = call.view, shard_of(x)
+    if shard is None or not isinstance(value, Tensor | int | float | complex):
+        return NotImplemented
+    if (index := _parsed(call)) is None:
+        return NotImplemented
+    if type(row := index.items[at := index.item_for(shard.dim)]) is int and not index.tensors:
+        return _set_row(view, x, index, at, row, value)
+    if (local := _localize(view, x, index, reads=False)) is None:
+        return NotImplemented
+    from_end, given = index.ndim - local.dim, value
+    if isinstance(value, Tensor):
+        if local.shard is not None:
+            value = aligned(view, value, local.shard, from_end)
+        elif broadcast_dim(value, from_end) is None:
+            value = view.gather(value)
+        else:
+            counts = view.counts(int(local.items[index.tensors[0]].sum()))
+            value = aligned(view, value, Shard(0, 1, counts), from_end)
+    x[tuple(local.items)] = value
+    call.as_written = value is given and _is_unchanged(local, call, index)
+    return None
+
+
+def _set_row(view: View, x: Tensor, index: Index, at: int, row: int, value: Any) -> object:
+    """`x[i] = value`. The other replicas write an empty slice, so that their graphs match."""
+    shard, items = getattr(x, ATTRIBUTE), [*index.items]
+    if not -shard.length <= row < shard.length:
+        return NotImplemented
+    row %= shard.length
+    _, items[at] = sliced(shard, range(row, row + 1), view.rank)  # type: ignore[misc]
+    if isinstance(value, Tensor):
+        value = view.gather(value)
+        after = sum(other > at for other in index.result_dims)
+        value = value.unsqueeze(-after - 1) if value.dim() > after else value
+    x[tuple(items)] = value
+    return None

@@ -1,0 +1,173 @@
+"""The losses of `torch.nn.functional`.
+
+Each replica computes its rows' losses without a reduction, and one join adds them up. A mean is
+that sum over the whole batch's count, so uneven and empty shards need no weights.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from abreast.sharding.call import Call
+from abreast.sharding.ops.common import (
+    INPUT,
+    Parameter,
+    accumulator,
+    broadcast_dim,
+    choose,
+    distributed,
+    lead_of,
+)
+from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
+from abreast.sharding.rules import Rule, rule
+
+_TARGET = (1, "target")
+Count = Callable[[list[Any], dict[str, Any]], Tensor]
+
+
+def _loss(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the Python functions, which hand on their options by keyword."""
+
+    def register(body: Rule) -> Rule:
+        def checked(call: Call) -> object:
+            options = call.kwargs
+            is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+            if is_legacy or options.get("reduction") not in ("none", "sum", "mean", "batchmean"):
+                return NotImplemented
+            if options["reduction"] == "batchmean" and call.func is not F.kl_div:
+                return NotImplemented
+            return body(call) if len(call.args) >= 2 else NotImplemented
+
+        rule(names, always=True)(checked)
+        return body
+
+    return register
+
+
+def _reduced(
+    call: Call,
+    placements: Mapping[Parameter, Shard | None],
+    result: Shard,
+    count: Count | Tensor | int | None = None,
+) -> object:
+    """Run a loss whose unreduced result has this placement.
+
+    `count` is what a mean divides by: the number of losses unless it is given, or a function of
+    the local arguments that gives this replica's term of it.
+    """
+    if (arguments := distributed(call, placements)) is None:
+        return NotImplemented
+    (args, kwargs), reduction = arguments, call.kwargs["reduction"]
+    if reduction == "none":
+        return call.local(result, args, kwargs)
+    losses = place(call.func(*args, **{**kwargs, "reduction": "none"}), result)
+    total = losses.sum(dtype=accumulator(losses.dtype))
+    if reduction == "sum":
+        total = call.view.sum(total)
+    elif callable(count):
+        joined = call.view.sum(torch.stack([total, count(args, kwargs).to(total.dtype)]))
+        total = joined[0] / joined[1].detach()
+    else:
+        total = call.view.sum(total) / (shape_of(losses).numel() if count is None else count)
+    return place(total.to(losses.dtype), DATA)
+
+
+def _shard_for(call: Call, dims: list[int]) -> Shard | None:
+    """A target that is already sharded decides, if the input is whole."""
+    x, target = call.args[:2]
+    shard = shard_of(target)
+    if shard and not shard_of(x) and shard.dim == 0 and 0 in dims:
+        return shard
+    return choose(call.view, x, dims)
+
+
+@_loss("cross_entropy nll_loss")
+def classification(call: Call) -> object:
+    x, target = call.args[:2]
+    if x.dim() < 2 or (shard := _shard_for(call, [0, *range(2, x.dim())])) is None:
+        return NotImplemented
+    if shard.dim and not all(shard.sizes):
+        return NotImplemented
+    result = shard.at(max(shard.dim - 1, 0))
+    if target.is_floating_point():  # Probabilities.
+        return _reduced(call, {INPUT: shard, _TARGET: shard}, result)
+
+    def scored(args: Any, kwargs: dict[str, Any]) -> Tensor:
+        counts = args[1] != kwargs["ignore_index"]
+        if (weight := kwargs["weight"]) is None:
+            return counts.sum()
+        # A label that is out of range is the loss's own to report.
+        weights = weight[args[1].long().clamp(0, len(weight) - 1)].where(counts, 0)
+        return weights.sum(dtype=accumulator(weight.dtype))
+
+    is_whole = not shard_of(target) and not shard_of(call.kwargs["weight"])
+    is_mean = call.kwargs["reduction"] == "mean"
+    count = scored(call.args, call.kwargs) if is_whole and is_mean else scored
+    return _reduced(call, {INPUT: shard, _TARGET: result}, result, count)
+
+
+@_loss(
+    """mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss soft_margin_loss
+    binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss margin_ranking_loss
+    gaussian_nll_loss"""
+)
+def for_each_element(call: Call) -> object:
+    x, name = call.args[0], call.op.name
+    shape, operands = shape_of(x), [each for each in call.args if isinstance(each, Tensor)]
+    if any(shape_of(each) != shape for each in operands) or not shape.numel():
+        return NotImplemented
+    if call.kwargs.get("weight") is not None and not name.startswith("binary"):
+        return NotImplemented
+    if any(each.dim() > x.dim() for each in call.tensors):
+        return NotImplemented
+    found = lead_of(operands)
+    if (shard := found[1] if found else choose(call.view, x, range(x.dim()))) is None:
+        return NotImplemented
+    placements = {(at, ""): shard for at in range(len(call.args))}
+    for keyword in ("weight", "pos_weight"):
+        if (dim := broadcast_dim(call.kwargs.get(keyword), x.dim() - shard.dim)) is not None:
+            placements[len(call.args), keyword] = shard.at(dim)
+    if name == "gaussian_nll_loss":  # It reads whether any variance is negative.
+        call.view.collective_steps += 1
+    is_by_batch = call.kwargs["reduction"] == "batchmean"
+    return _reduced(call, placements, shard, shape[0] if is_by_batch else None)
+
+
+@_loss(
+    """multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss cosine_embedding_loss
+    triplet_margin_loss"""
+)
+def for_each_row(call: Call) -> object:
+    x, weight = call.args[0], call.kwargs.get("weight")
+    if x.dim() != 2 or (weight is not None and weight.dim() > 1):
+        return NotImplemented
+    if any(each.dim() != 2 for each in call.args[: 1 + (call.op.name != "multi_margin_loss")]):
+        return NotImplemented
+    if any(each.dim() > 2 for each in call.tensors) or (shard := _shard_for(call, [0])) is None:
+        return NotImplemented
+    if call.op.name == "triplet_margin_loss" and call.args[2].dim() != 2:
+        return NotImplemented
+    return _reduced(call, {(at, ""): shard for at in range(len(call.args))}, shard)
+
+
+@_loss("ctc_loss")
+def connectionist_temporal(call: Call) -> object:
+    if len(call.args) != 4 or not all(isinstance(each, Tensor) for each in call.args):
+        return NotImplemented
+    x, targets, _, lengths = call.args
+    if x.dim() != 3 or targets.dim() != 2 or lengths.dim() != 1:
+        return NotImplemented
+    if (shard := choose(call.view, x, [1])) is None or not all(shard.sizes):
+        return NotImplemented
+    rows, reduction = shard.at(0), call.kwargs["reduction"]
+    placements = {INPUT: shard, (1, ""): rows, (2, ""): rows, (3, ""): rows}
+    call.view.collective_steps += 1  # The kernel reads the lengths.
+    if reduction != "mean":
+        return _reduced(call, placements, rows)
+    if (arguments := distributed(call, placements)) is None:
+        return NotImplemented
+    mean = call.func(*arguments[0], **arguments[1])
+    return call.view.sum(mean * (len(arguments[0][3]) / shard.length))
