@@ -15,6 +15,7 @@ from abreast.sharding.ops.common import (
     lead_of,
     on_input,
     sizes_of,
+    with_rows,
 )
 from abreast.sharding.placement import shard_of
 from abreast.sharding.rules import rule
@@ -33,21 +34,15 @@ along("roll", 2, "dims")
 along("rot90", 2, "dims", (0, 1))
 along("fftshift ifftshift", 1)
 rule("tril triu")(lambda call: apart_from(call, (-2, -1)))
-rule("view_as_complex")(lambda call: _with_rows(call, -1))
+rule("view_as_complex")(lambda call: with_rows(call, -1))
 rule("fliplr")(lambda call: apart_from(call, 1))
 rule("flipud")(lambda call: apart_from(call, 0))
 rule("flip")(lambda call: apart_from(call, sizes_of(call, 1, "dims")))
 
 
-def _with_rows(call: Call, dims: object) -> object:
-    """`apart_from`, for a kernel that cannot take an empty part."""
-    shard = shard_of(first(call))
-    return apart_from(call, dims) if shard and all(shard.sizes) else NotImplemented
-
-
 @rule("fft ifft rfft irfft hfft ihfft")
 def fourier(call: Call) -> object:
-    return _with_rows(call, argument(call, 2, "dim", -1))
+    return with_rows(call, argument(call, 2, "dim", -1))
 
 
 @rule("fft2 ifft2 rfft2 irfft2 hfft2 ihfft2 fftn ifftn rfftn irfftn hfftn ihfftn")
@@ -55,12 +50,12 @@ def fourier_in_many_dimensions(call: Call) -> object:
     dims = argument(call, 2, "dim", (-2, -1) if call.op.name.endswith("2") else None)
     if dims is None and (sizes := call.get(1, "s")) is not None:
         dims = [*range(-len(sizes), 0)]
-    return _with_rows(call, dims)
+    return with_rows(call, dims)
 
 
 @rule("stft")
 def short_time_fourier(call: Call) -> object:
-    return _with_rows(call, -1)
+    return with_rows(call, -1)
 
 
 @rule(
@@ -68,7 +63,7 @@ def short_time_fourier(call: Call) -> object:
     matrix_exp matrix_power qr svd svdvals"""
 )
 def for_each_matrix(call: Call) -> object:
-    return _with_rows(call, (-2, -1))
+    return with_rows(call, (-2, -1))
 
 
 @rule("diag_embed")

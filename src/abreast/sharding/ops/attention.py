@@ -95,10 +95,10 @@ def multi_head_attention(call: Call) -> object:
     if query.dim() != 3 or is_static:
         return NotImplemented
     masks = [each for each in (call.get(*padding), call.get(*mask)) if each is not None]
-    if call.draws and any(each.dtype == torch.bool for each in masks):
-        # An exact draw fills the other replicas' rows with ones, which would mask all their keys.
-        if call.view.draws.is_exact_for(call):
-            return NotImplemented
+    # An exact draw fills the other replicas' rows with ones, which would mask all their keys.
+    is_exact = call.draws and call.view.draws.is_exact_for(call)
+    if is_exact and any(each.dtype == torch.bool for each in masks):
+        return NotImplemented
     found = lead_of((query, key, value))
     shard = choose(call.view, found[0] if found else query, [1])
     if shard is None or not all(shard.sizes):

@@ -180,6 +180,12 @@ def apart_from(call: Call, dims: Any) -> Any:
     return on_input(call, shard) if used and shard.dim not in used else NotImplemented
 
 
+def with_rows(call: Call, dims: Any) -> Any:
+    """`apart_from`, for a kernel that cannot take an empty part."""
+    shard = shard_of(first(call))
+    return apart_from(call, dims) if shard and all(shard.sizes) else NotImplemented
+
+
 def choose(view: View, x: Any, dims: Sequence[int]) -> Shard | None:
     """`view.choose`, for an argument that may be no tensor, or one that cannot be split."""
     if not isinstance(x, Tensor):

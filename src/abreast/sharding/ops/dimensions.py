@@ -1,11 +1,12 @@
 """Views that reorder, add or remove dimensions."""
 
 import torch
+from torch import Tensor
 
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import argument, dim_of, dims_of, first, on_input, sizes_of
 from abreast.sharding.placement import ATTRIBUTE, place, shape_of, shard_of
-from abreast.sharding.rules import rule
+from abreast.sharding.rules import Rule, op_of, rule
 
 
 def _swap(call: Call, one: object, other: object) -> object:
@@ -79,7 +80,27 @@ def squeeze(call: Call) -> object:
         return NotImplemented
     result = shard.at(shard.dim - sum(dim < shard.dim for dim in gone))
     call.as_written = shard.dim not in dims or shard.outer > 1 or 1 not in shard.sizes
-    return place(x.squeeze(gone), result)
+    return place(call.func(x, gone), result)
+
+
+def _in_place(plain: Rule) -> Rule:
+    """The tensor itself gets another placement, so nothing may count on the one that it had."""
+
+    def checked(call: Call) -> object:
+        x, view = call.args[0], call.view
+        if view.aliases.is_guarded(x) or id(x) in view.arguments:
+            return NotImplemented
+        result = plain(call)
+        call.as_written = False
+        return result
+
+    return checked
+
+
+op_of(Tensor.squeeze_).rule = _in_place(squeeze)
+op_of(Tensor.unsqueeze_).rule = _in_place(unsqueeze)
+op_of(Tensor.transpose_).rule = _in_place(transpose)
+op_of(Tensor.t_).rule = _in_place(transpose_matrices)
 
 
 @rule("select")

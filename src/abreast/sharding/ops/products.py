@@ -114,7 +114,7 @@ def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | N
         if not isinstance(x, Tensor) or not x.dim() or x.layout != torch.strided:
             return NotImplemented
     labels, output = _matmul_labels(factors[0].dim(), factors[1].dim())
-    if call.op.in_place and not shard_of(call.args[0]):
+    if call.op.in_place and (not shard_of(call.args[0]) or call.args[0].dim() != len(output)):
         return NotImplemented
     if (found := _split_label(call, factors, labels, output)) is None:
         return NotImplemented

@@ -3,7 +3,15 @@
 from torch import Tensor
 
 from abreast.sharding.call import Call
-from abreast.sharding.ops.common import INPUT, apart_from, batched, choose, first, on_input
+from abreast.sharding.ops.common import (
+    INPUT,
+    apart_from,
+    batched,
+    choose,
+    first,
+    on_input,
+    with_rows,
+)
 from abreast.sharding.placement import ATTRIBUTE, DATA, Shard, shard_of
 from abreast.sharding.rules import rule
 
@@ -62,7 +70,7 @@ def for_each_sample(call: Call) -> object:
     return on_input(call, shard) if shard and shard.dim == 0 else NotImplemented
 
 
-rule("pixel_shuffle pixel_unshuffle")(lambda call: apart_from(call, (-3, -2, -1)))
+rule("pixel_shuffle pixel_unshuffle")(lambda call: with_rows(call, (-3, -2, -1)))
 rule("fold")(lambda call: apart_from(call, (-2, -1)))
 
 
