@@ -36,9 +36,10 @@ def build(folder=HERE.parents[2] / "build" / "pretend"):
 def environment(library):
     """Variables under which every Python process, workers included, finds pretend GPUs."""
     variables = {name: value for name, value in os.environ.items() if "CUDA" not in name}
-    path = [HERE / "boot", HERE.parents[2]]
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    path = dict.fromkeys(map(str, [HERE / "boot", *inherited, HERE.parents[2]]))
     return {
         **variables,
         "PRETEND_GPUS": str(library),
-        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "PYTHONPATH": os.pathsep.join(path),
     }

@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import itertools
+import math
 
 import torch
 
-from tests.devices.made_up import MODELS, Card, Machine
-from tests.support.pretend import nccl
-
-MACHINE = Machine([Card(f"{n}{n}ab-cdef", *MODELS["A100"]) for n in range(4)])
+from tests.support.pretend import machine, nccl
+from tests.support.pretend.driver import driver
 
 _SHORTCUTS = """copy_ _convolution convolution_backward native_group_norm native_layer_norm mse_loss
     smooth_l1_loss"""
@@ -45,9 +44,42 @@ def clone_storage(storage):
     return whole.clone().untyped_storage()
 
 
-def install(driver):
-    cards = MACHINE.latched = MACHINE.visible()
+def scatter(tensor, devices, sizes, dim, streams):
+    parts = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
+    return [part.to(f"cuda:{at}") for part, at in zip(parts, devices, strict=False)]
+
+
+def gather(tensors, dim, index):
+    return torch.cat([each.to("cpu" if index == -1 else f"cuda:{index}") for each in tensors], dim)
+
+
+def broadcast(tensor, devices):
+    return [tensor.to(f"cuda:{index}") for index in devices]
+
+
+def broadcast_coalesced(tensors, devices, buffer_size):
+    return [[tensor.to(f"cuda:{index}") for tensor in tensors] for index in devices]
+
+
+def sleep(cycles):
+    index = torch.cuda.current_device()
+    if (start := driver.busy_until(index)) < math.inf:
+        seconds = cycles / (1000 * torch.cuda.get_device_properties(index).clock_rate)
+        driver.add_hold(index, start + seconds)
+
+
+def install():
+    cards = machine.install()
+
+    def limit_memory(fraction, index):
+        card = cards[index]
+        limit = min(int(fraction * card.total_memory), card.free)
+        driver.set_memory(index, card.total_memory, limit)
+
     driver.set_device_count(len(cards))
+    for index, card in enumerate(cards):
+        limit_memory(1, index)
+        driver.refuse_context(index, card.error.encode())
     generators = tuple(torch.Generator() for _ in cards)
     for index, generator in enumerate(generators):
         driver.set_generator(index, ctypes.c_void_p(generator._cdata))
@@ -60,7 +92,6 @@ def install(driver):
     _LIBRARY.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradCUDA")
     for maker, overload in itertools.product(("cudnn", "miopen"), ("", ".Tensor")):
         _LIBRARY.impl(f"_use_{maker}_ctc_loss{overload}", lambda *_: False, "CUDA")
-    driver.has_context.restype = ctypes.c_bool
 
     accelerator = torch.accelerator
 
@@ -81,6 +112,15 @@ def install(driver):
         "_cuda_hasPrimaryContext": driver.has_context,
         "_cuda_isCurrentStreamCapturing": lambda: False,
         "_cuda_set_sync_debug_mode": lambda mode: driver.forbid_waits(mode == 2),
+        "_cuda_sleep": sleep,
+        "_cuda_emptyCache": lambda: None,
+        "_cuda_memoryStats": torch._C._accelerator_getDeviceStats,
+        "_cuda_resetPeakMemoryStats": torch._C._accelerator_resetPeakStats,
+        "_cuda_setMemoryFraction": limit_memory,
+        "_scatter": scatter,
+        "_gather": gather,
+        "_broadcast": broadcast,
+        "_broadcast_coalesced": broadcast_coalesced,
     }
     # Dynamo tells torch's functions apart by identity, so each name needs one of its own.
     vars(torch._C).update({name: functools.partial(native) for name, native in natives.items()})
@@ -97,10 +137,11 @@ def install(driver):
         "set_stream": lambda stream: accelerator.set_stream(stream),
         "Stream": Stream,
         "Event": Event,
-        "max_memory_allocated": lambda device=None: 0,
+        "mem_get_info": lambda device=None: accelerator.get_memory_info(device),
     }
     vars(torch.cuda).update(replacements)
     torch.backends.cudnn.is_acceptable, torch.backends.cudnn.enabled = lambda _: False, False
     torch.UntypedStorage.clone = clone_storage
     torch.backends.cuda.is_built = lambda: True
+    torch.cuda.nccl.is_available = lambda tensors: False  # DataParallel then adds up copies.
     nccl.install()

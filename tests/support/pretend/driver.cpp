@@ -1,4 +1,4 @@
-// Pretend GPUs for a CPU build of torch: devices, streams, pinned memory and contexts.
+// Pretend GPUs for a CPU build of torch: devices, contexts, streams and events.
 //
 // Python cannot do this part. Autograd asks C++ which accelerator there is and how many devices it
 // has, and then runs each device's backward on a thread of its own, as it does for real GPUs.
@@ -9,10 +9,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
-#include <chrono>
-#include <cstring>
-#include <map>
-#include <mutex>
+#include <thread>
 
 namespace pretend {
 namespace {
@@ -23,7 +20,7 @@ using c10::Stream;
 
 DeviceIndex visible_count = 0;
 std::array<std::atomic<bool>, kMostDevices> has_context;
-std::atomic<bool> waits_forbidden;
+std::array<std::string, kMostDevices> context_errors;
 std::atomic<c10::StreamId> last_stream;
 // As in CUDA, a new thread starts on device 0 and on the default streams.
 thread_local DeviceIndex current = 0;
@@ -35,8 +32,6 @@ DeviceIndex index_of(Device device) {
 }
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
-  using Clock = std::chrono::steady_clock;
-
   DeviceIndex deviceCount() const noexcept override { return visible_count; }
   Device getDevice() const override { return {at::kCUDA, current}; }
   void uncheckedSetDevice(Device device) const noexcept override { current = device.index(); }
@@ -58,83 +53,45 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
   Stream exchangeStream(Stream s) const noexcept override {
     return stream(s.device(), std::exchange(current_streams[s.device_index()], s.id()));
   }
-  void synchronizeStream(const Stream&) const override { wait_for_device(); }
-  void synchronizeDevice(DeviceIndex) const override { wait_for_device(); }
+  Stream getStreamFromGlobalPool(Device d, bool) const override { return getNewStream(d, 0); }
+  void synchronizeStream(const Stream& s) const override { wait_for_device(s.device_index()); }
+  void synchronizeDevice(DeviceIndex index) const override { wait_for_device(use({at::kCUDA, index}).index()); }
+  bool queryStream(const Stream& s) const override { return is_idle(s.device_index()); }
 
-  // Kernels run at once, so an event has always passed.
+  static Mark& place(void* event) { return *static_cast<Mark*>(event); }
   void record(void** event, const Stream& s, DeviceIndex, c10::EventFlag) const override {
-    use(s.device());
-    *event = reinterpret_cast<void*>(Clock::now().time_since_epoch().count());
+    Mark here = mark(use(s.device()).index());
+    if (!*event) *event = new Mark;
+    place(*event) = here;
   }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Mark*>(event); }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  bool queryEvent(void* event) const override { return !event || has_passed(place(event)); }
+  void synchronizeEvent(void* event) const override {
+    if (event) wait_for(place(event));
+  }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    Clock::duration ticks(reinterpret_cast<intptr_t>(end) - reinterpret_cast<intptr_t>(start));
-    return std::chrono::duration<double, std::milli>(ticks).count();
+    if (!queryEvent(start) || !queryEvent(end)) cuda_error(600, "device not ready");
+    return 1000 * (place(end).time - place(start).time);
   }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard)
 
-// Fresh bytes read as NaN, so that a number that was never written shows.
-void* fresh_bytes(size_t size) {
-  size = (size / 64 + 1) * 64;
-  return std::memset(std::aligned_alloc(64, size), 0xff, size);
-}
-
-struct DeviceAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    void* data = fresh_bytes(size);
-    return {data, data, std::free, use(at::kCUDA)};
-  }
-  void copy_data(void* to, const void* from, size_t size) const override {
-    default_copy_data(to, from, size);
-  }
-} device_allocator;
-REGISTER_ALLOCATOR(at::kCUDA, &device_allocator)
-
-std::mutex pinned_lock;
-auto& pinned_blocks = *new std::map<const void*, size_t>;  // Tensors outlive static destructors.
-
-struct PinnedAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    use(at::kCUDA);
-    void* data = fresh_bytes(size);
-    std::lock_guard hold(pinned_lock);
-    pinned_blocks[data] = size;
-    return {data, data, release, at::kCPU};
-  }
-  static void release(void* data) {
-    std::lock_guard hold(pinned_lock);
-    pinned_blocks.erase(data);
-    std::free(data);
-  }
-  void copy_data(void* to, const void* from, size_t size) const override {
-    default_copy_data(to, from, size);
-  }
-} pinned_allocator;
-
 }  // namespace
 
 Device use(Device device) {
+  const auto& error = context_errors[index_of(device)];
+  while (error == "hang") std::this_thread::sleep_for(std::chrono::seconds(1));
+  if (!error.empty()) cuda_error(2, error);
   has_context[index_of(device)] = true;
   return {at::kCUDA, index_of(device)};
-}
-
-void wait_for_device() {
-  TORCH_CHECK(!waits_forbidden, "called a synchronizing CUDA operation");
-}
-
-bool is_pinned(const void* storage) {
-  std::lock_guard hold(pinned_lock);
-  return pinned_blocks.contains(storage);
 }
 
 }  // namespace pretend
 
 extern "C" {
 void set_device_count(int count) { pretend::visible_count = count; }
-void forbid_waits(bool forbidden) { pretend::waits_forbidden = forbidden; }
+void refuse_context(int index, const char* error) { pretend::context_errors[index] = error; }
 bool has_context(int index) { return pretend::has_context[index]; }
 }
 
@@ -149,7 +106,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   DeviceIndex getCurrentDevice() const override { return pretend::current; }
   bool hasPrimaryContext(DeviceIndex index) const override { return ::has_context(index); }
   bool isPinnedPtr(const void* data) const override { return pretend::is_pinned(data); }
-  Allocator* getPinnedMemoryAllocator() const override { return &pretend::pinned_allocator; }
+  Allocator* getPinnedMemoryAllocator() const override { return pretend::pinned_allocator(); }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at

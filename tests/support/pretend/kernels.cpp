@@ -6,6 +6,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/full_like.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -23,7 +24,13 @@ using c10::Storage;
 using Names = std::set<std::string>;
 
 const Names kAcceptHostTensors = {"index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"};
-const Names kWaitForDevice = {"_local_scalar_dense", "equal", "nonzero", "masked_select"};
+const Names kWaitForDevice = {"_local_scalar_dense", "equal", "nonzero", "masked_select",
+                              "bincount", "_unique2", "unique_dim", "unique_consecutive"};
+const Names kLaunchNothing = {"empty", "empty_strided", "resize_", "set_", "_local_scalar_dense"};
+// On CUDA these check their operands' values on the device, with an assertion.
+const std::string kAssertOnDevice[] = {
+    "index", "_index_put", "gather", "scatter", "take", "put", "masked_scatter", "embedding",
+    "_embedding_bag", "nll_loss", "multi_margin_loss", "binary_cross_entropy", "multinomial", "_assert_async"};
 
 std::array<c10::GeneratorImpl*, kMostDevices> generators;
 
@@ -141,13 +148,53 @@ struct OwnGenerator {
   c10::GeneratorImpl* own;
 };
 
+// A kernel that fails only for the values that it was given does so on the device, later. Harmless
+// values give its results their shapes meanwhile.
+void call(const c10::OperatorHandle& op, const std::string& name, Device device, torch::jit::Stack& stack) {
+  if (std::ranges::none_of(kAssertOnDevice, [&](auto& start) { return name.starts_with(start); })) {
+    return op.callBoxed(stack);
+  }
+  const auto given = stack;
+  try {
+    op.callBoxed(stack);
+  } catch (const c10::Error&) {
+    auto error = std::current_exception();
+    stack.clear();
+    for (size_t at = 0; at < given.size(); ++at) {
+      stack.push_back(op.schema().arguments()[at].alias_info() ? given[at] : map_tensors(given[at], [&](const Tensor& tensor) {
+        return at::full_like(tensor, tensor.is_floating_point() || name == "_assert_async" ? 1 : 0);
+      }));
+    }
+    try {
+      op.callBoxed(stack);
+    } catch (const c10::Error&) {
+      std::rethrow_exception(error);
+    }
+    fail_later(device.index());
+  }
+}
+
+std::vector<Storage> storages(c10::ArrayRef<IValue> values) {
+  std::vector<Storage> found;
+  for (const auto& value : values) {
+    map_tensors(value, [&](const Tensor& tensor) {
+      if (tensor.has_storage()) found.push_back(tensor.storage());
+      return tensor;
+    });
+  }
+  return found;
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const std::string name = schema.name().substr(std::strlen("aten::"));
   const auto given = torch::jit::pop(*stack, schema.arguments().size());
   Views views;
   views.device = common_device(name, given);
-  if (waits(name, given)) wait_for_device();
+  const auto* returned = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  const bool is_kernel = !kLaunchNothing.contains(name) && (!returned || returned->isWrite());
+  if (is_kernel) launch(views.device.index());
+  if (waits(name, given)) wait_for_device(views.device.index());
 
   c10::impl::ExcludeDispatchKeyGuard kernels_only(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset.add(c10::DispatchKey::Tracer));
   std::vector<std::pair<Tensor, Tensor>> written;
@@ -163,14 +210,14 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   {
     std::optional<OwnGenerator> generator;
     if (op.hasTag(at::Tag::nondeterministic_seeded)) generator.emplace(views.device);
-    op.callBoxed(host);
+    call(op, name, views.device, host);
   }
   for (auto& [tensor, view] : written) {
     if (tensor.is_cuda()) views.refresh(tensor, view);
   }
   // A view is an inference tensor only if its base is.
   std::optional<c10::InferenceMode> like_base;
-  if (!schema.returns().empty() && schema.returns()[0].alias_info() && given[0].isTensor()) {
+  if (returned && given[0].isTensor()) {
     like_base.emplace(given[0].toTensor().is_inference());
   }
   for (const auto& result : host) {
@@ -180,6 +227,12 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       if (name.starts_with("empty") && !view.is_sparse()) std::memset(view.storage().mutable_data(), 0xff, view.storage().nbytes());
       return views.of(view, true);
     }));
+  }
+  if (is_kernel) {
+    auto results = storages(torch::jit::last(*stack, host.size()));
+    for (auto& [tensor, _] : written) std::ranges::copy(storages({tensor}), std::back_inserter(results));
+    bool overwrites = name == "copy_" && !results.empty() && given[0].toTensor().nbytes() == results[0].nbytes();
+    inherit_doubt(storages(c10::ArrayRef(given).slice(overwrites)), results);
   }
 }
 
@@ -200,6 +253,7 @@ auto on_host() { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(
 TORCH_LIBRARY_IMPL(_, CUDA, m) { m.fallback(on_host()); }
 TORCH_LIBRARY_IMPL(_, SparseCUDA, m) { m.fallback(on_host()); }
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+  m.impl("record_stream", [](Tensor&, c10::Stream) {});
   m.impl("set_.source_Storage", set_whole_storage);
   m.impl("set_.source_Storage_storage_offset", set_storage);
 }

@@ -1,19 +1,42 @@
 """A `ProcessGroupNCCL` for the pretend GPUs, over Gloo, that objects to what NCCL objects to.
 
 A result is written only when its work is waited for, so a missing wait gives a wrong number.
+
+The data moves as soon as every *host* has launched a collective, and `wait` blocks until then. But
+the collective ends only when every *device* has got to it, and holds this device's queue until
+that time. Behind a failed kernel, or with a dead peer, that time is never.
 """
 
 import contextlib
 import ctypes
+import datetime
+import functools
+import math
 import os
+import threading
+import time
 import types
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from abreast import torch_private
+from tests.support.pretend.driver import driver
+from tests.support.pretend.machine import SETTINGS
 
 _KILLS_THE_PROCESS = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
+_GLANCE = datetime.timedelta(milliseconds=50)
+_ALWAYS = datetime.timedelta(days=20)
+
+live_communicators = set()
+_gloo_groups = []  # Never freed: their destructors wait for collectives that may never end.
+
+
+@functools.cache
+def _uses_peer_copies():
+    """NCCL reads its settings once in a process."""
+    return os.environ.get("NCCL_P2P_DISABLE") != "1"
 
 
 def _on_host(tensor):
@@ -25,19 +48,60 @@ def _on_host(tensor):
     return copy
 
 
+def _is_dead(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] in "ZX"
+    except OSError:
+        return True
+
+
 class Work:
-    def __init__(self, work, results):
-        self._work, self._results = work, results
+    def __init__(self, group, transfer, results):
+        self._group, self._results = group, results
+        start = math.inf if group.flaw == "hang" else driver.busy_until(group.device.index)
+        self._end = ctypes.c_double(start)
+        latest = dist.AllreduceOptions()
+        latest.reduceOp = dist.ReduceOp.MAX
+        with torch._C.DisableTorchFunction():
+            end = torch.frombuffer(self._end, dtype=torch.float64)
+        self._steps = [transfer, group.gloo.allreduce([end], latest)]
+        self._waited = False
 
     def is_completed(self):
-        return self._work.is_completed()
+        """Also true of work that has failed."""
+        torch.cuda.current_stream(self._group.device).query()  # Raises after a failed kernel.
+        if self._group.aborted or self._group.has_lost_a_peer():
+            return True
+        launched = all(step.is_completed() for step in self._steps)
+        return launched and self._end.value <= time.monotonic()
 
     def wait(self):
-        with contextlib.suppress(RuntimeError):  # NCCL does not tell the host of a dead peer.
-            self._work.wait()
-        while self._results:
-            tensor, copy = self._results.pop()
-            ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), copy.nbytes)
+        if self._waited:
+            return
+        end = self._end.value if self._arrived() else math.inf
+        self._waited = True
+        for tensor, copy in self._results:
+            if end == math.inf or self._group.flaw == "corrupt":
+                ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
+            else:
+                ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), copy.nbytes)
+        if end > time.monotonic():
+            self._group.hold(end, [tensor for tensor, _ in self._results])
+        self._results = []
+
+    def _arrived(self):
+        for step in self._steps:
+            while not step.is_completed():
+                with contextlib.suppress(RuntimeError):
+                    step.wait(_GLANCE)
+                if self._group.aborted:
+                    return False
+            try:
+                step.wait()
+            except RuntimeError:  # NCCL does not tell the host of a dead peer.
+                self._group.failed_at = self._group.failed_at or time.monotonic()
+                return False
+        return True
 
 
 class ProcessGroupNCCL:
@@ -45,40 +109,93 @@ class ProcessGroupNCCL:
 
     def __init__(self, store, rank, size, options):
         assert all(os.environ.get(name) == "0" for name in _KILLS_THE_PROCESS)
-        self._rank, self._device = rank, torch.device("cuda", torch.cuda.current_device())
-        card = torch.cuda.get_device_properties(self._device).uuid
-        store.set(f"card {rank}", f"{os.environ.get('NCCL_HOSTID')} {card}")
-        if len({store.get(f"card {each}") for each in range(size)}) < size:
+        self._watchdog_nap = 4e-3 * int(os.getenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "15000"))
+        self._rank, self.device = rank, torch.device("cuda", torch.cuda.current_device())
+        self.aborted, self.failed_at, self._holds, self._lock = False, None, [], threading.Lock()
+        card = f"{os.getenv('NCCL_HOSTID')}/{torch.cuda.get_device_properties(self.device).uuid}"
+        store.set(f"rank {rank}", f"{card} {os.getpid()} {_uses_peer_copies()}")
+        members = [store.get(f"rank {each}").decode().split() for each in range(size)]
+        cards, self._pids, peer_copies = zip(*members, strict=True)
+        if len(set(cards)) < size:
             raise RuntimeError("Duplicate GPU detected")
-        self._gloo = torch_private.gloo_group(store, rank, size, options._timeout, loopback=True)
+        if len(set(peer_copies)) > 1:
+            raise RuntimeError("NCCL error: internal error: the ranks chose different transports")
+        if not _uses_peer_copies() and SETTINGS.get("shared_memory") == "small":
+            raise RuntimeError("NCCL error: Error while creating shared memory segment /dev/shm/n")
+        self.flaw = SETTINGS.get("peer_copies") if _uses_peer_copies() else None
+        self.gloo = torch_private.gloo_group(store, rank, size, _ALWAYS, loopback=True)
+        self._last = None
+        live_communicators.add(id(self))
+
+    def __del__(self):
+        if getattr(self, "_last", None) and not self._last.is_completed():
+            _gloo_groups.append(self.gloo)
+
+    def has_lost_a_peer(self):
+        return any(map(_is_dead, self._pids))
+
+    def hold(self, end, results):
+        with self._lock:
+            if self.aborted:
+                return
+            hold = driver.add_hold(self.device.index, end)
+            self._holds.append(hold)
+            for tensor in results:
+                driver.add_doubt(tensor.untyped_storage()._cdata, hold)
+
+        def watch_peers():
+            while time.monotonic() < end and not self.aborted:
+                if self.has_lost_a_peer():
+                    driver.hold_for_ever(self.device.index, hold)
+                    return
+                time.sleep(0.005)
+
+        if end < math.inf:
+            threading.Thread(target=watch_peers, daemon=True).start()
+
+    def abort(self):
+        """Ends this communicator's kernels, and then waits for all else that is queued."""
+        with self._lock:
+            self.aborted = True
+            for hold in self._holds:
+                driver.cut_hold(self.device.index, hold)
+        driver.drain(self.device.index)
+        live_communicators.discard(id(self))
 
     def _copies(self, *tensors):
-        if any(tensor.device != self._device for tensor in tensors):
-            raise RuntimeError(f"this communicator is for {self._device}")
+        if self.failed_at:  # Torch's watchdog sleeps with a lock that every collective needs.
+            time.sleep(max(0, self.failed_at + self._watchdog_nap - time.monotonic()))
+        if self.aborted:
+            raise dist.DistBackendError("NCCL communicator was aborted")
+        if any(tensor.device != self.device for tensor in tensors):
+            raise RuntimeError(f"this communicator is for {self.device}")
+        torch.cuda.current_stream(self.device).query()
         return [(tensor, _on_host(tensor)) for tensor in tensors]
+
+    def _work(self, transfer, results):
+        work = Work(self, transfer, results)
+        self._last = work._steps[-1]
+        return work
 
     def allreduce(self, tensors):
         pairs = self._copies(*tensors)
-        return Work(self._gloo.allreduce([pairs[0][1]]), pairs)
+        return self._work(self.gloo.allreduce([pairs[0][1]]), pairs)
 
     def broadcast(self, tensor, root):
         pairs = self._copies(tensor)
-        return Work(self._gloo.broadcast(pairs[0][1], root), pairs * (self._rank != root))
+        return self._work(self.gloo.broadcast(pairs[0][1], root), pairs * (self._rank != root))
 
     def reduce(self, tensor, root):
         pairs = self._copies(tensor)
-        return Work(self._gloo.reduce(pairs[0][1], root), pairs * (self._rank == root))
+        return self._work(self.gloo.reduce(pairs[0][1], root), pairs * (self._rank == root))
 
     def allgather(self, outputs, inputs):
         (_, own), *pairs = self._copies(*inputs, *outputs[0])
-        return Work(self._gloo.allgather([[copy for _, copy in pairs]], [own]), pairs)
+        return self._work(self.gloo.allgather([[copy for _, copy in pairs]], [own]), pairs)
 
     def alltoall_base(self, output, given, received, sent):
         (_, own), pair = self._copies(given, output)
-        return Work(self._gloo.alltoall_base(pair[1], own, received, sent), [pair])
-
-    def abort(self):
-        pass
+        return self._work(self.gloo.alltoall_base(pair[1], own, received, sent), [pair])
 
 
 def install():

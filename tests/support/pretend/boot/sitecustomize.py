@@ -1,10 +1,7 @@
 """Python imports this at start-up when its folder is on PYTHONPATH."""
 
-import ctypes
-import os
+import importlib
 
-driver = ctypes.CDLL(os.environ["PRETEND_GPUS"])  # Torch looks for CUDA once, as it is imported.
-
-from tests.support.pretend import cuda  # noqa: E402
-
-cuda.install(driver)
+# In this order, because torch looks for CUDA once, as it is imported.
+importlib.import_module("tests.support.pretend.driver")
+importlib.import_module("tests.support.pretend.cuda").install()
