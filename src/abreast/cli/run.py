@@ -16,7 +16,7 @@ from abreast.cli.options import DEVICE_EXAMPLES, blaming
 from abreast.cli.torchrun import take_part
 from abreast.devices import parse_devices, parse_shares
 from abreast.devices.spec import DEVICES_VARIABLE
-from abreast.pool.hosts import Job
+from abreast.pool.hosts import TorchrunJob
 
 _NOTHING_WRAPPED = """\
 abreast: {program} never wrapped a model, so nothing ran in parallel. (A test such as
@@ -53,7 +53,7 @@ def run(
             param_hint="SCRIPT",
         )
     status: str | int | None = None
-    if Job.is_running():
+    if TorchrunJob.is_running():
         with blaming("--devices"):
             devices = take_part(
                 devices, lambda: status if isinstance(status, int) else bool(status)

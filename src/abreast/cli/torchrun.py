@@ -17,7 +17,7 @@ def take_part(spec: str | None, status: Callable[[], int]) -> str:
     """
     device = (parse_devices() if spec is None else own_part(parse_devices(spec)))[0]
     check_available([device])
-    job = hosts.Job.join()
+    job = hosts.TorchrunJob.join()
     if job.rank:
         code = hosts.serve(job, device)
         sys.stderr.flush()

@@ -47,7 +47,7 @@ class Crew:
         """For the layers above: what they know about these workers, which ends with them."""
         self.processes: dict[int, WorkerProcess] = {}
         self._channels: dict[int, Channel] = {}
-        self._placements = {}
+        self._assignments = {}
         self.connected: set[Team] = set()
         self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in ranks}
         self._silence = dict.fromkeys(ranks, 0.0)
@@ -55,7 +55,7 @@ class Crew:
         self._meeting = launcher.open()
         try:
             for rank in ranks:
-                self.processes[rank], self._placements[rank] = launcher.start(rank)
+                self.processes[rank], self._assignments[rank] = launcher.start(rank)
                 self._channels[rank] = Channel(self.processes[rank].connection, self.check)
         except BaseException:
             self.stop()
@@ -65,7 +65,7 @@ class Crew:
         """Wait for the workers, and take the first transport that passes the test."""
         session = Session(self, None, self.everyone)  # type: ignore[arg-type]
         session.send(
-            {at: partial(worker.settle_in, at, self._placements[at]) for at in self._channels}
+            {at: partial(worker.settle_in, at, self._assignments[at]) for at in self._channels}
         )
         session.values()
         *faster, last = self._launcher.transports

@@ -10,7 +10,13 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from abreast.devices import Placement, distinct_gpus, same_model, starting_shares, worker_placement
+from abreast.devices import (
+    DeviceAssignment,
+    assign_device,
+    distinct_gpus,
+    same_model,
+    starting_shares,
+)
 from abreast.pool.process import LocalProcess, WorkerProcess
 from abreast.transport import Transport
 from abreast.transport.arena import Arena, own_arena
@@ -53,7 +59,7 @@ class Launcher(ABC):
         """Begin a new generation of workers."""
 
     @abstractmethod
-    def start(self, rank: int) -> tuple[WorkerProcess, Placement]: ...
+    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -121,14 +127,14 @@ class LocalLauncher(Launcher):
             self._store = os.memfd_create("abreast-store")
         return Meeting(partial(_file_store, self._store), own_arena().descriptor)
 
-    def start(self, rank: int) -> tuple[WorkerProcess, Placement]:
+    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         assert self._store is not None
-        placement = worker_placement(self.devices[0], self.devices[rank])
-        environment = dict(placement.environment)
+        assignment = assign_device(self.devices[0], self.devices[rank])
+        environment = dict(assignment.environment)
         if "nccl" in self.transports and self.devices.count(self.devices[rank]) > 1:
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             environment["NCCL_HOSTID"] = f"abreast-{rank}"
-        return LocalProcess(environment, (own_arena().descriptor, self._store)), placement
+        return LocalProcess(environment, (own_arena().descriptor, self._store)), assignment
 
     def close(self) -> None:
         if self._store is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from abreast.devices import Placement, claim
+from abreast.devices import DeviceAssignment, claim
 from abreast.pool import heap
 from abreast.pool.channel import Channel
 from abreast.pool.launch import Meeting
@@ -38,11 +38,11 @@ class Station:
         return notes
 
 
-def settle_in(rank: int, placement: Placement, station: Station) -> None:
-    claim(placement)
-    if placement.device.type == "cpu":
+def settle_in(rank: int, assignment: DeviceAssignment, station: Station) -> None:
+    claim(assignment)
+    if assignment.device.type == "cpu":
         heap.keep_freed_memory()
-    station.rank, station.device = rank, placement.device
+    station.rank, station.device = rank, assignment.device
 
 
 def open_transport(meeting: Meeting, name: str, station: Station) -> None:

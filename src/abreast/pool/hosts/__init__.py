@@ -7,8 +7,8 @@ A relay starts an ordinary worker as its child, so that a worker on any host has
 number and can be restarted. Tensors do not take this way: workers join the collective transport.
 """
 
-from abreast.pool.hosts.job import Job
 from abreast.pool.hosts.launcher import lead
 from abreast.pool.hosts.relay import serve
+from abreast.pool.hosts.torchrun_job import TorchrunJob
 
-__all__ = ["Job", "lead", "serve"]
+__all__ = ["TorchrunJob", "lead", "serve"]

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from abreast.devices import Placement
+from abreast.devices import DeviceAssignment
 from abreast.devices.comparison import nominal_shares
-from abreast.pool.hosts.job import Job, Member
 from abreast.pool.hosts.line import Line
+from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
 from abreast.pool.launch import Launcher, Meeting, collective_transports
 from abreast.pool.pool import add_pool
 from abreast.pool.process import WorkerProcess
 
 
-def lead(job: Job, home: torch.device) -> "JobLauncher":
+def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
     """Wait for the other ranks. From now on, the launcher's devices mean them."""
     launcher = JobLauncher(job, home)
     add_pool(launcher)
@@ -60,13 +60,13 @@ class RemoteProcess(WorkerProcess):
 
 
 class JobLauncher(Launcher):
-    def __init__(self, job: Job, home: torch.device) -> None:
+    def __init__(self, job: TorchrunJob, home: torch.device) -> None:
         self._job, self._generation, self._controller = job, 0, os.getpid()
         store, others = job.address.connect(), range(1, job.size)
         store.set("home", pickle.dumps(home))  # type: ignore[arg-type]
         answers = {rank: pickle.loads(store.get(f"member {rank}")) for rank in others}
-        self._members: list[Member] = [Member.here(home), *(m for m, _ in answers.values())]
-        self._placements: dict[int, Placement] = {at: p for at, (_, p) in answers.items()}
+        self._members: list[RankInfo] = [RankInfo.here(home), *(m for m, _ in answers.values())]
+        self._assignments: dict[int, DeviceAssignment] = {at: p for at, (_, p) in answers.items()}
         self._processes: dict[int, RemoteProcess] = {}
         self._lines = {rank: self._open_line(rank) for rank in others}
 
@@ -87,9 +87,9 @@ class JobLauncher(Launcher):
         self._generation += 1
         return Meeting(self._job.address.within(self._generation).connect, arena=None)
 
-    def start(self, rank: int) -> tuple[WorkerProcess, Placement]:
+    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         self._processes[rank] = RemoteProcess(self._lines[rank], self._generation)
-        return self._processes[rank], self._placements[rank]
+        return self._processes[rank], self._assignments[rank]
 
     def close(self) -> None:
         pass

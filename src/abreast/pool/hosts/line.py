@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from abreast.pool.crew import timeout_seconds
-from abreast.pool.hosts.job import Address
+from abreast.pool.hosts.torchrun_job import Address
 
 BEAT_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20  # The store rejects values of more than 8 MB.

@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from abreast.devices import worker_placement
-from abreast.pool.hosts.job import Job, Member
+from abreast.devices import assign_device
 from abreast.pool.hosts.line import BEAT_SECONDS, Line
+from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
 from abreast.pool.process import LocalProcess
 
 
-def serve(job: Job, device: torch.device) -> int:
+def serve(job: TorchrunJob, device: torch.device) -> int:
     """Serve as a replica until the script has ended. Returns the status to exit with."""
     store = job.address.connect()
     home = pickle.loads(store.get("home"))
-    placement = worker_placement(home, device)
-    store.set(f"member {job.rank}", pickle.dumps((Member.here(device), placement)))  # type: ignore[arg-type]
-    return _Relay(job, placement.environment).run()
+    assignment = assign_device(home, device)
+    store.set(f"member {job.rank}", pickle.dumps((RankInfo.here(device), assignment)))  # type: ignore[arg-type]
+    return _Relay(job, assignment.environment).run()
 
 
 class _Relay:
-    def __init__(self, job: Job, environment: dict[str, str]) -> None:
+    def __init__(self, job: TorchrunJob, environment: dict[str, str]) -> None:
         self._rank, self._environment = job.rank, environment
         self._worker: LocalProcess | None = None
         self._generation, self._status = -1, 1

@@ -14,7 +14,7 @@ from abreast.devices.spec import DeviceError
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceAssignment:
     environment: dict[str, str]
     """Variables to add to the worker's environment before it starts."""
     device: torch.device
@@ -23,26 +23,29 @@ class Placement:
     """The card that the worker must find there, where that can be checked."""
 
 
-def worker_placement(home: torch.device, device: torch.device) -> Placement:
+def assign_device(home: torch.device, device: torch.device) -> DeviceAssignment:
     """Plan a worker on `device` for a controller on `home`, both in the controller's numbers."""
     if device.type != "cuda":
-        return Placement({}, device, None)
+        return DeviceAssignment({}, device, None)
     gpu = describe_gpu(device.index)
     if gpu.is_mig:
-        return Placement({MASK_VARIABLE: gpu.selector}, torch.device("cuda", 0), None)
+        return DeviceAssignment({MASK_VARIABLE: gpu.selector}, torch.device("cuda", 0), None)
     index = home.index if home.type == "cuda" else device.index
     order = [describe_gpu(each).selector for each in range(torch.cuda.device_count())]
     order[index], order[device.index] = order[device.index], order[index]
-    return Placement({MASK_VARIABLE: ",".join(order)}, torch.device("cuda", index), gpu.uuid)
+    return DeviceAssignment({MASK_VARIABLE: ",".join(order)}, torch.device("cuda", index), gpu.uuid)
 
 
-def claim(placement: Placement) -> None:
+def claim(assignment: DeviceAssignment) -> None:
     """In a worker: make its device the current one."""
-    device = placement.device
+    device = assignment.device
     # Check first, because selecting a GPU creates a context on it.
-    if placement.uuid is not None and (found := describe_gpu(device.index).uuid) != placement.uuid:
+    if (
+        assignment.uuid is not None
+        and (found := describe_gpu(device.index).uuid) != assignment.uuid
+    ):
         raise DeviceError(
-            f"A worker expected {placement.uuid} as {device} but found {found}. Something changes "
+            f"A worker expected {assignment.uuid} as {device} but found {found}. Something changes "
             f"{MASK_VARIABLE} when Python starts or a module is imported; set it in the shell only."
         )
     backend = getattr(torch, device.type, None)

@@ -17,7 +17,7 @@ _TORCHRUN_VARIABLES = (
 )
 
 
-class Member(NamedTuple):
+class RankInfo(NamedTuple):
     """What each rank tells the controller about itself."""
 
     host: str
@@ -49,7 +49,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class TorchrunJob:
     rank: int
     size: int
     address: Address
