@@ -95,11 +95,10 @@ class Transport(ABC):
         """Called by all members at once, before the first call of a team."""
 
     def close(self) -> None:  # noqa: B027
-        """Called on the controller once the workers are gone."""
+        """Free the groups of all teams. They may be connected again."""
 
-    def interrupt(self) -> bool:
-        """Unblock the device after a worker's death; say whether results were lost with it."""
-        return False
+    def interrupt(self) -> None:  # noqa: B027
+        """From any thread: unblock the device after a worker was lost."""
 
     @abstractmethod
     def share(self, tensor: Tensor, weight: Weight) -> None:
