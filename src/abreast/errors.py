@@ -14,6 +14,10 @@ class NotSplittable(RuntimeError):
     """Under `strict=True`: a call would give other numbers if its batch were split."""
 
 
+class DeviceFault(RuntimeError):
+    """A kernel has failed on a worker's GPU, or a step may have used results that never arrived."""
+
+
 class AbreastWarning(UserWarning):
     """The numbers are right, but something runs on fewer devices than were asked for."""
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import torch
 
+from abreast.pool import launch
 from tests.devices.made_up import GIB, install_machine
 
 
@@ -34,4 +35,5 @@ def install_driver(monkeypatch, *models, mask=None, users=None, smi_order=None):
         monkeypatch.setattr(pynvml, name, answer)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(launch, "shared_memory_bytes", lambda: 64 * GIB)
     return machine

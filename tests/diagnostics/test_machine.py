@@ -81,6 +81,12 @@ def test_unequal_cards(driver):
     assert_found("note", "unequal: NVIDIA A100-SXM4-80GB, Tesla T4")
 
 
+def test_dockers_small_shared_memory(driver, monkeypatch):
+    driver("T4", "T4")
+    monkeypatch.setattr("abreast.pool.launch.shared_memory_bytes", lambda: 64 << 20)
+    assert_found("note", "64 MiB", "--shm-size")
+
+
 def test_a_busy_card(driver):
     driver("T4", "T4", "T4", users={1: [4242]})
     assert_found("warning", "cuda:1 is in use by process 4242", "devices=[0, 2]")

@@ -25,7 +25,30 @@ assert contexts() == ["33"]
 
 
 def test_the_pretend_gpus_themselves(pretend):
-    pretend("-m", "pytest", "-q", "tests/gpu/pretend_itself.py")
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/themselves.py")
+
+
+@pytest.mark.timeout(400)
+def test_faults_while_the_host_runs_ahead(pretend):
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/faults.py", timeout=390)
+
+
+MACHINES = {
+    "full_and_broken_cards": {"cards": [{}, {"free": 0}, {}, {"error": "uncorrectable ECC error"}]},
+    "a_card_that_hangs": {"cards": [{}, {"error": "hang"}]},
+    "peer_copies_that_hang": {"peer_copies": "hang"},
+    "corrupt_peer_copies_and_little_shared_memory": {
+        "peer_copies": "corrupt",
+        "shared_memory": "small",
+    },
+    "communicators_of_passing_teams": {"cards": [{}, {"model": "T4"}, {"model": "4090"}]},
+}
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_start_up(pretend, name):
+    test = f"tests/gpu/on_pretend/start_up.py::test_{name}"
+    pretend("-m", "pytest", "-q", test, **MACHINES[name])
 
 
 def test_gpus_that_are_not_listed_are_never_touched(pretend, tmp_path):

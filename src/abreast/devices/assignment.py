@@ -15,6 +15,8 @@ from abreast.devices.spec import DeviceError
 
 @dataclass(frozen=True)
 class DeviceAssignment:
+    """Which device a worker gets, and under which number it will find it."""
+
     environment: dict[str, str]
     """Variables to add to the worker's environment before it starts."""
     device: torch.device

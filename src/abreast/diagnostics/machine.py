@@ -10,6 +10,7 @@ import pynvml
 import torch
 
 from abreast.devices.inventory import describe_gpu, gpu_count, has_cuda_build
+from abreast.pool import launch
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ class Machine:
     cuda_error: str | None = None
     """Why torch cannot open the GPUs that it counts."""
     cards: list[Card] = field(default_factory=list)
+    shared_memory_bytes: int | None = None
+    """The size of /dev/shm."""
 
     @property
     def usable_cards(self) -> list[Card]:
@@ -65,6 +68,7 @@ def inspect_machine() -> Machine:
         cpu_cores=len(cores) if cores else os.cpu_count() or 1,
         torch_cuda_version=(torch.version.cuda or "unknown") if has_cuda_build() else None,
         has_nccl=torch.distributed.is_available() and torch.distributed.is_nccl_available(),
+        shared_memory_bytes=launch.shared_memory_bytes(),
     )
     _ask_driver(machine)
     try:

@@ -9,6 +9,7 @@ from typing import Literal
 from abreast.devices.inventory import MASK_VARIABLE, Mask
 from abreast.devices.spec import DEVICES_VARIABLE
 from abreast.diagnostics.machine import Card, Machine
+from abreast.pool.launch import ENOUGH_SHARED_MEMORY, SHARED_MEMORY_FIX
 
 _VARIABLES = (
     MASK_VARIABLE,
@@ -158,6 +159,9 @@ def _check_cards(machine: Machine) -> Iterator[Finding]:
             "This build of torch has no NCCL, so data between GPUs goes through the host.",
             f"Install a Linux CUDA build: {_INSTALL_TORCH}",
         )
+    room = machine.shared_memory_bytes
+    if len(cards) > 1 and room is not None and room < ENOUGH_SHARED_MEMORY:
+        yield Finding("note", f"/dev/shm holds only {room >> 20} MiB.", SHARED_MEMORY_FIX)
     yield from (_busy(card, cards) for card in cards if card.other_users)
 
 

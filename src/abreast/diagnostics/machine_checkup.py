@@ -12,7 +12,7 @@ from abreast.diagnostics.machine_checks import Finding, check_machine
 
 _NARROW_IT_DOWN = (
     "Try two devices at a time with --devices to find the one at fault. Between GPUs, "
-    "NCCL_DEBUG=INFO shows more, and NCCL_P2P_DISABLE=1 avoids faulty peer copies."
+    "NCCL_DEBUG=INFO shows more."
 )
 
 

@@ -33,7 +33,7 @@ def main() -> None:
     sys.path[:] = sys.argv[4:]
     from abreast.pool.worker import serve
 
-    serve(socket.socket(fileno=channel))
+    serve(socket.socket(fileno=channel), pulse)
     sys.stdout.flush()
     os._exit(0)
 

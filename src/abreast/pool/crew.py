@@ -1,23 +1,30 @@
 """One generation of a pool's workers, from their start until the first of them is lost."""
 
+import contextlib
 import os
 import select
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from abreast.errors import warn
+from abreast.devices import DeviceAssignment
 from abreast.pool import worker
 from abreast.pool.channel import GLANCE_SECONDS, Channel
+from abreast.pool.commits import Commits
+from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher
 from abreast.pool.process import WorkerProcess
-from abreast.pool.session import Request, Session, WorkerLost
+from abreast.pool.session import LOST_LINK, Request, Session, WorkerLost
 from abreast.transport import Team, Transport
-from abreast.transport.groups import LinkBroken
 
 DEFAULT_TIMEOUT = 60.0
+GRACE_SECONDS = 2.0
+"""For home's GPU to catch up after a loss: the lost worker may have done its part already."""
+MOST_TEAMS = 3
+"""Each team's communicators take GPU memory that torch does not count and cannot reuse."""
 
 
 def timeout_seconds() -> float:
@@ -35,65 +42,105 @@ def timeout_seconds() -> float:
 
 
 class Crew:
+    """The workers' processes, their channels and the transport between them.
+
+    Two threads use it: the one in a session, and the pool's watcher. Whichever first sees trouble
+    calls `wind_down` and then `interrupt`. From then on `check` raises the same loss on both.
+    """
+
     transport: Transport
 
     def __init__(self, launcher: Launcher, ranks: Sequence[int]) -> None:
         """Start the processes, without waiting for them."""
         self._launcher = launcher
         self.everyone: Team = (0, *ranks)
-        self.ready = self.stopped = False
+        self.ready = self.stopped = self.uses_nccl = False
         self.notes: list[str] = []
         self.memory: dict[Any, Any] = {}
         """For the layers above: what they know about these workers, which ends with them."""
         self.processes: dict[int, WorkerProcess] = {}
-        self._channels: dict[int, Channel] = {}
-        self._assignments = {}
+        self.assignments: dict[int, DeviceAssignment] = {}
+        self.unusable: dict[int, str] = {}
+        """The ranks whose devices could not be opened, and why."""
         self.connected: set[Team] = set()
-        self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in ranks}
-        self._silence = dict.fromkeys(ranks, 0.0)
-        self._checked = time.monotonic()
-        self._meeting = launcher.open()
+        self.loss: WorkerLost | None = None
+        self.fault: Fault | None = None
+        self._channels: dict[int, Channel] = {}
+        self._freed: set[Team] = set()
+        self._commits = Commits(launcher.devices[0])
+        self._lock, self._wound_down = threading.RLock(), False
+        started = self.everyone if launcher.needs_trial else ranks
+        self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in started}
+        self._silence = dict.fromkeys(started, 0.0)
+        self._checked, self._watched = time.monotonic(), 0.0
+        self._deadline: tuple[float, float] | None = None
+        self.meeting = launcher.open()
         try:
-            for rank in ranks:
-                self.processes[rank], self._assignments[rank] = launcher.start(rank)
+            for rank in started:
+                self.processes[rank], self.assignments[rank] = launcher.start(rank)
                 self._channels[rank] = Channel(self.processes[rank].connection, self.check)
         except BaseException:
             self.stop()
             raise
 
-    def prepare(self, self_test: Callable[[Session], str | None]) -> None:
-        """Wait for the workers, and take the first transport that passes the test."""
-        session = Session(self, None, self.everyone)  # type: ignore[arg-type]
-        session.send(
-            {at: partial(worker.settle_in, at, self._assignments[at]) for at in self._channels}
-        )
-        session.values()
-        *faster, last = self._launcher.transports
-        for name in (*faster, last):
-            self.transport = self._meeting.open(name, 0, self._launcher.devices[0], self.check)
-            self.connected.clear()
-            session.send(
-                dict.fromkeys(self._channels, partial(worker.open_transport, self._meeting, name))
-            )
-            session.values()
-            flaw = self_test(self.session(self.everyone))
-            if flaw is None:
-                self.ready = True
-                return
-            if name == last:
-                raise LinkBroken(f"its self-test failed: {flaw}")
-            self.notes.append(f"{name} failed its self-test ({flaw}), so a slower path is used")
-            warn(self.notes[-1])
-            self.transport.close()
+    def dismiss_stand_in(self) -> None:
+        with self._lock:
+            del self._channels[0], self._garbage[0]
+            self.unusable.pop(0, None)
+            self.processes.pop(0).stop()
+
+    def open_transport(self, name: str) -> None:
+        self.transport = self.meeting.open(name, 0, self._launcher.devices[0], self.check)
+        self.uses_nccl = name == "nccl"
+        self._ask_all(partial(worker.open_transport, self.meeting, name)).values()
+
+    def _ask_all(self, request: Request) -> Session:
+        session = Session(self, self.transport, self.everyone)
+        session.send(dict.fromkeys(self.everyone[1:], request))
+        return session
 
     def session(self, team: Team) -> Session:
+        with self._lock:
+            if self.loss:
+                raise self.loss.copy()
+            self._commits.are_pending()
         session = Session(self, self.transport, team)
         if team not in self.connected and len(team) > 1:
+            # A team that comes back is kept, or batches of changing size would connect for ever.
+            if self.uses_nccl and len(self.connected - self._freed) >= MOST_TEAMS:
+                self._freed |= self.connected
+                self.disconnect()
             session.send(dict.fromkeys(team[1:], worker.connect))
-            self.transport.connect(team)
+            worker.join_team(self.transport, team)
             session.values()
             self.connected.add(team)
         return session
+
+    def wait_for_devices(self) -> None:
+        self._ask_all(worker.wait_for_device).values()
+
+    def disconnect(self) -> None:
+        """Free all communicators, once nothing is queued on them."""
+        self.wait_for_devices()
+        while self.uses_nccl and self._commits_pending():
+            time.sleep(0.001)
+            self.check()
+        closing = self._ask_all(worker.disconnect)
+        self.transport.close()
+        closing.values()
+        self.connected.clear()
+
+    def _commits_pending(self) -> bool:
+        with self._lock:
+            return self._commits.are_pending()
+
+    def commit(self) -> None:
+        """A session ends well, unless the watcher has meanwhile aborted its collectives."""
+        with self._lock:
+            if self.loss:
+                raise self.loss.copy()
+            if self.uses_nccl:
+                self._commits.add()
 
     def forget(self, key: Any) -> None:
         """Have the workers drop something they hold. Safe in a finalizer, on any thread."""
@@ -129,41 +176,107 @@ class Crew:
         except (EOFError, OSError):
             raise self._hung_up(rank) from None
 
-    def check(self) -> None:
-        """Raise if a worker is dead or frozen. Called while the controller waits."""
-        if loss := self.first_death():
-            raise loss
-        # Only time spent watching counts, so a pause of the controller condemns nobody.
-        now = time.monotonic()
-        watched, self._checked = min(now - self._checked, 3 * GLANCE_SECONDS), now
-        for rank, process in self.processes.items():
-            self._silence[rank] = 0.0 if process.stirred() else self._silence[rank] + watched
-            if self._silence[rank] > (limit := timeout_seconds()):
-                raise WorkerLost(rank, f"froze for more than {limit:g} s (ABREAST_TIMEOUT)")
+    @contextlib.contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Have `check` take the link for lost if this takes too long."""
+        self._deadline = self._watched + seconds, seconds
+        try:
+            yield
+        finally:
+            self._deadline = None
 
-    def first_death(self, patience: float = 0) -> WorkerLost | None:
+    def check(self) -> None:
+        """Raise if a worker is dead, frozen or has given up. Called while the controller waits."""
+        with self._lock:
+            if loss := self.loss or self._gravest_loss():
+                raise loss.copy()
+            # Only time spent watching counts, so a pause of the controller condemns nobody.
+            now = time.monotonic()
+            watched, self._checked = min(now - self._checked, 3 * GLANCE_SECONDS), now
+            self._watched += watched
+            for rank, process in self.processes.items():
+                self._silence[rank] = 0.0 if process.stirred() else self._silence[rank] + watched
+                if self._silence[rank] > (limit := timeout_seconds()):
+                    raise WorkerLost(rank, f"froze for more than {limit:g} s (ABREAST_TIMEOUT)")
+            if (deadline := self._deadline) and self._watched > deadline[0]:
+                raise WorkerLost(0, f"{LOST_LINK} (no answer within {deadline[1]:g} s)")
+
+    def _gravest_loss(self) -> WorkerLost | None:
+        """Those who survive a worker complain of their links, or even of their devices."""
+        ended = [(rank, process.ended()) for rank, process in self.processes.items()]
+        losses = [WorkerLost(rank, cause) for rank, cause in ended if cause]
+        return min(losses, key=lambda loss: (loss.lost_link, loss.lost_device), default=None)
+
+    def _blame(self, loss: WorkerLost, patience: float) -> WorkerLost:
         """A process closes its sockets a moment before it is seen to have ended."""
         deadline = time.monotonic() + patience
         while True:
-            for rank, process in self.processes.items():
-                if cause := process.ended():
-                    return WorkerLost(rank, cause)
-            if time.monotonic() >= deadline:
-                return None
+            with self._lock:
+                found = self.loss or self._gravest_loss()
+            if (found and not found.lost_link) or time.monotonic() >= deadline:
+                return (found or loss).copy()
             time.sleep(0.01)
 
     def _hung_up(self, rank: int) -> WorkerLost:
-        return self.first_death(patience=2) or WorkerLost(rank, "closed its channel")
+        return self._blame(WorkerLost(rank, "closed its channel"), patience=2)
+
+    def wind_down(self, loss: WorkerLost | None = None, *, aborted: bool = False) -> None:
+        """Let the collectives of calls that have returned finish, and set `loss` and `fault`.
+
+        Args:
+            loss: None if the workers are stopped by choice.
+            aborted: Torch has ended home's collectives already, so it is too late to look.
+        """
+        with self._lock:
+            if self._wound_down:
+                return
+            self._wound_down, spoilt = True, True
+            try:
+                if loss and not loss.out_of_memory:
+                    loss = self._blame(loss, patience=1 if loss.lost_link else 0)
+                self.loss = loss and loss.copy()
+                spoilt = self._commits.were_pending() if aborted else not self._finish_commits()
+            finally:  # Also at a second Ctrl-C.
+                spoilt = spoilt and self._commits.were_pending()
+                # A failed kernel is worth an error even if nobody has waited for its results.
+                known = self.loss or self._gravest_loss() or WorkerLost(0, "was stopped")
+                if self.ready:
+                    self.fault = Fault.of(known, self._launcher.label(known.rank), spoilt=spoilt)
+
+    def _finish_commits(self) -> bool:
+        if not self._commits.are_pending():
+            return True
+        deadline = time.monotonic() + max(timeout_seconds(), DEFAULT_TIMEOUT)
+        while self._commits.are_pending():
+            if self.loss is None or self.loss.lost_link:
+                self.loss = self._gravest_loss() or self.loss
+            if self.loss and not self.loss.lost_link:
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
+    def interrupt(self) -> None:
+        """Free home's GPU. The workers go first, since NCCL's abort waits for its peers."""
+        for process in self.processes.values():
+            process.kill()
+        if hasattr(self, "transport"):
+            self.transport.interrupt()
 
     def stop(self) -> None:
-        self.stopped = True
-        for process in self.processes.values():
-            process.stop()
-        if hasattr(self, "transport"):
-            self.transport.close()
-            del self.transport
-        self._launcher.close()
-        self.memory.clear()
+        try:
+            self.wind_down()
+        finally:
+            self.stopped = True
+            self.interrupt()
+            for process in self.processes.values():
+                process.stop()
+            if hasattr(self, "transport"):
+                self.transport.close()
+                del self.transport
+            self._launcher.close()
+            self.memory.clear()
 
     def disown(self) -> None:
         self.stopped = True

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from abreast.devices import (
     same_model,
     starting_shares,
 )
+from abreast.devices.health import other_users
+from abreast.errors import warn
 from abreast.pool.process import LocalProcess, WorkerProcess
 from abreast.transport import Transport
 from abreast.transport.arena import Arena, own_arena
@@ -24,6 +27,9 @@ from abreast.transport.collective import CollectiveTransport
 from abreast.transport.shared import SharedTransport
 
 TRANSPORTS = ("shared", "collective", "gloo", "nccl")
+NO_PEER_COPIES = {"NCCL_P2P_DISABLE": "1"}
+ENOUGH_SHARED_MEMORY = 1 << 30
+SHARED_MEMORY_FIX = "Without peer copies NCCL needs room in /dev/shm: give Docker --shm-size=1g."
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,20 @@ class Meeting:
 
 
 class Launcher(ABC):
+    """Starts the workers for a list of devices, and remembers which transports work there."""
+
     devices: tuple[torch.device, ...]
     transports: tuple[str, ...]
     """The names to try in turn, fastest first."""
     alike: bool
     """Whether all devices deal out the same random numbers from the same seed."""
     starting_shares: tuple[float, ...]
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        """Why a faster path is not used."""
+        self.needs_trial = False
+        """Whether NCCL has yet to be tried with a stand-in, which `start(0)` starts."""
 
     @abstractmethod
     def open(self) -> Meeting:
@@ -72,9 +86,39 @@ class Launcher(ABC):
         device = self.devices[rank]
         return f"{device} (replica {rank})" if self.devices.count(device) > 1 else str(device)
 
+    def fall_back(self, trouble: str) -> bool:
+        """After a link has failed at start-up: choose a slower path, if one is left."""
+        if len(self.transports) == 1:
+            return False
+        failed, self.transports = self.transports[0], self.transports[1:]
+        self.needs_trial = False
+        note = f"{failed} does not work here ({trouble}), so a slower path is used."
+        cramped = "/dev/shm" in trouble or shared_memory_bytes() < ENOUGH_SHARED_MEMORY
+        self._note(f"{note} {SHARED_MEMORY_FIX}" if cramped and failed == "nccl" else note)
+        return True
+
+    def end_trial(self) -> None:
+        self.needs_trial = False
+
+    def paths_left(self) -> int:
+        """Falls with each `fall_back` and `end_trial`."""
+        return len(self.transports) + self.needs_trial
+
+    def _note(self, note: str) -> None:
+        self.notes.append(note)
+        warn(note)
+
+    def other_users(self, rank: int) -> list[str]:
+        """Who else is on this rank's device, where that is known."""
+        return []
+
     def beyond_repair(self) -> str | None:
         """Why a lost worker cannot be started again, if it cannot."""
         return None
+
+
+def shared_memory_bytes() -> int:
+    return shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
 
 
 def transports_for(devices: Sequence[torch.device]) -> tuple[str, ...]:
@@ -115,12 +159,17 @@ def _file_store(descriptor: int) -> dist.Store:
 
 
 class LocalLauncher(Launcher):
+    """Starts workers as children of this process."""
+
     def __init__(self, devices: tuple[torch.device, ...]) -> None:
+        super().__init__()
         self.devices = devices
         self.transports = transports_for(devices)
         self.alike = same_model(devices)
         self.starting_shares = starting_shares(devices)
+        self.needs_trial = self.transports[0] == "nccl" and distinct_gpus(devices)
         self._store: int | None = None
+        self._peer_copy_trouble: str | None = None
 
     def open(self) -> Meeting:
         if self._store is None:
@@ -131,10 +180,36 @@ class LocalLauncher(Launcher):
         assert self._store is not None
         assignment = assign_device(self.devices[0], self.devices[rank])
         environment = dict(assignment.environment)
+        if self._peer_copy_trouble:
+            environment.update(NO_PEER_COPIES)
         if "nccl" in self.transports and self.devices.count(self.devices[rank]) > 1:
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             environment["NCCL_HOSTID"] = f"abreast-{rank}"
         return LocalProcess(environment, (own_arena().descriptor, self._store)), assignment
+
+    def fall_back(self, trouble: str) -> bool:
+        were_on = not self._peer_copy_trouble and not NO_PEER_COPIES.items() <= os.environ.items()
+        if self.needs_trial and were_on:
+            self._peer_copy_trouble = trouble
+            return True
+        self._peer_copy_trouble = None
+        return super().fall_back(trouble)
+
+    def end_trial(self) -> None:
+        super().end_trial()
+        if trouble := self._peer_copy_trouble:
+            # For good: NCCL reads it once, and the workers of any later pool must agree with us.
+            os.environ.update(NO_PEER_COPIES)
+            self._note(
+                f"direct copies between the GPUs do not work here ({trouble}), so NCCL goes "
+                "through the host's memory. Set NCCL_P2P_DISABLE=1 to start faster."
+            )
+
+    def paths_left(self) -> int:
+        return super().paths_left() + (self.needs_trial and not self._peer_copy_trouble)
+
+    def other_users(self, rank: int) -> list[str]:
+        return other_users(self.devices[rank])
 
     def close(self) -> None:
         if self._store is not None:

@@ -2,12 +2,14 @@
 
 Recovery has one move: when any worker is lost, or the controller is interrupted while workers are
 busy, all of them are stopped, and the next session starts a new crew. The controller holds the only
-state that matters, so nothing has to be repaired.
+state that matters, so nothing has to be repaired. Two things cannot be made good that way, and
+raise `DeviceFault`: a kernel that failed on the user's data, and a loss that cut off used results.
 """
 
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -16,13 +18,15 @@ from typing import Any
 
 import torch
 
-from abreast.errors import warn
-from abreast.pool import heap, selftest
+from abreast.devices.health import device_error
+from abreast.errors import DeviceFault, warn
+from abreast.pool import heap, startup
 from abreast.pool.crew import Crew, timeout_seconds
+from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
-from abreast.pool.session import Session, WorkerLost
+from abreast.pool.session import LOST_LINK, Session, WorkerLost, one_line
 from abreast.transport import Team
-from abreast.transport.groups import LinkBroken, keep_forever
+from abreast.transport.groups import Aborted, LinkBroken, keep_forever
 
 # A device is dropped after this many losses within so many calls.
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
@@ -32,6 +36,12 @@ _IDLE_SECONDS = 1.0
 
 
 class Pool:
+    """Lends its workers to one caller at a time, restarts them, and drops devices that fail.
+
+    Home's host can block on its GPU anywhere, deaf even to Ctrl-C. So with NCCL a watcher thread
+    looks after the workers too, and frees the GPU when one of them is lost.
+    """
+
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self.devices = launcher.devices
@@ -42,7 +52,8 @@ class Pool:
         self._lock = threading.RLock()
         self._losses: dict[int, list[int]] = defaultdict(list)
         self._last_session = 0.0
-        self._spoilt: WorkerLost | None = None
+        self._fault: Fault | None = None
+        self._serves_main_thread = False
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
 
     @property
@@ -70,75 +81,128 @@ class Pool:
 
     @contextlib.contextmanager
     def session(self, team: Team) -> Iterator[tuple[Crew, Session]]:
-        """The pool, for one caller at a time. After `WorkerLost` the caller may try again."""
+        """The pool, for one caller at a time. After `WorkerLost` the caller may try again.
+
+        Leaving the block can raise too, so what arrived in it counts only afterwards.
+        """
         with self._lock:
-            if spoilt := self._spoilt:
-                self._spoilt = None
-                self.stop()
-                raise RuntimeError(
-                    f"abreast: the worker on {self.launcher.label(spoilt.rank)} {spoilt.cause} "
-                    "after its vote, while NCCL was still moving its results. The last step may "
-                    "be wrong: resume from a checkpoint."
-                )
+            self.raise_fault()
+            self._serves_main_thread |= threading.get_ident() == threading.main_thread().ident
             self.warm_up()
             crew, session = self.crew, None
             if crew is None:
                 raise WorkerLost(0, "has no workers")
             try:
                 if not crew.ready:
-                    crew.prepare(selftest.check)
+                    startup.prepare(crew, self.launcher)
                 session = crew.session(team)
                 yield crew, session
+                crew.commit()
             except (WorkerLost, LinkBroken) as trouble:
                 raise self._recover(crew, trouble) from None
             except BaseException as error:
+                if crew.loss and isinstance(error, Exception):  # It may come from aborted results.
+                    raise self._recover(crew, crew.loss) from None
                 if session is None or not session.settled or isinstance(error, KeyboardInterrupt):
                     self.stop()
                 raise
             finally:
                 self._last_session = time.monotonic()
 
+    def settle(self) -> None:
+        """Wait until the workers' devices have run all that is queued. May raise `DeviceFault`."""
+        with self._lock, contextlib.suppress(WorkerLost):
+            self.raise_fault()
+            if self.crew and self.crew.ready and any(x.type == "cuda" for x in self.devices[1:]):
+                with self.session((0,)) as (crew, _):
+                    crew.wait_for_devices()
+
+    def raise_fault(self) -> None:
+        """Raise the `DeviceFault` that is due, if one is. This costs next to nothing."""
+        if self._fault is None and not (self.crew and self.crew.fault):
+            return
+        with self._lock:
+            if self.crew and self.crew.fault:
+                self.stop()
+            fault, self._fault = self._fault, None
+        if fault and not fault.shown:
+            raise fault.take() from None
+
     def _recover(self, crew: Crew, trouble: WorkerLost | LinkBroken) -> WorkerLost:
-        # The survivors of a broken collective complain too: blame whoever is dead.
-        unexplained = isinstance(trouble, LinkBroken) or trouble.cause.startswith("failed")
-        loss = crew.first_death(patience=1) if unexplained else None
-        loss = loss or (trouble if isinstance(trouble, WorkerLost) else None)
-        was_ready = crew.ready
-        self.stop()
-        who = f"the worker on {self.launcher.label(loss.rank)} {loss.cause}" if loss else None
+        """Stop the workers, and decide how the next ones start. Raises if repeating is no use."""
+        if isinstance(trouble, WorkerLost):
+            loss = trouble
+        else:
+            loss = WorkerLost(0, f"{LOST_LINK} ({one_line(trouble)})")
+        if crew.stopped:  # An inner session has dealt with it.
+            return loss
+        try:
+            crew.wind_down(loss, aborted=isinstance(trouble, Aborted))
+        finally:
+            self.stop()
+        loss = (crew.loss or loss).copy()
+        if error := device_error(self.devices[0]):
+            self._fault = None
+            raise error from None  # A kernel has failed on home, as it would on one device.
+        self.raise_fault()
         if reason := self.launcher.beyond_repair():
             raise RuntimeError(f"abreast: {reason}.") from None
-        if not was_ready and unexplained and len(self.launcher.transports) > 1:
-            failed, *rest = self.launcher.transports
-            self.launcher.transports = tuple(rest)
-            warn(f"{failed} does not work here ({who or trouble}), so a slower path is used")
-            return loss or WorkerLost(0, str(trouble))
-        loss = loss or WorkerLost(0, f"lost its link ({trouble})")
+        if crew.ready or not self._start_with_less(crew, loss):
+            self._count(loss)
+        return loss
+
+    def _describe(self, loss: WorkerLost) -> str:
+        who = f"the worker on {self.launcher.label(loss.rank)}" if loss.rank else "the pool"
+        return f"{who} {loss.cause}"
+
+    def _start_with_less(self, crew: Crew, loss: WorkerLost) -> bool:
+        """After a failed start: leave out the devices or the transport at fault, if any is."""
+        unusable = {rank: reason for rank, reason in crew.unusable.items() if rank}
+        if loss.rank and (loss.lost_device or loss.out_of_memory):
+            unusable[loss.rank] = f"its worker {loss.cause}"
+        for rank, reason in unusable.items():
+            self._drop_unusable(rank, reason.splitlines()[0].rstrip("."))
+        if unusable:
+            return True
+        if loss.out_of_memory and self.launcher.needs_trial:  # The stand-in found no room.
+            self.launcher.end_trial()
+            return True
+        of_the_link = loss.lost_link or loss.rank == 0
+        cause = loss.cause.removeprefix(f"{LOST_LINK} (")[:-1] if loss.lost_link else loss.cause
+        return of_the_link and self.launcher.fall_back(cause)
+
+    def _drop_unusable(self, rank: int, reason: str) -> None:
+        self.dropped[rank] = f"it could not be used ({reason})"
+        if users := self.launcher.other_users(rank):
+            self.dropped[rank] += f", and is in use by {' and '.join(users)}"
+        warn(
+            f"training goes on without {self.launcher.label(rank)}: {self.dropped[rank]}. "
+            "abreast.shutdown() gives it another chance."
+        )
+
+    def _count(self, loss: WorkerLost) -> None:
         recent = [at for at in self._losses[loss.rank] if at > self.calls - WITHIN_CALLS]
         self._losses[loss.rank] = [*recent, self.calls]
         if len(recent) + 1 < LOSSES_ALLOWED:
-            warn(f"{who or 'the pool ' + loss.cause}. Restarting it and repeating the call.")
-        elif who:
+            warn(f"{self._describe(loss)}. Restarting it and repeating the call.")
+        elif loss.rank:
             self.dropped[loss.rank] = f"it kept failing; at last it {loss.cause}"
-            warn(f"{who}. It keeps failing, so training goes on without it.")
+            warn(f"{self._describe(loss)}. It keeps failing, so training goes on without it.")
         else:
             self._drop_all(f"the pool {loss.cause} again and again")
-        return loss
 
     def _drop_all(self, reason: str) -> None:
         self.dropped.update(dict.fromkeys(self.ranks[1:], reason))
         warn(f"{reason}, so everything runs on {self.devices[0]}.")
 
     def _watch(self, crew: Crew, done: threading.Event) -> None:
-        """Between calls: free the workers' memory, and keep a dead one from blocking the GPU."""
+        """Keep a lost worker from blocking the GPU, and free the workers' memory between calls."""
         while not done.wait(_WATCH_SECONDS):
-            transport = getattr(crew, "transport", None)
-            if transport and (loss := crew.first_death()):
-                in_flight = transport.interrupt()
-                # During a session the caller sees the loss itself, and repeats the call.
-                if in_flight and self._lock.acquire(blocking=False):
-                    self._spoilt = loss
-                    self._lock.release()
+            try:
+                if crew.uses_nccl:
+                    crew.check()
+            except WorkerLost as loss:
+                self._free_the_gpu(crew, loss)
                 return
             idle = time.monotonic() - self._last_session > _IDLE_SECONDS
             if idle and crew.ready and self._lock.acquire(blocking=False):
@@ -148,7 +212,17 @@ class Pool:
                 finally:
                     self._lock.release()
 
+    def _free_the_gpu(self, crew: Crew, loss: WorkerLost) -> None:
+        crew.wind_down(loss)
+        urgent = crew.fault and crew.fault.urgent and self._serves_main_thread
+        # During a session the caller raises the fault itself.
+        if crew.fault and urgent and self._lock.acquire(blocking=False):
+            crew.fault.throw()
+            self._lock.release()
+        crew.interrupt()
+
     def stop(self) -> None:
+        """End the workers, once the collectives of calls that have returned are done."""
         with self._lock:
             if self._watcher:
                 thread, done = self._watcher
@@ -156,7 +230,10 @@ class Pool:
                 thread.join()
             crew, self.crew, self._watcher = self.crew, None, None
             if crew:
-                crew.stop()
+                try:
+                    crew.stop()
+                finally:
+                    self._fault = crew.fault or self._fault
 
     def forgive(self) -> None:
         """Give the devices that have failed another chance."""
@@ -170,7 +247,7 @@ class Pool:
             self.crew.disown()
             # Its groups wait in their destructors for threads that a fork does not copy.
             keep_forever(self.crew)
-        self.crew, self._watcher, self._lock = None, None, threading.RLock()
+        self.crew, self._watcher, self._fault, self._lock = None, None, None, threading.RLock()
         self.dropped = dict.fromkeys(range(1, len(self.devices)), "this is a forked process")
 
 
@@ -199,12 +276,18 @@ def shutdown() -> None:
         pool.stop()
         if not _forked:
             pool.forgive()
+    for pool in list(_pools.values()):
+        pool.raise_fault()
 
 
 @atexit.register
 def _stop_all() -> None:
     for pool in list(_pools.values()):
         pool.stop()
+        try:
+            pool.raise_fault()
+        except DeviceFault as fault:  # The script has ended, and may have saved spoilt weights.
+            print(fault, file=sys.stderr)
 
 
 def _after_fork() -> None:

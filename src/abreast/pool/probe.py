@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
-from abreast.pool.pool import pool_for
+from abreast.pool.pool import Pool, pool_for
 from abreast.pool.session import Session, WorkerLost
+from abreast.pool.startup import stage_seconds
 from abreast.pool.worker import Station
 from abreast.transport import Parcel, Spec
 
@@ -17,6 +18,8 @@ _BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Probe:
+    """How workers on some devices started, and how fast data reaches them."""
+
     transport: str
     start_seconds: float
     round_trip_seconds: float
@@ -45,17 +48,23 @@ def _time_scatter(session: Session, size: int) -> float:
 def probe(devices: Sequence[torch.device]) -> Probe:
     """Start workers on two or more devices, run the self-test, and time the way out to them."""
     pool, start = pool_for(tuple(devices)), time.perf_counter()
-    planned = pool.launcher.transports
     while True:
-        tried = pool.launcher.transports
+        tried = pool.ranks, pool.launcher.paths_left()
         try:
-            with pool.session(pool.ranks) as (crew, session):
+            with pool.session(pool.ranks) as (crew, session), crew.deadline(stage_seconds()):
                 started = time.perf_counter() - start
                 latency, bulk = _time_scatter(session, 1), _time_scatter(session, _BYTES)
                 speed = _BYTES * (len(session.team) - 1) / bulk
-                notes = [f"{name} could not be started" for name in planned if name not in tried]
-                return Probe(crew.transport.name, started, latency, speed, (*notes, *crew.notes))
+                name, notes = crew.transport.name, (*pool.launcher.notes, *crew.notes)
         except WorkerLost as loss:
-            if pool.launcher.transports == tried:
+            if len(pool.ranks) == 1:
+                raise RuntimeError(" ".join(_left_out(pool))) from None
+            if (pool.ranks, pool.launcher.paths_left()) == tried:
                 label = pool.launcher.label(loss.rank)
                 raise RuntimeError(f"the process on {label} {loss.cause}") from None
+        else:
+            return Probe(name, started, latency, speed, (*_left_out(pool), *notes))
+
+
+def _left_out(pool: Pool) -> list[str]:
+    return [f"{pool.launcher.label(at)} is left out: {why}." for at, why in pool.dropped.items()]

@@ -10,18 +10,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+LAST_WORDS = b"\0"
+"""A worker that cannot go on says why on its pulse, between two of these."""
+
 
 class WorkerProcess(ABC):
+    """The controller's handle on a worker's process, on this host or another."""
+
     connection: socket.socket
     """The controller's end of the channel."""
 
     @abstractmethod
     def ended(self) -> str | None:
-        """How the worker ended, as in "was killed by SIGKILL", or None while it runs."""
+        """How the worker ended, as in "was killed by SIGKILL", or None while it serves."""
 
     @abstractmethod
     def stirred(self) -> bool:
         """Whether it showed any sign of life since the last time this was asked."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the worker now, while another thread may still be using this handle."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -55,10 +64,20 @@ class LocalProcess(WorkerProcess):
             )
             self._handles = ours.pop_all()
         self.pid = self._process.pid
-        self._cpu_ticks = ""
+        self._cpu_ticks, self._pulsed, self._last_words = "", False, ""
+
+    def _read_pulse(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            heard = os.read(self._pulse, 1 << 16)
+            self._pulsed |= bool(heard)
+            if LAST_WORDS in heard:
+                self._last_words = heard.split(LAST_WORDS)[1].decode(errors="replace")
 
     def ended(self) -> str | None:
         status = self._process.poll()
+        self._read_pulse()
+        if self._last_words and status is None:
+            return self._last_words
         if status is None:
             return None
         if status >= 0:
@@ -69,9 +88,10 @@ class LocalProcess(WorkerProcess):
         return f"was killed by signal {-status}"
 
     def stirred(self) -> bool:
-        with contextlib.suppress(BlockingIOError):
-            if os.read(self._pulse, 1 << 16):
-                return True
+        self._read_pulse()
+        if self._pulsed:
+            self._pulsed = False
+            return True
         # Native code that holds the GIL stops the pulse, but it does use the processor.
         before = self._cpu_ticks
         with contextlib.suppress(OSError):
@@ -79,8 +99,11 @@ class LocalProcess(WorkerProcess):
             self._cpu_ticks = " ".join(fields[11:13])
         return self._cpu_ticks != before
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self._process.kill()  # A worker owns nothing that is worth a graceful exit.
+
+    def stop(self) -> None:
+        self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # It can be stuck inside a driver.
             self._process.wait(timeout=5)
         self._handles.close()

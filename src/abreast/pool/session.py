@@ -23,16 +23,47 @@ Request = Callable[[Any], Any]
 """A picklable function of the worker's `Station`."""
 
 
+# How the cause begins when a worker gives up. It is text, because it may come from another host.
+LOST_LINK, LOST_DEVICE = "lost its link", "lost its device"
+
+# The CPU allocator and CUDA's libraries have no exception class of their own for it.
+_OOM_SIGNS = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_HARDWARE_SIGNS = ("ECC error", "NVLink", "unknown error", "busy or unavailable", "out of memory")
+
+
 class Abandoned(BaseException):
     """Another replica failed or went another way. No `except Exception` may swallow this."""
 
 
 class WorkerLost(BaseException):
-    """A worker died or froze. The pool is stopped by the time this leaves a session."""
+    """A worker died, froze or gave up. The pool is stopped by the time this leaves a session."""
 
     def __init__(self, rank: int, cause: str) -> None:
         super().__init__(rank, cause)
         self.rank, self.cause = rank, cause
+
+    def copy(self) -> "WorkerLost":
+        """Without the traceback, whose frames hold activations."""
+        return WorkerLost(self.rank, self.cause)
+
+    @property
+    def lost_link(self) -> bool:
+        """The worker is alive, and its GPU goes on with what was queued."""
+        return self.cause.startswith(LOST_LINK)
+
+    @property
+    def lost_device(self) -> bool:
+        return self.cause.startswith(LOST_DEVICE)
+
+    @property
+    def failed_kernel(self) -> bool:
+        """The user's data or code ruined the device, and would ruin any other."""
+        return self.lost_device and not any(sign in self.cause for sign in _HARDWARE_SIGNS)
+
+    @property
+    def out_of_memory(self) -> bool:
+        signs = ("MemoryError", "'out of memory'", *_OOM_SIGNS)  # NCCL quotes CUDA's words.
+        return any(sign in self.cause for sign in signs)
 
 
 class RemoteTraceback(Exception):
@@ -66,31 +97,47 @@ class Failure:
 
 
 def is_oom(error: BaseException) -> bool:
-    # The CPU allocator and CUDA's libraries have no exception class of their own for it.
-    signs = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OOM_SIGNS)
     )
 
 
+def one_line(error: BaseException) -> str:
+    """The gist of an error, or of the error that broke a link."""
+    while isinstance(error, LinkBroken) and error.__cause__ is not None:
+        error = error.__cause__
+    first, *rest = str(error).strip().splitlines() or [""]
+    if "Last error:" in rest[:-1]:  # That is where torch puts NCCL's own explanation.
+        first = f"{rest[rest.index('Last error:') + 1]}; {first}"
+    return (first if isinstance(error, LinkBroken) else f"{type(error).__name__}: {first}")[:300]
+
+
 class Meet(NamedTuple):
+    """A worker has reached a point that all replicas must reach, and waits for the others."""
+
     tag: Any
     note: Any
 
 
 class Vote(NamedTuple):
+    """A worker's answer to a request."""
+
     value: Any = None
     failure: Failure | None = None
     abandoned: bool = False
 
 
 class Switchboard(Protocol):
+    """The workers' channels, by rank."""
+
     def request(self, rank: int, team: Team, request: Request) -> None: ...
     def answer(self, rank: int, message: Any) -> None: ...
     def receive(self, ranks: set[int]) -> tuple[int, Any]: ...
 
 
 class Session:
+    """The controller's side of the exchange: send requests, meet the workers, count their votes."""
+
     def __init__(self, switchboard: Switchboard, transport: Transport, team: Team) -> None:
         self._switchboard, self.transport, self.team = switchboard, transport, team
         self._owing: set[int] = set()
@@ -101,6 +148,11 @@ class Session:
     def settled(self) -> bool:
         """Whether every worker is idle again."""
         return not self._owing
+
+    @property
+    def awaited(self) -> set[int]:
+        """The ranks that have not voted yet."""
+        return set(self._owing)
 
     def send(self, requests: Mapping[int, Request]) -> None:
         self._owing, self._votes, self._abandoned = set(requests), {}, False

@@ -2,17 +2,23 @@
 
 import contextlib
 import gc
+import os
+import select
 import socket
+import threading
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
 from abreast.devices import DeviceAssignment, claim
+from abreast.devices.health import check_usable, device_error
 from abreast.pool import heap
 from abreast.pool.channel import Channel
 from abreast.pool.launch import Meeting
-from abreast.pool.session import Abandoned, Failure, Meet, Vote
+from abreast.pool.process import LAST_WORDS
+from abreast.pool.session import LOST_DEVICE, LOST_LINK, Abandoned, Failure, Meet, Vote, one_line
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
@@ -21,14 +27,18 @@ class Station:
     """All that a request can reach in its worker."""
 
     rank: int
-    device: torch.device
     transport: Transport
     team: Team
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, pulse: int) -> None:
+        self._channel, self._pulse = channel, pulse
+        self.device = torch.device("cpu")
         self.held: dict[Any, Any] = {}
         """What the controller keeps here, until it says to forget the key."""
+        self.after_vote: list[Callable[[], None]] = []
+        """Run and cleared right after the vote on this request has been sent."""
+        self.starting = False
+        """During start-up the others wait in collectives, so any failure breaks the link."""
 
     def meet(self, tag: Any, note: Any) -> list[Any]:
         self._channel.send(Meet(tag, note))
@@ -37,28 +47,73 @@ class Station:
             raise Abandoned
         return notes
 
+    def give_up(self, cause: str) -> NoReturn:
+        """Tell the controller, which may be blocked anywhere, and wait to be killed.
 
-def settle_in(rank: int, assignment: DeviceAssignment, station: Station) -> None:
+        Exiting would cut off collectives of earlier calls that are still queued on the GPU.
+        """
+        select.select([], [self._pulse], [])
+        os.write(self._pulse, LAST_WORDS + cause.encode(errors="replace") + LAST_WORDS)
+        while True:
+            threading.Event().wait()
+
+    def check_device(self) -> None:
+        """After a failed kernel every CUDA call fails, and only a new process helps."""
+        if error := device_error(self.device):
+            self.give_up(f"{LOST_DEVICE} ({one_line(error).partition(': ')[2]})")
+
+
+def do_nothing(station: Station) -> None:
+    pass
+
+
+def open_device(rank: int, assignment: DeviceAssignment, station: Station) -> None:
     claim(assignment)
-    if assignment.device.type == "cpu":
+    check_usable(assignment.device)
+    station.rank, station.device, station.starting = rank, assignment.device, True
+    if station.device.type == "cpu":
         heap.keep_freed_memory()
-    station.rank, station.device = rank, assignment.device
+    else:  # The host runs ahead, so a kernel mostly fails after the vote, while we are idle.
+        station._channel.set_check(station.check_device)
 
 
 def open_transport(meeting: Meeting, name: str, station: Station) -> None:
     station.transport = meeting.open(name, station.rank, station.device)
 
 
+def finish_starting(station: Station) -> None:
+    station.starting = False
+
+
 def connect(station: Station) -> None:
-    station.transport.connect(station.team)
+    join_team(station.transport, station.team)
 
 
-def serve(connection: socket.socket) -> None:
+def join_team(transport: Transport, team: Team) -> None:
+    """On any replica. The others wait for it, so a failure breaks the link."""
+    try:
+        if transport.name == "nccl":
+            torch.cuda.empty_cache()  # NCCL cannot use memory that torch has cached.
+        transport.connect(team)
+    except Exception as error:
+        raise LinkBroken(str(error)) from error
+
+
+def disconnect(station: Station) -> None:
+    station.transport.close()
+
+
+def wait_for_device(station: Station) -> None:
+    if station.device.type == "cuda":
+        torch.cuda.synchronize(station.device)
+
+
+def serve(connection: socket.socket, pulse: int) -> None:
     """Run requests until the controller is gone."""
     warnings.simplefilter("ignore")  # The controller runs the same code and shows them once.
     gc.freeze()  # Collections need not visit torch's own million objects.
     channel = Channel(connection)
-    station = Station(channel)
+    station = Station(channel, pulse)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _serve_one(channel, station)
@@ -77,17 +132,14 @@ def _serve_one(channel: Channel, station: Station) -> None:
     except Abandoned:
         vote = Vote(abandoned=True)
     except BaseException as error:
-        if not isinstance(error, LinkBroken) and _device_is_lost(station):
-            raise
+        station.check_device()
+        if isinstance(error, LinkBroken) or station.starting:
+            station.give_up(f"{LOST_LINK} ({one_line(error)})")
         vote = Vote(failure=Failure.of(error))
     channel.send(vote)
-
-
-def _device_is_lost(station: Station) -> bool:
-    """After a device-side assertion every CUDA call fails, and only a new process helps."""
     try:
-        if hasattr(station, "device") and station.device.type == "cuda":
-            torch.cuda.current_stream().query()
-    except RuntimeError:
-        return True
-    return False
+        while station.after_vote:
+            station.after_vote.pop(0)()
+    except BaseException as error:
+        station.check_device()
+        station.give_up(f"failed after its vote ({one_line(error)})")

@@ -18,7 +18,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.transport import freshness
 from abreast.transport.arena import Arena
-from abreast.transport.groups import Group
+from abreast.transport.groups import Group, abort_all, close_all
 from abreast.transport.interface import Arrivals, Parcel, Peers, Summation, Team, Transport, Weight
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import Spec, pack, settle, total_bytes, unpack
@@ -80,14 +80,12 @@ class CollectiveTransport(Transport):
             )
         )
 
-    def interrupt(self) -> bool:
-        unfinished = [group.abort() for groups in list(self._groups.values()) for group in groups]
-        return any(unfinished)
+    def interrupt(self) -> None:
+        abort_all(group for groups in list(self._groups.values()) for group in groups)
 
     def close(self) -> None:
-        while self._groups:
-            for group in self._groups.popitem()[1]:
-                group.close()
+        closing, self._groups = self._groups, {}
+        close_all(group for groups in closing.values() for group in groups)
 
     def buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.wire)

@@ -4,7 +4,8 @@ import ctypes
 import datetime
 import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from abreast import torch_private
 # The pool decides when a worker is lost. A group must outlast a controller paused in a debugger.
 _NEVER = datetime.timedelta(days=20)
 _GLANCE = datetime.timedelta(milliseconds=100)
+ABORT_SECONDS = 20.0
 
 # Torch reads these when a group is made. Its defaults end the process, and a notebook with it.
 _SPARE_THE_PROCESS = {
@@ -24,11 +26,17 @@ _SPARE_THE_PROCESS = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # After an error the watchdog sleeps four times this long, with a lock that collectives need.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
 
 
 class LinkBroken(BaseException):
     """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
+
+
+class Aborted(LinkBroken):
+    """Torch met an NCCL error, and has ended all that was queued on that communicator."""
 
 
 def keep_forever(value: Any) -> None:
@@ -64,25 +72,46 @@ class Group:
         check: Callable[[], None],
     ) -> None:
         self.wire, self.size, self._check = wire, size, check
+        self.backend: Any = None
         self._last: Any = None
+        self._aborting: threading.Thread | None = None
+        self._given_up = threading.Event()
         variables = dict(_SPARE_THE_PROCESS) if wire.type == "cuda" else {}
         # NCCL reads its interface once per process, and under torchrun the user's groups need it.
         if variables and one_host and not {"NCCL_SOCKET_IFNAME", "RANK"} & set(os.environ):
             variables["NCCL_SOCKET_IFNAME"] = "lo"
 
         def connect() -> None:
+            own_keys = self._gather_members(store, rank)
             if wire.type == "cuda":
                 torch.cuda.set_device(wire)
-                self.backend = torch_private.nccl_group(store, rank, size, _NEVER)
+                self.backend = torch_private.nccl_group(own_keys, rank, size, _NEVER)
             else:
                 self.backend = torch_private.gloo_group(
-                    store, rank, size, _NEVER, loopback=one_host
+                    own_keys, rank, size, _NEVER, loopback=one_host
                 )
             # NCCL connects at the first collective, which must see the variables too.
             self.backend.allreduce([torch.zeros(1, dtype=torch.int32, device=wire)]).wait()
 
-        with _environment(variables):
-            self._interruptibly(connect)
+        try:
+            with _environment(variables):
+                self._interruptibly(connect)
+        except BaseException:
+            self._given_up.set()
+            self._start_abort()
+            raise
+
+    def _gather_members(self, store: dist.Store, rank: int) -> dist.Store:
+        """Wait for all members here, since nothing ends a backend's own wait for a missing one.
+
+        Returns a part of the store that no earlier group of the same name has used.
+        """
+        own_keys = dist.PrefixStore(str(store.add(f"groups of {rank}", 1)), store)
+        own_keys.set(f"member {rank}", "here")
+        while not own_keys.check([f"member {each}" for each in range(self.size)]):
+            if self._given_up.wait(0.005):
+                raise RuntimeError("a member never came")
+        return own_keys
 
     def _interruptibly(self, action: Callable[[], None]) -> None:
         failures: list[Exception] = []
@@ -118,22 +147,49 @@ class Group:
                     self._check()
             work.wait()
         except RuntimeError as error:
-            raise LinkBroken(str(error)) from error
+            raise (Aborted if self.wire.type == "cuda" else LinkBroken)(str(error)) from error
 
     def close(self) -> None:
-        """Gloo's destructor waits for its collectives, which never end when a link is cut."""
-        if self.wire.type == "cuda":
-            self.abort()
-        elif self._last is not None:
+        """For several groups use `close_all`."""
+        abort_all([self])
+        # Gloo's destructor waits for its collectives, which never end when a link is cut.
+        if self.wire.type != "cuda" and self._last is not None:
             with suppress(RuntimeError):
                 self._last.wait(5 * _GLANCE)
             if not self._last.is_completed():
                 keep_forever(self.backend)
 
-    def abort(self) -> bool:
-        """End NCCL kernels that wait for a dead peer, and say whether there were any."""
-        if self.wire.type != "cuda":
-            return False
-        unfinished = self._last is not None and not self._last.is_completed()
-        self.backend.abort()
-        return unfinished
+    def _start_abort(self) -> threading.Thread | None:
+        """Returns the thread that aborts, the first time only."""
+        if self.wire.type != "cuda" or self.backend is None or self._aborting:
+            return None
+
+        def abort(backend: Any) -> None:
+            with suppress(RuntimeError):  # After a failed kernel there is nothing left to end.
+                backend.abort()
+
+        self._aborting = threading.Thread(
+            target=abort, args=(self.backend,), name="abreast-abort", daemon=True
+        )
+        self._aborting.start()
+        return self._aborting
+
+
+def abort_all(groups: Iterable[Group]) -> None:
+    """End NCCL kernels that wait for a lost peer. Any thread may call this.
+
+    An abort waits for the device, where another group's kernel may be spinning. So all run at once,
+    each on a thread. (`ncclGroupStart` would not do: it binds one thread, and torch aborts on a new
+    one.) One that has not returned by the deadline is left behind.
+    """
+    threads = [thread for group in groups if (thread := group._start_abort())]
+    deadline = time.monotonic() + ABORT_SECONDS
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+
+
+def close_all(groups: Iterable[Group]) -> None:
+    groups = list(groups)
+    abort_all(groups)
+    for group in groups:
+        group.close()

@@ -26,6 +26,8 @@ def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
 
 
 class RemoteProcess(WorkerProcess):
+    """A worker on another host, as its relay reports it."""
+
     def __init__(self, line: Line, generation: int) -> None:
         self._line, self._generation = line, generation
         self.connection, self._far_end = socket.socketpair()
@@ -49,8 +51,11 @@ class RemoteProcess(WorkerProcess):
     def stirred(self) -> bool:
         return self._stirred
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self._line.send("stop")
+
+    def stop(self) -> None:
+        self.kill()
         self._far_end.shutdown(socket.SHUT_RDWR)
         self.disown()
 
@@ -60,7 +65,10 @@ class RemoteProcess(WorkerProcess):
 
 
 class JobLauncher(Launcher):
+    """Has each other rank of a torchrun job start one worker."""
+
     def __init__(self, job: TorchrunJob, home: torch.device) -> None:
+        super().__init__()
         self._job, self._generation, self._controller = job, 0, os.getpid()
         store, others = job.address.connect(), range(1, job.size)
         store.set("home", pickle.dumps(home))  # type: ignore[arg-type]

@@ -50,6 +50,8 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchrunJob:
+    """This process's rank in the job, and the store through which the ranks talk."""
+
     rank: int
     size: int
     address: Address

@@ -1,0 +1,58 @@
+"""Tries NCCL in processes that can be thrown away, before the controller uses it.
+
+On some machines direct copies between GPUs hang or corrupt data, and NCCL_P2P_DISABLE=1 cures that.
+But NCCL reads that variable once in a process, so the controller cannot find out by trying. A
+short-lived *stand-in* on home's GPU takes its rank here.
+"""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abreast.pool.launch import Meeting
+from abreast.pool.worker import Station
+from abreast.transport.groups import Group, LinkBroken
+
+PATIENCE_SECONDS = 10.0
+"""For the GPUs to finish what takes them milliseconds."""
+
+_SIZES = (16, 1 << 18)  # NCCL has different protocols for short and long messages.
+
+
+def run(meeting: Meeting, patience: float, station: Station) -> None:
+    """Raises `LinkBroken` if a collective hangs or gives wrong values."""
+    rank, device = station.team.index(station.rank), station.device
+    store = dist.PrefixStore("trial", meeting.open_store())
+    group = Group(store, rank, len(station.team), device, one_host=True, check=lambda: None)
+    patterns = [(torch.arange(size, device=device) % 251).float() for size in _SIZES]
+    verdicts = [_right(group, rank, pattern) for pattern in patterns]
+    _wait_for_gpu(device, patience)
+    if not all(verdicts):
+        raise LinkBroken("a test between the GPUs gave wrong values")
+    group.close()
+
+
+def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:
+    ranks = torch.arange(group.size, device=pattern.device)[:, None]
+    own, everyones = pattern + rank, pattern + ranks
+    copy, total = own.clone(), own.clone()
+    gathered, exchanged = torch.zeros_like(everyones), torch.zeros_like(everyones)
+    ones = [1] * group.size
+    group.wait(group.start("broadcast", copy, 0))
+    group.wait(group.start("reduce", total, 0))
+    group.wait(group.start("allgather", [list(gathered)], [own]))
+    group.wait(group.start("alltoall_base", exchanged, own.repeat(group.size, 1), ones, ones))
+    pairs = [(copy, pattern), (gathered, everyones), (exchanged, everyones)]
+    if rank == 0:
+        pairs.append((total, everyones.sum(0)))
+    return torch.stack([(found == expected).all() for found, expected in pairs]).all()
+
+
+def _wait_for_gpu(device: torch.device, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while not torch.cuda.current_stream(device).query():
+        if time.monotonic() > deadline:
+            raise LinkBroken(f"a test between the GPUs hung for {patience:g} s")
+        time.sleep(0.005)

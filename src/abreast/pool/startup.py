@@ -1,0 +1,73 @@
+"""Takes new workers to the point where they can serve calls. Every stage has a deadline.
+
+1. Each worker opens its device. One that is full or broken is dropped.
+2. NCCL is tried among the workers and a stand-in for the controller: see `nccl_trial`.
+3. The controller joins them, and the first transport that passes the self-test is taken.
+
+A stage that fails raises `WorkerLost` or `LinkBroken`. The pool then starts again with less.
+"""
+
+from functools import partial
+
+from abreast.errors import warn
+from abreast.pool import nccl_trial, selftest, worker
+from abreast.pool.crew import Crew, timeout_seconds
+from abreast.pool.launch import Launcher
+from abreast.pool.session import LOST_LINK, Session, WorkerLost
+from abreast.transport.groups import LinkBroken
+
+STAGE_SECONDS = 60.0
+"""A stage may take this long, or ABREAST_TIMEOUT if that is more."""
+
+
+def stage_seconds() -> float:
+    return max(STAGE_SECONDS, timeout_seconds())
+
+
+def prepare(crew: Crew, launcher: Launcher) -> None:
+    session = Session(crew, None, crew.everyone)  # type: ignore[arg-type]
+    _open_devices(crew, session)
+    if 0 in crew.processes:
+        if 0 not in crew.unusable:  # A GPU in exclusive mode, say, has no room for a stand-in.
+            with crew.deadline(stage_seconds()):
+                _try_nccl(crew, session)
+        crew.dismiss_stand_in()
+        launcher.end_trial()
+    for name in launcher.transports:
+        with crew.deadline(stage_seconds()):
+            crew.open_transport(name)
+            flaw = selftest.check(crew.session(crew.everyone))
+            if flaw is None:
+                break
+            if name == launcher.transports[-1]:
+                raise LinkBroken(f"its self-test failed: {flaw}")
+            crew.disconnect()
+        crew.notes.append(f"{name} failed its self-test ({flaw}), so a slower path is used")
+        warn(crew.notes[-1])
+    session.send(dict.fromkeys(crew.processes, worker.finish_starting))
+    session.values()
+    crew.ready = True
+
+
+def _open_devices(crew: Crew, session: Session) -> None:
+    # Importing torch from a network drive can take minutes, so the clock starts after that.
+    session.send(dict.fromkeys(crew.processes, worker.do_nothing))
+    session.values()
+    session.send({at: partial(worker.open_device, at, to) for at, to in crew.assignments.items()})
+    try:
+        with crew.deadline(stage_seconds()):
+            votes = session.votes()
+    except WorkerLost as loss:
+        if loss.rank == 0 and loss.cause.startswith(LOST_LINK):
+            reason = f"it did not open within {stage_seconds():g} s"
+            crew.unusable = dict.fromkeys(session.awaited, reason)
+        raise
+    crew.unusable = {rank: vote.failure.summary for rank, vote in votes.items() if vote.failure}
+    if ranks := crew.unusable.keys() - {0}:
+        raise WorkerLost(min(ranks), "cannot use its device")
+
+
+def _try_nccl(crew: Crew, session: Session) -> None:
+    request = partial(nccl_trial.run, crew.meeting, nccl_trial.PATIENCE_SECONDS)
+    session.send(dict.fromkeys(crew.processes, request))
+    session.values()
