@@ -1,4 +1,4 @@
-"""Large results that stay on their replicas until something reads them.
+"""Large outputs that stay on their replicas until something reads them.
 
 A language model returns its logits beside the loss, and most steps never look at them. Gathering
 them would put every replica's share on the home device.
@@ -8,99 +8,89 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.execution.call import SplitCall
-from abreast.execution.exchange import Exchange
-from abreast.execution.outcome import Outcome
-from abreast.runtime.turns import exclusive
-from abreast.execution.values.ports import Spread
+from abreast.failures import Interruption, OutOfRoom, Raised
 from abreast.pool import WorkerLost
+from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.exchange import Exchange
+from abreast.runtime.replica import Reply
+from abreast.runtime.requests import Fetch
+from abreast.runtime.routes import Collection, Part
+from abreast.runtime.turns import exclusive
+from abreast.sharding.placement import shape_of, strides_like
 from abreast.transport.freshness import optimizer_steps
-from abreast.transport.packing import total_bytes
-
-LARGE_BYTES = 1 << 20
+from abreast.transport.link import Link
 
 _unread: weakref.WeakSet["Remainder"] = weakref.WeakSet()
-
-
-def to_gather(call: SplitCall, outcome: Outcome) -> list[int]:
-    """The outputs to gather at once: all, unless there is a loss among them."""
-    outputs, specs = outcome.outputs, {at: report.specs for at, report in outcome.reports.items()}
-    joined = (specs[0][port.parts[0]] for port in outputs if port.spread is Spread.JOINED)
-    has_loss = any(not spec.shape and spec.dtype.is_floating_point for spec in joined)
-    if (
-        not (has_loss and call.plan.leaves_results)
-        or outcome.reports[0].assigned
-        or len(specs) == 1
-    ):
-        return list(range(len(outputs)))
-    return [
-        at
-        for at, port in enumerate(outputs)
-        if port.spread is not Spread.CUT
-        or specs[0][port.parts[0]].on_host
-        or specs[0][port.parts[0]].sparse
-        or total_bytes([specs[rank][part] for rank, part in port.parts.items()]) < LARGE_BYTES
-    ]
 
 
 class Remainder:
     """The outputs of one call that are still on the replicas."""
 
-    def __init__(self, call: SplitCall, outcome: Outcome, positions: list[int]) -> None:
-        self._call, self._outcome, self._positions = call, outcome, positions
-        self._weights = self._weights_now()
+    def __init__(self, call: SplitCall, attempt: Attempt) -> None:
+        self._call, self._steps = call, optimizer_steps()
+        self._read: dict[int, Tensor] = {}
+        self._adopt(attempt)
         _unread.add(self)
 
-    def _weights_now(self) -> Any:
-        state = self._call.snapshot.tensors
-        # A fused optimizer moves no version, so its steps are counted too.
-        return optimizer_steps(), [torch_private.version(x) for x in state if x.requires_grad]
-
-    def stand_in(self, position: int) -> Tensor:
-        port = self._outcome.outputs[position]
-        spec = self._outcome.reports[0].specs[port.parts[0]]
-        shape = list(spec.shape)
-        shape[port.axis.dim] = sum(port.extents.values())
-        return Deferred(self, position, shape, spec.dtype, self._call.home)
+    def _adopt(self, attempt: Attempt) -> None:
+        self._rows, self._held = attempt.rows, attempt.remainder
+        pairs = enumerate(zip(attempt.results.tensors, attempt.results.spreads, strict=True))
+        self._parts = {at: Part(x.detach(), spread) for at, (x, spread) in pairs if at not in attempt.outputs}
 
     def read(self, position: int) -> Tensor:
         call = self._call
-        call.plan.leaves_results = False
-        with exclusive(), torch_private.with_modes():
-            while position not in self._outcome.tensors:
-                if self._outcome.results.lost:
-                    self._repeat(position)
+        with exclusive(), torch_private.with_modes(), torch.no_grad():
+            while position not in self._read:
+                if self._held.lost:
+                    # A fused optimizer moves no version, so its steps are counted too.
+                    if optimizer_steps() != self._steps:
+                        raise RuntimeError(
+                            f"abreast: an output of {call.job.name} was lost with its worker before it "
+                            "was read, and the weights have changed since. The loss and the step are "
+                            "intact. Read such outputs before optimizer.step()."
+                        )
+                    attempt = call.replay(self._rows)
+                    self._adopt(attempt)
+                    self._read = attempt.outputs | self._read
                     continue
                 try:
-                    with Exchange.opened(
-                        call.pool, tuple(self._outcome.rows), call.ledger
-                    ) as exchange:
-                        if not self._outcome.results.lost:
-                            self._outcome.gather(exchange, [position])
+                    self._fetch(position)
                 except WorkerLost:
                     continue
-        return self._outcome.tensors[position]
+                except (Raised, OutOfRoom) as failure:
+                    raise failure.error from None
+                except Interruption as failure:
+                    raise RuntimeError(f"abreast: an output of {call.job.name} cannot be read.") from failure
+        return self._read[position]
 
-    def _repeat(self, position: int) -> None:
-        if self._weights_now() != self._weights:
-            raise RuntimeError(
-                f"abreast: an output of {self._call.name} was lost with its worker before it was "
-                "read, and the weights have changed since. The loss and the step are intact. "
-                "Read such outputs before optimizer.step()."
-            )
-        read = self._outcome.tensors
-        self._outcome = self._call.replay(lambda _: [position], self._outcome.rows).outcome
-        self._outcome.tensors.update(read)
+    def _fetch(self, position: int) -> None:
+        job = self._call.job
+        with Exchange.opened(job.pool, tuple(self._rows), job.ledger) as exchange:
+            if self._held.lost:
+                return
+            exchange.session.send(dict.fromkeys(exchange.workers, Fetch(self._held.key, position)))
+
+            def own_part() -> tuple[Reply, list[Tensor]]:
+                link = Link(0, len(exchange.team))
+                with link.opened(exchange.transport, exchange.session, ()):
+                    collection = Collection(link, [self._parts[position]], job.home, encloses=False)
+                return Reply(0, b"", []), collection.finish({})
+
+            (whole,), _ = exchange.vote(own_part)
+        self._read[position] = whole
+        del self._parts[position]
 
     def rescue(self) -> None:
-        if not self._outcome.results.lost:
-            leaves_results = self._call.plan.leaves_results
-            for position in self._positions:
-                self.read(position)
-            self._call.plan.leaves_results = leaves_results
+        for position in () if self._held.lost else [*self._parts]:
+            self.read(position)
+
+    def stop_deferring(self) -> None:
+        """The script reads such outputs, so fetching them later only costs time."""
+        self._call.plan.defers = False
 
 
 def rescue_all() -> None:
@@ -109,61 +99,75 @@ def rescue_all() -> None:
         remainder.rescue()
 
 
-def outputs_of(call: SplitCall, outcome: Outcome) -> list[Tensor]:
-    missing = [at for at in range(len(outcome.outputs)) if at not in outcome.tensors]
-    outputs = dict(outcome.tensors)
-    if missing:
-        remainder = Remainder(call, outcome, missing)
-        outputs.update((at, remainder.stand_in(at)) for at in missing)
-    return [outputs[at] for at in sorted(outputs)]
+def with_stand_ins(call: SplitCall, attempt: Attempt) -> dict[int, Tensor]:
+    outputs, inner = dict(attempt.outputs), attempt.results.tensors
+    if len(outputs) < len(inner):
+        remainder = Remainder(call, attempt)
+        for at in {*range(len(inner))} - {*outputs}:
+            shape = shape_of(inner[at])
+            outputs[at] = Deferred(remainder, at, shape, strides_like(inner[at], shape), inner[at])
+    return outputs
 
 
 class Deferred(Tensor):
-    """A tensor whose values are fetched by the first operation that needs them."""
+    """A tensor that gets its memory from the first operation that needs its values."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
-    _source: tuple[Remainder, int] | None
-    _fetched: Tensor
+    _source: tuple[Remainder, int] | None = None
 
     def __new__(
-        cls, remainder: Remainder, position: int, shape: Sequence[int], dtype: Any, device: Any
+        cls, remainder: Remainder, position: int, shape: Sequence[int], strides: Sequence[int], like: Tensor
     ) -> "Deferred":
-        tensor = torch_private.tensor_without_data(cls, shape, dtype, device)
+        tensor: Deferred = torch_private.tensor_without_data(
+            cls,
+            shape,
+            strides,
+            like,
+            "abreast: this output is still on its devices, and this use of it cannot fetch it. "
+            "Use output.clone() instead.",
+        )
         tensor._source = remainder, position
         return tensor
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         pass
 
-    def values_now(self) -> Tensor:
+    def fetched(self) -> "Deferred":
         if self._source is not None:
             remainder, position = self._source
-            self._fetched, self._source = remainder.read(position).contiguous(), None
-        return self._fetched
+            remainder.stop_deferring()
+            torch_private.give_data(self, remainder.read(position))
+            del self._source
+        return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def real(value: Any) -> Any:
-            return value.values_now() if isinstance(value, Deferred) else value
+        torch_private.map_tensors(lambda x: isinstance(x, Deferred) and x.fetched(), (args, kwargs))
+        with torch_private.without_dispatch():
+            return func(*args, **(kwargs or {}))
 
-        plain_args, plain_kwargs = torch_private.map_tensors(real, (args, kwargs or {}))
-        result = func(*plain_args, **plain_kwargs)
-        return args[0] if args and result is plain_args[0] else result
+    def detach(self) -> Tensor:  # type: ignore[override]
+        """`nn.Parameter` insists that this keeps the class."""
+        return torch_private.leaf_of(Deferred, self.plain(), False)
 
-    # What follows reads memory without going through the dispatcher.
+    # What follows reads memory without going through the dispatcher, or refuses subclasses.
 
     def plain(self) -> Tensor:
         """An ordinary tensor with the same memory and history."""
-        return self.view_as(self)
+        return self.fetched().view_as(self)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.plain())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.plain().__deepcopy__(memo)
+        plain = self.plain()
+        return (plain.detach().requires_grad_(self.requires_grad) if self.is_leaf else plain).__deepcopy__(memo)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.plain().__dlpack__(**options)
@@ -172,10 +176,10 @@ class Deferred(Tensor):
         return self.plain().numpy(force=force)
 
     def tolist(self) -> Any:
-        return self.values_now().tolist()
+        return self.plain().tolist()
 
     def data_ptr(self) -> int:
-        return self.values_now().data_ptr()
+        return self.plain().data_ptr()
 
     def untyped_storage(self) -> Any:
-        return self.values_now().untyped_storage()
+        return self.plain().untyped_storage()

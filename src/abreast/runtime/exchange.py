@@ -2,45 +2,33 @@
 
 import contextlib
 import itertools
+import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from abreast.execution import cores
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, book
-from abreast.execution.program import Void
-from abreast.execution.requests import Deliver
-from abreast.mirror.shipping import NotShipped
-from abreast.pool import Abandoned, Pool, Session
+from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
+from abreast.mirror.settings import Modes, Surroundings
+from abreast.pool import Abandoned, Failure, Pool, Session
 from abreast.pool.crew import Crew
-from abreast.pool.session import is_oom
+from abreast.pool.session import Request, is_oom
+from abreast.runtime import cores
+from abreast.runtime.replica import Phase, Reply
+from abreast.runtime.requests import Common
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
+from abreast.transport.freshness import Weights
 from abreast.transport.groups import LinkBroken
+from abreast.transport.link import Schedule
 from abreast.transport.shared import SharedTransport
 
 T = TypeVar("T")
 _keys = itertools.count()
-
-
-class OutOfRoom(BaseException):
-    """Some replicas ran out of memory, and nothing else went wrong."""
-
-    def __init__(self, ranks: Sequence[int], error: BaseException, *, for_weights: bool = False):
-        super().__init__()
-        self.ranks, self.error, self.for_weights = ranks, error, for_weights
-
-
-class Raised(BaseException):
-    """The user's code raised on a replica."""
-
-    def __init__(self, error: BaseException) -> None:
-        super().__init__()
-        self.error = error
 
 
 class Held:
@@ -57,13 +45,18 @@ class Held:
 
 
 class Exchange:
-    """One phase with a team. A team of home alone needs no workers."""
+    """One pass with a team: requests go out, home does its part, and all vote.
+
+    A team of home alone needs no workers.
+    """
 
     def __init__(self, pool: Pool, crew: Crew | None, session: Session) -> None:
         self.pool, self.crew, self.session = pool, crew, session
         self.team, self.workers, self.transport = session.team, session.team[1:], session.transport
         self.key = next(_keys)
         self._home_threads = torch.get_num_threads()
+        self._sent: list[Callable[[], object]] = []
+        self._weights_were_fresh: Callable[[], bool] = lambda: True
 
     @staticmethod
     @contextlib.contextmanager
@@ -73,78 +66,119 @@ class Exchange:
             return
         with pool.session(team) as (crew, session):
             before, ledger.transport = session.transport.bytes_moved, session.transport.name
-            yield Exchange(pool, crew, session)
-            ledger.bytes_moved += session.transport.bytes_moved - before
+            try:
+                yield Exchange(pool, crew, session)
+            finally:
+                ledger.bytes_moved += session.transport.bytes_moved - before
 
     def held(self, kind: str) -> Held:
         return Held(self.crew, kind, self.key)
 
-    def threads(self, rank: int) -> int:
+    def _threads(self, rank: int) -> int:
         return self.pool.launcher.threads(rank, self.team, self._home_threads)
 
     def sharing_cores(self) -> contextlib.AbstractContextManager[None]:
         on_cpu = self.pool.devices[0].type == "cpu"
-        return cores.limited(self.threads(0)) if on_cpu else contextlib.nullcontext()
+        return cores.limited(self._threads(0)) if on_cpu else contextlib.nullcontext()
 
-    def run(self, own_part: Callable[[], T]) -> tuple[T, dict[int, Any]]:
-        """Run home's shard and take the vote. Returns its result and the workers' replies."""
-        own, abandoned = None, False
-        troubles: dict[int, BaseException] = {}
+    def start(
+        self,
+        request: Callable[[int, Common], Request],
+        *,
+        key: int,
+        call: int,
+        measures: bool,
+        schedule: Schedule,
+        modes: Modes,
+        weights: Sequence[Weights],
+        may_wait: bool,
+        tensors: Callable[[int], Sequence[tuple[Tensor, Spec]]],
+    ) -> Phase:
+        """Send each worker its request, its tensors and the weights that it lacks.
+
+        `request` and `tensors` are given the worker's position in the team.
+        """
+        transport, team = self.transport, self.team
+        if self.workers:
+            with torch.no_grad(), out_of_room_on_home():
+                parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
+                packed, self._weights_were_fresh = transport.outdated(team, weights, may_wait=may_wait)
+            shared = key, call, measures, schedule, _pickled((modes, Surroundings.here()))
+            self.session.send(
+                {
+                    rank: request(at, Common(*shared, self._threads(rank), [*packed], parcels[rank]))
+                    for at, rank in enumerate(team)
+                    if at
+                }
+            )
+            self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
+        return Phase(transport, self.session, schedule, call, measures)
+
+    def vote(self, own_part: Callable[[], tuple[Reply, T]]) -> tuple[T, dict[int, bytes]]:
+        """Run home's part, and count the votes. Returns its result and the workers' enclosures."""
+        own, troubles, abandoned = None, {}, False
         try:
             own = own_part()
         except Abandoned:
             abandoned = True
-        except (Exception, Void, NotShipped) as error:
+        except (Exception, Interruption) as error:
             troubles[0] = error
-        votes = self.session.votes()
-        for rank, vote in votes.items():
+        replies: dict[int, Reply] = {}
+        for rank, vote in self.session.votes().items():
             abandoned |= vote.abandoned
             if vote.failure:
                 troubles[rank] = self.error_of(rank, vote.failure)
             elif vote.value:
+                replies[self.team.index(rank)] = vote.value
                 book(rank, vote.value.laps)
-                if isinstance(vote.value.outcome, BaseException):
-                    troubles[rank] = vote.value.outcome
         book(0, finished_laps())
-        if troubles or abandoned:
-            try:
+        while self._sent:
+            self._sent.pop()()
+        try:
+            if not self._weights_were_fresh():
+                raise Retry(Remedy.RESEND_WEIGHTS)
+            if troubles or abandoned or own is None:
                 raise _gravest(troubles)
-            finally:  # An exception holds the frames, and they the activations.
-                troubles.clear()
-        return own, {rank: vote.value for rank, vote in votes.items()}  # type: ignore[return-value]
+        finally:  # An exception holds the frames, and they the activations.
+            troubles.clear()
+        if any(reply.digest != own[0].digest for reply in replies.values()):
+            raise Retry(Remedy.RESEND_ALL)
+        self.transport.bytes_moved += sum(len(reply.enclosure) for reply in replies.values())
+        return own[1], {at: reply.enclosure for at, reply in replies.items()}
 
-    def error_of(self, rank: int, failure: Any) -> BaseException:
+    def error_of(self, rank: int, failure: Failure) -> BaseException:
         if failure.link_broken:
             raise LinkBroken(failure.summary)
         return failure.exception(self.pool.launcher.label(rank))
 
-    def fetch(
-        self, key: int, wanted: Mapping[int, Mapping[int, Spec]]
-    ) -> dict[tuple[int, int], Tensor]:
-        """Tensors that workers hold, by rank and position. They are valid until the next fetch."""
-        if not any(wanted.values()):
-            return {}
-        specs = {rank: [*wanted.get(rank, {}).values()] for rank in self.workers}
-        parcels = self.transport.expect(specs)
-        self.session.send(
-            {rank: Deliver(key, [*wanted.get(rank, {})], parcels[rank]) for rank in self.workers}
-        )
-        arrived = self.transport.gather(self.team, parcels)
-        self.session.values()
-        return {
-            (rank, position): tensor
-            for rank, tensors in arrived().items()
-            for position, tensor in zip(wanted.get(rank, {}), tensors, strict=True)
-        }
+
+@contextlib.contextmanager
+def out_of_room_on_home() -> Iterator[None]:
+    """For home's own allocations before and after a pass, when no worker is waiting for it."""
+    try:
+        yield
+    except Exception as error:
+        if is_oom(error):
+            raise OutOfRoom([0], error.with_traceback(None)) from None
+        raise
+
+
+_last_pickled: list[tuple[object, bytes]] = []
+
+
+def _pickled(settings: object) -> bytes:
+    for known, data in _last_pickled:
+        if known == settings:
+            return data
+    _last_pickled[:] = [(settings, pickle.dumps(settings)), *_last_pickled[:3]]
+    return _last_pickled[0][1]
 
 
 def _gravest(troubles: Mapping[int, BaseException]) -> BaseException:
+    """A replica that fails hands the others zeros, so what they report may only follow from it."""
+    if full := [rank for rank, error in troubles.items() if is_oom(error)]:
+        return OutOfRoom(full, troubles[full[0]].with_traceback(None))
     for error in troubles.values():
-        if isinstance(error, Void | NotShipped):
+        if isinstance(error, Interruption):
             return error
-    for error in troubles.values():
-        if not is_oom(error):
-            return Raised(error)
-    if troubles:
-        return OutOfRoom([*troubles], next(iter(troubles.values())).with_traceback(None))
-    return Void("its shards reach different reductions")
+    return Raised(next(iter(troubles.values()))) if troubles else Retry(Remedy.RESEND_ALL)

@@ -1,0 +1,244 @@
+"""The controller's side of a backward pass through a split call.
+
+    scatter the seeds ─ backward on each ─ reduce the weights' gradients ─ collect the rest ─ vote
+
+If the workers were lost since the forward, or one runs out of memory, the forward is repeated first.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.balancing.clock import Stopwatch
+from abreast.balancing.ledger import WALL
+from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.mirror import copies
+from abreast.mirror.settings import Modes
+from abreast.mirror.shipping import Withheld
+from abreast.mirror.snapshot import Changes, is_atom
+from abreast.pool import WorkerLost
+from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.exchange import Exchange, out_of_room_on_home
+from abreast.runtime.graph import Task
+from abreast.runtime.replica import Edit, edited
+from abreast.runtime.requests import Backward
+from abreast.runtime.routes import dual, part_of
+from abreast.transport import Spec, buckets
+
+CHECKED_AT_ONCE = 3
+"""For its first passes a plan waits to learn whether weights were edited since the forward."""
+
+
+class Question(NamedTuple):
+    """What autograd asks of a split call. Tensors go by their points in the replicas' graphs."""
+
+    seeds: Mapping[int, Tensor]
+    overridden: Sequence[int]
+    wanted: Sequence[int]
+    accumulates: bool
+    retain_graph: bool
+    create_graph: bool
+    has_effects: bool = True
+    """False for an extra pass, which must leave no trace of the model's own backward code."""
+
+
+class Answer(NamedTuple):
+    gradients: dict[int, Tensor]
+    new_seeds: dict[int, int]
+    new_results: dict[int, int]
+
+
+class Passes:
+    """The backward passes of one call. It keeps the replicas' graphs alive."""
+
+    def __init__(self, call: SplitCall, attempt: Attempt) -> None:
+        self.call, self.committed = call, {}
+        """What the commit stored in the model."""
+        self._adopt(attempt)
+        self._with_graph: list[Question] = []
+
+    def _adopt(self, attempt: Attempt) -> None:
+        self.replica, self._held, self._rows = attempt.replica, attempt.graph, attempt.rows
+        self._timing, self._weights = attempt.timing, attempt.weights
+
+    def answer(self, question: Question) -> Answer:
+        """Raises only ordinary errors: it is too late to refuse the call."""
+        call, name = self.call, self.call.job.name
+        rows: dict[int, int] | None = self._rows
+        spoilt, retries = self._held.lost, 0
+        while True:
+            try:
+                if spoilt:
+                    self._repeat(rows)
+                answer = self.attempt(question)
+                if question.create_graph:
+                    seeds = {at: x.detach().requires_grad_(x.requires_grad) for at, x in question.seeds.items()}
+                    self._with_graph.append(question._replace(seeds=seeds, has_effects=False))
+                return answer
+            except Raised as raised:
+                raise raised.error from raised.error.__cause__
+            except WorkerLost:
+                rows = self._rows
+            except OutOfRoom as trouble:
+                call.make_room(trouble, self._rows)
+                rows = None
+            except NotShipped as missing:
+                raise RuntimeError(
+                    f"abreast: the backward of {name} uses `{missing.args[0]}`, which cannot be "
+                    "sent to a worker, or was replaced after the forward."
+                ) from None
+            except (Retry, Refusal) as failure:
+                if isinstance(failure, Retry) and failure.remedy is Remedy.RESEND_WEIGHTS:
+                    raise RuntimeError(
+                        f"abreast: weights of {name} were edited through `.data` between a forward "
+                        "and its backward, and the workers learnt of it too late. No gradient of "
+                        "this call was stored. Repeat the step: from now on such edits are followed."
+                    ) from None
+                if retries:
+                    raise RuntimeError(f"abreast: the backward of {name} cannot be split: {failure}.") from None
+                # Home alone can run any backward. The next call is audited, which finds the remedy.
+                rows, retries, call.plan.next_audit = {0: call.total}, 1, 0
+            spoilt = True
+
+    def _repeat(self, rows: dict[int, int] | None) -> None:
+        drew, before = self.replica.view.draws.on_shards_so_far or self.replica.view.inexact_steps, self._rows
+        if drew and (rows != before or not before.keys() <= {*self.call.job.pool.ranks}):
+            error = self.call.unrepeatable("its random numbers or statistics depend on its shares")
+            raise torch.OutOfMemoryError(f"{error} Memory ran out; the next call moves rows.") if rows is None else error
+        self.replica.graph.points.clear()  # Its activations must not be held beside the new ones.
+        self._adopt(self.call.replay(rows))
+        for question in self._with_graph:
+            self.attempt(question)
+
+    def attempt(self, question: Question) -> Answer:
+        job, state = self.call.job, self.replica.state
+        with torch.no_grad(), out_of_room_on_home():
+            backup = state.back_up()
+        try:
+            with Exchange.opened(job.pool, tuple(self._rows), job.ledger) as exchange:
+                if self._held.lost:
+                    raise WorkerLost(0, "was restarted")
+                with Stopwatch(job.home, self._timing.key, WALL + "backward"), exchange.sharing_cores():
+                    answer, made = self._run(exchange, question, backup)
+        except (WorkerLost, OutOfRoom, Retry, Refusal):
+            state.restore(backup)
+            raise
+        self._timing.laps_due += len(self._rows) + 1
+        self._timing.has_backward = True
+        if question.has_effects:
+            for index, contents in made.items():
+                self.replica.snapshot.holders[index].write(contents)
+        else:
+            state.restore(backup)
+        return answer
+
+    def _task(self, question: Question) -> Task:
+        plan, state = self.call.plan, self.replica.state
+        unreduced = plan.unreduced if plan.state is state else set()
+        weights = tuple([at for at in question.wanted if at in state.leaves and at not in unreduced])
+
+        def lay_out() -> list[list[int]]:
+            order = [at for members in (*state.layout.volatile, *state.layout.weights) for at in members]
+            chosen = {*weights}
+            last_first = [at for at in reversed(order) if at in chosen]
+            return buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
+
+        in_buckets = {*weights}
+        return Task(
+            seeded=[*question.seeds],
+            overridden=question.overridden,
+            tracked=[at for at, x in question.seeds.items() if question.create_graph and x.requires_grad],
+            buckets=plan.reductions.at((state.layout.key, weights), lay_out),
+            others=[at for at in question.wanted if at not in in_buckets],
+            accumulates=question.accumulates and not question.create_graph,
+            retain_graph=question.retain_graph or question.create_graph,
+            create_graph=question.create_graph,
+        )
+
+    def _run(self, exchange: Exchange, question: Question, backup: list[Tensor]) -> tuple[Answer, Changes]:
+        call, replica, state = self.call, self.replica, self.replica.state
+        home, plan, transport, task = call.job.home, call.plan, exchange.transport, self._task(question)
+        rebound = {at: state.originals[at].data for at in state.rebound()}
+        own_edits, edits, withheld = self._changes_since_forward()
+
+        def seeds(rank: int) -> list[Tensor | None]:
+            spreads = (dual(replica.graph.spread(at)) for at in question.seeds)
+            pairs = zip(question.seeds.values(), spreads, strict=True)
+            return [part_of(seed.detach().to_dense(), spread, rank) for seed, spread in pairs]
+
+        def for_worker(rank: int) -> list[tuple[Tensor, Spec]]:
+            tensors = [*backup, *(x for x in seeds(rank) if x is not None), *rebound.values()]
+            return [(x, Spec.of(x, copies.on_host(x, home))) for x in tensors]
+
+        leaves = [[state.tensors[at] for at in bucket] for bucket in task.buckets]
+        specs = [Spec((sum(map(Tensor.numel, each)),), (1,), each[0].dtype) for each in leaves]
+        sums = transport.expect(dict.fromkeys(exchange.workers, specs))
+        given = [x is not None for x in seeds(1)] if exchange.workers else []
+        key = "backward", tuple(self._rows.values()), len(task.seeded), len(task.others), len(specs)
+        plan.backward_passes += 1
+        phase = exchange.start(
+            lambda at, common: Backward(common, task, given, [*rebound], edits, withheld, sums[exchange.team[at]]),
+            key=self._held.key,
+            call=self._timing.key,
+            measures=call.job.options.measures,
+            schedule=plan.schedules.get(key, ()),
+            modes=Modes.here(home),
+            weights=self._weights,
+            may_wait=plan.backward_passes <= CHECKED_AT_ONCE,
+            tensors=for_worker,
+        )
+        reduction = transport.reduce(exchange.team, sums)
+
+        def own_part():  # type: ignore[no-untyped-def]
+            try:
+                with edited(replica.snapshot, own_edits):
+                    reply, *rest = replica.backward(phase, task, seeds(0), reduction, rebound)
+            finally:
+                reduction.drain()
+            return reply, rest
+
+        try:
+            (found, collection, made), enclosures = exchange.vote(own_part)
+        finally:
+            if exchange.session.settled:
+                reduction.wait()
+        plan.schedules.pop(key, None)
+        plan.schedules.at(key, lambda: replica.link.taken)
+        gradients: dict[int, Tensor] = {}
+        with torch.no_grad(), out_of_room_on_home():
+            for position, (bucket, reduced) in enumerate(zip(task.buckets, found.reduced, strict=True)):
+                totals = zip(bucket, reduction.totals(position, leaves[position]), strict=True)
+                gradients.update(totals if all(reduced) else (t for t, real in zip(totals, reduced, strict=True) if real))
+            for at, gradient in zip(found.others, collection.finish(enclosures), strict=True):
+                gradients[at] = gradients[at] + gradient if at in gradients else gradient
+        if plan.state is state and question.accumulates and question.has_effects:
+            dense = {at for at, gradient in gradients.items() if not gradient.is_sparse}
+            plan.unreduced = {at for at in question.wanted if at in state.leaves} - dense
+        return Answer(gradients, found.new_seeds, found.new_results), made
+
+    def _changes_since_forward(self) -> tuple[list[Edit], list[Edit], list[tuple[int, object, str]]]:
+        """The model's own backward code reads the Python state as it is now, as on one device.
+
+        Returns the edits for home, and for the workers those that can be sent and those that cannot.
+        """
+        replica, snapshot = self.replica, self.replica.snapshot
+        own: list[Edit] = []
+        edits: list[Edit] = []
+        withheld: list[tuple[int, object, str]] = []
+        for index, contents in snapshot.changes().items() if replica.view.findings.runs_python else ():
+            holder, committed = snapshot.holders[index], self.committed.get(index, {})
+            if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
+                continue
+            for key in snapshot.edits(index, contents):
+                if key not in contents or not is_atom(key):
+                    continue
+                if committed.get(key, self) is contents[key]:  # The forward's own, with its placement.
+                    own.append((index, key, replica.left[index][key]))
+                elif is_atom(contents[key]):
+                    edits.append((index, key, contents[key]))
+                elif holder.named:
+                    own.append((index, key, Withheld(str(key))))
+                    withheld.append((index, key, str(key)))
+        return own, edits, withheld

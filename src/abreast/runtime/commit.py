@@ -1,0 +1,106 @@
+"""The one point at which a split forward takes effect.
+
+Home's replica has run the model's Python exactly as one device would. So its result and what it
+stored are the real ones, once each of its local tensors is replaced with the whole tensor.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from abreast import torch_private, tree
+from abreast.failures import Refusal
+from abreast.runtime import deferred, tape
+from abreast.runtime.backward import Passes
+from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.results import attributes_of, is_view_of_whole_rows, view_of
+from abreast.runtime.routes import Whole
+from abreast.sharding.placement import shape_of
+from abreast.torch_private import storage_key
+
+
+def commit(call: SplitCall, attempt: Attempt) -> Any:
+    """Returns the call's value."""
+    state, snapshot, replica = call.state, call.snapshot, attempt.replica
+    passes = Passes(call, attempt)
+    try:
+        value, changes = outer_results(call, attempt, _outputs(call, attempt, passes))
+    except tree.TooDeep as error:
+        call.roll_back()
+        raise Refusal(f"in what it returns, {error}") from None
+    for at, memory in replica.rebound.items():
+        state.originals[at].data = memory
+    snapshot.apply(changes)
+    passes.committed = changes if replica.left else {}
+    call.book(attempt)
+    return value
+
+
+def outer_results(call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]) -> Any:
+    """The value and the changes to the model, with the user's own objects in place of stand-ins."""
+    results, state, closed = attempt.results, call.state, call.snapshot.watched
+    done: dict[int, Any] = dict(attempt.originals)
+    done.update(zip(map(id, attempt.inputs), call.job.arguments.tensors, strict=True))
+    done.update((id(results.tensors[at]), output) for at, output in outputs.items())
+
+    def original(leaf: object) -> object:
+        return state.originals[state.ids[id(leaf)]] if id(leaf) in state.ids else leaf
+
+    changes = {
+        index: {
+            key: item if call.snapshot.contents[index].get(key, done) is item else tree.replace(item, original, closed=closed, done=done)
+            for key, item in contents.items()
+        }
+        for index, contents in results.changes.items()
+    }
+    return tree.replace(results.value, original, closed=closed, done=done), changes
+
+
+def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Tensor]:
+    replica, inner, state = attempt.replica, attempt.results.tensors, call.state
+    outputs = deferred.with_stand_ins(call, attempt)
+    views = _views(call, attempt)
+    points = {at: point for at, point in enumerate(replica.outputs) if point in replica.graph.points and at not in views}
+    for at, local in enumerate(inner):
+        if type(local) is not type(outputs[at]) and torch_private.only_labels(type(local)) and at in attempt.outputs:
+            outputs[at] = torch_private.leaf_of(type(local), outputs[at], False)
+    if points:
+        inputs = dict(zip(state.leaves, map(state.originals.__getitem__, state.leaves), strict=True))
+        given = zip(replica.inputs, call.job.arguments.tensors, strict=True)
+        inputs.update((point, x) for point, x in given if x.requires_grad)
+        attached = tape.attach(passes, inputs, {point: outputs[at] for at, point in points.items()})
+        for at, point in points.items():
+            outputs[at] = attached[point]
+            if inner[at].retains_grad or inner[at].is_leaf:
+                outputs[at].retain_grad()
+    for at, (base, offset) in views.items():
+        source = outputs[base] if isinstance(base, int) else base
+        outputs[at] = view_of(source, inner[at], shape_of(inner[at]), offset)
+    for at, local in enumerate(inner):
+        if len(vars(local)) > 1:
+            vars(outputs[at]).update(attributes_of(local))
+    return outputs
+
+
+def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, int]]:
+    """The outputs that are views of an argument, a weight or another output: base and offset."""
+    results, state = attempt.results, call.state
+    given = {storage_key(x): x for x in call.job.arguments.tensors}
+    positions = {id(x): at for at, x in enumerate(results.tensors) if at in attempt.outputs}
+    # The gradient of such a view passes through its base on home, and so past any hook inside.
+    plain = not attempt.replica.view.findings.runs_python
+    views: dict[int, tuple[Tensor | int, int]] = {}
+    for at, (local, spread) in enumerate(zip(results.tensors, results.spreads, strict=True)):
+        key, base = storage_key(local), torch_private.base_of(local)
+        if not local.numel() or (local.requires_grad and not plain) or local.is_conj():
+            continue
+        if spread is Whole.COPY and (key in given or key in state.storages):
+            source = given[key] if key in given else state.originals[state.storages[key]]
+            if source.dtype == local.dtype and not (local.requires_grad and base is None):
+                views[at] = source, int(local.storage_offset())
+        elif base is not None and id(base) in positions and at in attempt.outputs:
+            if spread is Whole.COPY and local.dtype == base.dtype:
+                views[at] = positions[id(base)], int(local.storage_offset())
+            elif is_view_of_whole_rows(local, base):
+                views[at] = positions[id(base)], int(local.storage_offset() - base.storage_offset())
+    return views

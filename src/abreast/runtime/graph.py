@@ -1,0 +1,259 @@
+"""The autograd graph that one replica keeps between a forward and its backward passes.
+
+The tensors at which a pass can start or end are its *points*, numbered alike on all replicas: the
+model's tensors, the arguments, the outputs, and then the seeds and results of each pass that was
+made with `create_graph`.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from abreast import torch_private
+from abreast.runtime.routes import Part, Spread, Whole, dual
+from abreast.transport.interface import Reduction
+
+
+class Task(NamedTuple):
+    """One backward pass, the same for every replica."""
+
+    seeded: Sequence[int]
+    """The points that are given a gradient."""
+    overridden: Sequence[int]
+    """Those among them whose seed already includes what flows in from inside the call."""
+    tracked: Sequence[int]
+    """Those among them whose seed needs a gradient itself."""
+    buckets: Sequence[Sequence[int]]
+    """Weights whose gradients are reduced while the pass runs, in that order."""
+    others: Sequence[int]
+    """All other points whose gradients are wanted."""
+    accumulates: bool
+    """It is a plain `backward()`, the only kind that a reentrant checkpoint allows."""
+    retain_graph: bool
+    create_graph: bool
+
+
+class _Point(NamedTuple):
+    edge: GradientEdge
+    spread: Spread
+    form: tuple[torch.Size, torch.dtype, torch.device]
+    leaf: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """What a pass has found."""
+
+    reduced: list[list[bool]]
+    """For each weight of each bucket: whether it had a gradient."""
+    others: dict[int, Part]
+    new_seeds: dict[int, int]
+    new_results: dict[int, int]
+    """With `create_graph`: the new point for each tracked seed, and for each gradient."""
+
+
+class Graph:
+    """Keeps edges and not tensors, so that an output which nobody holds is freed."""
+
+    def __init__(self, weights: Mapping[int, Tensor], count: int) -> None:
+        self._weights, self._count = weights, count
+        self.points: dict[int, _Point] = {}
+        self._next_node = 0
+
+    def add(self, tensor: Tensor, spread: Spread) -> int:
+        number, self._count = self._count, self._count + 1
+        if tensor.requires_grad:
+            form, leaf = (tensor.shape, tensor.dtype, tensor.device), tensor.is_leaf
+            node = tensor.grad_fn
+            if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+                with torch.inference_mode(False):
+                    edge = get_gradient_edge(tensor)
+            else:
+                edge = GradientEdge(node, tensor.output_nr)
+            self.points[number] = _Point(edge, spread, form, tensor if leaf else None)
+        return number
+
+    def close(self) -> None:
+        self._next_node = torch_private.next_node_number()
+
+    def spread(self, point: int) -> Spread:
+        return Whole.COPY if point in self._weights else self.points[point].spread
+
+    def age(self, point: int) -> int:
+        """A point can only depend on older ones."""
+        known = self.points[point]
+        return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
+
+    def strands(self, outputs: Sequence[int], inputs: Sequence[int]) -> list[tuple[set[int], set[int]]]:
+        """The outputs in groups that share no work, each with the `inputs` that it depends on."""
+        leaves = {id(self._leaf(point)): point for point in inputs}
+        first_reached_from: dict[Node, int] = {}
+        strands: list[tuple[set[int], set[int]]] = []
+        for output in outputs:
+            roots, found, pending = {output}, set(), [self.points[output].edge.node]
+            while pending:
+                node = pending.pop()
+                if (leaf := getattr(node, "variable", None)) is not None and not node.next_functions:
+                    if id(leaf) in leaves:
+                        found.add(leaves[id(leaf)])
+                    if node is not self.points[output].edge.node and node not in first_reached_from:
+                        continue
+                if node in first_reached_from:
+                    roots.add(first_reached_from[node])
+                else:
+                    first_reached_from[node] = output
+                    pending += [each for each, _ in node.next_functions if each is not None]
+            for strand in [each for each in strands if each[0] & roots]:
+                strands.remove(strand)
+                roots, found = roots | strand[0], found | strand[1]
+            strands.append((roots, found))
+        merged: dict[frozenset[int], set[int]] = {}
+        for roots, found in strands:
+            merged.setdefault(frozenset(found), set()).update(roots)
+        return [(roots, set(found)) for found, roots in merged.items()]
+
+    def _leaf(self, point: int) -> Tensor | None:
+        return self._weights[point] if point in self._weights else self.points[point].leaf
+
+    def run(self, task: Task, given: Sequence[Tensor | None], reduction: Reduction) -> Gradients:
+        """`given` has this replica's part of each seed, or None for zeros."""
+        seeds, new_seeds = {}, {}
+        for point, seed in zip(task.seeded, given, strict=True):
+            shape, dtype, device = self.points[point].form
+            if seed is None:
+                seed = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            seeds[point] = seed = seed.detach().to(device)
+            if point in task.tracked:
+                new_seeds[point] = self.add(seed.requires_grad_(), dual(self.spread(point)))
+        roots = [self.points[point].edge for point in seeds]
+        buckets = _Buckets([[self._weights[at] for at in bucket] for bucket in task.buckets], reduction)
+        new_results = {}
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._clear)
+            for point in task.overridden:
+                stack.callback(_override(self.points[point].edge, seeds[point]).remove)
+            if task.accumulates:
+                found = self._accumulate(task, roots, [*seeds.values()], buckets)
+            else:
+                found = self._differentiate(task, roots, [*seeds.values()])
+                for point, gradient in found.items():
+                    if gradient.requires_grad:
+                        new_results[point] = self.add(gradient, dual(self.spread(point)))
+                    found[point] = gradient = gradient.detach().clone()
+                    if point in self._weights:
+                        self._weights[point].grad = found.pop(point)
+            buckets.flush()
+            # What is left is sparse, or came after its bucket had gone.
+            for point in (*task.others, *(at for bucket in task.buckets for at in bucket)):
+                if point in self._weights and (late := self._weights[point].grad) is not None:
+                    found[point] = late
+        others = {point: Part(found[point], dual(self.spread(point))) for point in sorted(found)}
+        return Gradients(buckets.reduced, others, new_seeds, new_results)
+
+    def _clear(self) -> None:
+        for leaf in (*self._weights.values(), *(point.leaf for point in self.points.values())):
+            if leaf is not None:
+                leaf.grad = None
+
+    def _accumulate(
+        self, task: Task, roots: Sequence[GradientEdge], seeds: Sequence[Tensor], buckets: "_Buckets"
+    ) -> dict[int, Tensor]:
+        found: dict[int, Tensor] = {}
+        wanted = [point for point in task.others if point not in self._weights]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(buckets.streaming())
+            for point in wanted:
+                if self.points[point].leaf is None:
+                    stack.callback(_capture(self.points[point].edge, found, point).remove)
+            torch_private.run_backward(roots, seeds, None, retain_graph=task.retain_graph)
+        for point in wanted:
+            if (leaf := self.points[point].leaf) is not None and leaf.grad is not None:
+                found[point] = leaf.grad
+        return found
+
+    def _differentiate(
+        self, task: Task, roots: Sequence[GradientEdge], seeds: Sequence[Tensor]
+    ) -> dict[int, Tensor]:
+        wanted = [*task.others, *(point for bucket in task.buckets for point in bucket)]
+        ends = [self._weights[at] if at in self._weights else self.points[at].edge for at in wanted]
+        # A GPU's backward has a thread of its own, which numbers its nodes from 0. The numbers
+        # decide the order of the next pass, and so of its collectives: they must go on rising.
+        behind = self._next_node - torch_private.next_node_number() if task.create_graph else 0
+        old = {*_nodes(edge.node for edge in roots)} if behind > 0 else set()
+        gradients = torch_private.run_backward(
+            roots, seeds, ends, retain_graph=task.retain_graph, create_graph=task.create_graph
+        )
+        found = {at: each for at, each in zip(wanted, gradients, strict=True) if each is not None}
+        if behind > 0:
+            for node in _nodes((gradient.grad_fn for gradient in found.values()), old):
+                if node.next_functions:
+                    torch_private.renumber(node, torch_private.node_number(node) + behind)
+        if task.create_graph:
+            self._next_node = torch_private.next_node_number() + max(behind, 0)
+        return found
+
+
+def _nodes(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) -> Iterator[Node]:
+    seen, pending = {None, *skipped}, [*starts]
+    while pending:
+        if (node := pending.pop()) not in seen and node is not None:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
+def _override(edge: GradientEdge, seed: Tensor) -> torch.utils.hooks.RemovableHandle:
+    at = edge.output_nr
+    return edge.node.register_prehook(lambda given: (*given[:at], seed, *given[at + 1 :]))
+
+
+def _capture(edge: GradientEdge, found: dict[int, Tensor], point: int) -> torch.utils.hooks.RemovableHandle:
+    def keep(given: Sequence[Tensor | None]) -> None:
+        if (gradient := given[edge.output_nr]) is not None:
+            found[point] = gradient.clone()
+
+    return edge.node.register_prehook(keep)
+
+
+class _Buckets:
+    """Hands the weights' gradients to the reduction, in a fixed order and as early as it can."""
+
+    def __init__(self, leaves: Sequence[Sequence[Tensor]], reduction: Reduction) -> None:
+        self._leaves, self._reduction = leaves, reduction
+        self.reduced: list[list[bool]] = []
+
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[None]:
+        # A bucket's last weights are those that the forward used first, so their gradients come last.
+        last = [leaf for bucket in self._leaves[:-1] for leaf in bucket[-2:]]
+        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _launch_full(self, _: Tensor) -> None:
+        for bucket in self._leaves[len(self.reduced) :]:
+            if any(leaf.grad is None for leaf in reversed(bucket)):
+                return
+            self._launch(bucket)
+
+    def flush(self) -> None:
+        for bucket in self._leaves[len(self.reduced) :]:
+            self._launch(bucket)
+
+    def _launch(self, bucket: Sequence[Tensor]) -> None:
+        gradients: list[Tensor] = [leaf.grad for leaf in bucket]  # type: ignore[misc]
+        dense = [each is not None and not each.is_sparse for each in gradients]
+        for at, leaf in enumerate(bucket):
+            if dense[at]:
+                leaf.grad = None
+            else:
+                gradients[at] = torch.zeros_like(leaf)
+        with torch.no_grad():
+            self._reduction.add(gradients)
+        self.reduced.append(dense)

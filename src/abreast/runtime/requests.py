@@ -1,0 +1,166 @@
+"""What the controller asks of a worker. Each request is a callable that runs there."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.mirror.copies import activate
+from abreast.mirror.settings import Modes
+from abreast.mirror.shipping import Withheld
+from abreast.runtime import arguments
+from abreast.runtime.graph import Task
+from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited
+from abreast.runtime.routes import Collection, Part
+from abreast.runtime.state import State
+from abreast.sharding.regions import Table
+from abreast.pool import Station
+from abreast.transport import Arrivals, Parcel
+from abreast.transport.groups import LinkBroken
+from abreast.transport.link import Link, Schedule
+from abreast.transport.packing import settle
+
+_unpickle = functools.lru_cache(maxsize=16)(pickle.loads)
+
+
+class Common(NamedTuple):
+    """The part of a request that forward and backward have alike."""
+
+    key: int
+    """Under which the worker keeps what this call leaves with it."""
+    call: int
+    measures: bool
+    schedule: Schedule
+    settings: bytes
+    """`Modes` and `Surroundings`. They are seldom new, so unpickling them is cached."""
+    threads: int
+    refreshed: Sequence[int]
+    """The buckets of weights that are being broadcast."""
+    parcel: Parcel
+    """The volatile buckets, and then the request's own tensors."""
+
+
+@contextlib.contextmanager
+def _pass(station: Station, common: Common, state: State) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
+    """Take part in the transfers that the controller has started, whatever fails afterwards."""
+    transport, count = station.transport, len(state.volatile)
+    phase = Phase(transport, station, common.schedule, common.call, common.measures)
+    received = transport.receive(station.team, common.parcel)
+    arrivals = transport.broadcast(station.team, {at: state.weights[at] for at in common.refreshed})
+    station.after_vote.append(arrivals.wait)
+    with contextlib.ExitStack() as stack:
+        # Until the replica has opened its own link, this one follows the schedule after a failure.
+        with Link(0, 1).opened(transport, station, common.schedule, only_on_failure=True):
+            state.restore(received[:count])
+            pairs = zip(received[count:], common.parcel.specs[count:], strict=True)
+            tensors = [settle(*pair, station.device) for pair in pairs]
+            del received
+            if torch.get_num_threads() != common.threads:
+                torch.set_num_threads(common.threads)
+            modes: Modes
+            modes, surroundings = _unpickle(common.settings)
+            surroundings.adopt()
+            modes.set_globals()
+            stack.enter_context(modes.entered(station.device))
+        yield phase, tensors, arrivals
+
+
+@dataclass
+class Forward:
+    """Run the model's forward on this worker's share."""
+
+    common: Common
+    mirror: Hashable
+    plan: Hashable
+    epoch: int
+    layout: bytes
+    orders: bytes
+    arguments: bytes
+    generators: bytes
+
+    def __call__(self, station: Station) -> Reply:
+        snapshot, held = station.held[self.mirror], station.held
+        try:
+            state, table = self._state(station)
+        except Exception as error:
+            raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
+        with _pass(station, self.common, state) as (phase, values, arrivals):
+            with Link(0, 1).opened(*phase[:3], only_on_failure=True):
+                orders: Orders = pickle.loads(self.orders)
+                given, inputs = arguments.unpickle(self.arguments, values)
+                rank = station.team.index(station.rank)
+                replica = Replica(activate(snapshot), state, table, orders, rank, station.device)
+                _unpickle(self.generators).restore(station.device)
+            reply, results, _, staying = replica.forward(phase, given, inputs, arrivals)
+        if staying:
+            parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
+            held["results", self.common.key] = parts
+        if any(point in replica.graph.points for point in replica.outputs):
+            held["graph", self.common.key] = replica
+        return reply
+
+    def _state(self, station: Station) -> tuple[State, Table]:
+        snapshot, layout = station.held[self.mirror], _unpickle(self.layout)
+        state, epoch, table = station.held.get(self.plan, (None, None, None))
+        if state is None or state.layout.key != layout.key or not state.holds_for(snapshot):
+            state = State(snapshot, layout, state)
+        station.held[self.plan] = state, self.epoch, table if epoch == self.epoch else Table()
+        return state, station.held[self.plan][2]
+
+
+@dataclass
+class Backward:
+    """Run a backward pass on a graph that this worker has kept."""
+
+    common: Common
+    task: Task
+    given: Sequence[bool]
+    """For each seed: whether this worker is sent a part of it."""
+    rebound: Sequence[int]
+    edits: Sequence[Edit]
+    """What the script has changed in the model since the forward."""
+    withheld: Sequence[tuple[int, object, str]]
+    sums: Parcel
+
+    def __call__(self, station: Station) -> Reply:
+        replica: Replica = station.held["graph", self.common.key]
+        snapshot, reduction = replica.snapshot, None
+        try:
+            with _pass(station, self.common, replica.state) as (phase, values, arrivals), contextlib.ExitStack() as stack:
+                reduction = station.transport.reduce(station.team, {station.rank: self.sums})
+                with Link(0, 1).opened(*phase[:3], only_on_failure=True):
+                    arrivals.wait()
+                    if replica.view.findings.runs_python:
+                        stack.enter_context(snapshot.reinstated())
+                        snapshot.apply(replica.left)
+                        hidden = [(at, key, Withheld(name)) for at, key, name in self.withheld]
+                        stack.enter_context(edited(snapshot, [*self.edits, *hidden]))
+                rest = iter(values)
+                seeds = [next(rest) if sent else None for sent in self.given]
+                rebound = dict(zip(self.rebound, rest, strict=True))
+                return replica.backward(phase, self.task, seeds, reduction, rebound)[0]
+        finally:
+            reduction = reduction or station.transport.reduce(station.team, {station.rank: self.sums})
+            reduction.drain()
+            station.after_vote.append(reduction.wait)
+
+
+@dataclass
+class Fetch:
+    """Send home an output that has stayed on the replicas."""
+
+    key: int
+    position: int
+
+    def __call__(self, station: Station) -> Reply:
+        part = station.held["results", self.key][self.position]
+        link = Link(station.team.index(station.rank), len(station.team))
+        with link.opened(station.transport, station, ()):
+            Collection(link, [part], station.device, encloses=False)
+        del station.held["results", self.key][self.position]
+        return Reply(0, b"", [])

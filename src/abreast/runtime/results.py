@@ -1,0 +1,109 @@
+"""What a replica's forward returned, and what it stored in the model."""
+
+import types
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import torch_private, tree
+from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.mirror.holders import Sealed
+from abreast.mirror.snapshot import Changes, Snapshot
+from abreast.runtime.arguments import is_the_same_everywhere
+from abreast.runtime.routes import Spread, Whole
+from abreast.runtime.state import State
+from abreast.sharding.placement import ATTRIBUTE, shard_of
+from abreast.sharding.view import View
+from abreast.torch_private import storage_key
+
+
+def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
+    for index, contents in changes.items():
+        holder = snapshot.holders[index]
+        if not isinstance(holder, Sealed):
+            yield from (contents[key] for key in snapshot.edits(index, contents) if key in contents)
+        elif not isinstance(holder.value, Sealed.RESTORABLE):
+            raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
+
+
+class Results:
+    """The tensors that leave a call, in an order that all replicas agree on.
+
+    Args:
+        inputs: The stand-ins for the call's arguments.
+        kept: The ids of other objects that were there before the call.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        snapshot: Snapshot,
+        state: State,
+        inputs: Sequence[Tensor],
+        kept: Collection[int],
+        value: object,
+        changes: Changes,
+    ) -> None:
+        self.value, self.changes = value, changes
+        stored = [*stored_values(snapshot, changes)]
+        try:
+            flat = tree.flatten((value, stored), snapshot.watched)
+            in_model = tree.flatten(stored, snapshot.watched) if stored else None
+        except tree.TooDeep as error:
+            raise Refusal(f"in what it returns, {error}") from None
+        if in_model and _makes_parts(in_model, snapshot, state):
+            raise sets_up("creates or replaces parameters, modules or hooks")
+        for other in flat.others:
+            known = id(other) in snapshot.watched or id(other) in kept or type(other) is weakref.ref
+            if not (known or is_the_same_everywhere(other) or isinstance(other, torch.Generator)):
+                what = type(other).__name__
+                raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
+        given = {*map(id, inputs)}
+        self.tensors = [x for x in flat.tensors if id(x) not in state.ids and id(x) not in given]
+        self.spreads: list[Spread] = []
+        input_storages = {*map(storage_key, inputs)}
+        for tensor in self.tensors:
+            view.placement(tensor)
+            self.spreads.append(shard_of(tensor) or Whole.COPY)
+            if len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
+                raise Refusal("it returns a tensor with another tensor as an attribute")
+            # Home has to return a view of the argument itself, which takes the whole of it.
+            source = view.aliases.source(tensor)
+            if shard_of(source) and storage_key(source) in input_storages and source.numel():
+                raise Retry(Remedy.NO_CUTS)
+        view.note([(spread, x.requires_grad) for spread, x in zip(self.spreads, self.tensors, strict=True)])
+
+
+def _makes_parts(flat: tree.Flat, snapshot: Snapshot, state: State) -> bool:
+    if any(isinstance(x, nn.Parameter) and id(x) not in state.ids for x in flat.tensors):
+        return True
+    parts = (x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType))
+    return any(id(part) not in snapshot.watched for part in parts)
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name != ATTRIBUTE}
+
+
+def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Tensor:
+    """One device would have returned a view of `base`, in the form that `like` has of its own."""
+    source = base if like.requires_grad else base.detach()
+    with torch.enable_grad():
+        return source.as_strided(shape, like.stride(), offset)
+
+
+def is_view_of_whole_rows(view: Tensor, base: Tensor) -> bool:
+    """Whether two shards lie in memory as their whole tensors would, but for having fewer rows."""
+    for tensor in view, base:
+        shard = shard_of(tensor)
+        if shard is None or shard.outer != 1 or tensor.shape[shard.dim] < 2:
+            return False
+        if tensor.stride(shard.dim) * tensor.shape[shard.dim] != base.numel():
+            return False
+    offset = int(view.storage_offset()) - int(base.storage_offset())
+    same_rows = shard_of(view)[1:] == shard_of(base)[1:]  # type: ignore[index]
+    in_a_row = 0 <= offset < base.stride(shard_of(base).dim)  # type: ignore[union-attr]
+    return same_rows and in_a_row and view.dtype == base.dtype and torch_private.base_of(view) is base
