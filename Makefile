@@ -2,19 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-pretend
+.PHONY: demo test lint test-frameworks test-gpu test-pretend
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not frameworks"
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-frameworks: $(VENV)/.frameworks-installed
+	$(BIN)/pytest -m frameworks
 
 test-gpu: $(VENV)/.dev-installed
 	$(BIN)/pytest -m gpu
@@ -31,4 +34,8 @@ $(VENV)/.demo-installed: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/.frameworks-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[frameworks]"
 	touch $@

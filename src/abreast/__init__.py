@@ -1,5 +1,6 @@
 """Train on several devices with one added line, and get the same numbers as on one."""
 
+from abreast import integrations
 from abreast.api import DataParallel, parallelize, release, shutdown
 from abreast.devices import parse_devices
 from abreast.diagnostics.report import report
@@ -14,3 +15,5 @@ __all__ = [
     "report",
     "shutdown",
 ]
+
+integrations.install()

@@ -1,0 +1,22 @@
+"""What is particular to other libraries, one file for each.
+
+None of them is imported here. Each is patched when the script imports it, and a patch changes
+nothing for a model that is not parallelized.
+
+transformers   Trainer takes the model for one large GPU
+trl            settings that follow the batch size, and the reference model
+lightning      a Trainer or Fabric that would start processes of its own, or use another device
+accelerate     the same for an Accelerator
+patching       how a library is patched
+ownership      which devices a model has, and the errors for a framework that wants them too
+"""
+
+from abreast.integrations import accelerate, lightning, transformers, trl
+from abreast.integrations.patching import when_imported
+
+
+def install() -> None:
+    """Patch the libraries that are imported already, and the others when they are."""
+    for library in (accelerate, lightning, transformers, trl):
+        for module, patch in library.PATCHES.items():
+            when_imported(module, patch)

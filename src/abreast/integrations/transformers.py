@@ -1,0 +1,157 @@
+"""Makes Hugging Face's Trainer take a parallelized model for one large GPU.
+
+When it sees N GPUs, Trainer wraps the model in `nn.DataParallel`, expects N partial losses, and
+multiplies their mean by N. A parallelized model returns the whole loss. So its arguments become
+those of one GPU, the model's home, with the batch that N would have had. From then on Trainer and
+its subclasses run their one-GPU code.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import nn
+
+from abreast.devices import parse_devices
+from abreast.integrations import trl
+from abreast.integrations.accelerate import WITHOUT_A_LAUNCHER
+from abreast.integrations.ownership import Devices, devices_of, other_home, two_launchers
+from abreast.integrations.patching import Method, wrap_methods
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainingArguments
+
+_DATA_PARALLEL = nn.DataParallel  # `abreast run` gives that name to a subclass.
+_parallelize: Callable[[nn.Module], object] | None = None
+
+
+def parallelize_every_model(parallelize: Callable[[nn.Module], object]) -> None:
+    """For `abreast run`: have a Trainer's model parallelized though the script does not ask."""
+    global _parallelize
+    _parallelize = parallelize
+
+
+class _BatchOfAll(int):
+    """A batch size for all GPUs that remembers the one for each, so that it is multiplied once.
+
+    Scripts give the same arguments, or copies of them, to several Trainers.
+    """
+
+    each: int
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)  # Saved arguments load without abreast.
+
+
+def _multiplied(size: int, gpus: int) -> int:
+    each = size.each if isinstance(size, _BatchOfAll) else size
+    if gpus == 1:
+        return each
+    total = _BatchOfAll(each * gpus)
+    total.each = each
+    return total
+
+
+def _adopt(trainer: "Trainer", model: object) -> None:
+    """Fit a Trainer to its model, if that is parallelized. Doing so again changes nothing."""
+    args = getattr(trainer, "args", None)
+    if args is None or not isinstance(model, nn.Module):
+        return
+    if _parallelize and not devices_of(model) and _is_ours_to_share(args, model):
+        _parallelize(model)
+    devices = devices_of(model)
+    if not devices:
+        return
+    if _is_distributed(args):
+        if len(devices) > 1:
+            framework = "Trainer is set up for a process on each device"
+            raise two_launchers(framework, devices, WITHOUT_A_LAUNCHER)
+        return
+    before = args.train_batch_size
+    _as_one_gpu(args, devices)
+    if args.train_batch_size != before:
+        trl.follow_batch_size(args)
+        trainer._train_batch_size = args.train_batch_size
+    wrapper = getattr(trainer, "model_wrapped", None)
+    if isinstance(wrapper, _DATA_PARALLEL) and wrapper.module is model:
+        trainer.model_wrapped = model  # It has trained before the model was parallelized.
+
+
+def _is_distributed(args: "TrainingArguments") -> bool:
+    return args.parallel_mode.value == "distributed" or bool(args.deepspeed or args.fsdp)
+
+
+def _is_ours_to_share(args: "TrainingArguments", model: nn.Module) -> bool:
+    """Whether Trainer would use `nn.DataParallel`, or would if it saw the chosen devices."""
+    is_spread_out = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+    is_quantized = any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
+    if _is_distributed(args) or is_spread_out or is_quantized:
+        return False
+    devices = parse_devices()
+    return args.n_gpu > 1 or (devices[0].type == args.device.type and devices != [args.device])
+
+
+def _as_one_gpu(args: "TrainingArguments", devices: Devices) -> None:
+    home, gpus = devices[0], len({device for device in devices if device.type != "cpu"})
+    if args.device.type != home.type:
+        fix = "Pass use_cpu=True" if home.type == "cpu" else "Leave out use_cpu"
+        raise other_home("Trainer", args.device, home, fix)
+    args._n_gpu = int(home.type != "cpu")
+    if home.type == "cuda":
+        # TrainingArguments chose GPU 0, and Accelerate sends batches to the current one.
+        vars(args)["_setup_devices"] = home
+        torch.cuda.set_device(home)
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+        setattr(args, name, _multiplied(getattr(args, name), max(gpus, 1)))
+    if args.n_gpu > 1 or args.train_batch_size != args.per_device_train_batch_size:
+        raise _misfit("still counts several GPUs")
+    if home.type == "cuda" and args.device != home:
+        raise _misfit(f"keeps to {args.device} instead of {home}")
+
+
+def _misfit(what: str) -> RuntimeError:
+    from transformers import __version__
+
+    return RuntimeError(
+        f"abreast does not fit this Trainer (transformers {__version__}): it {what}, so its loss "
+        "could be wrong. Use a version that abreast's docs/frameworks.md lists, or train without "
+        "abreast."
+    )
+
+
+def _create_accelerator(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
+    """Trainer calls this before it reads its arguments, and again when a search changes them."""
+    _adopt(trainer, getattr(trainer, "model", None))
+    return method(trainer, *args, **kwargs)
+
+
+def _call_model_init(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
+    model = method(trainer, *args, **kwargs)
+    _adopt(trainer, model)
+    return model
+
+
+def _run(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
+    _adopt(trainer, trainer.model)  # It may have been parallelized since the Trainer was made.
+    trl.share_reference_model(trainer)
+
+    def refuse_data_parallel(parent: nn.Module, name: str, part: nn.Module | None) -> None:
+        if isinstance(parent, _DATA_PARALLEL) and part is trainer.model and devices_of(part):
+            raise _misfit("still wraps the model in nn.DataParallel")
+
+    # This watches torch rather than Trainer, so it holds whatever a release renames.
+    with nn.modules.module.register_module_module_registration_hook(refuse_data_parallel):
+        return method(trainer, *args, **kwargs)
+
+
+def _patch(module: ModuleType) -> None:
+    wrap_methods(module, "Trainer", ["create_accelerator_and_postprocess"], _create_accelerator)
+    wrap_methods(module, "Trainer", ["call_model_init"], _call_model_init)
+    wrap_methods(module, "Trainer", ["train", "evaluate", "predict"], _run)
+
+
+PATCHES = {"transformers.trainer": _patch}

@@ -1,0 +1,62 @@
+"""What TRL's trainers need beyond Hugging Face's Trainer, which they extend."""
+
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from abreast.api import parallelize
+from abreast.integrations.ownership import devices_of
+from abreast.integrations.patching import Method, wrap_methods
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainingArguments
+    from trl import GRPOConfig
+
+_SIZE_WAS_GIVEN = "_generation_batch_size_was_given"
+
+
+def follow_batch_size(args: "TrainingArguments") -> None:
+    """Keep `generation_batch_size` equal to `steps_per_generation` batches, after those changed.
+
+    The user gives at most one of the two. That one stays, and the other is derived again.
+    """
+    total, batch = getattr(args, "generation_batch_size", None), args.train_batch_size
+    if total is None or getattr(args, "steps_per_generation", None) is None:
+        return
+    if not getattr(args, _SIZE_WAS_GIVEN, False):
+        args.generation_batch_size = batch * args.steps_per_generation
+    elif total % batch:
+        raise ValueError(
+            f"generation_batch_size={total} is not a multiple of {batch}, which is "
+            "per_device_train_batch_size times the number of GPUs. Change one of the two."
+        )
+    else:
+        args.steps_per_generation = total // batch
+
+
+def share_reference_model(trainer: "Trainer") -> None:
+    """DPO and GRPO load a frozen copy of the model themselves, which sees every batch too."""
+    reference = getattr(trainer, "ref_model", None)
+    if not isinstance(reference, nn.Module) or devices_of(reference):
+        return
+    devices = devices_of(trainer.model)
+    # One that the user has put elsewhere, perhaps to save memory, stays there.
+    if len(devices) > 1 and {weight.device for weight in reference.parameters()} == {devices[0]}:
+        parallelize(reference, devices)
+
+
+def _note_what_was_given(method: Method, config: "GRPOConfig", /) -> None:
+    setattr(config, _SIZE_WAS_GIVEN, getattr(config, "generation_batch_size", None) is not None)
+    method(config)
+
+
+def _patch_grpo(module: ModuleType) -> None:
+    wrap_methods(module, "GRPOConfig", ["__post_init__"], _note_what_was_given)
+
+
+def _patch_rloo(module: ModuleType) -> None:
+    wrap_methods(module, "RLOOConfig", ["__post_init__"], _note_what_was_given)
+
+
+PATCHES = {"trl.trainer.grpo_config": _patch_grpo, "trl.trainer.rloo_config": _patch_rloo}
