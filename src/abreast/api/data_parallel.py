@@ -36,7 +36,7 @@ class DataParallel(_TORCH_CLASS):
         target = devices[:1] if output_device is None else parse_devices([output_device])
         check_available(target)
         self._check_overrides(options.get("strict", False))
-        parallel = lookup(wrap(module, devices, dim=dim, **options))
+        parallel = lookup(wrap(module, devices, dim=dim, output_device=target[0], **options))
         assert parallel is not None
         parallel.placement.output_device = None if target[0] == devices[0] else target[0]
         self.module, self.dim = module, dim

@@ -1,12 +1,14 @@
 """Puts the model and the arguments of its calls where they have to be."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast.devices.inventory import MASK_VARIABLE, Mask
+from abreast.errors import warn
 from abreast.execution.values import tree
 
 
@@ -23,17 +25,72 @@ def move_home(model: nn.Module, home: torch.device) -> None:
         torch.cuda.set_device(home)
 
 
+class LeftoverGpus:
+    """Warns once when the model or an input comes from a GPU that is not among its devices.
+
+    That is the sign of a `.to("cuda:0")` left in a script that now picks other cards. Its labels
+    are usually there too, and torch's error for that names neither the cause nor the fix.
+    """
+
+    def __init__(self) -> None:
+        self._devices: Sequence[torch.device] = ()
+        self._expected: set[torch.device] = set()
+        self._warned = False
+
+    def watch(
+        self,
+        devices: Sequence[torch.device],
+        output_device: torch.device | None,
+        model_came_from: Iterable[torch.device],
+    ) -> None:
+        self._devices, self._expected = devices, {*devices, output_device or devices[0]}
+        self.check("the model", model_came_from)
+
+    @property
+    def may_warn(self) -> bool:
+        """False spares a call the search of its arguments."""
+        listed = sum(device.type == "cuda" for device in self._expected)
+        return not self._warned and listed < torch.cuda.device_count()
+
+    def is_leftover(self, device: torch.device) -> bool:
+        return device.type == "cuda" and device not in self._expected
+
+    def check(self, subject: str, places: Iterable[torch.device]) -> None:
+        found = None if self._warned else next(filter(self.is_leftover, places), None)
+        if found is not None:
+            self._warned = True
+            warn(
+                f"{subject} comes from {found}, which is not among its devices "
+                f"({', '.join(map(str, self._devices))}). The model's work is done on those, and a "
+                f"result cannot be combined with what stays on {found}, such as labels. "
+                f'Put the model and the data on "{self._devices[0]}" instead{self._by_mask(found)}.'
+            )
+
+    def _by_mask(self, found: torch.device) -> str:
+        """The fix that needs no edit of the `.to`: a mask under which GPU 0 is home."""
+        indices, mask = [device.index for device in self._devices], Mask.current()
+        if found.index or None in indices or len(set(indices)) < len(indices):
+            return ""
+        if mask and max(indices) >= len(mask.entries):  # It was set after CUDA had started.
+            return ""
+        cards = ",".join(mask.entries[index] if mask else str(index) for index in indices)
+        return f", or leave the devices out and start the script with {MASK_VARIABLE}={cards}"
+
+
 class Placement:
     def __init__(self, model: nn.Module, home: torch.device) -> None:
         self._model, self._home = weakref.ref(model), home
         self._on_accelerator = home.type != "cpu"
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         self.output_device: torch.device | None = None
+        self.leftovers = LeftoverGpus()
         self.away = False
         """The user has moved the model to the CPU, and calls it there."""
 
     def prepare(self, args: Any, kwargs: Any) -> bool:
         """Before an outermost call. Returns whether its arguments may have to move."""
+        if torch.cuda.is_initialized() and self.leftovers.may_warn:
+            self.leftovers.check("an input", (x.device for x in _tensors((args, kwargs))))
         if not self._on_accelerator:
             return torch.cuda.is_initialized()
         model = self._model()
@@ -43,7 +100,9 @@ class Placement:
             if first.is_cpu and all(tensor.is_cpu for tensor in _tensors((args, kwargs))):
                 self.away = True
                 return False
-            if not first.is_cpu:  # A script that says `.to("cuda:0")` keeps its labels there.
+            self.leftovers.check("the model", [first.device])
+            # A script that moves the model to another of its GPUs keeps its labels there.
+            if not first.is_cpu and not self.leftovers.is_leftover(first.device):
                 self.output_device = self.output_device or first.device
             move_home(model, self._home)
         return True

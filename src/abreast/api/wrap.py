@@ -24,6 +24,7 @@ M = TypeVar("M", bound=nn.Module)
 
 _models: weakref.WeakKeyDictionary[nn.Module, Parallel] = weakref.WeakKeyDictionary()
 _observers: list[Callable[[nn.Module], None]] = []
+_release_observers: list[Callable[[nn.Module], None]] = []
 
 
 def parallelize(
@@ -64,6 +65,7 @@ def wrap(
     sync_batchnorm: bool = True,
     *,
     dim: int,
+    output_device: torch.device | None = None,
 ) -> M:
     if not isinstance(model, nn.Module):
         hint = "Create the model first" if isinstance(model, type) else "Pass the model itself"
@@ -82,13 +84,16 @@ def wrap(
         several = False
     workers = pool.pool_for(chosen) if several else None
 
-    move_home(inner, chosen[0])
     parallel, name = _models.get(inner), type(inner).__name__
+    # Where an earlier call has put the model says nothing about the script.
+    came_from = [] if parallel else [weight.device for weight in inner.parameters()]
+    move_home(inner, chosen[0])
     if parallel is None or parallel.settings != settings or parallel.pool is not workers:
         release(model)
         parallel = _models[inner] = Parallel(inner, settings, workers)
         for observer in _observers:
             observer(inner)
+    parallel.placement.leftovers.watch(chosen, output_device, came_from)
     if several or chosen[0].type != "cpu":  # On one GPU, arguments may still have to move.
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
@@ -138,7 +143,11 @@ def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
 
 def release(model: M) -> M:
     """Make a parallelized model a plain one again, and free its replicas."""
-    if parallel := _models.pop(unwrapped(model), None):
+    inner = unwrapped(model)
+    if inner in _models:
+        for observer in _release_observers:
+            observer(inner)
+    if parallel := _models.pop(inner, None):
         parallel.released = True
     intercept.uninstall(model)
     return model
@@ -162,3 +171,8 @@ def parallelized_models() -> list[nn.Module]:
 
 def on_parallelize(observer: Callable[[nn.Module], None]) -> None:
     _observers.append(observer)
+
+
+def on_release(observer: Callable[[nn.Module], None]) -> None:
+    """`observer` is called with a model while it is still parallelized."""
+    _release_observers.append(observer)
