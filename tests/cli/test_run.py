@@ -1,8 +1,13 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
+import pynvml
 import pytest
+import torch
+
+from tests.diagnostics.made_up_driver import install_driver
 
 RUN = ("-m", "abreast", "run")
 
@@ -63,6 +68,24 @@ def python(tmp_path):
     return run
 
 
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder for `abreast run` in this process, which is put back as it was afterwards."""
+    (tmp_path / "package").mkdir()
+    for name in ("train.py", "train.ipynb", "package/train.py"):
+        (tmp_path / name).write_text("print('started')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys.modules["abreast.cli.run"], "replace_data_parallel", lambda *_: None)
+    monkeypatch.setattr("abreast.api.wrap._observers", [])
+    monkeypatch.setattr("abreast.api.wrap._release_observers", [])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    yield tmp_path
+    sys.modules.pop("package", None)
+
+
 def test_an_unchanged_script_is_shared_out_and_prints_the_same(python, tmp_path):
     (tmp_path / "train.py").write_text(LEGACY)
     got = python(*RUN, "--devices", "cpu*2", "--shares", "3,2", "--report", "train.py")
@@ -111,11 +134,88 @@ def test_a_script_that_wraps_nothing_is_told_the_line_to_add(python, tmp_path):
     ("arguments", "message"),
     [
         (["absent.py"], "There is no file 'absent.py'"),
-        (["--devices", "2", __file__], "ambiguous"),
-        (["--devices", "cpu*2", "--shares", "1", __file__], "1 number for 2 devices"),
+        (["package.train"], "put -m before its name"),
+        (["package"], "a folder with no __main__.py"),
+        (["train.ipynb"], "is a notebook"),
+        (["python", "train.py", "--lr", "1"], "Write: abreast run train.py --lr 1"),
+        ([sys.executable, "train.py"], "Write: abreast run train.py"),
+        (["-m", "no.such"], "There is no module 'no.such'"),
+        (["-m", "json.absent"], "There is no module 'json.absent'"),
+        (["-m", ".train"], "There is no module '.train'"),
+        (["-m", "package"], "a package with no __main__.py"),
+        (["-m", "train.py"], "is a file. Leave out -m"),
+        (["--devices", "2", "train.py"], "ambiguous"),
+        (["--devices", "5", "7", "train.py"], "Write --devices 5,7,"),
+        (["--report", "--devices=5,", "7", "train.py"], "Write --devices 5,7,"),
+        (["--devices", "45,47", "train.py"], "Cannot use cuda:45"),
+        (["--shares", "3", "1", "train.py"], "Write --shares 3,1,"),
+        (["--shares", "3,x", "train.py"], "'x' is not a number"),
+        (["--shares", "0,1", "train.py"], "no work to the first device"),
+        (["--devices", "cpu*2", "--shares", "1", "train.py"], "1 number for 2 devices"),
     ],
 )
-def test_mistakes_stop_the_command_before_the_script_starts(command, arguments, message):
+def test_mistakes_stop_the_command_before_the_script_starts(command, project, arguments, message):
     result = command("run", *arguments)
     assert result.exit_code == 2
     assert message in result.output
+    assert result.stdout == ""
+
+
+@pytest.mark.parametrize("words", [["run", "train.py"], ["demo"], ["doctor", "--json"]])
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("ABREAST_TIMEOUT", "soon"), ("ABREAST_TRANSPORT", "mail"), ("ABREAST_DEVICES", "3")],
+)
+def test_a_bad_variable_stops_every_command(command, project, monkeypatch, words, variable, value):
+    monkeypatch.setenv(variable, value)
+    result = command(*words)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert variable in result.stderr
+    assert command(words[0], "--help").exit_code == 0
+
+
+def test_a_transport_must_suit_the_devices(command, project, monkeypatch):
+    monkeypatch.setenv("ABREAST_TRANSPORT", "nccl")
+    result = command("run", "--devices", "cpu*2", "train.py")
+    assert result.exit_code == 2
+    assert "needs every device to be cuda" in result.output
+
+
+@pytest.mark.parametrize(
+    ("mig", "devices", "status"), [(0, "1,2", 0), (0, "2,3", 2), (1, "2,20", 0), (1, "2,21", 2)]
+)
+def test_gpus_are_counted_without_the_mask_and_without_cuda(
+    command, project, monkeypatch, mig, devices, status
+):
+    install_driver(monkeypatch, "A100", "A100", "A100", mask="0")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda card: [mig, mig])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda card: 7)
+    for name in ("device_count", "get_device_properties", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: pytest.fail("CUDA was started"))
+    result = command("run", "--devices", devices, "train.py")
+    assert result.exit_code == status
+    assert ("started" if status == 0 else "this machine has only cuda:0 to") in result.output
+
+
+def test_a_package_that_fails_to_import_is_not_called_absent(python, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("import not_installed")
+    got = python(*RUN, "-m", "package.train")
+    assert got.returncode == 1
+    assert "No module named 'not_installed'" in got.stderr
+
+
+def test_a_released_model_still_has_its_report(command, project):
+    (project / "train.py").write_text(
+        "import abreast, torch\n"
+        "class Released(torch.nn.Linear): pass\n"
+        "model = abreast.parallelize(Released(2, 2), 'cpu')\n"
+        "abreast.release(model)"
+    )
+    result = command("run", "--report", "train.py")
+    assert result.exit_code == 0
+    assert "Released" in result.stderr
+
+
+def test_the_version(command):
+    assert command("--version").output == f"abreast {version('abreast')}\n"

@@ -1,7 +1,11 @@
 """The `abreast` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
+from abreast.cli.command import CheckedCommand
 from abreast.cli.demo import demo
 from abreast.cli.doctor import doctor
 from abreast.cli.run import run
@@ -13,10 +17,25 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo)
+app.command(cls=CheckedCommand)(demo)
 # Everything after the script's name belongs to the script.
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(doctor)
+app.command(cls=CheckedCommand, context_settings={"allow_interspersed_args": False})(run)
+app.command(cls=CheckedCommand)(doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"abreast {version('abreast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.devices import DeviceSpec
+from abreast.devices import DeviceSpec, parse_devices, parse_shares
+from abreast.integrations.transformers import parallelize_every_model
 
 _MODULES_THAT_EXPORT_IT = ("torch.nn", "torch.nn.parallel", "torch.nn.parallel.data_parallel")
 
@@ -46,6 +47,12 @@ def replace_data_parallel(devices: list[torch.device] | None, shares: str | None
     DataParallel._chosen_devices, DataParallel._chosen_shares = devices, shares
     for name in _MODULES_THAT_EXPORT_IT:
         vars(importlib.import_module(name))["DataParallel"] = DataParallel
+    # Trainer would scale the loss that comes out of a DataParallel, so it must not make one.
+    parallelize_every_model(
+        lambda model: abreast.parallelize(
+            model, devices, shares=parse_shares(shares, len(parse_devices(devices)))
+        )
+    )
 
 
 def _only_gpu_numbers(device_ids: DeviceSpec) -> bool:

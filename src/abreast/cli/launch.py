@@ -10,6 +10,8 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from typing import cast
 
+from abreast.cli.target import check_module
+
 
 def run_script(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
@@ -33,6 +35,7 @@ def run_script(script: str, arguments: list[str]) -> None:
 def run_module(module: str, arguments: list[str]) -> None:
     sys.argv = ["-m", *arguments]
     _search_first(os.getcwd())
+    check_module(module)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
@@ -45,7 +48,7 @@ def show_uncaught(error: BaseException) -> None:
 
 
 def _is_launcher(frame: types.FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(("abreast.cli.", "runpy"))
+    return frame.f_globals.get("__name__", "").startswith(("abreast.cli.", "runpy", "importlib"))
 
 
 def _search_first(folder: str) -> None:

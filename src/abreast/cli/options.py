@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import typer
 
+from abreast.cli.target import CannotRun
 from abreast.devices import DeviceError
 
 DEVICE_EXAMPLES = "such as 0,1 or 0-3 or 'cpu*2'"
@@ -12,8 +13,8 @@ DEVICE_EXAMPLES = "such as 0,1 or 0-3 or 'cpu*2'"
 
 @contextmanager
 def blaming(option: str) -> Iterator[None]:
-    """Turn a `DeviceError` into a usage error about `option`, with no traceback."""
+    """Turn a mistake in `option` into a usage error, with no traceback."""
     try:
         yield
-    except DeviceError as error:
+    except (DeviceError, CannotRun) as error:
         raise typer.BadParameter(str(error), param_hint=option) from None

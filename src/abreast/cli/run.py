@@ -9,10 +9,12 @@ import typer
 from torch import nn
 
 import abreast
-from abreast.api import on_parallelize
+from abreast.api.wrap import on_parallelize, on_release
 from abreast.cli.drop_in import replace_data_parallel
+from abreast.cli.installed_gpus import check_installed
 from abreast.cli.launch import run_module, run_script, show_uncaught
 from abreast.cli.options import DEVICE_EXAMPLES, blaming
+from abreast.cli.target import CannotRun, check_script
 from abreast.cli.torchrun import take_part
 from abreast.devices import parse_devices, parse_shares
 from abreast.devices.spec import DEVICES_VARIABLE
@@ -47,49 +49,55 @@ def run(
     ] = False,
 ) -> None:
     """Run an unchanged script with nn.DataParallel replaced by abreast's."""
-    if not module and not os.path.exists(program):
-        raise typer.BadParameter(
-            f"There is no file {program!r}. To run a module, put -m before its name.",
-            param_hint="SCRIPT",
-        )
+    arguments = arguments or []
+    if not module:
+        with blaming("SCRIPT"):
+            check_script(program, arguments)
     status: str | int | None = None
     if Job.is_running():
         with blaming("--devices"):
             devices = take_part(
                 devices, lambda: status if isinstance(status, int) else bool(status)
             )
+    elif devices is not None or os.environ.get(DEVICES_VARIABLE, "").strip():
+        with blaming(DEVICES_VARIABLE if devices is None else "--devices"):
+            check_installed(parse_devices(devices))
     try:
         _apply_options(devices, shares)
     except typer.BadParameter as error:
         status = error.exit_code
         raise
     wrapped = _WrappedModels(keep=report)
-    on_parallelize(wrapped.add)
 
     try:
-        (run_module if module else run_script)(program, arguments or [])
+        (run_module if module else run_script)(program, arguments)
     except SystemExit as request:
         status = request.code
+    except CannotRun as error:
+        status = typer.BadParameter.exit_code
+        raise typer.BadParameter(str(error), param_hint="SCRIPT") from None
     except BaseException as error:
         show_uncaught(error)
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
-    for model in wrapped.kept.values():
-        print(abreast.report(model), file=sys.stderr)
+    for text in wrapped.reports():
+        print(text, file=sys.stderr)
     if not wrapped.any and not status:
         print(_NOTHING_WRAPPED.format(program=program), file=sys.stderr)
     sys.exit(status)
 
 
 def _apply_options(spec: str | None, shares: str | None) -> None:
-    # Whether the GPUs exist is not checked yet: the script may still set CUDA_VISIBLE_DEVICES.
     devices = None
     if spec is not None:
         with blaming("--devices"):
             devices = parse_devices(spec)
-        with blaming("--shares"):
-            parse_shares(shares, len(devices))
         os.environ[DEVICES_VARIABLE] = spec
+    if shares is not None:
+        # Without --devices the script chooses them, so only the numbers can be checked.
+        count = len(devices or shares.replace(",", " ").split()) or 2
+        with blaming("--shares"):
+            parse_shares(shares, count)
     replace_data_parallel(devices, shares)
 
 
@@ -99,9 +107,18 @@ class _WrappedModels:
     def __init__(self, keep: bool) -> None:
         self._keep = keep
         self.any = False
-        self.kept: dict[int, nn.Module] = {}
+        self._kept: list[nn.Module | str] = []
+        """The models in their order. A released one has given way to its last report."""
+        on_parallelize(self._add)
+        on_release(self._take_last_report)
 
-    def add(self, model: nn.Module) -> None:
+    def _add(self, model: nn.Module) -> None:
         self.any = True
         if self._keep:
-            self.kept[id(model)] = model
+            self._kept.append(model)
+
+    def _take_last_report(self, model: nn.Module) -> None:
+        self._kept = [str(abreast.report(each)) if each is model else each for each in self._kept]
+
+    def reports(self) -> list[str]:
+        return [each if isinstance(each, str) else str(abreast.report(each)) for each in self._kept]
