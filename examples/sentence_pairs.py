@@ -11,8 +11,13 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
+import regex
+
 SAMPLE = Path(__file__).with_suffix(".jsonl")
 _FORM = 'Each line must be like {"sentence1": "...", "sentence2": "...", "label": "..."}.'
+# In Python's own `re`, \w leaves out combining marks, which cuts Hindi or Thai words to pieces.
+_WORD = r"\w+|\X(?<!\s)"
+_INVISIBLE = regex.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 class Pair(NamedTuple):
@@ -61,12 +66,20 @@ def _parse(line):
         raise ValueError(f"no {' or '.join(map(repr, missing))}")
     if not isinstance(record["label"], str | int):
         raise ValueError(f"the label is {record['label']!r}, not a name or a whole number")
-    label = str(record["label"]).strip().lower()
+    label = " ".join(_normalized(str(record["label"])).split())
+    if not label:
+        raise ValueError("the label is blank")
     return Pair(_words(record, "sentence1"), _words(record, "sentence2"), label)
 
 
 def _words(record, key):
     text = record[key]
-    if not isinstance(text, str) or not text.strip():
+    words = regex.findall(_WORD, _normalized(text)) if isinstance(text, str) else []
+    if not words:
         raise ValueError(f"{key!r} is {text!r}, not a sentence")
-    return re.findall(r"\w+|[^\w\s]", unicodedata.normalize("NFC", text).lower())
+    return words
+
+
+def _normalized(text):
+    """One spelling for texts that look the same: in lower case, with composed accents."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text).lower())

@@ -1,7 +1,8 @@
 """A recurrent VAE that writes the second sentence of a pair, given the first and a label.
 
-It trains through its own method, `negative_elbo`, and never calls `forward`. With
-`exact_random=True` its noise and dropout are those that one device would draw.
+Its encoders are bidirectional and read packed sequences, and its decoder takes one step at a time.
+It trains through its own method, `negative_elbo`, which is shared as a whole, and never calls
+`forward`. With `exact_random=True` its noise and dropout are those that one device would draw.
 
 The sample data is made up (written and labelled by a language model). Use --data for your own.
 
@@ -9,6 +10,7 @@ The sample data is made up (written and labelled by a language model). Use --dat
 """
 
 import argparse
+from collections import Counter
 
 import torch
 from sentence_pairs import SAMPLE, read_pairs
@@ -32,39 +34,65 @@ class Encoder(nn.Module):
     def __init__(self, words, width):
         super().__init__()
         self.embedding = nn.Sequential(nn.Embedding(words, width), nn.Dropout(0.1))
-        self.rnn = nn.GRU(width, width, batch_first=True)
+        self.rnn = nn.GRU(width, width // 2, batch_first=True, bidirectional=True)
 
     def forward(self, sentences):
-        states, _ = self.rnn(self.embedding(sentences))
-        real = (sentences != PAD).unsqueeze(-1)
-        return (states * real).sum(1) / real.sum(1)
+        # Packed, so that the backward direction starts at each sentence's own end.
+        lengths = (sentences != PAD).sum(1).cpu()
+        packed = nn.utils.rnn.pack_padded_sequence(
+            self.embedding(sentences), lengths, batch_first=True, enforce_sorted=False
+        )
+        _, last = self.rnn(packed)
+        return torch.cat([last[0], last[1]], dim=1)
+
+
+class Decoder(nn.Module):
+    """One step: from the last word and the state, the next word's logits and the next state."""
+
+    def __init__(self, words, width):
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.cell = nn.GRUCell(2 * width, width)
+        self.next_word = nn.Linear(width, words)
+
+    def forward(self, word, context, state):
+        state = self.cell(torch.cat([self.embedding(word), context], dim=1), state)
+        return self.next_word(state), state
 
 
 class PairVAE(nn.Module):
     def __init__(self, words, labels, width=96, latent=8):
         super().__init__()
-        self.encoder = Encoder(words, width)
+        self.first_encoder = Encoder(words, width)
+        self.second_encoder = Encoder(words, width)
         self.label = nn.Embedding(labels, width)
         self.posterior = nn.Linear(2 * width, 2 * latent)
         self.from_latent = nn.Linear(latent, width, bias=False)
-        self.embedding = nn.Embedding(words, width)
-        self.decoder = nn.GRU(width, width, batch_first=True)
-        self.next_word = nn.Linear(width, words)
-
-    def decode(self, so_far, context):
-        states, _ = self.decoder(self.embedding(so_far) + context.unsqueeze(1))
-        return self.next_word(states)
+        self.decoder = Decoder(words, width)
 
     def negative_elbo(self, first, second, label):
-        context = self.encoder(first) + self.label(label)
-        mean, log_variance = self.posterior(torch.cat([context, self.encoder(second)], 1)).chunk(
-            2, 1
-        )
+        context = self.first_encoder(first) + self.label(label)
+        both = torch.cat([context, self.second_encoder(second)], dim=1)
+        mean, log_variance = self.posterior(both).chunk(2, dim=1)
         latent = mean + torch.randn_like(mean) * (log_variance / 2).exp()
-        logits = self.decode(second[:, :-1], context + self.from_latent(latent))
-        surprise = F.cross_entropy(logits.mT, second[:, 1:], ignore_index=PAD, reduction="none")
+        context = context + self.from_latent(latent)
+
+        state, surprise = context.tanh(), 0
+        for step in range(second.size(1) - 1):
+            logits, state = self.decoder(second[:, step], context, state)
+            target = second[:, step + 1]
+            surprise += F.cross_entropy(logits, target, ignore_index=PAD, reduction="none")
         divergence = (mean**2 + log_variance.exp() - log_variance - 1) / 2
-        return surprise.sum(1) + divergence.sum(1)
+        return surprise + divergence.sum(1)
+
+    def write(self, first, label, length):
+        """The likeliest word at each step, with the latent at its prior's mean."""
+        context = self.first_encoder(first) + self.label(label)
+        state, written = context.tanh(), [torch.full_like(label, START)]
+        for _ in range(length):
+            logits, state = self.decoder(written[-1], context, state)
+            written.append(logits.argmax(1))
+        return torch.stack(written[1:], dim=1)
 
 
 try:
@@ -77,7 +105,9 @@ words = [
     "<end>",
     *sorted({w for p in pairs for w in p.sentence1 + p.sentence2}),
 ]
-labels = sorted({pair.label for pair in pairs})
+counts = Counter(pair.label for pair in pairs)
+labels = sorted(counts)
+print("classes:", ", ".join(f"{name} ({counts[name]})" for name in labels))
 word_ids = {word: index for index, word in enumerate(words)}
 
 
@@ -92,7 +122,7 @@ label = torch.tensor([labels.index(pair.label) for pair in pairs], device=device
 torch.manual_seed(0)
 model = PairVAE(len(words), len(labels)).to(device)
 model = abreast.parallelize(  # The one line.
-    model, args.devices, shares=args.shares, methods=["negative_elbo"], exact_random=True
+    model, args.devices, shares=args.shares, methods=["negative_elbo", "write"], exact_random=True
 )
 optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
 
@@ -107,12 +137,9 @@ for epoch in range(1, args.epochs + 1):
         losses.append(loss.detach())
     print(f"epoch {epoch}  loss {torch.stack(losses).mean():.4f}")
 
-model.encoder.eval()  # Dropout goes off on every device.
+model.eval()  # Dropout goes off on every device.
 with torch.no_grad():
-    context = model.encoder(first[:6]) + model.label(label[:6])
-    written = torch.full((len(context), 1), START, device=device)
-    for _ in range(second.size(1)):
-        written = torch.cat([written, model.decode(written, context)[:, -1:].argmax(-1)], dim=1)
+    written = model.write(first[:6], label[:6], second.size(1))
 for pair, row in zip(pairs, written.tolist(), strict=False):
-    sentence = " ".join(words[index] for index in row[1:]).partition(" <end>")[0]
+    sentence = " ".join(words[index] for index in row).partition(" <end>")[0]
     print(f"{' '.join(pair.sentence1)}  [{pair.label}]  {sentence}")

@@ -37,6 +37,32 @@ def test_an_example_learns_the_same_on_two_devices_as_on_one(example, name, sett
     assert first / second == pytest.approx(3 / 2, rel=0.15)
 
 
+def test_the_vae_is_shared_as_a_whole_and_names_its_classes(example):
+    got = example("sentence_vae.py", *TWO, "--epochs", 1)
+    assert got.output.startswith("classes: contradiction (24), entailment (24), neutral (24)\n")
+    calls = abreast.report(got.model).to_dict()["calls"]
+    split = {call["name"]: call["split_calls"] for call in calls}
+    assert split == {"PairVAE.negative_elbo": 3, "PairVAE.write": 1}
+
+
+@pytest.mark.frameworks
+def test_lora_under_trainer_learns_the_same_on_two_devices_as_on_one(example, tmp_path):
+    pytest.importorskip("peft")
+    name, steps = "trainer_with_lora.py", ("--steps", 20)
+    want = example(name, *ONE, *steps, "--output", tmp_path / "one")
+    got = example(name, *TWO, *steps, "--output", tmp_path / "two")
+    before, after = map(float, re.findall(r"validation loss (\S+)", got.output))
+    assert after < 0.9 * before
+    assert f"validation loss {after:.3f}" in want.output
+    torch.testing.assert_close(got.model.state_dict(), want.model.state_dict(), rtol=0, atol=1e-4)
+    assert (tmp_path / "two/adapter_model.safetensors").exists()
+
+    report = abreast.report(got.model).to_dict()
+    assert report["calls"][0]["split_calls"] == report["calls"][0]["calls"] > 20
+    first, second = (device["rows"] for device in report["devices"])
+    assert first / second == pytest.approx(3 / 2, rel=0.15)
+
+
 def test_a_run_saved_on_one_device_resumes_on_two(example, tmp_path):
     name, saving = "audio_video_mask.py", ("--checkpoint", tmp_path / "masks.pt")
     straight = example(name, *ONE, "--epochs", 2)
