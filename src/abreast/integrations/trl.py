@@ -1,11 +1,13 @@
 """What TRL's trainers need beyond Hugging Face's Trainer, which they extend."""
 
+import functools
+import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from abreast.api import parallelize
+from abreast.api import parallelize, parallelized_models
 from abreast.integrations.ownership import devices_of
 from abreast.integrations.patching import Method, wrap_methods
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
     from trl import GRPOConfig
 
+_LOAD = "create_model_from_path"
 _SIZE_WAS_GIVEN = "_generation_batch_size_was_given"
 
 
@@ -46,6 +49,26 @@ def share_reference_model(trainer: "Trainer") -> None:
         parallelize(reference, devices)
 
 
+def _load(load: Method, model_id: str, *args: Any, **kwargs: Any) -> Any:
+    """Load the reference of a parallelized model onto its home.
+
+    TRL's default would spread its layers over every visible GPU, listed or not.
+    """
+    for model in parallelized_models():
+        if getattr(model, "name_or_path", None) == model_id:
+            kwargs.setdefault("device_map", {"": devices_of(model)[0]})
+    return load(model_id, *args, **kwargs)
+
+
+def _patch_loading(module: ModuleType) -> None:
+    if load := getattr(module, _LOAD, None):
+        patched = functools.wraps(load)(functools.partial(_load, load))
+        # Trainers that were imported before abreast have their own name for the function.
+        for name, user in list(sys.modules.items()):
+            if name.startswith("trl.") and vars(user).get(_LOAD) is load:
+                setattr(user, _LOAD, patched)
+
+
 def _note_what_was_given(method: Method, config: "GRPOConfig", /) -> None:
     setattr(config, _SIZE_WAS_GIVEN, getattr(config, "generation_batch_size", None) is not None)
     method(config)
@@ -59,4 +82,8 @@ def _patch_rloo(module: ModuleType) -> None:
     wrap_methods(module, "RLOOConfig", ["__post_init__"], _note_what_was_given)
 
 
-PATCHES = {"trl.trainer.grpo_config": _patch_grpo, "trl.trainer.rloo_config": _patch_rloo}
+PATCHES = {
+    "trl.trainer.grpo_config": _patch_grpo,
+    "trl.trainer.rloo_config": _patch_rloo,
+    "trl.trainer.utils": _patch_loading,
+}
