@@ -17,6 +17,7 @@ SAMPLE = Path(__file__).with_suffix(".jsonl")
 _FORM = 'Each line must be like {"sentence1": "...", "sentence2": "...", "label": "..."}.'
 # In Python's own `re`, \w leaves out combining marks, which cuts Hindi or Thai words to pieces.
 _WORD = r"\w+|\X(?<!\s)"
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _INVISIBLE = regex.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
@@ -69,6 +70,8 @@ def _parse(line):
     label = " ".join(_normalized(str(record["label"])).split())
     if not label:
         raise ValueError("the label is blank")
+    if regex.search(r"\p{Cc}", label):
+        raise ValueError(f"the label {label!r} has a control character")
     return Pair(_words(record, "sentence1"), _words(record, "sentence2"), label)
 
 
@@ -81,5 +84,5 @@ def _words(record, key):
 
 
 def _normalized(text):
-    """One spelling for texts that look the same: in lower case, with composed accents."""
-    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text).lower())
+    """One spelling for texts that look the same: lower case, composed accents, plain quotes."""
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).lower().translate(_QUOTES)

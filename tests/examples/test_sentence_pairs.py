@@ -30,6 +30,7 @@ def test_the_file_reads_the_same_however_it_was_saved(tmp_path, encoding, betwee
         (b'{"sentence1": "a", "sentence2": 5, "label": 1}', "'sentence2' is 5"),
         (b'{"sentence1": "a", "sentence2": "b", "label": 0.5}', "the label is 0.5"),
         (b'{"sentence1": "a", "sentence2": "b", "label": " \\u200b"}', "the label is blank"),
+        (b'{"sentence1": "a", "sentence2": "b", "label": "x\\u0000"}', "the label .* a control"),
         (b'{"sentence1": "caf\xe9", "sentence2": "b", "label": 1}', "not UTF-8"),
     ],
 )
@@ -53,6 +54,10 @@ def test_a_label_is_one_class_however_it_is_spelt(tmp_path, label):
 @pytest.mark.parametrize("words", [["हिन्दी", "भाषा", "।"], ["مَرْحَبًا", "!"], ["q\u0303a", "."]])
 def test_combining_marks_stay_in_their_words(tmp_path, words):
     assert read_one(tmp_path, " ".join(words[:-1]) + words[-1], "a").sentence1 == words
+
+
+def test_curly_quotes_and_wide_letters_are_the_plain_ones(tmp_path):
+    assert read_one(tmp_path, "It\u2019s", "\uff41") == read_one(tmp_path, "It's", "a")
 
 
 def test_missing_and_empty_files(tmp_path):

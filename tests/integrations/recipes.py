@@ -183,6 +183,8 @@ def trl_trainer(run, kind, lora=False, **changes):
         changes["per_device_train_batch_size"] = 8
     llama().save_pretrained(run.folder)  # TRL loads the reference model from the model's path.
     model = hf.AutoModelForCausalLM.from_pretrained(run.folder)
+    if run.devices == "unchanged":  # Under `abreast run`, the model may be given by its name.
+        model, changes["model_init_kwargs"] = run.folder, {"device_map": None}
     trainer = getattr(trl, f"{kind}Trainer")(
         run.wrap(model, "cpu*2" if changes.get("use_cpu") else None, exact_random=kind == "GRPO"),
         args=getattr(trl, f"{kind}Config")(**run.settings(**changes)),
