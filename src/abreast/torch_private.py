@@ -94,6 +94,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 PACK_SEQUENCES = "_pack_padded_sequence"
 TRUTH_TESTS = ("_is_any_true", "_is_all_true")
 """Distributions validate their arguments with these."""
+GROUPED_MM = "_grouped_mm"
 
 
 def tensor_without_data(

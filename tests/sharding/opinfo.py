@@ -10,6 +10,7 @@ several runs. An input that is an error on one device must be one on the replica
 import collections
 import functools
 import random
+import re
 import sys
 import time
 import warnings
@@ -27,7 +28,7 @@ LARGEST = 20_000
 # The replicas' threads share torch's generators, and `empty` has no values to compare.
 _UNCOMPARABLE = {"normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential"}
 _UNCOMPARABLE |= {"geometric", "log_normal"}
-_OTHER_NAMES = {"upsample_bilinear", "upsample_nearest", "hsplit", "vsplit", "dsplit"}
+_OTHER_NAMES = {"upsample_bilinear", "upsample_nearest", "logsigmoid"}
 
 
 @functools.cache
@@ -35,7 +36,8 @@ def ops_with_rules():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
-    names = {op.name for op in OPS.values() if op.rule} | _OTHER_NAMES | {"logsigmoid"}
+    names = {op.name for op in OPS.values() if op.rule} | _OTHER_NAMES
+    names |= {re.sub("^(linalg|special|fft)_", "", name) for name in names}
     found = {}
     for info in op_db:
         space, _, name = info.name.rpartition(".")
@@ -108,8 +110,10 @@ def _samples(info):
     for dtype in _dtypes(info):
         torch.manual_seed(0)
         for sample in info.sample_inputs("cpu", dtype):
-            if sample.kwargs.get("dropout_p") or info.name.endswith("attention_forward"):
-                continue
+            if sample.kwargs.get("dropout_p"):
+                sample.kwargs["dropout_p"] = 0.0
+            if info.name.endswith("attention_forward"):
+                sample.kwargs["training"] = False
             arguments = sample.input, sample.args, sample.kwargs
             yield _calling(info.op), arguments, False
             resizes = sample.broadcasts_input or info.name in ("addmv", "squeeze")

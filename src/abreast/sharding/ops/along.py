@@ -134,6 +134,11 @@ def pairwise_distance(call: Call) -> object:
     return _pairs(call, ("x1", "x2"), -1, keeps_dim=True)
 
 
+@rule("vecdot")
+def vecdot(call: Call) -> object:
+    return _pairs(call, ("x", "y"), argument(call, 2, "dim", -1), keeps_dim=False)
+
+
 @rule("cross")
 def cross(call: Call) -> object:
     dim = argument(call, 2, "dim", -1 if call.func is torch.linalg.cross else None)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import (
@@ -33,9 +33,9 @@ def attention(call: Call) -> object:
     mask = call.get(*_MASK)
     if type(shard) is Shard and shard.dim < ndim - 3 and 0 not in shard.sizes:
         is_ready = getattr(key, ATTRIBUTE, None) == shard == getattr(value, ATTRIBUTE, None)
-        if is_ready and (mask is None or (shard_of(mask) == shard and mask.dim() == ndim)):
+        if is_ready and (mask is None or _fits(mask, shard, ndim)):
             return call.local(shard)
-    if mask is not None and (type(mask) is not Tensor or mask.dim() > ndim):
+    if mask is not None and (type(mask) not in (Tensor, nn.Parameter) or mask.dim() > ndim):
         return NotImplemented
     if type(shard) is Shard and shard.dim == ndim - 2:
         if not call.get(5, "is_causal"):
@@ -53,6 +53,12 @@ def attention(call: Call) -> object:
     return _shared(call, shard)
 
 
+def _fits(mask: Tensor, shard: Shard, ndim: int) -> bool:
+    if (own := shard_of(mask)) is not None:
+        return own == shard and mask.dim() == ndim
+    return mask.dim() <= ndim and broadcast_dim(mask, ndim - shard.dim) is None
+
+
 def _group(call: Call) -> int:
     """How many heads of the query share one of the key."""
     heads, shared = shape_of(call.get(*_QUERY))[-3], shape_of(call.get(*_KEY))[-3]
@@ -61,14 +67,14 @@ def _group(call: Call) -> int:
 
 def _by_heads(call: Call) -> Shard | None:
     query = call.get(*_QUERY)
-    if query.dim() < 3 or not (group := _group(call)):
+    if query.dim() < 3 or call.view.whole_depth or not (group := _group(call)):
         return None
     groups = Shard(0, 1, divide(shape_of(query)[-3] // group, call.view.rows))
     return scaled(groups, query.dim() - 3, group)
 
 
 def _shared(call: Call, shard: Shard | None) -> Any:
-    # For an empty part torch returns zeros that autograd does not connect to the operands.
+    # Fused kernels need not accept an empty part.
     if shard is None or not all(shard.sizes):
         return NotImplemented
     from_end = call.get(*_QUERY).dim() - shard.dim

@@ -1,5 +1,6 @@
 """What most rules are made of: reading arguments, and treating one dimension as a batch."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -67,16 +68,23 @@ def dim_of(dim: Any, ndim: int) -> int | None:
 
 def sizes_of(call: Call, position: int, name: str) -> Sequence[int] | None:
     """A shape that is given as one sequence, or as all the arguments from this position on."""
-    sizes = call.args[position:] or (call.kwargs.get(name),)
+    sizes: Sequence[Any] = call.args[position:] or (call.kwargs.get(name),)
     if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
         sizes = sizes[0]
     for size in sizes:
         if type(size) is not int:
-            try:
-                return [each.__index__() for each in sizes] if len(call.tensors) < 2 else None
-            except (AttributeError, TypeError):
-                return None
+            return _as_integers(call.view, sizes)
     return sizes
+
+
+def _as_integers(view: View, sizes: Sequence[Any]) -> list[int] | None:
+    if any(map(shard_of, sizes)):
+        return None
+    view.collective_steps += any(isinstance(size, Tensor) for size in sizes)
+    try:
+        return [*map(operator.index, sizes)]
+    except TypeError:
+        return None
 
 
 def local_length(view: View, shard: Shard) -> int:

@@ -2,7 +2,7 @@
 
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import sizes_of
-from abreast.sharding.placement import CONSTANT, Shard, shard_of
+from abreast.sharding.placement import CONSTANT, DATA, Shard, shard_of
 from abreast.sharding.rules import rule
 
 
@@ -10,13 +10,16 @@ from abreast.sharding.rules import rule
 @rule("full new_full", always=True)
 def constant(call: Call) -> object:
     view, at = call.view, int(call.op.name.startswith("new"))
-    if len(call.tensors) > at:
-        return NotImplemented
-    if view.findings.first is not None and not view.whole_depth:
+    if view.findings.first is not None and not view.whole_depth and len(call.tensors) == at:
         is_full = call.op.name.endswith("full")
         sizes = call.get(at, "size") if is_full else sizes_of(call, at, "size")
         is_plain = not call.kwargs.keys() & {"requires_grad", "layout", "names", "size"}
-        if is_plain and sizes and len(sizes) > 1 and sizes[0] == sum(view.rows):
+        if (
+            is_plain
+            and isinstance(sizes, tuple | list)
+            and len(sizes) > 1
+            and sizes[0] == sum(view.rows)
+        ):
             shard = Shard(0, 1, view.rows)
             view.note_sharding(shard)
             local = shard.local_shape(sizes, view.rank)
@@ -28,7 +31,8 @@ def constant(call: Call) -> object:
 @rule("new_tensor new_empty_strided new")
 def from_template(call: Call) -> object:
     """The tensor whose method this is gives only a type and a device."""
-    if len(call.tensors) > 1 or not shard_of(call.tensors[0]):
+    template, *others = call.tensors
+    if not shard_of(template) or any(map(shard_of, others)):
         return NotImplemented
     call.as_written = True
-    return call.view.replicated(call.func(*call.args, **call.kwargs), CONSTANT)
+    return call.view.replicated(call.func(*call.args, **call.kwargs), DATA if others else CONSTANT)

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.sharding.call import Call
+from abreast.sharding.call import Call, operands
 from abreast.sharding.ops.common import aligned, broadcast_dim, lead_of
 from abreast.sharding.ops.concatenation import sliced
 from abreast.sharding.ops.lookups import routed
@@ -48,7 +49,9 @@ class Index:
     def parse(cls, index: Any, ndim: int) -> "Index | None":
         items = []
         for item in index if type(index) is tuple else (index,):
-            if type(item) is list and item and all(type(each) is int for each in item):
+            if isinstance(item, np.integer):
+                item = int(item)
+            elif _lists_positions(item):
                 item = torch.tensor(item, device="cpu")
             if not _is_supported(item):
                 return None
@@ -63,6 +66,12 @@ class Index:
 
     def item_for(self, dim: int) -> int:
         return next(at for at, x in enumerate(self.items) if self.starts[at] + _width(x) > dim)
+
+
+def _lists_positions(item: Any) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.dtype == np.int64 and item.ndim == 1 and item.flags.c_contiguous
+    return type(item) in (list, range) and bool(item) and all(type(each) is int for each in item)
 
 
 def _is_supported(item: Any) -> bool:
@@ -189,13 +198,10 @@ def _simple(index: Any, shard: Shard, ndim: int) -> Shard | None:
 
 
 def _parsed(call: Call) -> Index | None:
-    x = call.args[0]
-    index = Index.parse(call.args[1], x.dim()) if x.layout == torch.strided else None
-    if index and any(
-        _is_mask(item) or (isinstance(item, Tensor) and not item.dim()) for item in index.items
-    ):
+    x, given = call.args[:2]
+    if any(_is_mask(each) or not each.dim() for each in operands(given)):
         call.view.collective_steps += 1  # Torch reads these to know what it selects.
-    return index
+    return Index.parse(given, x.dim()) if x.layout == torch.strided else None
 
 
 def _is_unchanged(local: Local, call: Call, index: Index) -> bool:
@@ -218,10 +224,13 @@ def getitem(call: Call) -> object:
 
 @rule("__setitem__")
 def setitem(call: Call) -> object:
-    x, _, value = call.args
+    x, given_index, value = call.args
     view, shard = call.view, shard_of(x)
     if shard is None or not isinstance(value, Tensor | int | float | complex):
         return NotImplemented
+    is_number_under_mask = _is_mask(given_index) and len(call.tensors) == 2
+    if is_number_under_mask and shard_of(given_index) == shard:
+        return call.local(shard)  # Torch runs it as `masked_fill_`, and reads nothing.
     if (index := _parsed(call)) is None:
         return NotImplemented
     if type(row := index.items[at := index.item_for(shard.dim)]) is int and not index.tensors:

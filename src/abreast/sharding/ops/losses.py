@@ -4,14 +4,15 @@ Each replica computes its rows' losses without a reduction, and one join adds th
 that sum over the whole batch's count, so uneven and empty shards need no weights.
 """
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abreast.sharding.call import Call
+from abreast.sharding.call import Call, map_result
 from abreast.sharding.ops.common import (
     INPUT,
     Parameter,
@@ -34,6 +35,8 @@ def _loss(names: str) -> Callable[[Rule], Rule]:
     def register(body: Rule) -> Rule:
         def checked(call: Call) -> object:
             options = call.kwargs
+            if call.func is F.l1_loss and "weight" not in options and (lost := _lost_weight()):
+                return call.view.__torch_function__(call.func, (), call.args, options | lost)
             is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
             if is_legacy or options.get("reduction") not in ("none", "sum", "mean", "batchmean"):
                 return NotImplemented
@@ -45,6 +48,15 @@ def _loss(names: str) -> Callable[[Rule], Rule]:
         return body
 
     return register
+
+
+def _lost_weight() -> dict[str, Tensor]:
+    """`F.l1_loss` does not hand its `weight` to a mode, so that is read from the call's frame."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not F.l1_loss.__code__:
+        frame = frame.f_back
+    weight = frame.f_locals.get("weight") if frame else None
+    return {} if weight is None else {"weight": weight}
 
 
 def _reduced(
@@ -69,7 +81,7 @@ def _reduced(
         total = call.view.sum(total)
     elif callable(count):
         joined = call.view.sum(torch.stack([total, count(args, kwargs).to(total.dtype)]))
-        total = joined[0] / joined[1].detach()
+        total = joined[0] / joined[1]
     else:
         total = call.view.sum(total) / (shape_of(losses).numel() if count is None else count)
     return place(total.to(losses.dtype), DATA)
@@ -95,18 +107,38 @@ def classification(call: Call) -> object:
     if target.is_floating_point():  # Probabilities.
         return _reduced(call, {INPUT: shard, _TARGET: shard}, result)
 
-    def scored(args: Any, kwargs: dict[str, Any]) -> Tensor:
-        counts = args[1] != kwargs["ignore_index"]
+    return _reduced(call, {INPUT: shard, _TARGET: result}, result, _labels_scored(call, 1))
+
+
+@_loss("linear_cross_entropy")
+def classification_with_its_layer(call: Call) -> object:
+    x, layer, target = call.args
+    if x.dim() != 2 or layer.dim() != 2 or target.is_floating_point():
+        return NotImplemented
+    if (shard := choose(call.view, x, [0])) is None or not all(shard.sizes):
+        return NotImplemented
+    return _reduced(call, {INPUT: shard, (2, "target"): shard}, shard, _labels_scored(call, 2))
+
+
+def _labels_scored(call: Call, at: int) -> Count | Tensor:
+    """The total weight of the labels at this position. Whole labels need no join for it."""
+
+    def scored(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        labels, ignored = args[at].long(), kwargs["ignore_index"]
+        counts = labels != (-100 if ignored is None else ignored)
         if (weight := kwargs["weight"]) is None:
             return counts.sum()
         # A label that is out of range is the loss's own to report.
-        weights = weight[args[1].long().clamp(0, len(weight) - 1)].where(counts, 0)
+        weights = weight[labels.clamp(0, len(weight) - 1)].where(counts, 0)
         return weights.sum(dtype=accumulator(weight.dtype))
 
-    is_whole = not shard_of(target) and not shard_of(call.kwargs["weight"])
+    is_whole = not shard_of(call.args[at]) and not shard_of(call.kwargs["weight"])
     is_mean = call.kwargs["reduction"] == "mean"
-    count = scored(call.args, call.kwargs) if is_whole and is_mean else scored
-    return _reduced(call, {INPUT: shard, _TARGET: result}, result, count)
+    return scored(call.args, call.kwargs) if is_whole and is_mean else scored
+
+
+def _total_weight(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    return kwargs["weight"].sum(dtype=accumulator(kwargs["weight"].dtype))
 
 
 @_loss(
@@ -119,7 +151,8 @@ def for_each_element(call: Call) -> object:
     shape, operands = shape_of(x), [each for each in call.args if isinstance(each, Tensor)]
     if any(shape_of(each) != shape for each in operands) or not shape.numel():
         return NotImplemented
-    if call.kwargs.get("weight") is not None and not name.startswith("binary"):
+    weight, is_binary = call.kwargs.get("weight"), name.startswith("binary")
+    if weight is not None and not is_binary and shape_of(weight) != shape:
         return NotImplemented
     if any(each.dim() > x.dim() for each in call.tensors):
         return NotImplemented
@@ -127,6 +160,9 @@ def for_each_element(call: Call) -> object:
     if (shard := found[1] if found else choose(call.view, x, range(x.dim()))) is None:
         return NotImplemented
     placements = {(at, ""): shard for at in range(len(call.args))}
+    if weight is not None and not is_binary:
+        placements[len(call.args), "weight"] = shard
+        return _reduced(call, placements, shard, None if name == "huber_loss" else _total_weight)
     for keyword in ("weight", "pos_weight"):
         if (dim := broadcast_dim(call.kwargs.get(keyword), x.dim() - shard.dim)) is not None:
             placements[len(call.args), keyword] = shard.at(dim)
@@ -138,36 +174,41 @@ def for_each_element(call: Call) -> object:
 
 @_loss(
     """multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss cosine_embedding_loss
-    triplet_margin_loss"""
+    triplet_margin_loss triplet_margin_with_distance_loss"""
 )
 def for_each_row(call: Call) -> object:
     x, weight = call.args[0], call.kwargs.get("weight")
     if x.dim() != 2 or (weight is not None and weight.dim() > 1):
         return NotImplemented
-    if any(each.dim() != 2 for each in call.args[: 1 + (call.op.name != "multi_margin_loss")]):
+    ndims = {"multi_margin_loss": [2, 1], "cosine_embedding_loss": [2, 2, 1]}.get(call.op.name)
+    if [each.dim() for each in call.args] != (ndims or [2] * len(call.args)):
         return NotImplemented
-    if any(each.dim() > 2 for each in call.tensors) or (shard := _shard_for(call, [0])) is None:
-        return NotImplemented
-    if call.op.name == "triplet_margin_loss" and call.args[2].dim() != 2:
+    if call.kwargs.get("distance_function") or (shard := _shard_for(call, [0])) is None:
         return NotImplemented
     return _reduced(call, {(at, ""): shard for at in range(len(call.args))}, shard)
 
 
 @_loss("ctc_loss")
 def connectionist_temporal(call: Call) -> object:
-    if len(call.args) != 4 or not all(isinstance(each, Tensor) for each in call.args):
+    view, x = call.view, call.args[0]
+    if x.dim() != 3 or (shard := choose(view, x, [1])) is None:
         return NotImplemented
-    x, targets, _, lengths = call.args
-    if x.dim() != 3 or targets.dim() != 2 or lengths.dim() != 1:
+    if shard.outer > 1 or not all(shard.sizes):
         return NotImplemented
-    if (shard := choose(call.view, x, [1])) is None or not all(shard.sizes):
+    view.collective_steps += 1  # The kernel reads the lengths, and so does this rule.
+    targets, *lengths = map_result(call.args[1:], view.gather)
+    frames, labels = (each.tolist() if isinstance(each, Tensor) else each for each in lengths)
+    if not all(isinstance(n, tuple | list) and len(n) == shard.length for n in (frames, labels)):
         return NotImplemented
-    rows, reduction = shard.at(0), call.kwargs["reduction"]
-    placements = {INPUT: shard, (1, ""): rows, (2, ""): rows, (3, ""): rows}
-    call.view.collective_steps += 1  # The kernel reads the lengths.
-    if reduction != "mean":
-        return _reduced(call, placements, rows)
-    if (arguments := distributed(call, placements)) is None:
+    rows = own = slice(shard.start(view.rank), shard.start(view.rank + 1))
+    is_flat = targets.dim() == 1  # All the samples' labels, one after another.
+    if len(targets) != (sum(labels) if is_flat else shard.length):
         return NotImplemented
-    mean = call.func(*arguments[0], **arguments[1])
-    return call.view.sum(mean * (len(arguments[0][3]) / shard.length))
+    if is_flat:
+        own = slice(sum(labels[: rows.start]), sum(labels[: rows.stop]))
+    part = view.distribute(x, shard)
+    loss = call.func(part, targets[own], frames[rows], labels[rows], **call.kwargs)
+    if call.kwargs["reduction"] == "none":
+        return place(loss, shard.at(0))
+    is_mean = call.kwargs["reduction"] == "mean"
+    return view.sum(loss * (shard.sizes[view.rank] / shard.length) if is_mean else loss)

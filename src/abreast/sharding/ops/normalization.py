@@ -1,5 +1,7 @@
 """Normalisation that keeps samples apart, and activations with a weight for each channel."""
 
+import torch
+
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import apart_from, first, on_input
 from abreast.sharding.placement import ATTRIBUTE, Shard, shard_of
@@ -22,9 +24,8 @@ def for_each_sample(call: Call) -> object:
         return NotImplemented
     if call.op.name == "instance_norm":
         # Running statistics are a mean over the batch.
-        statistics = call.get(1, "running_mean"), call.get(3, "running_mean")
-        is_native = len(call.args) > 5
-        if statistics[is_native] is not None or not all(shard.sizes):
+        running_mean = call.get(3 if call.func is torch.instance_norm else 1, "running_mean")
+        if running_mean is not None or not all(shard.sizes):
             return NotImplemented
     # `F.group_norm` rejects a single value, which a part of one row may be and the whole is not.
     if call.op.name == "group_norm" and min(shard.sizes) <= 1 and x.shape[1:].numel() == 1:

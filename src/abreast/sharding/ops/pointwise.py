@@ -25,7 +25,7 @@ _NAMES = """
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __neg__ __pos__ __abs__ __invert__
 
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid logsigmoid mish
-    relu relu6 selu silu softplus softshrink softsign tanhshrink threshold _threshold
+    relu relu6 selu silu softplus softshrink softsign tanhshrink threshold
 
     airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 entr erfcx expit gammainc gammaincc gammaln i0e
     i1 i1e log_ndtr modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
@@ -82,6 +82,11 @@ def _broadcast(call: Call) -> object:
 @rule("where")
 def where(call: Call) -> object:
     return pointwise(call) if len(call.args) + len(call.kwargs) == 3 else NotImplemented
+
+
+@rule("as_tensor asarray")
+def as_tensor(call: Call) -> object:
+    return pointwise(call) if shard_of(call.get(0, "data")) else NotImplemented
 
 
 @rule("to type_as type")

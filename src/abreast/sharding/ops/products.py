@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import (
     INPUT,
@@ -17,7 +18,9 @@ from abreast.sharding.ops.common import (
     choose,
     distributed,
     first,
+    lead_of,
     on_input,
+    replaced,
 )
 from abreast.sharding.placement import ATTRIBUTE, DATA, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
@@ -113,6 +116,8 @@ def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | N
     for x in factors:
         if not isinstance(x, Tensor) or not x.dim() or x.layout != torch.strided:
             return NotImplemented
+    if added and len(call.args) > 3:  # An old form, with the coefficients among the operands.
+        return NotImplemented
     labels, output = _matmul_labels(factors[0].dim(), factors[1].dim())
     if call.op.in_place and (not shard_of(call.args[0]) or call.args[0].dim() != len(output)):
         return NotImplemented
@@ -132,6 +137,8 @@ def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | N
     result = shard.at(output.index(label))
     is_ready = [*map(shard_of, factors)] == wanted
     if added is not None:
+        if not all(shard.sizes) and len(output) == 1:  # `addmv` would return its addend.
+            return NotImplemented
         addend = argument(call, *added)
         dim = broadcast_dim(addend, len(output) - result.dim)
         placements[added] = None if dim is None else shard.at(dim)
@@ -195,6 +202,31 @@ def einsum(call: Call) -> object:
         return _joined(call, call.func(equation, *parts))
     unchanged = all(part is x for part, x in zip(parts, factors, strict=True))
     return call.local(shard.at(output.index(label)), None if unchanged else (equation, *parts))
+
+
+@rule(torch_private.GROUPED_MM, always=True)
+def grouped_experts(call: Call) -> object:
+    """The rows are sorted by expert, and `offs` says where each expert's rows end."""
+    x, weights, ends = first(call), call.get(1, "mat2"), call.get(2, "offs")
+    if x.dim() != 2 or weights.dim() != 3 or ends is None or call.get(3, "bias") is not None:
+        return NotImplemented
+    view, shard = call.view, choose(call.view, x, (0,))
+    if shard is None or shard.outer > 1 or not all(shard.sizes):
+        return NotImplemented
+    own = (view.gather(ends) - shard.start(view.rank)).clamp(0, shard.sizes[view.rank])
+    changes = {INPUT: view.distribute(x, shard), (1, "mat2"): view.gather(weights)}
+    return call.local(shard, *replaced(call, {**changes, (2, "offs"): own}))
+
+
+@rule("solve solve_triangular cholesky_solve")
+def solve(call: Call) -> object:
+    pair = call.args[:2]
+    if len(pair) < 2 or (found := lead_of(pair)) is None or pair[0].dim() != pair[1].dim():
+        return NotImplemented
+    shard = found[1]
+    if shard.dim >= pair[0].dim() - 2 or not all(shard.sizes):
+        return NotImplemented
+    return batched(call, {INPUT: shard, (1, "other"): shard}, shard)
 
 
 @rule("outer ger")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from abreast.sharding.call import Call, map_result
-from abreast.sharding.ops.common import INPUT, batched, choose
+from abreast.sharding.ops.common import INPUT, batched, choose, distributed
 from abreast.sharding.placement import DATA, Shard, divide, place
 from abreast.sharding.rules import rule
 
@@ -44,7 +44,13 @@ def layers(call: Call) -> object:
     if shard is None or not all(shard.sizes):
         return NotImplemented
     states = [shard.at(1)] * (2 if call.op.name == "lstm" else 1)
-    return batched(call, {INPUT: shard, _STATE: shard.at(1)}, [shard, *states])
+    if (arguments := distributed(call, {INPUT: shard, _STATE: states[0]})) is None:
+        return NotImplemented
+    args, kwargs = arguments
+    # cuDNN takes only a contiguous state, which a part of a whole one is not.
+    if args[1] is not call.args[1]:
+        args[1] = map_result(args[1], lambda x: place(x.contiguous(), states[0]))
+    return call.local([shard, *states], args, kwargs)
 
 
 def _packed(call: Call) -> object:

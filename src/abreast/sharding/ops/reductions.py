@@ -46,6 +46,8 @@ def reduction(join: Join | None = None, position: int = 1, default: object = Non
         x, given = first(call), argument(call, position, "dim", default)
         if (shard := shard_of(x)) is None or len(call.tensors) > 1:
             return NotImplemented
+        if type(call.get(position + 1, "")) is int:  # As in `x.count_nonzero(0, 1)`.
+            return NotImplemented
         if given is None or type(given) is bool:  # As in `x.var(False)`.
             given = [*range(x.dim())]
         if not (dims := dims_of(given, x.dim())):
@@ -62,7 +64,8 @@ def reduction(join: Join | None = None, position: int = 1, default: object = Non
     return reduce
 
 
-_NEED_ROWS = {"var", "std", "var_mean", "std_mean", "quantile", "nanquantile"}
+_NEED_ROWS = {"var", "std", "var_mean", "std_mean"}
+"""These warn about an empty part."""
 
 
 def _joined(call: Call, join: Join, shard: Shard, dims: list[int]) -> object:

@@ -193,6 +193,7 @@ def repeat_interleave(call: Call) -> object:
     if (dim := dim_of(0 if dim is None and x.dim() == 1 else dim, x.dim())) is None:
         return NotImplemented
     if dim != shard.dim:
+        call.view.collective_steps += isinstance(count, Tensor)  # Torch reads the counts.
         return on_input(call, shard)
     if type(count) is not int or count < 1 or call.kwargs.get("output_size") is not None:
         return NotImplemented

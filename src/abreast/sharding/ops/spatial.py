@@ -10,10 +10,13 @@ from abreast.sharding.ops.common import (
     choose,
     first,
     on_input,
+    replaced,
     with_rows,
 )
-from abreast.sharding.placement import ATTRIBUTE, DATA, Shard, shard_of
+from abreast.sharding.placement import ATTRIBUTE, CONSTANT, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
+
+_WEIGHT, _GROUPS = (1, "weight"), (6, "groups")
 
 
 def _of_each_rank(names: str) -> str:
@@ -25,7 +28,7 @@ def _by_samples(call: Call, x: Tensor) -> Shard | None:
     view, placement = call.view, getattr(x, ATTRIBUTE, None)
     if type(placement) is Shard and placement.dim == 0:
         return placement
-    if placement is DATA and x.size(0) == 1 and x.numel() and not view.whole_depth:
+    if placement not in (CONSTANT, None) and shape_of(x)[0] == 1 and not view.whole_depth:
         return view.in_turn(0)
     return choose(view, x, (0,))
 
@@ -35,7 +38,27 @@ def convolution(call: Call) -> object:
     x = first(call)
     if x.dim() != int(call.op.name[-2]) + 2:
         return NotImplemented
+    shard = getattr(x, ATTRIBUTE, None)
+    if type(shard) is Shard and shard.dim == 1 and shard_of(call.get(*_WEIGHT)):
+        return _by_groups(call, shard)
     return on_input(call, _by_samples(call, x))
+
+
+def _by_groups(call: Call, channels: Shard) -> object:
+    """With a weight for each sample, the batch is folded into the channels as groups."""
+    groups, filters = call.get(*_GROUPS, 1), getattr(call.get(*_WEIGHT), ATTRIBUTE)
+    if type(groups) is not int or groups < 1 or filters.dim or channels.outer > 1:
+        return NotImplemented
+    counts = [size * groups // max(channels.length, 1) for size in channels.sizes]
+    if not all(counts) or sum(counts) != groups or call.get(2, "bias") is not None:
+        return NotImplemented
+    for shard in (channels, filters):
+        if [size * groups for size in shard.sizes] != [count * shard.length for count in counts]:
+            return NotImplemented
+    args, kwargs = replaced(call, {_GROUPS: counts[call.view.rank]})
+    result = call.func(*args, **kwargs)
+    width = result.size(1) // counts[call.view.rank]
+    return place(result, Shard(1, 1, tuple(count * width for count in counts)))
 
 
 @rule(
@@ -89,4 +112,4 @@ def affine_grid(call: Call) -> object:
     shard = shard_of(theta)
     if shard is None or shard.dim or not all(shard.sizes) or [*size[:1]] != [shard.length]:
         return NotImplemented
-    return call.local(shard, (theta, [len(theta), *size[1:]], *call.args[2:]))  # type: ignore[arg-type]
+    return call.local(shard, (theta, [len(theta), *size[1:]], *call.args[2:]))
