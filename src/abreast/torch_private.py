@@ -148,6 +148,8 @@ map_tensors: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
 
 NATIVE_NAMESPACES = (_C._nn, _C._VariableFunctions)
 GROUPED_MM = "_grouped_mm"
+TRUTH_TESTS = ("_is_any_true", "_is_all_true")
+"""Distributions validate their arguments with these."""
 
 
 def is_custom_op(func: object) -> bool:
