@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from abreast.sharding.placement import DATA, place, placement_of, shard_of, strides_like
+from abreast.sharding.placement import DATA, place, placement_of, shape_of, shard_of, strides_like
 from abreast.torch_private import storage_key
 from tests.sharding.threads import on_replicas
 
@@ -17,7 +17,7 @@ def tensors_in(tree):
 
 @dataclasses.dataclass
 class Outcome:
-    """What a run gave, with every tensor whole."""
+    """What a run gave on one device, or on one replica."""
 
     results: list
     operands: list
@@ -75,17 +75,20 @@ def _leaves(arguments, gradients):
     return tree_map_only(Tensor, leaf, arguments)
 
 
-def _gradients(results, leaves, replicas=1):
+def _seed(result, rank, replicas):
+    """This replica's part or term of a gradient for the result. It is exact in any type."""
+    shape = shape_of(result)
+    steps = torch.arange(3, shape.numel() + 3).view(shape)
+    whole = ((steps * steps % 11 - 2) * 6 / 16).to(result.dtype)
+    return shard.take(whole, rank) if (shard := shard_of(result)) else whole / replicas
+
+
+def _gradients(results, leaves, rank=0, replicas=1):
     roots = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
     wanted = [x for x in leaves if x.requires_grad]
     if not roots or not wanted:
         return [None] * len(wanted)
-    # Each replica's term of a seed is exact in any type.
-    steps = [torch.arange(3, x.numel() + 3).view(x.shape) for x in roots]
-    seeds = [
-        ((step * step % 11 - 2) * (6 // replicas) / 16).to(x.dtype)
-        for step, x in zip(steps, roots, strict=True)
-    ]
+    seeds = [_seed(x, rank, replicas) for x in roots]
     return list(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
 
 
@@ -134,11 +137,10 @@ def _on_replica(view, function, arguments, placements, gradients):
         found if shard_of(x) or not steps else None
         for x, found in zip(results, _aliases(results, operands), strict=True)
     ]
-    wholes = [view.gather(x, fresh=True) if isinstance(x, Tensor) else x for x in results]
     return Outcome(
-        wholes,
-        [view.gather(x.detach() if not shard_of(x) else x, fresh=True) for x in operands],
-        _gradients(wholes, tensors_in(leaves), view.size),
+        results,
+        operands,
+        _gradients(results, tensors_in(leaves), view.rank, view.size),
         aliases,
         [placement_of(x) for x in tensors_in(results)],
         gathers,
@@ -155,14 +157,28 @@ def on_shards(function, arguments, placements, rows, *, gradients=True):
     )
 
 
+def _parts(wholes, found, rank):
+    """What a replica should hold, given the placements that its tensors have."""
+    assert len(found) == len(wholes), f"{len(found)} items for {len(wholes)}"
+    parts = []
+    for whole, x in zip(wholes, found, strict=True):
+        if shard := shard_of(x):
+            assert shape_of(x) == whole.shape, f"the shape {shape_of(x)} for {whole.shape}"
+        parts.append(shard.take(whole, rank) if shard else whole)
+    return parts
+
+
 def compare(function, arguments, placements, rows, *, expected=None, gradients=True):
-    """Assert that the replicas give one device's results, writes, aliases and gradients."""
+    """Assert that the replicas give one device's results, writes, aliases and gradients.
+
+    It returns home's outcome.
+    """
     expected = expected or on_one_device(function, arguments, gradients=gradients)
     outcomes = on_shards(function, arguments, placements, rows, gradients=gradients)
     home = outcomes[0]
-    for outcome in outcomes:
-        assert_same(outcome.results, expected.results, "results")
-        assert_same(outcome.operands, expected.operands, "operands")
+    for rank, outcome in enumerate(outcomes):
+        assert_same(outcome.results, _parts(expected.results, outcome.results, rank), "results")
+        assert_same(outcome.operands, _parts(expected.operands, outcome.operands, rank), "operands")
         for found, want in zip(outcome.aliases, expected.aliases, strict=True):
             assert None in (found, want) or found == want, f"aliases: {found} for {want}"
         assert (outcome.digest, outcome.placements) == (home.digest, home.placements)
@@ -172,7 +188,8 @@ def compare(function, arguments, placements, rows, *, expected=None, gradients=T
     for at, want in enumerate(expected.gradients):
         terms = [each.gradients[at] for each in outcomes if each.gradients[at] is not None]
         if want is None or not terms:
-            assert not any(x.to_dense().any() for x in (terms if want is None else [want]))
+            given = terms if want is None else [want]
+            assert not any(x.to_dense().any() for x in given), f"gradient {at} is missing"
         else:
             assert_same([sum(term.to_dense() for term in terms)], [want], f"gradient {at}")
     return home

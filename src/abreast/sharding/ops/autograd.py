@@ -63,7 +63,9 @@ def backward(call: Call) -> object:
 @_rule_for(torch.autograd.grad)
 def grad(call: Call) -> object:
     view, kwargs, (outputs, inputs) = call.view, dict(call.kwargs), call.args
-    if kwargs.get("is_grads_batched") or not all(isinstance(x, Tensor) for x in (*outputs, *inputs)):
+    if kwargs.get("is_grads_batched") or not all(
+        isinstance(x, Tensor) for x in (*outputs, *inputs)
+    ):
         view.unseen("takes batched gradients, or gradients by an edge")
     outside = {id(x) for x in inputs if _comes_from_outside(call, x)}
     if any(outside - {other} for other in view.has_history):

@@ -41,7 +41,9 @@ def batch_norm(call: Call) -> object:
     running = given["running_mean"], given["running_var"]
     if training and running[0] is not None:
         view.aliases.before_write(running)
-    shard = view.choose(x, [dim for dim in range(x.dim()) if dim != 1 and (dim == 0 or shard_of(x))])
+    shard = view.choose(
+        x, [dim for dim in range(x.dim()) if dim != 1 and (dim == 0 or shard_of(x))]
+    )
     if shard is None:
         return NotImplemented
     own_statistics = training and not view.settings.sync_batchnorm
@@ -52,7 +54,9 @@ def batch_norm(call: Call) -> object:
     if own_statistics or not training:
         if local is x:
             return call.local(shard)
-        return call.local(shard, *map_operands(call.args, call.kwargs, lambda t: local if t is x else t))
+        return call.local(
+            shard, *map_operands(call.args, call.kwargs, lambda t: local if t is x else t)
+        )
     per_position = shape_of(local).numel() // max(local.shape[1] * sum(shard.sizes), 1)
     counts = tuple([per_position * size for size in shard.sizes])
     if sum(counts) < 2:
@@ -104,7 +108,16 @@ class _Anywhere(Collective):
         inverse = (variance + layer.eps).rsqrt_()
         if x.numel():
             _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward.default(
-                grad_output, x, scale, None, None, mean, inverse, True, layer.eps, [False, True, True]
+                grad_output,
+                x,
+                scale,
+                None,
+                None,
+                mean,
+                inverse,
+                True,
+                layer.eps,
+                [False, True, True],
             )
         else:
             of_weight, of_bias = torch.zeros_like(mean), torch.zeros_like(mean)
@@ -176,7 +189,9 @@ def _needed(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | No
     return *[gradient if needed else None for gradient, needed in pairs], None
 
 
-def _affine(x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+def _affine(
+    x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
     scale = scale if scale is None else _cast(scale, mean.dtype)
     shift = shift if shift is None else _cast(shift, mean.dtype)
     return torch.batch_norm(x, scale, shift, mean, variance, False, 0.0, eps, False)

@@ -111,6 +111,18 @@ def _matmul_labels(left: int, right: int) -> tuple[tuple[Labels, Labels], Labels
     return (one, other), (*range(max(left, right), 2, -1), *kept)
 
 
+def _ready(left: Tensor, right: Tensor) -> Shard | None:
+    """The two usual cases, found quickly: rows times a weight, and two batches sharded alike."""
+    shard, other = getattr(left, ATTRIBUTE, None), getattr(right, ATTRIBUTE, None)
+    if type(shard) is not Shard:
+        return None
+    if type(other) is Shard:
+        is_ready = other == shard and shard.dim + 2 < left.dim() == right.dim()
+    else:
+        is_ready = right.dim() == 2 and shard.dim + 1 < left.dim()
+    return shard if is_ready else None
+
+
 def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | None) -> object:
     factors = argument(call, *left), argument(call, *right)
     for x in factors:
@@ -118,6 +130,10 @@ def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | N
             return NotImplemented
     if added and len(call.args) > 3:  # An old form, with the coefficients among the operands.
         return NotImplemented
+    if (ready := _ready(factors[0], factors[1])) is not None:
+        addend = argument(call, *added) if added else None
+        if addend is None or (addend.dim() == 1 and not shard_of(addend)):
+            return call.local(ready)
     labels, output = _matmul_labels(factors[0].dim(), factors[1].dim())
     if call.op.in_place and (not shard_of(call.args[0]) or call.args[0].dim() != len(output)):
         return NotImplemented
