@@ -4,7 +4,10 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -18,7 +21,8 @@ class Fault:
     """A `DeviceFault` that is due. It is raised once, by whichever way reaches the user first."""
 
     def __init__(self, message: str, *, urgent: bool = False) -> None:
-        self.message, self.shown, self._thrown = message, False, False
+        self._message, self._shown = message, False
+        self._usual_hook: Callable[[Any], object] | None = None
         self.urgent = urgent
         """Whether it should not wait for the next call."""
 
@@ -46,11 +50,13 @@ class Fault:
             )
         return None
 
-    def take(self) -> DeviceFault:
-        self.shown = True
-        if self._thrown:
-            _raise_in_main_thread(None)
-        return DeviceFault(self.message)
+    def raise_once(self) -> None:
+        if self._usual_hook:
+            _raiser(None)()
+            sys.unraisablehook, self._usual_hook = self._usual_hook, None
+        if not self._shown:
+            self._shown = True
+            raise DeviceFault(self._message) from None
 
     def throw(self) -> None:
         """From another thread: raise it in the script, as Python raises `KeyboardInterrupt`.
@@ -65,16 +71,34 @@ class Fault:
             return
 
         def initialize(error: DeviceFault) -> None:
-            self.shown = True
-            DeviceFault.__init__(error, self.message)
+            self._shown = True
+            DeviceFault.__init__(error, self._message)
 
         # Python takes only a class here, and calls it without arguments.
         namespace = {"__init__": initialize, "__module__": DeviceFault.__module__}
-        self._thrown = True
-        _raise_in_main_thread(type(DeviceFault.__name__, (DeviceFault,), namespace))
+        kind = type(DeviceFault.__name__, (DeviceFault,), namespace)
+
+        class RaiseAgain:
+            __del__ = staticmethod(_raiser(kind))
+
+        def after_a_finalizer(swallowed: Any) -> RaiseAgain | None:
+            """In `model(x).item()` the loss's finalizers run first, and swallow exceptions.
+
+            Raising again from here would land in this hook. So dropping its result does that.
+            """
+            if swallowed.exc_type is not kind:
+                usual_hook(swallowed)
+                return None
+            self._shown = False
+            return RaiseAgain()
+
+        usual_hook = self._usual_hook = sys.unraisablehook
+        sys.unraisablehook = after_a_finalizer
+        _raiser(kind)()
 
 
-def _raise_in_main_thread(kind: type | None) -> None:
-    """None withdraws an exception that has not been raised yet."""
+def _raiser(kind: type | None) -> Callable[[], None]:
+    """Has the main thread raise, and runs no Python code itself. None withdraws an exception."""
     thread = ctypes.c_ulong(threading.main_thread().ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, kind and ctypes.py_object(kind))
+    exception = kind and ctypes.py_object(kind)
+    return partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, exception)

@@ -125,8 +125,8 @@ class Pool:
             if self.crew and self.crew.fault:
                 self.stop()
             fault, self._fault = self._fault, None
-        if fault and not fault.shown:
-            raise fault.take() from None
+        if fault:
+            fault.raise_once()
 
     def _recover(self, crew: Crew, trouble: WorkerLost | LinkBroken) -> WorkerLost:
         """Stop the workers, and decide how the next ones start. Raises if repeating is no use."""

@@ -83,6 +83,9 @@ def open_transport(meeting: Meeting, name: str, station: Station) -> None:
 
 def finish_starting(station: Station) -> None:
     station.starting = False
+    if station.device.type == "cuda":  # The start-up tests must not count as the model's memory.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(station.device)
 
 
 def connect(station: Station) -> None:

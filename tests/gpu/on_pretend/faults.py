@@ -44,10 +44,11 @@ def worker_of(twins):
 @pytest.mark.parametrize("then", ["item", "backward"])
 def test_a_bad_label_on_a_worker_raises_in_the_script(twins, then):
     def script():
-        loss = twins.model(*batch)
-        if then == "backward":
-            loss.backward()
-        loss.item()
+        if then == "item":
+            twins.model(*batch).item()  # The loss is freed before the script goes on.
+        else:
+            (loss := twins.model(*batch)).backward()
+            loss.item()
 
     batch = with_a_bad_label(-1)
     with pytest.raises(DeviceFault, match=BAD_LABEL):
