@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-pretend
+.PHONY: demo test lint test-gpu test-pretend check-gpu
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
@@ -21,6 +21,10 @@ test-gpu: $(VENV)/.dev-installed
 
 test-pretend: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.support.pretend -m pytest -m gpu
+
+# With the Python and torch that are there, and without the network.
+check-gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

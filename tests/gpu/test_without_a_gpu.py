@@ -51,6 +51,13 @@ def test_start_up(pretend, name):
     pretend("-m", "pytest", "-q", test, **MACHINES[name])
 
 
+def test_the_check_for_real_hardware(pretend, tmp_path):
+    pretend("-m", "tests.gpu.check", "--quick", "--output", tmp_path / "results", cards=[{}, {}])
+    results = (tmp_path / "results").read_text()
+    assert results.startswith("# abreast on pretend GPUs")
+    assert "**ok** LSTM and GRU in float32: relative error" in results
+
+
 def test_gpus_that_are_not_listed_are_never_touched(pretend, tmp_path):
     pretend("-c", f"LOG = {str(tmp_path / 'log')!r}\n{UNTOUCHED}")
 

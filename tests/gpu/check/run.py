@@ -1,0 +1,20 @@
+"""The process of one case."""
+
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+
+faulthandler.register(signal.SIGUSR1)
+
+from tests.gpu.check import results  # noqa: E402
+
+if results.gpus() == [0, 0]:  # Two replicas on one GPU would use Gloo, and leave NCCL untried.
+    os.environ.setdefault("ABREAST_TRANSPORT", "nccl")
+module, name = sys.argv[1].split(".")
+function = getattr(importlib.import_module(f"tests.gpu.check.{module}"), name)
+if module == "faults":
+    results.check(name.replace("_", " "), function)
+else:
+    function(*sys.argv[2:])
