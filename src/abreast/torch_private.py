@@ -1,6 +1,7 @@
 """Every use of a private torch name, so that a new torch release is checked in one place."""
 
 import datetime
+import inspect
 import pickle
 import sys
 import traceback
@@ -30,6 +31,7 @@ _C: Any = torch._C
 CALL = "_call_impl"
 """`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
 COMPILED_CALL = "_compiled_call_impl"
+APPLY = "_apply"
 REPLICATE = "_replicate_for_data_parallel"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -83,10 +85,22 @@ def alias(tensor: Tensor) -> Tensor:
     return leaf
 
 
+def leaf_of(kind: type[Tensor], values: Tensor, requires_grad: bool) -> Any:
+    """A new leaf of this class, with the memory and version counter of `values`."""
+    return Tensor._make_subclass(kind, values, requires_grad)
+
+
+def only_labels(kind: Any) -> bool:
+    """Whether a class of tensors leaves all arithmetic to torch, as those of image libraries do."""
+    if kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl:
+        return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return bool(kind.__torch_function__.__module__.startswith(("torch._tensor", "torchvision.")))
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether torch's own kernels run on this tensor's own memory."""
     kind: Any = type(tensor)
-    ordinary = kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl
+    ordinary = only_labels(kind)
     wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     # A device written in Python can only hold its data in a wrapper class.
     in_python = tensor.device.type == _C._get_privateuse1_backend_name()
@@ -109,9 +123,20 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
 
 def tensor_without_data(
-    kind: type[Any], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    kind: type[Any], shape: Sequence[int], strides: Sequence[int], like: Tensor, message: str
 ) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    """Whatever reaches for its memory without the dispatcher raises the message."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
+    _C._set_storage_access_error_msg(tensor, message)
+    return tensor
+
+
+def give_data(tensor: Tensor, values: Tensor) -> None:
+    with without_dispatch():
+        tensor.data = values
+
+
+without_dispatch: Callable[[], AbstractContextManager[Any]] = _C._DisableTorchDispatch
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -322,18 +347,19 @@ CHECKPOINT_FRAME = torch.utils.checkpoint._CheckpointFrame
 DEFAULT_SETUP_CONTEXT = torch.autograd.function._SingleLevelFunction.setup_context
 
 
+def checkpoint_makers() -> list[Any]:
+    """The functions of torch that make a `CHECKPOINT_FRAME`."""
+    found = filter(inspect.isfunction, vars(torch.utils.checkpoint).values())
+    return [each for each in found if CHECKPOINT_FRAME.__name__ in each.__code__.co_names]
+
+
 def checkpoint_arguments(frame: FrameType) -> Sequence[Any]:
     """The checkpoint's positional arguments, given the frame that makes its `CHECKPOINT_FRAME`."""
     return frame.f_locals["args"]  # type: ignore[no-any-return]
 
 
-BACKWARD = "a backward pass"
-
-
 def transformed() -> str | None:
     """What is watching or rewriting this thread's torch calls, if anything."""
-    if in_backward():
-        return BACKWARD
     if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a function transform"
     if _C._get_tracing_state() is not None or _C._len_torch_dispatch_stack():

@@ -57,11 +57,19 @@ class Flat(NamedTuple):
     containers: dict[int, object]
 
 
-def flatten(value: object, closed: Collection[int] = ()) -> Flat:
-    """Look through a value, but not into modules or the containers whose ids are `closed`."""
+def flatten(value: object, closed: Collection[int] = (), *, repeats: bool = False) -> Flat:
+    """Look through a value, but not into modules or the containers whose ids are `closed`.
+
+    With `repeats`, what is held in several places is listed for each of them.
+    """
     flat = Flat([], [], [], {})
-    _flatten((value,), flat, {}, closed, 0)
+    _flatten((value,), flat, _Forgetful() if repeats else {}, closed, 0)
     return flat
+
+
+class _Forgetful(dict[int, int]):
+    def __contains__(self, key: object) -> bool:
+        return False
 
 
 def _flatten(

@@ -1,4 +1,4 @@
-"""What the user calls, and how a module's calls come to the planner."""
+"""What the user calls, and how a module's calls come to be split."""
 
 from abreast.api.data_parallel import DataParallel
 from abreast.api.parallel import Parallel

@@ -19,8 +19,8 @@ class DataParallel(_TORCH_CLASS):
     """What `torch.nn.DataParallel` gives on one GPU, computed on several.
 
     It has `.module` and the `module.` keys, loads checkpoints with or without that prefix, and
-    passes attribute reads and writes through to the module. `dim` is where the batch is looked for
-    first. The keywords are those of `parallelize`.
+    passes attribute reads and writes through to the module. `dim` is the dimension that a heavy op
+    tries to shard first. The keywords are those of `parallelize`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class DataParallel(_TORCH_CLASS):
         self._check_overrides(options.get("strict", False))
         parallel = lookup(wrap(module, devices, dim=dim, output_device=target[0], **options))
         assert parallel is not None
-        parallel.placement.output_device = None if target[0] == devices[0] else target[0]
+        parallel.mover.output_device = None if target[0] == devices[0] else target[0]
         self.module, self.dim = module, dim
         self.device_ids = [device.index for device in devices if device.type != "cpu"]
         self.src_device_obj = devices[0]

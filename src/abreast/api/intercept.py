@@ -5,6 +5,7 @@ them all out, so that copies and pickles are plain models.
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
 from abreast.errors import warn
-from abreast.execution.compiled import Tracing
-from abreast.execution.shard import this_thread
-from abreast.mirror.holders import Ours
+from abreast.runtime.turns import this_thread
+from abreast.sharding.compiled import Tracing
+from abreast.torch_private import Ours
 
 
 class _Entry(Ours):
@@ -59,6 +60,15 @@ class _PlainReplica(_Entry):
         return replica
 
 
+class _Moving(_Entry):
+    """`to`, `cpu`, `half` and the like."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (parallel := parallel_of(self._module())) and not this_thread.undivided:
+            parallel.let_go()
+        return self._plain()(*args, **kwargs)
+
+
 class _Passthrough(_Entry):
     """The forward of torch's DataParallel around a model that is parallel already."""
 
@@ -68,6 +78,8 @@ class _Passthrough(_Entry):
 
 
 class _Method(_Entry):
+    """A method whose calls are split."""
+
     def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
         super().__init__(module, name)
         self.site = site
@@ -89,6 +101,14 @@ class _Method(_Entry):
 
     def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
         return self.site.call(self._module(), self._plain(), args, kwargs, backend)
+
+
+class _NamedMethod(_Method):
+    """Scripts keep `model.encode` as they keep any bound method, so it keeps its model alive."""
+
+    def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
+        super().__init__(module, name, site)
+        self.__self__, self.__name__, self.__func__ = module, name, getattr(type(module), name)
 
 
 @torch_private.at_trace_time
@@ -191,6 +211,10 @@ def install(model: nn.Module, parallel: Parallel, name: str) -> None:
             _keep_copies_plain(module)
             entry = _Call(module, torch_private.CALL, CallSite(parallel, path, "forward"))
             vars(module)[torch_private.CALL] = entry
+            vars(module)[torch_private.APPLY] = _Moving(module, torch_private.APPLY)
+            generate = inspect.getattr_static(type(module), "generate", None)
+            if inspect.isfunction(generate) and not inspect.isgeneratorfunction(generate):
+                install_method(module, parallel, path, "generate")
             _recompile(module)
 
 
@@ -201,7 +225,9 @@ def bypass_wrappers(model: nn.Module) -> None:
 
 
 def install_method(model: nn.Module, parallel: Parallel, name: str, method: str) -> None:
-    vars(model)[method] = _Method(model, method, CallSite(parallel, f"{name}.{method}", method))
+    if method not in vars(model):
+        site = CallSite(parallel, f"{name}.{method}", method)
+        vars(model)[method] = _NamedMethod(model, method, site)
 
 
 def uninstall(model: nn.Module) -> None:

@@ -12,12 +12,12 @@ from torch import nn
 
 from abreast import pool, torch_private
 from abreast.api import intercept
-from abreast.api.parallel import Parallel, Settings, parallel_of
-from abreast.api.placement import move_home
+from abreast.api.parallel import Choices, Parallel, parallel_of
+from abreast.api.moves import move_home
 from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
 from abreast.errors import warn
-from abreast.execution import deferred
-from abreast.execution.job import Options
+from abreast.runtime import deferred
+from abreast.runtime.plan import Options
 from abreast.runtime.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)
@@ -47,7 +47,7 @@ def parallelize(
             every visible GPU, or one CPU.
         shares: A fixed ratio of rows, such as `[4, 3]`. By default shares follow measured speed,
             and a call stays whole where splitting does not pay.
-        methods: Names of methods to split as a whole, as `forward` is.
+        methods: Names of methods to split as a whole, as `forward` and `generate` are.
         strict: Raise `NotSplittable` instead of warning and splitting a call's parts.
         exact_random: Make every random draw the one that one device makes, dropout included.
         sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.
@@ -72,8 +72,8 @@ def wrap(
         raise TypeError(f"parallelize needs a torch.nn.Module, but got {model!r}. {hint}.")
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
-    options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm)
-    settings = Settings(chosen, options, _method_names(inner, methods), dim)
+    options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm, dim)
+    settings = Choices(chosen, options, _method_names(inner, methods))
     check_available(chosen)
     several = len(chosen) > 1
     if several and (sys.platform != "linux" or isinstance(inner, torch.jit.ScriptModule)):
@@ -93,13 +93,12 @@ def wrap(
         parallel = _models[inner] = Parallel(inner, settings, workers)
         for observer in _observers:
             observer(inner)
-    parallel.placement.leftovers.watch(chosen, output_device, came_from)
+    parallel.mover.leftovers.watch(chosen, output_device, came_from)
     if several or chosen[0].type != "cpu":  # On one GPU, arguments may still have to move.
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
         for method in settings.methods:
-            if method not in vars(inner):
-                intercept.install_method(inner, parallel, name, method)
+            intercept.install_method(inner, parallel, name, method)
     return model
 
 
@@ -149,6 +148,7 @@ def release(model: M) -> M:
             observer(inner)
     if parallel := _models.pop(inner, None):
         parallel.released = True
+        parallel.let_go()
     intercept.uninstall(model)
     return model
 

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ class Lap(NamedTuple):
     start: float
     end: float
     """On the host's monotonic clock."""
+    repeated: Sequence[tuple[tuple[str, str | None], float]] = ()
+    """The seconds of large ops that every replica ran whole, with each one's name and line."""
 
 
 _running: deque["Stopwatch"] = deque()
@@ -28,42 +30,48 @@ class Stopwatch:
     def __init__(self, device: torch.device, call: int, phase: str) -> None:
         self._device, self._call, self._phase = device, call, phase
         self._marks: list[Any] = []
+        self._repeats: list[tuple[tuple[str, str | None], Any, Any]] = []
 
-    def _mark(self) -> None:
-        if self._device.type == "cuda":
-            event = torch.cuda.Event(enable_timing=True)
-            self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
-        else:
-            self._marks.append(time.perf_counter())
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def mark(self) -> None:
+        """Stop the watch, or start it again."""
+        self._marks.append(self._now())
 
     def __enter__(self) -> "Stopwatch":
         self._start = time.perf_counter()
-        self._mark()
+        self.mark()
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
-        if failure is None:
-            self._mark()
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None and self._call >= 0:
+            self.mark()
             self._end = time.perf_counter()
             _running.append(self)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._mark()
-        try:
+    def timing_repeats(self, where: Callable[[], str | None]) -> Callable[[str], AbstractContextManager[None]]:
+        @contextmanager
+        def timed(name: str) -> Iterator[None]:
+            start = self._now()
             yield
-        finally:
-            self._mark()
+            self._repeats.append(((name, where()), start, self._now()))
+
+        return timed
 
     def lap(self) -> Lap | None:
-        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
-        if self._device.type != "cuda":
-            seconds = sum(stop - start for start, stop in pairs)
-        elif self._marks[-1].query():
-            seconds = sum(start.elapsed_time(stop) for start, stop in pairs) / 1000
-        else:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu and not self._marks[-1].query():
             return None
-        return Lap(self._call, self._phase, seconds, self._start, self._end)
+
+        def between(start: Any, stop: Any) -> float:
+            return float(start.elapsed_time(stop) / 1000 if on_gpu else stop - start)
+
+        seconds = sum(map(between, self._marks[::2], self._marks[1::2]))
+        repeated = [(label, between(start, stop)) for label, start, stop in self._repeats]
+        return Lap(self._call, self._phase, seconds, self._start, self._end, repeated)
 
 
 def finished_laps() -> list[Lap]:

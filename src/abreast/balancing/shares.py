@@ -14,7 +14,7 @@ SAMPLES = 3
 ALIKE = 1.10
 """Speeds within this factor count as equal, so that equal devices keep equal shares."""
 WORTH_MOVING = 1.04
-SPLIT_CALLS_BEFORE_TRIAL, MOVES_BEFORE_TRIAL = 8, 6
+CALLS_BEFORE_VERDICT, MOVES_BEFORE_VERDICT = 8, 6
 VERDICT_LASTS = 2000
 """Calls, at first; four times as many after each renewal."""
 
@@ -63,11 +63,11 @@ class Memory:
 
 
 @dataclass
-class _Trial:
-    """Seconds per element for calls of about one size, split and on home alone."""
+class _Verdict:
+    """Whether splitting pays, for calls of about one size."""
 
-    split: deque[float] = field(default_factory=lambda: deque(maxlen=5))
-    alone: list[float] = field(default_factory=list)
+    gains: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    """For the latest calls: the time that home would need alone, over the time that they took."""
     split_calls: int = 0
     moves: int = 0
     pays: bool | None = None
@@ -78,36 +78,40 @@ class _Trial:
 class Balancer:
     """One for each plan. With `measures` false, nothing that it decides depends on the clock."""
 
-    def __init__(self, shares: Sequence[float], least: int) -> None:
+    def __init__(self, shares: Sequence[float]) -> None:
         self._start = dict(enumerate(shares))
         self._weights = dict(self._start)
-        self.least = least
+        self._whole: tuple[int, float, float] | None = None
         self.memory = Memory()
         self._pending: deque[tuple[Timing, int]] = deque(maxlen=16)
         self._full: set[int] = set()
         self._seen = 0
         self._paces: list[dict[int, float]] = []
         self._before: dict[int, tuple[int, float]] = {}
-        self._trials: dict[int, _Trial] = {}
+        self._verdicts: dict[int, _Verdict] = {}
 
-    def _trial(self, elements: int) -> _Trial:
+    def _verdict(self, elements: int) -> _Verdict:
         size = elements.bit_length() // 2
-        if size not in self._trials:
-            self._trials[size] = _Trial()
-        return self._trials[size]
+        if size not in self._verdicts:
+            self._verdicts[size] = _Verdict()
+        return self._verdicts[size]
 
     def pays(self, elements: int) -> bool:
         """False while calls of this size are known to be faster on one device."""
-        trial = self._trial(elements)
-        trial.age += 1
-        if trial.pays is not None and trial.age > trial.lasts:  # The machine may have changed.
-            self._trials[elements.bit_length() // 2] = _Trial(lasts=4 * trial.lasts)
+        verdict = self._verdict(elements)
+        verdict.age += 1
+        if verdict.pays is not None and verdict.age > verdict.lasts:  # The machine may have changed.
+            self._verdicts[elements.bit_length() // 2] = _Verdict(lasts=4 * verdict.lasts)
             self._weights = {at: self._weights[at] or share for at, share in self._start.items()}
             return True
-        return trial.pays is not False
+        return verdict.pays is not False
+
+    def timed_whole(self, elements: int, forward: float, backward: float) -> None:
+        """An audit has run a call of this size on home alone."""
+        self._whole = elements, forward, backward
 
     def too_small(self, elements: int) -> None:
-        self._trial(elements).pays = False
+        self._verdict(elements).pays = False
 
     def rows(
         self, total: int, elements: int, ranks: Sequence[int], *, measures: bool
@@ -116,32 +120,18 @@ class Balancer:
         if measures:
             self._learn()
         weights = {at: (self._weights if measures else self._start)[at] for at in ranks}
-        trial = self._trial(elements)
-        if measures and trial.pays is None and trial.split_calls >= SPLIT_CALLS_BEFORE_TRIAL:
-            weights = {rank: float(rank == 0) for rank in weights}
         for limits in self.memory.limits(elements / total):
-            able = [
-                rank
-                for rank in ranks
-                if self._start[rank] and limits.get(rank, total) >= self.least
-            ]
+            able = [rank for rank in ranks if self._start[rank] and limits.get(rank, total) >= 1]
             if 0 not in able:
                 continue
             able.sort(key=lambda rank: (rank != 0, -weights[rank]))
-            able = able[: total // self.least]
+            able = able[:total]
             floor = sum(weights.values()) / total / 2 if measures else 0
             willing = [rank for rank in able if rank == 0 or weights[rank] > floor]
             for team in willing, able:
                 if sum(limits.get(rank, total) for rank in team) >= total:
-                    if (
-                        len(team) > 1
-                        and trial.split_calls >= SPLIT_CALLS_BEFORE_TRIAL
-                        and trial.pays is None
-                    ):
-                        trial.pays = True  # It does not fit on home alone.
-                        return self.rows(total, elements, ranks, measures=measures)
                     chosen = {rank: weights[rank] or 1e-9 for rank in sorted(team)}
-                    return apportion(total, chosen, self.least, limits)
+                    return apportion(total, chosen, 1, limits)
         return None
 
     def newly_full(self, rows: Mapping[int, int]) -> list[int]:
@@ -163,20 +153,29 @@ class Balancer:
     def _learn(self) -> None:
         while self._pending and self._pending[0][0].laps_due <= 0:
             timing, elements = self._pending.popleft()
-            trial = self._trial(elements)
+            verdict = self._verdict(elements)
             if len(timing.rows) > 1:
-                trial.split.append(timing.wall / elements)
-                trial.split_calls += 1
+                verdict.gains.append(self._alone(timing, elements) / max(timing.wall, 1e-9))
+                verdict.split_calls += 1
                 self._follow_speed(timing, elements)
-            elif trial.pays is None:
-                trial.alone.append(timing.busy[0] / elements)
-                split = statistics.median(trial.split) if trial.split else math.inf
-                if min(trial.alone) <= split:
-                    trial.pays = False
-                elif len(trial.alone) >= SAMPLES or min(trial.alone) > 1.5 * split:
-                    trial.pays = True
+                if verdict.pays is None and verdict.split_calls >= CALLS_BEFORE_VERDICT:
+                    # Without an audit's time, the whole batch is not known to fit on home.
+                    fits = self._whole is not None and elements <= 2 * self._whole[0] and 0 not in self.memory.failed
+                    verdict.pays = statistics.median(verdict.gains) > 1 or not fits
             elif not any(self._weights[rank] for rank in self._weights if rank):
-                trial.pays = False
+                verdict.pays = False
+
+    def _alone(self, timing: Timing, elements: int) -> float:
+        """How long home would need for all rows. Trying it would take N times the memory.
+
+        Home's pace gives a bound. It is far too high where launching kernels takes longer than
+        running them, so the time that an audit took gives another.
+        """
+        by_pace = timing.busy[0] * sum(timing.rows.values()) / timing.rows[0]
+        if self._whole is None:
+            return by_pace
+        audited, forward, backward = self._whole
+        return min(by_pace, (forward + backward * timing.has_backward) * max(1, elements / audited))
 
     def _follow_speed(self, timing: Timing, elements: int) -> None:
         total = sum(timing.rows.values())
@@ -202,9 +201,9 @@ class Balancer:
         scale = sum(self._weights[at] for at in speeds) / sum(speeds.values())
         self._weights.update({at: speed * scale for at, speed in _levelled(speeds).items()})
         self._paces = []
-        trial = self._trial(elements)
-        if trial.pays is None and trial.moves < MOVES_BEFORE_TRIAL:  # Judge the best shares.
-            trial.moves, trial.split_calls = trial.moves + 1, 0
+        verdict = self._verdict(elements)
+        if verdict.pays is None and verdict.moves < MOVES_BEFORE_VERDICT:  # Judge the best shares.
+            verdict.moves, verdict.split_calls = verdict.moves + 1, 0
 
     def _gain(self, pace: Mapping[int, float]) -> float:
         """By what factor shares that follow this pace would shorten the step."""

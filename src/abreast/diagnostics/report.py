@@ -1,9 +1,10 @@
 """What a parallelized model's calls did, and what would make them faster."""
 
-import dataclasses
 import json
 import os
 import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import nn
 from abreast.api import Parallel, lookup
 from abreast.diagnostics import report_advice, report_view
 from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import CallRecord, Event, book
+from abreast.balancing.ledger import CallRecord, Event, Ledger, book
 from abreast.balancing.memory import peak_bytes
 from abreast.runtime.turns import exclusive
-from abreast.execution.values import layout
+from abreast.sharding.placement import Shard
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,14 @@ def report(model: nn.Module) -> Report:
         "calls": [_call(record) for record in ledger.records.values() if record.calls],
         "parallel_fraction": min(1.0, ledger.split_seconds / elapsed) if elapsed > 0 else 0.0,
         "bytes_moved": ledger.bytes_moved,
-        "advice": list(report_advice.advise(parallel, elapsed)),
+        "gathers": [
+            {"op": op, "where": where, "bytes": count} for (op, where), count in ledger.gathers.most_common()
+        ],
+        "repeated": [
+            {"op": op, "where": where, "seconds": seconds}
+            for (op, where), seconds in sorted(ledger.repeated.items(), key=lambda item: -item[1])
+        ],
+        "advice": list(report_advice.advise(parallel)),
     }
     return Report(facts, tuple(ledger.events))
 
@@ -99,15 +107,33 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
     return {
         "device": pool.launcher.label(rank) if pool else str(parallel.settings.devices[rank]),
         "share": rows.get(rank, 0) / sum(rows.values()),
+        "compute_share": _compute_share(ledger, rank),
         "rows": ledger.rows[rank],
         "busy_seconds": ledger.busy.get(rank, 0.0),
         "peak_bytes": peak,
     }
 
 
+def _compute_share(ledger: Ledger, rank: int) -> float:
+    """A device's time in forward passes, over the time that one device would need for them all."""
+    whole = sum(record.whole_seconds for record in ledger.records.values())
+    repeated, split = sum(ledger.repeated.values()), ledger.forward_seconds
+    alone = whole + split.get(0, 0.0) + sum(max(s - repeated, 0) for at, s in split.items() if at)
+    own = split.get(rank, 0.0) + (0 if rank else whole)
+    return min(own / alone, 1.0) if alone else float(rank == 0)
+
+
 def _call(record: CallRecord) -> dict[str, Any]:
-    facts = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    if record.split_calls:
-        facts["inputs"] = layout.describe(*filter(None, record.inputs.children))
-        facts["outputs"] = layout.describe(record.outputs)
+    names = "name", "calls", "split_calls", "reason", "where", "fix", "audit", "whole_seconds"
+    facts = {name: getattr(record, name) for name in names}
+    for name in "inputs", "outputs":
+        facts[name] = _describe(getattr(record, name)) if record.split_calls else None
     return facts
+
+
+def _describe(placements: Sequence[Shard | None]) -> str:
+    """In order, or counted where there are many, as in a decoder's cache."""
+    names = [f"dim {shard.dim}" if shard else "whole" for shard in placements]
+    if len(names) > 4:
+        names = [f"{name} ({n}x)" if n > 1 else name for name, n in Counter(names).items()]
+    return ", ".join(names)

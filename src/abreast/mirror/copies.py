@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast import torch_private
 from abreast.failures import Refusal
 from abreast.mirror import shipping
 from abreast.mirror.settings import Surroundings
@@ -96,7 +95,8 @@ def update(
     copy = crew.memory[lineage.key]
 
     def share() -> list[_Shared]:
-        return [_share(crew, tensor, at in private) for at, tensor in enumerate(snapshot.tensors)]
+        own = {*private}
+        return [_share(crew, tensor, at in own) for at, tensor in enumerate(snapshot.tensors)]
 
     if forms != copy.forms:
         weights = [each.weight for each in share()]
@@ -214,13 +214,3 @@ def activate(snapshot: Snapshot) -> Snapshot:
     """On a worker: put this copy's values back into the classes and globals that copies share."""
     snapshot.revert(snapshot.variables)
     return snapshot
-
-
-def obstacle(snapshot: Snapshot, home: torch.device) -> str | None:
-    """Why the model's tensors cannot be given to workers, if they cannot."""
-    for tensor in snapshot.tensors:
-        if tensor.layout != torch.strided or not torch_private.is_plain(tensor):
-            return f"it holds a {type(tensor).__name__} that is not a plain dense tensor"
-        if not tensor.is_cpu and tensor.device != home:
-            return f"it holds a tensor on {tensor.device}, not on {home}"
-    return None

@@ -180,6 +180,10 @@ class Tracker:
         self._snapshot = None
         return True
 
+    def reset(self) -> None:
+        """Start a new lineage, so that workers are sent all objects again."""
+        self._snapshot = None
+
     def follow(self, given: object) -> None:
         """Follow what a function or a class of the user's can reach, since a call is passed it."""
         if id(given) not in self._given:

@@ -73,6 +73,11 @@ def _is_user_class(cls: type) -> bool:
     return cls.__module__ not in sys.modules or is_user_module(sys.modules[cls.__module__])
 
 
+def is_users(code: Any) -> bool:
+    """Whether a function or a class is from the user's own files."""
+    return _is_user_class(code) if isinstance(code, type) else is_user_file(code.__code__.co_filename)
+
+
 def _stays_at_home(value: Any) -> bool:
     """Whether a value has state that can be neither copied to a worker nor put back."""
     cls = type(value)  # A weak proxy would answer `isinstance` for its target.

@@ -39,7 +39,7 @@ def _time_scatter(session: Session, size: int) -> float:
         start = time.perf_counter()
         parcels = session.transport.post({at: [(load, Spec.of(load))] for at in session.team[1:]})
         session.send({rank: partial(_take, parcel) for rank, parcel in parcels.items()})
-        session.transport.scatter(session.team)
+        session.transport.scatter(session.team)()
         session.values()
         times.append(time.perf_counter() - start)
     return min(times)

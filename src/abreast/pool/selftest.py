@@ -1,5 +1,6 @@
 """Tries every collective on known values: some machines corrupt or reorder peer copies."""
 
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 
@@ -9,6 +10,9 @@ from torch import Tensor
 from abreast.pool.session import Session
 from abreast.pool.worker import Station
 from abreast.transport import Parcel, Peers, Spec, Transport
+from abreast.transport.buckets import Bucket
+from abreast.transport.link import Link
+from abreast.transport.packing import to_bytes
 
 _NUMBERS = 1 << 16
 
@@ -25,29 +29,27 @@ def _differs(tensor: Tensor, *seeds: int) -> bool:
 
 def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel]) -> list[str]:
     """The part that is the same on every replica. Returns the collectives that went wrong."""
-    team, flaws = peers.team, []
-    own = _pattern(transport.rank, transport.device)
-    weight = own.clone()
-    transport.broadcast(team, [weight]).wait()
-    if _differs(weight, 0):
-        flaws.append("broadcast")
-    stacked, _ = transport.all_gather(peers, "test", own)
-    if any(_differs(row, rank) for row, rank in zip(stacked, team, strict=True)):
-        flaws.append("all-gather")
-    summation = transport.summation(team, parcels)
-    summation.add(0, own)
-    summation.drain()
-    if transport.rank == 0 and _differs(summation.totals({0: [0]})[0], *team):
-        flaws.append("sum")
-    return flaws
+    team, own = peers.team, _pattern(transport.rank, transport.device)
+    weight, link = own.clone(), Link(team.index(transport.rank), len(team))
+    transport.broadcast(team, {0: Bucket([weight]) if transport.rank else weight}).wait()
+    wrong = {"broadcast": _differs(weight, 0)}
+    with link.opened(transport, peers, deque()):
+        stacked = link.all_gather("test", own)
+        parts = link.all_to_all("test", [to_bytes(own)] * len(team), [own.nbytes] * len(team))
+    wrong["all-gather"] = any(map(_differs, stacked, team))
+    others = [(part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank]
+    wrong["gather"] = any(_differs(part.view(own.dtype), rank) for part, rank in others)
+    reduction = transport.reduce(team, parcels)
+    reduction.add([own])
+    reduction.wait()
+    wrong["sum"] = transport.rank == 0 and _differs(reduction.totals(0, [own])[0], *team)
+    return [name for name, flawed in wrong.items() if flawed]
 
 
 def _on_worker(posted: Parcel, expected: Parcel, station: Station) -> list[str]:
-    transport = station.transport
-    (received,) = transport.receive(station.team, posted)
+    (received,) = station.transport.receive(station.team, posted)
     flaws = ["scatter"] if _differs(received, station.rank) else []
-    transport.deliver(station.team, expected, [_pattern(station.rank, station.device)])
-    return flaws + _together(transport, station, {station.rank: expected})
+    return flaws + _together(station.transport, station, {station.rank: expected})
 
 
 def check(session: Session) -> str | None:
@@ -60,8 +62,6 @@ def check(session: Session) -> str | None:
     posted = transport.post({rank: [(patterns[rank], spec)] for rank in workers})
     expected = transport.expect({rank: [spec] for rank in workers})
     session.send({rank: partial(_on_worker, posted[rank], expected[rank]) for rank in workers})
-    transport.scatter(session.team)
-    gathered = transport.gather(session.team, expected)()
-    flaws = {"gather" for rank, (tensor,) in gathered.items() if _differs(tensor, rank)}
-    flaws.update(_together(transport, session, expected), *session.values().values())
+    transport.scatter(session.team)()
+    flaws = {*_together(transport, session, expected)}.union(*session.values().values())
     return f"wrong values from {', '.join(sorted(flaws))}" if flaws else None

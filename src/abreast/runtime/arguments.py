@@ -37,7 +37,10 @@ class Label(NamedTuple):
 
     def put_on(self, values: Tensor) -> Tensor:
         """A new leaf with the memory and the version counter of `values`."""
-        leaf = torch_private.leaf_of(self.cls, values, self.requires_grad)
+        if self.cls is Tensor:
+            leaf = values.detach().requires_grad_() if self.requires_grad else values.detach()
+        else:
+            leaf = torch_private.leaf_of(self.cls, values, self.requires_grad)
         vars(leaf).update(self.attributes)
         return leaf
 
@@ -125,7 +128,8 @@ def _copy_array(leaf: object) -> object:
 
 
 def _is_transferable(tensor: Tensor) -> bool:
-    return torch_private.is_plain(tensor) and tensor.layout in (torch.strided, torch.sparse_coo)
+    plain = torch_private.is_plain(tensor) or hasattr(type(tensor), "fetched")  # Our own outputs.
+    return plain and tensor.layout in (torch.strided, torch.sparse_coo)
 
 
 def _is_inert(value: object) -> bool:

@@ -15,7 +15,7 @@ from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WALL
 from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror import copies
-from abreast.mirror.settings import Modes
+from abreast.mirror.settings import Generators, Modes
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, is_atom
 from abreast.pool import WorkerLost
@@ -112,7 +112,8 @@ class Passes:
         for question in self._with_graph:
             self.attempt(question)
 
-    def attempt(self, question: Question) -> Answer:
+    def attempt(self, question: Question, *, timed: bool = True) -> Answer:
+        self._call_key = self._timing.key if timed else -1
         job, state = self.call.job, self.replica.state
         with torch.no_grad(), out_of_room_on_home():
             backup = state.back_up()
@@ -120,7 +121,7 @@ class Passes:
             with Exchange.opened(job.pool, tuple(self._rows), job.ledger) as exchange:
                 if self._held.lost:
                     raise WorkerLost(0, "was restarted")
-                with Stopwatch(job.home, self._timing.key, WALL + "backward"), exchange.sharing_cores():
+                with Stopwatch(job.home, self._call_key, WALL + "backward"), exchange.sharing_cores():
                     answer, made = self._run(exchange, question, backup)
         except (WorkerLost, OutOfRoom, Retry, Refusal):
             state.restore(backup)
@@ -181,10 +182,11 @@ class Passes:
         phase = exchange.start(
             lambda at, common: Backward(common, task, given, [*rebound], edits, withheld, sums[exchange.team[at]]),
             key=self._held.key,
-            call=self._timing.key,
+            call=self._call_key,
             measures=call.job.options.measures,
             schedule=plan.schedules.get(key, ()),
             modes=Modes.here(home),
+            generators=Generators.here(home) if replica.view.findings.runs_python else None,
             weights=self._weights,
             may_wait=plan.backward_passes <= CHECKED_AT_ONCE,
             tensors=for_worker,

@@ -9,6 +9,7 @@ again for a backward pass whose workers were lost.
 
 import contextlib
 import pickle
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -84,6 +85,8 @@ class SplitCall:
         self.backup: list[Tensor] = []
         self._versions: list[int] = []
         self._proving = 0
+        self._rows: tuple[int, ...] = ()
+        self._cuts: Sequence[Shard | None] = ()
 
     def run(self, snapshot: Snapshot, rows: dict[int, int] | None = None) -> Attempt:
         """Raises `Refusal`, `NotShipped` or `Raised` if this call cannot be split after all."""
@@ -123,7 +126,7 @@ class SplitCall:
         job, state = self.job, self.state
         if self._weight_versions() != self._versions or state.rebound():
             raise self.unrepeatable("its weights have been changed in place since")
-        with self.snapshot.reinstated(), Generators.preserved(job.home), self.modes.entered(job.home):
+        with self.snapshot.reinstated(), Generators.preserved(job.home), self.modes.entered(job.home, job.home):
             now = state.back_up()
             try:
                 while True:
@@ -199,8 +202,7 @@ class SplitCall:
         timing = job.ledger.timing(job.name, rows)
         counts = not (self._trial or self._proving)
         with Exchange.opened(job.pool, tuple(rows), job.ledger) as exchange:
-            with job.ledger.setting_up():
-                weights = self._update_copies(exchange)
+            weights = self._update_copies(exchange)
             with Stopwatch(job.home, timing.key if counts else -1, WALL + "forward"), exchange.sharing_cores():
                 attempt = self._forward(exchange, rows, timing, weights, live)
         timing.laps_due += len(rows) + 1
@@ -216,8 +218,10 @@ class SplitCall:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 weights, failures = copies.update(
-                    crew, exchange.session, self.snapshot, self.lineage, state
+                    crew, exchange.session, self.snapshot, self.lineage, state.volatile_positions, state.layout.key
                 )
+            if weights is not plan.weights_seen:
+                state.note_move()
         except OSError as error:
             raise Refusal(f"its weights cannot be shared with the workers ({error})") from None
         for rank, failure in failures.items():
@@ -247,7 +251,7 @@ class SplitCall:
         job, plan, options = self.job, self.plan, self.job.options
         stage = Stage.OFF
         if live:
-            team = exchange.team, exchange.crew and id(exchange.crew), exchange.crew and exchange.crew.started
+            team = exchange.team, exchange.crew and weakref.ref(exchange.crew)
             plan.enter(self.lineage, self.snapshot, team, self._survey)
             stage = Stage.USE if self._trial and plan.uses_regions else plan.stage(shapes, bool(self._proving))
             self._cuts = plan.cuts(job.arguments.tensors, rows)
@@ -303,7 +307,6 @@ class SplitCall:
             state.pickled,
             cloudpickle.dumps(orders) if orders.backends else pickle.dumps(orders),
             given.pickled() if exchange.workers else b"",
-            pickle.dumps(self.generators),
         )
         graph, remainder, key = exchange.held("graph"), exchange.held("results"), ("forward", sizes)
         phase = exchange.start(
@@ -313,6 +316,7 @@ class SplitCall:
             measures=job.options.measures,
             schedule=plan.schedules.get(key, ()),
             modes=self.modes,
+            generators=self.generators,
             weights=weights,
             may_wait=False,
             tensors=for_worker,

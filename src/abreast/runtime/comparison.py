@@ -2,91 +2,88 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast import tree
-from abreast.execution.values.ports import portable, same_value
+from abreast.runtime.call import SplitCall
 
 _NOISE_MARGIN = 10
+ROUNDING_OPS = (
+    *("linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm"),
+    *("gru", "rnn", "scaled_dot", "multi_head", "batch_norm", "sum", "mean", "var", "std", "norm"),
+)
+"""How the names begin of the ops whose rounding depends on how the batch is split."""
 
 
 class Run(NamedTuple):
     """What one run of a call gave."""
 
-    skeleton: Any
-    results: Mapping[int, Tensor]
+    outline: Sequence[Hashable]
+    results: Sequence[Tensor]
     buffers: Sequence[Tensor]
-    gradients: Mapping[Any, Tensor]
+    gradients: Mapping[int, Tensor]
 
 
-def precision(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
-    """The relative rounding error of the coarsest arithmetic that these tensors took part in."""
-    floats = {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
-    if torch.float32 in floats and torch_private.rounds_float32(device):
-        floats.add(torch.float16)  # TF32 has the same mantissa.
-    return max((torch.finfo(dtype).eps for dtype in floats), default=torch.finfo(torch.float64).eps)
+def rounding(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative error of one operation in this dtype."""
+    tf32 = dtype == torch.float32 and torch_private.rounds_float32(device)
+    return torch.finfo(torch.float16 if tf32 else dtype).eps  # They have the same mantissa.
 
 
-def jittered(tensor: Tensor, eps: float, generator: torch.Generator) -> Tensor:
-    """The tensor as another order of rounding might have left it."""
-    noise = torch.randn(tensor.shape, generator=generator, device="cpu", dtype=torch.float32)
-    return tensor + tensor.detach() * noise.mul_(2 * eps).to(tensor.device, tensor.dtype)
+def precision(call: SplitCall, run: Run) -> float:
+    """The rounding error of the coarsest arithmetic that a call is known to have used."""
+    tensors = (*call.state.leaves.values(), *call.job.arguments.tensors, *run.results)
+    dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
+    floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return max(rounding(dtype, call.job.home) for dtype in floats)
 
 
 def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> str | None:
     """What differs, if anything does by more than rounding.
 
-    A deep or ill-conditioned model amplifies rounding without bound. So before anything is called
-    different, `rerun` repeats the whole run on jittered numbers, to show how much that alone does.
+    A deep or ill-conditioned model amplifies rounding without bound, and a decoder may pick another
+    token. So before anything is called different, `rerun` repeats the whole run on jittered
+    numbers, to show how much that alone does.
     """
     found = _distances(whole, split, eps)
-    if found is None:
-        return "results"
-    beyond = {
-        key: distance for key, (distance, allowed) in found.items() if not distance <= allowed
-    }
+    beyond = {key: pair for key, pair in found.items() if not pair[0] <= pair[1]}
     if not beyond:
         return None
-    noise = _distances(whole, rerun(), eps) or {}
-    for key, distance in beyond.items():
-        if not distance <= found[key][1] + _NOISE_MARGIN * noise.get(key, (0, 0))[0] < math.inf:
-            return str(key[0])
+    noise = _distances(whole, rerun(), eps)
+    for key, (distance, allowed) in beyond.items():
+        unstable = noise.get(("results", "outline"), noise.get(key, (0.0, 0.0)))[0]
+        if unstable < math.inf and not distance <= allowed + _NOISE_MARGIN * unstable:
+            return key[0]
     return None
 
 
-def _distances(one: Run, other: Run, eps: float) -> dict[Any, tuple[float, float]] | None:
+def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], tuple[float, float]]:
     """For each number or tensor: how far apart the runs are, and how far they may be."""
     tolerance = math.sqrt(eps) / 2
-    skeletons = [portable(run.skeleton) for run in (one, other)]
-    outlines = [tree.map_leaves(skeleton, type) for skeleton in skeletons]
-    if outlines[0] != outlines[1]:
-        return None
-    found = {}
-    for at, (a, b) in enumerate(zip(*map(tree.leaves, skeletons), strict=True)):
-        if type(a) is tree.Slot:
-            if a.position in one.results and b.position in other.results:
-                found["results", at] = _apart(
-                    one.results[a.position], other.results[b.position], eps
-                )
-        elif isinstance(a, float | np.floating) and math.isfinite(a):
-            found["results", at] = abs(a - b), tolerance * abs(float(a))
-        elif not same_value(a, b):
-            return None
-    for at, pair in enumerate(zip(one.buffers, other.buffers, strict=True)):
-        found["buffers", at] = _apart(*pair, eps)
+    found: dict[tuple[str, Hashable], tuple[float, float]] = {}
+    if len(one.outline) != len(other.outline) or len(one.results) != len(other.results):
+        return {("results", "outline"): (math.inf, 0)}
+    for at, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
+        if isinstance(a, float | np.floating) and isinstance(b, float | np.floating):
+            if math.isfinite(a) or math.isfinite(b):
+                found["results", -1 - at] = float(abs(a - b)), tolerance * abs(float(a))
+        elif a != b and not (isinstance(a, type) and issubclass(a, Tensor)):
+            found["results", -1 - at] = abs(a - b) if type(a) is type(b) is int else math.inf, 0  # type: ignore[operator]
+    for name in "results", "buffers":
+        for at, pair in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
+            found[name, at] = apart(*pair, eps)
     # Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
     floor = tolerance / 100 * max(map(_norm, one.gradients.values()), default=0)
     for key in one.gradients.keys() | other.gradients.keys():
         known = one.gradients.get(key, other.gradients.get(key))
         assert known is not None
         a, b = (run.gradients.get(key, torch.zeros_like(known)) for run in (one, other))
-        distance, allowed = _apart(a, b, eps)
+        distance, allowed = apart(a.to(known.device), b.to(known.device), eps)
         found["gradients", key] = distance, allowed + floor
     return found
 
@@ -96,10 +93,11 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=wide))
 
 
-def _apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
+def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
+    """How far apart two tensors are, and how far rounding alone may put them."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return math.inf, 0
-    one, other = one.detach().to_dense(), other.detach().to_dense()
+    one, other = one.detach().to_dense(), other.detach().to_dense().to(one.device)
     if torch.equal(one, other):
         return 0, 0
     if not (one.is_floating_point() or one.is_complex()):  # Rounding can tip a near tie.

@@ -5,6 +5,7 @@ them would put every replica's share on the home device.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ class Remainder:
 
             def own_part() -> tuple[Reply, list[Tensor]]:
                 link = Link(0, len(exchange.team))
-                with link.opened(exchange.transport, exchange.session, ()):
+                with link.opened(exchange.transport, exchange.session, deque()):
                     collection = Collection(link, [self._parts[position]], job.home, encloses=False)
                 return Reply(0, b"", []), collection.finish({})
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import pickle
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, book
 from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
-from abreast.mirror.settings import Modes, Surroundings
+from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.pool import Abandoned, Failure, Pool, Session
 from abreast.pool.crew import Crew
 from abreast.pool.session import Request, is_oom
@@ -24,7 +25,7 @@ from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
 from abreast.transport.freshness import Weights
 from abreast.transport.groups import LinkBroken
-from abreast.transport.link import Schedule
+from abreast.transport.link import AllGather, Schedule, finishing
 from abreast.transport.shared import SharedTransport
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class Exchange:
         self.team, self.workers, self.transport = session.team, session.team[1:], session.transport
         self.key = next(_keys)
         self._home_threads = torch.get_num_threads()
+        self._schedule: deque[AllGather | None] = deque()
         self._sent: list[Callable[[], object]] = []
         self._weights_were_fresh: Callable[[], bool] = lambda: True
 
@@ -90,6 +92,7 @@ class Exchange:
         measures: bool,
         schedule: Schedule,
         modes: Modes,
+        generators: Generators | None,
         weights: Sequence[Weights],
         may_wait: bool,
         tensors: Callable[[int], Sequence[tuple[Tensor, Spec]]],
@@ -103,7 +106,7 @@ class Exchange:
             with torch.no_grad(), out_of_room_on_home():
                 parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
                 packed, self._weights_were_fresh = transport.outdated(team, weights, may_wait=may_wait)
-            shared = key, call, measures, schedule, _pickled((modes, Surroundings.here()))
+            shared = key, call, measures, schedule, _pickled((modes, Surroundings.here(), self.pool.devices[0])), generators and pickle.dumps(generators)
             self.session.send(
                 {
                     rank: request(at, Common(*shared, self._threads(rank), [*packed], parcels[rank]))
@@ -112,13 +115,15 @@ class Exchange:
                 }
             )
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
-        return Phase(transport, self.session, schedule, call, measures)
+        self._schedule.extend(schedule if self.workers else ())
+        return Phase(transport, self.session, self._schedule, call, measures)
 
     def vote(self, own_part: Callable[[], tuple[Reply, T]]) -> tuple[T, dict[int, bytes]]:
         """Run home's part, and count the votes. Returns its result and the workers' enclosures."""
         own, troubles, abandoned = None, {}, False
         try:
-            own = own_part()
+            with finishing(self.transport, self.team, self._schedule):
+                own = own_part()
         except Abandoned:
             abandoned = True
         except (Exception, Interruption) as error:

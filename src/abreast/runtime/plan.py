@@ -109,6 +109,7 @@ class Plan:
         self.reductions: Recent[list[list[int]]] = Recent(4)
         self.backward_passes = 0
         self._weights: tuple[object, list[Weights]] = None, []
+        self.weights_seen: Sequence[Weight] = ()
         # Where the batch is
         self._dim, self._batch = dim, (0, dim)
         self._cuts: dict[int, int] | None = None
@@ -154,7 +155,7 @@ class Plan:
                 Weights(bucket, [state.originals[at] for at in members], [weights[at] for at in members])
                 for bucket, members in pairs
             ]
-            self._weights, self._weights_kept = (key, found), weights
+            self._weights, self.weights_seen = (key, found), weights
         return self._weights[1]
 
     def let_go(self) -> None:
@@ -186,7 +187,7 @@ class Plan:
     def note_findings(self, tensors: Sequence[Tensor], findings: Findings, state: State, used: list[int] | None) -> None:
         self.streams_weights = (self.streams_weights or used is not None) and not findings.saw_unknown
         if used is not None:
-            self.first_use = [id(state.originals[at]) for at in dict.fromkeys(used)]
+            self.first_use = [id(state.originals[state.ids[key]]) for key in dict.fromkeys(used)]
             if len(state.weights) > 2:
                 self.state = State(self._context[1], Layout.of(self._context[1], {*_written}, self.first_use), state)  # type: ignore[index]
         if findings.first is None:

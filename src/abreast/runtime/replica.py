@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from abreast.sharding.view import View
 from abreast.torch_private import Backend
 from abreast.transport import Arrivals, Peers, Transport
 from abreast.transport.interface import Reduction
-from abreast.transport.link import Link, Schedule
+from abreast.transport.link import AllGather, Link
 
 __all__ = ["Edit", "Orders", "Phase", "Replica", "Reply", "ops"]
 
@@ -62,7 +63,7 @@ class Phase(NamedTuple):
 
     transport: Transport
     peers: Peers
-    schedule: Schedule
+    schedule: deque[AllGather | None]
     call: int
     """The key under which the pass is timed."""
     measures: bool
@@ -93,7 +94,7 @@ class Replica:
         self._module = modules[0]  # A pending backward keeps the model alive.
         self.graph = Graph(state.leaves, len(state.tensors))
         self.first_use: list[int] | None = None
-        """Set to a list, it is filled with the positions of the weights as they are used."""
+        """Set to a list, it is filled with the ids of the model's tensors as they are used."""
         self.left: Changes = {}
         """What the forward stored in the model, if the backward may run code that reads it."""
         self.rebound: dict[int, Tensor] = {}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from abreast.sharding.regions import Table
 from abreast.pool import Station
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
-from abreast.transport.link import Link, Schedule
+from abreast.transport.link import Link, Schedule, finishing
 from abreast.transport.packing import settle
 
 _unpickle = functools.lru_cache(maxsize=16)(pickle.loads)
@@ -37,7 +38,8 @@ class Common(NamedTuple):
     measures: bool
     schedule: Schedule
     settings: bytes
-    """`Modes` and `Surroundings`. They are seldom new, so unpickling them is cached."""
+    """`Modes`, `Surroundings` and home. They are seldom new, so unpickling them is cached."""
+    generators: bytes | None
     threads: int
     refreshed: Sequence[int]
     """The buckets of weights that are being broadcast."""
@@ -49,25 +51,25 @@ class Common(NamedTuple):
 def _pass(station: Station, common: Common, state: State) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
     transport, count = station.transport, len(state.volatile)
-    phase = Phase(transport, station, common.schedule, common.call, common.measures)
+    phase = Phase(transport, station, deque(common.schedule), common.call, common.measures)
     received = transport.receive(station.team, common.parcel)
     arrivals = transport.broadcast(station.team, {at: state.weights[at] for at in common.refreshed})
     station.after_vote.append(arrivals.wait)
-    with contextlib.ExitStack() as stack:
-        # Until the replica has opened its own link, this one follows the schedule after a failure.
-        with Link(0, 1).opened(transport, station, common.schedule, only_on_failure=True):
-            state.restore(received[:count])
-            pairs = zip(received[count:], common.parcel.specs[count:], strict=True)
-            tensors = [settle(*pair, station.device) for pair in pairs]
-            del received
-            if torch.get_num_threads() != common.threads:
-                torch.set_num_threads(common.threads)
-            modes: Modes
-            modes, surroundings = _unpickle(common.settings)
-            surroundings.adopt()
-            modes.set_globals()
-            stack.enter_context(modes.entered(station.device))
-        yield phase, tensors, arrivals
+    with finishing(transport, station.team, phase.schedule):
+        state.restore(received[:count])
+        pairs = zip(received[count:], common.parcel.specs[count:], strict=True)
+        tensors = [settle(*pair, station.device) for pair in pairs]
+        del received, pairs
+        if torch.get_num_threads() != common.threads:
+            torch.set_num_threads(common.threads)
+        modes: Modes
+        modes, surroundings, home = _unpickle(common.settings)
+        surroundings.adopt()
+        modes.set_globals()
+        if common.generators:
+            pickle.loads(common.generators).restore(station.device)
+        with modes.entered(home, station.device):
+            yield phase, tensors, arrivals
 
 
 @dataclass
@@ -81,7 +83,6 @@ class Forward:
     layout: bytes
     orders: bytes
     arguments: bytes
-    generators: bytes
 
     def __call__(self, station: Station) -> Reply:
         snapshot, held = station.held[self.mirror], station.held
@@ -90,12 +91,10 @@ class Forward:
         except Exception as error:
             raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
         with _pass(station, self.common, state) as (phase, values, arrivals):
-            with Link(0, 1).opened(*phase[:3], only_on_failure=True):
-                orders: Orders = pickle.loads(self.orders)
-                given, inputs = arguments.unpickle(self.arguments, values)
-                rank = station.team.index(station.rank)
-                replica = Replica(activate(snapshot), state, table, orders, rank, station.device)
-                _unpickle(self.generators).restore(station.device)
+            orders: Orders = pickle.loads(self.orders)
+            given, inputs = arguments.unpickle(self.arguments, values)
+            rank = station.team.index(station.rank)
+            replica = Replica(activate(snapshot), state, table, orders, rank, station.device)
             reply, results, _, staying = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
@@ -133,13 +132,12 @@ class Backward:
         try:
             with _pass(station, self.common, replica.state) as (phase, values, arrivals), contextlib.ExitStack() as stack:
                 reduction = station.transport.reduce(station.team, {station.rank: self.sums})
-                with Link(0, 1).opened(*phase[:3], only_on_failure=True):
-                    arrivals.wait()
-                    if replica.view.findings.runs_python:
-                        stack.enter_context(snapshot.reinstated())
-                        snapshot.apply(replica.left)
-                        hidden = [(at, key, Withheld(name)) for at, key, name in self.withheld]
-                        stack.enter_context(edited(snapshot, [*self.edits, *hidden]))
+                arrivals.wait()
+                if replica.view.findings.runs_python:
+                    stack.enter_context(snapshot.reinstated())
+                    snapshot.apply(replica.left)
+                    hidden = [(at, key, Withheld(name)) for at, key, name in self.withheld]
+                    stack.enter_context(edited(snapshot, [*self.edits, *hidden]))
                 rest = iter(values)
                 seeds = [next(rest) if sent else None for sent in self.given]
                 rebound = dict(zip(self.rebound, rest, strict=True))
@@ -160,7 +158,7 @@ class Fetch:
     def __call__(self, station: Station) -> Reply:
         part = station.held["results", self.key][self.position]
         link = Link(station.team.index(station.rank), len(station.team))
-        with link.opened(station.transport, station, ()):
+        with link.opened(station.transport, station, deque()):
             Collection(link, [part], station.device, encloses=False)
         del station.held["results", self.key][self.position]
         return Reply(0, b"", [])

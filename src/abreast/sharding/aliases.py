@@ -59,6 +59,11 @@ class Aliases:
         ended = weakref.ref(copy.untyped_storage(), lambda _: table.pop(key, None))
         table[key] = _Loan(shard, weakref.ref(copy), ended)
 
+    def source(self, tensor: Tensor) -> Tensor:
+        """The shard of which this is a gathered view, or else the tensor itself."""
+        loan = self._loans.get(storage_key(tensor)) if self._loans else None
+        return tensor if loan is None else loan.shard
+
     def is_guarded(self, tensor: Tensor) -> bool:
         """Whether a write to this tensor needs the view."""
         key = storage_key(tensor)

@@ -102,7 +102,7 @@ def _try_on_parts(
         return operands(kernel(*own_args, **own_kwargs)), [*leaves.values()]
 
     whole, whole_leaves = run([view.gather(x, fresh=True) for x in given])
-    seeds = [_seed(result) for result in whole]
+    seeds = [seed_for(result) for result in whole]
     expected = _gradients(whole, seeds, whole_leaves)
     proof: KernelProof = None
     found = [None if gradient is None else torch.zeros_like(gradient) for gradient in expected]
@@ -141,9 +141,10 @@ def _sharded_dim(whole: Tensor, local: Tensor, lead: Shard) -> int | None:
     return dims[0] if dims else None
 
 
-def _seed(result: Tensor) -> Tensor:
+def seed_for(result: Tensor, phase: int = 0) -> Tensor:
+    """A gradient in which every position counts differently, made without a generator."""
     steps = torch.arange(result.numel(), device=result.device, dtype=torch.float32)
-    return (steps * 1.7).sin().view(result.shape).to(result.dtype)
+    return steps.mul_(1.7).add_(phase).cos_().view(result.shape).to(result.dtype)
 
 
 def _gradients(

@@ -10,6 +10,7 @@ import contextlib
 import enum
 import random
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -111,6 +112,8 @@ class Regions:
         self._view, self._table, self._stage, self._modules = view, table, stage, modules
         self._excluded, self._backends, self._stored = excluded, backends, stored
         self._lessons = view.settings.lessons
+        blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
+        view.blame = lambda what: blame()(what)  # type: ignore[misc]
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What was done in the forward, which a checkpoint's recomputation has to repeat."""
@@ -134,11 +137,10 @@ class Regions:
         own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
         for at, call in chosen.items():
             vars(modules[at])["forward"] = compiled.Forward(call, at, modules[at].forward)
-        before, view.blame = view.blame, self._blame
         try:
             yield
         finally:
-            view.blame, view.recorder = before, None
+            view.recorder = None
             for attributes, forward in own:
                 if forward is None:
                     attributes.pop("forward", None)

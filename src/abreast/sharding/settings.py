@@ -41,6 +41,8 @@ class Settings(NamedTuple):
     sync_batchnorm: bool = True
     alike: bool = True
     """Whether all devices draw the same numbers from the same seed."""
+    history: bool = False
+    """Some argument was computed by autograd before the call."""
 
 
 @dataclass
@@ -51,8 +53,9 @@ class Findings:
     """The sharding that the report describes, and that the next call expects."""
     shared: bool = False
     """Some replica other than home held a part of something."""
-    split_tensors: dict[int, Shard] = field(default_factory=dict)
-    """By id: the call's arguments that an op sharded, and how."""
+    gather_count: int = 0
+    split_arguments: dict[int, Shard] = field(default_factory=dict)
+    """By position: the call's arguments that an op sharded, and how."""
     gathers: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     """Bytes, by the op's name and the user's line."""
     runs_python: bool = False

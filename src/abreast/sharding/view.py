@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _ORDERINGS = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "kthvalue", "median"}
+_READS_VALUES = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
+_READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "complex", "index")}
 _WORTH_TIMING = 1 << 15
 """Elements. A replicated op on fewer is not reported as work that every replica repeats."""
 
@@ -71,7 +73,10 @@ class View(TorchFunctionMode):
         self.rank, self.size, self.rows = link.rank, link.size, settings.rows
         self.aliases, self.findings = Aliases(weights or {}), Findings()
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
-        self.arguments: Collection[int] = ()
+        self.arguments: Mapping[int, int] = {}
+        """The positions of the call's tensor arguments, by id."""
+        self.used: list[int] | None = None
+        """Set to a list, it is filled with the ids of the model's tensors as they are used."""
         self.has_history: Collection[int] = ()
         """The ids of the arguments and model tensors whose history lies outside the call."""
         self.applications: list[Any] = []
@@ -144,6 +149,16 @@ class View(TorchFunctionMode):
             self.digest()
         return result
 
+    def begin(self) -> None:
+        """Before each pass, on the thread that runs it."""
+        self._first_node, self._digest = torch_private.next_node_number(), 0
+        self._constants.clear()
+
+    def end(self) -> None:
+        self.draws.rejoin()
+        self.aliases.gathered.clear()
+        self.before_use = self.time_repeated = self.used = None
+
     def digest(self) -> int:
         """A hash of the ops so far with their constants. It is equal on all replicas, or wrong."""
         self._digest = zlib.crc32(repr(self._constants).encode(), self._digest)
@@ -162,6 +177,8 @@ class View(TorchFunctionMode):
     def admit(self, tensor: Tensor) -> Placement:
         """The placement of a tensor that has none attached, if it is certain to be replicated."""
         if id(tensor) in self.state:
+            if self.used is not None:
+                self.used.append(id(tensor))
             return CONSTANT
         if tensor.requires_grad and torch_private.predates(tensor, self._first_node):
             raise Refusal(
@@ -210,7 +227,9 @@ class View(TorchFunctionMode):
         for known, copy in () if fresh else self.aliases.gathered:
             if known is tensor and copy.requires_grad == needs_gradient:
                 return copy
-        copy = place(collectives.AllGather.apply(tensor, shard, self.link), DATA)
+        copy = collectives.AllGather.apply(tensor, shard, self.link)
+        copy = place(copy if type(copy) is type(tensor) else copy.as_subclass(type(tensor)), DATA)
+        self.findings.gather_count += 1
         if self.rank == 0:
             self.findings.gathers[self.op_name, user_line()] += copy.nbytes
         if not fresh:
@@ -228,7 +247,7 @@ class View(TorchFunctionMode):
                 f"expected size {shard.length} in dimension {shard.dim}, got {tuple(whole.shape)}"
             )
         if id(tensor) in self.arguments:
-            self.findings.split_tensors.setdefault(id(tensor), shard)
+            self.findings.split_arguments.setdefault(self.arguments[id(tensor)], shard)
         self.aliases.note_cut(whole)
         self.note_sharding(shard)
         return place(shard.take(whole, self.rank), shard)
@@ -261,7 +280,7 @@ class View(TorchFunctionMode):
         shard = Shard(found[0], 1, divide(shape[found[0]], self.rows))
         if type(current) is Shard and len(dims) == 1 and not self._first_is_settled:
             # The first op took any dimension, and this one shows which is the batch.
-            self.findings.first, self.findings.split_tensors = shard, {}
+            self.findings.first, self.findings.split_arguments = shard, {}
         self._first_is_settled |= len(dims) == 1
         return shard
 
@@ -367,7 +386,7 @@ class View(TorchFunctionMode):
             if self.aliases.is_guarded(call.tensors[0]):
                 value.flags.writeable = False
             self.values_read = zlib.crc32(value.tobytes(), self.values_read % (1 << 32))
-        elif isinstance(value, int | float | complex | list):
+        elif call.op.name in _READS_VALUES:
             if self.settings.lessons.values_from_home and self.size > 1:
                 value = self.link.meet("value", value if self.rank == 0 else None)[0]
             self.values_read = zlib.crc32(repr(value).encode(), self.values_read % (1 << 32))

@@ -9,6 +9,8 @@ waiting in a collective, and the difference shows at that meeting or at the vote
 """
 
 import contextlib
+import itertools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from abreast.failures import Interruption
-from abreast.transport.interface import Peers, Transport
+from abreast.transport.interface import Peers, Team, Transport
 from abreast.transport.packing import from_note, to_note
 
 T = TypeVar("T")
@@ -32,6 +34,25 @@ Schedule = Sequence[AllGather | None]
 """A pass's collectives in order. None stands for a meeting."""
 
 
+def leave_schedule(transport: Transport, team: Team, rest: deque[AllGather | None]) -> None:
+    """Take part with zeros in what is scheduled before the next meeting, and forget the rest."""
+    steps = [*itertools.takewhile(bool, rest)]
+    rest.clear()
+    for step in filter(None, steps):
+        transport.skip_all_gather(team, step.shape, step.dtype)
+
+
+@contextlib.contextmanager
+def finishing(transport: Transport, team: Team, rest: deque[AllGather | None]) -> Iterator[None]:
+    """Around all that a replica does in a pass: however it ends, the others are not left waiting."""
+    try:
+        yield
+    except (Exception, Interruption):  # Anything else ends the workers, or comes from a meeting.
+        leave_schedule(transport, team, rest)
+        raise
+    leave_schedule(transport, team, rest)
+
+
 class Link:
     """One replica's connection to the others of a call. Graphs keep it, and each pass opens it."""
 
@@ -41,7 +62,7 @@ class Link:
         """The collectives of the latest pass."""
         self._transport: Transport
         self._peers: Peers
-        self._schedule: Schedule = ()
+        self._rest: deque[AllGather | None]
         self._waiting: Callable[[], None] = _nothing
 
     @contextlib.contextmanager
@@ -49,36 +70,24 @@ class Link:
         self,
         transport: Transport,
         peers: Peers,
-        schedule: Schedule,
+        rest: deque[AllGather | None],
         waiting: Callable[[], None] | None = None,
     ) -> Iterator[None]:
-        """`waiting` is called before and after each wait for the others."""
-        self._transport, self._peers, self._schedule, self.taken = transport, peers, schedule, []
+        """`rest` is the schedule, and is used up. `waiting` is called before and after each wait for the others."""
+        self._transport, self._peers, self._rest, self.taken = transport, peers, rest, []
         self._waiting = waiting or _nothing
         try:
             yield
-        except BaseException as error:
-            if isinstance(error, Exception | Interruption):  # Any other ends the workers.
-                self._leave_schedule()
-            raise
-        else:
-            self._leave_schedule()
         finally:
             self._waiting = _nothing
             del self._transport, self._peers
 
-    def _leave_schedule(self) -> None:
-        rest, self._schedule = self._schedule[len(self.taken) :], ()
-        for step in rest:
-            if step is None:
-                break
-            self._transport.skip_all_gather(self._peers.team, step.shape, step.dtype)
-
     def _follow(self, step: AllGather | None) -> bool:
-        at = len(self.taken)
-        scheduled = at < len(self._schedule) and self._schedule[at] == step
-        if not scheduled:
-            self._leave_schedule()
+        scheduled = bool(self._rest) and self._rest[0] == step
+        if scheduled:
+            self._rest.popleft()
+        else:
+            leave_schedule(self._transport, self._peers.team, self._rest)
         self.taken.append(step)
         return scheduled
 
@@ -89,11 +98,9 @@ class Link:
         return self._meet(tag, note)
 
     def _meet(self, tag: Hashable, note: Any) -> list[Any]:
-        schedule, self._schedule = self._schedule, ()  # If it fails, nobody goes on with it.
         self._waiting()
         notes = self._peers.meet((len(self.taken), tag), note)
         self._waiting()
-        self._schedule = schedule
         return notes
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:

@@ -80,6 +80,11 @@ def layout_in_memory(view: View, func: Function, args: Arguments, kwargs: Keywor
     return func(torch.empty_strided(whole, strides, device="meta"), *args[1:], **kwargs)
 
 
+@query("_cudnn_rnn_flatten_weight")
+def flatten_parameters(view: View, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    """It changes no number, and would move a replica's weights to memory that no update reaches."""
+
+
 @rule(
     """data_ptr const_data_ptr untyped_storage storage _typed_storage storage_offset __dlpack__
     __cuda_array_interface__ _base __reduce_ex__ __deepcopy__ share_memory"""

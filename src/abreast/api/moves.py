@@ -1,15 +1,15 @@
 """Puts the model and the arguments of its calls where they have to be."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast import tree
 from abreast.devices.inventory import MASK_VARIABLE, Mask
 from abreast.errors import warn
-from abreast.execution.values import tree
 
 
 def move_home(model: nn.Module, home: torch.device) -> None:
@@ -77,7 +77,9 @@ class LeftoverGpus:
         return f", or leave the devices out and start the script with {MASK_VARIABLE}={cards}"
 
 
-class Placement:
+class Mover:
+    """Brings one model and the arguments of its calls home, and their results to the output device."""
+
     def __init__(self, model: nn.Module, home: torch.device) -> None:
         self._model, self._home = weakref.ref(model), home
         self._on_accelerator = home.type != "cpu"
@@ -107,44 +109,37 @@ class Placement:
             move_home(model, self._home)
         return True
 
-    def stays(self, arguments: Any, moves: bool) -> Callable[[Tensor], bool]:
+    def staying(self, tensors: Sequence[Tensor], moves: bool) -> list[bool]:
         """Which arguments are on the CPU on purpose."""
-        if not self._on_accelerator:
-            return lambda tensor: False
-        if not moves:
-            return lambda tensor: tensor.is_cpu
+        if not (self._on_accelerator and moves):
+            return [self._on_accelerator and x.is_cpu for x in tensors]
         # Torch wants the lengths of packed sequences there.
-        lengths = self._is_recurrent and not all(x.is_cpu for x in tree.tensors(arguments))
-        return lambda x: (
+        lengths = self._is_recurrent and not all(x.is_cpu for x in tensors)
+        return [
             x.is_cpu and (x.dim() == 0 or (lengths and x.dim() == 1 and x.dtype == torch.int64))
-        )
+            for x in tensors
+        ]
 
     def bring_home(self, args: Any, kwargs: Any) -> Any:
-        try:
-            stays = self.stays(tree.parse((args, kwargs)), moves=True)
-        except tree.TooDeep:
-            return args, kwargs
-        return [_moved(x, self._home, stays) for x in args], {
-            name: _moved(x, self._home, stays) for name, x in kwargs.items()
-        }
+        tensors = _tensors((args, kwargs))
+        pairs = zip(tensors, self.staying(tensors, moves=True), strict=True)
+        return _moved((args, kwargs), [x for x, stays in pairs if not stays], self._home)
 
     def deliver(self, value: Any) -> Any:
         if self.output_device is None or self.away:
             return value
-        return _moved(value, self.output_device, lambda tensor: tensor.device != self._home)
+        at_home = [x for x in _tensors(value) if x.device == self._home]
+        return _moved(value, at_home, self.output_device)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     try:
-        return tree.tensors(tree.parse(value))
+        return tree.flatten(value).tensors
     except tree.TooDeep:
         return []
 
 
-def _moved(value: Any, device: torch.device, stays: Callable[[Tensor], bool]) -> Any:
-    """The value itself unless something in it has to move: a callee may write to its container."""
-    if all(tensor.device == device or stays(tensor) for tensor in _tensors(value)):
-        return value
-    return tree.build(
-        tree.map_tensors(tree.parse(value), lambda x: x if stays(x) else x.to(device))
-    )
+def _moved(value: Any, tensors: Sequence[Tensor], device: torch.device) -> Any:
+    """A container in which nothing has to move stays the same object: a callee may write to it."""
+    done = {id(x): x.to(device) for x in tensors if x.device != device}
+    return tree.replace(value, lambda leaf: leaf, done=done) if done else value

@@ -1,0 +1,78 @@
+"""What rules a split out before it is tried."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast import torch_private
+from abreast.errors import definition
+from abreast.failures import Refusal, sets_up
+from abreast.mirror.snapshot import Snapshot
+from abreast.runtime.plan import Job
+
+Obstacle = tuple[Refusal, Callable[[], bool]]
+"""A refusal, and a quick test of whether it still holds."""
+
+
+class Obstacles:
+    """Looks at each snapshot of one module once."""
+
+    def __init__(self) -> None:
+        self._seen: Snapshot | None = None
+        self._hooks: list[tuple[nn.Module, dict[int, Any], int]] = []
+
+    def find(self, job: Job, snapshot: Snapshot) -> Obstacle | None:
+        """One that may be gone by the next call. Raises `Refusal` for any other."""
+        walk = job.tracker.lineage.walk
+        if walk.obstacle:
+            raise Refusal(walk.obstacle)
+        if self._seen is None or self._seen.tensors is not snapshot.tensors:
+            _check_tensors(snapshot, job.home)
+        if self._seen is None or self._seen.holders is not snapshot.holders:
+            self._hooks = _hooks_on_parts(snapshot)
+        self._seen = snapshot
+        if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
+            reason = "a global module hook must see each part's whole batch"
+            return Refusal(reason), torch_private.has_global_hooks
+        # The model's own hooks run on every replica, unless code outside waits for what they collect.
+        waiting = _packages_in_a_forward() - {"torch"} if self._hooks else set()
+        for module, table, key in self._hooks:
+            if walk.own_hooks.get(id(table[key]), "") in {"", *waiting}:
+                reason = f"a hook on a {type(module).__name__} inside it must see the whole batch"
+                own = id(table[key]) in walk.own_hooks
+                return Refusal(reason, definition(table[key])), lambda: key in table and not own  # noqa: B023
+        return None
+
+
+def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
+    if any(map(nn.parameter.is_lazy, snapshot.tensors)):
+        raise sets_up("has lazy layers that are not set up yet")
+    for tensor in snapshot.tensors:
+        if tensor.layout != torch.strided or not torch_private.is_plain(tensor):
+            raise Refusal(f"it holds a {type(tensor).__name__} that is not a plain dense tensor")
+        if not tensor.is_cpu and tensor.device != home:
+            raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
+
+
+def _hooks_on_parts(snapshot: Snapshot) -> list[tuple[nn.Module, dict[int, Any], int]]:
+    """The hooks of the modules that the root may call. Its own hooks run around the split call."""
+    root, *parts = snapshot.modules
+    return [
+        (module, table, key)
+        for module in filter(torch_private.has_hooks, parts)
+        if not any(inner is root for inner in module.modules())
+        for table in (vars(module)[name] for name in torch_private.CALL_HOOKS)
+        for key in table
+    ]
+
+
+def _packages_in_a_forward() -> set[str]:
+    """The packages that have a method of a module on the stack."""
+    return {
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module)
+    }

@@ -1,0 +1,209 @@
+"""The second line of defence: the split call against the whole one, on the user's real rows.
+
+Both runs go forward and backward, with exact random draws, and both are rolled back. The split one
+comes first: a bad index among a worker's rows must not reach home's device.
+"""
+
+import contextlib
+import io
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abreast import torch_private, tree
+from abreast.errors import DeviceFault, enter_model
+from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.mirror.shipping import Withheld
+from abreast.mirror.snapshot import Changes
+from abreast.pool import WorkerLost, heap
+from abreast.pool.session import is_oom
+from abreast.runtime import comparison
+from abreast.runtime.backward import Passes, Question
+from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.commit import outer_results
+from abreast.runtime.comparison import Run
+from abreast.runtime.plan import Job, Plan
+from abreast.runtime.replica import edited
+from abreast.runtime.results import stored_values
+from abreast.runtime.turns import undivided
+from abreast.sharding.kernels import seed_for
+
+FIRST_REAUDIT = 100
+"""A kind of call is audited at its first call, at this one, and then at ten times as many."""
+RETIMED_BELOW_SECONDS = 0.25
+"""A first run is slow for its cold caches, so a short one is timed again."""
+
+
+class WholeTimes(NamedTuple):
+    """How long the call takes on home alone."""
+
+    forward: float
+    backward: float
+
+
+def audit(job: Job, plan: Plan) -> WholeTimes | None:
+    """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
+    try:
+        while True:
+            try:
+                return _audit(job, plan)
+            except WorkerLost:
+                continue
+            except Retry as retry:
+                assert plan.state is not None
+                plan.learn(retry, plan.state, job.tracker)
+                plan.forget_regions()
+    except (Exception, OutOfRoom) as error:
+        if not isinstance(error, OutOfRoom) and not is_oom(error):
+            raise
+        plan.audit_note = "the whole batch does not fit on one device"
+        return None
+    finally:
+        heap.return_freed_memory()
+        if job.home.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _audit(job: Job, plan: Plan) -> WholeTimes | None:
+    call = SplitCall(job, plan, exact=True, trial=True)
+    attempt = call.run(job.tracker.current(job.module))
+    try:
+        if not attempt.replica.view.findings.shared:
+            return None
+        split, trouble = _run_split(call, attempt)
+    finally:
+        call.roll_back()
+    del attempt
+    job.pool.settle()
+    whole, times, own_trouble = _run_whole(call)
+    if trouble is not None and own_trouble is None:
+        raise Raised(trouble)
+    if trouble or own_trouble:  # Its backward fails on one device too, at least for our seeds.
+        whole, split = whole._replace(gradients={}), split._replace(gradients={})
+    eps = comparison.precision(call, whole)
+    differs = comparison.difference(whole, split, eps, lambda: _run_whole(call, _Jitter())[0])
+    if differs and plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
+        plan.lessons.shares_kernels = False
+        raise Retry(Remedy.PROVE_REGIONS)
+    if differs and plan.table.outermost:
+        raise Retry(Remedy.NO_REGIONS)
+    if differs:
+        raise Refusal(f"an audit found that its {differs} differ from one device's")
+    plan.audit_note = None
+    if job.options.measures and sum(times) < RETIMED_BELOW_SECONDS:
+        times = WholeTimes(*map(min, times, _run_whole(call)[1]))
+    return times
+
+
+def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
+    stored = [*stored_values(call.snapshot, changes)]
+    return tree.flatten((value, stored), call.snapshot.watched, repeats=True)
+
+
+def _run_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
+    replica, snapshot, state = attempt.replica, call.snapshot, call.state
+    flat = _flatten(call, *outer_results(call, attempt, attempt.outputs))
+    run = Run(flat.outline, [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors], state.back_up(), {})
+    points = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
+    seeds: dict[int, Tensor] = {}
+    for position, output in enumerate(flat.tensors):
+        if (point := points.get(id(output))) in replica.graph.points:
+            seeds[point] = seeds.get(point, 0) + _seed(output, position)  # type: ignore[index]
+    inputs = {point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points}
+    if not seeds or not (inputs or state.leaves):
+        return run, None
+    passes = Passes(call, attempt)
+    passes.committed = attempt.results.changes if replica.left else {}
+    snapshot.apply(passes.committed)
+    try:
+        question = Question(seeds, (), [*state.leaves, *inputs], True, False, False, has_effects=False)
+        gradients = passes.attempt(question, timed=False).gradients
+    except Raised as raised:
+        return run, raised.error
+    finally:
+        snapshot.revert(snapshot.changes())
+    sketches = {inputs.get(point, point): comparison.sketch(x) for point, x in gradients.items()}
+    return run._replace(gradients=sketches), None
+
+
+def _run_whole(
+    call: SplitCall, mode: contextlib.AbstractContextManager[Any] | None = None
+) -> tuple[Run, WholeTimes, BaseException | None]:
+    job, snapshot, state, given = call.job, call.snapshot, call.state, call.job.arguments
+    pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
+    inputs = [label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs]
+    (args, kwargs), _ = given.with_tensors(inputs)
+    leaves = state.leaves | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
+    hidden = [(index, key, Withheld(name)) for index, key, name in call.lineage.walk.resources]
+    clock, trouble = _clock(job.home), None
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)
+        stack.callback(call.roll_back)
+        stack.callback(state.unbind)
+        stack.callback(lambda: snapshot.revert(snapshot.changes()))
+        stack.callback(lambda: [setattr(leaf, "grad", None) for leaf in leaves.values()])
+        for context in (undivided(), torch_private.eagerly(), contextlib.redirect_stdout(io.StringIO())):
+            stack.enter_context(context)
+        start = clock()
+        try:
+            with edited(snapshot, hidden), state.swapped(), mode or contextlib.nullcontext():
+                value = enter_model(getattr(job.module, job.method), *args, **kwargs)
+        except Exception as error:
+            if is_oom(error) or isinstance(error, DeviceFault):
+                raise
+            raise Raised(error) from None
+        middle = clock()
+        changes = {at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)}
+        flat, volatile = _flatten(call, value, changes), state.back_up()
+        outside = {*map(id, inputs), *state.ids, *map(id, state.originals)}
+        roots = [(x, _seed(x, at)) for at, x in enumerate(flat.tensors) if x.requires_grad and id(x) not in outside]
+        seeded = clock()
+        if roots and leaves:
+            try:
+                with edited(snapshot, hidden), state.swapped():
+                    torch_private.run_backward(*zip(*roots, strict=True), None, retain_graph=False)
+            except (Exception, NotShipped) as error:
+                if is_oom(error):
+                    raise
+                trouble = error.with_traceback(None)
+        times = WholeTimes(middle - start, clock() - seeded)
+        gradients = {at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None}
+    return Run(flat.outline, [x.detach() for x in flat.tensors], volatile, gradients), times, trouble
+
+
+def _seed(output: Tensor, position: int) -> Tensor:
+    """Scaled, so that a large output does not drown a loss beside it."""
+    return seed_for(output, position) / max(output.numel(), 1) ** 0.5
+
+
+def _clock(device: torch.device) -> Callable[[], float]:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    return now
+
+
+class _Jitter(TorchFunctionMode):
+    """Moves each new result as another order of rounding might have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        for x in result if isinstance(result, tuple) else (result,):
+            if name.startswith(comparison.ROUNDING_OPS) and isinstance(x, Tensor) and x.is_floating_point():
+                eps = comparison.rounding(x.dtype, x.device)
+                noise = torch.randn(x.shape, generator=self._generator, device="cpu", dtype=torch.float32)
+                x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
+        return result

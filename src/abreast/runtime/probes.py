@@ -1,0 +1,184 @@
+"""Tries, before the first split, each private behaviour of torch that exactness rests on.
+
+Users run releases that abreast has never seen. If one of these has changed, calls stay on one
+device, since the view could be silently wrong.
+"""
+
+import contextvars
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionMeta
+from torch.overrides import TorchFunctionMode
+
+from abreast import torch_private
+
+PROBES: dict[str, Callable[[], bool]] = {}
+
+
+def _probe(name: str) -> Callable[[Callable[[], bool]], None]:
+    return lambda function: PROBES.update({name: function})
+
+
+@functools.cache
+def changed_behaviour() -> str | None:
+    """The name of the first probe that fails, if any does."""
+    failed: list[str] = []
+
+    def run() -> None:
+        for name, probe in PROBES.items():
+            try:
+                if not probe():
+                    failed.append(name)
+            except Exception:
+                failed.append(name)
+
+    # A new thread has none of the caller's modes, and is in no backward pass.
+    thread = threading.Thread(target=contextvars.Context().run, args=(run,), name="abreast-probes")
+    thread.start()
+    thread.join()
+    return failed[0] if failed else None
+
+
+def _leaf() -> Tensor:
+    return torch.ones(2, device="cpu", dtype=torch.float32, requires_grad=True)
+
+
+class _Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seen: Callable[[Any], object]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.seen = seen
+        seen(ctx)
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        ctx.seen(ctx)
+        return 2 * grad_output, None
+
+
+class _Log(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@_probe("a function mode sees sizes, values, writes and autograd calls")
+def _mode_sees_all() -> bool:
+    x = _leaf()
+    with _Log() as log:
+        y = x * len(x) * x.shape[0]
+        y[0] = y.data[1].item()
+        y.register_hook(lambda gradient: None)
+        torch.autograd.grad(y.sum(), x)
+        y.data_ptr()
+    expected = {"__len__", "__get__", "item", "__setitem__", "register_hook", "grad", "data_ptr"}
+    return expected <= {*log.names}
+
+
+@_probe("Function.apply looks up forward on the class, and runs it under the mode")
+def _forward_is_looked_up() -> bool:
+    looked_up: list[str] = []
+    modes: list[list[Any]] = []
+
+    class Noting(FunctionMeta):
+        def __getattribute__(cls, name: str) -> Any:
+            looked_up.append(name)
+            return super().__getattribute__(name)
+
+    apply = Noting("Probe", (_Double,), {}).apply  # type: ignore[attr-defined]
+    looked_up.clear()
+    with _Log() as log:
+        apply(_leaf(), lambda ctx: modes.append(torch_private.active_modes()))
+    return "forward" in looked_up and modes == [[log]]
+
+
+@_probe("a Function's backward can be replaced for one node, and its saved tensors are listed")
+def _backward_can_be_redirected() -> bool:
+    x, saved = _leaf(), []
+
+    def redirect(ctx: Any) -> None:
+        saved.extend(ctx.to_save)
+        torch_private.set_backward(ctx, lambda ctx, gradient: (5 * gradient, None))
+
+    _Double.apply(x, redirect).sum().backward()
+    return x.grad is not None and x.grad.tolist() == [5, 5] and saved[0] is x
+
+
+@_probe("a checkpoint hands its recomputation to a frame object")
+def _checkpoint_has_a_frame() -> bool:
+    frame = torch_private.CHECKPOINT_FRAME.__init__.__code__
+    makers = [each.__code__ for each in torch_private.checkpoint_makers()]
+    return frame.co_varnames[1] == "recompute_fn" and any(
+        "args" in (*code.co_varnames, *code.co_cellvars) for code in makers
+    )
+
+
+@_probe("a backward pass tells its kind, and whether it keeps the graph")
+def _backward_knows_its_kind() -> bool:
+    x, answers = _leaf(), []
+
+    def ask(ctx: Any) -> None:
+        if torch_private.in_backward():
+            answers.append((torch_private.backward_reaches_every_leaf(), torch_private.backward_keeps_graph()))
+
+    y = _Double.apply(x, ask).sum()
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    return answers == [(False, True), (True, False)]
+
+
+@_probe("autograd runs later nodes first, and a node's pre-hook replaces its gradient")
+def _order_and_prehooks() -> bool:
+    x, order = _leaf(), []
+    early, late = x * 1, x * 2
+    early.register_hook(lambda _: order.append("early"))
+    late.register_hook(lambda _: order.append("late"))
+    assert early.grad_fn is not None
+    assert late.grad_fn is not None
+    late.grad_fn.register_prehook(lambda given: (torch.zeros_like(given[0]),))
+    ones = torch.ones_like(x)
+    torch_private.run_backward([early, late], [ones, ones], None, retain_graph=False)
+    rising = torch_private.node_number(early.grad_fn) < torch_private.node_number(late.grad_fn)
+    return rising and order == ["late", "early"] and x.grad is not None and x.grad.tolist() == [1, 1]
+
+
+@_probe("a tensor's hooks go into the table that was made for it")
+def _hook_tables() -> bool:
+    y, fired = _leaf() * 1, []
+    table = torch_private.hook_table(y)
+    y.register_hook(lambda _: fired.append(1))
+    y.sum().backward()
+    return len(table) == len(fired) == 1
+
+
+@_probe("attributes of tensors and storages live as long as they do, and aliases share both")
+def _identities_last() -> bool:
+    x = torch.nn.Parameter(_leaf().detach())
+    base = x.detach().clone()
+    vars(base)["mark"] = True
+    view, storage = base[:1], weakref.ref(base.untyped_storage())
+    del base
+    alias = torch_private.alias(x)
+    with torch.no_grad():
+        x.add_(1)
+    shared = torch_private.storage_key(x) == torch_private.storage_key(alias.data)
+    kept = storage() is not None and "mark" in vars(torch_private.base_of(view))
+    return kept and shared and torch_private.version(alias) == torch_private.version(x) > 0
+
+
+@_probe("a generator's state includes its seed")
+def _seed_is_state() -> bool:
+    generator = torch.Generator().manual_seed(1)
+    state = generator.get_state()
+    return generator.manual_seed(2).set_state(state).initial_seed() == 1
