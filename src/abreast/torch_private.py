@@ -126,7 +126,9 @@ def tensor_without_data(
     kind: type[Any], shape: Sequence[int], strides: Sequence[int], like: Tensor, message: str
 ) -> Any:
     """Whatever reaches for its memory without the dispatcher raises the message."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, dtype=like.dtype, device=like.device
+    )
     _C._set_storage_access_error_msg(tensor, message)
     return tensor
 
@@ -387,7 +389,9 @@ def active_modes() -> list[Any]:
 
 
 def top_mode() -> Any:
-    return _C._get_function_stack_at(depth - 1) if (depth := _C._len_torch_function_stack()) else None
+    return (
+        _C._get_function_stack_at(depth - 1) if (depth := _C._len_torch_function_stack()) else None
+    )
 
 
 pop_mode: Callable[[], Any] = _C._pop_torch_function_stack

@@ -116,7 +116,11 @@ def replace(
 
 
 def _replace(
-    value: Any, change: Callable[[Any], Any], copy: bool, closed: Collection[int], done: dict[int, Any]
+    value: Any,
+    change: Callable[[Any], Any],
+    copy: bool,
+    closed: Collection[int],
+    done: dict[int, Any],
 ) -> Any:
     if type(value) in _ATOMS:
         return value

@@ -1,8 +1,8 @@
 """Decides, call by call, what becomes of one method of one module.
 
-    known to stay whole? ─ obstacle? ─ audit, when due ─ split ─ commit
-             │                │              │             │
-             └────────────────┴──────────────┴─────────────┴──▶ Refusal: run it whole
+known to stay whole? ─ obstacle? ─ audit, when due ─ split ─ commit
+         │                │              │             │
+         └────────────────┴──────────────┴─────────────┴──▶ Refusal: run it whole
 """
 
 import logging
@@ -78,7 +78,9 @@ class _Kind:
 class Dispatcher:
     """Splits a call if it can, and remembers for each kind of call how that went."""
 
-    def __init__(self, pool: Pool, ledger: Ledger, options: Options, record: CallRecord, method: str) -> None:
+    def __init__(
+        self, pool: Pool, ledger: Ledger, options: Options, record: CallRecord, method: str
+    ) -> None:
         self._pool, self._ledger, self._options = pool, ledger, options
         self._record, self._method = record, method
         self._tracker = Tracker([method])
@@ -107,13 +109,29 @@ class Dispatcher:
         stays_on_host: Callable[[Sequence[Tensor]], list[bool]],
     ) -> Split | Refusal | Failed:
         self._last_whole = None
-        key = _kind_of(given), module.training, torch.is_grad_enabled(), autocast_dtype(self._pool.devices[0].type), backend
+        key = (
+            _kind_of(given),
+            module.training,
+            torch.is_grad_enabled(),
+            autocast_dtype(self._pool.devices[0].type),
+            backend,
+        )
         kind = self._kinds.at(key, self._new_kind)
         if kind.refusal is not None and _count_down(kind):
             return self._stay_whole(given, kind.refusal, lambda: _count_down(kind))
         try:
             arguments = Arguments(given, stays_on_host)
-            job = Job(self._pool, self._ledger, self._options, self._record.name, module, self._method, self._tracker, arguments, backend)
+            job = Job(
+                self._pool,
+                self._ledger,
+                self._options,
+                self._record.name,
+                module,
+                self._method,
+                self._tracker,
+                arguments,
+                backend,
+            )
             for code in filter(is_users, arguments.code()):
                 self._tracker.follow(code)
             while True:
@@ -128,15 +146,23 @@ class Dispatcher:
         except Raised as raised:
             error = raised.error
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        where = user_line(reversed([*traceback.walk_tb(error.__traceback__)])) or self._where(module)
-        failure = Refusal(f"it fails on a part of the batch ({summary})", where, lasting=not kind.plan.calls)
+        where = user_line(reversed([*traceback.walk_tb(error.__traceback__)])) or self._where(
+            module
+        )
+        failure = Refusal(
+            f"it fails on a part of the batch ({summary})", where, lasting=not kind.plan.calls
+        )
         return Failed(error, failure, lambda: self._refuse(module, kind, failure) and None)  # type: ignore[arg-type,return-value]
 
     def _new_kind(self) -> _Kind:
-        return _Kind(Plan(self._options.shares or self._pool.launcher.starting_shares, self._options.dim))
+        return _Kind(
+            Plan(self._options.shares or self._pool.launcher.starting_shares, self._options.dim)
+        )
 
     def _where(self, module: nn.Module) -> str | None:
-        return definition(getattr(type(module), self._method, None) or getattr(module, self._method))
+        return definition(
+            getattr(type(module), self._method, None) or getattr(module, self._method)
+        )
 
     def _stay_whole(self, given: Given, refusal: Refusal, holds: Callable[[], bool]) -> Refusal:
         self._last_whole = _shapes(*given), refusal, holds
@@ -155,22 +181,40 @@ class Dispatcher:
             parts_too=raised.parts_too and not lasts,
         )
         if lasts:
-            kind.refusal, kind.refused_for, kind.patience = refusal, kind.patience, 10 * kind.patience
+            kind.refusal, kind.refused_for, kind.patience = (
+                refusal,
+                kind.patience,
+                10 * kind.patience,
+            )
             kind.plan = self._new_kind().plan
         return refusal
 
     def _split(self, job: Job, kind: _Kind) -> Split | Refusal:
         plan, given = kind.plan, job.arguments.given
         call = SplitCall(job, plan)
-        rows = self._shares_of_draws.pop(_key(call.generators), None) if self._shares_of_draws and call.modes.grad else None
+        rows = (
+            self._shares_of_draws.pop(_key(call.generators), None)
+            if self._shares_of_draws and call.modes.grad
+            else None
+        )
         if rows is None:
-            if torch_private.in_backward():  # A checkpoint's recomputation, of a call that ran whole.
+            if (
+                torch_private.in_backward()
+            ):  # A checkpoint's recomputation, of a call that ran whole.
                 return IN_BACKWARD
             if kind.unshared and _count_down_size(kind.unshared, call.batch_size):
-                return self._stay_whole(given, NOTHING_SHARED, lambda: _count_down_size(kind.unshared or {}, call.batch_size))
+                return self._stay_whole(
+                    given,
+                    NOTHING_SHARED,
+                    lambda: _count_down_size(kind.unshared or {}, call.batch_size),
+                )
             if job.options.measures and not plan.balancer.pays(call.elements):
                 balancer, elements = plan.balancer, call.elements
-                return self._stay_whole(given, FASTER_WHOLE, lambda: self._options.measures and not balancer.pays(elements))
+                return self._stay_whole(
+                    given,
+                    FASTER_WHOLE,
+                    lambda: self._options.measures and not balancer.pays(elements),
+                )
         elif len(rows) == 1:
             return FASTER_WHOLE
         snapshot = self._tracker.current(job.module)
@@ -179,7 +223,9 @@ class Dispatcher:
         if plan.calls >= plan.next_audit and not torch_private.in_backward():
             with self._ledger.setting_up():
                 times = audit.audit(job, plan)
-            log.debug("%s was audited at call %d: %s", job.name, plan.calls + 1, times or plan.audit_note)
+            log.debug(
+                "%s was audited at call %d: %s", job.name, plan.calls + 1, times or plan.audit_note
+            )
             self._record.audit = plan.audit_note
             if times is not None or plan.audit_note:
                 plan.next_audit = max(audit.FIRST_REAUDIT, 10 * (plan.calls + 1)) - 1
@@ -209,9 +255,13 @@ class Dispatcher:
             return
         kind.plan.calls += 1
         record.split_calls += 1
-        record.inputs = [cut or findings.split_arguments.get(at) for at, cut in enumerate(attempt.cuts)]
+        record.inputs = [
+            cut or findings.split_arguments.get(at) for at, cut in enumerate(attempt.cuts)
+        ]
         record.outputs = [each if type(each) is Shard else None for each in attempt.results.spreads]
-        self._ledger.note_split(dict(zip(attempt.rows, findings.first.sizes, strict=True)), findings.gathers)
+        self._ledger.note_split(
+            dict(zip(attempt.rows, findings.first.sizes, strict=True)), findings.gathers
+        )
 
     def note_whole_draws(self, before: Generators) -> None:
         """Gradient caching repeats a call with a graph, and counts on the same random numbers."""

@@ -74,5 +74,6 @@ def _packages_in_a_forward() -> set[str]:
     return {
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_stack(None)
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module)
+        if frame.f_code.co_varnames[:1] == ("self",)
+        and isinstance(frame.f_locals.get("self"), nn.Module)
     }

@@ -145,11 +145,20 @@ class CallSite:
         return parallel.mover.deliver(value) if outermost else value
 
     def _split(
-        self, module: nn.Module, args: Arguments, kwargs: Keywords, backend: Backend | None, moves: bool
+        self,
+        module: nn.Module,
+        args: Arguments,
+        kwargs: Keywords,
+        backend: Backend | None,
+        moves: bool,
     ) -> Split | Refusal | Failed:
         parallel, pool, me = self.parallel, self.parallel.pool, threading.get_ident()
         if pool is None or len(pool.dropped) == len(pool.devices) - 1:
-            reason = f"no worker is left: {next(iter(pool.dropped.values()))}" if pool else "it has only one device"
+            reason = (
+                f"no worker is left: {next(iter(pool.dropped.values()))}"
+                if pool
+                else "it has only one device"
+            )
             return Refusal(reason, expected=True, parts_too=True)
         if parallel.mover.away:
             return Refusal(f"the model is not on {pool.devices[0]}", expected=True, parts_too=True)
@@ -157,10 +166,14 @@ class CallSite:
             return _OTHER_THREAD
         if changed := probes.changed_behaviour():
             reason = f"torch {torch.__version__} has changed a behaviour that exactness rests on: {changed}"
-            return Refusal(reason, fix="Use a release of torch that abreast is tested with.", parts_too=True)
+            return Refusal(
+                reason, fix="Use a release of torch that abreast is tested with.", parts_too=True
+            )
         if self._dispatcher is None:
             assert self._record is not None
-            self._dispatcher = Dispatcher(pool, parallel.ledger, parallel.settings.options, self._record, self._method)
+            self._dispatcher = Dispatcher(
+                pool, parallel.ledger, parallel.settings.options, self._record, self._method
+            )
             parallel.dispatchers.add(self._dispatcher)
         parallel.ledger.arrive()
         watch = _nesting.watch
@@ -168,7 +181,10 @@ class CallSite:
             watch.mark()
         try:
             return self._dispatcher.call(
-                module, (args, kwargs), backend, lambda tensors: parallel.mover.staying(tensors, moves)
+                module,
+                (args, kwargs),
+                backend,
+                lambda tensors: parallel.mover.staying(tensors, moves),
             )
         finally:
             if watch is not None:
@@ -186,7 +202,9 @@ class CallSite:
         self._explain(refusal)
         if backend is not None and refusal.parts_too:
             whole = torch.compile(whole, **backend.keywords)
-        if torch.is_grad_enabled() or not (module.training and refusal.parts_too and self._dispatcher):
+        if torch.is_grad_enabled() or not (
+            module.training and refusal.parts_too and self._dispatcher
+        ):
             return self._run_whole(whole, args, kwargs, refusal.parts_too, not refusal.expected)
         before = Generators.here(self.parallel.settings.devices[0])
         value = self._run_whole(whole, args, kwargs, parts_too=True)

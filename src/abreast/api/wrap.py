@@ -12,8 +12,8 @@ from torch import nn
 
 from abreast import pool, torch_private
 from abreast.api import intercept
-from abreast.api.parallel import Choices, Parallel, parallel_of
 from abreast.api.moves import move_home
+from abreast.api.parallel import Choices, Parallel, parallel_of
 from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
 from abreast.errors import warn
 from abreast.runtime import deferred

@@ -35,7 +35,9 @@ class Stopwatch:
     def _now(self) -> Any:
         if self._device.type != "cuda":
             return time.perf_counter()
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return torch.cuda.current_stream(self._device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
 
     def mark(self) -> None:
         """Stop the watch, or start it again."""
@@ -52,7 +54,9 @@ class Stopwatch:
             self._end = time.perf_counter()
             _running.append(self)
 
-    def timing_repeats(self, where: Callable[[], str | None]) -> Callable[[str], AbstractContextManager[None]]:
+    def timing_repeats(
+        self, where: Callable[[], str | None]
+    ) -> Callable[[str], AbstractContextManager[None]]:
         @contextmanager
         def timed(name: str) -> Iterator[None]:
             start = self._now()

@@ -100,7 +100,9 @@ class Balancer:
         """False while calls of this size are known to be faster on one device."""
         verdict = self._verdict(elements)
         verdict.age += 1
-        if verdict.pays is not None and verdict.age > verdict.lasts:  # The machine may have changed.
+        if (
+            verdict.pays is not None and verdict.age > verdict.lasts
+        ):  # The machine may have changed.
             self._verdicts[elements.bit_length() // 2] = _Verdict(lasts=4 * verdict.lasts)
             self._weights = {at: self._weights[at] or share for at, share in self._start.items()}
             return True
@@ -160,7 +162,11 @@ class Balancer:
                 self._follow_speed(timing, elements)
                 if verdict.pays is None and verdict.split_calls >= CALLS_BEFORE_VERDICT:
                     # Without an audit's time, the whole batch is not known to fit on home.
-                    fits = self._whole is not None and elements <= 2 * self._whole[0] and 0 not in self.memory.failed
+                    fits = (
+                        self._whole is not None
+                        and elements <= 2 * self._whole[0]
+                        and 0 not in self.memory.failed
+                    )
                     verdict.pays = statistics.median(verdict.gains) > 1 or not fits
             elif not any(self._weights[rank] for rank in self._weights if rank):
                 verdict.pays = False

@@ -11,10 +11,10 @@ from typing import Any
 from torch import nn
 
 from abreast.api import Parallel, lookup
-from abreast.diagnostics import report_advice, report_view
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import CallRecord, Event, Ledger, book
 from abreast.balancing.memory import peak_bytes
+from abreast.diagnostics import report_advice, report_view
 from abreast.runtime.turns import exclusive
 from abreast.sharding.placement import Shard
 
@@ -90,7 +90,8 @@ def report(model: nn.Module) -> Report:
         "parallel_fraction": min(1.0, ledger.split_seconds / elapsed) if elapsed > 0 else 0.0,
         "bytes_moved": ledger.bytes_moved,
         "gathers": [
-            {"op": op, "where": where, "bytes": count} for (op, where), count in ledger.gathers.most_common()
+            {"op": op, "where": where, "bytes": count}
+            for (op, where), count in ledger.gathers.most_common()
         ],
         "repeated": [
             {"op": op, "where": where, "seconds": seconds}

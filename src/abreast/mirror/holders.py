@@ -209,7 +209,13 @@ class Sealed(Holder):
 
     named = False
 
-    RESTORABLE = (np.ndarray, np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
+    RESTORABLE = (
+        np.ndarray,
+        np.random.Generator,
+        np.random.RandomState,
+        torch.Generator,
+        random.Random,
+    )
 
     def __init__(self, value: Any) -> None:
         self.value = value

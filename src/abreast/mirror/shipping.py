@@ -13,13 +13,12 @@ from typing import Any, NoReturn
 import cloudpickle
 from torch import Tensor, nn
 
-from abreast import torch_private
+from abreast import torch_private, tree
 from abreast.failures import NotShipped
 from abreast.mirror import registries
 from abreast.mirror.holders import Variable, is_state
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module
-from abreast import tree
 
 _FUNCTION_DETAILS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 

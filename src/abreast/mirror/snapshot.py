@@ -48,7 +48,9 @@ class Snapshot:
         """The ids of the containers and objects that the holders stand for."""
         self._marks = [holder.mark() for holder in holders]
         # Most holders are dicts, which a few loops in C can check together.
-        tables = {at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None}
+        tables = {
+            at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None
+        }
         self._tables = [*tables.values()]
         self._singly = [at for at in range(len(holders)) if at not in tables]
         self._keyed = [table for at, table in tables.items() if isinstance(holders[at], Entries)]
@@ -214,9 +216,7 @@ class Tracker:
                 values = contents[key], before.get(key)
                 if not is_atom(contents[key]) and not self.lineage.walk.follows(index, key):
                     continue
-                if not is_atom(key) or not all(
-                    isinstance(v, Tensor) or is_atom(v) for v in values
-                ):
+                if not is_atom(key) or not all(isinstance(v, Tensor) or is_atom(v) for v in values):
                     return None
                 tensors_moved |= any(isinstance(value, Tensor) for value in values)
                 edited.add((index, key))

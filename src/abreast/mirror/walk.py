@@ -75,20 +75,26 @@ def _is_user_class(cls: type) -> bool:
 
 def is_users(code: Any) -> bool:
     """Whether a function or a class is from the user's own files."""
-    return _is_user_class(code) if isinstance(code, type) else is_user_file(code.__code__.co_filename)
+    return (
+        _is_user_class(code) if isinstance(code, type) else is_user_file(code.__code__.co_filename)
+    )
 
 
 def _stays_at_home(value: Any) -> bool:
     """Whether a value has state that can be neither copied to a worker nor put back."""
     cls = type(value)  # A weak proxy would answer `isinstance` for its target.
-    if issubclass(cls, (*_CONSTANTS, Tensor, nn.Module, type, types.FunctionType, types.ModuleType)):
+    if issubclass(
+        cls, (*_CONSTANTS, Tensor, nn.Module, type, types.FunctionType, types.ModuleType)
+    ):
         return False
     if cls in (dict, list, tuple, set, collections.OrderedDict):
         return False
     if issubclass(cls, _RESOURCES):
         return True
     if cls is _CACHED_FUNCTION:  # Its cache cannot be looked into.
-        return is_user_file(getattr(getattr(inspect.unwrap(value), "__code__", None), "co_filename", "<frozen "))
+        return is_user_file(
+            getattr(getattr(inspect.unwrap(value), "__code__", None), "co_filename", "<frozen ")
+        )
     if any(base.__name__ in _TRAINERS and not _is_user_class(base) for base in cls.__mro__):
         return True
     if plain_base(cls) or issubclass(cls, dict | set | collections.deque) or _fixed_parts(value):

@@ -37,7 +37,9 @@ def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel])
         stacked = link.all_gather("test", own)
         parts = link.all_to_all("test", [to_bytes(own)] * len(team), [own.nbytes] * len(team))
     wrong["all-gather"] = any(map(_differs, stacked, team))
-    others = [(part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank]
+    others = [
+        (part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank
+    ]
     wrong["gather"] = any(_differs(part.view(own.dtype), rank) for part, rank in others)
     reduction = transport.reduce(team, parcels)
     reduction.add([own])

@@ -48,7 +48,9 @@ class Label(NamedTuple):
 class Arguments:
     """The controller's record of them. Making it raises `Refusal` if they cannot be shared."""
 
-    def __init__(self, given: Given, stays_on_host: Callable[[Sequence[Tensor]], list[bool]]) -> None:
+    def __init__(
+        self, given: Given, stays_on_host: Callable[[Sequence[Tensor]], list[bool]]
+    ) -> None:
         try:
             self.given, self.flat = given, tree.flatten(given)
         except tree.TooDeep as error:
@@ -58,8 +60,12 @@ class Arguments:
         """For each: whether it is on the CPU on purpose, although home is an accelerator."""
         self.labels = [*map(Label.of, self.tensors)]
         for tensor, label in zip(self.tensors, self.labels, strict=True):
-            if not _is_transferable(tensor) or (label.attributes and not _is_inert(label.attributes)):
-                raise Refusal(f"an argument is a {type(tensor).__name__} that is not a plain tensor")
+            if not _is_transferable(tensor) or (
+                label.attributes and not _is_inert(label.attributes)
+            ):
+                raise Refusal(
+                    f"an argument is a {type(tensor).__name__} that is not a plain tensor"
+                )
         for other in self.flat.others:
             if not is_the_same_everywhere(other):
                 what = type(other).__name__
@@ -67,7 +73,9 @@ class Arguments:
 
     def code(self) -> Iterator[object]:
         """The functions and classes among them, whose code a forward may run."""
-        yield from (other for other in self.flat.others if isinstance(other, types.FunctionType | type))
+        yield from (
+            other for other in self.flat.others if isinstance(other, types.FunctionType | type)
+        )
         yield from {*map(type, self.flat.containers.values())} - {tuple, list, dict}
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[Given, dict[int, object]]:
@@ -84,7 +92,7 @@ class Arguments:
         """All but the tensors' values."""
         file = io.BytesIO()
         try:
-            _Pickler(file, self.tensors).dump((self.given))
+            _Pickler(file, self.tensors).dump(self.given)
             return cloudpickle.dumps((self.labels, file.getvalue()))  # type: ignore[no-any-return]
         except Exception as error:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
@@ -145,4 +153,6 @@ def is_the_same_everywhere(value: object) -> bool:
         return not value.dtype.hasobject
     if isinstance(value, set | frozenset):
         return all(isinstance(item, tree.ATOMS) for item in value)
-    return not isinstance(value, nn.Module) and (isinstance(value, slice | type) or is_importable(value))
+    return not isinstance(value, nn.Module) and (
+        isinstance(value, slice | type) or is_importable(value)
+    )

@@ -107,20 +107,29 @@ def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
 def _run_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
     replica, snapshot, state = attempt.replica, call.snapshot, call.state
     flat = _flatten(call, *outer_results(call, attempt, attempt.outputs))
-    run = Run(flat.outline, [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors], state.back_up(), {})
+    run = Run(
+        flat.outline,
+        [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
+        state.back_up(),
+        {},
+    )
     points = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
     seeds: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
         if (point := points.get(id(output))) in replica.graph.points:
             seeds[point] = seeds.get(point, 0) + _seed(output, position)  # type: ignore[index]
-    inputs = {point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points}
+    inputs = {
+        point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points
+    }
     if not seeds or not (inputs or state.leaves):
         return run, None
     passes = Passes(call, attempt)
     passes.committed = attempt.results.changes if replica.left else {}
     snapshot.apply(passes.committed)
     try:
-        question = Question(seeds, (), [*state.leaves, *inputs], True, False, False, has_effects=False)
+        question = Question(
+            seeds, (), [*state.leaves, *inputs], True, False, False, has_effects=False
+        )
         gradients = passes.attempt(question, timed=False).gradients
     except Raised as raised:
         return run, raised.error
@@ -135,7 +144,9 @@ def _run_whole(
 ) -> tuple[Run, WholeTimes, BaseException | None]:
     job, snapshot, state, given = call.job, call.snapshot, call.state, call.job.arguments
     pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
-    inputs = [label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs]
+    inputs = [
+        label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs
+    ]
     (args, kwargs), _ = given.with_tensors(inputs)
     leaves = state.leaves | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
     hidden = [(index, key, Withheld(name)) for index, key, name in call.lineage.walk.resources]
@@ -146,7 +157,11 @@ def _run_whole(
         stack.callback(state.unbind)
         stack.callback(lambda: snapshot.revert(snapshot.changes()))
         stack.callback(lambda: [setattr(leaf, "grad", None) for leaf in leaves.values()])
-        for context in (undivided(), torch_private.eagerly(), contextlib.redirect_stdout(io.StringIO())):
+        for context in (
+            undivided(),
+            torch_private.eagerly(),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             stack.enter_context(context)
         start = clock()
         try:
@@ -157,10 +172,16 @@ def _run_whole(
                 raise
             raise Raised(error) from None
         middle = clock()
-        changes = {at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)}
+        changes = {
+            at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)
+        }
         flat, volatile = _flatten(call, value, changes), state.back_up()
         outside = {*map(id, inputs), *state.ids, *map(id, state.originals)}
-        roots = [(x, _seed(x, at)) for at, x in enumerate(flat.tensors) if x.requires_grad and id(x) not in outside]
+        roots = [
+            (x, _seed(x, at))
+            for at, x in enumerate(flat.tensors)
+            if x.requires_grad and id(x) not in outside
+        ]
         seeded = clock()
         if roots and leaves:
             try:
@@ -171,8 +192,14 @@ def _run_whole(
                     raise
                 trouble = error.with_traceback(None)
         times = WholeTimes(middle - start, clock() - seeded)
-        gradients = {at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None}
-    return Run(flat.outline, [x.detach() for x in flat.tensors], volatile, gradients), times, trouble
+        gradients = {
+            at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
+        }
+    return (
+        Run(flat.outline, [x.detach() for x in flat.tensors], volatile, gradients),
+        times,
+        trouble,
+    )
 
 
 def _seed(output: Tensor, position: int) -> Tensor:
@@ -202,8 +229,14 @@ class _Jitter(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         for x in result if isinstance(result, tuple) else (result,):
-            if name.startswith(comparison.ROUNDING_OPS) and isinstance(x, Tensor) and x.is_floating_point():
+            if (
+                name.startswith(comparison.ROUNDING_OPS)
+                and isinstance(x, Tensor)
+                and x.is_floating_point()
+            ):
                 eps = comparison.rounding(x.dtype, x.device)
-                noise = torch.randn(x.shape, generator=self._generator, device="cpu", dtype=torch.float32)
+                noise = torch.randn(
+                    x.shape, generator=self._generator, device="cpu", dtype=torch.float32
+                )
                 x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
         return result

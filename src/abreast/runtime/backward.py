@@ -74,7 +74,10 @@ class Passes:
                     self._repeat(rows)
                 answer = self.attempt(question)
                 if question.create_graph:
-                    seeds = {at: x.detach().requires_grad_(x.requires_grad) for at, x in question.seeds.items()}
+                    seeds = {
+                        at: x.detach().requires_grad_(x.requires_grad)
+                        for at, x in question.seeds.items()
+                    }
                     self._with_graph.append(question._replace(seeds=seeds, has_effects=False))
                 return answer
             except Raised as raised:
@@ -97,16 +100,25 @@ class Passes:
                         "this call was stored. Repeat the step: from now on such edits are followed."
                     ) from None
                 if retries:
-                    raise RuntimeError(f"abreast: the backward of {name} cannot be split: {failure}.") from None
+                    raise RuntimeError(
+                        f"abreast: the backward of {name} cannot be split: {failure}."
+                    ) from None
                 # Home alone can run any backward. The next call is audited, which finds the remedy.
                 rows, retries, call.plan.next_audit = {0: call.total}, 1, 0
             spoilt = True
 
     def _repeat(self, rows: dict[int, int] | None) -> None:
-        drew, before = self.replica.view.draws.on_shards_so_far or self.replica.view.inexact_steps, self._rows
+        drew, before = (
+            self.replica.view.draws.on_shards_so_far or self.replica.view.inexact_steps,
+            self._rows,
+        )
         if drew and (rows != before or not before.keys() <= {*self.call.job.pool.ranks}):
             error = self.call.unrepeatable("its random numbers or statistics depend on its shares")
-            raise torch.OutOfMemoryError(f"{error} Memory ran out; the next call moves rows.") if rows is None else error
+            raise (
+                torch.OutOfMemoryError(f"{error} Memory ran out; the next call moves rows.")
+                if rows is None
+                else error
+            )
         self.replica.graph.points.clear()  # Its activations must not be held beside the new ones.
         self._adopt(self.call.replay(rows))
         for question in self._with_graph:
@@ -121,7 +133,10 @@ class Passes:
             with Exchange.opened(job.pool, tuple(self._rows), job.ledger) as exchange:
                 if self._held.lost:
                     raise WorkerLost(0, "was restarted")
-                with Stopwatch(job.home, self._call_key, WALL + "backward"), exchange.sharing_cores():
+                with (
+                    Stopwatch(job.home, self._call_key, WALL + "backward"),
+                    exchange.sharing_cores(),
+                ):
                     answer, made = self._run(exchange, question, backup)
         except (WorkerLost, OutOfRoom, Retry, Refusal):
             state.restore(backup)
@@ -138,10 +153,14 @@ class Passes:
     def _task(self, question: Question) -> Task:
         plan, state = self.call.plan, self.replica.state
         unreduced = plan.unreduced if plan.state is state else set()
-        weights = tuple([at for at in question.wanted if at in state.leaves and at not in unreduced])
+        weights = tuple(
+            [at for at in question.wanted if at in state.leaves and at not in unreduced]
+        )
 
         def lay_out() -> list[list[int]]:
-            order = [at for members in (*state.layout.volatile, *state.layout.weights) for at in members]
+            order = [
+                at for members in (*state.layout.volatile, *state.layout.weights) for at in members
+            ]
             chosen = {*weights}
             last_first = [at for at in reversed(order) if at in chosen]
             return buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
@@ -150,7 +169,9 @@ class Passes:
         return Task(
             seeded=[*question.seeds],
             overridden=question.overridden,
-            tracked=[at for at, x in question.seeds.items() if question.create_graph and x.requires_grad],
+            tracked=[
+                at for at, x in question.seeds.items() if question.create_graph and x.requires_grad
+            ],
             buckets=plan.reductions.at((state.layout.key, weights), lay_out),
             others=[at for at in question.wanted if at not in in_buckets],
             accumulates=question.accumulates and not question.create_graph,
@@ -158,9 +179,16 @@ class Passes:
             create_graph=question.create_graph,
         )
 
-    def _run(self, exchange: Exchange, question: Question, backup: list[Tensor]) -> tuple[Answer, Changes]:
+    def _run(
+        self, exchange: Exchange, question: Question, backup: list[Tensor]
+    ) -> tuple[Answer, Changes]:
         call, replica, state = self.call, self.replica, self.replica.state
-        home, plan, transport, task = call.job.home, call.plan, exchange.transport, self._task(question)
+        home, plan, transport, task = (
+            call.job.home,
+            call.plan,
+            exchange.transport,
+            self._task(question),
+        )
         rebound = {at: state.originals[at].data for at in state.rebound()}
         own_edits, edits, withheld = self._changes_since_forward()
 
@@ -180,7 +208,9 @@ class Passes:
         key = "backward", tuple(self._rows.values()), len(task.seeded), len(task.others), len(specs)
         plan.backward_passes += 1
         phase = exchange.start(
-            lambda at, common: Backward(common, task, given, [*rebound], edits, withheld, sums[exchange.team[at]]),
+            lambda at, common: Backward(
+                common, task, given, [*rebound], edits, withheld, sums[exchange.team[at]]
+            ),
             key=self._held.key,
             call=self._call_key,
             measures=call.job.options.measures,
@@ -210,9 +240,15 @@ class Passes:
         plan.schedules.at(key, lambda: replica.link.taken)
         gradients: dict[int, Tensor] = {}
         with torch.no_grad(), out_of_room_on_home():
-            for position, (bucket, reduced) in enumerate(zip(task.buckets, found.reduced, strict=True)):
+            for position, (bucket, reduced) in enumerate(
+                zip(task.buckets, found.reduced, strict=True)
+            ):
                 totals = zip(bucket, reduction.totals(position, leaves[position]), strict=True)
-                gradients.update(totals if all(reduced) else (t for t, real in zip(totals, reduced, strict=True) if real))
+                gradients.update(
+                    totals
+                    if all(reduced)
+                    else (t for t, real in zip(totals, reduced, strict=True) if real)
+                )
             for at, gradient in zip(found.others, collection.finish(enclosures), strict=True):
                 gradients[at] = gradients[at] + gradient if at in gradients else gradient
         if plan.state is state and question.accumulates and question.has_effects:
@@ -220,7 +256,9 @@ class Passes:
             plan.unreduced = {at for at in question.wanted if at in state.leaves} - dense
         return Answer(gradients, found.new_seeds, found.new_results), made
 
-    def _changes_since_forward(self) -> tuple[list[Edit], list[Edit], list[tuple[int, object, str]]]:
+    def _changes_since_forward(
+        self,
+    ) -> tuple[list[Edit], list[Edit], list[tuple[int, object, str]]]:
         """The model's own backward code reads the Python state as it is now, as on one device.
 
         Returns the edits for home, and for the workers those that can be sent and those that cannot.
@@ -229,14 +267,18 @@ class Passes:
         own: list[Edit] = []
         edits: list[Edit] = []
         withheld: list[tuple[int, object, str]] = []
-        for index, contents in snapshot.changes().items() if replica.view.findings.runs_python else ():
+        for index, contents in (
+            snapshot.changes().items() if replica.view.findings.runs_python else ()
+        ):
             holder, committed = snapshot.holders[index], self.committed.get(index, {})
             if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
                 continue
             for key in snapshot.edits(index, contents):
                 if key not in contents or not is_atom(key):
                     continue
-                if committed.get(key, self) is contents[key]:  # The forward's own, with its placement.
+                if (
+                    committed.get(key, self) is contents[key]
+                ):  # The forward's own, with its placement.
                     own.append((index, key, replica.left[index][key]))
                 elif is_atom(contents[key]):
                     edits.append((index, key, contents[key]))

@@ -77,7 +77,9 @@ class SplitCall:
         self.modes, self.generators = Modes.here(job.home), Generators.here(job.home)
         tensors, pool = job.arguments.tensors, job.pool
         self.batch_size = plan.batch_size(tensors)
-        self.total = self.batch_size if self.batch_size > 1 else ROWS_WHEN_UNKNOWN * len(pool.devices)
+        self.total = (
+            self.batch_size if self.batch_size > 1 else ROWS_WHEN_UNKNOWN * len(pool.devices)
+        )
         self.elements = max(sum(map(Tensor.numel, tensors)), 1)
         self.snapshot: Snapshot
         self.lineage: Lineage
@@ -102,7 +104,9 @@ class SplitCall:
                 with self._rolled_back_on_failure():
                     attempt = self._attempt(rows, live=True)
                 unsettled = attempt.replica.regions.unsettled
-                if not self._proving and not (unsettled and plan.backends and not self._trial and proofs < 2):
+                if not self._proving and not (
+                    unsettled and plan.backends and not self._trial and proofs < 2
+                ):
                     self._versions = self._weight_versions()
                     return attempt
                 # Compiled code must not wait for later calls to prove its regions.
@@ -126,7 +130,11 @@ class SplitCall:
         job, state = self.job, self.state
         if self._weight_versions() != self._versions or state.rebound():
             raise self.unrepeatable("its weights have been changed in place since")
-        with self.snapshot.reinstated(), Generators.preserved(job.home), self.modes.entered(job.home, job.home):
+        with (
+            self.snapshot.reinstated(),
+            Generators.preserved(job.home),
+            self.modes.entered(job.home, job.home),
+        ):
             now = state.back_up()
             try:
                 while True:
@@ -167,14 +175,20 @@ class SplitCall:
             yield
         except BaseException as failure:
             self.plan.forget_regions()  # The replicas stopped at different points.
-            if not (isinstance(failure, Exception) and self.job.home.type == "cuda" and "CUDA error" in str(failure)):
+            if not (
+                isinstance(failure, Exception)
+                and self.job.home.type == "cuda"
+                and "CUDA error" in str(failure)
+            ):
                 self.roll_back()
             raise
 
     def _deal(self) -> dict[int, int]:
         book(0, finished_laps())
         job = self.job
-        rows = self.plan.balancer.rows(self.total, self.elements, job.pool.ranks, measures=job.options.measures)
+        rows = self.plan.balancer.rows(
+            self.total, self.elements, job.pool.ranks, measures=job.options.measures
+        )
         return rows or {0: self.total}
 
     def make_room(self, trouble: OutOfRoom, rows: dict[int, int]) -> None:
@@ -187,9 +201,15 @@ class SplitCall:
             balancer.memory.fails(rank, count, self.elements / self.total)
         if balancer.rows(self.total, self.elements, pool.ranks, measures=False) is None:
             balancer.memory.failed.clear()  # Memory may be freed before the next call.
-            shares = ", ".join(f"{count} on {pool.launcher.label(rank)}" for rank, count in rows.items())
+            shares = ", ".join(
+                f"{count} on {pool.launcher.label(rank)}" for rank, count in rows.items()
+            )
             known = balancer.memory.largest_batch
-            fitted = f"The largest batch known to fit is {known}." if known else "No batch has fitted yet."
+            fitted = (
+                f"The largest batch known to fit is {known}."
+                if known
+                else "No batch has fitted yet."
+            )
             raise torch.OutOfMemoryError(
                 f"abreast: a batch of {self.total} does not fit on these devices, however it is "
                 f"shared. The last try was {shares}. {fitted} "
@@ -203,7 +223,10 @@ class SplitCall:
         counts = not (self._trial or self._proving)
         with Exchange.opened(job.pool, tuple(rows), job.ledger) as exchange:
             weights = self._update_copies(exchange)
-            with Stopwatch(job.home, timing.key if counts else -1, WALL + "forward"), exchange.sharing_cores():
+            with (
+                Stopwatch(job.home, timing.key if counts else -1, WALL + "forward"),
+                exchange.sharing_cores(),
+            ):
                 attempt = self._forward(exchange, rows, timing, weights, live)
         timing.laps_due += len(rows) + 1
         return attempt
@@ -218,7 +241,12 @@ class SplitCall:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 weights, failures = copies.update(
-                    crew, exchange.session, self.snapshot, self.lineage, state.volatile_positions, state.layout.key
+                    crew,
+                    exchange.session,
+                    self.snapshot,
+                    self.lineage,
+                    state.volatile_positions,
+                    state.layout.key,
                 )
             if weights is not plan.weights_seen:
                 state.note_move()
@@ -240,20 +268,40 @@ class SplitCall:
         plan.backends = {}
         for at, module in enumerate(modules):
             if backend := (torch_private.compile_backend(module) if at else self.job.backend):
-                plan.backends.update({indices[id(m)]: backend for m in module.modules() if id(m) in indices})
-        sizes = [sum(x.nbytes for x in module.parameters() if x.requires_grad) for module in modules]
-        limit = max(REGION_BYTES, sizes[0] // 8) if self.job.pool.launcher.transports != ("shared",) else sizes[0]
-        wrappers = {at for at, module in enumerate(modules) if torch_private.is_compile_wrapper(module)}
-        large = {at for at, size in enumerate(sizes) if size > limit and any(True for _ in modules[at].children())}
+                plan.backends.update(
+                    {indices[id(m)]: backend for m in module.modules() if id(m) in indices}
+                )
+        sizes = [
+            sum(x.nbytes for x in module.parameters() if x.requires_grad) for module in modules
+        ]
+        limit = (
+            max(REGION_BYTES, sizes[0] // 8)
+            if self.job.pool.launcher.transports != ("shared",)
+            else sizes[0]
+        )
+        wrappers = {
+            at for at, module in enumerate(modules) if torch_private.is_compile_wrapper(module)
+        }
+        large = {
+            at
+            for at, size in enumerate(sizes)
+            if size > limit and any(True for _ in modules[at].children())
+        }
         plan.no_regions = frozenset(large | wrappers)
 
-    def _orders(self, exchange: Exchange, rows: tuple[int, ...], shapes: Hashable, live: bool) -> Orders:
+    def _orders(
+        self, exchange: Exchange, rows: tuple[int, ...], shapes: Hashable, live: bool
+    ) -> Orders:
         job, plan, options = self.job, self.plan, self.job.options
         stage = Stage.OFF
         if live:
             team = exchange.team, exchange.crew and weakref.ref(exchange.crew)
             plan.enter(self.lineage, self.snapshot, team, self._survey)
-            stage = Stage.USE if self._trial and plan.uses_regions else plan.stage(shapes, bool(self._proving))
+            stage = (
+                Stage.USE
+                if self._trial and plan.uses_regions
+                else plan.stage(shapes, bool(self._proving))
+            )
             self._cuts = plan.cuts(job.arguments.tensors, rows)
         elif self._rows != rows:
             self._cuts = plan.cuts(job.arguments.tensors, rows)
@@ -282,7 +330,12 @@ class SplitCall:
         )
 
     def _forward(
-        self, exchange: Exchange, rows: dict[int, int], timing: Timing, weights: list[Weights], live: bool
+        self,
+        exchange: Exchange,
+        rows: dict[int, int],
+        timing: Timing,
+        weights: list[Weights],
+        live: bool,
     ) -> Attempt:
         job, plan, state, given = self.job, self.plan, self.state, self.job.arguments
         sizes = tuple(rows.values())
@@ -291,14 +344,21 @@ class SplitCall:
         values = [_plain(x) for x in given.tensors]
 
         def parts(rank: int) -> list[Tensor]:
-            return [cut.take(x, rank) if cut else x for x, cut in zip(values, orders.cuts, strict=True)]
+            return [
+                cut.take(x, rank) if cut else x for x, cut in zip(values, orders.cuts, strict=True)
+            ]
 
         def for_worker(rank: int) -> list[tuple[Tensor, Spec]]:
-            own = [(x, Spec.of(x, stays)) for x, stays in zip(parts(rank), given.on_host, strict=True)]
+            own = [
+                (x, Spec.of(x, stays)) for x, stays in zip(parts(rank), given.on_host, strict=True)
+            ]
             return [(x, Spec.of(x)) for x in self.backup] + own
 
         with out_of_room_on_home():
-            at_home = [x if stays else x.to(job.home) for x, stays in zip(parts(0), given.on_host, strict=True)]
+            at_home = [
+                x if stays else x.to(job.home)
+                for x, stays in zip(parts(0), given.on_host, strict=True)
+            ]
         inputs = [label.put_on(x) for label, x in zip(given.labels, at_home, strict=True)]
         own_arguments, originals = given.with_tensors(inputs)
         replica = Replica(self.snapshot, state, plan.table, orders, 0, job.home)
@@ -339,7 +399,19 @@ class SplitCall:
             if not self._trial:
                 plan.note_stage(shapes, orders.stage, replica.regions.unsettled)
         outputs = dict(zip(positions, arrived, strict=True))
-        return Attempt(rows, timing, replica, weights, graph, remainder, results, outputs, inputs, originals, orders.cuts)
+        return Attempt(
+            rows,
+            timing,
+            replica,
+            weights,
+            graph,
+            remainder,
+            results,
+            outputs,
+            inputs,
+            originals,
+            orders.cuts,
+        )
 
     def book(self, attempt: Attempt) -> None:
         """Tell the balancer and the report of a committed attempt."""
@@ -353,4 +425,8 @@ class SplitCall:
 
 def _plain(tensor: Tensor) -> Tensor:
     """The values alone, with the same memory and version counter."""
-    return tensor.detach() if type(tensor) is Tensor else torch_private.leaf_of(Tensor, tensor.view_as(tensor), False)
+    return (
+        tensor.detach()
+        if type(tensor) is Tensor
+        else torch_private.leaf_of(Tensor, tensor.view_as(tensor), False)
+    )

@@ -48,7 +48,9 @@ def outer_results(call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor])
 
     changes = {
         index: {
-            key: item if call.snapshot.contents[index].get(key, done) is item else tree.replace(item, original, closed=closed, done=done)
+            key: item
+            if call.snapshot.contents[index].get(key, done) is item
+            else tree.replace(item, original, closed=closed, done=done)
             for key, item in contents.items()
         }
         for index, contents in results.changes.items()
@@ -60,12 +62,22 @@ def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Ten
     replica, inner, state = attempt.replica, attempt.results.tensors, call.state
     outputs = deferred.with_stand_ins(call, attempt)
     views = _views(call, attempt)
-    points = {at: point for at, point in enumerate(replica.outputs) if point in replica.graph.points and at not in views}
+    points = {
+        at: point
+        for at, point in enumerate(replica.outputs)
+        if point in replica.graph.points and at not in views
+    }
     for at, local in enumerate(inner):
-        if type(local) is not type(outputs[at]) and torch_private.only_labels(type(local)) and at in attempt.outputs:
+        if (
+            type(local) is not type(outputs[at])
+            and torch_private.only_labels(type(local))
+            and at in attempt.outputs
+        ):
             outputs[at] = torch_private.leaf_of(type(local), outputs[at], False)
     if points:
-        inputs = dict(zip(state.leaves, map(state.originals.__getitem__, state.leaves), strict=True))
+        inputs = dict(
+            zip(state.leaves, map(state.originals.__getitem__, state.leaves), strict=True)
+        )
         given = zip(replica.inputs, call.job.arguments.tensors, strict=True)
         inputs.update((point, x) for point, x in given if x.requires_grad)
         attached = tape.attach(passes, inputs, {point: outputs[at] for at, point in points.items()})

@@ -40,7 +40,9 @@ class Remainder:
     def _adopt(self, attempt: Attempt) -> None:
         self._rows, self._held = attempt.rows, attempt.remainder
         pairs = enumerate(zip(attempt.results.tensors, attempt.results.spreads, strict=True))
-        self._parts = {at: Part(x.detach(), spread) for at, (x, spread) in pairs if at not in attempt.outputs}
+        self._parts = {
+            at: Part(x.detach(), spread) for at, (x, spread) in pairs if at not in attempt.outputs
+        }
 
     def read(self, position: int) -> Tensor:
         call = self._call
@@ -65,7 +67,9 @@ class Remainder:
                 except (Raised, OutOfRoom) as failure:
                     raise failure.error from None
                 except Interruption as failure:
-                    raise RuntimeError(f"abreast: an output of {call.job.name} cannot be read.") from failure
+                    raise RuntimeError(
+                        f"abreast: an output of {call.job.name} cannot be read."
+                    ) from failure
         return self._read[position]
 
     def _fetch(self, position: int) -> None:
@@ -117,7 +121,12 @@ class Deferred(Tensor):
     _source: tuple[Remainder, int] | None = None
 
     def __new__(
-        cls, remainder: Remainder, position: int, shape: Sequence[int], strides: Sequence[int], like: Tensor
+        cls,
+        remainder: Remainder,
+        position: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        like: Tensor,
     ) -> "Deferred":
         tensor: Deferred = torch_private.tensor_without_data(
             cls,
@@ -168,7 +177,9 @@ class Deferred(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Any:
         plain = self.plain()
-        return (plain.detach().requires_grad_(self.requires_grad) if self.is_leaf else plain).__deepcopy__(memo)
+        return (
+            plain.detach().requires_grad_(self.requires_grad) if self.is_leaf else plain
+        ).__deepcopy__(memo)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.plain().__dlpack__(**options)

@@ -105,11 +105,22 @@ class Exchange:
         if self.workers:
             with torch.no_grad(), out_of_room_on_home():
                 parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
-                packed, self._weights_were_fresh = transport.outdated(team, weights, may_wait=may_wait)
-            shared = key, call, measures, schedule, _pickled((modes, Surroundings.here(), self.pool.devices[0])), generators and pickle.dumps(generators)
+                packed, self._weights_were_fresh = transport.outdated(
+                    team, weights, may_wait=may_wait
+                )
+            shared = (
+                key,
+                call,
+                measures,
+                schedule,
+                _pickled((modes, Surroundings.here(), self.pool.devices[0])),
+                generators and pickle.dumps(generators),
+            )
             self.session.send(
                 {
-                    rank: request(at, Common(*shared, self._threads(rank), [*packed], parcels[rank]))
+                    rank: request(
+                        at, Common(*shared, self._threads(rank), [*packed], parcels[rank])
+                    )
                     for at, rank in enumerate(team)
                     if at
                 }

@@ -87,7 +87,9 @@ class Graph:
         known = self.points[point]
         return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
 
-    def strands(self, outputs: Sequence[int], inputs: Sequence[int]) -> list[tuple[set[int], set[int]]]:
+    def strands(
+        self, outputs: Sequence[int], inputs: Sequence[int]
+    ) -> list[tuple[set[int], set[int]]]:
         """The outputs in groups that share no work, each with the `inputs` that it depends on."""
         leaves = {id(self._leaf(point)): point for point in inputs}
         first_reached_from: dict[Node, int] = {}
@@ -96,7 +98,9 @@ class Graph:
             roots, found, pending = {output}, set(), [self.points[output].edge.node]
             while pending:
                 node = pending.pop()
-                if (leaf := getattr(node, "variable", None)) is not None and not node.next_functions:
+                if (
+                    leaf := getattr(node, "variable", None)
+                ) is not None and not node.next_functions:
                     if id(leaf) in leaves:
                         found.add(leaves[id(leaf)])
                     if node is not self.points[output].edge.node and node not in first_reached_from:
@@ -129,7 +133,9 @@ class Graph:
             if point in task.tracked:
                 new_seeds[point] = self.add(seed.requires_grad_(), dual(self.spread(point)))
         roots = [self.points[point].edge for point in seeds]
-        buckets = _Buckets([[self._weights[at] for at in bucket] for bucket in task.buckets], reduction)
+        buckets = _Buckets(
+            [[self._weights[at] for at in bucket] for bucket in task.buckets], reduction
+        )
         new_results = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._clear)
@@ -159,7 +165,11 @@ class Graph:
                 leaf.grad = None
 
     def _accumulate(
-        self, task: Task, roots: Sequence[GradientEdge], seeds: Sequence[Tensor], buckets: "_Buckets"
+        self,
+        task: Task,
+        roots: Sequence[GradientEdge],
+        seeds: Sequence[Tensor],
+        buckets: "_Buckets",
     ) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
         wanted = [point for point in task.others if point not in self._weights]
@@ -210,7 +220,9 @@ def _override(edge: GradientEdge, seed: Tensor) -> torch.utils.hooks.RemovableHa
     return edge.node.register_prehook(lambda given: (*given[:at], seed, *given[at + 1 :]))
 
 
-def _capture(edge: GradientEdge, found: dict[int, Tensor], point: int) -> torch.utils.hooks.RemovableHandle:
+def _capture(
+    edge: GradientEdge, found: dict[int, Tensor], point: int
+) -> torch.utils.hooks.RemovableHandle:
     def keep(given: Sequence[Tensor | None]) -> None:
         if (gradient := given[edge.output_nr]) is not None:
             found[point] = gradient.clone()

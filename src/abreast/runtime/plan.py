@@ -136,14 +136,18 @@ class Plan:
 
     def _lay_out(self, snapshot: Snapshot) -> None:
         old = self.state
-        self.state = new = State(snapshot, Layout.of(snapshot, {*_written}, self.first_use or ()), old)
+        self.state = new = State(
+            snapshot, Layout.of(snapshot, {*_written}, self.first_use or ()), old
+        )
         self.unreduced, self.reductions = set(), Recent(4)
         if old is not None:
             positions = {id(tensor): at for at, tensor in enumerate(old.originals)}
             for at, tensor in enumerate(new.originals):
                 if (then := positions.get(id(tensor))) is not None and (
                     old.tensors[then] is not new.tensors[at]
-                    or any(was[then] != now[at] for was, now in zip(old.forms, new.forms, strict=True))
+                    or any(
+                        was[then] != now[at] for was, now in zip(old.forms, new.forms, strict=True)
+                    )
                 ):
                     self.forget_regions()
                     break
@@ -152,7 +156,9 @@ class Plan:
         if self._weights[0] != (key := (state.layout.key, id(weights))):
             pairs = zip(state.weights, state.layout.weights, strict=True)
             found = [
-                Weights(bucket, [state.originals[at] for at in members], [weights[at] for at in members])
+                Weights(
+                    bucket, [state.originals[at] for at in members], [weights[at] for at in members]
+                )
                 for bucket, members in pairs
             ]
             self._weights, self.weights_seen = (key, found), weights
@@ -179,17 +185,29 @@ class Plan:
         cuts: list[Shard | None] = [None] * len(tensors)
         if self._cuts and self.lessons.cuts_arguments and len(rows) > 1:
             for at, dim in self._cuts.items():
-                if at < len(tensors) and dim < tensors[at].dim() and tensors[at].layout == torch.strided:
+                if (
+                    at < len(tensors)
+                    and dim < tensors[at].dim()
+                    and tensors[at].layout == torch.strided
+                ):
                     if (size := tensors[at].shape[dim]) and size % sum(rows) == 0:
                         cuts[at] = Shard(dim, 1, divide(size, rows))
         return cuts
 
-    def note_findings(self, tensors: Sequence[Tensor], findings: Findings, state: State, used: list[int] | None) -> None:
-        self.streams_weights = (self.streams_weights or used is not None) and not findings.saw_unknown
+    def note_findings(
+        self, tensors: Sequence[Tensor], findings: Findings, state: State, used: list[int] | None
+    ) -> None:
+        self.streams_weights = (
+            self.streams_weights or used is not None
+        ) and not findings.saw_unknown
         if used is not None:
             self.first_use = [id(state.originals[state.ids[key]]) for key in dict.fromkeys(used)]
             if len(state.weights) > 2:
-                self.state = State(self._context[1], Layout.of(self._context[1], {*_written}, self.first_use), state)  # type: ignore[index]
+                self.state = State(
+                    self._context[1],
+                    Layout.of(self._context[1], {*_written}, self.first_use),
+                    state,
+                )  # type: ignore[index]
         if findings.first is None:
             return
         if self._cuts is None:
@@ -204,7 +222,9 @@ class Plan:
     def _find_batch(self, tensors: Sequence[Tensor], findings: Findings) -> None:
         assert findings.first is not None
         size, guess = sum(findings.first.sizes), self.batch_size(tensors)
-        direct = {at: shard.dim for at, shard in findings.split_arguments.items() if shard.outer == 1}
+        direct = {
+            at: shard.dim for at, shard in findings.split_arguments.items() if shard.outer == 1
+        }
         places = [(at, dim) for at, x in enumerate(tensors) for dim in range(x.dim())]
         places.sort(key=lambda place: (direct.get(place[0]) != place[1], place[1] != self._dim))
         sizes = [size, *([guess] if guess > 1 and size % guess == 0 else [])]
@@ -213,7 +233,11 @@ class Plan:
         self._cuts = {}
         if self._batch[0] >= 0:
             at, dim = self._batch
-            alike = {n: dim for n, x in enumerate(tensors) if x.shape[dim : dim + 1] == (tensors[at].shape[dim],)}
+            alike = {
+                n: dim
+                for n, x in enumerate(tensors)
+                if x.shape[dim : dim + 1] == (tensors[at].shape[dim],)
+            }
             self._cuts = {
                 n: dim
                 for n, dim in (alike | direct).items()
@@ -227,13 +251,17 @@ class Plan:
         self.epoch, self.table = self.epoch + 1, Table()
         self._proofs.clear()
 
-    def enter(self, lineage: Lineage, snapshot: Snapshot, team: object, survey: Callable[[], None]) -> None:
+    def enter(
+        self, lineage: Lineage, snapshot: Snapshot, team: object, survey: Callable[[], None]
+    ) -> None:
         """Regions are trusted for one Python state and one team. `survey` looks at a new model."""
         known, self._context = self._context, (lineage, snapshot, team)
         if known is None or known[0] is not lineage:
             self._restless, self._changes = set(), Counter()
             survey()
-        elif known[2] == team and (known[1] is snapshot or not self.unsettles(known[1].differences(snapshot))):
+        elif known[2] == team and (
+            known[1] is snapshot or not self.unsettles(known[1].differences(snapshot))
+        ):
             return
         self.forget_regions()
 
@@ -252,7 +280,9 @@ class Plan:
             owner = next((m for m in modules if _belongs_to(holder, m)), None)
             if owner is not None and id(owner) not in lineage.walk.exposed:
                 self._restless.add(index)
-                around = (at for at, m in enumerate(modules) if any(owner is x for x in m.modules()))
+                around = (
+                    at for at, m in enumerate(modules) if any(owner is x for x in m.modules())
+                )
                 self.no_regions |= {*around}
         return bool(new)
 

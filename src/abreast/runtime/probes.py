@@ -130,7 +130,9 @@ def _backward_knows_its_kind() -> bool:
 
     def ask(ctx: Any) -> None:
         if torch_private.in_backward():
-            answers.append((torch_private.backward_reaches_every_leaf(), torch_private.backward_keeps_graph()))
+            answers.append(
+                (torch_private.backward_reaches_every_leaf(), torch_private.backward_keeps_graph())
+            )
 
     y = _Double.apply(x, ask).sum()
     torch.autograd.grad(y, x, retain_graph=True)
@@ -150,7 +152,9 @@ def _order_and_prehooks() -> bool:
     ones = torch.ones_like(x)
     torch_private.run_backward([early, late], [ones, ones], None, retain_graph=False)
     rising = torch_private.node_number(early.grad_fn) < torch_private.node_number(late.grad_fn)
-    return rising and order == ["late", "early"] and x.grad is not None and x.grad.tolist() == [1, 1]
+    return (
+        rising and order == ["late", "early"] and x.grad is not None and x.grad.tolist() == [1, 1]
+    )
 
 
 @_probe("a tensor's hooks go into the table that was made for it")

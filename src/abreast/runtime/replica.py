@@ -82,14 +82,26 @@ class Replica:
     """Runs a forward under the view, and keeps its graph for the backward passes."""
 
     def __init__(
-        self, snapshot: Snapshot, state: State, table: Table, orders: Orders, rank: int, device: torch.device
+        self,
+        snapshot: Snapshot,
+        state: State,
+        table: Table,
+        orders: Orders,
+        rank: int,
+        device: torch.device,
     ) -> None:
         self.snapshot, self.state, self._orders = snapshot, state, orders
         self.link = Link(rank, len(orders.settings.rows))
         self.view = View(orders.settings, self.link, device, state.ids, state.without_backup)
         modules = snapshot.modules
         self.regions = Regions(
-            self.view, table, orders.stage, modules, orders.no_regions, orders.backends, self._stored
+            self.view,
+            table,
+            orders.stage,
+            modules,
+            orders.no_regions,
+            orders.backends,
+            self._stored,
         )
         self._module = modules[0]  # A pending backward keeps the model alive.
         self.graph = Graph(state.leaves, len(state.tensors))
@@ -125,7 +137,9 @@ class Replica:
         quiet = self._orders.quiet or self.link.rank > 0
         with (
             contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout),
-            edited(self.snapshot, [(*place, Withheld(name)) for *place, name in self._orders.resources]),  # type: ignore[misc]
+            edited(
+                self.snapshot, [(*place, Withheld(name)) for *place, name in self._orders.resources]
+            ),  # type: ignore[misc]
             self.state.swapped(),
             outside.patched(),
             self.regions.installed(),
@@ -139,7 +153,9 @@ class Replica:
 
     def _reply(self, collection: Collection) -> Reply:
         self.view.note(len(self.link.taken))
-        return Reply(self.view.digest(), collection.enclosure, finished_laps() if self.link.rank else [])
+        return Reply(
+            self.view.digest(), collection.enclosure, finished_laps() if self.link.rank else []
+        )
 
     def forward(
         self,
@@ -177,13 +193,17 @@ class Replica:
             self.graph.close()
             staying = _staying(results) if orders.defers else []
             pairs = enumerate(zip(results.tensors, results.spreads, strict=True))
-            collection = self._collect(phase, [Part(*pair) for at, pair in pairs if at not in staying])
+            collection = self._collect(
+                phase, [Part(*pair) for at, pair in pairs if at not in staying]
+            )
         return self._reply(collection), results, collection, staying
 
     def _take_in(self, inputs: Sequence[Tensor], arrivals: Arrivals) -> None:
         view, state = self.view, self.state
         view.arguments = {id(tensor): at for at, tensor in enumerate(inputs)}
-        view.has_history = [id(x) for x in inputs if x.requires_grad] if self._orders.settings.history else []
+        view.has_history = (
+            [id(x) for x in inputs if x.requires_grad] if self._orders.settings.history else []
+        )
         view.has_history += [id(state.tensors[at]) for at in state.with_history]
         for tensor, cut in zip(inputs, self._orders.cuts, strict=True):
             view.aliases.forbid_writes(place(tensor, cut or DATA), "an argument")
@@ -253,7 +273,9 @@ def _staying(results: Results) -> list[int]:
     return [
         at
         for at, (x, spread) in enumerate(pairs)
-        if type(spread) is Shard and type(x) is Tensor and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
+        if type(spread) is Shard
+        and type(x) is Tensor
+        and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
     ]
 
 
@@ -270,6 +292,8 @@ def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Iterator[None]:
         for (index, key, value), old in zip(reversed(edits), reversed(before), strict=True):
             if (contents := holders[index].read()).get(key, absent) is value:
                 if old is absent:
-                    holders[index].write({name: item for name, item in contents.items() if name != key})
+                    holders[index].write(
+                        {name: item for name, item in contents.items() if name != key}
+                    )
                 else:
                     holders[index].put(key, old)

@@ -14,13 +14,13 @@ from torch import Tensor
 from abreast.mirror.copies import activate
 from abreast.mirror.settings import Modes
 from abreast.mirror.shipping import Withheld
+from abreast.pool import Station
 from abreast.runtime import arguments
 from abreast.runtime.graph import Task
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
 from abreast.sharding.regions import Table
-from abreast.pool import Station
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
 from abreast.transport.link import Link, Schedule, finishing
@@ -48,7 +48,9 @@ class Common(NamedTuple):
 
 
 @contextlib.contextmanager
-def _pass(station: Station, common: Common, state: State) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
+def _pass(
+    station: Station, common: Common, state: State
+) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
     transport, count = station.transport, len(state.volatile)
     phase = Phase(transport, station, deque(common.schedule), common.call, common.measures)
@@ -130,7 +132,10 @@ class Backward:
         replica: Replica = station.held["graph", self.common.key]
         snapshot, reduction = replica.snapshot, None
         try:
-            with _pass(station, self.common, replica.state) as (phase, values, arrivals), contextlib.ExitStack() as stack:
+            with (
+                _pass(station, self.common, replica.state) as (phase, values, arrivals),
+                contextlib.ExitStack() as stack,
+            ):
                 reduction = station.transport.reduce(station.team, {station.rank: self.sums})
                 arrivals.wait()
                 if replica.view.findings.runs_python:
@@ -143,7 +148,9 @@ class Backward:
                 rebound = dict(zip(self.rebound, rest, strict=True))
                 return replica.backward(phase, self.task, seeds, reduction, rebound)[0]
         finally:
-            reduction = reduction or station.transport.reduce(station.team, {station.rank: self.sums})
+            reduction = reduction or station.transport.reduce(
+                station.team, {station.rank: self.sums}
+            )
             reduction.drain()
             station.after_vote.append(reduction.wait)
 

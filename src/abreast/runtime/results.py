@@ -74,13 +74,20 @@ class Results:
             source = view.aliases.source(tensor)
             if shard_of(source) and storage_key(source) in input_storages and source.numel():
                 raise Retry(Remedy.NO_CUTS)
-        view.note([(spread, x.requires_grad) for spread, x in zip(self.spreads, self.tensors, strict=True)])
+        view.note(
+            [
+                (spread, x.requires_grad)
+                for spread, x in zip(self.spreads, self.tensors, strict=True)
+            ]
+        )
 
 
 def _makes_parts(flat: tree.Flat, snapshot: Snapshot, state: State) -> bool:
     if any(isinstance(x, nn.Parameter) and id(x) not in state.ids for x in flat.tensors):
         return True
-    parts = (x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType))
+    parts = (
+        x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType)
+    )
     return any(id(part) not in snapshot.watched for part in parts)
 
 
@@ -106,4 +113,6 @@ def is_view_of_whole_rows(view: Tensor, base: Tensor) -> bool:
     offset = int(view.storage_offset()) - int(base.storage_offset())
     same_rows = shard_of(view)[1:] == shard_of(base)[1:]  # type: ignore[index]
     in_a_row = 0 <= offset < base.stride(shard_of(base).dim)  # type: ignore[union-attr]
-    return same_rows and in_a_row and view.dtype == base.dtype and torch_private.base_of(view) is base
+    return (
+        same_rows and in_a_row and view.dtype == base.dtype and torch_private.base_of(view) is base
+    )

@@ -50,7 +50,9 @@ class Collection:
     If all are small and on the host, a worker's parts go with its vote, as its `enclosure`.
     """
 
-    def __init__(self, link: Link, parts: Sequence[Part], device: torch.device, encloses: bool) -> None:
+    def __init__(
+        self, link: Link, parts: Sequence[Part], device: torch.device, encloses: bool
+    ) -> None:
         self._link, self._parts = link, parts
         self._dense = [dense for part in parts for dense in self._densified(part)]
         self._sizes = [[_nbytes(part, rank) for part in self._dense] for rank in range(link.size)]
@@ -87,7 +89,9 @@ class Collection:
         for rank, sizes in enumerate(self._sizes[1:], 1):
             data = from_note(enclosures[rank]) if self._received is None else self._received[rank]
             pieces.append(data.split(sizes) if sizes else ())
-        whole = iter([_joined(part, [each[at] for each in pieces]) for at, part in enumerate(self._dense)])
+        whole = iter(
+            [_joined(part, [each[at] for each in pieces]) for at, part in enumerate(self._dense)]
+        )
         return [
             torch.sparse_coo_tensor(next(whole), next(whole), local.shape, check_invariants=False)
             if spread is Whole.TERM and local.is_sparse

@@ -43,8 +43,12 @@ class Layout(NamedTuple):
 
         def is_volatile(x: Tensor) -> bool:
             # BatchNorm and many others write to small buffers without saying so.
-            small = x.nbytes <= SMALL_BUFFER_BYTES and not (isinstance(x, nn.Parameter) or x.requires_grad)
-            return (small or id(x) in written) and users[storage_key(x)] == 1 and buckets.is_dense(x)
+            small = x.nbytes <= SMALL_BUFFER_BYTES and not (
+                isinstance(x, nn.Parameter) or x.requires_grad
+            )
+            return (
+                (small or id(x) in written) and users[storage_key(x)] == 1 and buckets.is_dense(x)
+            )
 
         volatile = {at for at, tensor in enumerate(tensors) if is_volatile(tensor)}
         turns = {key: turn for turn, key in enumerate(first_use)}
@@ -57,7 +61,11 @@ class Layout(NamedTuple):
             next(_keys),
             [*map(_TRAINED, tensors)],
             buckets.partition(tensors, sorted(volatile), float("inf")),
-            [b for part in (frozen, trained) for b in buckets.partition(tensors, part, buckets.BUCKET_BYTES)],
+            [
+                b
+                for part in (frozen, trained)
+                for b in buckets.partition(tensors, part, buckets.BUCKET_BYTES)
+            ],
         )
 
 
@@ -86,13 +94,21 @@ class State:
         pairs = enumerate(zip(self.tensors, self.originals, strict=True))
         self.leaves = {at: x for at, (x, original) in pairs if x is not original}
         # A tensor that needs a gradient and cannot be swapped is left out, and so is refused.
-        self.ids = {id(x): at for at, x in enumerate(self.tensors) if at in self.leaves or not x.requires_grad}
+        self.ids = {
+            id(x): at
+            for at, x in enumerate(self.tensors)
+            if at in self.leaves or not x.requires_grad
+        }
         self.with_history = [at for at in self.leaves if not self.originals[at].is_leaf]
-        self.bucket_of = {id(self.tensors[at]): n for n, members in enumerate(layout.weights) for at in members}
+        self.bucket_of = {
+            id(self.tensors[at]): n for n, members in enumerate(layout.weights) for at in members
+        }
         self.volatile_positions = [at for members in layout.volatile for at in members]
         self._volatile_tensors = [self.tensors[at] for at in self.volatile_positions]
         self._volatile_forms = forms_of(self._volatile_tensors)
-        self.without_backup = {storage_key(self.tensors[at]): at for members in layout.weights for at in members}
+        self.without_backup = {
+            storage_key(self.tensors[at]): at for members in layout.weights for at in members
+        }
         self.storages = {storage_key(tensor): at for at, tensor in enumerate(self.tensors)}
         self._plan_swaps(snapshot)
 
@@ -104,12 +120,20 @@ class State:
 
     def _stand_ins(self, snapshot: Snapshot, previous: "State | None") -> Iterator[Tensor]:
         """An earlier state's leaves are kept where they still fit: regions know them by identity."""
-        known = {id(previous.originals[at]): x for at, x in previous.leaves.items()} if previous else {}
-        for tensor, trained, places in zip(self.originals, self.layout.trained, snapshot.places, strict=True):
+        known = (
+            {id(previous.originals[at]): x for at, x in previous.leaves.items()} if previous else {}
+        )
+        for tensor, trained, places in zip(
+            self.originals, self.layout.trained, snapshot.places, strict=True
+        ):
             leaf = known.get(id(tensor))
             if not (trained and places):
                 yield tensor
-            elif leaf is not None and forms_of([leaf]) == forms_of([tensor]) and leaf.dtype == tensor.dtype:
+            elif (
+                leaf is not None
+                and forms_of([leaf]) == forms_of([tensor])
+                and leaf.dtype == tensor.dtype
+            ):
                 vars(leaf).update(vars(tensor))
                 yield leaf
             else:
@@ -128,7 +152,9 @@ class State:
                     self._names.append(key)
                     self._inside.append(leaf)
                 else:
-                    self._other_places.append((holder, key, at, weakref.ref(leaf) if weak else leaf))
+                    self._other_places.append(
+                        (holder, key, at, weakref.ref(leaf) if weak else leaf)
+                    )
         self._outside = [self.originals[self.ids[id(leaf)]] for leaf in self._inside]
 
     def holds_for(self, snapshot: Snapshot) -> bool:

@@ -56,7 +56,9 @@ class _Step(NamedTuple):
 class Chain:
     """The nodes for outputs that depend on the same inputs."""
 
-    def __init__(self, passes: Passes, inputs: Mapping[int, Tensor], outputs: dict[int, _Output]) -> None:
+    def __init__(
+        self, passes: Passes, inputs: Mapping[int, Tensor], outputs: dict[int, _Output]
+    ) -> None:
         self._passes, self._outputs = passes, outputs
         self._inputs = inputs
         self._sweeps: dict[int, _Sweep] = {}
@@ -67,21 +69,32 @@ class Chain:
         previous = None
         for point, value in values.items():
             if previous is None:
-                step, inputs = _Step(self, [*self._inputs], (), (point,), True), [*self._inputs.values()]
+                step, inputs = (
+                    _Step(self, [*self._inputs], (), (point,), True),
+                    [*self._inputs.values()],
+                )
                 # An output can need a gradient although no input does.
                 inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
             else:
                 step, inputs = _Step(self, (), (previous,), (point,), False), [attached[previous]]
             attached[point] = output = _Node.apply((step, [value]), *inputs)[0]
             node = torch_private.node_number(output.grad_fn)
-            self._outputs[point] = _Output(weakref.ref(output), torch_private.hook_table(output), node)
+            self._outputs[point] = _Output(
+                weakref.ref(output), torch_private.hook_table(output), node
+            )
             previous = point
         # The nodes know the inputs' histories, and only leaves may have hooks to look after.
-        self._devices = {point: x.device for point, x in self._inputs.items() if not isinstance(x, torch.nn.Parameter)}
+        self._devices = {
+            point: x.device
+            for point, x in self._inputs.items()
+            if not isinstance(x, torch.nn.Parameter)
+        }
         self._inputs = {point: x for point, x in self._inputs.items() if x.is_leaf}
         return attached
 
-    def backward(self, ctx: Any, step: _Step, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(
+        self, ctx: Any, step: _Step, grad_outputs: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         task = torch_private.current_backward()
         if (sweep := self._sweeps.get(task)) is None:
             sweep = self._sweeps[task] = _Sweep()
@@ -95,7 +108,10 @@ class Chain:
         if step.is_first:
             del self._sweeps[task]
         plain, points = torch_private.backward_reaches_every_leaf(), [*step.sources, *step.links]
-        wanted = [*step.sources, *(point for point in step.links if self._is_watched(point, sweep, plain))]
+        wanted = [
+            *step.sources,
+            *(point for point in step.links if self._is_watched(point, sweep, plain)),
+        ]
         if not plain and wanted:
             pairs = zip(points, ctx.next_functions, strict=False)
             needed = {point for point, (node, _) in pairs if torch_private.backward_needs(node)}
@@ -127,9 +143,13 @@ class Chain:
         if not isinstance(sweep.inputs, list):
             return True
         nodes = (x.grad_fn if isinstance(x, Tensor) else x.node for x in sweep.inputs)
-        return any(node is not None and torch_private.node_number(node) == output.node for node in nodes)
+        return any(
+            node is not None and torch_private.node_number(node) == output.node for node in nodes
+        )
 
-    def _ask(self, sweep: _Sweep, step: _Step, wanted: Sequence[int], plain: bool) -> dict[int, Tensor]:
+    def _ask(
+        self, sweep: _Sweep, step: _Step, wanted: Sequence[int], plain: bool
+    ) -> dict[int, Tensor]:
         passes, create_graph = self._passes, torch.is_grad_enabled()
         seeds = {point: seed for point, seed in sweep.seeds.items() if point not in wanted}
         question = Question(
@@ -146,21 +166,33 @@ class Chain:
         if any(map(torch_private.is_batched, seeds.values())):
 
             def for_slice(sliced: list[Tensor]) -> list[Tensor | None]:
-                one = question._replace(seeds=dict(zip(seeds, sliced, strict=True)), retain_graph=True)
+                one = question._replace(
+                    seeds=dict(zip(seeds, sliced, strict=True)), retain_graph=True
+                )
                 return [*map(self._answer(sweep, one).get, wanted)]
 
-            stacked = zip(wanted, torch_private.one_by_one(for_slice, [*seeds.values()]), strict=True)
+            stacked = zip(
+                wanted, torch_private.one_by_one(for_slice, [*seeds.values()]), strict=True
+            )
             return {point: gradient for point, gradient in stacked if gradient is not None}
         return self._answer(sweep, question)
 
     def _answer(self, sweep: _Sweep, question: Question) -> dict[int, Tensor]:
         job = self._passes.call.job
-        with exclusive(), torch_private.in_profile(f"abreast: {job.name} backward"), torch.no_grad():
+        with (
+            exclusive(),
+            torch_private.in_profile(f"abreast: {job.name} backward"),
+            torch.no_grad(),
+        ):
             gradients, new_seeds, new_results = self._passes.answer(question)
             job.ledger.leave()
         if new_results:
             # A second derivative passes through the outputs again, where a hook may be waiting.
-            alive = {at: x for at in question.seeds if at in self._outputs and (x := self._unchanged(at)) is not None}
+            alive = {
+                at: x
+                for at in question.seeds
+                if at in self._outputs and (x := self._unchanged(at)) is not None
+            }
             step = _Step(self, [*new_seeds.values()], [*alive], [*new_results.values()], False)
             inputs = [*(question.seeds[at] for at in new_seeds), *alive.values(), *sweep.tokens]
             values = [gradients[at] for at in new_results]
@@ -170,11 +202,17 @@ class Chain:
     def _unchanged(self, point: int) -> Tensor | None:
         output = self._outputs[point]
         tensor = output.tensor()
-        same = tensor is not None and tensor.grad_fn and torch_private.node_number(tensor.grad_fn) == output.node
+        same = (
+            tensor is not None
+            and tensor.grad_fn
+            and torch_private.node_number(tensor.grad_fn) == output.node
+        )
         return tensor if same else None
 
 
-def attach(passes: Passes, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]) -> dict[int, Tensor]:
+def attach(
+    passes: Passes, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
     """The outputs that need a gradient, each with a history that leads to the call's inputs."""
     graph, leaves = passes.replica.graph, passes.replica.state.leaves
     # A gradient of None is harmless for a weight. Sent into another tensor's history, it would
@@ -186,9 +224,15 @@ def attach(passes: Passes, inputs: Mapping[int, Tensor], values: Mapping[int, Te
     attached: dict[int, Tensor] = {}
     with torch.enable_grad():
         for outputs, reached in strands:
-            own = {at: x for at, x in inputs.items() if at in reached or at not in others} if others else inputs
+            own = (
+                {at: x for at, x in inputs.items() if at in reached or at not in others}
+                if others
+                else inputs
+            )
             order = sorted(outputs, key=lambda point: (graph.age(point), point))
-            attached.update(Chain(passes, own, {}).attach({point: values[point] for point in order}))
+            attached.update(
+                Chain(passes, own, {}).attach({point: values[point] for point in order})
+            )
     return attached
 
 
@@ -210,7 +254,9 @@ def _skip_missing_gradients(hooks: dict[int, Callable[..., Any]] | None) -> None
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, finished: tuple[_Step, Sequence[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, finished: tuple[_Step, Sequence[Tensor]], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.step, token = finished[0], torch.empty(0, device="cpu")
         ctx.save_for_backward(token)
         ctx.set_materialize_grads(False)

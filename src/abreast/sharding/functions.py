@@ -108,7 +108,9 @@ class _Application(NamedTuple):
 
 def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -> Any:
     """What `apply` gets when it looks up a Function's `forward` or `setup_context`."""
-    has_setup = type.__getattribute__(cls, "setup_context") is not torch_private.DEFAULT_SETUP_CONTEXT
+    has_setup = (
+        type.__getattribute__(cls, "setup_context") is not torch_private.DEFAULT_SETUP_CONTEXT
+    )
     if issubclass(cls, Collective) or (name == "setup_context" and not has_setup):
         return found
     key = f"{cls.__module__}.{cls.__qualname__}"
@@ -156,7 +158,9 @@ def _forward(
                 output = _distinct(forward(*inputs), inputs, forward)
                 return None, kernels.place_results(output, proof, tensors)
             view.op_name = cls.__name__
-            with torch.enable_grad():  # The copies are saved, and a double backward needs their past.
+            with (
+                torch.enable_grad()
+            ):  # The copies are saved, and a double backward needs their past.
                 seen = map_operands(inputs, {}, lambda x: view.gather(x, fresh=True))[0]
             for copy, original in zip(operands(seen), tensors, strict=True):
                 if copy is not original:

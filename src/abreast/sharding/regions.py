@@ -126,7 +126,9 @@ class Regions:
         chosen: dict[int, Callable[..., Any]] = {}
         if self._stage is Stage.PROVE:
             banned = self._lessons.no_regions
-            allowed = (at for at, module in enumerate(modules) if module_key(module, at) not in banned)
+            allowed = (
+                at for at, module in enumerate(modules) if module_key(module, at) not in banned
+            )
             chosen = {at: self._call for at in allowed if at not in self._excluded}
             view.recorder = None if view.in_backward else Recorder(view)
         elif self._stage is Stage.USE:
@@ -158,7 +160,9 @@ class Regions:
                     return Retry(Remedy.GATHER_MODULE, key, user_line())
         return Refusal(what, user_line())
 
-    def _call_whole(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def _call_whole(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
         view = self._view
         if view.whole_depth or view not in torch_private.active_modes():
             return forward(*args, **kwargs)
@@ -178,7 +182,10 @@ class Regions:
             result = forward(*args, **kwargs)
         with torch_private.without_modes():
             after = tree.flatten((args, kwargs))
-            if (before.outline, [*map(id, before.tensors)]) != (after.outline, [*map(id, after.tensors)]):
+            if (before.outline, [*map(id, before.tensors)]) != (
+                after.outline,
+                [*map(id, after.tensors)],
+            ):
                 view.unseen("changes a container that holds a part of the batch")
             view.replicated([*tree.flatten(result).tensors, *self._stored()])
         return result
@@ -193,7 +200,9 @@ class Regions:
         finally:
             torch_private.push_mode(view)
 
-    def _choose(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def _choose(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
         view, table = self._view, self._table
         try:
             flat = tree.flatten((args, kwargs))
@@ -253,7 +262,11 @@ class Regions:
         lead = next((p for p in placements if type(p) is Shard and p[:2] == (0, 1)), None)
 
         def cut(tensor: Tensor) -> Tensor:
-            if lead is None or placement_of(tensor) is not DATA or tensor.shape[:1] != (lead.length,):
+            if (
+                lead is None
+                or placement_of(tensor) is not DATA
+                or tensor.shape[:1] != (lead.length,)
+            ):
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:
@@ -358,9 +371,14 @@ class Regions:
         if not proven:
             placements = _rescaled(region, flat.tensors, left.tensors)
         # State that the snapshot cannot see may have sent it another way since it was watched.
-        elif left.outline != region.outline or [*map(form_of, left.tensors)] != region.forms:
-            raise mismatch
-        elif nodes != region.nodes and not (is_compiled or torch.is_autocast_enabled(view.device.type)):
+        elif (
+            left.outline != region.outline
+            or [*map(form_of, left.tensors)] != region.forms
+            or (
+                nodes != region.nodes
+                and not (is_compiled or torch.is_autocast_enabled(view.device.type))
+            )
+        ):
             raise mismatch
         for tensor, placement in zip(left.tensors, placements, strict=True):
             if placement is not None:

@@ -64,7 +64,9 @@ class Recorder:
         """For a new tensor: its id may have been that of a dead one."""
         self._numbers.pop(id(tensor), None)
 
-    def note(self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]) -> None:
+    def note(
+        self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
+    ) -> None:
         view, at = self._view, len(self.steps)
         if not call.as_written or _may_read_values(call):
             view.collective_steps += 1
@@ -83,7 +85,11 @@ def _may_read_values(call: Call) -> bool:
     op, tensors = call.op, call.tensors
     if not tensors:
         return False
-    if op.rule is None or op.name in _SHAPE_FROM_VALUES or (op.name == "where" and len(call.args) == 1):
+    if (
+        op.rule is None
+        or op.name in _SHAPE_FROM_VALUES
+        or (op.name == "where" and len(call.args) == 1)
+    ):
         return True
     if op.name == "__getitem__" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]):
         return True

@@ -32,7 +32,15 @@ from abreast.transport.interface import (
     Weight,
 )
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import SMALL_BYTES, Spec, from_note, pack, to_bytes, total_bytes, unpack
+from abreast.transport.packing import (
+    SMALL_BYTES,
+    Spec,
+    from_note,
+    pack,
+    to_bytes,
+    total_bytes,
+    unpack,
+)
 
 
 class _Groups(NamedTuple):
@@ -218,7 +226,10 @@ class _Broadcast(Arrivals):
             elif bucket.in_one_piece and bucket.device == transport.wire:
                 flat = bucket.pack()
             else:
-                target, flat = bucket, torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire)
+                target, flat = (
+                    bucket,
+                    torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire),
+                )
             if flat.numel():
                 work = group.start("broadcast", flat.view(torch.uint8), 0)
                 self._started.append((position, work, target, flat))

@@ -64,7 +64,9 @@ class Record:
 class Weights:
     """The controller's side of a bucket of weights."""
 
-    def __init__(self, bucket: Bucket, tensors: Sequence[Tensor], weights: Sequence[Weight]) -> None:
+    def __init__(
+        self, bucket: Bucket, tensors: Sequence[Tensor], weights: Sequence[Weight]
+    ) -> None:
         self.bucket, self.tensors, self.weights = bucket, tensors, weights
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
         self._trained = any(x.requires_grad or (x.is_leaf and x.grad is not None) for x in tensors)
@@ -109,7 +111,9 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
         else:
             parts = checksum(weights.bucket.pack())
             # A view would keep the packed copy alive.
-            doubted.append((position, record, parts if weights.bucket.in_one_piece else [torch.cat(parts)]))
+            doubted.append(
+                (position, record, parts if weights.bucket.in_one_piece else [torch.cat(parts)])
+            )
     if not doubted:
         return Outdated(send, lambda: True)
     on_host = all(parts[0].is_cpu for *_, parts in doubted)

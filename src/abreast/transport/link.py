@@ -125,7 +125,9 @@ class Link:
         self, tag: Hashable, outgoing: Sequence[Tensor], incoming: Sequence[int]
     ) -> Sequence[Tensor]:
         team = self._peers.team
-        return self._transport.all_to_all(team, lambda note: self.meet(tag, note), outgoing, incoming)
+        return self._transport.all_to_all(
+            team, lambda note: self.meet(tag, note), outgoing, incoming
+        )
 
 
 def _nothing() -> None:

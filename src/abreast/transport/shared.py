@@ -11,7 +11,15 @@ from abreast import torch_private
 from abreast.transport.arena import Arena, Extent
 from abreast.transport.buckets import Bucket
 from abreast.transport.freshness import Weights
-from abreast.transport.interface import Arrivals, Outdated, Parcel, Reduction, Team, Transport, Weight
+from abreast.transport.interface import (
+    Arrivals,
+    Outdated,
+    Parcel,
+    Reduction,
+    Team,
+    Transport,
+    Weight,
+)
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import SMALL_BYTES, Spec, from_note, to_note, total_bytes
 
@@ -90,7 +98,9 @@ class SharedTransport(Transport):
         incoming: Sequence[int],
     ) -> Sequence[Tensor]:
         own = team.index(self.rank)
-        self.bytes_moved += sum(map(len, outgoing)) - len(outgoing[own]) + sum(incoming) - incoming[own]
+        self.bytes_moved += (
+            sum(map(len, outgoing)) - len(outgoing[own]) + sum(incoming) - incoming[own]
+        )
         # A gather sends everyone the same tensor, which is then written once.
         parts = {id(part): part for at, part in enumerate(outgoing) if at != own}
         sizes = [-(-len(part) // 64) * 64 for part in parts.values()]

@@ -3,6 +3,8 @@
 from abreast.sharding.ops import (
     along,
     attention,
+    autograd,
+    batchnorm,
     concatenation,
     dimensions,
     factories,
@@ -23,6 +25,8 @@ from abreast.sharding.ops import (
 __all__ = [
     "along",
     "attention",
+    "autograd",
+    "batchnorm",
     "concatenation",
     "dimensions",
     "factories",
