@@ -18,7 +18,7 @@ from abreast.failures import NotShipped
 from abreast.mirror import registries
 from abreast.mirror.holders import Variable, is_state
 from abreast.mirror.snapshot import Snapshot
-from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module
+from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module, is_users
 
 _FUNCTION_DETAILS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
@@ -123,6 +123,10 @@ class _Pickler(cloudpickle.Pickler):
                 None,
                 _fill_function,
             )
+        if isinstance(value, type) and not is_importable(value) and not is_users(value):
+            exports = vars(sys.modules[value.__module__]).items()
+            if name := next((name for name, each in exports if each is value), None):
+                return getattr, (sys.modules[value.__module__], name)  # It goes by another name.
         if type(value) in LOCKS:
             return _new_lock, (list(LOCKS).index(type(value)),)
         if isinstance(value, Tensor) and not value.is_cpu:

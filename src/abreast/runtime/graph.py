@@ -145,7 +145,7 @@ class Graph:
                 found = self._accumulate(task, roots, [*seeds.values()], buckets)
             else:
                 found = self._differentiate(task, roots, [*seeds.values()])
-                for point, gradient in found.items():
+                for point, gradient in [*found.items()]:
                     if gradient.requires_grad:
                         new_results[point] = self.add(gradient, dual(self.spread(point)))
                     found[point] = gradient = gradient.detach().clone()

@@ -37,6 +37,9 @@ class Forward(Ours):
             return self.__wrapped__(*args, **kwargs)
         return self._call(self._index, self.__wrapped__, args, kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)  # Models look at `self.forward.__func__` and more.
+
 
 _descriptions: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 _compilations: Counter[Callable[..., Any]] = Counter()

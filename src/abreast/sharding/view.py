@@ -143,6 +143,8 @@ class View(TorchFunctionMode):
 
         if targets:
             self.aliases.after_write(self, targets)
+            if sharded or kind is DATA:
+                _mark_as_data(targets)
         if described is not None and self.recorder is not None:
             self.recorder.note(call, described, result, targets)
         if len(constants) > 4096:
@@ -161,6 +163,7 @@ class View(TorchFunctionMode):
 
     def digest(self) -> int:
         """A hash of the ops so far with their constants. It is equal on all replicas, or wrong."""
+        if __import__('os').environ.get('DBG'): open(f'/tmp/dbg{self.rank}','a').write('\n'.join(map(repr,self._constants))+'\n')
         self._digest = zlib.crc32(repr(self._constants).encode(), self._digest)
         self._constants.clear()
         return self._digest
@@ -391,6 +394,14 @@ class View(TorchFunctionMode):
                 value = self.link.meet("value", value if self.rank == 0 else None)[0]
             self.values_read = zlib.crc32(repr(value).encode(), self.values_read % (1 << 32))
         return value
+
+
+def _mark_as_data(written: Iterable[Tensor]) -> None:
+    """Such as `torch.zeros(...)` that is filled from the batch, directly or through a view."""
+    for target in written:
+        for tensor in target, torch_private.base_of(target):
+            if getattr(tensor, ATTRIBUTE, None) is CONSTANT:
+                setattr(tensor, ATTRIBUTE, DATA)
 
 
 def _is_inexact(tensor: Tensor) -> bool:
