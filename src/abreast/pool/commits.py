@@ -1,8 +1,11 @@
 """Calls that have returned, but whose collectives the GPU has yet to run."""
 
+import threading
 from collections import deque
 
 import torch
+
+from abreast.transport.groups import in_background
 
 
 class Commits:
@@ -16,6 +19,7 @@ class Commits:
     def __init__(self, home: torch.device) -> None:
         self._home = home
         self._events: deque[torch.cuda.Event] = deque()
+        self._looking: threading.Thread | None = None
 
     def add(self) -> None:
         self._events.append(torch.cuda.current_stream(self._home).record_event())
@@ -23,6 +27,18 @@ class Commits:
     def were_pending(self) -> bool:
         """As of the last look."""
         return bool(self._events)
+
+    def may_be_pending(self) -> bool:
+        """`are_pending` for when the GPU may be stuck.
+
+        A query blocks while another thread holds the driver's lock, as one does that frees memory
+        behind a collective that never ends.
+        """
+        if self._events and not (self._looking and self._looking.is_alive()):
+            self._looking = in_background(self.are_pending, "abreast-commits")
+        if self._looking:
+            self._looking.join(0.1)
+        return self.were_pending()
 
     def are_pending(self) -> bool:
         try:

@@ -244,10 +244,10 @@ class Crew:
                     self.fault = Fault.of(known, self._launcher.label(known.rank), spoilt=spoilt)
 
     def _finish_commits(self) -> bool:
-        if not self._commits.are_pending():
+        if not self._commits.were_pending():
             return True
         deadline = time.monotonic() + max(timeout_seconds(), DEFAULT_TIMEOUT)
-        while self._commits.are_pending():
+        while self._commits.may_be_pending():
             if self.loss is None or self.loss.lost_link:
                 self.loss = self._gravest_loss() or self.loss
             if self.loss and not self.loss.lost_link:

@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from abreast.pool.session import LOST_DEVICE
+
 LAST_WORDS = b"\0"
 """A worker that cannot go on says why on its pulse, between two of these."""
 
@@ -76,7 +78,7 @@ class LocalProcess(WorkerProcess):
     def ended(self) -> str | None:
         status = self._process.poll()
         self._read_pulse()
-        if self._last_words and status is None:
+        if self._last_words and (status is None or self._last_words.startswith(LOST_DEVICE)):
             return self._last_words
         if status is None:
             return None

@@ -44,6 +44,17 @@ def keep_forever(value: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def in_background(action: Callable[[], object], name: str) -> threading.Thread | None:
+    """For calls into CUDA that may never return. None if it had to run on this thread."""
+    thread = threading.Thread(target=action, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler.
+        action()
+        return None
+    return thread
+
+
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
@@ -74,7 +85,7 @@ class Group:
         self.wire, self.size, self._check = wire, size, check
         self.backend: Any = None
         self._last: Any = None
-        self._aborting: threading.Thread | None = None
+        self._aborted = False
         self._given_up = threading.Event()
         variables = dict(_SPARE_THE_PROCESS) if wire.type == "cuda" else {}
         # NCCL reads its interface once per process, and under torchrun the user's groups need it.
@@ -161,18 +172,15 @@ class Group:
 
     def _start_abort(self) -> threading.Thread | None:
         """Returns the thread that aborts, the first time only."""
-        if self.wire.type != "cuda" or self.backend is None or self._aborting:
+        if self.wire.type != "cuda" or self.backend is None or self._aborted:
             return None
 
-        def abort(backend: Any) -> None:
+        def abort() -> None:
             with suppress(RuntimeError):  # After a failed kernel there is nothing left to end.
-                backend.abort()
+                self.backend.abort()
 
-        self._aborting = threading.Thread(
-            target=abort, args=(self.backend,), name="abreast-abort", daemon=True
-        )
-        self._aborting.start()
-        return self._aborting
+        self._aborted = True
+        return in_background(abort, "abreast-abort")
 
 
 def abort_all(groups: Iterable[Group]) -> None:

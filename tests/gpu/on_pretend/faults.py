@@ -136,6 +136,13 @@ def test_a_death_after_the_reduce_is_only_a_warning(twins):
         twins.assert_trains()
 
 
+def test_a_frozen_worker_does_not_block_home_for_good(twins, monkeypatch):
+    monkeypatch.setenv("ABREAST_TIMEOUT", "1")
+    os.kill(worker_of(twins), signal.SIGSTOP)
+    with pytest.warns(AbreastWarning, match="froze"):
+        twins.assert_trains()
+
+
 def two_groups(open_store, rank, check=lambda: None):
     home = torch.device("cuda", 0)
     return [Group(open_store(), rank, 2, home, one_host=True, check=check) for _ in range(2)]
