@@ -1,10 +1,11 @@
 """Checks the table of rules against torch's OpInfo database.
 
-    python -m tests.sharding.opinfo [NAME ...]
+    python -m tests.sharding.opinfo [--seeded] [NAME ...]
 
 Every sample of every op that has a rule runs on one device and on replicas. Each operand is
 sharded along each dimension: alone and with the others, unevenly, with an empty part, and in
 several runs. An input that is an error on one device must be one on the replicas too.
+All of it takes some minutes, and the seeded part some seconds.
 """
 
 import collections
@@ -196,11 +197,13 @@ def _describe(info, arguments, placements, error):
     return f"{info.full_name}{shapes} with {placements}: {reason}"
 
 
-def main(names):
+def main(arguments):
+    names = [each for each in arguments if each != "--seeded"]
+    limits = {"samples": 3, "ways": 4} if "--seeded" in arguments else {}
     torch.set_num_threads(1)
     start, totals = time.monotonic(), collections.Counter()
     for name in names or ops_with_rules():
-        cases, local, failures = check(ops_with_rules()[name])
+        cases, local, failures = check(ops_with_rules()[name], **limits)
         totals.update(ops=1, cases=cases, local=local, failures=len(failures))
         if failures:
             print(f"{name}: {len(failures)} of {cases} fail", failures[0], failures[-1], sep="\n  ")
