@@ -17,9 +17,9 @@ def always_local(call):
 
 
 def mean_of_means(call):
-    if len(call.args) > 1 or call.kwargs or not all(shard_of(first(call)).sizes):
+    if call.kwargs.get("dim") != shard_of(first(call)).dim:
         return NotImplemented
-    return call.view.sum(first(call).mean()) / call.view.size
+    return place(call.view.sum(call.func(*call.args, **call.kwargs)) / call.view.size, DATA)
 
 
 def gradient_lost(call):
@@ -57,6 +57,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name, function, bug, symptom in BUGS:
         with mock.patch.object(op_of(function), "rule", bug):
-            _, _, failures = opinfo.check(opinfo.ops_with_rules()[name], ways=4)
+            _, _, failures = opinfo.check(opinfo.ops_with_rules()[name], ways=8)
         is_caught = any(f"AssertionError: {symptom}" in failure for failure in failures)
         print(bug.__name__, "caught" if is_caught else "missed")
