@@ -37,6 +37,8 @@ def ops_with_rules():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
+    # For each op this would search the stack for a unittest, which takes longer than the check.
+    torch.testing._internal.common_utils.extract_test_fn = lambda: None
     names = {op.name for op in OPS.values() if op.rule} | _OTHER_NAMES
     names |= {re.sub("^(linalg|special|fft)_", "", name) for name in names}
     found = {}

@@ -129,7 +129,7 @@ def _labels_scored(call: Call, at: int) -> Count | Tensor:
         if (weight := kwargs["weight"]) is None:
             return counts.sum()
         # A label that is out of range is the loss's own to report.
-        weights = weight[labels.clamp(0, len(weight) - 1)].where(counts, 0)
+        weights = weight.detach()[labels.clamp(0, len(weight) - 1)].where(counts, 0)
         return weights.sum(dtype=accumulator(weight.dtype))
 
     is_whole = not shard_of(call.args[at]) and not shard_of(call.kwargs["weight"])
