@@ -24,6 +24,10 @@ class NotSplittable(RuntimeError):
     """Under `strict=True`: a call has to run on one device."""
 
 
+class DeviceFault(RuntimeError):
+    """A kernel has failed on a worker's GPU, or a step may have used results that never arrived."""
+
+
 class AbreastWarning(UserWarning):
     """The numbers are right, but something runs on fewer devices than were asked for."""
 

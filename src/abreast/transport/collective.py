@@ -21,7 +21,7 @@ from abreast import torch_private
 from abreast.transport import freshness
 from abreast.transport.arena import Arena
 from abreast.transport.buckets import Bucket
-from abreast.transport.groups import Group, LinkBroken
+from abreast.transport.groups import Group, LinkBroken, abort_all, close_all
 from abreast.transport.interface import (
     Arrivals,
     Outdated,
@@ -90,14 +90,12 @@ class CollectiveTransport(Transport):
             )
         )
 
-    def interrupt(self) -> bool:
-        unfinished = [group.abort() for groups in list(self._groups.values()) for group in groups]
-        return any(unfinished)
+    def interrupt(self) -> None:
+        abort_all(group for groups in list(self._groups.values()) for group in groups)
 
     def close(self) -> None:
-        while self._groups:
-            for group in self._groups.popitem()[1]:
-                group.close()
+        closing, self._groups = self._groups, {}
+        close_all(group for groups in closing.values() for group in groups)
 
     def buffer(self, size: int) -> Tensor:
         with torch.inference_mode(False):

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from abreast.devices import Placement
+from abreast.devices import DeviceAssignment
 from abreast.devices.comparison import nominal_shares
-from abreast.pool.hosts.job import Job, Member
 from abreast.pool.hosts.line import Line
+from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
 from abreast.pool.launch import Launcher, Meeting, collective_transports
 from abreast.pool.pool import add_pool
 from abreast.pool.process import WorkerProcess
 
 
-def lead(job: Job, home: torch.device) -> "JobLauncher":
+def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
     """Wait for the other ranks. From now on, the launcher's devices mean them."""
     launcher = JobLauncher(job, home)
     add_pool(launcher)
@@ -26,6 +26,8 @@ def lead(job: Job, home: torch.device) -> "JobLauncher":
 
 
 class RemoteProcess(WorkerProcess):
+    """A worker on another host, as its relay reports it."""
+
     def __init__(self, line: Line, generation: int) -> None:
         self._line, self._generation = line, generation
         self.connection, self._far_end = socket.socketpair()
@@ -49,8 +51,11 @@ class RemoteProcess(WorkerProcess):
     def stirred(self) -> bool:
         return self._stirred
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self._line.send("stop")
+
+    def stop(self) -> None:
+        self.kill()
         self._far_end.shutdown(socket.SHUT_RDWR)
         self.disown()
 
@@ -60,13 +65,16 @@ class RemoteProcess(WorkerProcess):
 
 
 class JobLauncher(Launcher):
-    def __init__(self, job: Job, home: torch.device) -> None:
+    """Has each other rank of a torchrun job start one worker."""
+
+    def __init__(self, job: TorchrunJob, home: torch.device) -> None:
+        super().__init__()
         self._job, self._generation, self._controller = job, 0, os.getpid()
         store, others = job.address.connect(), range(1, job.size)
         store.set("home", pickle.dumps(home))  # type: ignore[arg-type]
         answers = {rank: pickle.loads(store.get(f"member {rank}")) for rank in others}
-        self._members: list[Member] = [Member.here(home), *(m for m, _ in answers.values())]
-        self._placements: dict[int, Placement] = {at: p for at, (_, p) in answers.items()}
+        self._members: list[RankInfo] = [RankInfo.here(home), *(m for m, _ in answers.values())]
+        self._assignments: dict[int, DeviceAssignment] = {at: p for at, (_, p) in answers.items()}
         self._processes: dict[int, RemoteProcess] = {}
         self._lines = {rank: self._open_line(rank) for rank in others}
 
@@ -87,9 +95,9 @@ class JobLauncher(Launcher):
         self._generation += 1
         return Meeting(self._job.address.within(self._generation).connect, arena=None)
 
-    def start(self, rank: int) -> tuple[WorkerProcess, Placement]:
+    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         self._processes[rank] = RemoteProcess(self._lines[rank], self._generation)
-        return self._processes[rank], self._placements[rank]
+        return self._processes[rank], self._assignments[rank]
 
     def close(self) -> None:
         pass
