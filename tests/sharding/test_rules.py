@@ -218,6 +218,15 @@ def test_half_precision_is_added_up_in_single():
     assert [float(x) for x in home.results] == [200, 200]
 
 
+@pytest.mark.parametrize("name", ["sums", "loss", "contraction"])
+def test_a_join_has_one_devices_type_under_autocast(name):
+    def forward(h, y, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return WITHOUT_A_GATHER[name](h.float() @ w.float(), y, w.float())
+
+    assert not run(forward, gradients=False).gathers
+
+
 def test_a_loss_with_nothing_to_score_is_one_devices():
     assert run(lambda h, y, w: F.cross_entropy(h[:, 0], y * 0 - 100)).results[0].isnan()
 
@@ -227,14 +236,25 @@ def test_a_loss_takes_one_join():
 
 
 @pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.Tensor.flatten])
-def test_a_part_of_one_row_is_copied_where_the_whole_would_be(copy):
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    "viewed",
+    [
+        lambda x: x,
+        lambda x: x.transpose(0, 1),
+        lambda x: x.mT,
+        lambda x: x[..., :1],
+        lambda x: x[..., :2].transpose(0, 1),
+        lambda x: x[None],
+    ],
+)
+def test_a_part_of_one_row_is_copied_just_where_the_whole_would_be(copy, dim, viewed):
     def forward(x):
-        copy(x.T).zero_()
+        copy(viewed(x)).zero_()
         return x
 
-    home = compare(forward, (values(3, D),), {0: Shard(0, 1, (1, 2))}, (1, 2))
-    assert home.results[0].all()
-    assert not home.gathers
+    for shape in ((3, 3, D), (3, 1, D) if dim == 0 else (1, 3, D)):
+        assert not compare(forward, (values(*shape),), {0: Shard(dim, 1, (1, 2))}, (1, 2)).gathers
 
 
 def test_a_constant_with_the_batchs_size_is_a_shard_once_something_is():

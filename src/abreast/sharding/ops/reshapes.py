@@ -30,9 +30,17 @@ from abreast.sharding.rules import rule
 
 
 def stand_in(x: Tensor) -> Tensor:
-    """A tensor without data that has the whole tensor's shape, and its order in memory."""
-    shape = shape_of(x)
-    return torch.empty_strided(shape, strides_like(x, shape), device="meta")
+    """For a part of one row or none: a tensor without data, with the whole shape and strides.
+
+    The gaps that a slice has left are kept, since they decide whether a view is possible.
+    """
+    shard, shape = getattr(x, ATTRIBUTE), shape_of(x)
+    order = strides_like(x, shape)
+    strides = [
+        stride * shard.length if order[dim] > order[shard.dim] and x.stride(shard.dim) else stride
+        for dim, stride in enumerate(x.stride())
+    ]
+    return torch.empty_strided(shape, strides if x.numel() else order, device="meta")
 
 
 @functools.lru_cache(maxsize=4096)
