@@ -48,7 +48,9 @@ class Snapshot:
         """The ids of the containers and objects that the holders stand for."""
         self._marks = [holder.mark() for holder in holders]
         # Most holders are dicts, which a few loops in C can check together.
-        tables = {at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None}
+        tables = {
+            at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None
+        }
         self._tables = [*tables.values()]
         self._singly = [at for at in range(len(holders)) if at not in tables]
         self._keyed = [table for at, table in tables.items() if isinstance(holders[at], Entries)]
@@ -180,6 +182,10 @@ class Tracker:
         self._snapshot = None
         return True
 
+    def reset(self) -> None:
+        """Start a new lineage, so that workers are sent all objects again."""
+        self._snapshot = None
+
     def follow(self, given: object) -> None:
         """Follow what a function or a class of the user's can reach, since a call is passed it."""
         if id(given) not in self._given:
@@ -210,9 +216,7 @@ class Tracker:
                 values = contents[key], before.get(key)
                 if not is_atom(contents[key]) and not self.lineage.walk.follows(index, key):
                     continue
-                if not is_atom(key) or not all(
-                    isinstance(v, Tensor) or is_atom(v) for v in values
-                ):
+                if not is_atom(key) or not all(isinstance(v, Tensor) or is_atom(v) for v in values):
                     return None
                 tensors_moved |= any(isinstance(value, Tensor) for value in values)
                 edited.add((index, key))

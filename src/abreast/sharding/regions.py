@@ -10,6 +10,7 @@ import contextlib
 import enum
 import random
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -111,6 +112,8 @@ class Regions:
         self._view, self._table, self._stage, self._modules = view, table, stage, modules
         self._excluded, self._backends, self._stored = excluded, backends, stored
         self._lessons = view.settings.lessons
+        blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
+        view.blame = lambda what: blame()(what)  # type: ignore[misc]
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What was done in the forward, which a checkpoint's recomputation has to repeat."""
@@ -123,7 +126,9 @@ class Regions:
         chosen: dict[int, Callable[..., Any]] = {}
         if self._stage is Stage.PROVE:
             banned = self._lessons.no_regions
-            allowed = (at for at, module in enumerate(modules) if module_key(module, at) not in banned)
+            allowed = (
+                at for at, module in enumerate(modules) if module_key(module, at) not in banned
+            )
             chosen = {at: self._call for at in allowed if at not in self._excluded}
             view.recorder = None if view.in_backward else Recorder(view)
         elif self._stage is Stage.USE:
@@ -134,11 +139,10 @@ class Regions:
         own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
         for at, call in chosen.items():
             vars(modules[at])["forward"] = compiled.Forward(call, at, modules[at].forward)
-        before, view.blame = view.blame, self._blame
         try:
             yield
         finally:
-            view.blame, view.recorder = before, None
+            view.recorder = None
             for attributes, forward in own:
                 if forward is None:
                     attributes.pop("forward", None)
@@ -156,7 +160,9 @@ class Regions:
                     return Retry(Remedy.GATHER_MODULE, key, user_line())
         return Refusal(what, user_line())
 
-    def _call_whole(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def _call_whole(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
         view = self._view
         if view.whole_depth or view not in torch_private.active_modes():
             return forward(*args, **kwargs)
@@ -176,7 +182,10 @@ class Regions:
             result = forward(*args, **kwargs)
         with torch_private.without_modes():
             after = tree.flatten((args, kwargs))
-            if (before.outline, [*map(id, before.tensors)]) != (after.outline, [*map(id, after.tensors)]):
+            if (before.outline, [*map(id, before.tensors)]) != (
+                after.outline,
+                [*map(id, after.tensors)],
+            ):
                 view.unseen("changes a container that holds a part of the batch")
             view.replicated([*tree.flatten(result).tensors, *self._stored()])
         return result
@@ -191,7 +200,9 @@ class Regions:
         finally:
             torch_private.push_mode(view)
 
-    def _choose(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def _choose(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
         view, table = self._view, self._table
         try:
             flat = tree.flatten((args, kwargs))
@@ -251,7 +262,11 @@ class Regions:
         lead = next((p for p in placements if type(p) is Shard and p[:2] == (0, 1)), None)
 
         def cut(tensor: Tensor) -> Tensor:
-            if lead is None or placement_of(tensor) is not DATA or tensor.shape[:1] != (lead.length,):
+            if (
+                lead is None
+                or placement_of(tensor) is not DATA
+                or tensor.shape[:1] != (lead.length,)
+            ):
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:
@@ -356,9 +371,14 @@ class Regions:
         if not proven:
             placements = _rescaled(region, flat.tensors, left.tensors)
         # State that the snapshot cannot see may have sent it another way since it was watched.
-        elif left.outline != region.outline or [*map(form_of, left.tensors)] != region.forms:
-            raise mismatch
-        elif nodes != region.nodes and not (is_compiled or torch.is_autocast_enabled(view.device.type)):
+        elif (
+            left.outline != region.outline
+            or [*map(form_of, left.tensors)] != region.forms
+            or (
+                nodes != region.nodes
+                and not (is_compiled or torch.is_autocast_enabled(view.device.type))
+            )
+        ):
             raise mismatch
         for tensor, placement in zip(left.tensors, placements, strict=True):
             if placement is not None:
