@@ -123,22 +123,28 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
 
 def tensor_without_data(
-    kind: type[Any], shape: Sequence[int], strides: Sequence[int], like: Tensor, message: str
+    kind: type[Any], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Any:
-    """Whatever reaches for its memory without the dispatcher raises the message."""
+    """Its class answers for its device. Over any other device than meta, `y.data = x` would accept
+    it and later read a null pointer."""
+    autocast = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU).add(_C.DispatchKey.AutocastCUDA)
     tensor = Tensor._make_wrapper_subclass(
-        kind, shape, strides, dtype=like.dtype, device=like.device
+        kind,
+        shape,
+        strides,
+        dtype=dtype,
+        device="meta",
+        dispatch_device=True,
+        _extra_dispatch_keys=autocast,
     )
-    _C._set_storage_access_error_msg(tensor, message)
+    _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
-def give_data(tensor: Tensor, values: Tensor) -> None:
-    with without_dispatch():
-        tensor.data = values
-
-
-without_dispatch: Callable[[], AbstractContextManager[Any]] = _C._DisableTorchDispatch
+def set_geometry(tensor: Tensor, like: Tensor) -> None:
+    """Give a `tensor_without_data` another tensor's shape and strides."""
+    with _C._DisableTorchDispatch():
+        tensor.as_strided_(like.shape, like.stride(), 0)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

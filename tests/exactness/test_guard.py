@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from abreast.planning import planner
 from torch import nn
 
-from abreast.planning import planner
 from tests.support.training import Net, mlp, score, train
 
 

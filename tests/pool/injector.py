@@ -17,18 +17,18 @@ FAULTS = {
 
 # The function on whose entry the worker fails, and how many calls of it are let through.
 PHASES = {
-    "update": lambda station: (mirror._Update, "__call__", 0),
-    "scatter": lambda station: (station.transport, "receive", 0),
-    "forward": lambda station: (Replica, "forward", 0),
-    "join": lambda station: (station, "meet", 0),
-    "gather": lambda station: (station.transport, "deliver", 0),
-    "backward": lambda station: (shard, "backward", 0),
-    "join in backward": lambda station: (station, "meet", 1),
+    "update": lambda worker: (mirror._Update, "__call__", 0),
+    "scatter": lambda worker: (worker.transport, "receive", 0),
+    "forward": lambda worker: (Replica, "forward", 0),
+    "join": lambda worker: (worker, "meet", 0),
+    "gather": lambda worker: (worker.transport, "deliver", 0),
+    "backward": lambda worker: (shard, "backward", 0),
+    "join in backward": lambda worker: (worker, "meet", 1),
 }
 
 
-def _arm(phase, fault, station):
-    owner, name, spared = PHASES[phase](station)
+def _arm(phase, fault, worker):
+    owner, name, spared = PHASES[phase](worker)
     original, calls = getattr(owner, name), iter(range(1000))
 
     def failing(*args, **kwargs):
@@ -48,7 +48,7 @@ def inject(pool, phase, fault="kill"):
 
 
 def worker_of(pool):
-    return pool.crew.processes[pool.ranks[-1]].pid
+    return pool.worker_set.processes[pool.ranks[-1]].pid
 
 
 def kill(pool):

@@ -40,12 +40,14 @@ def descriptors(pid="self"):
 
 
 def _crews():
-    return [each.crew for each in pool._pools.values() if each.crew]
+    return [each.worker_set for each in pool._pools.values() if each.worker_set]
 
 
 def _pools_own():
     """The workers of the shared pools, and the threads that watch them."""
-    pids = {getattr(each, "pid", 0) for crew in _crews() for each in crew.processes.values()}
+    pids = {
+        getattr(each, "pid", 0) for worker_set in _crews() for each in worker_set.processes.values()
+    }
     return pids, {each._watcher[0] for each in pool._pools.values() if each._watcher}
 
 
@@ -67,7 +69,7 @@ class Census(NamedTuple):
             if not any(name in repr(thread) for name in _KEPT_THREADS)
         }
         files = {pair for pair in descriptors().items() if not pair[1].startswith(_KEPT_FILES)}
-        groups = sum(len(crew.connected) for crew in _crews())
+        groups = sum(len(worker_set.connected) for worker_set in _crews())
         return cls(others.keys() - kept, threads, files, (workers, groups, kept))
 
     def additions(self):

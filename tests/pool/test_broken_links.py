@@ -67,22 +67,24 @@ def test_a_device_with_no_room_to_connect_is_dropped_and_the_transport_kept(own_
     assert own_pool.ranks == (0,)
 
 
-def leave_home_waiting(open_store, station):
-    station.held["group"] = Group(open_store(), 1, 2, CPU, one_host=True, check=lambda: None)
+def leave_home_waiting(open_store, worker):
+    worker.held["group"] = Group(open_store(), 1, 2, CPU, one_host=True, check=lambda: None)
     raise LinkBroken("a bucket is missing") from torch.OutOfMemoryError("no room")
 
 
-def note_after_the_vote(station):
-    notes = station.held.setdefault("notes", [])
-    station.after_vote.append(lambda: notes.append(os.getpid()))
+def note_after_the_vote(worker):
+    notes = worker.held.setdefault("notes", [])
+    worker.after_vote.append(lambda: notes.append(os.getpid()))
     return list(notes)
 
 
 def test_home_stops_waiting_for_a_worker_that_has_given_up(own_pool):
     def wait_in_vain():
-        with own_pool.session((0, 1)) as (crew, session):
-            session.send({1: partial(leave_home_waiting, crew.meeting.open_store)})
-            group = Group(crew.meeting.open_store(), 0, 2, CPU, one_host=True, check=crew.check)
+        with own_pool.session((0, 1)) as (worker_set, session):
+            session.send({1: partial(leave_home_waiting, worker_set.meeting.open_store)})
+            group = Group(
+                worker_set.meeting.open_store(), 0, 2, CPU, one_host=True, check=worker_set.check
+            )
             group.wait(group.start("broadcast", torch.ones(4), 1))
 
     with pytest.warns(AbreastWarning, match="Restarting"), pytest.raises(WorkerLost) as caught:

@@ -14,8 +14,8 @@ from tests.pool.leaks import descriptors
 from tests.support.training import mlp, train
 
 
-def _count_held(station):
-    return len(station.held)
+def _count_held(worker):
+    return len(worker.held)
 
 
 def held(pool):

@@ -31,8 +31,8 @@ def test_wrong_values_lead_to_the_next_transport():
     try:
         with (
             pytest.warns(AbreastWarning, match="gloo failed its self-test .*scatter"),
-            pool.session((0, 1)) as (crew, _),
+            pool.session((0, 1)) as (worker_set, _),
         ):
-            assert crew.transport.name == "shared"
+            assert worker_set.transport.name == "shared"
     finally:
         pool.stop()

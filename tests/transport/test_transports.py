@@ -32,9 +32,9 @@ def setup(request, monkeypatch):
     return request.param.use(monkeypatch)
 
 
-def _echo(posted, expected, station):
-    received = station.transport.receive(station.team, posted)
-    station.transport.deliver(station.team, expected, received)
+def _echo(posted, expected, worker):
+    received = worker.transport.receive(worker.team, posted)
+    worker.transport.deliver(worker.team, expected, received)
 
 
 def test_uneven_shards_of_any_kind_go_out_and_come_back(setup):

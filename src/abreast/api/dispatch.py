@@ -142,9 +142,11 @@ class Dispatcher:
                         reason = f"it uses `{missing.args[0]}`, which cannot be sent to a worker"
                         raise Refusal(reason, fix="Use it outside forward.") from None
         except Refusal as refusal:
+            self._pool.settle()
             return self._refuse(module, kind, refusal)
         except Raised as raised:
             error = raised.error
+        self._pool.settle()  # A bad label among a worker's rows must not reach home's device.
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         where = user_line(reversed([*traceback.walk_tb(error.__traceback__)])) or self._where(
             module

@@ -160,6 +160,7 @@ class CallSite:
                 else "it has only one device"
             )
             return Refusal(reason, expected=True, parts_too=True)
+        pool.raise_fault()
         if parallel.mover.away:
             return Refusal(f"the model is not on {pool.devices[0]}", expected=True, parts_too=True)
         if any(thread != me for thread in parallel.running_whole):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from abreast.pool import Pool, Station, WorkerLost
+from abreast.pool import Pool, Worker, WorkerLost
 
 
 def _peak(device: torch.device) -> int | None:
@@ -18,14 +18,14 @@ def _peak(device: torch.device) -> int | None:
     return None
 
 
-def _on_worker(station: Station) -> int | None:
-    return _peak(station.device)
+def _on_worker(worker: Worker) -> int | None:
+    return _peak(worker.device)
 
 
 def peak_bytes(pool: Pool | None, home: torch.device) -> dict[int, int | None]:
     """By rank. Workers that are not running are not started for this."""
     peaks = {0: _peak(home)}
-    if pool and pool.crew and pool.crew.ready:
+    if pool and pool.worker_set and pool.worker_set.ready:
         with contextlib.suppress(WorkerLost), pool.session(pool.ranks) as (_, session):
             session.send(dict.fromkeys(session.team[1:], _on_worker))
             peaks.update(session.values())

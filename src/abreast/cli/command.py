@@ -11,8 +11,8 @@ from abreast.cli.options import blaming
 from abreast.devices import parse_devices
 from abreast.devices.inventory import has_cuda_build
 from abreast.devices.spec import DEVICES_VARIABLE
-from abreast.pool.crew import timeout_seconds
 from abreast.pool.launch import collective_transports
+from abreast.pool.worker_set import timeout_seconds
 
 _LIST_ITEM = re.compile(r"([\d.-]+|cpu|cuda:\d+)(\*\d+)?,?")
 

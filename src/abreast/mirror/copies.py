@@ -16,8 +16,8 @@ from abreast.failures import Refusal
 from abreast.mirror import shipping
 from abreast.mirror.settings import Surroundings
 from abreast.mirror.snapshot import Lineage, Place, Snapshot, is_atom
-from abreast.pool import Failure, Session, Station
-from abreast.pool.crew import Crew
+from abreast.pool import Failure, Session, Worker
+from abreast.pool.worker_set import WorkerSet
 from abreast.transport import Spec, Weight
 
 
@@ -51,32 +51,32 @@ def on_host(tensor: Tensor, home: torch.device) -> bool:
     return tensor.is_cpu and home.type != "cpu"
 
 
-def forget_with(owner: Any, crew: Crew, key: Any) -> None:
+def forget_with(owner: Any, worker_set: WorkerSet, key: Any) -> None:
     def forget() -> None:
-        crew.memory.pop(key, None)
-        crew.forget(key)
+        worker_set.memory.pop(key, None)
+        worker_set.forget(key)
 
     weakref.finalize(owner, forget).atexit = False
 
 
-def _share(crew: Crew, tensor: Tensor, private: bool) -> _Shared:
+def _share(worker_set: WorkerSet, tensor: Tensor, private: bool) -> _Shared:
     key = "tensor", id(tensor)
-    known: _Shared | None = crew.memory.get(key)
+    known: _Shared | None = worker_set.memory.get(key)
     if known is not None and known.form == _form(tensor, private):
         return known
-    weight = Weight(Spec.of(tensor, on_host(tensor, crew.transport.device)))
+    weight = Weight(Spec.of(tensor, on_host(tensor, worker_set.transport.device)))
     if not private:
-        crew.transport.share(tensor, weight)
-    forget_with(weight, crew, ("weight", weight.key))
+        worker_set.transport.share(tensor, weight)
+    forget_with(weight, worker_set, ("weight", weight.key))
     # The storage is watched too: its address may be given to the next one.
     watched = tensor, tensor.untyped_storage()
-    watcher = [weakref.ref(each, lambda _: crew.memory.pop(key, None)) for each in watched]
-    shared = crew.memory[key] = _Shared(weight, _form(tensor, private), watcher)
+    watcher = [weakref.ref(each, lambda _: worker_set.memory.pop(key, None)) for each in watched]
+    shared = worker_set.memory[key] = _Shared(weight, _form(tensor, private), watcher)
     return shared
 
 
 def update(
-    crew: Crew,
+    worker_set: WorkerSet,
     session: Session,
     snapshot: Snapshot,
     lineage: Lineage,
@@ -89,14 +89,14 @@ def update(
         private: The tensors that a forward may write to, of which each worker needs its own.
         forms: Stays the same for as long as the tensors keep their memory and attributes.
     """
-    if lineage.key not in crew.memory:
-        crew.memory[lineage.key] = _Copy()
-        forget_with(lineage, crew, lineage.key)
-    copy = crew.memory[lineage.key]
+    if lineage.key not in worker_set.memory:
+        worker_set.memory[lineage.key] = _Copy()
+        forget_with(lineage, worker_set, lineage.key)
+    copy = worker_set.memory[lineage.key]
 
     def share() -> list[_Shared]:
         own = {*private}
-        return [_share(crew, tensor, at in own) for at, tensor in enumerate(snapshot.tensors)]
+        return [_share(worker_set, tensor, at in own) for at, tensor in enumerate(snapshot.tensors)]
 
     if forms != copy.forms:
         weights = [each.weight for each in share()]
@@ -165,15 +165,15 @@ class _Attach:
         is_parameter = isinstance(tensor, nn.Parameter)
         return cls(weight.key, weight.spec, weight.address, is_parameter, _attributes(tensor))
 
-    def __call__(self, station: Station) -> None:
+    def __call__(self, worker: Worker) -> None:
         if self.address is None:
-            tensor = self.spec.empty(station.device)
+            tensor = self.spec.empty(worker.device)
         else:
-            tensor = station.transport.attach(self.spec, self.address)
+            tensor = worker.transport.attach(self.spec, self.address)
         if self.is_parameter:
             tensor = nn.Parameter(tensor, requires_grad=False)
         vars(tensor).update(self.attributes)
-        station.held.setdefault(("weight", self.key), tensor)
+        worker.held.setdefault(("weight", self.key), tensor)
 
 
 @dataclass
@@ -186,13 +186,13 @@ class _Update:
     places: list[list[Place]]
     surroundings: Surroundings
 
-    def __call__(self, station: Station) -> None:
+    def __call__(self, worker: Worker) -> None:
         self.surroundings.adopt()
         for attach in self.new:
-            attach(station)
-        tensors = [station.held["weight", key] for key in self.weights]
+            attach(worker)
+        tensors = [worker.held["weight", key] for key in self.weights]
         if self.objects is None:
-            snapshot = activate(station.held[self.key])
+            snapshot = activate(worker.held[self.key])
         else:
             snapshot = shipping.load(self.objects, tensors)
         for index, key, value in self.edits:
@@ -201,7 +201,7 @@ class _Update:
             for index, key, weak in places:
                 if weak or snapshot.holders[index].read().get(key) is not tensor:
                     snapshot.holders[index].put(key, weakref.ref(tensor) if weak else tensor)
-        snapshot = station.held[self.key] = snapshot.after(snapshot.changes())
+        snapshot = worker.held[self.key] = snapshot.after(snapshot.changes())
         if [*map(id, tensors)] != [*map(id, snapshot.tensors)] or self.places != snapshot.places:
             snapshot.tensors, snapshot.places = tensors, self.places
         if self.new:

@@ -127,6 +127,11 @@ class _Pickler(cloudpickle.Pickler):
             exports = vars(sys.modules[value.__module__]).items()
             if name := next((name for name, each in exports if each is value), None):
                 return getattr, (sys.modules[value.__module__], name)  # It goes by another name.
+        if (
+            isinstance(value, types.FunctionType)
+            and value.__globals__.get("__name__") == "__main__"
+        ):
+            return self._dynamic_function_reduce(value)  # Even one that `wraps` a library's name.
         if type(value) in LOCKS:
             return _new_lock, (list(LOCKS).index(type(value)),)
         if isinstance(value, Tensor) and not value.is_cpu:
@@ -138,6 +143,15 @@ def _new_lock(kind: int) -> Any:
     return list(LOCKS.values())[kind]()
 
 
+def _cannot_be_imported(module: types.ModuleType | None) -> bool:
+    """It was generated, or loaded from a path, so its code has to travel with the model."""
+    if module is None or module.__name__ == "__main__":
+        return False
+    path = getattr(sys.modules.get(module.__name__.rpartition(".")[0]), "__path__", None)
+    found = any(finder.find_spec(module.__name__, path) for finder in sys.meta_path)
+    return not found and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+
+
 def dump(snapshot: Snapshot, walk: Walk) -> bytes:
     file = io.BytesIO()
     holders = snapshot.holders
@@ -145,7 +159,11 @@ def dump(snapshot: Snapshot, walk: Walk) -> bytes:
         at: snapshot.contents[at] for at, h in enumerate(holders) if isinstance(h, Variable)
     }
     tables = registries.collect(vars(cls).get("forward") for cls in walk.installed)
-    _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables, tables))
+    with contextlib.ExitStack() as stack:
+        for module in filter(_cannot_be_imported, map(sys.modules.get, walk.user_modules)):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables, tables))
     return file.getvalue()
 
 

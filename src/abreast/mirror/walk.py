@@ -51,6 +51,8 @@ _TRAINERS = {"Trainer", "Accelerator", "Fabric"}
 """Frameworks leave these on a model, and through them it reaches the whole program."""
 _CACHED_FUNCTION = type(functools.cache(print))
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter"}
+_once_patched: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+"""Workers keep a patch until they are told otherwise, so these names are followed for good."""
 
 
 def is_importable(value: Any) -> bool:
@@ -75,9 +77,10 @@ def _is_user_class(cls: type) -> bool:
 
 def is_users(code: Any) -> bool:
     """Whether a function or a class is from the user's own files."""
-    return (
-        _is_user_class(code) if isinstance(code, type) else is_user_file(code.__code__.co_filename)
-    )
+    if isinstance(code, type):
+        return _is_user_class(code)
+    module = sys.modules.get(code.__globals__.get("__name__", ""))
+    return is_user_file(code.__code__.co_filename) and is_user_module(module)
 
 
 def _stays_at_home(value: Any) -> bool:
@@ -154,6 +157,9 @@ class Walk:
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
         self._waiting: dict[str, list[tuple[Any, Callable[[], None]]]] = {}
         self._classes: set[type] = set()
+        self._library_classes: set[type] = set()
+        self.user_modules: set[str] = set()
+        """The names of the Python modules that the user's functions and classes are from."""
         self._root_id = id(root)
         classes = {base for cls in set(map(type, root.modules())) for base in cls.__mro__}
         self.installed = {c for c in classes if not _is_user_class(c) and _package(c) != "torch"}
@@ -304,8 +310,22 @@ class Walk:
         self._classes.add(cls)
         # A library calls what the user overrides, without the user's code naming it.
         inherited = {n for base in cls.__mro__ if not _is_user_class(base) for n in vars(base)}
-        for base in filter(_is_user_class, cls.__mro__):
-            self._members(base, inherited - {"__init__"})
+        for base in cls.__mro__:
+            if _is_user_class(base):
+                self.user_modules.add(base.__module__)
+                self._members(base, inherited - {"__init__"})
+            elif issubclass(base, nn.Module) and base not in self._library_classes:
+                self._library_classes.add(base)
+                self._patched_methods(base)
+
+    def _patched_methods(self, cls: type) -> None:
+        """A worker imports a library's class afresh, without what scripts and constructors put on it."""
+        names = _once_patched.setdefault(cls, set())
+        for name, member in vars(cls).items():
+            if isinstance(member, types.FunctionType) and is_users(member):
+                names.add(name)
+        for name in sorted(names):
+            self._hold(holders.ClassAttribute(cls, name))
 
     def _members(self, owner: Any, always: Iterable[str]) -> None:
         for name, value in list(vars(owner).items()):
@@ -322,6 +342,7 @@ class Walk:
         code = function.__code__
         innermost = getattr(inspect.unwrap(function), "__code__", code)
         if is_user_file(code.co_filename):
+            self.user_modules.add(function.__globals__.get("__name__", ""))
             names, global_names = _names_in(code)
             self._learn(names)
             for name in sorted(global_names):

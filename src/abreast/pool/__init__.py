@@ -3,14 +3,14 @@
 from abreast.pool.pool import Pool, pool_for, shutdown
 from abreast.pool.probe import probe
 from abreast.pool.session import Abandoned, Failure, Session, WorkerLost
-from abreast.pool.worker import Station
+from abreast.pool.worker import Worker
 
 __all__ = [
     "Abandoned",
     "Failure",
     "Pool",
     "Session",
-    "Station",
+    "Worker",
     "WorkerLost",
     "pool_for",
     "probe",

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast.pool.launch import Meeting
-from abreast.pool.worker import Station
+from abreast.pool.worker import Worker
 from abreast.transport.groups import Group, LinkBroken
 
 PATIENCE_SECONDS = 10.0
@@ -21,11 +21,11 @@ PATIENCE_SECONDS = 10.0
 _SIZES = (16, 1 << 18)  # NCCL has different protocols for short and long messages.
 
 
-def run(meeting: Meeting, patience: float, station: Station) -> None:
+def run(meeting: Meeting, patience: float, worker: Worker) -> None:
     """Raises `LinkBroken` if a collective hangs or gives wrong values."""
-    rank, device = station.team.index(station.rank), station.device
+    rank, device = worker.team.index(worker.rank), worker.device
     store = dist.PrefixStore("trial", meeting.open_store())
-    group = Group(store, rank, len(station.team), device, one_host=True, check=lambda: None)
+    group = Group(store, rank, len(worker.team), device, one_host=True, check=lambda: None)
     patterns = [(torch.arange(size, device=device) % 251).float() for size in _SIZES]
     verdicts = [_right(group, rank, pattern) for pattern in patterns]
     _wait_for_gpu(device, patience)

@@ -1,7 +1,7 @@
 """The workers of one list of devices, across restarts. Models on the same devices share them.
 
 Recovery has one move: when any worker is lost, or the controller is interrupted while workers are
-busy, all of them are stopped, and the next session starts a new crew. The controller holds the only
+busy, all of them are stopped, and the next session starts new ones. The controller holds the only
 state that matters, so nothing has to be repaired. Two things cannot be made good that way, and
 raise `DeviceFault`: a kernel that failed on the user's data, and a loss that cut off used results.
 """
@@ -21,10 +21,10 @@ import torch
 from abreast.devices.health import device_error
 from abreast.errors import DeviceFault, warn
 from abreast.pool import heap, startup
-from abreast.pool.crew import Crew, timeout_seconds
 from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.session import LOST_LINK, Session, WorkerLost, one_line
+from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport import Team
 from abreast.transport.groups import Aborted, LinkBroken, keep_forever
 
@@ -45,7 +45,7 @@ class Pool:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self.devices = launcher.devices
-        self.crew: Crew | None = None
+        self.worker_set: WorkerSet | None = None
         self.dropped: dict[int, str] = {}
         """Ranks that get no more work, and why."""
         self.calls = 0
@@ -63,24 +63,27 @@ class Pool:
     def warm_up(self) -> None:
         """Let the workers start while the controller does something else."""
         with self._lock:
-            if self.crew is not None or len(self.ranks) == 1:
+            if self.worker_set is not None or len(self.ranks) == 1:
                 return
             if self.devices[0].type == "cpu":
                 heap.keep_freed_memory()
             try:
-                self.crew = Crew(self.launcher, self.ranks[1:])
+                self.worker_set = WorkerSet(self.launcher, self.ranks[1:])
             except OSError as error:
                 self._drop_all(f"no worker could be started ({error})")
                 return
             done = threading.Event()
             thread = threading.Thread(
-                target=self._watch, args=(self.crew, done), name="abreast-watcher", daemon=True
+                target=self._watch,
+                args=(self.worker_set, done),
+                name="abreast-watcher",
+                daemon=True,
             )
             thread.start()
             self._watcher = thread, done
 
     @contextlib.contextmanager
-    def session(self, team: Team) -> Iterator[tuple[Crew, Session]]:
+    def session(self, team: Team) -> Iterator[tuple[WorkerSet, Session]]:
         """The pool, for one caller at a time. After `WorkerLost` the caller may try again.
 
         Leaving the block can raise too, so what arrived in it counts only afterwards.
@@ -89,20 +92,22 @@ class Pool:
             self.raise_fault()
             self._serves_main_thread |= threading.get_ident() == threading.main_thread().ident
             self.warm_up()
-            crew, session = self.crew, None
-            if crew is None:
+            worker_set, session = self.worker_set, None
+            if worker_set is None:
                 raise WorkerLost(0, "has no workers")
             try:
-                if not crew.ready:
-                    startup.prepare(crew, self.launcher)
-                session = crew.session(team)
-                yield crew, session
-                crew.commit()
+                if not worker_set.ready:
+                    startup.prepare(worker_set, self.launcher)
+                session = worker_set.session(team)
+                yield worker_set, session
+                worker_set.commit()
             except (WorkerLost, LinkBroken) as trouble:
-                raise self._recover(crew, trouble) from None
+                raise self._recover(worker_set, trouble) from None
             except BaseException as error:
-                if crew.loss and isinstance(error, Exception):  # It may come from aborted results.
-                    raise self._recover(crew, crew.loss) from None
+                if worker_set.loss and isinstance(
+                    error, Exception
+                ):  # It may come from aborted results.
+                    raise self._recover(worker_set, worker_set.loss) from None
                 if session is None or not session.settled or isinstance(error, KeyboardInterrupt):
                     self.stop()
                 raise
@@ -113,41 +118,45 @@ class Pool:
         """Wait until the workers' devices have run all that is queued. May raise `DeviceFault`."""
         with self._lock, contextlib.suppress(WorkerLost):
             self.raise_fault()
-            if self.crew and self.crew.ready and any(x.type == "cuda" for x in self.devices[1:]):
-                with self.session((0,)) as (crew, _):
-                    crew.wait_for_devices()
+            if (
+                self.worker_set
+                and self.worker_set.ready
+                and any(x.type == "cuda" for x in self.devices[1:])
+            ):
+                with self.session((0,)) as (worker_set, _):
+                    worker_set.wait_for_devices()
 
     def raise_fault(self) -> None:
         """Raise the `DeviceFault` that is due, if one is. This costs next to nothing."""
-        if self._fault is None and not (self.crew and self.crew.fault):
+        if self._fault is None and not (self.worker_set and self.worker_set.fault):
             return
         with self._lock:
-            if self.crew and self.crew.fault:
+            if self.worker_set and self.worker_set.fault:
                 self.stop()
             fault, self._fault = self._fault, None
         if fault:
             fault.raise_once()
 
-    def _recover(self, crew: Crew, trouble: WorkerLost | LinkBroken) -> WorkerLost:
+    def _recover(self, worker_set: WorkerSet, trouble: WorkerLost | LinkBroken) -> WorkerLost:
         """Stop the workers, and decide how the next ones start. Raises if repeating is no use."""
         if isinstance(trouble, WorkerLost):
             loss = trouble
         else:
             loss = WorkerLost(0, f"{LOST_LINK} ({one_line(trouble)})")
-        if crew.stopped:  # An inner session has dealt with it.
+        if worker_set.stopped:  # An inner session has dealt with it.
             return loss
         try:
-            crew.wind_down(loss, aborted=isinstance(trouble, Aborted))
+            worker_set.wind_down(loss, aborted=isinstance(trouble, Aborted))
         finally:
             self.stop()
-        loss = (crew.loss or loss).copy()
+        loss = (worker_set.loss or loss).copy()
         if error := device_error(self.devices[0]):
             self._fault = None
             raise error from None  # A kernel has failed on home, as it would on one device.
         self.raise_fault()
         if reason := self.launcher.beyond_repair():
             raise RuntimeError(f"abreast: {reason}.") from None
-        if crew.ready or not self._start_with_less(crew, loss):
+        if worker_set.ready or not self._start_with_less(worker_set, loss):
             self._count(loss)
         return loss
 
@@ -155,9 +164,9 @@ class Pool:
         who = f"the worker on {self.launcher.label(loss.rank)}" if loss.rank else "the pool"
         return f"{who} {loss.cause}"
 
-    def _start_with_less(self, crew: Crew, loss: WorkerLost) -> bool:
+    def _start_with_less(self, worker_set: WorkerSet, loss: WorkerLost) -> bool:
         """After a failed start: leave out the devices or the transport at fault, if any is."""
-        unusable = {rank: reason for rank, reason in crew.unusable.items() if rank}
+        unusable = {rank: reason for rank, reason in worker_set.unusable.items() if rank}
         if loss.rank and (loss.lost_device or loss.out_of_memory):
             unusable[loss.rank] = f"its worker {loss.cause}"
         for rank, reason in unusable.items():
@@ -195,31 +204,31 @@ class Pool:
         self.dropped.update(dict.fromkeys(self.ranks[1:], reason))
         warn(f"{reason}, so everything runs on {self.devices[0]}.")
 
-    def _watch(self, crew: Crew, done: threading.Event) -> None:
+    def _watch(self, worker_set: WorkerSet, done: threading.Event) -> None:
         """Keep a lost worker from blocking the GPU, and free the workers' memory between calls."""
         while not done.wait(_WATCH_SECONDS):
             try:
-                if crew.uses_nccl:
-                    crew.check()
+                if worker_set.uses_nccl:
+                    worker_set.check()
             except WorkerLost as loss:
-                self._free_the_gpu(crew, loss)
+                self._free_the_gpu(worker_set, loss)
                 return
             idle = time.monotonic() - self._last_session > _IDLE_SECONDS
-            if idle and crew.ready and self._lock.acquire(blocking=False):
+            if idle and worker_set.ready and self._lock.acquire(blocking=False):
                 try:
                     with contextlib.suppress(WorkerLost):  # The next session will see it too.
-                        crew.take_out_garbage()
+                        worker_set.take_out_garbage()
                 finally:
                     self._lock.release()
 
-    def _free_the_gpu(self, crew: Crew, loss: WorkerLost) -> None:
-        crew.wind_down(loss)
-        urgent = crew.fault and crew.fault.urgent and self._serves_main_thread
+    def _free_the_gpu(self, worker_set: WorkerSet, loss: WorkerLost) -> None:
+        worker_set.wind_down(loss)
+        urgent = worker_set.fault and worker_set.fault.urgent and self._serves_main_thread
         # During a session the caller raises the fault itself.
-        if crew.fault and urgent and self._lock.acquire(blocking=False):
-            crew.fault.throw()
+        if worker_set.fault and urgent and self._lock.acquire(blocking=False):
+            worker_set.fault.throw()
             self._lock.release()
-        crew.interrupt()
+        worker_set.interrupt()
 
     def stop(self) -> None:
         """End the workers, once the collectives of calls that have returned are done."""
@@ -228,12 +237,12 @@ class Pool:
                 thread, done = self._watcher
                 done.set()
                 thread.join()
-            crew, self.crew, self._watcher = self.crew, None, None
-            if crew:
+            worker_set, self.worker_set, self._watcher = self.worker_set, None, None
+            if worker_set:
                 try:
-                    crew.stop()
+                    worker_set.stop()
                 finally:
-                    self._fault = crew.fault or self._fault
+                    self._fault = worker_set.fault or self._fault
 
     def forgive(self) -> None:
         """Give the devices that have failed another chance."""
@@ -243,11 +252,16 @@ class Pool:
             self.dropped.clear()
 
     def disown(self) -> None:
-        if self.crew:
-            self.crew.disown()
+        if self.worker_set:
+            self.worker_set.disown()
             # Its groups wait in their destructors for threads that a fork does not copy.
-            keep_forever(self.crew)
-        self.crew, self._watcher, self._fault, self._lock = None, None, None, threading.RLock()
+            keep_forever(self.worker_set)
+        self.worker_set, self._watcher, self._fault, self._lock = (
+            None,
+            None,
+            None,
+            threading.RLock(),
+        )
         self.dropped = dict.fromkeys(range(1, len(self.devices)), "this is a forked process")
 
 

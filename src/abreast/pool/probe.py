@@ -10,7 +10,7 @@ import torch
 from abreast.pool.pool import Pool, pool_for
 from abreast.pool.session import Session, WorkerLost
 from abreast.pool.startup import stage_seconds
-from abreast.pool.worker import Station
+from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Spec
 
 _BYTES = 32 << 20
@@ -27,8 +27,8 @@ class Probe:
     notes: tuple[str, ...]
 
 
-def _take(parcel: Parcel, station: Station) -> int:
-    (received,) = station.transport.receive(station.team, parcel)
+def _take(parcel: Parcel, worker: Worker) -> int:
+    (received,) = worker.transport.receive(worker.team, parcel)
     return int(received[-1])  # Reading a value waits for the device.
 
 
@@ -51,11 +51,14 @@ def probe(devices: Sequence[torch.device]) -> Probe:
     while True:
         tried = pool.ranks, pool.launcher.paths_left()
         try:
-            with pool.session(pool.ranks) as (crew, session), crew.deadline(stage_seconds()):
+            with (
+                pool.session(pool.ranks) as (worker_set, session),
+                worker_set.deadline(stage_seconds()),
+            ):
                 started = time.perf_counter() - start
                 latency, bulk = _time_scatter(session, 1), _time_scatter(session, _BYTES)
                 speed = _BYTES * (len(session.team) - 1) / bulk
-                name, notes = crew.transport.name, (*pool.launcher.notes, *crew.notes)
+                name, notes = worker_set.transport.name, (*pool.launcher.notes, *worker_set.notes)
         except WorkerLost as loss:
             if len(pool.ranks) == 1:
                 raise RuntimeError(" ".join(_left_out(pool))) from None

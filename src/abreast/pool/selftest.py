@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast.pool.session import Session
-from abreast.pool.worker import Station
+from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Peers, Spec, Transport
 from abreast.transport.buckets import Bucket
 from abreast.transport.link import Link
@@ -48,10 +48,10 @@ def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel])
     return [name for name, flawed in wrong.items() if flawed]
 
 
-def _on_worker(posted: Parcel, expected: Parcel, station: Station) -> list[str]:
-    (received,) = station.transport.receive(station.team, posted)
-    flaws = ["scatter"] if _differs(received, station.rank) else []
-    return flaws + _together(station.transport, station, {station.rank: expected})
+def _on_worker(posted: Parcel, expected: Parcel, worker: Worker) -> list[str]:
+    (received,) = worker.transport.receive(worker.team, posted)
+    flaws = ["scatter"] if _differs(received, worker.rank) else []
+    return flaws + _together(worker.transport, worker, {worker.rank: expected})
 
 
 def check(session: Session) -> str | None:

@@ -20,7 +20,7 @@ from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
 Request = Callable[[Any], Any]
-"""A picklable function of the worker's `Station`."""
+"""A picklable function of the worker's `Worker`."""
 
 
 # How the cause begins when a worker gives up. It is text, because it may come from another host.
@@ -76,7 +76,6 @@ class Failure:
 
     summary: str
     trace: str
-    link_broken: bool
     pickled: bytes | None
 
     @classmethod
@@ -86,7 +85,7 @@ class Failure:
             pickled = pickle.dumps(error)
         summary = traceback.format_exception_only(error)[0].strip()
         trace = "".join(traceback.format_exception(error))
-        return cls(summary, trace, isinstance(error, LinkBroken), pickled)
+        return cls(summary, trace, pickled)
 
     def exception(self, device: str) -> BaseException:
         error: BaseException = RuntimeError(self.summary)

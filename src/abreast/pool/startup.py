@@ -11,9 +11,9 @@ from functools import partial
 
 from abreast.errors import warn
 from abreast.pool import nccl_trial, selftest, worker
-from abreast.pool.crew import Crew, timeout_seconds
 from abreast.pool.launch import Launcher
 from abreast.pool.session import LOST_LINK, Session, WorkerLost
+from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport.groups import LinkBroken
 
 STAGE_SECONDS = 60.0
@@ -24,50 +24,56 @@ def stage_seconds() -> float:
     return max(STAGE_SECONDS, timeout_seconds())
 
 
-def prepare(crew: Crew, launcher: Launcher) -> None:
-    session = Session(crew, None, crew.everyone)  # type: ignore[arg-type]
-    _open_devices(crew, session)
-    if 0 in crew.processes:
-        if 0 not in crew.unusable:  # A GPU in exclusive mode, say, has no room for a stand-in.
-            with crew.deadline(stage_seconds()):
-                _try_nccl(crew, session)
-        crew.dismiss_stand_in()
+def prepare(worker_set: WorkerSet, launcher: Launcher) -> None:
+    session = Session(worker_set, None, worker_set.everyone)  # type: ignore[arg-type]
+    _open_devices(worker_set, session)
+    if 0 in worker_set.processes:
+        if (
+            0 not in worker_set.unusable
+        ):  # A GPU in exclusive mode, say, has no room for a stand-in.
+            with worker_set.deadline(stage_seconds()):
+                _try_nccl(worker_set, session)
+        worker_set.dismiss_stand_in()
         launcher.end_trial()
     for name in launcher.transports:
-        with crew.deadline(stage_seconds()):
-            crew.open_transport(name)
-            flaw = selftest.check(crew.session(crew.everyone))
+        with worker_set.deadline(stage_seconds()):
+            worker_set.open_transport(name)
+            flaw = selftest.check(worker_set.session(worker_set.everyone))
             if flaw is None:
                 break
             if name == launcher.transports[-1]:
                 raise LinkBroken(f"its self-test failed: {flaw}")
-            crew.disconnect()
-        crew.notes.append(f"{name} failed its self-test ({flaw}), so a slower path is used")
-        warn(crew.notes[-1])
-    session.send(dict.fromkeys(crew.processes, worker.finish_starting))
+            worker_set.disconnect()
+        worker_set.notes.append(f"{name} failed its self-test ({flaw}), so a slower path is used")
+        warn(worker_set.notes[-1])
+    session.send(dict.fromkeys(worker_set.processes, worker.finish_starting))
     session.values()
-    crew.ready = True
+    worker_set.ready = True
 
 
-def _open_devices(crew: Crew, session: Session) -> None:
+def _open_devices(worker_set: WorkerSet, session: Session) -> None:
     # Importing torch from a network drive can take minutes, so the clock starts after that.
-    session.send(dict.fromkeys(crew.processes, worker.do_nothing))
+    session.send(dict.fromkeys(worker_set.processes, worker.do_nothing))
     session.values()
-    session.send({at: partial(worker.open_device, at, to) for at, to in crew.assignments.items()})
+    session.send(
+        {at: partial(worker.open_device, at, to) for at, to in worker_set.assignments.items()}
+    )
     try:
-        with crew.deadline(stage_seconds()):
+        with worker_set.deadline(stage_seconds()):
             votes = session.votes()
     except WorkerLost as loss:
         if loss.rank == 0 and loss.cause.startswith(LOST_LINK):
             reason = f"it did not open within {stage_seconds():g} s"
-            crew.unusable = dict.fromkeys(session.awaited, reason)
+            worker_set.unusable = dict.fromkeys(session.awaited, reason)
         raise
-    crew.unusable = {rank: vote.failure.summary for rank, vote in votes.items() if vote.failure}
-    if ranks := crew.unusable.keys() - {0}:
+    worker_set.unusable = {
+        rank: vote.failure.summary for rank, vote in votes.items() if vote.failure
+    }
+    if ranks := worker_set.unusable.keys() - {0}:
         raise WorkerLost(min(ranks), "cannot use its device")
 
 
-def _try_nccl(crew: Crew, session: Session) -> None:
-    request = partial(nccl_trial.run, crew.meeting, nccl_trial.PATIENCE_SECONDS)
-    session.send(dict.fromkeys(crew.processes, request))
+def _try_nccl(worker_set: WorkerSet, session: Session) -> None:
+    request = partial(nccl_trial.run, worker_set.meeting, nccl_trial.PATIENCE_SECONDS)
+    session.send(dict.fromkeys(worker_set.processes, request))
     session.values()

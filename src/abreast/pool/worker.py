@@ -23,7 +23,7 @@ from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
 
-class Station:
+class Worker:
     """All that a request can reach in its worker."""
 
     rank: int
@@ -63,33 +63,33 @@ class Station:
             self.give_up(f"{LOST_DEVICE} ({one_line(error).partition(': ')[2]})")
 
 
-def do_nothing(station: Station) -> None:
+def do_nothing(worker: Worker) -> None:
     pass
 
 
-def open_device(rank: int, assignment: DeviceAssignment, station: Station) -> None:
+def open_device(rank: int, assignment: DeviceAssignment, worker: Worker) -> None:
     claim(assignment)
     check_usable(assignment.device)
-    station.rank, station.device, station.starting = rank, assignment.device, True
-    if station.device.type == "cpu":
+    worker.rank, worker.device, worker.starting = rank, assignment.device, True
+    if worker.device.type == "cpu":
         heap.keep_freed_memory()
     else:  # The host runs ahead, so a kernel mostly fails after the vote, while we are idle.
-        station._channel.set_check(station.check_device)
+        worker._channel.set_check(worker.check_device)
 
 
-def open_transport(meeting: Meeting, name: str, station: Station) -> None:
-    station.transport = meeting.open(name, station.rank, station.device)
+def open_transport(meeting: Meeting, name: str, worker: Worker) -> None:
+    worker.transport = meeting.open(name, worker.rank, worker.device)
 
 
-def finish_starting(station: Station) -> None:
-    station.starting = False
-    if station.device.type == "cuda":  # The start-up tests must not count as the model's memory.
+def finish_starting(worker: Worker) -> None:
+    worker.starting = False
+    if worker.device.type == "cuda":  # The start-up tests must not count as the model's memory.
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(station.device)
+        torch.cuda.reset_peak_memory_stats(worker.device)
 
 
-def connect(station: Station) -> None:
-    join_team(station.transport, station.team)
+def connect(worker: Worker) -> None:
+    join_team(worker.transport, worker.team)
 
 
 def join_team(transport: Transport, team: Team) -> None:
@@ -102,13 +102,13 @@ def join_team(transport: Transport, team: Team) -> None:
         raise LinkBroken(str(error)) from error
 
 
-def disconnect(station: Station) -> None:
-    station.transport.close()
+def disconnect(worker: Worker) -> None:
+    worker.transport.close()
 
 
-def wait_for_device(station: Station) -> None:
-    if station.device.type == "cuda":
-        torch.cuda.synchronize(station.device)
+def wait_for_device(worker: Worker) -> None:
+    if worker.device.type == "cuda":
+        torch.cuda.synchronize(worker.device)
 
 
 def serve(connection: socket.socket, pulse: int) -> None:
@@ -116,33 +116,33 @@ def serve(connection: socket.socket, pulse: int) -> None:
     warnings.simplefilter("ignore")  # The controller runs the same code and shows them once.
     gc.freeze()  # Collections need not visit torch's own million objects.
     channel = Channel(connection)
-    station = Station(channel, pulse)
+    worker = Worker(channel, pulse)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _serve_one(channel, station)
+            _serve_one(channel, worker)
 
 
-def _serve_one(channel: Channel, station: Station) -> None:
-    forget, station.team, request = channel.receive()
+def _serve_one(channel: Channel, worker: Worker) -> None:
+    forget, worker.team, request = channel.receive()
     for key in forget:
-        station.held.pop(key, None)
+        worker.held.pop(key, None)
     if request is None:
         gc.collect()  # We are idle, and a replica is as full of cycles as its model.
         heap.return_freed_memory()
         return
     try:
-        vote = Vote(request(station))
+        vote = Vote(request(worker))
     except Abandoned:
         vote = Vote(abandoned=True)
     except BaseException as error:
-        station.check_device()
-        if isinstance(error, LinkBroken) or station.starting:
-            station.give_up(f"{LOST_LINK} ({one_line(error)})")
+        worker.check_device()
+        if isinstance(error, LinkBroken) or worker.starting:
+            worker.give_up(f"{LOST_LINK} ({one_line(error)})")
         vote = Vote(failure=Failure.of(error))
     channel.send(vote)
     try:
-        while station.after_vote:
-            station.after_vote.pop(0)()
+        while worker.after_vote:
+            worker.after_vote.pop(0)()
     except BaseException as error:
-        station.check_device()
-        station.give_up(f"failed after its vote ({one_line(error)})")
+        worker.check_device()
+        worker.give_up(f"failed after its vote ({one_line(error)})")

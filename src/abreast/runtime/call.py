@@ -114,8 +114,10 @@ class SplitCall:
                 proofs += not self._proving
                 self._proving = (self._proving + 1) % 6 if unsettled else 0
                 del attempt
-            except WorkerLost:
-                continue
+            except WorkerLost as loss:
+                if loss.out_of_memory and len(rows) > 1:
+                    self.make_room(OutOfRoom([loss.rank], torch.OutOfMemoryError(loss.cause)), rows)
+                    rows = None
             except OutOfRoom as trouble:
                 self.make_room(trouble, rows)
                 rows = None
@@ -196,6 +198,7 @@ class SplitCall:
         balancer, pool = self.plan.balancer, self.job.pool
         if self._trial:
             raise trouble.error
+        pool.settle()  # A bad label among the rows that move must not reach another device.
         for rank in trouble.ranks:
             count = 1 if trouble.for_weights else rows[rank]
             balancer.memory.fails(rank, count, self.elements / self.total)
@@ -232,16 +235,16 @@ class SplitCall:
         return attempt
 
     def _update_copies(self, exchange: Exchange) -> list[Weights]:
-        if exchange.crew is None:
+        if exchange.worker_set is None:
             return []
-        crew, state, plan = exchange.crew, self.state, self.plan
-        if plan.key not in crew.memory:
-            crew.memory[plan.key] = None
-            copies.forget_with(plan, crew, plan.key)
+        worker_set, state, plan = exchange.worker_set, self.state, self.plan
+        if plan.key not in worker_set.memory:
+            worker_set.memory[plan.key] = None
+            copies.forget_with(plan, worker_set, plan.key)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 weights, failures = copies.update(
-                    crew,
+                    worker_set,
                     exchange.session,
                     self.snapshot,
                     self.lineage,
@@ -295,7 +298,7 @@ class SplitCall:
         job, plan, options = self.job, self.plan, self.job.options
         stage = Stage.OFF
         if live:
-            team = exchange.team, exchange.crew and weakref.ref(exchange.crew)
+            team = exchange.team, exchange.worker_set and weakref.ref(exchange.worker_set)
             plan.enter(self.lineage, self.snapshot, team, self._survey)
             stage = (
                 Stage.USE

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.runtime.call import SplitCall
 
 _NOISE_MARGIN = 10
+KINDS_OF_OPS = ("matmul", "conv", "rnn")
 ROUNDING_OPS = (
     *("linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm"),
     *("gru", "rnn", "scaled_dot", "multi_head", "batch_norm", "sum", "mean", "var", "std", "norm"),
@@ -29,9 +30,9 @@ class Run(NamedTuple):
     gradients: Mapping[int, Tensor]
 
 
-def rounding(dtype: torch.dtype, device: torch.device) -> float:
+def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KINDS_OF_OPS) -> float:
     """The relative error of one operation in this dtype."""
-    tf32 = dtype == torch.float32 and torch_private.rounds_float32(device)
+    tf32 = dtype == torch.float32 and torch_private.rounds_float32(device, ops)
     return torch.finfo(torch.float16 if tf32 else dtype).eps  # They have the same mantissa.
 
 
@@ -40,7 +41,14 @@ def precision(call: SplitCall, run: Run) -> float:
     tensors = (*call.state.leaves.values(), *call.job.arguments.tensors, *run.results)
     dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return max(rounding(dtype, call.job.home) for dtype in floats)
+    return max(rounding(dtype, call.job.home, kinds_in(call.job.module)) for dtype in floats)
+
+
+def kinds_in(model: nn.Module) -> list[str]:
+    """Torch allows TF32 by kind of op, and for cuDNN's kinds by default."""
+    has_rnn = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    has_conv = any(weight.dim() > 2 for weight in model.parameters())
+    return ["matmul", *["conv"] * has_conv, *["rnn"] * has_rnn]
 
 
 def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> str | None:

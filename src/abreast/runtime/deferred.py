@@ -4,9 +4,10 @@ A language model returns its logits beside the loss, and most steps never look a
 them would put every replica's share on the home device.
 """
 
+import functools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -93,9 +94,9 @@ class Remainder:
         for position in () if self._held.lost else [*self._parts]:
             self.read(position)
 
-    def stop_deferring(self) -> None:
-        """The script reads such outputs, so fetching them later only costs time."""
-        self._call.plan.defers = False
+    def read_for_the_script(self, position: int) -> Tensor:
+        self._call.plan.defers = False  # It reads such outputs, so leaving them only costs time.
+        return self.read(position)
 
 
 def rescue_all() -> None:
@@ -110,61 +111,67 @@ def with_stand_ins(call: SplitCall, attempt: Attempt) -> dict[int, Tensor]:
         remainder = Remainder(call, attempt)
         for at in {*range(len(inner))} - {*outputs}:
             shape = shape_of(inner[at])
-            outputs[at] = Deferred(remainder, at, shape, strides_like(inner[at], shape), inner[at])
+            outputs[at] = Deferred(
+                functools.partial(remainder.read_for_the_script, at),
+                shape,
+                strides_like(inner[at], shape),
+                inner[at],
+            )
     return outputs
 
 
 class Deferred(Tensor):
-    """A tensor that gets its memory from the first operation that needs its values."""
+    """A tensor whose values are fetched by the first operation that needs them."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
-    _source: tuple[Remainder, int] | None = None
+    _read: Callable[[], Tensor]
+    _device: torch.device
+    _values: Tensor | None = None
 
     def __new__(
-        cls,
-        remainder: Remainder,
-        position: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        like: Tensor,
+        cls, read: Callable[[], Tensor], shape: Sequence[int], strides: Sequence[int], like: Tensor
     ) -> "Deferred":
-        tensor: Deferred = torch_private.tensor_without_data(
-            cls,
-            shape,
-            strides,
-            like,
-            "abreast: this output is still on its devices, and this use of it cannot fetch it. "
-            "Use output.clone() instead.",
-        )
-        tensor._source = remainder, position
+        tensor: Deferred = torch_private.tensor_without_data(cls, shape, strides, like.dtype)
+        tensor._read, tensor._device = read, like.device
         return tensor
 
     def __init__(self, *_: object) -> None:
         pass
 
-    def fetched(self) -> "Deferred":
-        if self._source is not None:
-            remainder, position = self._source
-            remainder.stop_deferring()
-            torch_private.give_data(self, remainder.read(position))
-            del self._source
-        return self
+    def fetched(self) -> Tensor:
+        if self._values is None:
+            self._values = self._read()
+            del self._read
+        return self._values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        torch_private.map_tensors(lambda x: isinstance(x, Deferred) and x.fetched(), (args, kwargs))
-        with torch_private.without_dispatch():
-            return func(*args, **(kwargs or {}))
+        if func is torch.ops.prim.device.default:
+            return args[0]._device
+        stand_ins: dict[int, Deferred] = {}
+
+        def real(value: object) -> object:
+            if not isinstance(value, Deferred):
+                return value
+            stand_ins[id(value.fetched())] = value
+            return value.fetched()
+
+        plain_args, plain_kwargs = torch_private.map_tensors(real, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], Deferred):
+            torch_private.set_geometry(args[0], plain_args[0])
+        return stand_ins.get(id(result), result)
 
     def detach(self) -> Tensor:  # type: ignore[override]
         """`nn.Parameter` insists that this keeps the class."""
-        return torch_private.leaf_of(Deferred, self.plain(), False)
+        values = self.fetched().detach()
+        return Deferred(lambda: values, self.shape, self.stride(), values)
 
     # What follows reads memory without going through the dispatcher, or refuses subclasses.
 
     def plain(self) -> Tensor:
         """An ordinary tensor with the same memory and history."""
-        return self.fetched().view_as(self)
+        return self.view_as(self)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.plain())

@@ -16,15 +16,14 @@ from abreast.balancing.ledger import Ledger, book
 from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.pool import Abandoned, Failure, Pool, Session
-from abreast.pool.crew import Crew
 from abreast.pool.session import Request, is_oom
+from abreast.pool.worker_set import WorkerSet
 from abreast.runtime import cores
 from abreast.runtime.replica import Phase, Reply
 from abreast.runtime.requests import Common
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
 from abreast.transport.freshness import Weights
-from abreast.transport.groups import LinkBroken
 from abreast.transport.link import AllGather, Schedule, finishing
 from abreast.transport.shared import SharedTransport
 
@@ -35,10 +34,10 @@ _keys = itertools.count()
 class Held:
     """Something that the workers keep for as long as this object lives."""
 
-    def __init__(self, crew: Crew | None, kind: str, key: int) -> None:
-        self.key, self._crew = key, crew
-        if crew:
-            weakref.finalize(self, crew.forget, (kind, key)).atexit = False
+    def __init__(self, worker_set: WorkerSet | None, kind: str, key: int) -> None:
+        self.key, self._crew = key, worker_set
+        if worker_set:
+            weakref.finalize(self, worker_set.forget, (kind, key)).atexit = False
 
     @property
     def lost(self) -> bool:
@@ -51,8 +50,8 @@ class Exchange:
     A team of home alone needs no workers.
     """
 
-    def __init__(self, pool: Pool, crew: Crew | None, session: Session) -> None:
-        self.pool, self.crew, self.session = pool, crew, session
+    def __init__(self, pool: Pool, worker_set: WorkerSet | None, session: Session) -> None:
+        self.pool, self.worker_set, self.session = pool, worker_set, session
         self.team, self.workers, self.transport = session.team, session.team[1:], session.transport
         self.key = next(_keys)
         self._home_threads = torch.get_num_threads()
@@ -66,15 +65,15 @@ class Exchange:
         if len(team) == 1:
             yield Exchange(pool, None, Session(None, SharedTransport(0, own_arena()), team))  # type: ignore[arg-type]
             return
-        with pool.session(team) as (crew, session):
+        with pool.session(team) as (worker_set, session):
             before, ledger.transport = session.transport.bytes_moved, session.transport.name
             try:
-                yield Exchange(pool, crew, session)
+                yield Exchange(pool, worker_set, session)
             finally:
                 ledger.bytes_moved += session.transport.bytes_moved - before
 
     def held(self, kind: str) -> Held:
-        return Held(self.crew, kind, self.key)
+        return Held(self.worker_set, kind, self.key)
 
     def _threads(self, rank: int) -> int:
         return self.pool.launcher.threads(rank, self.team, self._home_threads)
@@ -163,8 +162,6 @@ class Exchange:
         return own[1], {at: reply.enclosure for at, reply in replies.items()}
 
     def error_of(self, rank: int, failure: Failure) -> BaseException:
-        if failure.link_broken:
-            raise LinkBroken(failure.summary)
         return failure.exception(self.pool.launcher.label(rank))
 
 

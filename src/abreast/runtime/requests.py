@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast.mirror.copies import activate
 from abreast.mirror.settings import Modes
 from abreast.mirror.shipping import Withheld
-from abreast.pool import Station
+from abreast.pool import Worker
 from abreast.runtime import arguments
 from abreast.runtime.graph import Task
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited
@@ -49,18 +49,18 @@ class Common(NamedTuple):
 
 @contextlib.contextmanager
 def _pass(
-    station: Station, common: Common, state: State
+    worker: Worker, common: Common, state: State
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
-    transport, count = station.transport, len(state.volatile)
-    phase = Phase(transport, station, deque(common.schedule), common.call, common.measures)
-    received = transport.receive(station.team, common.parcel)
-    arrivals = transport.broadcast(station.team, {at: state.weights[at] for at in common.refreshed})
-    station.after_vote.append(arrivals.wait)
-    with finishing(transport, station.team, phase.schedule):
+    transport, count = worker.transport, len(state.volatile)
+    phase = Phase(transport, worker, deque(common.schedule), common.call, common.measures)
+    received = transport.receive(worker.team, common.parcel)
+    arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in common.refreshed})
+    worker.after_vote.append(arrivals.wait)
+    with finishing(transport, worker.team, phase.schedule):
         state.restore(received[:count])
         pairs = zip(received[count:], common.parcel.specs[count:], strict=True)
-        tensors = [settle(*pair, station.device) for pair in pairs]
+        tensors = [settle(*pair, worker.device) for pair in pairs]
         del received, pairs
         if torch.get_num_threads() != common.threads:
             torch.set_num_threads(common.threads)
@@ -69,8 +69,8 @@ def _pass(
         surroundings.adopt()
         modes.set_globals()
         if common.generators:
-            pickle.loads(common.generators).restore(station.device)
-        with modes.entered(home, station.device):
+            pickle.loads(common.generators).restore(worker.device)
+        with modes.entered(home, worker.device):
             yield phase, tensors, arrivals
 
 
@@ -86,17 +86,17 @@ class Forward:
     orders: bytes
     arguments: bytes
 
-    def __call__(self, station: Station) -> Reply:
-        snapshot, held = station.held[self.mirror], station.held
+    def __call__(self, worker: Worker) -> Reply:
+        snapshot, held = worker.held[self.mirror], worker.held
         try:
-            state, table = self._state(station)
+            state, table = self._state(worker)
         except Exception as error:
             raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
-        with _pass(station, self.common, state) as (phase, values, arrivals):
+        with _pass(worker, self.common, state) as (phase, values, arrivals):
             orders: Orders = pickle.loads(self.orders)
             given, inputs = arguments.unpickle(self.arguments, values)
-            rank = station.team.index(station.rank)
-            replica = Replica(activate(snapshot), state, table, orders, rank, station.device)
+            rank = worker.team.index(worker.rank)
+            replica = Replica(activate(snapshot), state, table, orders, rank, worker.device)
             reply, results, _, staying = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
@@ -105,13 +105,13 @@ class Forward:
             held["graph", self.common.key] = replica
         return reply
 
-    def _state(self, station: Station) -> tuple[State, Table]:
-        snapshot, layout = station.held[self.mirror], _unpickle(self.layout)
-        state, epoch, table = station.held.get(self.plan, (None, None, None))
+    def _state(self, worker: Worker) -> tuple[State, Table]:
+        snapshot, layout = worker.held[self.mirror], _unpickle(self.layout)
+        state, epoch, table = worker.held.get(self.plan, (None, None, None))
         if state is None or state.layout.key != layout.key or not state.holds_for(snapshot):
             state = State(snapshot, layout, state)
-        station.held[self.plan] = state, self.epoch, table if epoch == self.epoch else Table()
-        return state, station.held[self.plan][2]
+        worker.held[self.plan] = state, self.epoch, table if epoch == self.epoch else Table()
+        return state, worker.held[self.plan][2]
 
 
 @dataclass
@@ -128,15 +128,15 @@ class Backward:
     withheld: Sequence[tuple[int, object, str]]
     sums: Parcel
 
-    def __call__(self, station: Station) -> Reply:
-        replica: Replica = station.held["graph", self.common.key]
+    def __call__(self, worker: Worker) -> Reply:
+        replica: Replica = worker.held["graph", self.common.key]
         snapshot, reduction = replica.snapshot, None
         try:
             with (
-                _pass(station, self.common, replica.state) as (phase, values, arrivals),
+                _pass(worker, self.common, replica.state) as (phase, values, arrivals),
                 contextlib.ExitStack() as stack,
             ):
-                reduction = station.transport.reduce(station.team, {station.rank: self.sums})
+                reduction = worker.transport.reduce(worker.team, {worker.rank: self.sums})
                 arrivals.wait()
                 if replica.view.findings.runs_python:
                     stack.enter_context(snapshot.reinstated())
@@ -148,11 +148,9 @@ class Backward:
                 rebound = dict(zip(self.rebound, rest, strict=True))
                 return replica.backward(phase, self.task, seeds, reduction, rebound)[0]
         finally:
-            reduction = reduction or station.transport.reduce(
-                station.team, {station.rank: self.sums}
-            )
+            reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: self.sums})
             reduction.drain()
-            station.after_vote.append(reduction.wait)
+            worker.after_vote.append(reduction.wait)
 
 
 @dataclass
@@ -162,10 +160,10 @@ class Fetch:
     key: int
     position: int
 
-    def __call__(self, station: Station) -> Reply:
-        part = station.held["results", self.key][self.position]
-        link = Link(station.team.index(station.rank), len(station.team))
-        with link.opened(station.transport, station, deque()):
-            Collection(link, [part], station.device, encloses=False)
-        del station.held["results", self.key][self.position]
+    def __call__(self, worker: Worker) -> Reply:
+        part = worker.held["results", self.key][self.position]
+        link = Link(worker.team.index(worker.rank), len(worker.team))
+        with link.opened(worker.transport, worker, deque()):
+            Collection(link, [part], worker.device, encloses=False)
+        del worker.held["results", self.key][self.position]
         return Reply(0, b"", [])

@@ -163,7 +163,6 @@ class View(TorchFunctionMode):
 
     def digest(self) -> int:
         """A hash of the ops so far with their constants. It is equal on all replicas, or wrong."""
-        if __import__('os').environ.get('DBG'): open(f'/tmp/dbg{self.rank}','a').write('\n'.join(map(repr,self._constants))+'\n')
         self._digest = zlib.crc32(repr(self._constants).encode(), self._digest)
         self._constants.clear()
         return self._digest

@@ -107,7 +107,9 @@ class CollectiveTransport(Transport):
 
     def buffer(self, size: int) -> Tensor:
         with torch.inference_mode(False):
-            return torch.empty(size, dtype=torch.uint8, device=self.wire)
+            # After an abort, kernels that are already queued may read it as indices.
+            make = torch.empty if self.wire.type == "cpu" else torch.zeros
+            return make(size, dtype=torch.uint8, device=self.wire)
 
     def share(self, tensor: Tensor, weight: Weight) -> None:
         pass

@@ -38,7 +38,7 @@ def with_a_bad_label(row):
 
 
 def worker_of(twins):
-    return twins.pool.crew.processes[1].pid
+    return twins.pool.worker_set.processes[1].pid
 
 
 @pytest.mark.parametrize("then", ["item", "backward"])
@@ -56,7 +56,7 @@ def test_a_bad_label_on_a_worker_raises_in_the_script(twins, then):
     assert torch.ones(3, device="cuda").sum().item() == 3
 
 
-def fail_a_kernel_later(station):
+def fail_a_kernel_later(worker):
     keep_busy(0.5)
     torch.ones(3, device="cuda")[torch.full((1,), 3, device="cuda")]
 
@@ -71,7 +71,7 @@ def test_settling_brings_a_failed_kernel_to_light(twins):
     assert "spoilt" not in str(caught.value)
 
 
-def is_idle(station):
+def is_idle(worker):
     return torch.cuda.current_stream().query()
 
 
@@ -90,11 +90,11 @@ def test_ctrl_c_lets_a_queued_reduce_finish(twins):
     step_with_a_late_reduce(twins)
     with pytest.raises(KeyboardInterrupt), twins.pool.session((0, 1)):
         raise KeyboardInterrupt
-    assert twins.pool.crew is None
+    assert twins.pool.worker_set is None
     twins.assert_equal()
 
 
-def break_the_link(station):
+def break_the_link(worker):
     raise LinkBroken("no room for a bucket")
 
 
@@ -148,14 +148,14 @@ def two_groups(open_store, rank, check=lambda: None):
     return [Group(open_store(), rank, 2, home, one_host=True, check=check) for _ in range(2)]
 
 
-def keep_two_groups(open_store, station):
-    station.held["groups"] = two_groups(open_store, 1)
+def keep_two_groups(open_store, worker):
+    worker.held["groups"] = two_groups(open_store, 1)
 
 
 def test_kernels_that_wait_for_a_dead_peer_are_all_ended(twins, monkeypatch):
-    with twins.pool.session((0, 1)) as (crew, session):
-        session.send({1: partial(keep_two_groups, crew.meeting.open_store)})
-        both = two_groups(crew.meeting.open_store, 0, crew.check)
+    with twins.pool.session((0, 1)) as (worker_set, session):
+        session.send({1: partial(keep_two_groups, worker_set.meeting.open_store)})
+        both = two_groups(worker_set.meeting.open_store, 0, worker_set.check)
         session.values()
     abreast.shutdown()
     tensor = torch.ones(4, device="cuda")

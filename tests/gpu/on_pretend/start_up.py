@@ -6,7 +6,7 @@ import pytest
 
 from abreast.diagnostics.machine_checkup import check_up
 from abreast.errors import AbreastWarning
-from abreast.pool import crew, nccl_trial, startup
+from abreast.pool import nccl_trial, startup, worker_set
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend.nccl import live_communicators
 
@@ -58,7 +58,7 @@ def test_communicators_of_passing_teams(monkeypatch):
                 pass
         return workers.connected
 
-    monkeypatch.setattr(crew, "MOST_TEAMS", 2)
+    monkeypatch.setattr(worker_set, "MOST_TEAMS", 2)
     twins = Twins(3)
     twins.assert_trains(working=(0, 1, 2))
     each = len(live_communicators)
@@ -71,5 +71,5 @@ def test_communicators_of_passing_teams(monkeypatch):
     assert len(use((0, 1), (0, 2), (0, 1))) == 3  # Those that come back are kept.
 
 
-def count_communicators(station):
+def count_communicators(worker):
     return len(live_communicators)

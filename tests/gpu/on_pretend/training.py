@@ -65,5 +65,5 @@ class Twins:
             return session.values()[1]
 
 
-def keep_busy(seconds, station=None):
+def keep_busy(seconds, worker=None):
     torch.cuda._sleep(int(seconds * 1000 * torch.cuda.get_device_properties().clock_rate))

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from abreast.pool.crew import timeout_seconds
 from abreast.pool.hosts.torchrun_job import Address
+from abreast.pool.worker_set import timeout_seconds
 
 BEAT_SECONDS = 0.25
 _CHUNK_BYTES = 1 << 20  # The store rejects values of more than 8 MB.

@@ -3,11 +3,10 @@
 import random
 from collections import defaultdict
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from abreast.execution.balance import Balancer, apportion
 from abreast.execution.ledger import Timing
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 TOTAL = 96
 

@@ -41,7 +41,7 @@ def timeout_seconds() -> float:
     return seconds
 
 
-class Crew:
+class WorkerSet:
     """The workers' processes, their channels and the transport between them.
 
     Two threads use it: the one in a session, and the pool's watcher. Whichever first sees trouble
