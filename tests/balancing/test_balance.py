@@ -3,18 +3,21 @@
 import random
 from collections import defaultdict
 
-from abreast.execution.balance import Balancer, apportion
-from abreast.execution.ledger import Timing
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from abreast.balancing.ledger import Timing
+from abreast.balancing.shares import Balancer, apportion
 
 TOTAL = 96
 
 
-def simulate(seconds, *, steps=60, overhead=0.0, noise=0.0, measures=True):
+def simulate(seconds, *, steps=60, overhead=0.0, noise=0.0, measures=True, audited=True):
     """The rows of each step, if `seconds[rank](rows)` is how long a device takes."""
-    balancer, chance = Balancer([1 / len(seconds)] * len(seconds), least=1), random.Random(0)
+    balancer, chance = Balancer([1 / len(seconds)] * len(seconds)), random.Random(0)
     history = []
+    if audited:
+        balancer.timed_whole(TOTAL, seconds[0](TOTAL), 0.0)
     for _ in range(steps):
         if measures and not balancer.pays(TOTAL):
             history.append({0: TOTAL})
@@ -46,6 +49,19 @@ def test_a_device_that_only_slows_the_step_gets_no_rows():
 def test_a_call_stays_whole_where_splitting_does_not_pay():
     assert simulate([float, float], overhead=60)[20:] == [{0: TOTAL}] * 40
     assert simulate([float, float], overhead=20)[20:] == [{0: 48, 1: 48}] * 40
+
+
+def test_home_never_gets_all_rows_for_a_trial():
+    assert simulate([float, float], steps=3000, overhead=20) == [{0: 48, 1: 48}] * 3000
+
+
+def test_a_batch_that_no_audit_has_run_whole_stays_split():
+    assert simulate([float, float], overhead=60, audited=False) == [{0: 48, 1: 48}] * 60
+
+
+def test_the_audit_shows_that_more_rows_would_cost_home_no_more_time():
+    launch_bound = [lambda rows: 50.0] * 2  # Home's pace alone promises a gain of two.
+    assert simulate(launch_bound, overhead=5)[20:] == [{0: TOTAL}] * 40
 
 
 def test_without_measuring_nothing_depends_on_the_times():

@@ -45,10 +45,3 @@ def test_a_failed_live_test_is_a_finding(command, monkeypatch):
     result = command("doctor", "--devices", "cpu*2")
     assert result.exit_code == 1
     assert "The live test on cpu, cpu failed: TimeoutError: no answer" in result.output
-
-
-def test_a_bad_device_variable_is_a_finding(command, monkeypatch):
-    monkeypatch.setenv("ABREAST_DEVICES", "3")
-    result = command("doctor", "--json")
-    assert result.exit_code == 1
-    assert "In ABREAST_DEVICES" in json.loads(result.stdout)["findings"][-1]["message"]

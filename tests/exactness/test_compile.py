@@ -67,7 +67,7 @@ def test_each_replica_runs_compiled(parity, setup, tmp_path, order, fullgraph):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
 def test_a_compiled_model_that_starts_to_mix(parity):
-    @parity(work=None, warns="roll")
+    @parity(work=None)
     def script(wrap):
         model = Net(lambda m, x: m.f(x.roll(1, 0) if m.mixes else x), f=nn.Conv1d(4, 3, 1))
         model = torch.compile(wrap(model), backend="aot_eager")

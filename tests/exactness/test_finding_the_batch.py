@@ -77,7 +77,7 @@ def test_outputs_of_any_shape(parity, shape):
             score(output).backward()
             yield output
 
-    assert shape == "tiled" or script.split_calls == {"Net"}
+    assert script.split_calls == {"Net"}
 
 
 def test_lists_stay_with_their_rows(parity):

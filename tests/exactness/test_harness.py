@@ -48,13 +48,13 @@ def test_work_done_on_every_replica_is_noticed(parity):
 
 
 def test_a_refusal_has_to_be_expected(parity):
-    class Mixes(nn.Sequential):
+    class Writes(nn.Sequential):
         def forward(self, x):
-            return super().forward(torch.cumsum(x, 0))
+            return super().forward(x.mul_(2))
 
     def script(wrap):
-        yield from train(wrap(Mixes(mlp())))
+        yield from train(wrap(Writes(mlp())))
 
-    parity(script, warns="Mixes is not split")
-    with pytest.raises(UserWarning, match="Mixes is not split"):
+    parity(script, warns="Writes is not split")
+    with pytest.raises(UserWarning, match="Writes is not split"):
         parity(script)

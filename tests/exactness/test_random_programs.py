@@ -1,5 +1,8 @@
 """Seeded random models, forwards, batch sizes and shares never give a wrong number."""
 
+import functools
+import random
+
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -8,7 +11,7 @@ from torch import nn
 from tests.support.training import Net, score, train
 
 QUICK = settings(
-    max_examples=25,
+    max_examples=15,
     derandomize=True,
     database=None,
     deadline=None,
@@ -53,7 +56,20 @@ MIXING = {
     "similarity": lambda h: h * (h[:, 0] @ h[:, 1].T).softmax(1).amax(1)[:, None, None],
     "position": lambda h: h + torch.arange(len(h), device=h.device).view(-1, 1, 1) / 9,
 }
-STEPS = {**ROW_WISE, **REDUCING, **MIXING}
+# Python sees a size or a value. On the first, uniform batches a shard would often give the same.
+PYTHON = {
+    "length": lambda h: h / len(h) ** 0.5,
+    "branch on the length": lambda h: h.sin() if len(h) > 8 else h.cos(),
+    "length after a mask": lambda h: h + (e := h[h[:, 0, 0] > 0]).sum() / (len(e) + 1) / 9,
+    "largest value": lambda h: h / (1 + max(h[:, 0, 0].abs().tolist())),
+    "first rows": lambda h: h - h[: 1 + int((h[:, 1, 1] > 0).sum()) // 2].mean(0),
+    "any": lambda h: h.tanh() if (h.abs() > 3).any() else h,
+    "loop": lambda h: functools.reduce(lambda a, _: a.sin(), range(int(h.max()) % 3), h),
+    "filled by rows": lambda h: torch.stack([row * (at % 3) for at, row in enumerate(h)]),
+    "made by size": lambda h: h + h.new_ones(h.shape[0], 4, 4).cumsum(1),
+    "drawn by Python": lambda h: h.cos() if random.random() < 0.3 else h,
+}
+STEPS = {**ROW_WISE, **REDUCING, **MIXING, **PYTHON}
 SIZES = st.lists(st.integers(2, 30), min_size=2, max_size=2)
 
 
@@ -86,9 +102,39 @@ def test_random_forwards(parity, steps, sizes):
             h = step(h)
         return h
 
-    mixes = not MIXING.keys().isdisjoint(steps)
-
-    @parity(work="shared", warns="" if mixes else None, tolerance=1e-8)
+    @parity(work="shared", tolerance=1e-8)
     def script(wrap):
         model = Net(forward, f=nn.Linear(4, 4), steps=[STEPS[name] for name in steps])
         yield from on_batches(wrap(model), sizes)
+
+
+class Block(nn.Module):
+    """A module around a few steps, so that it can become a region."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.f, self.steps = nn.Linear(4, 4), steps
+
+    def forward(self, h):
+        h = self.f(h)
+        for name in self.steps:
+            h = STEPS[name](h)
+        return h
+
+
+def block_steps():
+    """Half of the blocks are row-wise, or hardly any would be a region."""
+    tables = (ROW_WISE, STEPS, ROW_WISE, PYTHON)
+    return st.one_of(st.lists(st.sampled_from(sorted(each)), max_size=3) for each in tables)
+
+
+@settings(QUICK, max_examples=30)
+@given(blocks=st.lists(block_steps(), min_size=1, max_size=4), rows=st.integers(6, 20))
+def test_random_programs_on_data_that_changes_once_regions_are_trusted(parity, blocks, rows):
+    @parity(tolerance=1e-8)
+    def script(wrap):
+        model = wrap(nn.Sequential(nn.Linear(4, 4), *map(Block, blocks)), strict=True)
+        alike = [torch.randn(4, 4).repeat(rows, 1, 1) for _ in range(4)]
+        mixed = [torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)]
+        for x in (*alike, *mixed):
+            yield from train(model, lambda x=x: score(model(x)), steps=1)

@@ -83,11 +83,30 @@ def test_those_hooks_see_whole_batches_when_the_top_call_is_refused(parity):
             yield model(**text(12, 6), output_hidden_states=True).hidden_states
 
 
-def test_generation_with_a_cache(parity):
-    @parity(warns="", work="shared")
+DECODINGS = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "top_k": 9},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+}
+
+
+@pytest.mark.parametrize(("name", "decoding"), [*(("llama", d) for d in DECODINGS), ("t5", "beams")])
+def test_generate_is_shared_with_the_one_line_alone(parity, setup, name, decoding):
+    if decoding == "sampling" and not setup.alike:
+        pytest.skip("these devices draw other numbers from one seed")
+
+    @parity(tolerance=1e-5)
     def script(wrap):
-        model = wrap(gpt2().eval())
-        yield model.generate(torch.randint(3, 50, (6, 4)), max_new_tokens=4, pad_token_id=0)
+        model = wrap(MODELS[name][0]().eval())
+        for length in (4, 5):
+            ids = torch.randint(3, 50, (6, length))
+            mask = torch.arange(length) >= torch.randint(3, (6, 1))
+            options = {"max_new_tokens": 4, "pad_token_id": 0, **DECODINGS[decoding]}
+            tokens = model.generate(ids, attention_mask=mask.long(), **options)
+            yield tokens, torch.is_grad_enabled(), torch.rand(())
+        yield from train(model, lambda: model(**text(12, 6)).loss, steps=1)
+
+    assert f"{type(script.models[0]).__name__}.generate" in script.split_calls
 
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")

@@ -5,9 +5,8 @@ import functools
 import os
 import signal
 
-from abreast.execution import shard
-from abreast.execution.replica import Replica
-from abreast.execution.state import mirror
+from abreast.mirror import copies
+from abreast.runtime.replica import Replica
 
 FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -17,12 +16,12 @@ FAULTS = {
 
 # The function on whose entry the worker fails, and how many calls of it are let through.
 PHASES = {
-    "update": lambda worker: (mirror._Update, "__call__", 0),
+    "update": lambda worker: (copies._Update, "__call__", 0),
     "scatter": lambda worker: (worker.transport, "receive", 0),
     "forward": lambda worker: (Replica, "forward", 0),
     "join": lambda worker: (worker, "meet", 0),
-    "gather": lambda worker: (worker.transport, "deliver", 0),
-    "backward": lambda worker: (shard, "backward", 0),
+    "collection": lambda worker: (Replica, "_collect", 0),
+    "backward": lambda worker: (Replica, "backward", 0),
     "join in backward": lambda worker: (worker, "meet", 1),
 }
 

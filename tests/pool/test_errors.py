@@ -9,6 +9,7 @@ from torch import nn
 
 import abreast
 from tests.support.training import Net, mlp, score, train
+from tests.support.witness import local_rows
 
 
 @pytest.mark.parametrize("row", [0, -1])
@@ -22,7 +23,7 @@ def test_a_bad_sample_raises_as_on_one_device(parity, row):
     @parity(work="shared")
     def script(wrap):
         model = wrap(Net(forward, first=nn.Sequential(mlp(), nn.Dropout(0.0)), second=mlp(3)))
-        for _ in range(2):  # Before there is a plan, and after.
+        for _ in range(2):  # In the first call, which is audited, and in a later one.
             x = torch.randn(13, 4)
             x[row] = torch.nan
             with pytest.raises(LookupError, match="13 rows") as caught:
@@ -67,9 +68,10 @@ def test_an_error_in_a_workers_backward_keeps_its_type_and_its_traceback(parity)
 
 
 def cramped(m, x):
-    if len(x) > m.room[os.getpid() != m.home]:
+    h = m.f(x)
+    if local_rows(h) > m.room[os.getpid() != m.home]:
         raise torch.OutOfMemoryError("out of memory")
-    return m.f(x)
+    return h
 
 
 def test_rows_move_away_from_a_device_that_is_out_of_memory(parity):

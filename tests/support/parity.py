@@ -68,7 +68,7 @@ class Parity:
 
         Args:
             work: "once": in every step a worker takes part, and in at least one (the others may
-                hold rehearsals) all replicas do, and together do just what one device does.
+                hold audits) all replicas do, and together do just what one device does.
                 "shared": a worker takes part in the last step. "home": none does.
                 None: the test shows it in its own way.
             warns: A pattern that a warning from abreast must match. None: it must give none.

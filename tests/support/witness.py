@@ -22,6 +22,12 @@ class Linear(nn.Linear):
         return super().forward(x)
 
 
+def local_rows(tensor):
+    """How many rows this process really holds. In a split call `len` is the whole batch's."""
+    with torch._C.DisableTorchFunction():
+        return len(tensor)
+
+
 def watch(model, log):
     for module in model.modules():
         if type(module) in (nn.Linear, Linear):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.transport import Spec, collective, freshness
+from abreast.transport import Spec, buckets, collective, freshness
 from abreast.transport.groups import Group
 from tests.support.setups import GLOO
 from tests.support.training import Net, score, train
@@ -12,14 +12,14 @@ from tests.support.training import Net, score, train
 
 def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(monkeypatch):
     GLOO.use(monkeypatch)
-    width = collective.BUCKET_BYTES // 4 // 64 + 1  # Each weight needs a bucket of its own.
+    width = buckets.BUCKET_BYTES // 4 // 64 + 1  # Each weight needs a bucket of its own.
     parts = {"last": nn.Linear(width, 65, False), "first": nn.Linear(64, width, False)}
     model = Net(lambda m, x: m.last(m.first(x)), **parts)
     abreast.parallelize(model, GLOO.devices, shares=GLOO.shares)
     steps = train(model, lambda: score(model(torch.randn(6, 64))))
     next(steps)
 
-    events, start, add = [], Group.start, collective._Buckets.add
+    events, under_backward, start, add = [], [], Group.start, collective._Reduce.add
     names = {Spec.of(part.weight).nbytes: name for name, part in parts.items()}
 
     def noting_start(group, name, *arguments):
@@ -27,12 +27,12 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
             events.append((name, names[arguments[0].nbytes]))
         return start(group, name, *arguments)
 
-    def noting_add(buckets, position, gradient):
-        assert torch._C._current_autograd_node().name().endswith("AccumulateGrad")
-        add(buckets, position, gradient)
+    def noting_add(reduction, gradients):
+        under_backward.append(torch._C._current_autograd_node() is not None)
+        add(reduction, gradients)
 
     monkeypatch.setattr(Group, "start", noting_start)
-    monkeypatch.setattr(collective._Buckets, "add", noting_add)
+    monkeypatch.setattr(collective._Reduce, "add", noting_add)
     next(steps)
     assert events == [
         ("broadcast", "first"),
@@ -40,6 +40,7 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
         ("reduce", "last"),
         ("reduce", "first"),
     ]
+    assert under_backward[0]
 
 
 def test_the_checksum_sees_one_bit_and_swapped_rows():

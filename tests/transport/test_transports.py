@@ -1,5 +1,7 @@
 """One suite for every transport: what goes out comes back, and only what must is sent."""
 
+import io
+from collections import deque
 from functools import partial
 
 import pytest
@@ -10,6 +12,8 @@ import abreast
 from abreast import torch_private
 from abreast.pool import pool_for
 from abreast.transport import Spec
+from abreast.transport.link import Link
+from abreast.transport.packing import settle
 from tests.support.setups import SETUPS
 from tests.support.training import mlp, train
 
@@ -32,27 +36,50 @@ def setup(request, monkeypatch):
     return request.param.use(monkeypatch)
 
 
-def _echo(posted, expected, worker):
-    received = worker.transport.receive(worker.team, posted)
-    worker.transport.deliver(worker.team, expected, received)
+def _echo(posted, worker):
+    pairs = zip(worker.transport.receive(worker.team, posted), posted.specs, strict=True)
+    torch.save([settle(*pair, worker.device) for pair in pairs], file := io.BytesIO())
+    return file.getvalue()
 
 
-def test_uneven_shards_of_any_kind_go_out_and_come_back(setup):
+def test_uneven_shards_of_any_kind_arrive(setup):
     pool = pool_for(tuple(map(torch.device, setup.devices)))
     with pool.session(pool.ranks) as (_, session):
         transport, workers = session.transport, session.team[1:]
         sent = {at: [make(3 * at).to(setup.home) for make in TENSORS.values()] for at in workers}
         posted = transport.post({at: [(x, Spec.of(x)) for x in sent[at]] for at in workers})
-        expected = transport.expect({at: posted[at].specs for at in workers})
-        session.send({at: partial(_echo, posted[at], expected[at]) for at in workers})
-        transport.scatter(session.team)
-        arrived = transport.gather(session.team, expected)
-        session.values()
-        back = arrived()
+        session.send({at: partial(_echo, posted[at]) for at in workers})
+        gone = transport.scatter(session.team)
+        back = {at: torch.load(io.BytesIO(data), "cpu") for at, data in session.values().items()}
+        gone()
     assert transport.name == setup.transport
     torch.testing.assert_close(back, sent, rtol=0, atol=0, check_device=False)
     assert back[1][-2].is_contiguous(memory_format=torch.channels_last)
     assert not torch.distributed.is_initialized()
+
+
+def _trade(transport, peers, rank, device):
+    """Each replica sends each other one a different number of bytes, none among them."""
+    link, ranks = Link(rank, len(peers.team)), range(len(peers.team))
+    outgoing = [torch.full((to * (rank + 1),), 10 * rank + to, device=device).byte() for to in ranks]
+    with link.opened(transport, peers, deque()):
+        received = link.all_to_all("test", outgoing, [rank * (source + 1) for source in ranks])
+        parts = {source: received[source].tolist() for source in ranks if source != rank}
+        return parts, link.all_gather("test", torch.tensor([rank], device=device)).tolist()
+
+
+def _trade_on(worker):
+    return _trade(worker.transport, worker, worker.rank, worker.device)
+
+
+def test_the_collectives_within_a_pass(setup):
+    pool = pool_for(tuple(map(torch.device, setup.devices)))
+    with pool.session(pool.ranks) as (_, session):
+        session.send(dict.fromkeys(session.team[1:], _trade_on))
+        found = {0: _trade(session.transport, session, 0, setup.home)} | session.values()
+    for rank in pool.ranks:
+        parts = {at: [10 * at + rank] * rank * (at + 1) for at in pool.ranks if at != rank}
+        assert found[rank] == (parts, [[at] for at in pool.ranks])
 
 
 def test_weights_that_have_not_changed_are_not_sent(setup, parity):

@@ -1,11 +1,11 @@
-"""A plan holds only for as long as the calls stay within what was rehearsed."""
+"""Later calls may go another way than the first ones did."""
 
 import pytest
 import torch
-from abreast.planning import planner
 from torch import nn
 
 from tests.support.training import Net, mlp, score, train
+from tests.support.witness import local_rows
 
 
 def normed():
@@ -18,7 +18,7 @@ def test_samples_start_to_mix_later(parity):
         h = m.f(x)
         return h + h.roll(1, 0) if m.calls > 3 else h
 
-    @parity(warns="roll")
+    @parity
     def script(wrap):
         model = wrap(Net(forward, f=normed(), calls=0))
         for _ in train(model, steps=6):
@@ -26,7 +26,7 @@ def test_samples_start_to_mix_later(parity):
 
 
 def test_a_dimension_that_changes_later(parity):
-    @parity(warns="softmax")
+    @parity
     def script(wrap):
         model = wrap(Net(lambda m, x, dim: m.f(x).softmax(dim), f=mlp()))
         for dim in (1, 1, 0, 0):
@@ -35,7 +35,7 @@ def test_a_dimension_that_changes_later(parity):
 
 @pytest.mark.parametrize("gate", [0.0, torch.zeros(())], ids=["number", "weight"])
 def test_mixing_behind_a_gate_that_starts_at_zero(parity, gate):
-    @parity(warns="not split")
+    @parity
     def script(wrap):
         opening = nn.Parameter(torch.zeros(())) if torch.is_tensor(gate) else gate
         model = wrap(Net(lambda m, x: m.f(x + m.gate * x.flip(0)), f=mlp(), gate=opening))
@@ -76,7 +76,7 @@ def test_a_loop_as_long_as_the_longest_sample(parity):
 
 
 def test_a_batch_that_grows_past_a_threshold(parity):
-    @parity(warns="not split")
+    @parity
     def script(wrap):
         model = wrap(Net(lambda m, x: m.f(x) * (2 if len(x) >= 30 else 1), f=mlp()))
         for rows in (12, 12, 20, 31, 31, 31):
@@ -91,19 +91,12 @@ def test_experts_that_some_shards_do_not_use(parity):
                 output[chosen] = expert(x[chosen])
         return output
 
-    @parity(warns="", work="shared")
+    @parity(work="shared")
     def script(wrap):
         yield from train(wrap(Net(route, experts=nn.ModuleList([mlp(), mlp()]))), steps=6)
 
 
-@pytest.fixture
-def rehearsals(monkeypatch):
-    seen, rehearse = [], planner.rehearse
-    monkeypatch.setattr(planner, "rehearse", lambda *given: seen.append(1) or rehearse(*given))
-    return seen
-
-
-def test_a_flag_that_the_first_call_sets_needs_no_new_rehearsal(parity, rehearsals):
+def test_a_flag_that_the_first_call_sets(parity):
     def forward(m, x):
         if m.kind is None:
             m.kind = "regression"
@@ -115,39 +108,35 @@ def test_a_flag_that_the_first_call_sets_needs_no_new_rehearsal(parity, rehearsa
         yield from train(model)
         assert model.kind == "regression"
 
-    assert len(rehearsals) == 1
 
-
-def test_the_batch_size_leaks_only_once_a_flag_is_set(parity):
+def test_the_batch_size_matters_only_once_a_flag_is_set(parity):
     def forward(m, x):
         scale, m.ready = 2.0 if m.ready and len(x) > 10 else 1.0, True
         return m.f(x) * scale
 
-    @parity(work=None, warns="differ between the workers and one device")
+    @parity
     def script(wrap):
         model = wrap(Net(forward, f=mlp(), ready=False))
         for _ in range(3):
             yield model(torch.randn(12, 4))
 
-    assert len(script.steps[0].work) > 1, "no worker took part before the flag was set"
-    assert "Net" in script.split_calls
+    assert script.split_calls == {"Net"}
 
 
-def test_sizes_and_numbers_change_without_new_rehearsals(parity, rehearsals):
+def test_sizes_and_numbers_change_in_every_call(parity):
     @parity
     def script(wrap):
         model = wrap(Net(lambda m, x, beta: (m.f(x) * beta).mean(), f=mlp()))
         for step in range(1, 12):
             yield model(torch.randn(9 + step % 5, 2 + step, 4), 0.1 * step)
 
-    assert len(rehearsals) == 1
-
 
 def test_a_batch_that_fits_only_when_split(parity):
     def forward(m, x):
-        if len(x) > m.room:
+        h = m.f(x)
+        if local_rows(h) > m.room:
             raise torch.OutOfMemoryError("out of memory")
-        return m.f(x)
+        return h
 
     @parity
     def script(wrap):

@@ -1,0 +1,117 @@
+"""The audit and the digest: what they catch, and what they may not be seen to do."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast.api import dispatch
+from abreast.runtime import audit
+from tests.support.training import Net, mlp, score, train
+from tests.support.witness import local_rows
+
+
+def deep():
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(12)]
+    layers = [layer for block in blocks for layer in block]
+    attention = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    return nn.Sequential(*layers, nn.Flatten(2), attention)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_rounding_is_not_taken_for_a_difference(setup, precision):
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model = Net(lambda m, x: m.f(x).float().square().mean(), f=deep().to(setup.home, dtype))
+    abreast.parallelize(model, setup.devices, shares=setup.shares, strict=True)
+    with torch.autocast(setup.home.type, enabled=precision == "autocast"):
+        model(torch.randn(12, 8, 4, 4, dtype=dtype, device=setup.home)).backward()
+    (call,) = abreast.report(model).to_dict()["calls"]
+    assert (call["split_calls"], call["audit"]) == (1, None)
+
+
+def test_an_audit_prints_nothing(parity, capsys):
+    @parity
+    def script(wrap):
+        model = wrap(Net(lambda m, x: print("called") or m.f(x), f=mlp()))
+        for _ in train(model, steps=2):
+            yield capsys.readouterr().out
+
+
+def behind_the_view(m, x):
+    h = m.f(x)
+    return h * (2 if m.late and local_rows(h) > 10 else 1)
+
+
+def test_the_first_audit_finds_what_the_view_cannot_see(parity):
+    @parity(warns="an audit found that its outputs differ", work="shared")
+    def script(wrap):
+        yield from train(wrap(Net(behind_the_view, f=mlp(), late=True)))
+
+    assert script.split_calls == {"Net.f"}
+
+
+def test_a_later_audit_finds_what_the_view_cannot_see(parity, monkeypatch):
+    monkeypatch.setattr(audit, "FIRST_REAUDIT", 10)
+
+    @parity(warns="an audit found that its outputs differ", work="shared")
+    def script(wrap):
+        model = wrap(Net(behind_the_view, f=mlp(), late=False))
+        yield from train(model, steps=9)
+        model.late = True
+        yield from train(model, steps=2)
+
+    assert script.split_calls == {"Net", "Net.f"}
+
+
+def test_an_audit_compares_gradients(parity):
+    class Peeks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * (2 if local_rows(gradient) > 10 else 1)
+
+    @parity(warns="an audit found that its gradients differ", work="shared")
+    def script(wrap):
+        yield from train(wrap(Net(lambda m, x: Peeks.apply(m.f(x)), f=mlp())))
+
+
+def test_the_digest_finds_a_worker_that_differs_between_audits(parity):
+    def forward(m, x):
+        return m.f(x) * (2 if m.late and os.getpid() != m.home else 1)
+
+    @parity(warns="replicas make different calls", work="shared")
+    def script(wrap):
+        model = wrap(Net(forward, f=mlp(), late=False, home=os.getpid()))
+        yield from train(model, steps=2)
+        model.late = True
+        yield from train(model, steps=2)
+
+
+def test_the_kinds_of_call_that_are_remembered_are_bounded(setup, monkeypatch):
+    monkeypatch.setattr(dispatch, "KINDS_KEPT", 3)
+    model = Net(lambda m, x, **_: m.f(x), f=mlp().to(setup.home))
+    abreast.parallelize(model, setup.devices, shares=setup.shares)
+    for kind in range(5):
+        model(torch.randn(12, 4, device=setup.home), **{f"option_{kind}": None})
+    assert len(vars(model)["_call_impl"].site._dispatcher._kinds) == 3
+
+
+def test_a_tiny_call_stays_whole_unless_nothing_may_depend_on_the_clock(setup, monkeypatch):
+    monkeypatch.setattr(dispatch, "TOO_QUICK_SECONDS", 3600)
+    x = torch.randn(13, 4, device=setup.home)
+    for deterministic in (False, True):
+        model = abreast.parallelize(mlp().to(setup.home), setup.devices)
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            list(train(model, lambda model=model: score(model(x))))
+        finally:
+            torch.use_deterministic_algorithms(False)
+        (call,) = abreast.report(model).to_dict()["calls"]
+        assert call["split_calls"] == 3 * deterministic
+        assert deterministic or "faster on one device" in call["reason"]

@@ -1,0 +1,206 @@
+"""Modules that run natively on their local part: that they do, and that it changes no number."""
+
+import functools
+import os
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from abreast.sharding.outside import current_view
+from tests.exactness.test_compile import noting
+from tests.exactness.test_transformers import MODELS
+from tests.support.training import Net, mlp, score, train
+
+STEADY = 5
+"""Calls. One records a module and the next watches it, so later ones show what is trusted."""
+
+
+def noted(layer, log):
+    """Each call of the layer notes its process, and whether the view is on."""
+    plain = type(layer)
+
+    @functools.wraps(plain.forward)
+    def forward(self, *args, **kwargs):
+        with open(log, "a") as file:
+            print(os.getpid(), "view" if current_view() else "native", file=file)
+        return plain.forward(self, *args, **kwargs)
+
+    layer.__class__ = type(plain.__name__, (plain,), {"forward": forward})
+    return layer
+
+
+def assert_native(log, setup, calls):
+    processes, ways = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert ways == ("native",) * calls * len(setup.devices)
+    assert len(set(processes)) == len(setup.devices)
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "vit"])
+def test_every_layer_of_a_steady_step_is_in_a_region(parity, setup, tmp_path, name):
+    (make, batch), log = MODELS[name], tmp_path / "ways"
+
+    @parity(tolerance=1e-5)
+    def script(wrap):
+        model = make().eval()
+        for module in model.modules():
+            if type(module).__name__ in ("BertLayer", "LlamaDecoderLayer", "ViTLayer"):
+                noted(module, log)
+        wrap(model)
+        for _ in range(STEADY):
+            log.write_text("")
+            yield from train(model, lambda: model(**batch(12, 6)).loss, steps=1)
+
+    assert_native(log, setup, calls=2)
+
+
+def test_a_layer_with_dropout_is_a_region_unless_its_draws_must_be_exact(parity, setup, tmp_path):
+    log = tmp_path / "ways"
+
+    def script(wrap, *, rate, exact):
+        layer = noted(nn.Sequential(mlp(3), nn.Dropout(rate)), log)
+        model = wrap(nn.Sequential(mlp(), layer), exact_random=exact)
+        for _ in range(STEADY):
+            log.write_text("")
+            yield from train(model, lambda: model(torch.randn(12, 4)).sum(), steps=1)
+
+    if setup.alike:
+        parity(functools.partial(script, rate=0.5, exact=True))
+        assert "native" not in log.read_text()
+    parity(functools.partial(script, rate=1.0, exact=False))
+    assert_native(log, setup, calls=1)
+
+
+class Cache:
+    kept = None
+
+
+def returns_its_length(m, h, cache):
+    return h, len(h)
+
+
+def scales_by_its_length(m, h, cache):
+    return h / len(h), 1
+
+
+def counts_its_rows(m, h, cache):
+    m.seen += len(h)
+    return h, 1
+
+
+def notes_its_length(m, h, cache):
+    m.seen = len(h)
+    return h, 1
+
+
+def keeps_a_tensor(m, h, cache):
+    m.kept = h.sin()
+    return h, 1
+
+
+def fills_a_cache(m, h, cache):
+    cache.kept = h.sin()
+    return h, 1
+
+
+def puts_its_length_in_a_cache(m, h, cache):
+    cache.length = len(h)
+    return h, 1
+
+
+def counts_its_steps(m, h, cache):
+    m.seen += 1
+    return h.flip(0) if m.seen > STEADY else h, 1
+
+
+def is_switched_by_the_script(m, h, cache):
+    return h - h.mean(0) if m.late else h, 1
+
+
+def is_switched_by_a_buffer(m, h, cache):
+    return h.roll(1, 0) if m.switch else h, 1
+
+
+def is_switched_by_chance(m, h, cache):
+    return h.roll(1, 0) if random.random() < 0.3 else h, 1
+
+
+def branches_on_its_length(m, h, cache):
+    return h.sin() if len(h) > 8 else h.cos(), 1
+
+
+def numbers_its_rows(m, h, cache):
+    return h + torch.arange(len(h))[:, None].to(h), 1
+
+
+def writes_to_its_argument(m, h, cache):
+    return h.mul_(2), 1
+
+
+def moves_a_buffer(m, h, cache):
+    m.total += 1
+    return h * m.total, 1
+
+
+TRAPS = [
+    returns_its_length,
+    scales_by_its_length,
+    counts_its_rows,
+    notes_its_length,
+    keeps_a_tensor,
+    fills_a_cache,
+    puts_its_length_in_a_cache,
+    counts_its_steps,
+    is_switched_by_the_script,
+    is_switched_by_a_buffer,
+    is_switched_by_chance,
+    branches_on_its_length,
+    numbers_its_rows,
+    writes_to_its_argument,
+    moves_a_buffer,
+]
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_a_part_that_only_looks_like_a_region(parity, setup, tmp_path, trap):
+    log = tmp_path / "ways"
+
+    def forward(m, x):
+        cache = Cache()
+        h, number = m.part(m.first(x), cache)
+        for kept in (m.part.kept, cache.kept):
+            h = h if kept is None else h + kept.mean(0)
+        return m.last(h) * number / getattr(cache, "length", 1) + m.part.seen / 100
+
+    @parity
+    def script(wrap):
+        part = Net(trap, seen=0, kept=None, late=False)
+        part.register_buffer("switch", torch.tensor(False))
+        part.register_buffer("total", torch.zeros(()))
+        model = wrap(Net(forward, first=mlp(), part=part, last=noted(mlp(3), log)))
+        for step in range(STEADY + 3):
+            if step == STEADY + 1:
+                part.late, part.switch[...] = True, True
+            yield from train(model, steps=1)
+            yield part.seen, part.kept
+            part.kept = None
+
+    assert script.split_calls == {"Net"}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
+def test_compiled_layers_run_compiled_on_every_replica_at_any_length(parity, setup, tmp_path):
+    log = tmp_path / "compiled"
+
+    @parity(work=None)
+    def script(wrap):
+        torch.compiler.reset()
+        layers = [nn.Sequential(nn.Conv1d(4, 4, 1), nn.GELU()) for _ in range(3)]
+        model = Net(lambda m, x: m.f(x).roll(1, 0), f=nn.Sequential(*layers))
+        plain, model = model, torch.compile(wrap(model), backend=functools.partial(noting, log))
+        for length in (3, 3, 5, 7, 9, 5):
+            log.write_text("")
+            yield from train(model, lambda n=length: score(model(torch.randn(18, 4, n))), steps=1)
+            replicas = len(setup.devices) if parity.is_split(plain) else 1
+            assert len(set(log.read_text().split())) == replicas, f"at length {length}"
