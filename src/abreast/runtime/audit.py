@@ -226,17 +226,21 @@ class _Jitter(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        if name == "batch_norm" and args:  # Its mean is rounded at the scale of its input.
+            args = self._move(args[0].clone()), *args[1:]
+        result = func(*args, **(kwargs or {}))
         for x in result if isinstance(result, tuple) else (result,):
             if (
                 name.startswith(comparison.ROUNDING_OPS)
                 and isinstance(x, Tensor)
                 and x.is_floating_point()
             ):
-                eps = comparison.rounding(x.dtype, x.device)
-                noise = torch.randn(
-                    x.shape, generator=self._generator, device="cpu", dtype=torch.float32
-                )
-                x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
+                self._move(x)
         return result
+
+    def _move(self, x: Tensor) -> Tensor:
+        eps = comparison.rounding(x.dtype, x.device)
+        noise = torch.randn(x.shape, generator=self._generator, device="cpu", dtype=torch.float32)
+        x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
+        return x
