@@ -46,7 +46,7 @@ def behind_the_view(m, x):
 
 
 def test_the_first_audit_finds_what_the_view_cannot_see(parity):
-    @parity(warns="an audit found that its outputs differ", work="shared")
+    @parity(warns="an audit found that its results differ", work="shared")
     def script(wrap):
         yield from train(wrap(Net(behind_the_view, f=mlp(), late=True)))
 
@@ -56,7 +56,7 @@ def test_the_first_audit_finds_what_the_view_cannot_see(parity):
 def test_a_later_audit_finds_what_the_view_cannot_see(parity, monkeypatch):
     monkeypatch.setattr(audit, "FIRST_REAUDIT", 10)
 
-    @parity(warns="an audit found that its outputs differ", work="shared")
+    @parity(warns="an audit found that its results differ", work="shared")
     def script(wrap):
         model = wrap(Net(behind_the_view, f=mlp(), late=False))
         yield from train(model, steps=9)

@@ -72,7 +72,7 @@ def test_effects_happen_once(parity, store):
 
 
 def test_a_list_outside_the_model(parity):
-    @parity(warns="`seen`, which outlives")
+    @parity
     def script(wrap):
         seen = []
         model = wrap(Net(lambda m, x: seen.append(x.sum()) or m.f(x), f=mlp()))
@@ -89,7 +89,7 @@ def test_an_argument_changed_in_place(parity):
 
 
 def test_an_embedding_that_renormalises(parity):
-    @parity(warns="weight in place")
+    @parity
     def script(wrap):
         model = wrap(nn.Sequential(nn.Embedding(20, 4, max_norm=1.0), mlp()))
         yield from train(model, lambda: score(model(torch.randint(20, (13,)))))

@@ -106,7 +106,7 @@ def test_images_of_different_sizes_with_their_targets(parity):
     def script(wrap):
         model = wrap(Net(detect, f=mlp()))
         for rows in (7, 7, 9):
-            images = [torch.randn(2 + row, 4) for row in range(rows)]
+            images = [torch.randn(6 + row, 4) for row in range(rows)]
             output = model(images, [{"boxes": torch.randn(row % 3, 3)} for row in range(rows)])
             (output["loss"] + output["found"][-1]["box"].sum()).backward()
             yield output

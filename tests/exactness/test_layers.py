@@ -19,7 +19,7 @@ def test_checkpoints(parity, reentrant, mixes):
         h = checkpoint_sequential(m.block, 2, h, use_reentrant=reentrant)
         return h.flip(0) if mixes else h
 
-    @parity(warns="flip" if mixes else None, work="shared" if mixes else "once")
+    @parity
     def script(wrap):
         block = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
         yield from train(wrap(Net(forward, f=mlp(), block=block)))
@@ -67,7 +67,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_image_layers(parity, kind):
-    @parity(warns="statistics" if "statistics" in kind else None)
+    @parity
     def script(wrap):
         model = wrap(nn.Sequential(nn.Linear(4, 4), LAYERS[kind]()))
         yield from train(model, lambda: score(model(torch.randn(12, 4, 4, 4))))

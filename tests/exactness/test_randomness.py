@@ -52,7 +52,7 @@ EACH = {
 @pytest.mark.parametrize("draw", EACH)
 def test_draws_differ_between_samples_and_calls_and_repeat_under_a_seed(setup, draw):
     with fresh_start(setup.home):
-        model = Net(lambda m, x: EACH[draw](x))
+        model = Net(lambda m, x: EACH[draw](F.linear(x, m.identity)), identity=torch.eye(64))
         abreast.parallelize(model, setup.devices, shares=[1] * len(setup.devices), strict=True)
         x = torch.ones(24, 64, requires_grad=True)
         torch.manual_seed(1)

@@ -1,7 +1,7 @@
 """Counts the work that each process does, without asking abreast.
 
 Equal numbers also come from not splitting at all, so every `nn.Linear` of a model under test notes
-in a file how many numbers it was given, and in which process.
+in a file how many numbers it has computed, and in which process.
 """
 
 import os
@@ -15,11 +15,12 @@ class Linear(nn.Linear):
     log = None
 
     def forward(self, x):
+        result = super().forward(x)
         with torch._C.DisableTorchFunction():  # Or abreast would answer for the whole batch.
-            count = x.numel()
+            count = result.numel()
         with open(self.log, "a") as file:
             file.write(f"{os.getpid()} {count}\n")
-        return super().forward(x)
+        return result
 
 
 def local_rows(tensor):

@@ -47,5 +47,6 @@ def test_the_checksum_sees_one_bit_and_swapped_rows():
     weight = torch.randn(64, 128)
     nudged = weight.clone()
     nudged[5, 7] = torch.nextafter(weight[5, 7], torch.tensor(9.0))
-    sums = {int(freshness.checksum(x)) for x in (weight, weight.clone(), nudged, weight.flip(0))}
+    weights = weight, weight.clone(), nudged, weight.flip(0)
+    sums = {torch.cat(freshness.checksum(x.flatten())).numpy().tobytes() for x in weights}
     assert len(sums) == 3
