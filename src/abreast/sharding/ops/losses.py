@@ -191,24 +191,34 @@ def for_each_row(call: Call) -> object:
 @_loss("ctc_loss")
 def connectionist_temporal(call: Call) -> object:
     view, x = call.view, call.args[0]
-    if x.dim() != 3 or (shard := choose(view, x, [1])) is None:
+    if x.dim() != 3 or (shard := choose(view, x, [1])) is None or not all(shard.sizes):
         return NotImplemented
-    if shard.outer > 1 or not all(shard.sizes):
+    view.collective_steps += 1  # The kernel reads the lengths.
+    rows = shard.at(0)
+    if call.args[1].dim() == 2 and all(isinstance(each, Tensor) for each in call.args):
+        found = distributed(call, {INPUT: shard, **{(at, ""): rows for at in (1, 2, 3)}})
+        args = found[0] if found else None
+    else:
+        args = _own_sequences(call, shard)
+    if args is None:
         return NotImplemented
-    view.collective_steps += 1  # The kernel reads the lengths, and so does this rule.
+    loss, reduction = call.func(*args, **call.kwargs), call.kwargs["reduction"]
+    if reduction == "none":
+        return place(loss, rows)
+    return view.sum(loss * (args[0].size(1) / shard.length) if reduction == "mean" else loss)
+
+
+def _own_sequences(call: Call, shard: Shard) -> list[Any] | None:
+    """CTC's local arguments, if the lengths are lists or all the labels lie in one row."""
+    view = call.view
     targets, *lengths = map_result(call.args[1:], view.gather)
     frames, labels = (each.tolist() if isinstance(each, Tensor) else each for each in lengths)
     if not all(isinstance(n, tuple | list) and len(n) == shard.length for n in (frames, labels)):
-        return NotImplemented
+        return None
+    is_flat = targets.dim() == 1
+    if shard.outer > 1 or len(targets) != (sum(labels) if is_flat else shard.length):
+        return None
     rows = own = slice(shard.start(view.rank), shard.start(view.rank + 1))
-    is_flat = targets.dim() == 1  # All the samples' labels, one after another.
-    if len(targets) != (sum(labels) if is_flat else shard.length):
-        return NotImplemented
     if is_flat:
         own = slice(sum(labels[: rows.start]), sum(labels[: rows.stop]))
-    part = view.distribute(x, shard)
-    loss = call.func(part, targets[own], frames[rows], labels[rows], **call.kwargs)
-    if call.kwargs["reduction"] == "none":
-        return place(loss, shard.at(0))
-    is_mean = call.kwargs["reduction"] == "mean"
-    return view.sum(loss * (shard.sizes[view.rank] / shard.length) if is_mean else loss)
+    return [view.distribute(call.args[0], shard), targets[own], frames[rows], labels[rows]]
