@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.placement import Shard, place
+from abreast.sharding.placement import Shard, place, shard_of
 from abreast.sharding.rules import Function, Op
 
 if TYPE_CHECKING:
@@ -83,6 +83,8 @@ class Call:
             scan([kwargs["out"]], found, [])
         if kwargs.get("max_norm") is not None:  # An embedding renormalises the rows that it reads.
             found.append(self.args[1])
+        if self.op.name == "batch_norm":  # It changes its statistics without a new version.
+            found += filter(shard_of, self.args[1:3])
         scan(torch_private.written_by_schema(self.func, self.args, kwargs), found, [])
         return found
 
