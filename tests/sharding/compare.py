@@ -123,6 +123,7 @@ def _on_replica(view, function, arguments, placements, gradients):
         else:
             flat[at] = place(whole.clone(), placement)
     given = tree_unflatten(flat, structure)
+    view.draws.states = list  # Nothing draws here, and the threads share their generator's lock.
     view.recorder = witness = Witness(view)
     with view:
         results = tree_leaves(function(*given))

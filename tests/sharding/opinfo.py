@@ -38,7 +38,11 @@ def ops_with_rules():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
     # For each op this would search the stack for a unittest, which takes longer than the check.
-    torch.testing._internal.common_utils.extract_test_fn = lambda: None
+    for module in (torch.testing._internal.common_utils, torch.testing._internal.opinfo.core):
+        module.extract_test_fn = lambda: None
+    # Threads that reseed one generator at once can deadlock.
+    database = torch.testing._internal.common_methods_invocations
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     names = {op.name for op in OPS.values() if op.rule} | _OTHER_NAMES
     names |= {re.sub("^(linalg|special|fft)_", "", name) for name in names}
     found = {}
@@ -165,6 +169,10 @@ def check(info, *, samples=None, ways=None):
             tensors = tensors_in(arguments)
             if any(x.layout != torch.strided or x.numel() > LARGEST for x in tensors):
                 continue
+            if any(
+                x.dtype == torch.float64 and (x.nan_to_num(0, 0, 0) > 1e300).any() for x in tensors
+            ):
+                continue  # A gradient overflows there, and the replicas' terms of it may not.
             expected, gradients = _expected(function, arguments)
             if expected is None and not is_error:
                 continue
