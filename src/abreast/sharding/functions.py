@@ -113,7 +113,8 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
     )
     if issubclass(cls, Collective) or (name == "setup_context" and not has_setup):
         return found
-    key = f"{cls.__module__}.{cls.__qualname__}"
+    # A class that was sent by value has lost its `__qualname__`, but its functions have theirs.
+    key = f"{cls.__module__}.{cls.__name__} {type.__getattribute__(cls, 'forward').__qualname__}"
 
     @functools.wraps(found)
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

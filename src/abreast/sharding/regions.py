@@ -85,7 +85,7 @@ class Table:
 
 def module_key(module: nn.Module, index: int) -> Hashable:
     """A lesson about one of a model's own classes holds for all its instances."""
-    name = type(module).__qualname__
+    name = type(module).__name__  # A class that was sent by value has lost its `__qualname__`.
     return (name, index) if type(module).__module__.startswith("torch.") or not index else name
 
 
