@@ -28,6 +28,7 @@ class _Loan(NamedTuple):
     copy: weakref.ref[Tensor]
     storage: weakref.ref[torch.UntypedStorage]
     """Ends the loan when the last view of the copy dies."""
+    layout: tuple[torch.Size, tuple[int, ...]]
 
 
 class Aliases:
@@ -57,7 +58,7 @@ class Aliases:
     def lend(self, shard: Tensor, copy: Tensor) -> None:
         key, table = storage_key(copy), self._loans
         ended = weakref.ref(copy.untyped_storage(), lambda _: table.pop(key, None))
-        table[key] = _Loan(shard, weakref.ref(copy), ended)
+        table[key] = _Loan(shard, weakref.ref(copy), ended, (copy.shape, copy.stride()))
 
     def source(self, tensor: Tensor) -> Tensor:
         """The shard of which this is a gathered view, or else the tensor itself."""
@@ -105,7 +106,10 @@ class Aliases:
 
 
 def _copy_of(loan: _Loan) -> Tensor:
-    if (copy := loan.copy()) is None:
+    if (copy := loan.copy()) is None and not torch.is_grad_enabled():
+        # Under `inference_mode` a view keeps only the memory of its base alive.
+        return loan.shard.new_empty(0).set_(loan.storage(), 0, *loan.layout)  # type: ignore[arg-type]
+    if copy is None:
         raise Refusal("it writes to a batch of which it keeps a detached view", user_line())
     return copy
 
