@@ -81,6 +81,7 @@ class Table:
         """Compiled regions, by a signature without sizes. Dynamo's guards hold them to the proof."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
+        self.was_filled = False
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
@@ -117,7 +118,8 @@ class Regions:
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What was done in the forward, which a checkpoint's recomputation has to repeat."""
-        self.ran_natively = self.unsettled = False
+        self.ran_natively = False
+        self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Whether any region ran, and whether another call with `Stage.PROVE` could find more."""
 
     @contextlib.contextmanager
@@ -125,6 +127,7 @@ class Regions:
         view, modules, whole = self._view, self._modules, self._lessons.whole_modules
         chosen: dict[int, Callable[..., Any]] = {}
         if self._stage is Stage.PROVE:
+            self._table.was_filled = True
             banned = self._lessons.no_regions
             allowed = (
                 at for at, module in enumerate(modules) if module_key(module, at) not in banned
