@@ -36,14 +36,14 @@ def test_a_file_that_forward_writes_to_is_written_once(parity, tmp_path):
         yield (tmp_path / "notes").read_text()
 
 
-def test_a_class_that_a_worker_cannot_import(parity, tmp_path, monkeypatch):
+def test_a_class_that_a_worker_cannot_import_is_sent_by_value(parity, tmp_path, monkeypatch):
     path = tmp_path / "nowhere.py"
     path.write_text("import torch\nclass Hidden(torch.nn.Sequential): pass")
     spec = importlib.util.spec_from_file_location("nowhere", path)
     monkeypatch.setitem(sys.modules, "nowhere", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["nowhere"])
 
-    @parity(warns="a worker cannot rebuild it .*No module named 'nowhere'")
+    @parity
     def script(wrap):
         yield from train(wrap(sys.modules["nowhere"].Hidden(mlp())))
 
@@ -116,15 +116,15 @@ def test_replicas_divide_the_threads_and_the_user_gets_them_back(setup, tmp_path
     def forward(m, x):
         with open(m.log, "a") as log:
             log.write(f"{torch.get_num_threads()} ")
-        return x * 2
+        return m.f(x)
 
     before, log = torch.get_num_threads(), tmp_path / "threads"
-    model = abreast.parallelize(Net(forward, log=log), setup.devices, shares=[1, 1])
+    model = abreast.parallelize(Net(forward, f=mlp(), log=log), setup.devices, shares=[1, 1])
     torch.set_num_threads(6)
     try:
         for _ in range(2):
             log.write_text("")
-            model(torch.ones(8, requires_grad=True)).sum().backward()
+            model(torch.ones(8, 4)).sum().backward()
         assert (log.read_text(), torch.get_num_threads()) == ("3 3 ", 6)
     finally:
         torch.set_num_threads(before)

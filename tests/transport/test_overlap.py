@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.transport import Spec, buckets, collective, freshness
+from abreast.transport import buckets, collective, freshness
 from abreast.transport.groups import Group
 from tests.support.setups import GLOO
 from tests.support.training import Net, score, train
@@ -20,7 +20,7 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
     next(steps)
 
     events, under_backward, start, add = [], [], Group.start, collective._Reduce.add
-    names = {Spec.of(part.weight).nbytes: name for name, part in parts.items()}
+    names = {part.weight.nbytes: name for name, part in parts.items()}
 
     def noting_start(group, name, *arguments):
         if name in ("broadcast", "reduce"):
