@@ -105,7 +105,11 @@ class SplitCall:
                     attempt = self._attempt(rows, live=True)
                 unsettled = attempt.replica.regions.unsettled
                 if not self._proving and not (
-                    unsettled and plan.backends and not self._trial and proofs < 2
+                    unsettled
+                    and plan.backends
+                    and not self._trial
+                    and proofs < 2
+                    and plan.affords_proof()
                 ):
                     self._versions = self._weight_versions()
                     return attempt

@@ -29,6 +29,8 @@ from abreast.transport.link import Schedule
 T = TypeVar("T")
 
 PROOFS_PER_SHAPE = 6
+PROOFS_FOR_COMPILING = 16
+"""So many calls may run several times to prove their regions at once, and then one call in 50."""
 REGION_BYTES = 64 << 20
 """A region waits for all its weights before it starts, so a larger one would overlap with nothing."""
 WHOLE_INDEX_BYTES = 1 << 20
@@ -119,6 +121,7 @@ class Plan:
         self.uses_regions = True
         self.no_regions: frozenset[int] = frozenset()
         self.backends: dict[int, Backend] = {}
+        self._extra_proofs = 0
         self._proofs: Recent[list[int]] = Recent(256)
         self._context: tuple[Lineage, Snapshot, object] | None = None
         self._restless: set[int] = set()
@@ -294,6 +297,12 @@ class Plan:
         if self.backends:
             return Stage.PROVE if proving else Stage.USE
         return Stage.OFF if calls == 0 else Stage.PROVE if calls <= PROOFS_PER_SHAPE else Stage.USE
+
+    def affords_proof(self) -> bool:
+        """A model whose regions never settle must not run every forward several times."""
+        affords = self._extra_proofs < PROOFS_FOR_COMPILING + self.calls // 50
+        self._extra_proofs += affords
+        return affords
 
     def note_stage(self, shapes: Hashable, stage: Stage, unsettled: bool) -> None:
         if (count := self._proofs.get(shapes)) is not None:
