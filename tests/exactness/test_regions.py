@@ -3,13 +3,14 @@
 import functools
 import os
 import random
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 
+from abreast.runtime import plan
 from abreast.sharding.outside import current_view
-from tests.exactness.test_compile import noting
 from tests.exactness.test_transformers import MODELS
 from tests.support.training import Net, mlp, score, train
 
@@ -189,6 +190,18 @@ def test_a_part_that_only_looks_like_a_region(parity, setup, tmp_path, trap):
     assert script.split_calls == {"Net"}
 
 
+def noting_convolutions(log, graph, _inputs):
+    """A backend that notes its process for each convolution that runs compiled."""
+    count = sum("conv" in str(node.target) for node in graph.graph.nodes if "call" in node.op)
+
+    def run(*args):
+        with open(log, "a") as file:
+            file.write(f"{os.getpid()}\n" * count)
+        return graph(*args)
+
+    return run
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
 def test_compiled_layers_run_compiled_on_every_replica_at_any_length(parity, setup, tmp_path):
     log = tmp_path / "compiled"
@@ -197,10 +210,28 @@ def test_compiled_layers_run_compiled_on_every_replica_at_any_length(parity, set
     def script(wrap):
         torch.compiler.reset()
         layers = [nn.Sequential(nn.Conv1d(4, 4, 1), nn.GELU()) for _ in range(3)]
-        model = Net(lambda m, x: m.f(x).roll(1, 0), f=nn.Sequential(*layers))
-        plain, model = model, torch.compile(wrap(model), backend=functools.partial(noting, log))
+        plain = wrap(Net(lambda m, x: m.f(x).roll(1, 0), f=nn.Sequential(*layers)))
+        model = torch.compile(plain, backend=functools.partial(noting_convolutions, log))
+        replicas = len(setup.devices) if parity.is_split(plain) else 1
         for length in (3, 3, 5, 7, 9, 5):
             log.write_text("")
             yield from train(model, lambda n=length: score(model(torch.randn(18, 4, n))), steps=1)
-            replicas = len(setup.devices) if parity.is_split(plain) else 1
-            assert len(set(log.read_text().split())) == replicas, f"at length {length}"
+            counts = Counter(log.read_text().split()).values()
+            assert len(counts) == replicas, f"at length {length}"
+            assert min(counts) >= len(layers), f"at length {length}"
+        assert [*counts] == [len(layers)] * replicas
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
+def test_a_compiled_model_whose_regions_never_settle_stops_proving_them(parity, monkeypatch):
+    monkeypatch.setattr(plan, "PROOFS_FOR_COMPILING", 2)
+
+    def forward(m, x):
+        return m.f(x.max().item() * m.first(x))
+
+    @parity
+    def script(wrap):
+        torch.compiler.reset()
+        f = nn.Sequential(nn.Unflatten(1, (3, 1)), nn.Conv1d(3, 2, 1))
+        model = wrap(Net(forward, first=mlp(), f=torch.compile(f, backend="eager")))
+        yield from train(model, steps=5)

@@ -16,8 +16,8 @@ from abreast.transport.link import Link
 from abreast.transport.packing import SMALL_BYTES
 from tests.support.training import Net, mlp, score, train
 
-WIDTH = SMALL_BYTES // 8
-"""Rows this wide cannot travel with a vote, or with a meeting's notes."""
+WIDE = SMALL_BYTES // 8 // 9 * 3
+"""Four rows this wide cannot travel with a vote, or with a meeting's notes."""
 
 # The function that makes the collective, how its tag starts, and one that it calls on the way.
 COLLECTIVES = {
@@ -109,8 +109,8 @@ def set_trap(pool, rank, *description):
 
 def with_every_collective(m, x):
     h = m.norms(m.f(x[:, :4]))
-    wide = (h - h.mean(0)).repeat(1, WIDTH // 3).roll(1, 0)
-    return wide + m.last(m.norms(m.g(h))).repeat(1, WIDTH // 3)
+    wide = (h - h.mean(0)).repeat(1, x.shape[1] // 3).roll(1, 0)
+    return wide + m.last(m.norms(m.g(h))).repeat(1, x.shape[1] // 3)
 
 
 def make_model():
@@ -122,10 +122,11 @@ def make_model():
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_a_failure_around_each_collective(parity, setup, pool, monkeypatch, name, error):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 256)
+    width = WIDE if name.endswith(("gather", "collection")) else 6
     raises = error is Injected and name.startswith("backward")
 
     def disturbed_step(model, rank, moment):
-        x = torch.randn(24, WIDTH, requires_grad=True)
+        x = torch.randn(24, width, requires_grad=True)
         split = parity.is_split(model)
         remove = split and set_trap(pool, rank, name, moment, error, setup.transport)
         model.zero_grad()
@@ -148,7 +149,7 @@ def test_a_failure_around_each_collective(parity, setup, pool, monkeypatch, name
             model = wrap(make_model(), shares=[1, 1])
 
             def step(model=model):
-                return score(model(torch.randn(24, WIDTH, requires_grad=True)))
+                return score(model(torch.randn(24, width, requires_grad=True)))
 
             yield from train(model, step, steps=2)
             for moment in ("before", "in", "after"):
