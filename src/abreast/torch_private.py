@@ -161,13 +161,9 @@ def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
     torch._foreach_add_(list(targets), list(terms))
 
 
-def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
-    """One flat tensor of them all, in one call. For a single tensor it may be a view."""
-    return _C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
-
-
-def unflatten_all(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _C._nn.unflatten_dense_tensors(flat, like)  # type: ignore[no-any-return]
+def storage_users(tensor: Tensor) -> int:
+    """Grows with each other tensor that shares this one's storage."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def pytree_node(kind: type) -> Any:
@@ -309,6 +305,11 @@ def one_by_one(
         results: Any = zip(*(function(list(each)) for each in slices), strict=True)
         stacked = [None if parts[0] is None else torch.stack(parts) for parts in results]
     return [None if result is None else add(result, 0, level) for result in stacked]
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the Python in front of it that only `torch.func` needs."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
 
 
 def set_backward(ctx: Any, backward: Callable[..., Any]) -> None:

@@ -6,6 +6,7 @@ dataclasses, distributions and caches. For any other, torch's pytree decides.
 
 import collections
 import enum
+import functools
 import pathlib
 import types
 import weakref
@@ -87,7 +88,7 @@ def _flatten(
         else:
             seen[key] = len(seen)
             add(kind)
-            if isinstance(value, Tensor):
+            if kind is Tensor or (kind not in _forms and isinstance(value, Tensor)):
                 flat.tensors.append(value)
             elif key not in closed and (parts := _take_apart(value)):
                 flat.containers[key] = value
@@ -97,6 +98,25 @@ def _flatten(
                 add(value)
             else:
                 flat.others.append(value)
+
+
+class Contents:
+    """What each container of a flattened value holds now, to tell later which ones have changed."""
+
+    def __init__(self, flat: Flat) -> None:
+        self._containers = [*flat.containers.values()]
+        self._before = [*map(_children, self._containers)]
+
+    def changed(self) -> list[int]:
+        pairs = enumerate(zip(self._before, map(_children, self._containers), strict=True))
+        return [
+            at for at, (was, now) in pairs if was[0] != now[0] or not all(map(is_, was[1], now[1]))
+        ]
+
+
+def _children(container: object) -> tuple[object, list[Any]]:
+    context, children = _take_apart(container) or (None, ())
+    return context, [*children]
 
 
 def replace(
@@ -183,11 +203,14 @@ def _put_together(cls: Any, context: Any, children: list[Any]) -> Any:
         return torch_private.pytree_node(cls).unflatten_fn(children, context[0])
     if cls is dict:
         return dict(zip(context, children, strict=True))
-    fields = context if type(context) is Fields else Fields(None, context)
+    if type(context) is tuple:
+        value = object.__new__(cls)
+        vars(value).update(zip(context, children, strict=True))
+        return value
     base: Any = plain_base(cls)
-    items = children[: len(children) - len(fields.attributes)]
+    items = children[: len(children) - len(context.attributes)]
     value = tuple.__new__(cls, items) if base is tuple else base.__new__(cls)
-    fill(value, (fields, children))
+    fill(value, (context, children))
     return value
 
 
@@ -216,6 +239,7 @@ def _find_base(cls: type) -> type | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)
 def slot_names(cls: type) -> list[str]:
     members = (item for ancestor in cls.__mro__[:-1] for item in vars(ancestor).items())
     slots = (name for name, value in members if isinstance(value, types.MemberDescriptorType))

@@ -39,6 +39,7 @@ class Snapshot:
 
     def __init__(self, holders: Sequence[Holder], modules: Sequence[int]) -> None:
         self.holders, self.module_holders = holders, modules
+        self._parts = [_container(holders[index]) for index in modules[1:]]
         self.contents = [holder.read() for holder in holders]
         self.tensors: list[Tensor] = []
         self.places: list[list[Place]] = []
@@ -68,8 +69,7 @@ class Snapshot:
 
     @property
     def modules(self) -> list[nn.Module]:
-        holders: Any = self.holders
-        return [holders[index].owner for index in self.module_holders]
+        return [self.holders[self.module_holders[0]].owner, *self._parts]  # type: ignore[attr-defined]
 
     def changes(self) -> Changes:
         holders, marks, (sizes, keys, values) = self.holders, self._marks, self._count()

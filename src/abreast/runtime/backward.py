@@ -157,13 +157,15 @@ class Passes:
             [at for at in question.wanted if at in state.leaves and at not in unreduced]
         )
 
-        def lay_out() -> list[list[int]]:
+        def lay_out() -> tuple[tuple[int, ...], ...]:
             order = [
                 at for members in (*state.layout.volatile, *state.layout.weights) for at in members
             ]
             chosen = {*weights}
             last_first = [at for at in reversed(order) if at in chosen]
-            return buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
+            return tuple(
+                map(tuple, buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES))
+            )
 
         in_buckets = {*weights}
         return Task(
@@ -201,8 +203,7 @@ class Passes:
             tensors = [*backup, *(x for x in seeds(rank) if x is not None), *rebound.values()]
             return [(x, Spec.of(x, copies.on_host(x, home))) for x in tensors]
 
-        leaves = [[state.tensors[at] for at in bucket] for bucket in task.buckets]
-        specs = [Spec((sum(map(Tensor.numel, each)),), (1,), each[0].dtype) for each in leaves]
+        specs = [Spec((slab.numel,), (1,), slab.dtype) for slab, _ in state.slabs(task.buckets)]
         sums = transport.expect(dict.fromkeys(exchange.workers, specs))
         given = [x is not None for x in seeds(1)] if exchange.workers else []
         key = "backward", tuple(self._rows.values()), len(task.seeded), len(task.others), len(specs)
@@ -243,7 +244,7 @@ class Passes:
             for position, (bucket, reduced) in enumerate(
                 zip(task.buckets, found.reduced, strict=True)
             ):
-                totals = zip(bucket, reduction.totals(position, leaves[position]), strict=True)
+                totals = zip(bucket, reduction.totals(position), strict=True)
                 gradients.update(
                     totals
                     if all(reduced)
@@ -252,8 +253,8 @@ class Passes:
             for at, gradient in zip(found.others, collection.finish(enclosures), strict=True):
                 gradients[at] = gradients[at] + gradient if at in gradients else gradient
         if plan.state is state and question.accumulates and question.has_effects:
-            dense = {at for at, gradient in gradients.items() if not gradient.is_sparse}
-            plan.unreduced = {at for at in question.wanted if at in state.leaves} - dense
+            sparse = {at for at in found.others if gradients[at].is_sparse}
+            plan.unreduced = (state.leaves.keys() & question.wanted) - gradients.keys() | sparse
         return Answer(gradients, found.new_seeds, found.new_results), made
 
     def _changes_since_forward(

@@ -7,6 +7,7 @@ made with `create_graph`.
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,11 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from abreast import torch_private
 from abreast.runtime.routes import Part, Spread, Whole, dual
+from abreast.transport.buckets import Slab
 from abreast.transport.interface import Reduction
+
+Slabs = Sequence[tuple[Slab, Sequence[Tensor]]]
+_GRAD = attrgetter("grad")
 
 
 class Task(NamedTuple):
@@ -27,7 +32,7 @@ class Task(NamedTuple):
     """Those among them whose seed already includes what flows in from inside the call."""
     tracked: Sequence[int]
     """Those among them whose seed needs a gradient itself."""
-    buckets: Sequence[Sequence[int]]
+    buckets: tuple[tuple[int, ...], ...]
     """Weights whose gradients are reduced while the pass runs, in that order."""
     others: Sequence[int]
     """All other points whose gradients are wanted."""
@@ -122,7 +127,9 @@ class Graph:
     def _leaf(self, point: int) -> Tensor | None:
         return self._weights[point] if point in self._weights else self.points[point].leaf
 
-    def run(self, task: Task, given: Sequence[Tensor | None], reduction: Reduction) -> Gradients:
+    def run(
+        self, task: Task, given: Sequence[Tensor | None], slabs: Slabs, reduction: Reduction
+    ) -> Gradients:
         """`given` has this replica's part of each seed, or None for zeros."""
         seeds, new_seeds = {}, {}
         for point, seed in zip(task.seeded, given, strict=True):
@@ -133,9 +140,7 @@ class Graph:
             if point in task.tracked:
                 new_seeds[point] = self.add(seed.requires_grad_(), dual(self.spread(point)))
         roots = [self.points[point].edge for point in seeds]
-        buckets = _Buckets(
-            [[self._weights[at] for at in bucket] for bucket in task.buckets], reduction
-        )
+        buckets = _Buckets(slabs, reduction)
         new_results = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._clear)
@@ -153,16 +158,24 @@ class Graph:
                         self._weights[point].grad = found.pop(point)
             buckets.flush()
             # What is left is sparse, or came after its bucket had gone.
-            for point in (*task.others, *(at for bucket in task.buckets for at in bucket)):
-                if point in self._weights and (late := self._weights[point].grad) is not None:
-                    found[point] = late
+            left = [(at, self._weights[at].grad) for at in self._with_gradients()]
+            wanted = (
+                {*task.others, *(at for bucket in task.buckets for at in bucket)} if left else ()
+            )
+            found.update((at, late) for at, late in left if late is not None and at in wanted)
         others = {point: Part(found[point], dual(self.spread(point))) for point in sorted(found)}
         return Gradients(buckets.reduced, others, new_seeds, new_results)
 
+    def _with_gradients(self) -> list[int]:
+        pairs = zip(self._weights, map(_GRAD, self._weights.values()), strict=True)
+        return [at for at, gradient in pairs if gradient is not None]
+
     def _clear(self) -> None:
-        for leaf in (*self._weights.values(), *(point.leaf for point in self.points.values())):
-            if leaf is not None:
-                leaf.grad = None
+        for at in self._with_gradients():
+            self._weights[at].grad = None
+        for point in self.points.values():
+            if point.leaf is not None:
+                point.leaf.grad = None
 
     def _accumulate(
         self,
@@ -233,8 +246,9 @@ def _capture(
 class _Buckets:
     """Hands the weights' gradients to the reduction, in a fixed order and as early as it can."""
 
-    def __init__(self, leaves: Sequence[Sequence[Tensor]], reduction: Reduction) -> None:
-        self._leaves, self._reduction = leaves, reduction
+    def __init__(self, slabs: Slabs, reduction: Reduction) -> None:
+        self._slabs, self._reduction = slabs, reduction
+        self._leaves = [leaves for _, leaves in slabs]
         self.reduced: list[list[bool]] = []
 
     @contextlib.contextmanager
@@ -259,7 +273,7 @@ class _Buckets:
             self._launch(bucket)
 
     def _launch(self, bucket: Sequence[Tensor]) -> None:
-        gradients: list[Tensor] = [leaf.grad for leaf in bucket]  # type: ignore[misc]
+        gradients: list[Tensor] = [*map(_GRAD, bucket)]
         dense = [each is not None and not each.is_sparse for each in gradients]
         for at, leaf in enumerate(bucket):
             if dense[at]:
@@ -267,5 +281,5 @@ class _Buckets:
             else:
                 gradients[at] = torch.zeros_like(leaf)
         with torch.no_grad():
-            self._reduction.add(gradients)
+            self._reduction.add(self._slabs[len(self.reduced)][0], gradients)
         self.reduced.append(dense)

@@ -108,7 +108,7 @@ class Plan:
         self.schedules: Recent[Schedule] = Recent(16)
         self.unreduced: set[int] = set()
         """Weights that had no dense gradient last time, and so get no place in a bucket."""
-        self.reductions: Recent[list[list[int]]] = Recent(4)
+        self.reductions: Recent[tuple[tuple[int, ...], ...]] = Recent(4)
         self.backward_passes = 0
         self._weights: tuple[object, list[Weights]] = None, []
         self.weights_seen: Sequence[Weight] = ()

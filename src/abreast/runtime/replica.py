@@ -1,6 +1,7 @@
 """One replica's part of a call. The controller and every worker run this same code."""
 
 import contextlib
+import functools
 import io
 import sys
 from collections import deque
@@ -23,6 +24,7 @@ from abreast.runtime.routes import Collection, Part, Whole
 from abreast.runtime.state import State
 from abreast.runtime.turns import undivided
 from abreast.sharding import ops, outside
+from abreast.sharding.modules import Modules
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of, unplace
 from abreast.sharding.regions import Regions, Stage, Table
 from abreast.sharding.settings import Settings
@@ -95,14 +97,10 @@ class Replica:
         self.view = View(orders.settings, self.link, device, state.ids, state.without_backup)
         modules = snapshot.modules
         self.regions = Regions(
-            self.view,
-            table,
-            orders.stage,
-            modules,
-            orders.no_regions,
-            orders.backends,
-            self._stored,
+            self.view, table, orders.stage, modules, orders.no_regions, orders.backends
         )
+        stored = functools.partial(_stored_tensors, snapshot)
+        self._modules = Modules(self.view, self.regions, modules, stored)
         self._module = modules[0]  # A pending backward keeps the model alive.
         self.graph = Graph(state.leaves, len(state.tensors))
         self.first_use: list[int] | None = None
@@ -142,14 +140,10 @@ class Replica:
             ),  # type: ignore[misc]
             self.state.swapped(),
             outside.patched(),
-            self.regions.installed(),
+            self._modules.intercepted(),
             torch_private.eagerly(),
         ):
             yield
-
-    def _stored(self) -> list[Tensor]:
-        values = [*stored_values(self.snapshot, self.snapshot.changes())]
-        return tree.flatten(values, self.snapshot.watched).tensors
 
     def _reply(self, collection: Collection) -> Reply:
         self.view.note(len(self.link.taken))
@@ -245,7 +239,7 @@ class Replica:
                 if view.findings.runs_python:
                     stack.enter_context(self._storing(made))
                     stack.enter_context(self._model_code())
-                gradients = self.graph.run(task, seeds, reduction)
+                gradients = self.graph.run(task, seeds, self.state.slabs(task.buckets), reduction)
             view.note((gradients.reduced, [*gradients.others]))
             collection = self._collect(phase, [*gradients.others.values()])
         return self._reply(collection), gradients, collection, made
@@ -262,6 +256,10 @@ class Replica:
             if shard_of(tensor):
                 tensor.data = self.view.gather(tensor, fresh=True).detach()
             unplace(tensor)
+
+
+def _stored_tensors(snapshot: Snapshot) -> list[Tensor]:
+    return tree.flatten([*stored_values(snapshot, snapshot.changes())], snapshot.watched).tensors
 
 
 def _staying(results: Results) -> list[int]:

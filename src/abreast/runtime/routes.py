@@ -55,10 +55,11 @@ class Collection:
     ) -> None:
         self._link, self._parts = link, parts
         self._dense = [dense for part in parts for dense in self._densified(part)]
-        self._sizes = [[_nbytes(part, rank) for part in self._dense] for rank in range(link.size)]
-        totals = [0, *map(sum, self._sizes[1:])]
+        self._sizes = [
+            [_nbytes(part, rank) for part in self._dense] for rank in range(1, link.size)
+        ]
+        totals = [0, *map(sum, self._sizes)]
         self.enclosure = b""
-        self.enclosed_bytes = 0
         self._received: Sequence[Tensor] | None = None
         if not any(totals):
             return
@@ -68,7 +69,7 @@ class Collection:
             travelling = [part.local for part in self._dense if part.spread is not Whole.COPY]
             outgoing[0] = torch.cat([to_bytes(local).to(device) for local in travelling])
         if encloses and max(totals) <= SMALL_BYTES:
-            self.enclosure, self.enclosed_bytes = to_note(outgoing[0]), sum(totals)
+            self.enclosure = to_note(outgoing[0])
         else:
             incoming = [0] * link.size if link.rank else totals
             self._received = link.all_to_all(("to home", tuple(totals)), outgoing, incoming)
@@ -86,7 +87,7 @@ class Collection:
     def finish(self, enclosures: Mapping[int, bytes]) -> list[Tensor]:
         """On home, after the vote: the whole tensors. The enclosures go by position in the team."""
         pieces: list[Sequence[Tensor]] = []
-        for rank, sizes in enumerate(self._sizes[1:], 1):
+        for rank, sizes in enumerate(self._sizes, 1):
             data = from_note(enclosures[rank]) if self._received is None else self._received[rank]
             pieces.append(data.split(sizes) if sizes else ())
         whole = iter(
@@ -112,13 +113,13 @@ def _nbytes(part: Part, rank: int) -> int:
 
 
 def _joined(part: Part, received: Sequence[Tensor]) -> Tensor:
-    own = part.local.detach()
+    own = part.local
     if part.spread is Whole.COPY:
-        return own
+        return own.detach()
     others = [
         from_bytes(data.to(own.device), _shape_on(part, rank), own)
         for rank, data in enumerate(received, 1)
     ]
     if isinstance(part.spread, Shard):
         return assemble([own, *others], part.spread, own)
-    return sum(others, own)
+    return sum(others, own.detach())

@@ -17,7 +17,7 @@ from abreast.mirror.holders import Entries
 from abreast.mirror.snapshot import Snapshot
 from abreast.torch_private import storage_key
 from abreast.transport import buckets
-from abreast.transport.buckets import Bucket
+from abreast.transport.buckets import Bucket, Slab
 
 SMALL_BUFFER_BYTES = 64 << 10
 
@@ -110,6 +110,7 @@ class State:
             storage_key(self.tensors[at]): at for members in layout.weights for at in members
         }
         self.storages = {storage_key(tensor): at for at, tensor in enumerate(self.tensors)}
+        self._slabs: tuple[object, list[tuple[Slab, list[Tensor]]]] = None, []
         self._plan_swaps(snapshot)
 
     def _pick(self, members: Sequence[int]) -> list[Tensor]:
@@ -199,6 +200,13 @@ class State:
         for table, name, one, other in zip(tables, names, old, new, strict=True):
             if table.get(name) is one:  # Or else something has been put in its place.
                 table[name] = other
+
+    def slabs(self, members: tuple[tuple[int, ...], ...]) -> list[tuple[Slab, list[Tensor]]]:
+        """For each bucket of gradients: its memory and its leaves. Only the latest are kept."""
+        if self._slabs[0] != members:
+            leaves = [[self.tensors[at] for at in bucket] for bucket in members]
+            self._slabs = members, [(Slab(each), each) for each in leaves]
+        return self._slabs[1]
 
     def back_up(self) -> list[Tensor]:
         return [bucket.pack(copy=True) for bucket in self.volatile]

@@ -40,7 +40,7 @@ class _Sweep:
     delivered: dict[int, Tensor] = field(default_factory=dict)
     tokens: list[Tensor] = field(default_factory=list)
     """With `create_graph`: a result of each seeded node, for the new node to depend on."""
-    inputs: list[Any] | None | bool = False
+    inputs: list[Any] | bool | None = False
 
 
 class _Step(NamedTuple):
@@ -77,7 +77,7 @@ class Chain:
                 inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
             else:
                 step, inputs = _Step(self, (), (previous,), (point,), False), [attached[previous]]
-            attached[point] = output = _Node.apply((step, [value]), *inputs)[0]
+            attached[point] = output = _apply((step, [value]), *inputs)[0]
             node = torch_private.node_number(output.grad_fn)
             self._outputs[point] = _Output(
                 weakref.ref(output), torch_private.hook_table(output), node
@@ -196,7 +196,7 @@ class Chain:
             step = _Step(self, [*new_seeds.values()], [*alive], [*new_results.values()], False)
             inputs = [*(question.seeds[at] for at in new_seeds), *alive.values(), *sweep.tokens]
             values = [gradients[at] for at in new_results]
-            gradients.update(zip(new_results, _Node.apply((step, values), *inputs), strict=False))
+            gradients.update(zip(new_results, _apply((step, values), *inputs), strict=False))
         return gradients
 
     def _unchanged(self, point: int) -> Tensor | None:
@@ -265,3 +265,6 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.step.chain.backward(ctx, ctx.step, grad_outputs)
+
+
+_apply = torch_private.quick_apply(_Node)

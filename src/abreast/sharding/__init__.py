@@ -9,5 +9,6 @@ aliases       writes through gathered copies
 draws         random numbers
 outside       code that the mode does not see: Functions, checkpoints, TorchScript
 kernels       the proof that an opaque kernel can run on a part
+modules       stands in front of the modules, and runs whole those that need it
 regions       modules that run natively, once `trace` has proven them
 """

@@ -44,7 +44,7 @@ class Link(Protocol):
 
 
 def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
-    if not len(data):
+    if not data.numel():
         return like.new_empty(shape)
     if data.storage_offset() % like.element_size():
         data = data.clone()

@@ -131,6 +131,13 @@ def strides_like(local: Tensor, shape: Sequence[int]) -> list[int]:
 
 def assemble(parts: Sequence[Tensor], shard: Shard, like: Tensor) -> Tensor:
     """The whole tensor from every replica's part, laid out in memory as `like` is."""
+    if (
+        shard.outer == 1
+        and like.is_contiguous()
+        and like.shape[shard.dim] > 1
+        and 1 not in like.shape[1:2]
+    ):
+        return torch.cat(tuple(parts), shard.dim)
     shape = [*like.shape]
     shape[shard.dim] = shard.length
     strides = strides_like(like, shape)

@@ -6,14 +6,12 @@ those shapes and for as long as the model's Python state stays the same. Regions
 `torch.compile` compiles.
 """
 
-import contextlib
 import enum
 import random
-import sys
-import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,8 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
-from abreast.errors import user_line
-from abreast.failures import Refusal, Remedy, Retry
+from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled
 from abreast.sharding.call import map_operands
 from abreast.sharding.placement import ATTRIBUTE, DATA, Placement, Shard, placement_of, shard_of
@@ -34,7 +31,12 @@ Arguments, Keywords = tuple[Any, ...], dict[str, Any]
 
 CALLS_OF_ONE_MODULE = 4
 """A module that is called more often in one call, as in decoding, runs under the view after that."""
+LEAST_OPS = 4
+"""Entering a region costs about as much as the view does for this many ops."""
 TABLE_SIZE = 20_000
+
+# A local shape and a placement fix the whole shape, so all replicas tell the same calls apart.
+_SIGNATURE = attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
 
 
 class Stage(enum.Enum):
@@ -43,6 +45,12 @@ class Stage(enum.Enum):
     OFF = "runs all modules under the view"
     PROVE = "records and watches modules, and runs the trusted ones natively"
     USE = "runs the trusted ones natively"
+
+
+class _NoRegion(enum.Enum):
+    NEW = "this signature has not been recorded"
+    UNLESS_UNCUT = "it is none with its arguments cut, but may be one without"
+    EVER = "it is none"
 
 
 @dataclass(eq=False)
@@ -55,49 +63,47 @@ class Region:
     """Its record, until it is trusted."""
     entry: list[int]
     entry_placements: list[Placement | None]
-    exit: list[int]
-    """The numbers of the tensors in its arguments, and afterwards also in its result."""
+    """For each tensor in its arguments: its number in the record, and its placement."""
+    fills: list[int]
+    """The positions of the containers in its arguments that it changes, such as a cache."""
     outline: list[Hashable]
+    exit: list[int]
     forms: list[Hashable]
     placements: list[Placement | None]
+    """These four describe its result and those containers, with an item for each tensor."""
     weights: list[Tensor]
     written: list[int]
-    """The positions of the arguments that it writes to."""
+    """The positions of the tensors in its arguments that it writes to."""
     draws: bool
     inexact: bool
     """It draws, or normalises with its own statistics, so an exact run cannot use it."""
     nodes: int = 0
 
 
-_TRY_UNCUT = "cutting its arguments made it gather them"
-
-
 class Table:
     """A replica's regions for one kind of call. All replicas fill theirs alike."""
 
     def __init__(self) -> None:
-        self.entries: dict[Hashable, Region | str | None] = {}
+        self.entries: dict[Hashable, Region | _NoRegion] = {}
         self.any_length: dict[Hashable, Region] = {}
         """Compiled regions, by a signature without sizes. Dynamo's guards hold them to the proof."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
-        self.was_filled = False
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
     """A lesson about one of a model's own classes holds for all its instances."""
-    name = type(module).__name__  # A class that was sent by value has lost its `__qualname__`.
+    name = type(module).__qualname__
     return (name, index) if type(module).__module__.startswith("torch.") or not index else name
 
 
 class Regions:
-    """Stands in front of the modules' `forward` during one call and its backward passes.
+    """Decides, during one call and its backward passes, which module calls run natively.
 
     Args:
         modules: The called module first, then all that it can reach.
         excluded: Modules that must not be regions, by index.
         backends: Modules that the user has compiled, by index.
-        stored: Gives the tensors that the call has stored in the model so far.
     """
 
     def __init__(
@@ -108,92 +114,28 @@ class Regions:
         modules: Sequence[nn.Module],
         excluded: Collection[int],
         backends: Mapping[int, Backend],
-        stored: Callable[[], list[Tensor]],
     ) -> None:
         self._view, self._table, self._stage, self._modules = view, table, stage, modules
-        self._excluded, self._backends, self._stored = excluded, backends, stored
-        self._lessons = view.settings.lessons
-        blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
-        view.blame = lambda what: blame()(what)  # type: ignore[misc]
+        self._excluded, self._backends = excluded, backends
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
-        """What was done in the forward, which a checkpoint's recomputation has to repeat."""
+        """What the forward did inside checkpoints, which their recomputation has to repeat."""
         self.ran_natively = False
-        self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
-        """Whether any region ran, and whether another call with `Stage.PROVE` could find more."""
+        self.unsettled = stage is Stage.USE and not table.entries
+        """Another call with `Stage.PROVE` could find more regions."""
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        view, modules, whole = self._view, self._modules, self._lessons.whole_modules
-        chosen: dict[int, Callable[..., Any]] = {}
-        if self._stage is Stage.PROVE:
-            self._table.was_filled = True
-            banned = self._lessons.no_regions
-            allowed = (
-                at for at, module in enumerate(modules) if module_key(module, at) not in banned
-            )
-            chosen = {at: self._call for at in allowed if at not in self._excluded}
-            view.recorder = None if view.in_backward else Recorder(view)
-        elif self._stage is Stage.USE:
-            chosen = dict.fromkeys(self._table.outermost, self._call)
-        for at, module in enumerate(modules) if whole else ():
-            if module_key(module, at) in whole:
-                chosen[at] = self._call_whole
-        own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
-        for at, call in chosen.items():
-            vars(modules[at])["forward"] = compiled.Forward(call, at, modules[at].forward)
-        try:
-            yield
-        finally:
-            view.recorder = None
-            for attributes, forward in own:
-                if forward is None:
-                    attributes.pop("forward", None)
-                else:
-                    attributes["forward"] = forward
-
-    def _blame(self, what: str) -> BaseException:
-        """Code outside the mode has used a shard: the module around it has to run whole."""
-        if self.ran_natively and "made outside" in what:  # A region may have let a tensor escape.
-            return Retry(Remedy.NO_REGIONS, where=user_line())
-        indices = {id(module): at for at, module in enumerate(self._modules)}
-        for module in torch_private.called_modules(sys._getframe(1)):
-            if at := indices.get(id(module)):
-                if (key := module_key(module, at)) not in self._lessons.whole_modules:
-                    return Retry(Remedy.GATHER_MODULE, key, user_line())
-        return Refusal(what, user_line())
-
-    def _call_whole(
-        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
+    def begin(self) -> Iterable[int]:
+        """Before a pass that runs the model's code. Returns the modules that `call` has to see."""
         view = self._view
-        if view.whole_depth or view not in torch_private.active_modes():
-            return forward(*args, **kwargs)
-        with torch_private.without_modes():
-            view.op_name, flat = type(self._modules[at]).__name__, tree.flatten((args, kwargs))
-            stored = [*map(view.placement, self._stored())]
-            if any(type(each) is Shard for each in stored) or any(map(callable, flat.others)):
-                view.unseen("may hand a part of the batch to code outside torch's Python API")
-            copies: dict[int, Any] = {}
-            for tensor in flat.tensors:
-                if type(view.placement(tensor)) is Shard:
-                    copies[id(tensor)] = copy = view.gather(tensor, fresh=True)
-                    view.aliases.lend(tensor, copy)
-            args, kwargs = tree.replace((args, kwargs), lambda leaf: leaf, done=copies)
-            before = tree.flatten((args, kwargs))
-        with view.whole():
-            result = forward(*args, **kwargs)
-        with torch_private.without_modes():
-            after = tree.flatten((args, kwargs))
-            if (before.outline, [*map(id, before.tensors)]) != (
-                after.outline,
-                [*map(id, after.tensors)],
-            ):
-                view.unseen("changes a container that holds a part of the batch")
-            view.replicated([*tree.flatten(result).tensors, *self._stored()])
-        return result
+        if self._stage is not Stage.PROVE:
+            chosen: Iterable[int] = self._table.outermost if self._stage is Stage.USE else ()
+        else:
+            view.recorder = None if view.in_backward else Recorder(view)
+            banned, numbered = view.settings.lessons.no_regions, enumerate(self._modules)
+            chosen = [at for at, module in numbered if module_key(module, at) not in banned]
+        return [at for at in chosen if at not in self._excluded]
 
-    def _call(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def call(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         view = self._view
         if torch_private.top_mode() is not view or view.whole_depth:
             return forward(*args, **kwargs)
@@ -206,44 +148,49 @@ class Regions:
     def _choose(
         self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
     ) -> Any:
-        view, table = self._view, self._table
+        view, proven = self._view, True
         try:
             flat = tree.flatten((args, kwargs))
         except tree.TooDeep:
             return self._under_view(forward, args, kwargs)
-        placements = [*map(view.placement, flat.tensors)]
-        # Shapes come from the placements, so that every replica tells the same calls apart.
-        forms = [(x.dtype, x.requires_grad, x.dim()) for x in flat.tensors]
-        context = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
-        any_length = (at, *context, *flat.outline, *forms, *map(id, flat.others))
-        signature = (any_length, *placements, *map(_other_sizes, flat.tensors, placements))
+        try:
+            forms = [*map(_SIGNATURE, flat.tensors)]
+        except AttributeError:  # One of the model's own tensors is among them.
+            forms = [(view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors]
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
+        context = at, modes, *flat.outline, *map(id, flat.others)
+        signature = context, *forms
         if view.in_backward:
             cuts, region = self._decisions.get(signature, (False, None))
         else:
             turn = self._calls[at] = self._calls[at] + 1
-            if turn > CALLS_OF_ONE_MODULE or not all(isinstance(o, nn.Module) for o in flat.others):
+            if turn > CALLS_OF_ONE_MODULE or not _only_modules(flat.others):
                 return self._under_view(forward, args, kwargs)
+            # What Python has read so far may have set state for this one call, and unset it later.
             key = signature, turn, view.values_read
-            dims = [p.dim if type(p) is Shard else p for p in placements]
-            loose = (any_length, turn, view.values_read, view.rows, *dims)
-            entry = table.entries.get(key, table.any_length.get(loose, ""))
-            proven = key in table.entries
-            if self._stage is Stage.PROVE and (not proven or entry is _TRY_UNCUT):
-                return self._record(key, at, forward, args, kwargs, cuts=entry is not _TRY_UNCUT)
-            region = entry if isinstance(entry, Region) else None
-            self.unsettled |= isinstance(entry, str)
-            if region is not None and not self._may_run(region, flat):
-                region = None
+            entry = self._table.entries.get(key, _NoRegion.NEW)
+            if entry in (_NoRegion.NEW, _NoRegion.UNLESS_UNCUT) and self._stage is Stage.PROVE:
+                return self._record(key, at, forward, args, kwargs, cuts=entry is _NoRegion.NEW)
+            if at in self._backends:
+                sizeless = [
+                    (p.dim if type(p) is Shard else p, len(s), *rest) for p, s, *rest in forms
+                ]
+                loose = context, *key[1:], view.rows, *sizeless
+                if entry is _NoRegion.NEW:
+                    entry, proven = self._table.any_length.get(loose, entry), False
+                elif isinstance(entry, Region):
+                    self._table.any_length[loose] = entry
+            self.unsettled |= entry in (_NoRegion.NEW, _NoRegion.UNLESS_UNCUT)
+            region = entry if isinstance(entry, Region) and self._may_run(entry, flat) else None
             cuts = region is not None and region.cuts
-            self._decisions[signature] = cuts, region
-            if region is not None and at in self._backends and proven and region.steps is None:
-                table.any_length[loose] = region
+            if view.findings.runs_python:
+                self._decisions[signature] = cuts, region
         if cuts:
-            args, kwargs = self._cut(args, kwargs, placements)
+            args, kwargs = self._cut(args, kwargs, flat.tensors)
             flat = tree.flatten((args, kwargs))
         if region is None:
             return self._under_view(forward, args, kwargs)
-        return self._natively(region, at, forward, args, kwargs, flat, view.in_backward or proven)
+        return self._natively(region, at, forward, (args, kwargs), flat, proven)
 
     def _under_view(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         with self._view:
@@ -259,24 +206,22 @@ class Regions:
         return not any(view.aliases.is_guarded(flat.tensors[at]) for at in region.written)
 
     def _cut(
-        self, args: Arguments, kwargs: Keywords, placements: Sequence[Placement]
+        self, args: Arguments, kwargs: Keywords, tensors: Sequence[Tensor]
     ) -> tuple[Arguments, Keywords]:
         view = self._view
-        lead = next((p for p in placements if type(p) is Shard and p[:2] == (0, 1)), None)
+        lead = next((s for s in map(shard_of, tensors) if s and s[:2] == (0, 1)), None)
+        if lead is None or not view.settings.lessons.cuts_arguments:
+            return args, kwargs
 
         def cut(tensor: Tensor) -> Tensor:
-            if (
-                lead is None
-                or placement_of(tensor) is not DATA
-                or tensor.shape[:1] != (lead.length,)
-            ):
+            if placement_of(tensor) is not DATA or tensor.shape[:1] != (lead.length,):
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:
                 view.recorder.renumber(part)
             return part
 
-        return map_operands(args, kwargs, cut) if self._lessons.cuts_arguments else (args, kwargs)
+        return map_operands(args, kwargs, cut)
 
     def _record(
         self,
@@ -288,15 +233,20 @@ class Regions:
         *,
         cuts: bool,
     ) -> Any:
-        view, recorder, self.unsettled = self._view, self._view.recorder, True
+        view, recorder, entries, self.unsettled = (
+            self._view,
+            self._view.recorder,
+            self._table.entries,
+            True,
+        )
         assert recorder is not None
-        steps_before_cut = view.collective_steps
+        before_cut = view.collective_steps
         if cuts:
-            placements = [*map(view.placement, tree.flatten((args, kwargs)).tensors)]
-            args, kwargs = self._cut(args, kwargs, placements)
-        cuts = view.collective_steps != steps_before_cut
+            args, kwargs = self._cut(args, kwargs, tree.flatten((args, kwargs)).tensors)
+        cuts = view.collective_steps != before_cut
         self._decisions[key[0]] = cuts, None
-        given = tree.flatten((args, kwargs)).tensors
+        flat = tree.flatten((args, kwargs))
+        given, contents = flat.tensors, tree.Contents(flat)
         entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
         first, clean = len(recorder.steps), (view.collective_steps, _python_draws())
         draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
@@ -304,29 +254,34 @@ class Regions:
 
         result = self._under_view(forward, args, kwargs)
 
-        if len(self._table.entries) > TABLE_SIZE:
-            self._table.entries.clear()
-        self._table.entries[key] = _TRY_UNCUT if cuts else None
-        if (view.collective_steps, _python_draws()) != clean or not any(map(shard_of, given)):
+        if len(entries) > TABLE_SIZE:
+            entries.clear()
+        entries[key] = _NoRegion.EVER
+        if (view.collective_steps, _python_draws()) != clean:
+            entries[key] = _NoRegion.UNLESS_UNCUT if cuts else _NoRegion.EVER
             return result
-        left = tree.flatten((result, args, kwargs))
-        placements_left = [*map(placement_of, left.tensors)]
-        if not all(isinstance(other, nn.Module) for other in left.others) or any(
-            placement is None and id(x) not in view.state
-            for x, placement in zip(left.tensors, placements_left, strict=True)
+        worth_it = len(recorder.steps) - first >= LEAST_OPS or at in self._backends
+        if not worth_it or not any(map(shard_of, given)):
+            return result
+        left = _exit(result, flat, fills := contents.changed())
+        placements = [*map(placement_of, left.tensors)]
+        unknown = (x for x, known in zip(left.tensors, placements, strict=True) if known is None)
+        if any(id(x) not in view.state for x in unknown) or not _only_modules(
+            left.others, flat.containers
         ):
             return result
-        storages = {storage for _, storage in recorder.written[written:]}
-        self._table.entries[key] = Region(
+        storages = {*recorder.written[written:]}
+        entries[key] = Region(
             cuts=cuts,
             steps=recorder.steps[first:],
             entry=entry,
             entry_placements=entry_placements,
-            exit=[*map(recorder.number, left.tensors)],
+            fills=fills,
             outline=left.outline,
+            exit=[*map(recorder.number, left.tensors)],
             forms=[*map(form_of, left.tensors)],
-            placements=placements_left,
-            weights=[*{id(x): x for _, x in recorder.weights[used:]}.values()],
+            placements=placements,
+            weights=[*{id(x): x for x in recorder.weights[used:]}.values()],
             written=[n for n, x in enumerate(given) if storage_key(x) in storages],
             draws=view.draws.on_shards_so_far != draws,
             inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
@@ -338,13 +293,11 @@ class Regions:
         region: Region,
         at: int,
         forward: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
+        given: tuple[Arguments, Keywords],
         flat: tree.Flat,
         proven: bool,
     ) -> Any:
-        view, self.ran_natively = self._view, True
-        mismatch = Retry(Remedy.NO_REGION, module_key(self._modules[at], at))
+        view, (args, kwargs), self.ran_natively = self._view, given, True
         view.note(at)
         view.collective_steps += 1  # The module around it has no record of what it did.
         if view.before_use is not None:
@@ -353,36 +306,26 @@ class Regions:
             view.aliases.before_write([flat.tensors[n] for n in region.written])
         if region.draws:
             view.draws.diverge(view.device)
-        first_node, watcher = torch_private.next_node_number(), None
+        first_node = torch_private.next_node_number()
         is_compiled = self._stage is Stage.USE and at in self._backends
         if region.steps is not None:
-            known = dict(zip(region.entry, flat.tensors, strict=True))
-            with (watcher := Watcher(region.steps, known, mismatch)):
-                result = forward(*args, **kwargs)
+            result = self._watched(region, region.steps, at, forward, given, flat)
+            region.steps, region.nodes = None, torch_private.next_node_number() - first_node
         elif is_compiled:
             result = compiled.run(self._modules[at], self._backends[at], args, kwargs, proven)
         else:
             result = forward(*args, **kwargs)
-        nodes = torch_private.next_node_number() - first_node
-        left = tree.flatten((result, args, kwargs))
-        if watcher is not None:
-            watcher.finish()
-            watcher.require(watcher.numbers(left.tensors) == region.exit)
-            region.steps, region.nodes = None, nodes
-            self._table.outermost.add(at)
-        placements = region.placements
+        left, placements = _exit(result, flat, region.fills), region.placements
+        # Autocast makes a node for each weight that it has not cast yet.
+        counts_nodes = not (is_compiled or torch.is_autocast_enabled(view.device.type))
         if not proven:
             placements = _rescaled(region, flat.tensors, left.tensors)
-        # State that the snapshot cannot see may have sent it another way since it was watched.
         elif (
             left.outline != region.outline
             or [*map(form_of, left.tensors)] != region.forms
-            or (
-                nodes != region.nodes
-                and not (is_compiled or torch.is_autocast_enabled(view.device.type))
-            )
-        ):
-            raise mismatch
+            or (counts_nodes and torch_private.next_node_number() - first_node != region.nodes)
+        ):  # State that the snapshot cannot see has sent it another way since it was watched.
+            raise self._mismatch(at)
         for tensor, placement in zip(left.tensors, placements, strict=True):
             if placement is not None:
                 setattr(tensor, ATTRIBUTE, placement)
@@ -390,11 +333,38 @@ class Regions:
                 view.recorder.renumber(tensor)
         return result
 
+    def _watched(
+        self,
+        region: Region,
+        steps: Sequence[Step],
+        at: int,
+        forward: Callable[..., Any],
+        given: tuple[Arguments, Keywords],
+        flat: tree.Flat,
+    ) -> Any:
+        known, contents = dict(zip(region.entry, flat.tensors, strict=True)), tree.Contents(flat)
+        with (watcher := Watcher(steps, known, self._mismatch(at))):
+            result = forward(*given[0], **given[1])
+        watcher.finish()
+        watcher.require(contents.changed() == region.fills)
+        watcher.require(watcher.numbers(_exit(result, flat, region.fills).tensors) == region.exit)
+        self._table.outermost.add(at)
+        return result
 
-def _other_sizes(tensor: Tensor, placement: Placement) -> Hashable:
-    if type(placement) is not Shard:
-        return tensor.shape
-    return tensor.shape[: placement.dim], tensor.shape[placement.dim + 1 :]
+    def _mismatch(self, at: int) -> Retry:
+        return Retry(Remedy.NO_REGION, module_key(self._modules[at], at))
+
+
+def _exit(result: object, entry: tree.Flat, fills: Sequence[int]) -> tree.Flat:
+    """What a region leaves: its result, and the containers of its arguments that it has changed."""
+    containers = [*entry.containers.values()]
+    filled = [containers[at] for at in fills]
+    return tree.flatten((result, *filled), entry.containers.keys() - map(id, filled))
+
+
+def _only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
+    """Any other object that cannot be looked into may hide a shard, or state."""
+    return all(isinstance(other, nn.Module) or id(other) in known for other in others)
 
 
 def _rescaled(

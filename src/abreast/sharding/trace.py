@@ -46,9 +46,9 @@ class Recorder:
     def __init__(self, view: View) -> None:
         self._view = view
         self.steps: list[Step] = []
-        self.weights: list[tuple[int, Tensor]] = []
-        self.written: list[tuple[int, int]] = []
-        """The model's tensors that were used and the storages that were written, by step."""
+        self.weights: list[Tensor] = []
+        self.written: list[int] = []
+        """The model's tensors that were used and the storages that were written, in order."""
         self._numbers: dict[int, int] = {}
         self._count = itertools.count(1)
 
@@ -67,7 +67,7 @@ class Recorder:
     def note(
         self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
     ) -> None:
-        view, at = self._view, len(self.steps)
+        view = self._view
         if not call.as_written or _may_read_values(call):
             view.collective_steps += 1
         given, results = [*map(self.number, call.tensors)], operands(result)
@@ -76,8 +76,8 @@ class Recorder:
                 self.renumber(tensor)
         numbers, forms = [*map(self.number, results)], [*map(form_of, results)]
         self.steps.append(Step(call.op, _compared(call.op, constants), given, numbers, forms))
-        self.weights += [(at, x) for x in call.tensors if id(x) in view.state]
-        self.written += [(at, storage_key(x)) for x in written]
+        self.weights += [x for x in call.tensors if id(x) in view.state]
+        self.written += map(storage_key, written)
 
 
 def _may_read_values(call: Call) -> bool:

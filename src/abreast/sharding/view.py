@@ -267,12 +267,15 @@ class View(TorchFunctionMode):
         current = getattr(tensor, ATTRIBUTE, CONSTANT)
         if type(current) is Shard and current.dim in dims:
             return current
-        if self.whole_depth or not dims or tensor.layout != torch.strided or not tensor.numel():
-            if type(current) is not Shard or self.whole_depth or not dims:
-                return None
+        if self.whole_depth or not dims:
+            return None
+        if type(current) is not Shard and (tensor.layout != torch.strided or not tensor.numel()):
+            return None
         shape, batch = shape_of(tensor), sum(self.rows)
         order = sorted(dims, key=lambda dim: dim != self.settings.dim)
-        found = [dim for dim in order if shape[dim] == batch]
+        found = [
+            dim for dim in (order[:1] if current is CONSTANT else order) if shape[dim] == batch
+        ]
         if current is not CONSTANT:
             found += [dim for dim in order if shape[dim] and shape[dim] % batch == 0]
             found += [dim for dim in order if shape[dim] >= self.size]

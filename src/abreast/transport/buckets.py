@@ -1,13 +1,16 @@
 """Many tensors as one flat tensor, so that the host's work grows with buckets and not weights."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.transport.packing import dense_strides
 
 BUCKET_BYTES = 8 << 20
+_DATA = attrgetter("data")
 
 
 def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> list[list[int]]:
@@ -67,3 +70,51 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _compact(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, dense_strides(tensor, tensor.shape)).copy_(tensor)
+
+
+class Slab:
+    """Flat memory for the gradients of one bucket of weights, with a view for each.
+
+    Making hundreds of views takes longer than filling them, so the memory is used again in the next
+    pass, unless the script still holds a gradient that lies in it.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._forms = [(x.shape, dense_strides(x, x.shape)) for x in weights]
+        self.numel, self.dtype = sum(map(Tensor.numel, weights)), weights[0].dtype
+        self._device = weights[0].device
+        self._flat: Tensor | None = None
+        self._users = 0
+        self._views: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def views_of(self, flat: Tensor) -> list[Tensor]:
+        if id(flat) not in self._views:
+            if len(self._views) > 16:
+                self._views.clear()
+            self._views[id(flat)] = flat, self._cut(flat)
+        return self._views[id(flat)][1]
+
+    def _cut(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([shape.numel() for shape, _ in self._forms])
+        return [part.as_strided(*form) for part, form in zip(parts, self._forms, strict=True)]
+
+    def filled(self, gradients: Sequence[Tensor]) -> Tensor:
+        if len(gradients) == 1:  # A large weight's gradient travels in its own memory.
+            shape, strides = self._forms[0]
+            fits = gradients[0].stride() == strides and is_dense(gradients[0])
+            return _flat(
+                gradients[0]
+                if fits
+                else gradients[0].new_empty_strided(shape, strides).copy_(gradients[0])
+            )
+        if self._flat is None or torch_private.storage_users(self._flat) != self._users:
+            self._views.clear()
+            self._flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
+            self.views_of(self._flat)
+            self._users = torch_private.storage_users(self._flat)
+        torch_private.copy_all(self.views_of(self._flat), gradients)
+        return self._flat
+
+    def gradients_in(self, flat: Tensor) -> list[Tensor]:
+        """New tensors, which autograd takes over as `.grad` without a copy."""
+        return [*map(_DATA, self.views_of(flat))] if flat is self._flat else self._cut(flat)

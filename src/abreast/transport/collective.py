@@ -20,7 +20,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.transport import freshness
 from abreast.transport.arena import Arena
-from abreast.transport.buckets import Bucket
+from abreast.transport.buckets import Bucket, Slab
 from abreast.transport.groups import Group, LinkBroken, abort_all, close_all
 from abreast.transport.interface import (
     Arrivals,
@@ -41,6 +41,9 @@ from abreast.transport.packing import (
     total_bytes,
     unpack,
 )
+
+_AS_THEY_ARE = torch.float32, torch.float64
+"""Other dtypes travel as bytes, since NCCL and Gloo know only some."""
 
 
 class _Groups(NamedTuple):
@@ -181,18 +184,25 @@ class CollectiveTransport(Transport):
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
         group = self._groups[team].joins
-        own = to_bytes(tensor).to(self.wire)
-        stacked = own.new_empty(group.size, len(own))
-        rows = stacked.unbind()
+        own = tensor.to(self.wire).contiguous()
+        if own.dtype not in _AS_THEY_ARE or own.is_neg():
+            own = to_bytes(own)
+        stacked = own.new_empty((group.size, *own.shape))
+        rows = [*stacked.unbind()]
         ready()
-        group.wait(group.start("allgather", [[*rows]], [own]))
-        self.bytes_moved += 2 * len(own) * (group.size - 1)
+        group.wait(group.start("allgather", [rows], [own]))
+        self.bytes_moved += 2 * own.nbytes * (group.size - 1)
+        if own is tensor:
+            return stacked
         return stacked.to(tensor.device).view(tensor.dtype).view(group.size, *tensor.shape)
 
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
         group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize
         with _committed():
-            own, *rows = self._reserve[: size * (group.size + 1)].zero_().split(size)
+            zeros = self._reserve[: size * (group.size + 1)].zero_()
+            own, *rows = (zeros.view(dtype) if dtype in _AS_THEY_ARE else zeros).chunk(
+                group.size + 1
+            )
             group.wait(group.start("allgather", [rows], [own]))
 
     def all_to_all(
@@ -251,9 +261,12 @@ class _Reduce(Reduction):
     def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
         self._group, self._specs = group, specs
         self._started: list[tuple[Any, Tensor]] = []
+        self._added: list[tuple[Slab, Tensor]] = []
 
-    def add(self, gradients: Sequence[Tensor]) -> None:
-        self._start(torch_private.flatten_all(gradients).to(self._group.wire).resolve_conj())
+    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
+        flat = slab.filled(gradients)
+        self._start(flat.to(self._group.wire))
+        self._added.append((slab, flat))
 
     def _start(self, flat: Tensor) -> None:
         real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
@@ -272,5 +285,6 @@ class _Reduce(Reduction):
             if work is not None:
                 self._group.wait(work)
 
-    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
-        return torch_private.unflatten_all(self._started[position][1].to(like[0].device), like)
+    def totals(self, position: int) -> Sequence[Tensor]:
+        (slab, flat), on_wire = self._added[position], self._started[position][1]
+        return slab.gradients_in(flat if on_wire is flat else flat.copy_(on_wire))

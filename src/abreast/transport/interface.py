@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from abreast.transport.arena import Extent
-from abreast.transport.buckets import Bucket
+from abreast.transport.buckets import Bucket, Slab
 from abreast.transport.packing import Spec
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Reduction(ABC):
     """Sums buckets of gradients onto the controller while the backward pass still runs."""
 
     @abstractmethod
-    def add(self, gradients: Sequence[Tensor]) -> None:
+    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
         """Hand over this replica's terms of the next bucket. They may be written to."""
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Reduction(ABC):
         """After the vote: the others may be waiting for this replica's vote until then."""
 
     @abstractmethod
-    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    def totals(self, position: int) -> Sequence[Tensor]:
         """On the controller, after `wait`: the sums of one bucket."""
 
 

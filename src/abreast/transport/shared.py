@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.transport.arena import Arena, Extent
-from abreast.transport.buckets import Bucket
+from abreast.transport.buckets import Bucket, Slab
 from abreast.transport.freshness import Weights
 from abreast.transport.interface import (
     Arrivals,
@@ -145,13 +145,13 @@ class _Reduce(Reduction):
 
     def __init__(self, rank: int, boxes: dict[int, list[Tensor]]) -> None:
         self._rank, self._boxes = rank, boxes
-        self._own: list[Sequence[Tensor]] = []
+        self._added: list[tuple[Slab, Sequence[Tensor]]] = []
 
-    def add(self, gradients: Sequence[Tensor]) -> None:
+    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
         if self._rank:
-            box = self._boxes[self._rank][len(self._own)]
-            torch_private.copy_all(torch_private.unflatten_all(box, gradients), gradients)
-        self._own.append(() if self._rank else gradients)
+            box = self._boxes[self._rank][len(self._added)]
+            torch_private.copy_all(slab.views_of(box), gradients)
+        self._added.append((slab, () if self._rank else gradients))
 
     def drain(self) -> None:
         pass
@@ -159,8 +159,8 @@ class _Reduce(Reduction):
     def wait(self) -> None:
         pass
 
-    def totals(self, position: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
-        totals = self._own[position]
+    def totals(self, position: int) -> Sequence[Tensor]:
+        slab, totals = self._added[position]
         for boxes in self._boxes.values():
-            torch_private.add_all(totals, torch_private.unflatten_all(boxes[position], like))
+            torch_private.add_all(totals, slab.views_of(boxes[position]))
         return totals

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.sharding.call import Call, map_operands
 from abreast.sharding.collectives import Collective, Link, all_reduce
 from abreast.sharding.placement import Shard, divide, place, shape_of, shard_of
@@ -66,8 +67,8 @@ def batch_norm(call: Call) -> object:
     # Every replica must send the same statistics, and CUDA's kernels count in the buffers' dtype.
     wide = running[0] is not None and running[0].element_size() >= 4
     on_cuda = x.is_cuda and view.settings.alike and wide and 0 not in counts
-    function = _OnCuda if on_cuda else _Anywhere
-    return place(function.apply(local, given["weight"], given["bias"], layer), shard)
+    function = _on_cuda if on_cuda else _anywhere
+    return place(function(local, given["weight"], given["bias"], layer), shard)
 
 
 @functools.lru_cache(maxsize=256)
@@ -164,6 +165,9 @@ class _OnCuda(Collective):
             scale = None if weight is None else _cast(weight, mean.dtype)
             of_input = torch.batch_norm_backward_elemt(*saved, scale, sums[0], sums[1], counts)
         return _needed(ctx, (of_input, of_weight, of_bias))
+
+
+_anywhere, _on_cuda = map(torch_private.quick_apply, (_Anywhere, _OnCuda))
 
 
 def _differentiable_backward(

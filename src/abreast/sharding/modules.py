@@ -1,0 +1,101 @@
+"""Stands in front of the modules' `forward` during a call.
+
+Most modules need nothing of the kind. Some run as `regions`. And a module that hands shards to code
+which the mode cannot see runs whole: its arguments are gathered, and nothing in it is sharded.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from abreast import torch_private, tree
+from abreast.errors import user_line
+from abreast.failures import Refusal, Remedy, Retry
+from abreast.sharding.compiled import Forward
+from abreast.sharding.placement import Shard
+from abreast.sharding.regions import Arguments, Keywords, Regions, module_key
+from abreast.sharding.view import View
+
+
+class Modules:
+    """The modules of one call.
+
+    Args:
+        modules: The called module first, then all that it can reach.
+        stored: Gives the tensors that the call has stored in the model so far.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        regions: Regions,
+        modules: Sequence[nn.Module],
+        stored: Callable[[], list[Tensor]],
+    ) -> None:
+        self._view, self._regions, self._modules, self._stored = view, regions, modules, stored
+        self._whole = view.settings.lessons.whole_modules
+        blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
+        view.blame = lambda what: blame()(what)  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def intercepted(self) -> Iterator[None]:
+        modules = self._modules
+        chosen = dict.fromkeys(self._regions.begin(), self._regions.call)
+        for at, module in enumerate(modules) if self._whole else ():
+            if module_key(module, at) in self._whole:
+                chosen[at] = self._call_whole
+        own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
+        for at, call in chosen.items():
+            vars(modules[at])["forward"] = Forward(call, at, modules[at].forward)
+        try:
+            yield
+        finally:
+            self._view.recorder = None
+            for attributes, forward in own:
+                if type(attributes.get("forward")) is not Forward:  # The model has set its own.
+                    continue
+                if forward is None:
+                    del attributes["forward"]
+                else:
+                    attributes["forward"] = forward
+
+    def _blame(self, what: str) -> BaseException:
+        """Code outside the mode has used a shard: the module around it has to run whole."""
+        if self._regions.ran_natively and "made outside" in what:  # It may have left a region.
+            return Retry(Remedy.NO_REGIONS, where=user_line())
+        indices = {id(module): at for at, module in enumerate(self._modules)}
+        for module in torch_private.called_modules(sys._getframe(1)):
+            at = indices.get(id(module))
+            if at and (key := module_key(module, at)) not in self._whole:
+                return Retry(Remedy.GATHER_MODULE, key, user_line())
+        return Refusal(what, user_line())
+
+    def _call_whole(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        view = self._view
+        if view.whole_depth or view not in torch_private.active_modes():
+            return forward(*args, **kwargs)
+        with torch_private.without_modes():
+            view.op_name, flat = type(self._modules[at]).__name__, tree.flatten((args, kwargs))
+            stored = [*map(view.placement, self._stored())]
+            if any(type(each) is Shard for each in stored) or any(map(callable, flat.others)):
+                view.unseen("may hand a part of the batch to code outside torch's Python API")
+            copies: dict[int, Any] = {}
+            for tensor in flat.tensors:
+                if type(view.placement(tensor)) is Shard:
+                    copies[id(tensor)] = copy = view.gather(tensor, fresh=True)
+                    view.aliases.lend(tensor, copy)
+            args, kwargs = tree.replace((args, kwargs), lambda leaf: leaf, done=copies)
+            before = tree.Contents(tree.flatten((args, kwargs)))
+        with view.whole():
+            result = forward(*args, **kwargs)
+        with torch_private.without_modes():
+            if before.changed():
+                view.unseen("changes a container that holds a part of the batch")
+            view.replicated([*tree.flatten(result).tensors, *self._stored()])
+        return result
