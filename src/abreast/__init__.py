@@ -4,6 +4,7 @@ from abreast import integrations
 from abreast.api import DataParallel, parallelize, release, shutdown
 from abreast.devices import parse_devices
 from abreast.diagnostics.report import report
+from abreast.diagnostics.verify import verify
 from abreast.errors import NotSplittable
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "release",
     "report",
     "shutdown",
+    "verify",
 ]
 
 integrations.install()

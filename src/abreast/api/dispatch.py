@@ -5,6 +5,7 @@ known to stay whole? ─ obstacle? ─ audit, when due ─ split ─ commit
          └────────────────┴──────────────┴─────────────┴──▶ Refusal: run it whole
 """
 
+import copy
 import logging
 import traceback
 from collections.abc import Callable, Hashable, Sequence
@@ -93,6 +94,17 @@ class Dispatcher:
     def let_go(self) -> None:
         for kind in self._kinds.values():
             kind.plan.let_go()
+
+    def fork(self, ledger: Ledger, options: Options, record: CallRecord) -> "Dispatcher":
+        """Another one, which refuses, gathers and audits as this one would, but has timed nothing."""
+        other = Dispatcher(self._pool, ledger, options, record, self._method)
+        for key, kind in self._kinds.items():
+            new = other._kinds.at(key, other._new_kind)
+            new.refusal, new.refused_for = kind.refusal, kind.refused_for
+            new.plan.lessons = copy.deepcopy(kind.plan.lessons)
+            new.plan.uses_regions = kind.plan.uses_regions
+            new.plan.next_audit = kind.plan.next_audit - kind.plan.calls
+        return other
 
     def still_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Refusal | None:
         """A shortcut for small models, which even taking their arguments apart would slow down."""

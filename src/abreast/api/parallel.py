@@ -1,10 +1,11 @@
 """One parallelized model, and the way of each of its calls: split, or whole with a reason."""
 
+import contextlib
 import dataclasses
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,6 +64,24 @@ class Parallel:
         """The threads that are using the model's real tensors, which a split call would swap."""
         self.warned: set[object] = set()
         self.dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        self.sites: weakref.WeakSet[CallSite] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def on_trial(self, options: Options) -> Iterator[Ledger]:
+        """Other options for a while. What its calls count and learn is dropped afterwards."""
+        kept = self.ledger, self.settings, self.warned
+        learnt = {site: (site._dispatcher, site._record) for site in self.sites}
+        self.ledger, self.warned = Ledger(), {*self.warned}
+        self.settings = dataclasses.replace(self.settings, options=options)
+        try:
+            for site, (dispatcher, _) in learnt.items():
+                site._record = record = self.ledger.record(site.name)
+                site._dispatcher = dispatcher and dispatcher.fork(self.ledger, options, record)
+            yield self.ledger
+        finally:
+            self.ledger, self.settings, self.warned = kept
+            for site in self.sites:
+                site._dispatcher, site._record = learnt.get(site, (None, None))
 
     def let_go(self) -> None:
         """Weights are being moved or converted, and their old memory has to be freed at once."""
@@ -93,6 +112,7 @@ class CallSite:
         self._dispatcher: Dispatcher | None = None
         self._record: CallRecord | None = None
         self._is_light: bool | None = None
+        parallel.sites.add(self)
 
     def call(
         self,

@@ -1,0 +1,334 @@
+"""Runs the user's own step split and on a plain copy, and compares the two."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from abreast import torch_private, tree
+from abreast.api import Parallel, lookup, parallelize, release
+from abreast.api.wrap import unwrapped
+from abreast.balancing.clock import finished_laps
+from abreast.balancing.ledger import Ledger, book
+from abreast.diagnostics.report import _compute_share
+from abreast.mirror.settings import Generators, autocast_dtype
+from abreast.mirror.snapshot import Snapshot, Tracker
+from abreast.pool.session import is_oom
+from abreast.runtime import comparison
+from abreast.runtime.audit import _Jitter
+from abreast.runtime.graph import _nodes
+from abreast.runtime.state import forms_of
+from abreast.runtime.turns import exclusive
+from abreast.sharding.kernels import seed_for
+
+M = TypeVar("M", bound=nn.Module)
+Numbers = dict[str, object]
+"""What one run gave, by a name such as `gradient of fc.weight`. Tensors are on the CPU."""
+
+LINES_SHOWN = 5
+NOISE_MARGIN = 10
+
+
+class Difference(NamedTuple):
+    """How far one result, gradient or buffer of the split run is from the plain one, by norm."""
+
+    name: str
+    relative: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        """Above 1, rounding does not explain it."""
+        return self.relative / self.allowed if self.allowed else math.inf if self.relative else 0
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """True if work was shared and every number agrees. Print it for the details."""
+
+    differences: tuple[Difference, ...]
+    """One for each result, gradient and buffer. The worst is first."""
+    shared: float
+    """The fraction of the model's forward time that devices other than home took over."""
+    calls: tuple[str, ...]
+    """What was split, and why the rest was not."""
+
+    def __bool__(self) -> bool:
+        return self.shared > 0 and all(each.excess <= 1 for each in self.differences)
+
+    def __repr__(self) -> str:
+        wrong, count = sum(each.excess > 1 for each in self.differences), len(self.differences)
+        calls = [f"  {line}" for line in self.calls]
+        if not self.shared:
+            return "\n".join(["Nothing was proved, because no work was shared.", *calls])
+        shown = self.differences[:LINES_SHOWN]
+        width = max(len(each.name) for each in shown)
+        verdict = f"Different: {wrong} of" if wrong else "Verified: all"
+        return "\n".join(
+            [
+                f"{verdict} {count} results, gradients and buffers "
+                f"{'differ from' if wrong else 'agree with'} one device's.",
+                f"Work shared: other devices took {self.shared:.0%} of the forward pass.",
+                *calls[: 2 * LINES_SHOWN],
+                "Largest relative differences:",
+                *(f"  {n:{width}}  {found:.1e}  (allowed {ok:.1e})" for n, found, ok in shown),
+            ]
+        )
+
+
+def verify(model: M, step: Callable[[M], object]) -> Verification:
+    """Check that `step(model)` gives the same numbers split as on one device.
+
+    `step` returns a loss, or any container of tensors. It runs two or three times, so it should
+    use the same batch each time, and leave the optimizer alone. Unless it calls `backward` itself,
+    what it returns is differentiated. The model and the generators are as before afterwards.
+    """
+    parallel = lookup(model) if isinstance(model, nn.Module) else None
+    if parallel is None:
+        raise ValueError(
+            f"This {type(model).__name__} is not parallelized. Pass the model that "
+            "abreast.parallelize() returned: a copy or a loaded pickle of it is a plain model."
+        )
+    if isinstance(step, nn.Module) or not callable(step):
+        raise TypeError(
+            f"step must be a function of the model, but got a {type(step).__name__}. "
+            "Write it like verify(model, lambda model: loss_fn(model(x), y))."
+        )
+    settings = parallel.settings
+    shares = settings.options.shares or (1.0,) * len(
+        settings.devices
+    )  # Fixed, so it always splits.
+    options = dataclasses.replace(
+        settings.options, shares=shares, strict=False, exact_random=True, sync_batchnorm=True
+    )
+    with exclusive(), parallel.on_trial(options) as ledger:
+        split = _run(model, step, parallel)
+        calls = _count_calls(ledger)
+        if parallel.pool is None:
+            return Verification((), 0.0, ("The model has only one device.",))
+        if not calls:
+            raise ValueError(_NOT_CALLED)
+        parallel.pool.settle()
+        book(0, finished_laps())
+        shared, lines = _shared(ledger), tuple(_describe_calls(ledger))
+        with _whole_batch_must_fit(parallel), _plain_copy(model, parallel) as (twin, dtypes):
+            plain = _run(twin, step, parallel)
+            if _count_calls(ledger) > calls:
+                raise ValueError(_NOT_CALLED)
+            ops, home = comparison.kinds_in(model), settings.devices[0]
+            eps = max(comparison.rounding(x, home, ops) for x in dtypes if x.is_floating_point)
+            found = _compare(plain, split, eps)
+            if any(each.excess > 1 for each in found):
+                # A deep model amplifies rounding. A run on jittered numbers shows by how much.
+                noise = _compare(plain, _run(twin, step, parallel, _Jitter()), eps)
+                found = _allowing_for(found, noise)
+    if not found:
+        raise ValueError("step gave nothing to compare. Return its loss, or the model's outputs.")
+    return Verification(tuple(sorted(found, key=lambda each: -each.excess)), shared, lines)
+
+
+_NOT_CALLED = (
+    "step has to call the model that it is given, which is a plain copy in one of its runs. Write "
+    "it like `lambda model: loss_fn(model(x), y)`, and do not reach the parallelized model or its "
+    "parts through a global or a closure."
+)
+
+
+def _count_calls(ledger: Ledger) -> int:
+    return sum(record.calls for record in ledger.records.values())
+
+
+def _shared(ledger: Ledger) -> float:
+    if not any(record.split_calls for record in ledger.records.values()):
+        return 0.0
+    # A GPU's times arrive a call later. Until then, the rows stand in for them.
+    return 1 - _compute_share(ledger, 0) or 1 - ledger.rows[0] / ledger.rows.total()
+
+
+def _describe_calls(ledger: Ledger) -> Iterator[str]:
+    for record in ledger.records.values():
+        if record.calls:
+            where = f" ({record.where})" if record.where else ""
+            why = f", because {record.reason}{where}" if record.reason else ""
+            yield f"{record.name}: {record.split_calls} of {record.calls} calls split{why}"
+
+
+@contextlib.contextmanager
+def _whole_batch_must_fit(parallel: Parallel) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_oom(error):
+            raise
+        raise torch.OutOfMemoryError(
+            f"abreast: verify runs the whole batch on a copy of the model on "
+            f"{parallel.settings.devices[0]}, where it does not fit. Give step a smaller batch: "
+            "a few rows for each device are enough."
+        ) from error
+
+
+# The two runs
+
+
+def _snapshot(model: nn.Module, parallel: Parallel) -> tuple[Snapshot, Tracker]:
+    tracker = Tracker(["generate", *parallel.settings.methods])
+    return tracker.current(unwrapped(model)), tracker
+
+
+@contextlib.contextmanager
+def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dtype]]]:
+    """Also gives the dtypes that the copy has computed in so far."""
+    snapshot, tracker = _snapshot(model, parallel)
+    # `deepcopy` refuses activations that are kept on a module, and files and the like.
+    kept = tree.flatten([[*vars(module).values()] for module in model.modules()]).tensors
+    memo: dict[int, object] = {id(x): x.detach().clone() for x in kept if not x.is_leaf}
+    for index, key, _ in tracker.lineage.walk.resources:
+        memo[id(snapshot.contents[index][key])] = snapshot.contents[index][key]
+    try:
+        twin = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        if is_oom(error):
+            raise
+        raise TypeError(
+            f"verify needs a copy of the model, but copy.deepcopy fails ({error}). Keep that "
+            "object outside the model, or leave it out in the model's __getstate__."
+        ) from error
+    for weight, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        vars(copied).update(vars(weight))
+        for hook in (torch_private.tensor_hooks(weight) or {}).values():
+            copied.register_hook(hook)
+    home, dtypes = parallel.settings.devices[0], {torch.float64}
+
+    def note_dtypes(module: nn.Module, _: object) -> None:
+        dtypes.add(autocast_dtype(home.type) or torch.float64)
+
+    dtypes.update(weight.dtype for weight in twin.parameters())
+    for module in unwrapped(twin).modules():
+        module.register_forward_pre_hook(note_dtypes)
+    if home.type != "cpu":  # On one GPU, this only moves the arguments and the results.
+        alone = lookup(parallelize(twin, [home], methods=parallel.settings.methods))
+        assert alone is not None
+        alone.mover.output_device = parallel.mover.output_device
+    try:
+        with torch_private.eagerly():
+            yield twin, dtypes
+    finally:
+        release(twin)
+
+
+@contextlib.contextmanager
+def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
+    """The model starts without gradients, and gets back its state and all its tensors' values."""
+    snapshot, _ = _snapshot(model, parallel)
+    tensors = {id(x): x for x in (*model.parameters(), *model.buffers(), *snapshot.tensors)}
+    if any(map(nn.parameter.is_lazy, tensors.values())):
+        raise ValueError("The model has lazy layers. Call it once before verify, to set them up.")
+    leaves = [x for x in tensors.values() if x.is_leaf and x.layout == torch.strided]
+    before = [(x.data, x.detach().to("cpu", copy=True), x.grad, x.requires_grad) for x in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        with Generators.preserved(parallel.settings.devices[0]):
+            yield
+    finally:
+        snapshot.revert(snapshot.changes())
+        for leaf, (memory, values, gradient, trained) in zip(leaves, before, strict=True):
+            if forms_of([leaf]) != forms_of([memory]):
+                leaf.data = memory
+            if not torch.equal(memory.cpu(), values):
+                with torch.inference_mode():  # The one mode in which any tensor may be written to.
+                    memory.copy_(values)
+            leaf.requires_grad_(trained).grad = gradient
+
+
+def _run(
+    model: M,
+    step: Callable[[M], object],
+    parallel: Parallel,
+    mode: contextlib.AbstractContextManager[object] | None = None,
+) -> Numbers:
+    inner = unwrapped(model)
+    with _preserved(model, parallel):
+        with mode or contextlib.nullcontext():
+            found = dict(_named(step(model), "result"))
+        roots = [x for x in found.values() if isinstance(x, Tensor) and x.requires_grad]
+        if roots and all(weight.grad is None for weight in inner.parameters()):
+            _backward(roots, inner)
+        found.update((f"gradient of {name}", x.grad) for name, x in inner.named_parameters())
+        found.update((f"buffer {name}", x) for name, x in inner.named_buffers())
+        return {
+            name: x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x
+            for name, x in found.items()
+            if x is not None
+        }
+
+
+def _backward(roots: list[Tensor], model: nn.Module) -> None:
+    """Leaves outside the model, such as another model's weights, keep their gradients."""
+    own = {*map(id, model.parameters())}
+    reached = (getattr(node, "variable", None) for node in _nodes(x.grad_fn for x in roots))
+    others = [(x, x.grad) for x in (*reached, *roots) if x is not None and x.is_leaf]
+    others = [(x, gradient) for x, gradient in others if id(x) not in own]
+    try:
+        for leaf, _ in others:
+            leaf.grad = None
+        seeds = [seed_for(x, at) / max(x.numel(), 1) ** 0.5 for at, x in enumerate(roots)]
+        torch.autograd.backward(roots, seeds)
+    finally:
+        for leaf, gradient in others:
+            leaf.grad = gradient
+
+
+def _named(value: object, name: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named(item, f"{name}[{key!r}]")
+    elif isinstance(value, (Tensor, *tree.ATOMS)):
+        yield name, value
+    else:
+        yield from _named(tree.flatten(value).tensors, name)
+
+
+# The comparison
+
+
+def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
+    tolerance = math.sqrt(eps) / 2
+    gradients = {name: _norm(x) for name, x in plain.items() if name.startswith("gradient")}
+    # Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
+    floor = tolerance / 100 * max(gradients.values(), default=0)
+    found = []
+    for name in plain | split:
+        one, other = (
+            torch.tensor(x, dtype=torch.float64, device="cpu") if isinstance(x, float) else x
+            for x in (plain.get(name), split.get(name))
+        )
+        if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+            same = type(one) is type(other) and one == other
+            found.append(Difference(name, 0 if same else math.inf, 0))
+        elif one.is_floating_point() or one.is_complex():
+            distance, allowed = comparison.apart(one, other, max(eps, torch.finfo(one.dtype).eps))
+            least = floor if name in gradients else 0
+            scale = _norm(one) + least / tolerance or 1
+            allowed = (allowed + least) / scale if distance else tolerance
+            found.append(Difference(name, distance / scale, allowed))
+        else:
+            found.append(Difference(name, comparison.apart(one, other, eps)[0], 0))
+    return found
+
+
+def _norm(value: object) -> float:
+    assert isinstance(value, Tensor)
+    return float(value.to_dense().abs().double().nan_to_num(0, 0, 0).norm())
+
+
+def _allowing_for(found: list[Difference], noise: list[Difference]) -> list[Difference]:
+    """Noise as large as the numbers themselves excuses nothing: then nothing can be told."""
+    extra = {name: min(NOISE_MARGIN * relative, 0.1) for name, relative, _ in noise}
+    return [each._replace(allowed=each.allowed + extra.get(each.name, 0)) for each in found]
