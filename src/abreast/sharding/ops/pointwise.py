@@ -33,7 +33,7 @@ _NAMES = """
     spherical_bessel_j0 xlog1py zeta
 
     bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long short
-    clone copy data detach fill imag masked_fill real requires_grad_ resolve_conj resolve_neg zero
+    clone copy data detach fill imag masked_fill real resolve_conj resolve_neg zero
     empty_like full_like ones_like zeros_like fake_quantize_per_tensor_affine
 """
 
