@@ -58,6 +58,15 @@ class Modes(NamedTuple):
                 stack.enter_context(device if self.default_device == home else self.default_device)
             yield
 
+    def restore(self, home: torch.device) -> None:
+        """Undo the switches that the model's code has flipped for good."""
+        torch.set_grad_enabled(self.grad)
+        for kind, dtype in {"cpu": self.host_autocast, home.type: self.autocast}.items():
+            torch.set_autocast_enabled(kind, dtype is not None)
+            if dtype is not None:
+                torch.set_autocast_dtype(kind, dtype)
+        self.set_globals()
+
     def set_globals(self) -> None:
         torch.set_default_dtype(self.default_dtype)
         for (read, write), value in zip(torch_private.BACKEND_FLAGS, self.backends, strict=True):

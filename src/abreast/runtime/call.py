@@ -169,7 +169,7 @@ class SplitCall:
     def roll_back(self) -> None:
         self.state.restore(self.backup)
         self.generators.restore(self.job.home)
-        torch.set_grad_enabled(self.modes.grad)
+        self.modes.restore(self.job.home)
 
     @contextlib.contextmanager
     def _rolled_back_on_failure(self) -> Iterator[None]:
