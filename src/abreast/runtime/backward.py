@@ -6,6 +6,7 @@ If the workers were lost since the forward, or one runs out of memory, the forwa
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -136,6 +137,7 @@ class Passes:
                 with (
                     Stopwatch(job.home, self._call_key, WALL + "backward"),
                     exchange.sharing_cores(),
+                    nullcontext() if question.has_effects else Generators.preserved(job.home),
                 ):
                     answer, made = self._run(exchange, question, backup)
         except (WorkerLost, OutOfRoom, Retry, Refusal):
