@@ -30,6 +30,10 @@ from abreast.transport import Spec, buckets
 
 CHECKED_AT_ONCE = 3
 """For its first passes a plan waits to learn whether weights were edited since the forward."""
+_UNPREPARED = (
+    "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
+    "prepares for that"
+)
 
 
 class Question(NamedTuple):
@@ -101,8 +105,10 @@ class Passes:
                         "this call was stored. Repeat the step: from now on such edits are followed."
                     ) from None
                 if retries:
+                    why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
+                    where = f" ({failure.where})" if failure.where else ""
                     raise RuntimeError(
-                        f"abreast: the backward of {name} cannot be split: {failure}."
+                        f"abreast: the backward of {name} cannot be split: {why}{where}."
                     ) from None
                 # Home alone can run any backward. The next call is audited, which finds the remedy.
                 rows, retries, call.plan.next_audit = {0: call.total}, 1, 0
