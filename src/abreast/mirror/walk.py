@@ -330,7 +330,7 @@ class Walk:
     def _members(self, owner: Any, always: Iterable[str]) -> None:
         for name, value in list(vars(owner).items()):
             special = name.startswith(("__", "_abc_"))
-            if special and not isinstance(value, types.FunctionType):
+            if special and (name == "__wrapped__" or not isinstance(value, types.FunctionType)):
                 continue
             hold = functools.partial(self._hold, holders.ClassAttribute(owner, name))
             if name in always or (special and name != "__init__"):
@@ -348,8 +348,10 @@ class Walk:
             for name in sorted(global_names):
                 if name in function.__globals__ or not hasattr(builtins, name):
                     self._hold(holders.Global(function, name))
-            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-            self._visit(defaults, function.__name__)
+            for name in "__defaults__", "__kwdefaults__":
+                if getattr(function, name):
+                    self._hold(holders.Field(function, name), function.__name__)
+            self._members(function, ())
         elif is_importable(function) and not is_user_file(innermost.co_filename):
             return
         for name in code.co_freevars:
@@ -366,7 +368,7 @@ def _fixed_parts(value: Any) -> Iterator[Any] | None:
     if isinstance(value, types.BuiltinFunctionType):  # Such as `history.append`.
         return iter(() if isinstance(value.__self__, types.ModuleType) else (value.__self__,))
     if isinstance(value, functools.partial):
-        return iter((value.func, *value.args, *value.keywords.values()))
+        return iter((value.func, *value.args, value.keywords))
     if isinstance(value, staticmethod | classmethod):
         return iter((value.__func__,))
     if isinstance(value, property):
