@@ -5,6 +5,7 @@ import random
 import weakref
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -202,6 +203,32 @@ class Field(Variable):
 
     def unset(self) -> None:
         object.__delattr__(self.owner, self.name)
+
+
+class Code(Holder):
+    """Shows that a library has been patched or a part's class replaced, which takes a new walk.
+
+    A worker's copy watches nothing.
+    """
+
+    named = False
+
+    def __init__(self, tables: Sequence[Mapping[str, Any]] = (), parts: Sequence[Any] = ()) -> None:
+        self._tables, self._parts = tables, parts
+
+    def __reduce__(self) -> Any:
+        return Code, ()
+
+    def read(self) -> Contents:
+        return {"read": object()}
+
+    def write(self, contents: Contents) -> None:
+        pass
+
+    def mark(self) -> Any:
+        forwards = [table.get("forward") for table in self._tables]
+        functions = [*vars(torch.nn.functional).values()] if self._tables else []
+        return forwards, functions, [*map(type, self._parts)]
 
 
 class Sealed(Holder):

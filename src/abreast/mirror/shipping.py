@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from abreast import torch_private, tree
 from abreast.failures import NotShipped
 from abreast.mirror import registries
-from abreast.mirror.holders import Variable, is_state
+from abreast.mirror.holders import ClassAttribute, Contents, Variable, is_state
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module, is_users
 
@@ -176,10 +176,23 @@ class _Unpickler(pickle.Unpickler):
         return Withheld(reference) if isinstance(reference, str) else self._tensors[reference]
 
 
+_unpatched: dict[tuple[object, str], tuple[Variable, Contents]] = {}
+"""On a worker: what the libraries had in the places that a script has patched."""
+
+
+def _is_a_librarys(owner: object) -> bool:
+    return owner is nn.functional or (isinstance(owner, type) and not is_users(owner))
+
+
 def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    # Once the script has undone a patch, the library's own function is sent by its name.
+    for holder, contents in _unpatched.values():
+        holder.write(contents)
     holders, modules, variables, tables = _Unpickler(data, tensors).load()
     registries.adopt(tables)
     for index, contents in variables.items():
+        if type(holder := holders[index]) is ClassAttribute and _is_a_librarys(holder.owner):
+            _unpatched.setdefault((holder.owner, holder.name), (holder, holder.read()))
         # In a module that it imports, a worker's own file or connection serves better than none.
         if not any(type(value) is Withheld for value in contents.values()):
             holders[index].write(contents)

@@ -51,7 +51,7 @@ _TRAINERS = {"Trainer", "Accelerator", "Fabric"}
 """Frameworks leave these on a model, and through them it reaches the whole program."""
 _CACHED_FUNCTION = type(functools.cache(print))
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter"}
-_once_patched: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+_once_patched: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 """Workers keep a patch until they are told otherwise, so these names are followed for good."""
 
 
@@ -169,8 +169,11 @@ class Walk:
         self._visit(root, type(root).__name__)
         self._learn(["forward", *names])
         self._queue.extend(functools.partial(self._visit, each, "an argument") for each in given)
+        self._patched_methods(nn.functional)
         while self._queue and len(self.holders) < MAX_HOLDERS:
             self._queue.popleft()()
+        parts = [x for x in self._seen.values() if issubclass(type(x), nn.Module) and x is not root]
+        self.holders.append(holders.Code([*map(vars, self._library_classes)], parts))
         if self._queue:
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"
         for name, waiting in self._waiting.items():
@@ -318,7 +321,7 @@ class Walk:
                 self._library_classes.add(base)
                 self._patched_methods(base)
 
-    def _patched_methods(self, cls: type) -> None:
+    def _patched_methods(self, cls: type | types.ModuleType) -> None:
         """A worker imports a library's class afresh, without what scripts and constructors put on it."""
         names = _once_patched.setdefault(cls, set())
         for name, member in vars(cls).items():
