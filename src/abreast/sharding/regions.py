@@ -210,7 +210,7 @@ class Regions:
             return self._under_view(forward, args, kwargs)
         placements = [*map(view.placement, flat.tensors)]
         # Shapes come from the placements, so that every replica tells the same calls apart.
-        forms = [(x.dtype, x.requires_grad, x.dim()) for x in flat.tensors]
+        forms = [(x.dtype, x.requires_grad, x.dim(), self._is_marked(x)) for x in flat.tensors]
         context = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
         any_length = (at, *context, *flat.outline, *forms, *map(id, flat.others))
         signature = (any_length, *placements, *map(_other_sizes, flat.tensors, placements))
@@ -241,6 +241,10 @@ class Regions:
         if region is None:
             return self._under_view(forward, args, kwargs)
         return self._natively(region, at, forward, args, kwargs, flat, view.in_backward or proven)
+
+    def _is_marked(self, tensor: Tensor) -> bool:
+        """Whether it has attributes of the user's: Python state that no snapshot follows."""
+        return len(vars(tensor)) > 1 and id(tensor) not in self._view.state
 
     def _under_view(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         with self._view:
@@ -309,7 +313,7 @@ class Regions:
         left = tree.flatten((result, args, kwargs))
         placements_left = [*map(placement_of, left.tensors)]
         if not all(isinstance(other, nn.Module) for other in left.others) or any(
-            placement is None and id(x) not in view.state
+            (placement is None and id(x) not in view.state) or self._is_marked(x)
             for x, placement in zip(left.tensors, placements_left, strict=True)
         ):
             return result
