@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast import torch_private, tree
 from abreast.balancing.clock import Lap, Stopwatch, finished_laps
 from abreast.errors import enter_model, user_line
-from abreast.failures import Refusal
+from abreast.failures import Refusal, sets_up
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.runtime import arguments
@@ -183,7 +183,9 @@ class Replica:
                 found = snapshot.changes()
                 changes = {at: c for at, c in found.items() if not snapshot.only_observes(at, c)}
                 snapshot.revert(changes)
-                self.rebound = self.state.unbind()
+                self.rebound, marked = self.state.unbind(), self.state.undo_attributes()
+            if marked:
+                raise sets_up("sets an attribute on a weight or a buffer")
             if arguments.fingerprint(given) != before:
                 raise Refusal("it changes a container or an array that it was given")
             view.before_use = None

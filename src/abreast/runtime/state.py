@@ -91,6 +91,8 @@ class State:
             self.memory = [tensor.data for tensor in self.originals]
             self.volatile = [Bucket(self._pick(members)) for members in layout.volatile]
             self.weights = [Bucket(self._pick(members)) for members in layout.weights]
+        self._own_attributes = [dict(vars(tensor)) for tensor in self.tensors]
+        self._own_values = [value for each in self._own_attributes for value in each.values()]
         pairs = enumerate(zip(self.tensors, self.originals, strict=True))
         self.leaves = {at: x for at, (x, original) in pairs if x is not original}
         # A tensor that needs a gradient and cannot be swapped is left out, and so is refused.
@@ -163,6 +165,16 @@ class State:
             return False
         now = self._attributes_now()
         return len(now) == len(self._attributes) and all(map(is_, now, self._attributes))
+
+    def undo_attributes(self) -> bool:
+        """Put back any attributes that a forward has set on the tensors. False if there are none."""
+        now = [*itertools.chain.from_iterable(map(dict.values, map(vars, self.tensors)))]
+        if len(now) == len(self._own_values) and all(map(is_, now, self._own_values)):
+            return False
+        for tensor, attributes in zip(self.tensors, self._own_attributes, strict=True):
+            vars(tensor).clear()
+            vars(tensor).update(attributes)
+        return True
 
     def note_move(self) -> None:
         """The transport has moved the weights' storages, and all their views with them."""
