@@ -66,7 +66,23 @@ class Region:
     draws: bool
     inexact: bool
     """It draws, or normalises with its own statistics, so an exact run cannot use it."""
+    settings: "_Settings"
     nodes: int = 0
+
+
+class _Settings:
+    """The numbers and flags on a module and its parts. Code around it may set one for a while,
+    which no snapshot sees, and a script may set one between a forward and its recomputation."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tables = map(vars, module.modules())
+        found = [(t, k, v) for t in tables for k, v in t.items() if type(v) in tree.ATOMS]
+        self._tables, self._names, self._values = zip(*found, strict=True)
+        self._types = (*map(type, self._values),)
+
+    def hold(self) -> bool:
+        now = (*map(dict.get, self._tables, self._names),)
+        return (*map(type, now),) == self._types and now == self._values
 
 
 _TRY_UNCUT = "cutting its arguments made it gather them"
@@ -216,6 +232,7 @@ class Regions:
         signature = (any_length, *placements, *map(_other_sizes, flat.tensors, placements))
         if view.in_backward:
             cuts, region = self._decisions.get(signature, (False, None))
+            region = region if region is not None and region.settings.hold() else None
         else:
             turn = self._calls[at] = self._calls[at] + 1
             if turn > CALLS_OF_ONE_MODULE or not all(isinstance(o, nn.Module) for o in flat.others):
@@ -254,6 +271,8 @@ class Regions:
         view = self._view
         if region.steps is not None and self._stage is not Stage.PROVE:
             self.unsettled = True
+            return False
+        if not region.settings.hold():
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
@@ -301,6 +320,7 @@ class Regions:
         entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
         first, clean = len(recorder.steps), (view.collective_steps, _python_draws())
         draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
+        settings = _Settings(self._modules[at])
         used, written = len(recorder.weights), len(recorder.written)
 
         result = self._under_view(forward, args, kwargs)
@@ -309,6 +329,8 @@ class Regions:
             self._table.entries.clear()
         self._table.entries[key] = _TRY_UNCUT if cuts else None
         if (view.collective_steps, _python_draws()) != clean or not any(map(shard_of, given)):
+            return result
+        if not settings.hold():
             return result
         left = tree.flatten((result, args, kwargs))
         placements_left = [*map(placement_of, left.tensors)]
@@ -331,6 +353,7 @@ class Regions:
             written=[n for n, x in enumerate(given) if storage_key(x) in storages],
             draws=view.draws.on_shards_so_far != draws,
             inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
+            settings=settings,
         )
         return result
 
