@@ -22,7 +22,7 @@ from abreast.sharding.placement import Shard, divide
 from abreast.sharding.regions import Stage, Table
 from abreast.sharding.settings import Findings, Lessons
 from abreast.torch_private import Backend
-from abreast.transport import Weight
+from abreast.transport import Weight, arena
 from abreast.transport.freshness import Weights
 from abreast.transport.link import Schedule
 
@@ -329,6 +329,8 @@ class Plan:
             assert isinstance(subject, int)
             tensor = state.originals[subject]
             _written[id(tensor)] = tensor
+            if not isinstance(tensor, nn.Parameter):
+                arena.move_out(tensor.untyped_storage())  # The write may be a resize.
             assert self._context is not None
             self._lay_out(self._context[1])
             new = self.state is not None and subject in self.state.volatile_positions

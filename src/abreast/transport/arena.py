@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from abreast import torch_private
+
 _MAP_FIXED = 0x10
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -90,3 +92,11 @@ def own_arena() -> Arena:
     arena = Arena()
     os.register_at_fork(after_in_child=arena.make_private)
     return arena
+
+
+def move_out(storage: torch.UntypedStorage) -> None:
+    """Give a storage ordinary memory again, which unlike the arena's can be resized."""
+    if own_arena.cache_info().currsize and own_arena().extent_of(storage):
+        torch_private.swap_memory(storage, old := storage.clone())
+        # A worker's pending backward may still read the old memory.
+        weakref.finalize(storage, old.nbytes).atexit = False
