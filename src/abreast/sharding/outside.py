@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
 from abreast import torch_private
-from abreast.sharding import functions
+from abreast.sharding import encoder, functions
 from abreast.sharding.call import Call
 from abreast.sharding.rules import op_of
 from abreast.sharding.view import View
@@ -74,13 +74,14 @@ def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any, Any]]:
     """Each patch as its owner, its name, the replacement, and what the owner had itself."""
-    frame = torch_private.CHECKPOINT_FRAME
+    frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
     hidden = [(torch, "from_numpy"), (Tensor, "set_"), (Tensor, "as_subclass")]
     if hasattr(torch.jit, "ScriptFunction"):
         hidden.append((torch.jit.ScriptFunction, "__call__"))  # type: ignore[arg-type]
     patches = [
         (FunctionMeta, "__getattribute__", _look_up),
         (frame, "__init__", _checkpoint_init(frame.__init__)),
+        (layers, "forward", encoder.zeroing_its_padding(layers.forward)),
         *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
     ]
     return [(owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches]

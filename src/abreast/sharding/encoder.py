@@ -1,0 +1,51 @@
+"""`nn.TransformerEncoder` under the view.
+
+In inference on a padded batch, one device packs the batch into a nested tensor, and so returns
+zeros at the padded positions. A function mode switches that path off, so the zeros are written here.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.sharding.view import View
+
+
+def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def forward(
+        self: nn.TransformerEncoder,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        if mask is not None or src_key_padding_mask is None or not _would_pack(self, src):
+            return original(self, src, mask, src_key_padding_mask, is_causal)
+        given = src_key_padding_mask != 0
+        padding = torch.arange(given.shape[1], device=given.device) >= (~given).sum(1, keepdim=True)
+        bare = object.__new__(type(self))
+        vars(bare).update(vars(self), use_nested_tensor=False)
+        if getattr(self, "mask_check", True) and bool((padding != given).any()):
+            return original(bare, src, None, src_key_padding_mask, is_causal)
+        vars(bare)["norm"] = None
+        output = original(bare, src, None, padding, is_causal).masked_fill(padding[..., None], 0)
+        return output if self.norm is None else self.norm(output)
+
+    return forward
+
+
+def _would_pack(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
+    """Whether only the view keeps torch from packing the batch, if that is padded on the right."""
+    first = encoder.layers[0]
+    return (
+        [*map(type, torch_private.active_modes())] == [View]
+        and torch.backends.mha.get_fastpath_enabled()
+        and getattr(encoder, "use_nested_tensor", False)
+        and not (first.training or torch.is_autocast_enabled())
+        and src.dim() == 3
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters())))
+    )
