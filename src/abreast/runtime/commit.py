@@ -13,7 +13,13 @@ from abreast.failures import Refusal
 from abreast.runtime import deferred, tape
 from abreast.runtime.backward import Passes
 from abreast.runtime.call import Attempt, SplitCall
-from abreast.runtime.results import attributes_of, is_view_of_whole_rows, view_of
+from abreast.runtime.results import (
+    attributes_of,
+    comes_from,
+    fills_its_storage,
+    is_view_of_whole_rows,
+    view_of,
+)
 from abreast.runtime.routes import Whole
 from abreast.sharding.placement import shape_of
 from abreast.torch_private import storage_key
@@ -96,9 +102,15 @@ def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Ten
 
 def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, int]]:
     """The outputs that are views of an argument, a weight or another output: base and offset."""
-    results, state = attempt.results, call.state
+    results, state, aliases = attempt.results, call.state, attempt.replica.view.aliases
     given = {storage_key(x): x for x in call.job.arguments.tensors}
-    positions = {id(x): at for at, x in enumerate(results.tensors) if at in attempt.outputs}
+    bases: dict[int, int] = {}
+    for at in attempt.outputs if len(attempt.outputs) > 1 else ():
+        local, key = results.tensors[at], storage_key(results.tensors[at])
+        if fills_its_storage(local) and (
+            key not in bases or comes_from(results.tensors[bases[key]], local, strictly=True)
+        ):
+            bases[key] = at
     # The gradient of such a view passes through its base on home, and so past any hook inside.
     plain = not attempt.replica.view.findings.runs_python
     views: dict[int, tuple[Tensor | int, int]] = {}
@@ -110,9 +122,16 @@ def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, i
             source = given[key] if key in given else state.originals[state.storages[key]]
             if source.dtype == local.dtype and not (local.requires_grad and base is None):
                 views[at] = source, int(local.storage_offset())
-        elif base is not None and id(base) in positions and at in attempt.outputs:
-            if spread is Whole.COPY and local.dtype == base.dtype:
-                views[at] = positions[id(base)], int(local.storage_offset())
-            elif is_view_of_whole_rows(local, base):
-                views[at] = positions[id(base)], int(local.storage_offset() - base.storage_offset())
+        elif (of := bases.get(storage_key(aliases.source(local)), at)) != at and (
+            at in attempt.outputs
+        ):
+            whole = results.tensors[of]
+            if local.dtype != whole.dtype or not comes_from(local, whole):
+                continue
+            if key == storage_key(whole):
+                fits = spread is Whole.COPY or is_view_of_whole_rows(local, whole)
+            else:  # It is a view of a gathered copy, which is laid out as the output is.
+                fits = spread is Whole.COPY and aliases.source(local) is whole
+            if fits:
+                views[at] = of, int(local.storage_offset())
     return views

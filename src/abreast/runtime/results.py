@@ -18,6 +18,7 @@ from abreast.runtime.state import State
 from abreast.sharding.placement import ATTRIBUTE, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
+from abreast.transport.buckets import is_dense
 
 
 def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
@@ -110,9 +111,27 @@ def is_view_of_whole_rows(view: Tensor, base: Tensor) -> bool:
             return False
         if tensor.stride(shard.dim) * tensor.shape[shard.dim] != base.numel():
             return False
-    offset = int(view.storage_offset()) - int(base.storage_offset())
-    same_rows = shard_of(view)[1:] == shard_of(base)[1:]  # type: ignore[index]
-    in_a_row = 0 <= offset < base.stride(shard_of(base).dim)  # type: ignore[union-attr]
+    pairs = zip(shard_of(view).sizes, shard_of(base).sizes, strict=True)  # type: ignore[union-attr]
+    steps = [x.stride(shard_of(x).dim) for x in (view, base)]  # type: ignore[union-attr]
+    same_rows = all(one * steps[0] == other * steps[1] for one, other in pairs)
+    return same_rows and view.storage_offset() < steps[0]
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
     return (
-        same_rows and in_a_row and view.dtype == base.dtype and torch_private.base_of(view) is base
+        tensor.layout == torch.strided
+        and tensor.nbytes == tensor.untyped_storage().nbytes()
+        and is_dense(tensor)
     )
+
+
+def comes_from(view: Tensor, base: Tensor, *, strictly: bool = False) -> bool:
+    """For two tensors with the same memory: whether the view's gradient passes through the other."""
+    if not view.requires_grad:
+        return base.requires_grad or not strictly
+    node = view.grad_fn
+    while node is not None and len(node.next_functions) == 1:
+        node, number = node.next_functions[0]
+        if node is base.grad_fn and number == base.output_nr:
+            return node is not None
+    return False
