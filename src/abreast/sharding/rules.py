@@ -101,7 +101,7 @@ def rule(
 def query(names: str) -> Callable[[Query], Query]:
     def register(body: Query) -> Query:
         for func in functions(names):
-            if not op_of(func).in_place:
+            if not (op_of(func).in_place or op_of(func).always):
                 op_of(func).query = body
         return body
 
