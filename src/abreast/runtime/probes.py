@@ -6,6 +6,7 @@ device, since the view could be silently wrong.
 
 import contextvars
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -179,6 +180,55 @@ def _identities_last() -> bool:
     shared = torch_private.storage_key(x) == torch_private.storage_key(alias.data)
     kept = storage() is not None and "mark" in vars(torch_private.base_of(view))
     return kept and shared and torch_private.version(alias) == torch_private.version(x) > 0
+
+
+@_probe("a backward pass tells which gradients it was asked for, and calls back at its end")
+def _backward_knows_its_inputs() -> bool:
+    x, unasked, answers = _leaf() * 1, _leaf() * 1, list[object]()
+
+    def ask(ctx: Any) -> None:
+        if torch_private.in_backward():
+            answers.append(any(each is x for each in torch_private.backward_inputs() or ()))
+            answers.extend(torch_private.backward_needs(each.grad_fn) for each in (x, unasked))
+            torch_private.after_this_backward(lambda: answers.append("end"))
+
+    torch.autograd.grad(_Double.apply(x + unasked, ask).sum(), x)
+    return answers == [True, True, False, "end"]
+
+
+@_probe("modes, transforms and saved-tensor hooks around a call can be seen")
+def _surroundings_show() -> bool:
+    seen = [torch_private.transformed()]
+    for context in _Log(), torch_private.without_saved_tensor_hooks():
+        with context:
+            seen.append(torch_private.transformed())
+    with torch.no_grad():
+        _Double.apply(_leaf(), lambda ctx: seen.append(torch_private.transformed()))
+    return seen[0] is None and all(seen[1:])
+
+
+@_probe("a module's call and its hooks are found on the instance")
+def _calls_are_looked_up() -> bool:
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda *_: None)
+    vars(module)[torch_private.CALL] = lambda: [*torch_private.called_modules(sys._getframe())]
+    found = module()
+    del vars(module)[torch_private.CALL]
+    return found == [module] and torch_private.has_hooks(module)
+
+
+@_probe("a mode can be taken off the stack, and sees nothing then")
+def _modes_come_off() -> bool:
+    x = _leaf()
+    with _Log() as log:
+        with torch_private.without_modes():
+            x.sin()
+        top = torch_private.top_mode()
+        torch_private.pop_mode()
+        x.cos()
+        torch_private.push_mode(log)
+        x.exp()
+    return top is log and log.names == ["exp"]
 
 
 @_probe("a generator's state includes its seed")
