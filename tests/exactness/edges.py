@@ -1,0 +1,35 @@
+"""What the tests of a call's edges share."""
+
+import torch
+from torch import nn
+
+STEPS = range(7)
+LATE = 5
+"""The first call is audited and regions are trusted from the third, so trouble starts here."""
+
+
+class Net(nn.Module):
+    """Two layers, with the given function as its forward, and any other attributes."""
+
+    def __init__(self, function=None, **attributes):
+        super().__init__()
+        self.a, self.b, self.function = nn.Linear(4, 4), nn.Linear(4, 4), function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args):
+        if self.function is None:
+            return self.b(self.a(*args).tanh())
+        return self.function(self, *args)
+
+
+def batch(**options):
+    return torch.randn(12, 4, **options)
+
+
+def outcome(action):
+    """What it returns, or the kind of error that it raises."""
+    try:
+        return action()
+    except RuntimeError as error:
+        return type(error).__name__

@@ -1,0 +1,236 @@
+"""Hand-written backwards may do anything, and a call leaves torch's modes as one device would."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.exactness.edges import LATE, STEPS, Net, batch
+
+STRENGTH = 1.0
+
+
+class Tap(torch.autograd.Function):
+    """The identity, with the given function as its backward."""
+
+    @staticmethod
+    def forward(ctx, x, function, net):
+        ctx.function, ctx.net = function, net
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.function(ctx.net, gradient), None, None
+
+
+def clips_by_the_norm(net, gradient):
+    return gradient / gradient.norm().clamp(min=net.flag)
+
+
+def reads_a_flag(net, gradient):
+    return gradient * net.flag
+
+
+def reads_a_global(net, gradient):
+    return gradient * STRENGTH
+
+
+def reads_a_list(net, gradient):
+    return gradient * sum(net.flags)
+
+
+def updates_a_buffer(net, gradient):
+    net.average.lerp_(gradient.square().mean(0), 0.5)
+    return gradient / net.average.sqrt()
+
+
+def rebinds_a_buffer(net, gradient):
+    net.average.data = net.average + gradient.square().mean(0)
+    return gradient / net.average.sqrt()
+
+
+def updates_a_large_buffer(net, gradient):
+    net.large.add_(gradient.sum())
+    return gradient
+
+
+def stores_the_gradient(net, gradient):
+    net.stored = gradient
+    net.history.append(gradient.norm().item())
+    return gradient
+
+
+def draws(net, gradient):
+    return gradient + torch.randn_like(gradient)
+
+
+def adds_to_a_weights_gradient(net, gradient):
+    with torch.enable_grad():
+        net.b(gradient.detach()).square().mean().backward()
+    return gradient
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        clips_by_the_norm,
+        reads_a_flag,
+        reads_a_global,
+        reads_a_list,
+        updates_a_buffer,
+        rebinds_a_buffer,
+        updates_a_large_buffer,
+        stores_the_gradient,
+        draws,
+        adds_to_a_weights_gradient,
+    ],
+    ids=lambda each: each.__name__,
+)
+@pytest.mark.parametrize("watched", [False, True], ids=["", "watched"])
+def test_a_backward_that(parity, backward, watched):
+    def forward(net, x):
+        h = net.a(x)
+        return h, net.b(Tap.apply(h, backward, net).tanh())
+
+    @parity(work="shared")
+    def script(wrap):
+        state = {"flag": 1.0, "flags": [1.0], "history": []}
+        buffers = {"average": nn.Buffer(torch.ones(4)), "large": nn.Buffer(torch.ones(9000))}
+        model = wrap(Net(forward, stored=None, **state, **buffers), exact_random=True)
+        for step in STEPS:
+            globals().update(STRENGTH=1.0)
+            h, out = model(batch())
+            if step >= LATE:
+                model.flag = float(step)
+                model.flags.append(2.0)
+                globals().update(STRENGTH=3.0)
+            if watched:
+                h.retain_grad()
+            out.square().sum().backward()
+            yield model.stored, model.history, h.grad if watched else None, torch.rand(1)
+
+
+class Adjoint(torch.autograd.Function):
+    """Euler steps, whose backward runs the field again and differentiates it."""
+
+    @staticmethod
+    def forward(ctx, x, field, *weights):
+        states = [x]
+        for _ in range(3):
+            states.append(states[-1] + 0.1 * field(states[-1]).tanh())
+        ctx.field, ctx.states = field, states[:-1]
+        return states[-1]
+
+    @staticmethod
+    def backward(ctx, adjoint):
+        weights = [*ctx.field.parameters()]
+        totals = [torch.zeros_like(weight) for weight in weights]
+        for state in reversed(ctx.states):
+            with torch.enable_grad():
+                state = state.detach().requires_grad_()
+                slope = 0.1 * ctx.field(state).tanh()
+            found = torch.autograd.grad(slope, [state, *weights], adjoint)
+            adjoint = adjoint + found[0]
+            totals = [total + term for total, term in zip(totals, found[1:], strict=True)]
+        return adjoint, None, *totals
+
+
+def fixed_point(net, x):
+    """A deep equilibrium layer: a hook solves for the gradient."""
+    h = net.a(x)
+    with torch.no_grad():
+        z = net.b(h).tanh()
+    z = (net.b(z) + h).tanh()
+    start = z.detach().requires_grad_()
+    again = (net.b(start) + h).tanh()
+
+    def solve(gradient):
+        found = gradient
+        for _ in range(3):
+            found = torch.autograd.grad(again, start, found, retain_graph=True)[0] + gradient
+        return found
+
+    z.register_hook(solve)
+    return z
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda net, x: Adjoint.apply(net.a(x), net.b, *net.b.parameters()), fixed_point],
+    ids=["adjoint", "fixed_point"],
+)
+def test_solvers(parity, forward):
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(Net(forward))
+        for _ in STEPS:
+            model(x := batch(requires_grad=True)).square().sum().backward()
+            yield x.grad
+
+
+def test_a_checkpoint_recomputes_with_the_settings_of_its_backward(parity):
+    def forward(net, x):
+        return checkpoint(net.part, net.a(x), use_reentrant=True)
+
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(Net(forward, part=Net(lambda net, x: net.a(x).softmax(net.dim), dim=1)))
+        for step in STEPS:
+            model.part.dim = 1
+            loss = model(batch()).square().sum()
+            model.part.dim = int(step < LATE)
+            loss.backward()
+            yield loss
+
+
+def test_gradient_caching_meets_the_same_dropout(parity):
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Dropout(), nn.Linear(4, 4))))
+        for _ in STEPS:
+            x, state = batch(), torch.get_rng_state()
+            with torch.no_grad():
+                first = model(x)
+            torch.set_rng_state(state)
+            (second := model(x)).sum().backward()
+            model.zero_grad()
+            yield torch.equal(first, second)
+
+
+@pytest.mark.parametrize("switch", ["grad", "autocast", "dtype"])
+def test_a_forward_that_flips_a_switch_for_good(parity, switch):
+    def forward(net, x, flips):
+        out = net.a(x)
+        if flips and switch == "grad":
+            torch.set_grad_enabled(False)
+        if flips and switch == "autocast":
+            torch.set_autocast_enabled("cpu", True)
+        if flips and switch == "dtype":
+            torch.set_default_dtype(torch.float64)
+        return out * torch.ones(4)
+
+    @parity(dtype=torch.float32, tolerance=1e-5, work="shared", warns="")
+    def script(wrap):
+        model = wrap(Net(forward))
+        for flips in 1, 0, 0, 1, 0:
+            try:
+                out = model(batch(), flips)
+                left = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.ones(1)
+            finally:
+                torch.set_grad_enabled(True)
+                torch.set_autocast_enabled("cpu", False)
+                torch.set_default_dtype(torch.float32)
+            yield out, left
+
+
+def test_generate_leaves_autograd_on(parity):
+    class Decoder(Net):
+        @torch.no_grad()
+        def generate(self, x):
+            return self(self(x))
+
+    @parity
+    def script(wrap):
+        model = wrap(Decoder())
+        for _ in range(3):
+            yield model.generate(batch()), torch.is_grad_enabled()
