@@ -97,11 +97,12 @@ class Table:
         """Compiled regions, by a signature without sizes. Dynamo's guards hold them to the proof."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
+        self.was_filled = False
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
     """A lesson about one of a model's own classes holds for all its instances."""
-    name = type(module).__qualname__
+    name = type(module).__name__  # A class that was sent by value has lost its `__qualname__`.
     return (name, index) if type(module).__module__.startswith("torch.") or not index else name
 
 
@@ -133,7 +134,8 @@ class Regions:
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What was done in the forward, which a checkpoint's recomputation has to repeat."""
-        self.ran_natively = self.unsettled = False
+        self.ran_natively = False
+        self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Whether any region ran, and whether another call with `Stage.PROVE` could find more."""
 
     @contextlib.contextmanager
@@ -141,6 +143,7 @@ class Regions:
         view, modules, whole = self._view, self._modules, self._lessons.whole_modules
         chosen: dict[int, Callable[..., Any]] = {}
         if self._stage is Stage.PROVE:
+            self._table.was_filled = True
             banned = self._lessons.no_regions
             allowed = (
                 at for at, module in enumerate(modules) if module_key(module, at) not in banned
