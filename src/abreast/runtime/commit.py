@@ -68,6 +68,11 @@ def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Ten
     replica, inner, state = attempt.replica, attempt.results.tensors, call.state
     outputs = deferred.with_stand_ins(call, attempt)
     views = _views(call, attempt)
+    for at in [at for at in views if replica.graph.feeds(replica.outputs[at], replica.outputs)]:
+        # Gradients have to pass through it, so it is an output of its own, in its base's memory.
+        base, offset = views.pop(at)
+        source = outputs[base] if isinstance(base, int) else base
+        outputs[at] = view_of(source, inner[at], shape_of(inner[at]), offset).detach()
     points = {
         at: point
         for at, point in enumerate(replica.outputs)

@@ -87,6 +87,22 @@ class Graph:
         known = self.points[point]
         return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
 
+    def feeds(self, point: int, others: Iterable[int]) -> bool:
+        """Whether any of the other points was computed from this one."""
+        if point not in self.points:
+            return False
+        edge, age = self.points[point].edge, self.age(point)
+        pending = [self.points[at].edge.node for at in others if at in self.points]
+        seen: set[Node] = set()
+        while pending:
+            node = pending.pop()
+            if node not in seen and torch_private.node_number(node) > age:
+                if (edge.node, edge.output_nr) in node.next_functions:
+                    return True
+                seen.add(node)
+                pending += [each for each, _ in node.next_functions if each is not None]
+        return False
+
     def strands(
         self, outputs: Sequence[int], inputs: Sequence[int]
     ) -> list[tuple[set[int], set[int]]]:
