@@ -18,6 +18,7 @@ from abreast.mirror.settings import Surroundings
 from abreast.mirror.snapshot import Lineage, Place, Snapshot, is_atom
 from abreast.pool import Failure, Session, Worker
 from abreast.pool.worker_set import WorkerSet
+from abreast.sharding.placement import ATTRIBUTE
 from abreast.transport import Spec, Weight
 
 
@@ -40,7 +41,7 @@ class _Copy:
 
 def _form(tensor: Tensor, private: bool) -> object:
     memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    return id(tensor), memory, _attributes(tensor), private
+    return id(tensor), memory, _attributes(tensor), [*vars(tensor)], private
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:
@@ -163,7 +164,9 @@ class _Attach:
     @classmethod
     def of(cls, tensor: Tensor, weight: Weight) -> "_Attach":
         is_parameter = isinstance(tensor, nn.Parameter)
-        return cls(weight.key, weight.spec, weight.address, is_parameter, _attributes(tensor))
+        withheld = {name: shipping.Withheld(name) for name in vars(tensor) if name != ATTRIBUTE}
+        attributes = withheld | _attributes(tensor)
+        return cls(weight.key, weight.spec, weight.address, is_parameter, attributes)
 
     def __call__(self, worker: Worker) -> None:
         if self.address is None:

@@ -143,7 +143,9 @@ class Plan:
             snapshot, Layout.of(snapshot, {*_written}, self.first_use or ()), old
         )
         self.unreduced, self.reductions = set(), Recent(4)
-        if old is not None:
+        if old is not None and not new.has_attributes_of(old):
+            self.forget_regions()
+        elif old is not None:
             positions = {id(tensor): at for at, tensor in enumerate(old.originals)}
             for at, tensor in enumerate(new.originals):
                 if (then := positions.get(id(tensor))) is not None and (

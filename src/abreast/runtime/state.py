@@ -135,6 +135,7 @@ class State:
                 leaf is not None
                 and forms_of([leaf]) == forms_of([tensor])
                 and leaf.dtype == tensor.dtype
+                and vars(leaf).keys() <= vars(tensor).keys()
             ):
                 vars(leaf).update(vars(tensor))
                 yield leaf
@@ -165,6 +166,10 @@ class State:
             return False
         now = self._attributes_now()
         return len(now) == len(self._attributes) and all(map(is_, now, self._attributes))
+
+    def has_attributes_of(self, other: "State") -> bool:
+        own, theirs = self._attributes, other._attributes
+        return len(own) == len(theirs) and all(map(is_, own, theirs))
 
     def undo_attributes(self) -> bool:
         """Put back any attributes that a forward has set on the tensors. False if there are none."""
