@@ -23,7 +23,7 @@ from abreast.balancing.ledger import WALL, Timing, book
 from abreast.errors import warn
 from abreast.failures import Interruption, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror import copies
-from abreast.mirror.settings import Generators, Modes
+from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.snapshot import Lineage, Snapshot
 from abreast.pool import WorkerLost
 from abreast.pool.session import is_oom
@@ -303,7 +303,8 @@ class SplitCall:
         stage = Stage.OFF
         if live:
             team = exchange.team, exchange.worker_set and weakref.ref(exchange.worker_set)
-            plan.enter(self.lineage, self.snapshot, team, self._survey)
+            context = team, self.modes, Surroundings.here().environment
+            plan.enter(self.lineage, self.snapshot, context, self._survey)
             stage = (
                 Stage.USE
                 if self._trial and plan.uses_regions
