@@ -71,11 +71,17 @@ class Region:
 
 
 class _Settings:
-    """The numbers and flags on a module and its parts. Code around it may set one for a while,
-    which no snapshot sees, and a script may set one between a forward and its recomputation."""
+    """The numbers and flags on a module, its parts and their configs.
+
+    Code around it may set one for a while, which no snapshot sees, and a script may set one between
+    a forward and its recomputation.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        tables = map(vars, module.modules())
+        own = [*map(vars, module.modules())]
+        held = [v for table in own for v in table.values() if tree.plain_base(type(v))]
+        configs = [v if type(v) is dict else getattr(v, "__dict__", {}) for v in held]
+        tables = {id(table): table for table in (*own, *configs)}.values()
         found = [(t, k, v) for t in tables for k, v in t.items() if type(v) in tree.ATOMS]
         self._tables, self._names, self._values = zip(*found, strict=True)
         self._types = (*map(type, self._values),)
