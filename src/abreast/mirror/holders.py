@@ -206,7 +206,7 @@ class Field(Variable):
 
 
 class Code(Holder):
-    """Shows that a library has been patched or a part's class replaced, which takes a new walk.
+    """Shows that a class or `nn.functional` was patched, or a part's class replaced.
 
     A worker's copy watches nothing.
     """
@@ -226,9 +226,11 @@ class Code(Holder):
         pass
 
     def mark(self) -> Any:
+        # Python adds special names of its own, as when an instance is first pickled.
+        sizes = [len(t) - ("__slotnames__" in t) - ("__annotations__" in t) for t in self._tables]
         forwards = [table.get("forward") for table in self._tables]
         functions = [*vars(torch.nn.functional).values()] if self._tables else []
-        return forwards, functions, [*map(type, self._parts)]
+        return sizes, forwards, functions, [*map(type, self._parts)]
 
 
 class Sealed(Holder):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import Refusal, Remedy, Retry, sets_up
-from abreast.mirror.holders import Sealed
+from abreast.mirror.holders import Code, Sealed
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.runtime.arguments import is_the_same_everywhere
 from abreast.runtime.routes import Spread, Whole
@@ -49,6 +49,8 @@ class Results:
         changes: Changes,
     ) -> None:
         self.value, self.changes = value, changes
+        if any(type(snapshot.holders[index]) is Code for index in changes):
+            raise sets_up("changes a class")
         stored = [*stored_values(snapshot, changes)]
         try:
             flat = tree.flatten((value, stored), snapshot.watched)
