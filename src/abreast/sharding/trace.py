@@ -7,12 +7,14 @@ record before it runs. If the two agree, the batch's size made no difference to 
 
 import itertools
 from collections.abc import Hashable, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from abreast import tree
 from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
@@ -38,6 +40,28 @@ def form_of(tensor: Tensor) -> Hashable:
 def _compared(op: Op, constants: list[object]) -> list[object]:
     """A size in a `view` is the whole one under the view. The result's shape is compared instead."""
     return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
+
+
+class Flags:
+    """The numbers and flags on a module, its parts and their configs.
+
+    Code around it may set one for a while, which no snapshot sees, and a script may set one between
+    a forward and its recomputation.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        own = [*map(vars, module.modules())]
+        held = [v for table in own for v in table.values() if tree.plain_base(type(v))]
+        configs = [v if type(v) is dict else getattr(v, "__dict__", {}) for v in held]
+        tables = {id(table): table for table in (*own, *configs)}.values()
+        found = [(t, k, v) for t in tables for k, v in t.items() if type(v) in tree.ATOMS]
+        self._tables, self._names, self._values = zip(*found, strict=True)
+
+    def hold(self) -> bool:
+        now = [*map(dict.get, self._tables, self._names)]
+        if all(map(is_, now, self._values)):
+            return True
+        return all(type(a) is type(b) and a == b for a, b in zip(now, self._values, strict=True))
 
 
 class Recorder:
