@@ -13,8 +13,9 @@ from tests.support.training import Net, score, train
 def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(monkeypatch):
     GLOO.use(monkeypatch)
     width = buckets.BUCKET_BYTES // 4 // 64 + 1  # Each weight needs a bucket of its own.
-    parts = {"last": nn.Linear(width, 65, False), "first": nn.Linear(64, width, False)}
-    model = Net(lambda m, x: m.last(m.first(x)), **parts)
+    sizes = {"last": (66, width + 1), "middle": (width, 66), "first": (64, width)}
+    parts = {name: nn.Linear(*size, False) for name, size in sizes.items()}
+    model = Net(lambda m, x: m.last(m.middle(m.first(x))), **parts)
     abreast.parallelize(model, GLOO.devices, shares=GLOO.shares)
     steps = train(model, lambda: score(model(torch.randn(6, 64))))
     next(steps)
@@ -36,11 +37,13 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
     next(steps)
     assert events == [
         ("broadcast", "first"),
+        ("broadcast", "middle"),
         ("broadcast", "last"),
         ("reduce", "last"),
+        ("reduce", "middle"),
         ("reduce", "first"),
     ]
-    assert under_backward[0]
+    assert under_backward[:2] == [True, True]
 
 
 def test_the_checksum_sees_one_bit_and_swapped_rows():
