@@ -1,6 +1,7 @@
 """Every use of a private torch name, so that a new torch release is checked in one place."""
 
 import datetime
+import functools
 import inspect
 import pickle
 import sys
@@ -12,6 +13,7 @@ from operator import attrgetter
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
@@ -528,6 +530,15 @@ class Backend(NamedTuple):
     @property
     def keywords(self) -> dict[str, Any]:
         return {"backend": self.function, **pickle.loads(self.settings)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (cloudpickle.dumps(self.function), self.settings)
+
+
+@functools.lru_cache(maxsize=64)
+def _arrived(function: bytes, settings: bytes) -> Backend:
+    """A new copy of a user's own backend in each call would compile everything again."""
+    return Backend(pickle.loads(function), settings)
 
 
 def _backend_of(context: Any) -> Backend | None:
