@@ -26,7 +26,8 @@ from abreast.runtime.plan import Options
 from abreast.runtime.turns import await_turn, exclusive, this_thread
 from abreast.torch_private import Backend
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 _OTHER_THREAD = Refusal("another thread is running the model whole", expected=True, parts_too=True)
 

@@ -27,7 +27,8 @@ from abreast.sharding.trace import Flags, Recorder, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend, storage_key
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 CALLS_OF_ONE_MODULE = 4
 """A module that is called more often in one call, as in decoding, runs under the view after that."""

@@ -10,7 +10,8 @@ from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_li
 from abreast.sharding.rules import Function, op_of, query, rule
 from abreast.sharding.view import View
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 @query(
