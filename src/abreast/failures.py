@@ -3,7 +3,7 @@
     failure      raised by                         caught by             which then
     Refusal      anything that rules a split out   api.dispatch          runs the call whole
     Retry        the view, a region, the vote      runtime.call          learns, and runs it again
-    NotShipped   a worker's stand-in for an object api.dispatch          sends the object, or refuses
+    NotShipped   a worker's stand-in for an object api.dispatch          sends it, or refuses
     OutOfRoom    the vote                          runtime.call          moves rows, or raises
     Raised       the vote                          api.dispatch          runs it whole, to get one
                                                                          device's own error

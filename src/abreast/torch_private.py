@@ -135,7 +135,7 @@ def tensor_without_data(
         shape,
         strides,
         dtype=dtype,
-        device="meta",
+        device=torch.device("meta"),
         dispatch_device=True,
         _extra_dispatch_keys=autocast,
     )
@@ -230,7 +230,7 @@ def predates(tensor: Tensor, first_node: int) -> bool:
 def run_backward(
     roots: Sequence[GradientEdge | Tensor],
     gradients: Sequence[Tensor],
-    leaves: Sequence[Tensor] | None,
+    leaves: Sequence[Tensor | GradientEdge] | None,
     *,
     retain_graph: bool,
     create_graph: bool = False,
@@ -311,7 +311,7 @@ def one_by_one(
 
 def quick_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, without the Python in front of it that only `torch.func` needs."""
-    return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
 def set_backward(ctx: Any, backward: Callable[..., Any]) -> None:
@@ -328,11 +328,11 @@ def hook_table(tensor: Tensor) -> dict[int, Callable[..., Any]]:
         tensor._backward_hooks = OrderedDict()
         if tensor.grad_fn is not None:
             tensor.grad_fn._register_hook_dict(tensor)
-    return tensor._backward_hooks  # type: ignore[no-any-return]
+    return tensor._backward_hooks
 
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]] | None:
-    return tensor._backward_hooks  # type: ignore[no-any-return]
+    return tensor._backward_hooks
 
 
 current_backward: Callable[[], int] = _C._current_graph_task_id
@@ -366,7 +366,7 @@ def checkpoint_makers() -> list[Any]:
 
 def checkpoint_arguments(frame: FrameType) -> Sequence[Any]:
     """The checkpoint's positional arguments, given the frame that makes its `CHECKPOINT_FRAME`."""
-    return frame.f_locals["args"]  # type: ignore[no-any-return]
+    return frame.f_locals["args"]
 
 
 def transformed() -> str | None:

@@ -6,11 +6,10 @@ dataclasses, distributions and caches. For any other, torch's pytree decides.
 
 import collections
 import enum
-import functools
 import pathlib
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,7 +48,7 @@ class Fields(NamedTuple):
 class Flat(NamedTuple):
     """What is inside a value."""
 
-    outline: list[Hashable]
+    outline: list[Any]
     """Types, keys and atoms. Two values with equal outlines differ only in the other fields."""
     tensors: list[Tensor]
     """Each of them once, in the order in which they were met."""
@@ -132,7 +131,7 @@ def replace(
     Containers are built anew only if something in them changed, or if `copy` is set. `done` gives,
     by id, what has been replaced already, and is filled with the rest.
     """
-    return _replace(value, change, copy, closed, {} if done is None else done)  # type: ignore[no-any-return]
+    return _replace(value, change, copy, closed, {} if done is None else done)
 
 
 def _replace(
@@ -239,7 +238,6 @@ def _find_base(cls: type) -> type | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
 def slot_names(cls: type) -> list[str]:
     members = (item for ancestor in cls.__mro__[:-1] for item in vars(ancestor).items())
     slots = (name for name, value in members if isinstance(value, types.MemberDescriptorType))

@@ -89,5 +89,3 @@ def test_packed_sequences(parity):
         model = wrap(Net(forward, f=mlp(), rnn=nn.GRU(3, 2)))
         lengths = torch.randint(1, 7, (13,), device="cpu")
         yield from train(model, lambda: score(model(torch.randn(13, 6, 4), lengths)))
-
-

@@ -135,6 +135,8 @@ def test_random_programs_on_data_that_changes_once_regions_are_trusted(parity, b
     def script(wrap):
         model = wrap(nn.Sequential(nn.Linear(4, 4), *map(Block, blocks)), strict=True)
         alike = [torch.randn(4, 4).repeat(rows, 1, 1) for _ in range(4)]
-        mixed = [torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)]
+        mixed = [
+            torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)
+        ]
         for x in (*alike, *mixed):
             yield from train(model, lambda x=x: score(model(x)), steps=1)

@@ -26,9 +26,11 @@ from abreast.mirror.walk import is_users
 from abreast.pool import Pool
 from abreast.runtime import audit
 from abreast.runtime.arguments import Arguments, Given
-from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.attempt import Attempt
+from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import commit
-from abreast.runtime.plan import Job, Options, Plan, Recent
+from abreast.runtime.plan import Job, Options, Plan
+from abreast.runtime.recent import Recent
 from abreast.sharding.placement import Shard
 from abreast.torch_private import Backend
 
@@ -59,7 +61,7 @@ class Failed(NamedTuple):
     error: BaseException
     refusal: Refusal
     """The reason to give if the whole run works."""
-    confirm: Callable[[], None]
+    confirm: Callable[[], object]
 
 
 @dataclass
@@ -87,7 +89,7 @@ class Dispatcher:
         self._tracker = Tracker([method])
         self._obstacles = obstacles.Obstacles()
         self._kinds: Recent[_Kind] = Recent(KINDS_KEPT)
-        self._last_whole: tuple[Hashable, Refusal, Callable[[], bool]] | None = None
+        self._last_whole: tuple[object, Refusal, Callable[[], bool]] | None = None
         self._shares_of_draws: Recent[dict[int, int]] = Recent(1024)
         """The rows of calls without a graph that drew random numbers, by the generators' state."""
 
@@ -96,13 +98,13 @@ class Dispatcher:
             kind.plan.let_go()
 
     def fork(self, ledger: Ledger, options: Options, record: CallRecord) -> "Dispatcher":
-        """Another one, which refuses, gathers and audits as this one would, but has timed nothing."""
+        """Another one, which refuses, gathers and audits as this would, but has timed nothing."""
         other = Dispatcher(self._pool, ledger, options, record, self._method)
         for key, kind in self._kinds.items():
             new = other._kinds.at(key, other._new_kind)
             new.refusal, new.refused_for = kind.refusal, kind.refused_for
             new.plan.lessons = copy.deepcopy(kind.plan.lessons)
-            new.plan.uses_regions = kind.plan.uses_regions
+            new.plan.trust.enabled = kind.plan.trust.enabled
             new.plan.next_audit = kind.plan.next_audit - kind.plan.calls
         return other
 
@@ -166,7 +168,7 @@ class Dispatcher:
         failure = Refusal(
             f"it fails on a part of the batch ({summary})", where, lasting=not kind.plan.calls
         )
-        return Failed(error, failure, lambda: self._refuse(module, kind, failure) and None)  # type: ignore[arg-type,return-value]
+        return Failed(error, failure, lambda: self._refuse(module, kind, failure))
 
     def _new_kind(self) -> _Kind:
         return _Kind(
@@ -261,7 +263,7 @@ class Dispatcher:
         view, record = attempt.replica.view, self._record
         findings = view.findings
         if view.draws.on_shards_so_far and not call.modes.grad:
-            self._shares_of_draws.at(_key(call.generators), lambda: attempt.rows)
+            self._shares_of_draws.put(_key(call.generators), attempt.rows)
         if not findings.shared or findings.first is None:
             record.refuse(NOTHING_SHARED if len(attempt.rows) > 1 else FASTER_WHOLE)
             if len(attempt.rows) > 1:
@@ -280,7 +282,7 @@ class Dispatcher:
     def note_whole_draws(self, before: Generators) -> None:
         """Gradient caching repeats a call with a graph, and counts on the same random numbers."""
         if _key(Generators.here(self._pool.devices[0])) != _key(before):
-            self._shares_of_draws.at(_key(before), lambda: {0: 1})
+            self._shares_of_draws.put(_key(before), {0: 1})
 
 
 def _key(generators: Generators) -> int:
@@ -302,13 +304,13 @@ def _count_down_size(counts: dict[int, int], size: int) -> bool:
     return False
 
 
-def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     values = (*args, *kwargs.values()) if kwargs else args
     return torch.is_grad_enabled(), *[x.shape if type(x) is Tensor else type(x) for x in values]
 
 
 def _kind_of(given: Given) -> Hashable:
-    def describe(value: object) -> Hashable:
+    def describe(value: object) -> Any:
         if isinstance(value, Tensor):
             return value.dim(), value.dtype, value.requires_grad
         return value if type(value) is bool else type(value)

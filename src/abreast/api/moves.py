@@ -78,7 +78,7 @@ class LeftoverGpus:
 
 
 class Mover:
-    """Brings one model and the arguments of its calls home, and their results to the output device."""
+    """Brings a model and its arguments home, and its results to the output device."""
 
     def __init__(self, model: nn.Module, home: torch.device) -> None:
         self._model, self._home = weakref.ref(model), home

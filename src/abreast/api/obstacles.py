@@ -37,7 +37,7 @@ class Obstacles:
         if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
             reason = "a global module hook must see each part's whole batch"
             return Refusal(reason), torch_private.has_global_hooks
-        # The model's own hooks run on every replica, unless code outside waits for what they collect.
+        # The model's own hooks run on every replica, unless a caller awaits what they collect.
         waiting = _packages_in_a_forward() - {"torch"} if self._hooks else set()
         for module, table, key in self._hooks:
             if walk.own_hooks.get(id(table[key]), "") in {"", *waiting}:

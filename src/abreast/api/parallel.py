@@ -125,21 +125,19 @@ class CallSite:
     ) -> Any:
         parallel, outermost = self.parallel, not _nesting.depth
         record = self._record = self._record or parallel.ledger.record(self.name)
-        outcome: Split | Refusal | Failed | None = None
         if self._is_light is None:
             self._is_light = _is_light(module) and module is not parallel.model()
         if self._is_light and not outermost:
             return whole(*args, **kwargs)
-        if self._dispatcher is not None:
-            outcome = self._dispatcher.still_whole(args, kwargs)
-        if outcome is not None and outcome.parts_too and not outermost and backend is None:
+        known = self._dispatcher.still_whole(args, kwargs) if self._dispatcher else None
+        if known is not None and known.parts_too and not outermost and backend is None:
             record.calls += 1
             this_thread.undivided = True
             try:
                 return whole(*args, **kwargs)
             finally:
                 this_thread.undivided = False
-        if outcome is None and (transform := torch_private.transformed()):
+        if known is None and (transform := torch_private.transformed()):
             if outermost and not torch_private.in_backward():
                 record.calls += 1
                 record.reason = f"it runs under {transform}"
@@ -148,11 +146,10 @@ class CallSite:
         if outermost and record.calls.bit_count() == 1:  # Ever more rarely.
             parallel.note_bypass()
         moves = outermost and parallel.mover.prepare(args, kwargs)
-        if outcome is None:
-            outcome = _OTHER_THREAD
-            if await_turn():
-                with exclusive():
-                    outcome = self._split(module, args, kwargs, backend, moves)
+        outcome: Split | Refusal | Failed = known or _OTHER_THREAD
+        if known is None and await_turn():
+            with exclusive():
+                outcome = self._split(module, args, kwargs, backend, moves)
         if isinstance(outcome, Split):
             parallel.ledger.leave()
             value = outcome.value
@@ -187,7 +184,8 @@ class CallSite:
         if any(thread != me for thread in parallel.running_whole):
             return _OTHER_THREAD
         if changed := probes.changed_behaviour():
-            reason = f"torch {torch.__version__} has changed a behaviour that exactness rests on: {changed}"
+            reason = f"torch {torch.__version__} has changed a behaviour that exactness rests on: "
+            reason += changed
             return Refusal(
                 reason, fix="Use a release of torch that abreast is tested with.", parts_too=True
             )

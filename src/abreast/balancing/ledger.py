@@ -98,7 +98,7 @@ class Ledger:
         return timing
 
     def sample_whole(self, record: CallRecord) -> int | None:
-        """Count a whole call. Returns a key to time it under, for the first few and then now and then."""
+        """Count a whole call. For some of them, returns a key to time it under."""
         record.whole_calls += 1
         if record.whole_calls > 16 and record.whole_calls % 64:
             return None

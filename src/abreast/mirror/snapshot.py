@@ -39,7 +39,7 @@ class Snapshot:
 
     def __init__(self, holders: Sequence[Holder], modules: Sequence[int]) -> None:
         self.holders, self.module_holders = holders, modules
-        self._parts = [_container(holders[index]) for index in modules[1:]]
+        self._parts: list[Any] = [_container(holders[index]) for index in modules[1:]]
         self.contents = [holder.read() for holder in holders]
         self.tensors: list[Tensor] = []
         self.places: list[list[Place]] = []

@@ -323,7 +323,7 @@ class Walk:
                 self._patched_methods(base)
 
     def _patched_methods(self, cls: type | types.ModuleType) -> None:
-        """A worker imports a library's class afresh, without what scripts and constructors put on it."""
+        """A worker imports a library's class afresh, without what was put on it since."""
         names = _once_patched.setdefault(cls, set())
         for name, member in vars(cls).items():
             if isinstance(member, types.FunctionType) and is_users(member):

@@ -93,7 +93,7 @@ class Arguments:
         file = io.BytesIO()
         try:
             _Pickler(file, self.tensors).dump(self.given)
-            return cloudpickle.dumps((self.labels, file.getvalue()))  # type: ignore[no-any-return]
+            return cloudpickle.dumps((self.labels, file.getvalue()))
         except Exception as error:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
 

@@ -17,17 +17,17 @@ from torch.overrides import TorchFunctionMode
 from abreast import torch_private, tree
 from abreast.errors import DeviceFault, enter_model
 from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
-from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.runtime import comparison
+from abreast.runtime.attempt import Attempt
 from abreast.runtime.backward import Passes, Question
-from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import outer_results
 from abreast.runtime.comparison import Run
 from abreast.runtime.plan import Job, Plan
-from abreast.runtime.replica import edited
+from abreast.runtime.replica import edited, withholding
 from abreast.runtime.results import stored_values
 from abreast.runtime.turns import undivided
 from abreast.sharding.kernels import seed_for
@@ -54,9 +54,7 @@ def audit(job: Job, plan: Plan) -> WholeTimes | None:
             except WorkerLost:
                 continue
             except Retry as retry:
-                assert plan.state is not None
-                plan.learn(retry, plan.state, job.tracker)
-                plan.forget_regions()
+                plan.learn(retry, job)
     except (Exception, OutOfRoom) as error:
         if not isinstance(error, OutOfRoom) and not is_oom(error):
             raise
@@ -69,7 +67,7 @@ def audit(job: Job, plan: Plan) -> WholeTimes | None:
 
 
 def _audit(job: Job, plan: Plan) -> WholeTimes | None:
-    call = SplitCall(job, plan, exact=True, trial=True)
+    call = SplitCall(job, plan, trial=True)
     attempt = call.run(job.tracker.current(job.module))
     try:
         if not attempt.replica.view.findings.shared:
@@ -89,7 +87,7 @@ def _audit(job: Job, plan: Plan) -> WholeTimes | None:
     if differs and plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
         plan.lessons.shares_kernels = False
         raise Retry(Remedy.PROVE_REGIONS)
-    if differs and plan.table.outermost:
+    if differs and plan.trust.table.outermost:
         raise Retry(Remedy.NO_REGIONS)
     if differs:
         raise Refusal(f"an audit found that its {differs} differ from one device's")
@@ -117,7 +115,7 @@ def _run_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | 
     seeds: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
         if (point := points.get(id(output))) in replica.graph.points:
-            seeds[point] = seeds.get(point, 0) + _seed(output, position)  # type: ignore[index]
+            seeds[point] = seeds.get(point, 0) + _seed(output, position)
     inputs = {
         point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points
     }
@@ -149,14 +147,15 @@ def _run_whole(
     ]
     (args, kwargs), _ = given.with_tensors(inputs)
     leaves = state.leaves | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
-    hidden = [(index, key, Withheld(name)) for index, key, name in call.lineage.walk.resources]
+    hidden = withholding(call.lineage.walk.resources)
     clock, trouble = _clock(job.home), None
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         stack.callback(call.roll_back)
         stack.callback(state.unbind)
         stack.callback(lambda: snapshot.revert(snapshot.changes()))
-        stack.callback(lambda: [setattr(leaf, "grad", None) for leaf in leaves.values()])
+        for leaf in leaves.values():
+            stack.callback(setattr, leaf, "grad", None)
         for context in (
             undivided(),
             torch_private.eagerly(),
@@ -186,7 +185,8 @@ def _run_whole(
         if roots and leaves:
             try:
                 with edited(snapshot, hidden), state.swapped():
-                    torch_private.run_backward(*zip(*roots, strict=True), None, retain_graph=False)
+                    ends, seeds = zip(*roots, strict=True)
+                    torch_private.run_backward(ends, seeds, None, retain_graph=False)
             except (Exception, NotShipped) as error:
                 if is_oom(error):
                     raise

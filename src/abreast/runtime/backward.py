@@ -2,7 +2,7 @@
 
     scatter the seeds ─ backward on each ─ reduce the weights' gradients ─ collect the rest ─ vote
 
-If the workers were lost since the forward, or one runs out of memory, the forward is repeated first.
+If the workers were lost meanwhile, or one runs out of memory, the forward is repeated first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,13 @@ from abreast.mirror.settings import Generators, Modes
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, is_atom
 from abreast.pool import WorkerLost
-from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.attempt import Attempt
+from abreast.runtime.call import SplitCall
 from abreast.runtime.exchange import Exchange, out_of_room_on_home
-from abreast.runtime.graph import Task
-from abreast.runtime.replica import Edit, edited
+from abreast.runtime.graph import Gradients, Task
+from abreast.runtime.replica import Edit, Reply, edited
 from abreast.runtime.requests import Backward
-from abreast.runtime.routes import dual, part_of
+from abreast.runtime.routes import Collection, dual, part_of
 from abreast.transport import Spec, buckets
 
 CHECKED_AT_ONCE = 3
@@ -59,7 +60,8 @@ class Passes:
     """The backward passes of one call. It keeps the replicas' graphs alive."""
 
     def __init__(self, call: SplitCall, attempt: Attempt) -> None:
-        self.call, self.committed = call, {}
+        self.call = call
+        self.committed: Changes = {}
         """What the commit stored in the model."""
         self._adopt(attempt)
         self._with_graph: list[Question] = []
@@ -102,7 +104,7 @@ class Passes:
                     raise RuntimeError(
                         f"abreast: weights of {name} were edited through `.data` between a forward "
                         "and its backward, and the workers learnt of it too late. No gradient of "
-                        "this call was stored. Repeat the step: from now on such edits are followed."
+                        "this call was stored. Repeat the step: such edits are now followed."
                     ) from None
                 if retries:
                     why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
@@ -232,21 +234,19 @@ class Passes:
         )
         reduction = transport.reduce(exchange.team, sums)
 
-        def own_part():  # type: ignore[no-untyped-def]
+        def own_part() -> tuple[Reply, tuple[Gradients, Collection, Changes]]:
             try:
                 with edited(replica.snapshot, own_edits):
-                    reply, *rest = replica.backward(phase, task, seeds(0), reduction, rebound)
+                    return replica.backward(phase, task, seeds(0), reduction, rebound)
             finally:
                 reduction.drain()
-            return reply, rest
 
         try:
             (found, collection, made), enclosures = exchange.vote(own_part)
         finally:
             if exchange.session.settled:
                 reduction.wait()
-        plan.schedules.pop(key, None)
-        plan.schedules.at(key, lambda: replica.link.taken)
+        plan.schedules.put(key, replica.link.taken)
         gradients: dict[int, Tensor] = {}
         with torch.no_grad(), out_of_room_on_home():
             for position, (bucket, reduced) in enumerate(
@@ -270,7 +270,7 @@ class Passes:
     ) -> tuple[list[Edit], list[Edit], list[tuple[int, object, str]]]:
         """The model's own backward code reads the Python state as it is now, as on one device.
 
-        Returns the edits for home, and for the workers those that can be sent and those that cannot.
+        Returns the edits for home, the edits for workers, and the places that cannot be sent.
         """
         replica, snapshot = self.replica, self.replica.snapshot
         own: list[Edit] = []

@@ -11,8 +11,9 @@ from torch import Tensor
 from abreast import torch_private, tree
 from abreast.failures import Refusal
 from abreast.runtime import deferred, tape
+from abreast.runtime.attempt import Attempt
 from abreast.runtime.backward import Passes
-from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.call import SplitCall
 from abreast.runtime.results import (
     attributes_of,
     comes_from,

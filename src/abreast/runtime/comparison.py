@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ ROUNDING_OPS = (
 class Run(NamedTuple):
     """What one run of a call gave."""
 
-    outline: Sequence[Hashable]
+    outline: Sequence[Any]
     results: Sequence[Tensor]
     buffers: Sequence[Tensor]
     gradients: Mapping[int, Tensor]
@@ -79,9 +79,10 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
     for at, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
         if isinstance(a, float | np.floating) and isinstance(b, float | np.floating):
             if math.isfinite(a) or math.isfinite(b):
-                found["results", -1 - at] = float(abs(a - b)), tolerance * abs(float(a))
+                found["results", -1 - at] = abs(float(a) - float(b)), tolerance * abs(float(a))
         elif a != b and not (isinstance(a, type) and issubclass(a, Tensor)):
-            found["results", -1 - at] = abs(a - b) if type(a) is type(b) is int else math.inf, 0  # type: ignore[operator]
+            both_count = type(a) is int and type(b) is int
+            found["results", -1 - at] = abs(a - b) if both_count else math.inf, 0
     for name in "results", "buffers":
         for at, pair in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
             found[name, at] = apart(*pair, eps)

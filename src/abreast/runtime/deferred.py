@@ -16,7 +16,8 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.failures import Interruption, OutOfRoom, Raised
 from abreast.pool import WorkerLost
-from abreast.runtime.call import Attempt, SplitCall
+from abreast.runtime.attempt import Attempt
+from abreast.runtime.call import SplitCall
 from abreast.runtime.exchange import Exchange
 from abreast.runtime.replica import Reply
 from abreast.runtime.requests import Fetch
@@ -26,6 +27,11 @@ from abreast.sharding.placement import shape_of, strides_like
 from abreast.transport.freshness import optimizer_steps
 from abreast.transport.link import Link
 
+_LOST = (
+    "abreast: an output of {name} was lost with its worker before it was read, and the weights "
+    "have changed since. The loss and the step are intact. Read such outputs before "
+    "optimizer.step()."
+)
 _unread: weakref.WeakSet["Remainder"] = weakref.WeakSet()
 
 
@@ -52,11 +58,7 @@ class Remainder:
                 if self._held.lost:
                     # A fused optimizer moves no version, so its steps are counted too.
                     if optimizer_steps() != self._steps:
-                        raise RuntimeError(
-                            f"abreast: an output of {call.job.name} was lost with its worker before it "
-                            "was read, and the weights have changed since. The loss and the step are "
-                            "intact. Read such outputs before optimizer.step()."
-                        )
+                        raise RuntimeError(_LOST.format(name=call.job.name))
                     attempt = call.replay(self._rows)
                     self._adopt(attempt)
                     self._read = attempt.outputs | self._read
@@ -126,7 +128,7 @@ class Deferred(Tensor):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
     _read: Callable[[], Tensor]
     _device: torch.device
-    _values: Tensor | None = None
+    _fetched: Tensor | None = None
 
     def __new__(
         cls, read: Callable[[], Tensor], shape: Sequence[int], strides: Sequence[int], like: Tensor
@@ -139,10 +141,10 @@ class Deferred(Tensor):
         pass
 
     def fetched(self) -> Tensor:
-        if self._values is None:
-            self._values = self._read()
+        if self._fetched is None:
+            self._fetched = self._read()
             del self._read
-        return self._values
+        return self._fetched
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -162,7 +164,7 @@ class Deferred(Tensor):
             torch_private.set_geometry(args[0], plain_args[0])
         return stand_ins.get(id(result), result)
 
-    def detach(self) -> Tensor:  # type: ignore[override]
+    def detach(self) -> Tensor:
         """`nn.Parameter` insists that this keeps the class."""
         values = self.fetched().detach()
         return Deferred(lambda: values, self.shape, self.stride(), values)

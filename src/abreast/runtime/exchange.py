@@ -130,7 +130,8 @@ class Exchange:
 
     def vote(self, own_part: Callable[[], tuple[Reply, T]]) -> tuple[T, dict[int, bytes]]:
         """Run home's part, and count the votes. Returns its result and the workers' enclosures."""
-        own, troubles, abandoned = None, {}, False
+        own, abandoned = None, False
+        troubles: dict[int, BaseException] = {}
         try:
             with finishing(self.transport, self.team, self._schedule):
                 own = own_part()

@@ -269,7 +269,7 @@ class _Buckets:
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
-        # A bucket's last weights are those that the forward used first, so their gradients come last.
+        # The forward used a bucket's last weights first, so their gradients come last.
         last = [leaf for bucket in self._leaves[:-1] for leaf in bucket[-2:]]
         hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last]
         try:

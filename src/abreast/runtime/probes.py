@@ -97,7 +97,7 @@ def _forward_is_looked_up() -> bool:
             looked_up.append(name)
             return super().__getattribute__(name)
 
-    apply = Noting("Probe", (_Double,), {}).apply  # type: ignore[attr-defined]
+    apply = Noting("Probe", (_Double,), {}).apply
     looked_up.clear()
     with _Log() as log:
         apply(_leaf(), lambda ctx: modes.append(torch_private.active_modes()))

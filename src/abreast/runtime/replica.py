@@ -69,7 +69,7 @@ class Phase(NamedTuple):
     call: int
     """The key under which the pass is timed."""
     measures: bool
-    """Whether the time spent waiting for others has to be told apart, which on a GPU takes events."""
+    """Whether waits for others have to be timed apart, which on a GPU takes events."""
 
 
 class Reply(NamedTuple):
@@ -135,9 +135,7 @@ class Replica:
         quiet = self._orders.quiet or self.link.rank > 0
         with (
             contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout),
-            edited(
-                self.snapshot, [(*place, Withheld(name)) for *place, name in self._orders.resources]
-            ),  # type: ignore[misc]
+            edited(self.snapshot, withholding(self._orders.resources)),
             self.state.swapped(),
             outside.patched(),
             self._modules.intercepted(),
@@ -158,7 +156,7 @@ class Replica:
         inputs: Sequence[Tensor],
         arrivals: Arrivals,
         kept: Iterable[int] = (),
-    ) -> tuple[Reply, Results, Collection, list[int]]:
+    ) -> tuple[Reply, tuple[Results, Collection, list[int]]]:
         """Leaves the model's objects as it found them; what it stored is among the results.
 
         Also returns the outputs on their way home, and the positions of those that stay.
@@ -192,7 +190,7 @@ class Replica:
             collection = self._collect(
                 phase, [Part(*pair) for at, pair in pairs if at not in staying]
             )
-        return self._reply(collection), results, collection, staying
+        return self._reply(collection), (results, collection, staying)
 
     def _take_in(self, inputs: Sequence[Tensor], arrivals: Arrivals) -> None:
         view, state = self.view, self.state
@@ -228,9 +226,10 @@ class Replica:
         seeds: Sequence[Tensor | None],
         reduction: Reduction,
         rebound: Mapping[int, Tensor],
-    ) -> tuple[Reply, Gradients, Collection, Changes]:
+    ) -> tuple[Reply, tuple[Gradients, Collection, Changes]]:
         """Also returns what the model's own backward code has stored, which is undone here."""
-        view, made = self.view, {}
+        view = self.view
+        made: Changes = {}
         view.in_backward = True
         with self._phase(phase, "backward"):
             with contextlib.ExitStack() as stack:
@@ -244,7 +243,7 @@ class Replica:
                 gradients = self.graph.run(task, seeds, self.state.slabs(task.buckets), reduction)
             view.note((gradients.reduced, [*gradients.others]))
             collection = self._collect(phase, [*gradients.others.values()])
-        return self._reply(collection), gradients, collection, made
+        return self._reply(collection), (gradients, collection, made)
 
     @contextlib.contextmanager
     def _storing(self, made: Changes) -> Iterator[None]:
@@ -277,6 +276,11 @@ def _staying(results: Results) -> list[int]:
         and type(x) is Tensor
         and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
     ]
+
+
+def withholding(places: Iterable[tuple[int, Any, str]]) -> list[Edit]:
+    """Edits that put stand-ins, which object to any use, in these places."""
+    return [(index, key, Withheld(name)) for index, key, name in places]
 
 
 @contextlib.contextmanager

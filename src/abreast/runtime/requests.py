@@ -13,11 +13,10 @@ from torch import Tensor
 
 from abreast.mirror.copies import activate
 from abreast.mirror.settings import Modes
-from abreast.mirror.shipping import Withheld
 from abreast.pool import Worker
 from abreast.runtime import arguments
 from abreast.runtime.graph import Task
-from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited
+from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
 from abreast.sharding.regions import Table
@@ -97,7 +96,7 @@ class Forward:
             given, inputs = arguments.unpickle(self.arguments, values)
             rank = worker.team.index(worker.rank)
             replica = Replica(activate(snapshot), state, table, orders, rank, worker.device)
-            reply, results, _, staying = replica.forward(phase, given, inputs, arrivals)
+            reply, (results, _, staying) = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
             held["results", self.common.key] = parts
@@ -141,7 +140,7 @@ class Backward:
                 if replica.view.findings.runs_python:
                     stack.enter_context(snapshot.reinstated())
                     snapshot.apply(replica.left)
-                    hidden = [(at, key, Withheld(name)) for at, key, name in self.withheld]
+                    hidden = withholding(self.withheld)
                     stack.enter_context(edited(snapshot, [*self.edits, *hidden]))
                 rest = iter(values)
                 seeds = [next(rest) if sent else None for sent in self.given]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast import torch_private, tree
+from abreast import tree
 from abreast.failures import Refusal, Remedy, Retry, sets_up
 from abreast.mirror.holders import Code, Sealed
 from abreast.mirror.snapshot import Changes, Snapshot
@@ -128,7 +128,7 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 
 def comes_from(view: Tensor, base: Tensor, *, strictly: bool = False) -> bool:
-    """For two tensors with the same memory: whether the view's gradient passes through the other."""
+    """For two tensors with the same memory: whether the view's gradient passes the other."""
     if not view.requires_grad:
         return base.requires_grad or not strictly
     node = view.grad_fn

@@ -122,7 +122,7 @@ class State:
         return [*itertools.chain.from_iterable(map(dict.values, map(vars, self.originals)))]
 
     def _stand_ins(self, snapshot: Snapshot, previous: "State | None") -> Iterator[Tensor]:
-        """An earlier state's leaves are kept where they still fit: regions know them by identity."""
+        """Earlier leaves are kept where they still fit, since regions know them by identity."""
         known = (
             {id(previous.originals[at]): x for at, x in previous.leaves.items()} if previous else {}
         )
@@ -173,7 +173,7 @@ class State:
         return len(own) == len(theirs) and all(map(is_, own, theirs))
 
     def undo_attributes(self) -> bool:
-        """Put back any attributes that a forward has set on the tensors. False if there are none."""
+        """Put back the attributes that a forward has set on tensors. False if there are none."""
         now = [*itertools.chain.from_iterable(map(dict.values, map(vars, self.tensors)))]
         if len(now) == len(self._own_values) and all(map(is_, now, self._own_values)):
             return False
@@ -182,8 +182,20 @@ class State:
             vars(tensor).update(attributes)
         return True
 
+    def continues(self, old: "State") -> bool:
+        """Whether the tensors that both have are as they were, so that regions still hold."""
+        positions = {id(tensor): at for at, tensor in enumerate(old.originals)}
+        pairs = [
+            (positions[id(x)], at) for at, x in enumerate(self.originals) if id(x) in positions
+        ]
+        columns = [*zip(old.forms, self.forms, strict=True)]
+        return self.has_attributes_of(old) and all(
+            old.tensors[then] is self.tensors[at] and all(a[then] == b[at] for a, b in columns)
+            for then, at in pairs
+        )
+
     def note_move(self) -> None:
-        """The transport has moved the weights' storages, and all their views with them."""
+        """The transport may have moved the weights' storages, and all their views with them."""
         self.forms = forms_of(self.originals)
         self._volatile_forms = forms_of(self._volatile_tensors)
 

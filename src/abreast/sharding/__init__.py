@@ -4,6 +4,7 @@ placement     which part of a tensor a replica holds
 view          the torch function mode; start here
 rules, call   how a rule is registered, and what it is given
 ops/          the rules, by family
+replicated    ops that run on whole tensors, since no rule applies
 collectives   gathers and sums that autograd can differentiate
 aliases       writes through gathered copies
 draws         random numbers

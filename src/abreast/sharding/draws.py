@@ -89,12 +89,9 @@ class Draws:
             return placed(call.func(*args, **kwargs), result)
         view, call.as_written = call.view, False
         if self.diverged:
-            drawn = view.run_gathered(call)
-            if call.targets():
-                return drawn
-        else:
-            whole_args, whole_kwargs = map_operands(args, kwargs, lambda x: _widened(view, x))
-            drawn = call.func(*whole_args, **whole_kwargs)
+            return NotImplemented  # The view gathers the operands, and takes the result from home.
+        whole_args, whole_kwargs = map_operands(args, kwargs, lambda x: _widened(view, x))
+        drawn = call.func(*whole_args, **whole_kwargs)
         if type(result) is not Shard:
             pairs = zip(drawn, result, strict=True)
             return tuple([_own_part(view, item, shard) for item, shard in pairs])  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """`nn.TransformerEncoder` under the view.
 
 In inference on a padded batch, one device packs the batch into a nested tensor, and so returns
-zeros at the padded positions. A function mode switches that path off, so the zeros are written here.
+zeros at the padded positions. A function mode switches that path off, so they are written here.
 """
 
 import functools

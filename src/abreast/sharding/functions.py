@@ -206,7 +206,7 @@ def _calls_an_extension(forward: Any) -> bool:
         module = value.__self__ if isinstance(value, types.BuiltinFunctionType) else value
         path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
         if path and path.endswith(".so") and "lib-dynload" not in path:
-            return not module.__name__.startswith(("torch.", "numpy."))
+            return not vars(module)["__name__"].startswith(("torch.", "numpy."))
     return False
 
 

@@ -77,7 +77,7 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
     frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
     hidden = [(torch, "from_numpy"), (Tensor, "set_"), (Tensor, "as_subclass")]
     if hasattr(torch.jit, "ScriptFunction"):
-        hidden.append((torch.jit.ScriptFunction, "__call__"))  # type: ignore[arg-type]
+        hidden.append((torch.jit.ScriptFunction, "__call__"))
     patches = [
         (FunctionMeta, "__getattribute__", _look_up),
         (frame, "__init__", _checkpoint_init(frame.__init__)),

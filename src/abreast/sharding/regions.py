@@ -31,7 +31,7 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 CALLS_OF_ONE_MODULE = 4
-"""A module that is called more often in one call, as in decoding, runs under the view after that."""
+"""After so many calls within one call, as in decoding, a module runs under the view."""
 LEAST_OPS = 4
 """Entering a region costs about as much as the view does for this many ops."""
 TABLE_SIZE = 20_000
@@ -88,7 +88,7 @@ class Table:
     def __init__(self) -> None:
         self.entries: dict[Hashable, Region | _NoRegion] = {}
         self.any_length: dict[Hashable, Region] = {}
-        """Compiled regions, by a signature without sizes. Dynamo's guards hold them to the proof."""
+        """Compiled regions, by a signature without sizes: Dynamo's guards stand in for those."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
         self.was_filled = False

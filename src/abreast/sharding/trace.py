@@ -38,7 +38,7 @@ def form_of(tensor: Tensor) -> Hashable:
 
 
 def _compared(op: Op, constants: list[object]) -> list[object]:
-    """A size in a `view` is the whole one under the view. The result's shape is compared instead."""
+    """Recorded sizes are those of the whole batch, so the result's shape is compared instead."""
     return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
 
 

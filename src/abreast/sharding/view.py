@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 from abreast import torch_private
 from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
-from abreast.sharding import collectives, devices, kernels
+from abreast.sharding import collectives, devices
 from abreast.sharding.aliases import Aliases
-from abreast.sharding.call import Call, map_result, operands, scan
+from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.collectives import Link
 from abreast.sharding.draws import Draws
 from abreast.sharding.placement import (
@@ -37,19 +36,14 @@ from abreast.sharding.placement import (
     shape_of,
     shard_of,
 )
-from abreast.sharding.rules import OPS, RESHAPES_IN_PLACE, Function, op_of
+from abreast.sharding.replicated import run_gathered, run_replicated
+from abreast.sharding.rules import OPS, Function, op_of
 from abreast.sharding.settings import Findings, Settings
-from abreast.torch_private import storage_key
 
 if TYPE_CHECKING:
     from abreast.sharding.trace import Recorder
 
 _NO_KEYWORDS: dict[str, Any] = {}
-_ORDERINGS = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "kthvalue", "median"}
-_READS_VALUES = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
-_READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "complex", "index")}
-_WORTH_TIMING = 1 << 15
-"""Elements. A replicated op on fewer is not reported as work that every replica repeats."""
 
 
 class View(TorchFunctionMode):
@@ -135,11 +129,11 @@ class View(TorchFunctionMode):
             self.aliases.before_write(targets)
         described = constants[start:] if self.recorder is not None else None
 
-        result = NotImplemented
+        result: Any = NotImplemented
         if op.rule is not None and (sharded or op.always) and "out" not in kwargs:
             result = op.rule(call)
         if result is NotImplemented:
-            result = self.run_gathered(call) if sharded else self._run_replicated(call, kind)
+            result = run_gathered(call) if sharded else run_replicated(call, kind)
 
         if targets:
             self.aliases.after_write(self, targets)
@@ -312,91 +306,6 @@ class View(TorchFunctionMode):
         self.values_read = hash((self.values_read, found))
         return found
 
-    # Ops without a rule
-
-    def run_gathered(self, call: Call) -> Any:
-        """Run an op on whole operands, and keep the shards right if it writes to or views them."""
-        if torch_private.is_custom_op(call.func):
-            if (result := kernels.run_if_proven(call)) is not NotImplemented:
-                return result
-        targets = call.targets()
-        if call.op.name in RESHAPES_IN_PLACE and any(map(shard_of, call.tensors)):
-            self.unseen(f"calls `{call.op.name}` on a part of the batch")
-        written = {id(target) for target in targets}
-        shards = {id(x): x for x in call.tensors if shard_of(x)}
-        copies = {key: self.gather(x, fresh=key in written) for key, x in shards.items()}
-        versions = {key: torch_private.version(copy) for key, copy in copies.items()}
-        args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
-        whole = Call(self, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
-        result = self._run_replicated(whole, DATA)
-        originals = {}
-        for key, copy in copies.items():
-            tensor = shards[key]
-            if key in written or torch_private.version(copy) != versions[key]:
-                if copy.shape != shape_of(tensor):
-                    self.unseen("resizes a part of the batch in place")
-                self.aliases.before_write([tensor])
-                tensor.copy_(shard_of(tensor).take(copy, self.rank))  # type: ignore[union-attr]
-                originals[id(copy)] = tensor
-            elif isinstance(result, np.ndarray):
-                result.flags.writeable = False
-                self.aliases.lend(tensor, copy)
-            elif any(storage_key(x) == storage_key(copy) for x in operands(result)):
-                self.aliases.lend(tensor, copy)
-        return map_result(result, lambda x: originals.get(id(x), x)) if originals else result
-
-    def _run_replicated(self, call: Call, kind: Replicate) -> Any:
-        op, tensors = call.op, call.tensors
-        draws = call.draws
-        # An op without a rule may draw too, which only matters once the streams differ.
-        watched = not draws and op.rule is None and (self.recorder or self.draws.diverged)
-        before = self.draws.states() if watched else None
-        if self.time_repeated and any(x.numel() >= _WORTH_TIMING for x in tensors):
-            with self.time_repeated(op.name):
-                result = call.func(*call.args, **call.kwargs)
-        else:
-            result = call.func(*call.args, **call.kwargs)
-        call.as_written = True
-        if draws or (watched and before != self.draws.states()):
-            self.collective_steps += 1
-            if self.size > 1 and not call.kwargs.get("generator") and self.draws.differ_for(result):
-                result = self._from_home(call, result, lambda x: True)
-            return self.replicated(result)
-        if not isinstance(result, Tensor) and not operands(result):
-            return self._read(call, result) if tensors and result is not None else result
-        if kind is DATA or op.name in _ORDERINGS:
-            # Replicated floats can differ by rounding, and then an argsort or a mask would.
-            rounded = self.findings.first is not None and any(map(_is_inexact, tensors[:2]))
-            if rounded and not op.name.startswith("new") and not op.name.endswith("_like"):
-                result = self._from_home(call, result, lambda x: not _is_inexact(x))
-        return self.replicated(result, kind)
-
-    def _from_home(self, call: Call, result: Any, chosen: Callable[[Tensor], bool]) -> Any:
-        def replace(tensor: Tensor) -> Tensor:
-            if not chosen(tensor) or tensor.layout != torch.strided:
-                return tensor
-            is_operand = any(storage_key(tensor) == storage_key(x) for x in call.tensors)
-            if is_operand and (not call.targets() or call.op.name == "__setitem__"):
-                return tensor
-            self.collective_steps += 1
-            homes = collectives.broadcast(tensor, self.link)
-            return tensor.copy_(homes) if is_operand else homes
-
-        return map_result(result, replace)
-
-    def _read(self, call: Call, value: Any) -> Any:
-        """An op has handed Python something other than tensors."""
-        self.collective_steps += 1
-        if isinstance(value, np.ndarray):
-            if self.aliases.is_guarded(call.tensors[0]):
-                value.flags.writeable = False
-            self.values_read = zlib.crc32(value.tobytes(), self.values_read % (1 << 32))
-        elif call.op.name in _READS_VALUES:
-            if self.settings.lessons.values_from_home and self.size > 1:
-                value = self.link.meet("value", value if self.rank == 0 else None)[0]
-            self.values_read = zlib.crc32(repr(value).encode(), self.values_read % (1 << 32))
-        return value
-
 
 def _mark_as_data(written: Iterable[Tensor]) -> None:
     """Such as `torch.zeros(...)` that is filled from the batch, directly or through a view."""
@@ -404,7 +313,3 @@ def _mark_as_data(written: Iterable[Tensor]) -> None:
         for tensor in target, torch_private.base_of(target):
             if getattr(tensor, ATTRIBUTE, None) is CONSTANT:
                 setattr(tensor, ATTRIBUTE, DATA)
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()

@@ -73,7 +73,7 @@ class Weights:
         self._record = Record(weights)
 
     def record(self) -> Record:
-        """A weight may be in several buckets, as of a model and of its part. The last one owns it."""
+        """A weight may be in several buckets, as of a model and its part. The latest owns it."""
         own, weights = self._record, self.weights
         if set(map(_RECORD, weights)) != {own}:
             known = weights[0].record

@@ -128,7 +128,7 @@ class Transport(ABC):
 
     @abstractmethod
     def outdated(self, team: Team, buckets: Sequence["Weights"], *, may_wait: bool) -> Outdated:
-        """With `may_wait`, the answer is complete at once, at the price of a wait for the device."""
+        """With `may_wait`, the answer is complete at once, after a wait for the device."""
 
     @abstractmethod
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:

@@ -3,9 +3,9 @@
 Before each one the replicas meet over their channels and compare tags, so that none enters a
 collective that another will not. That costs a round trip, too much for every BatchNorm. So the
 controller sends along the *schedule* that the last such pass followed, and a small all-gather that
-is next on it needs no meeting. A replica that leaves the schedule, because it raised or went another
-way, first takes part with zeros in all that is scheduled before the next meeting. So nobody is left
-waiting in a collective, and the difference shows at that meeting or at the vote.
+is next on it needs no meeting. A replica that leaves the schedule, because it raised or went
+another way, first takes part with zeros in all that is scheduled before the next meeting. So nobody
+is left waiting in a collective, and the difference shows at that meeting or at the vote.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ def leave_schedule(transport: Transport, team: Team, rest: deque[AllGather | Non
 
 @contextlib.contextmanager
 def finishing(transport: Transport, team: Team, rest: deque[AllGather | None]) -> Iterator[None]:
-    """Around all that a replica does in a pass: however it ends, the others are not left waiting."""
+    """Around all that a replica does in a pass: however it ends, nobody is left waiting."""
     try:
         yield
     except (Exception, Interruption):  # Anything else ends the workers, or comes from a meeting.
@@ -73,7 +73,7 @@ class Link:
         rest: deque[AllGather | None],
         waiting: Callable[[], None] | None = None,
     ) -> Iterator[None]:
-        """`rest` is the schedule, and is used up. `waiting` is called before and after each wait for the others."""
+        """`rest` is the schedule, and is used up. `waiting` is called at both ends of each wait."""
         self._transport, self._peers, self._rest, self.taken = transport, peers, rest, []
         self._waiting = waiting or _nothing
         try:

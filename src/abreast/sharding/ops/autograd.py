@@ -33,7 +33,7 @@ def _comes_from_outside(call: Call, tensor: Tensor) -> bool:
 def _only_inside(call: Call, what: str) -> Tensor:
     if _comes_from_outside(call, call.args[0]):
         raise Refusal(f"it {what} of a weight or an argument", user_line())
-    return call.args[0]  # type: ignore[no-any-return]
+    return call.args[0]
 
 
 def _seeds(call: Call, outputs: Sequence[Tensor], given: Any) -> list[Tensor | None]:
@@ -57,7 +57,8 @@ def backward(call: Call) -> object:
     if reaches_outside and not call.view.in_backward:
         raise Refusal("it calls `backward` in its forward", user_line())
     given = kwargs.pop("grad_tensors", kwargs.pop("gradient", None))
-    return torch.autograd.backward(outputs, _seeds(call, outputs, given), **kwargs)  # type: ignore[arg-type]
+    torch.autograd.backward(outputs, _seeds(call, outputs, given), **kwargs)
+    return None
 
 
 @_rule_for(torch.autograd.grad)
@@ -71,7 +72,7 @@ def grad(call: Call) -> object:
     if any(outside - {other} for other in view.has_history):
         raise Refusal("it takes a gradient that may pass through an earlier call", user_line())
     seeds = _seeds(call, outputs, kwargs.pop("grad_outputs", None))
-    found = torch.autograd.grad(outputs, inputs, seeds, **kwargs)  # type: ignore[arg-type]
+    found = torch.autograd.grad(outputs, inputs, seeds, **kwargs)
     return tuple([as_seen(view, g, shard_of(x)) for g, x in zip(found, inputs, strict=True)])
 
 

@@ -1,0 +1,118 @@
+"""Ops that run on whole tensors, alike on every replica: all that have no rule for their shards."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.sharding import collectives, kernels
+from abreast.sharding.call import Call, map_result, operands
+from abreast.sharding.placement import DATA, Replicate, shape_of, shard_of
+from abreast.sharding.rules import RESHAPES_IN_PLACE
+from abreast.torch_private import storage_key
+
+_ORDERINGS = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "kthvalue", "median"}
+_READS_VALUES = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
+_READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "complex", "index")}
+_WORTH_TIMING = 1 << 15
+"""Elements. An op on fewer is not reported as work that every replica repeats."""
+
+
+def run_gathered(call: Call) -> Any:
+    """Run an op on whole operands, and keep the shards right if it writes to or views them."""
+    view, is_custom = call.view, torch_private.is_custom_op(call.func)
+    if is_custom and (result := kernels.run_if_proven(call)) is not NotImplemented:
+        return result
+    shards = {id(x): (x, shard) for x in call.tensors if (shard := shard_of(x))}
+    if shards and call.op.name in RESHAPES_IN_PLACE:
+        view.unseen(f"calls `{call.op.name}` on a part of the batch")
+    written = {*map(id, call.targets())}
+    copies = {key: view.gather(x, fresh=key in written) for key, (x, _) in shards.items()}
+    versions = {key: torch_private.version(copy) for key, copy in copies.items()}
+    args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
+    whole = Call(view, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
+    result, originals = run_replicated(whole, DATA), {}
+    for key, copy in copies.items():
+        tensor, shard = shards[key]
+        if key in written or torch_private.version(copy) != versions[key]:
+            if copy.shape != shape_of(tensor):
+                view.unseen("resizes a part of the batch in place")
+            view.aliases.before_write([tensor])
+            originals[id(copy)] = tensor.copy_(shard.take(copy, view.rank))
+        elif isinstance(result, np.ndarray):
+            result.flags.writeable = False  # Nothing would see a write to it.
+            view.aliases.lend(tensor, copy)
+        elif any(storage_key(x) == storage_key(copy) for x in operands(result)):
+            view.aliases.lend(tensor, copy)
+    return map_result(result, lambda x: originals.get(id(x), x)) if originals else result
+
+
+def run_replicated(call: Call, kind: Replicate) -> Any:
+    """Run an op whose operands are whole, and see to it that all replicas get the same from it."""
+    view, op, tensors, draws = call.view, call.op, call.tensors, call.draws
+    # An op without a rule may draw too, which only matters once the streams differ.
+    watched = not draws and op.rule is None and (view.recorder or view.draws.diverged)
+    before = view.draws.states() if watched else None
+    if view.time_repeated and any(x.numel() >= _WORTH_TIMING for x in tensors):
+        with view.time_repeated(op.name):
+            result = call.func(*call.args, **call.kwargs)
+    else:
+        result = call.func(*call.args, **call.kwargs)
+    call.as_written = True
+    if draws or (watched and before != view.draws.states()):
+        view.collective_steps += 1
+        if view.size > 1 and not call.kwargs.get("generator") and view.draws.differ_for(result):
+            result = _from_home(call, result, lambda x: True)
+        return view.replicated(result)
+    if not isinstance(result, Tensor) and not operands(result):
+        return _read(call, result) if tensors and result is not None else result
+    if (kind is DATA or op.name in _ORDERINGS) and view.size > 1 and _may_tip(call):
+        result = _from_home(call, result, lambda x: not _is_inexact(x))
+    return view.replicated(result, kind)
+
+
+def _may_tip(call: Call) -> bool:
+    """Computed floats can differ between devices by rounding, and then so can an argsort."""
+    name, given = call.op.name, call.view.arguments
+    if name.startswith("new") or name.endswith("_like"):
+        return False
+    return any(
+        _is_inexact(x) and (id(x) not in given or name in _ORDERINGS) for x in call.tensors[:2]
+    )
+
+
+def _from_home(call: Call, result: Any, chosen: Callable[[Tensor], bool]) -> Any:
+    def replace(tensor: Tensor) -> Tensor:
+        if not chosen(tensor) or tensor.layout != torch.strided:
+            return tensor
+        is_operand = any(storage_key(tensor) == storage_key(x) for x in call.tensors)
+        if is_operand and not call.targets():
+            return tensor
+        call.view.collective_steps += 1
+        homes = collectives.broadcast(tensor, call.view.link)
+        return tensor.copy_(homes) if is_operand else homes
+
+    return map_result(result, replace)
+
+
+def _read(call: Call, value: Any) -> Any:
+    """An op has handed Python something other than tensors."""
+    view = call.view
+    view.collective_steps += 1
+    if isinstance(value, np.ndarray):
+        if view.aliases.is_guarded(call.tensors[0]):
+            value.flags.writeable = False
+        view.values_read = zlib.crc32(value.tobytes(), view.values_read % (1 << 32))
+    elif call.op.name in _READS_VALUES:
+        if view.settings.lessons.values_from_home and view.size > 1:
+            value = view.link.meet("value", value if view.rank == 0 else None)[0]
+        view.values_read = zlib.crc32(repr(value).encode(), view.values_read % (1 << 32))
+    return value
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
