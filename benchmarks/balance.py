@@ -5,6 +5,7 @@ This measures abreast's decisions and its own cost. It says nothing about real G
 
 import os
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -39,10 +40,13 @@ class Device(nn.Linear):
         self.controller, self.on_a_worker = os.getpid(), (slowdown, room)
 
     def forward(self, x: Tensor) -> Tensor:
-        slowdown, room = (1, len(x)) if os.getpid() == self.controller else self.on_a_worker
-        if len(x) > room:
+        output = super().forward(x)
+        with torch._C.DisableTorchFunction():  # Or it would be the length of the whole batch.
+            rows = len(output)
+        slowdown, room = (1, rows) if os.getpid() == self.controller else self.on_a_worker
+        if rows > room:
             raise torch.OutOfMemoryError("simulated")
-        return Sleep.apply(super().forward(x), SECONDS_PER_ROW * slowdown * len(x))
+        return Sleep.apply(output, SECONDS_PER_ROW * slowdown * rows)
 
 
 def step(model: nn.Module, rows: int, **options: Any) -> Callable[[], None]:
@@ -52,11 +56,17 @@ def step(model: nn.Module, rows: int, **options: Any) -> Callable[[], None]:
     return training_step(model, lambda: model(x).square().mean())
 
 
-def tiny() -> nn.Module:
+def tiny() -> nn.Sequential:
     return nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
 
 
+def hooked(model: nn.Sequential) -> nn.Module:
+    model[2].register_forward_hook(lambda *_: None)
+    return model
+
+
 def main() -> None:
+    warnings.filterwarnings("ignore", "abreast: Sequential is not split")
     pair = {"devices": "cpu*2"}
     races = {
         "a 2:1 pair against an even split (at best 1.5)": (
@@ -69,6 +79,10 @@ def main() -> None:
         ),
         "a tiny model against one device (at best 1)": (
             *(step(tiny(), 16, **pair), step(tiny(), 16)),
+            *(200, 3000),
+        ),
+        "a tiny model that is refused, against one device (at best 1)": (
+            *(step(hooked(tiny()), 16, **pair), step(hooked(tiny()), 16)),
             *(200, 3000),
         ),
         "eight devices with 64 rows each, against one with 64 (at best 1)": (

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -11,11 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from benchmarks.workloads import CLASSES, WORKLOADS
+from benchmarks.workloads import CLASSES, THIN_WORKLOADS, WORKLOADS
 
 ONE, THREADS, DDP, TORCH = "one device", "plain threads", "DDP", "nn.DataParallel"
 ABREAST, COLLECTIVE = "abreast", "abreast, collective"
@@ -38,15 +36,25 @@ class Trainer:
         self, workload: str, name: str, devices: list[torch.device], rank: int, meeting: Path
     ) -> None:
         self._name, self._devices = name, devices if name in (ABREAST, TORCH) else [devices[rank]]
-        device, job = devices[rank], WORKLOADS[workload]
+        device, job = devices[rank], (WORKLOADS | THIN_WORKLOADS)[workload]
+        is_thin, self._loss = workload in THIN_WORKLOADS, job.loss
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        elif is_thin:
+            torch.set_num_threads(1)
+            torch.backends.mkldnn.enabled = (
+                False  # Setting up its kernels would count as host time.
+            )
         elif name in (ONE, DDP):
             torch.set_num_threads(max(1, torch.get_num_threads() // len(devices)))
         torch.manual_seed(0)
-        rows = job.rows * len(devices) * (ROWS_ON_A_GPU if devices[0].type == "cuda" else 1)
+        rows = (
+            job.rows
+            * len(devices)
+            * (ROWS_ON_A_GPU if devices[0].type == "cuda" and not is_thin else 1)
+        )
         batch = job.batch(rows), torch.randint(CLASSES, (rows,))
-        if name == DDP:
+        if name == DDP or (name == ONE and is_thin):
             batch = tuple(part.chunk(len(devices))[rank] for part in batch)
         self._inputs, self._labels = (part.to(device) for part in batch)
         self._model = _wrap(job.model().to(device), name, devices, rank, meeting)
@@ -56,11 +64,20 @@ class Trainer:
         start = time.perf_counter()
         for _ in range(steps):
             self._optimizer.zero_grad()
-            F.cross_entropy(self._model(self._inputs), self._labels).backward()
+            self._loss(self._model, self._inputs, self._labels).backward()
             self._optimizer.step()
         if self._labels.is_cuda:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
+
+    def busy_and_wall(self, steps: int) -> tuple[float, float]:
+        """A step's time on this thread's processor clock, and on the wall's."""
+        start, wall = time.thread_time(), self.seconds_per_step(steps)
+        return (time.thread_time() - start) / steps, wall
+
+    def split_fraction(self) -> float:
+        top = abreast.report(self._model).to_dict()["calls"][0]
+        return top["split_calls"] / top["calls"]
 
     def peak_bytes(self) -> list[int]:
         if self._name in (ABREAST, COLLECTIVE):
@@ -89,9 +106,8 @@ def _wrap(
     if name == COLLECTIVE:
         os.environ["ABREAST_TRANSPORT"] = "collective"
     if name in (ABREAST, COLLECTIVE):
-        warnings.filterwarnings("ignore", "abreast: Refused is not split")
         # Replicas of one device gain little over that device, so they have to be told to split.
-        shares = [1] * len(devices) if len(set(devices)) == 1 else None
+        shares = [1] * len(devices) if len(set(devices)) == 1 or name == COLLECTIVE else None
         return abreast.parallelize(model, devices, shares=shares, sync_batchnorm=name == ABREAST)
     return model
 
@@ -125,6 +141,13 @@ class Contender:
 
     def peak_bytes(self) -> list[int]:
         return [peak for peaks in self._everywhere(Trainer.peak_bytes) for peak in peaks]
+
+    def busy_and_wall(self, steps: int) -> tuple[float, float]:
+        busy, wall = zip(*self._everywhere(Trainer.busy_and_wall, steps), strict=True)
+        return max(busy), max(wall)
+
+    def split_fraction(self) -> float:
+        return self._everywhere(Trainer.split_fraction)[0]
 
     def close(self) -> None:
         for process in self._processes:

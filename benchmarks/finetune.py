@@ -1,4 +1,4 @@
-"""Downloads a language model and fine-tunes it in float32, with dropout, beside one device."""
+"""Downloads a language model and fine-tunes it in float32, and generates, beside one device."""
 
 import argparse
 import sys
@@ -13,12 +13,17 @@ STEPS, ROWS, TOKENS = 20, 6, 48
 TOLERANCE = 1e-3
 
 
-def losses(name: str, devices: list[torch.device]) -> list[float]:
+def train(name: str, devices: list[torch.device], dropout: bool) -> tuple[list[float], list[str]]:
+    """The loss of each step, and then the continuations of a few prompts."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    shares = range(len(devices), 0, -1)
-    abreast.parallelize(model, devices, shares=shares, strict=True, exact_random=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train(
+        dropout
+    )
+    model.to(devices[0])
+    if len(devices) > 1:
+        shares = range(len(devices), 0, -1)
+        abreast.parallelize(model, devices, shares=shares, strict=True, exact_random=dropout)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     paragraphs = [
         text for topic in topics.values() for text in topic.split("\n\n") if len(text) > 99
@@ -28,17 +33,24 @@ def losses(name: str, devices: list[torch.device]) -> list[float]:
     for start in range(0, STEPS * ROWS, ROWS):
         texts = paragraphs[start : start + ROWS]
         batch = tokenizer(
-            texts, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt"
+            texts, padding="max_length", truncation=True, max_length=TOKENS, return_tensors="pt"
         )
+        batch = batch.to(devices[0])
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
         optimizer.zero_grad()
         loss = model(**batch, labels=labels).loss
         loss.backward()
         optimizer.step()
         curve.append(loss.item())
+    prompts = tokenizer(paragraphs[:ROWS], truncation=True, max_length=8, return_tensors="pt")
+    output = model.eval().generate(**prompts.to(devices[0]), max_new_tokens=20, pad_token_id=0)
     if len(devices) > 1:
         print(abreast.report(model), end="\n\n")
-    return curve
+        assert all(
+            call["split_calls"] == call["calls"]
+            for call in abreast.report(model).to_dict()["calls"]
+        )
+    return curve, tokenizer.batch_decode(output)
 
 
 def main() -> None:
@@ -47,15 +59,19 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     options = parser.parse_args()
     devices = options.devices * (2 if len(options.devices) == 1 else 1)
-    curves = list(
-        zip(losses(options.model, devices[:1]), losses(options.model, devices), strict=True)
-    )
-    print(f"step  1 device  {len(devices)} devices")
-    for step, (one, several) in enumerate(curves, 1):
-        print(f"{step:4}  {one:8.5f}  {several:9.5f}")
-    largest = torch.tensor(curves).diff().abs().max().item()
-    print(f"The largest difference is {largest:.1e}.")
-    sys.exit(not largest <= TOLERANCE)
+    agrees = True
+    for dropout in False, True:
+        (one, text), (several, same) = (
+            train(options.model, each, dropout) for each in (devices[:1], devices)
+        )
+        largest = max(abs(a - b) for a, b in zip(one, several, strict=True))
+        print(
+            f"Dropout {'on' if dropout else 'off'}: the loss goes from {one[0]:.4f} to {one[-1]:.4f}, "
+            f"the curves are at most {largest:.1e} apart, and the generated text "
+            f"{'is the same' if text == same else 'differs'}.\n"
+        )
+        agrees &= largest <= TOLERANCE and text == same
+    sys.exit(not agrees)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What planning costs, and how time and memory grow with a job ten times the size."""
+"""What the first steps cost, and how time and memory grow with a job ten times the size."""
 
 import multiprocessing
 import statistics
@@ -18,26 +18,29 @@ def start_workers() -> None:
     abreast.parallelize(nn.Linear(2, 2), "cpu*2", shares=[1, 1])(torch.ones(4, 2))
 
 
-def planning_in_steps(name: str) -> float:
-    """What the first two steps take beyond later ones: rehearsal, audits and the replica."""
+def start_in_steps(name: str) -> float:
+    """What the first five steps take beyond five later ones, in steps of the plain model."""
     from transformers import BertForSequenceClassification as Bert
     from transformers import ResNetForImageClassification as ResNet
 
     kind, inputs, tiny = {
-        "BERT-base": (Bert, torch.randint(30_000, (32, 48)), {"num_hidden_layers": 0}),
-        "ResNet-50": (ResNet, torch.randn(32, 3, 160, 160), {"hidden_sizes": [8], "depths": [1]}),
+        "BERT-base": (Bert, torch.randint(30_000, (16, 32)), {"num_hidden_layers": 0}),
+        "ResNet-50": (ResNet, torch.randn(16, 3, 128, 128), {"hidden_sizes": [8], "depths": [1]}),
     }[name]
     labels = torch.randint(2, (len(inputs),))
 
-    def step_of(**settings: Any) -> Callable[[], None]:
+    def step_of(devices: str, **settings: Any) -> Callable[[], None]:
         model = kind(kind.config_class(**settings))
-        abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
+        abreast.parallelize(
+            model, devices, shares=[1] * len(abreast.parse_devices(devices)), strict=True
+        )
         return training_step(model, lambda: model(inputs, labels=labels).loss)
 
-    step_of(**tiny)()  # Starting the worker, and its imports, are not planning.
-    step = step_of()
-    first, second, *later = (seconds(step) for _ in range(5))
-    return (first + second) / statistics.median(later) - 2
+    step_of("cpu*2", **tiny)()  # Starting the worker, and its imports, are left out.
+    plain, step = step_of("cpu"), step_of("cpu*2")
+    one = statistics.median(seconds(plain) for _ in range(4))
+    times = [seconds(step) for _ in range(10)]
+    return (sum(times[:5]) - sum(times[5:])) / one
 
 
 class Size(NamedTuple):
@@ -83,7 +86,9 @@ def main() -> None:
             f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, memory x{memory:.1f}"
         )
     for name in ("BERT-base", "ResNet-50"):
-        print(f"Planning {name} costs {in_a_new_process(planning_in_steps, name):.1f} steps")
+        print(
+            f"The first five steps of {name} cost {in_a_new_process(start_in_steps, name):.1f} plain steps more"
+        )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,19 @@
-"""Models of four kinds, and one whose top call cannot be split. The data is random."""
+"""Models of four kinds, one whose samples meet, and thin ones that only cost the host. The data is random."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 CLASSES, VOCABULARY, WIDTH = 10, 16_000, 256
+
+
+def classify(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(inputs), labels)
 
 
 class Workload(NamedTuple):
@@ -16,6 +22,7 @@ class Workload(NamedTuple):
     rows: int
     """For each CPU replica."""
     optimizer: Callable[..., torch.optim.Optimizer]
+    loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = classify
 
 
 def normalised(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
@@ -59,8 +66,8 @@ class Transformer(nn.Module):
         return self.head(x.mean(1))
 
 
-class Refused(Transformer):
-    """Its samples meet at the end, so its six parts are split one by one."""
+class Mixing(Transformer):
+    """Its samples meet at the end, where its scores are gathered."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         scores = super().forward(tokens)
@@ -100,5 +107,52 @@ WORKLOADS = {
     "transformer": Workload(Transformer, partial(tokens, 64), 16, _ADAMW),
     "gru": Workload(Recurrent, partial(tokens, 32), 32, _ADAM),
     "wide_mlp": Workload(wide_mlp, partial(noise, (1024,)), 128, _ADAMW),
-    "refused": Workload(Refused, partial(tokens, 64), 16, _ADAMW),
+    "mixing": Workload(Mixing, partial(tokens, 64), 16, _ADAMW),
+}
+
+
+def thin(architecture: str, trained_layers: int | None = None) -> nn.Module:
+    """A model of Transformers at its full depth and almost no width, with its loss inside."""
+    import transformers as hf  # Or every contender's process would load it.
+
+    text = {"vocab_size": 100, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    if architecture == "bert":
+        return hf.BertForSequenceClassification(hf.BertConfig(num_labels=CLASSES, **text))
+    if architecture == "resnet":
+        sizes = {"embedding_size": 4, "hidden_sizes": [16] * 4, "num_labels": CLASSES}
+        return hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=16, **text))
+    if trained_layers is not None:
+        model.model.layers[:-trained_layers].requires_grad_(False)
+    return model
+
+
+def with_labels(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return model(inputs, labels=labels).loss
+
+
+def next_tokens(model: nn.Module, inputs: Tensor, _: Tensor) -> Tensor:
+    return model(inputs, labels=inputs).loss
+
+
+def at_a_new_length(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return with_labels(model, inputs[:, : next(_lengths)], labels)
+
+
+def few_tokens(length: int, rows: int) -> Tensor:
+    return torch.randint(1, 100, (rows, length))
+
+
+_lengths = itertools.cycle(range(8, 128))
+_FUSED = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+_BERT, _LLAMA, _SHORT = partial(thin, "bert"), partial(thin, "llama"), partial(few_tokens, 10)
+
+THIN_WORKLOADS = {
+    "BERT": Workload(_BERT, _SHORT, 4, _FUSED, with_labels),
+    "Llama": Workload(_LLAMA, _SHORT, 4, _FUSED, next_tokens),
+    "Llama, mostly frozen": Workload(partial(thin, "llama", 2), _SHORT, 4, _FUSED, next_tokens),
+    "BERT, new lengths": Workload(_BERT, partial(few_tokens, 128), 4, _FUSED, at_a_new_length),
+    "ResNet-50": Workload(
+        partial(thin, "resnet"), partial(noise, (3, 8, 8)), 4, _FUSED, with_labels
+    ),
 }

@@ -270,6 +270,8 @@ class Dispatcher:
                 kind.unshared = {**(kind.unshared or {}), call.batch_size: FIRST_RETRY}
             return
         kind.plan.calls += 1
+        proofs = kind.plan.lessons.kernel_proofs if kind.plan.lessons.shares_kernels else {}
+        self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])
         record.split_calls += 1
         record.inputs = [
             cut or findings.split_arguments.get(at) for at, cut in enumerate(attempt.cuts)

@@ -77,6 +77,7 @@ class Ledger:
     repeated: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds, in split forwards, of large ops that every replica ran whole."""
     gathers: Counter[Line] = field(default_factory=Counter)
+    shared_kernels: set[str] = field(default_factory=set)
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=4096))
     bytes_moved: int = 0
     transport: str | None = None

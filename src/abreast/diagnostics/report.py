@@ -66,7 +66,7 @@ class Report:
 
 
 def report(model: nn.Module) -> Report:
-    """Each device's share, time and memory; each call, split or not and why; and what to change."""
+    """How much of the work each device does, what was not shared and why, and what to change."""
     parallel = lookup(model) if isinstance(model, nn.Module) else None
     if parallel is None:
         raise ValueError(
@@ -97,6 +97,7 @@ def report(model: nn.Module) -> Report:
             {"op": op, "where": where, "seconds": seconds}
             for (op, where), seconds in sorted(ledger.repeated.items(), key=lambda item: -item[1])
         ],
+        "shared_kernels": sorted(ledger.shared_kernels),
         "advice": list(report_advice.advise(parallel)),
     }
     return Report(facts, tuple(ledger.events))

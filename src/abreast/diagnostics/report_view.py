@@ -3,6 +3,7 @@
 import html
 import io
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+Facts = dict[str, Any]
+
+COSTS_SHOWN, CALLS_SHOWN = 4, 6
+_BYTES_PER_SECOND = 1e10
+"""Only to rank gathers among the costs that are timed: a link's speed, roughly."""
+
 
 class _Grid(NamedTuple):
     headings: tuple[str, ...]
@@ -19,92 +26,144 @@ class _Grid(NamedTuple):
     numeric: range
 
 
+class _Note(NamedTuple):
+    """A sentence, and lines below it that must not be wrapped, such as a file and a line."""
+
+    text: str
+    details: Sequence[str] = ()
+
+
 def _size(count: int | None) -> str:
     if count is None:
         return "-"
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e5 else (1e3, "kB")
+    return f"{count / unit:.1f} {name}"
 
 
-def _headline(facts: dict[str, Any]) -> str:
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
+
+
+def _headline(facts: Facts) -> str:
     count = len(facts["devices"])
     line = f"{facts['model']} on {count} device{'s' * (count > 1)}"
-    if facts["transport"] is None:
+    if not any(call["split_calls"] for call in facts["calls"]):
         return f"{line}: nothing has been split"
+    most = max(device["compute_share"] for device in facts["devices"])
     return (
-        f"{line}: {facts['parallel_fraction']:.0%} of the time ran in parallel, "
-        f"{_size(facts['bytes_moved'])} moved ({facts['transport']} transport)"
+        f"{line}: the busiest still does {most:.0%} of one device's work ({1 / count:.0%} at best)"
     )
 
 
-def _grids(facts: dict[str, Any]) -> Iterator[_Grid]:
+def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
     devices = [
         (
             row["device"],
+            f"{row['compute_share']:.0%}",
             f"{row['share']:.0%}",
             f"{row['rows']:,}",
-            f"{row['busy_seconds']:.2f} s",
+            _seconds(row["busy_seconds"]),
             _size(row["peak_bytes"]),
         )
         for row in facts["devices"]
     ]
-    yield _Grid(("device", "share", "rows", "busy", "peak memory"), devices, range(1, 5))
-    calls = [
-        (
-            row["name"],
-            f"{row['split_calls']:,} of {row['calls']:,}",
-            row["inputs"] or "-",
-            row["outputs"] or "-",
-        )
-        for row in facts["calls"]
-    ]
-    if calls:
+    yield _Grid(("device", "work", "share", "rows", "busy", "peak memory"), devices, range(1, 6))
+    costs = sorted(_costs(facts), key=lambda cost: -cost[0])
+    for number, (_, text, *details) in enumerate(costs[:COSTS_SHOWN], 1):
+        yield _Note(f"{number}. {text}", [_shortened(line) for line in details if line])
+    if calls := _calls(facts):
         yield _Grid(("call", "split", "inputs", "outputs"), calls, range(1, 2))
+    if facts["transport"] is not None:
+        yield _Note(
+            f"{facts['parallel_fraction']:.0%} of the time was spent in split calls, which moved "
+            f"{_size(facts['bytes_moved'])} ({facts['transport']} transport)."
+        )
+    if unaudited := [row for row in facts["calls"] if row["audit"]]:
+        yield _Note(f"{_names(unaudited)} was not audited: {unaudited[0]['audit']}.")
+    if kernels := facts["shared_kernels"]:
+        yield _Note(f"Shared on evidence, since no rule can see into them: {', '.join(kernels)}.")
+    yield from map(_Note, facts["advice"])
 
 
-def _notes(facts: dict[str, Any]) -> Iterator[list[str]]:
-    """Paragraphs of lines. Calls that stayed whole for the same reason share one."""
-    reasons: dict[tuple[str, str | None, str | None], list[str]] = {}
+def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
+    """Work that was not shared: its seconds, what it was, the user's line, and a fix."""
+    reasons: dict[tuple[str, str | None, str | None], list[Facts]] = {}
     for row in facts["calls"]:
-        if row["reason"]:
-            reasons.setdefault((row["reason"], row["where"], row["fix"]), []).append(row["name"])
-    for (reason, where, fix), names in reasons.items():
-        who = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-        place = where and where.removeprefix(os.getcwd() + os.sep)
-        yield [f"{who} ran whole because {reason}.", *filter(None, (place, fix))]
-    yield from ([advice] for advice in facts["advice"])
+        if row["reason"] and row["split_calls"] < row["calls"]:
+            reasons.setdefault((row["reason"], row["where"], row["fix"]), []).append(row)
+    for (reason, where, fix), rows in reasons.items():
+        seconds = sum(row["whole_seconds"] for row in rows)
+        spent = f" for {_seconds(seconds)}" if seconds else ""
+        yield seconds, f"{_names(rows)} ran whole{spent}, because {reason}.", where, fix
+    for row in facts["repeated"]:
+        text = f"Every device repeated `{row['op']}` for {_seconds(row['seconds'])}."
+        yield row["seconds"], text, row["where"], None
+    for row in facts["gathers"]:
+        text = f"{_size(row['bytes'])} were gathered for `{row['op']}`."
+        yield row["bytes"] / _BYTES_PER_SECOND, text, row["where"], None
 
 
-def as_text(facts: dict[str, Any]) -> str:
+def _names(rows: Sequence[Facts]) -> str:
+    return rows[0]["name"] + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
+
+
+def _shortened(line: str) -> str:
+    return line.removeprefix(os.getcwd() + os.sep)
+
+
+def _calls(facts: Facts) -> list[tuple[str, ...]]:
+    """Repeated layers, whose names differ only in a number, share a row."""
+    groups: dict[str, list[Facts]] = {}
+    for row in facts["calls"]:
+        groups.setdefault(re.sub(r"\.\d+(?=\.|$)", ".*", row["name"]), []).append(row)
+    rows = []
+    for name, group in groups.items():
+        split, calls = (sum(row[key] for row in group) for key in ("split_calls", "calls"))
+        example = max(group, key=lambda row: row["split_calls"])
+        label = f"{name} ({len(group)})" if len(group) > 1 else group[0]["name"]
+        rows.append(
+            (label, f"{split:,} of {calls:,}", example["inputs"] or "-", example["outputs"] or "-")
+        )
+    if len(rows) > CALLS_SHOWN + 1:
+        rows[CALLS_SHOWN:] = [(f"and {len(rows) - CALLS_SHOWN} more", "", "", "")]
+    return rows
+
+
+def as_text(facts: Facts) -> str:
     file = io.StringIO()
     width = max(shutil.get_terminal_size((100, 24)).columns, 60)
     console = Console(file=file, width=width, color_system=None, force_jupyter=False)
     console.print(Text(_headline(facts)))
-    for grid in _grids(facts):
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for at, heading in enumerate(grid.headings):
-            table.add_column(
-                heading, justify="right" if at in grid.numeric else "left", overflow="fold"
-            )
-        for row in grid.rows:
-            table.add_row(*map(Text, row))
-        console.print("", table)
-    for first, *rest in _notes(facts):
+    for block in _blocks(facts):
         console.print()
-        console.print(Text(first))
-        for line in rest:  # Not wrapped, so that a terminal can open a file and line.
-            console.print(Text(f"  {line}"), soft_wrap=True)
+        if isinstance(block, _Note):
+            console.print(Text(block.text))
+            for line in block.details:  # Not wrapped, so that a terminal can open a file and line.
+                console.print(Text(f"   {line}"), soft_wrap=True)
+            continue
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for at, heading in enumerate(block.headings):
+            table.add_column(
+                heading, justify="right" if at in block.numeric else "left", overflow="fold"
+            )
+        for row in block.rows:
+            table.add_row(*map(Text, row))
+        console.print(table)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def as_html(facts: dict[str, Any]) -> str:
+def as_html(facts: Facts) -> str:
     parts = [f"<p><strong>{html.escape(_headline(facts))}</strong></p>"]
-    for grid in _grids(facts):
-        head = _html_row("th", grid.headings, grid.numeric)
-        body = "".join(_html_row("td", row, grid.numeric) for row in grid.rows)
+    for block in _blocks(facts):
+        if isinstance(block, _Note):
+            details = (f"<br><code>{html.escape(line)}</code>" for line in block.details)
+            parts.append(f"<p>{html.escape(block.text)}{''.join(details)}</p>")
+            continue
+        head = _html_row("th", block.headings, block.numeric)
+        body = "".join(_html_row("td", row, block.numeric) for row in block.rows)
         parts.append(
             f'<table style="margin:0.8em 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
         )
-    parts += [f"<p>{'<br>'.join(map(html.escape, lines))}</p>" for lines in _notes(facts)]
     return f"<div>{''.join(parts)}</div>"
 
 

@@ -91,10 +91,7 @@ def _update_copies(call: "SplitCall", exchange: Exchange) -> list[Weights]:
     for rank, failure in failures.items():
         if is_oom(raised := exchange.error_of(rank, failure)):
             raise OutOfRoom([rank], raised, for_weights=True)
-        raise Refusal(
-            f"a worker cannot rebuild it ({failure.summary})",
-            fix="Define its classes in the script, or in a module that is on sys.path.",
-        )
+        raise Refusal(f"a worker cannot rebuild it ({failure.summary})")
     return plan.weights_for(state, weights)
 
 

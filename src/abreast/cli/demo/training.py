@@ -17,7 +17,7 @@ class Run:
 
     @property
     def typical_step_seconds(self) -> float:
-        # The first step starts the workers and rehearses the call.
+        # The first step starts the workers and audits the call.
         return statistics.median(self.step_seconds[1:])
 
 
