@@ -3,11 +3,14 @@
 import functools
 import random
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.exactness.test_regions import noted
+from tests.support.setups import SETUPS
 from tests.support.training import Net, score, train
 
 QUICK = settings(
@@ -17,6 +20,13 @@ QUICK = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+@pytest.fixture(params=[each for each in SETUPS if each.id != "gloo"])
+def setup(request, monkeypatch):
+    """These take long, and nothing in them is particular to a transport."""
+    return request.param.use(monkeypatch)
+
 
 LAYERS = {
     "linear": lambda: nn.Linear(4, 4),
@@ -130,11 +140,19 @@ def block_steps():
 
 @settings(QUICK, max_examples=30)
 @given(blocks=st.lists(block_steps(), min_size=1, max_size=4), rows=st.integers(6, 20))
-def test_random_programs_on_data_that_changes_once_regions_are_trusted(parity, blocks, rows):
+def test_random_programs_on_data_that_changes_once_regions_are_trusted(
+    parity, tmp_path, blocks, rows
+):
+    log = tmp_path / "ways"
+
     @parity(tolerance=1e-8)
     def script(wrap):
-        model = wrap(nn.Sequential(nn.Linear(4, 4), *map(Block, blocks)), strict=True)
+        model = wrap(nn.Sequential(noted(Block([]), log), *map(Block, blocks)), strict=True)
         alike = [torch.randn(4, 4).repeat(rows, 1, 1) for _ in range(4)]
-        mixed = [torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)]
+        mixed = [
+            torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)
+        ]
         for x in (*alike, *mixed):
+            log.write_text("")
             yield from train(model, lambda x=x: score(model(x)), steps=1)
+            assert x is not alike[-1] or "view" not in log.read_text(), "no region is trusted"

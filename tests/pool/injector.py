@@ -6,7 +6,9 @@ import os
 import signal
 
 from abreast.mirror import copies
+from abreast.runtime.graph import _Buckets
 from abreast.runtime.replica import Replica
+from abreast.transport.link import Link
 
 FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -15,14 +17,16 @@ FAULTS = {
 }
 
 # The function on whose entry the worker fails, and how many calls of it are let through.
+# On Gloo a join is on the schedule, so the others wait inside the collective.
 PHASES = {
     "update": lambda worker: (copies._Update, "__call__", 0),
     "scatter": lambda worker: (worker.transport, "receive", 0),
     "forward": lambda worker: (Replica, "forward", 0),
-    "join": lambda worker: (worker, "meet", 0),
+    "join": lambda worker: (Link, "_follow", 0),
     "collection": lambda worker: (Replica, "_collect", 0),
+    "buckets": lambda worker: (_Buckets, "_launch", 0),
     "backward": lambda worker: (Replica, "backward", 0),
-    "join in backward": lambda worker: (worker, "meet", 1),
+    "join in backward": lambda worker: (Link, "_follow", 1),
 }
 
 
@@ -33,8 +37,6 @@ def _arm(phase, fault, worker):
     def failing(*args, **kwargs):
         if next(calls) < spared:
             return original(*args, **kwargs)
-        if name == "meet":  # The others go on into the collective, and wait there.
-            original(*args, **kwargs)
         return FAULTS[fault]()
 
     setattr(owner, name, failing)

@@ -1,5 +1,6 @@
 """A worker that dies or freezes is restarted, and the numbers are those of an undisturbed run."""
 
+import itertools
 import os
 import signal
 import time
@@ -47,7 +48,15 @@ def assert_recovers(setup, cause, **disturbance):
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("phase", injector.PHASES)
+# A restart takes seconds, so the phases take turns on the transports.
+TURNS = zip(itertools.cycle([("shared", ""), ("gloo", "collective")]), injector.PHASES)
+
+
+@pytest.mark.parametrize(
+    ("setup", "phase"),
+    [pytest.param(*t, id=f"{t[0][0]}-{t[1]}") for t in TURNS],
+    indirect=["setup"],
+)
 def test_a_death_in_each_phase(setup, pool, phase):
     fault, cause = ("segfault", "SIGSEGV") if phase == "forward" else ("kill", "SIGKILL")
     assert_recovers(

@@ -46,9 +46,8 @@ SHARED = Setup(("cpu",) * 3, "shared")
 GLOO = Setup(("cpu",) * 3, "gloo", "collective")
 ALL_GPUS = Setup(tuple(f"cuda:{index}" for index in range(GPUS)), "nccl")
 
-ON_SHARED = pytest.param(SHARED, id="shared")
 SETUPS = [
-    ON_SHARED,
+    pytest.param(SHARED, id="shared"),
     pytest.param(GLOO, id="gloo"),
     pytest.param(ALL_GPUS, id="all_gpus", marks=needs_gpus(2)),
     pytest.param(Setup(("cuda:0",) * 2, "gloo"), id="one_gpu_gloo", marks=needs_gpus(1)),

@@ -28,9 +28,9 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
             events.append((name, names[arguments[0].nbytes]))
         return start(group, name, *arguments)
 
-    def noting_add(reduction, gradients):
+    def noting_add(reduction, *arguments):
         under_backward.append(torch._C._current_autograd_node() is not None)
-        add(reduction, gradients)
+        add(reduction, *arguments)
 
     monkeypatch.setattr(Group, "start", noting_start)
     monkeypatch.setattr(collective._Reduce, "add", noting_add)
