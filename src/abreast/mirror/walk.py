@@ -51,7 +51,7 @@ _TRAINERS = {"Trainer", "Accelerator", "Fabric"}
 """Frameworks leave these on a model, and through them it reaches the whole program."""
 _CACHED_FUNCTION = type(functools.cache(print))
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter"}
-_once_patched: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+_once_patched: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 """Workers keep a patch until they are told otherwise, so these names are followed for good."""
 
 
@@ -169,8 +169,12 @@ class Walk:
         self._visit(root, type(root).__name__)
         self._learn(["forward", *names])
         self._queue.extend(functools.partial(self._visit, each, "an argument") for each in given)
+        self._patched_methods(nn.functional)
         while self._queue and len(self.holders) < MAX_HOLDERS:
             self._queue.popleft()()
+        parts = [x for x in self._seen.values() if issubclass(type(x), nn.Module) and x is not root]
+        own = {base for cls in self._classes for base in cls.__mro__ if _is_user_class(base)}
+        self.holders.append(holders.Code([*map(vars, own | self._library_classes)], parts))
         if self._queue:
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"
         for name, waiting in self._waiting.items():
@@ -318,7 +322,7 @@ class Walk:
                 self._library_classes.add(base)
                 self._patched_methods(base)
 
-    def _patched_methods(self, cls: type) -> None:
+    def _patched_methods(self, cls: type | types.ModuleType) -> None:
         """A worker imports a library's class afresh, without what scripts and constructors put on it."""
         names = _once_patched.setdefault(cls, set())
         for name, member in vars(cls).items():
@@ -330,7 +334,7 @@ class Walk:
     def _members(self, owner: Any, always: Iterable[str]) -> None:
         for name, value in list(vars(owner).items()):
             special = name.startswith(("__", "_abc_"))
-            if special and not isinstance(value, types.FunctionType):
+            if special and (name == "__wrapped__" or not isinstance(value, types.FunctionType)):
                 continue
             hold = functools.partial(self._hold, holders.ClassAttribute(owner, name))
             if name in always or (special and name != "__init__"):
@@ -348,8 +352,10 @@ class Walk:
             for name in sorted(global_names):
                 if name in function.__globals__ or not hasattr(builtins, name):
                     self._hold(holders.Global(function, name))
-            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-            self._visit(defaults, function.__name__)
+            for name in "__defaults__", "__kwdefaults__":
+                if getattr(function, name):
+                    self._hold(holders.Field(function, name), function.__name__)
+            self._members(function, ())
         elif is_importable(function) and not is_user_file(innermost.co_filename):
             return
         for name in code.co_freevars:
@@ -366,7 +372,7 @@ def _fixed_parts(value: Any) -> Iterator[Any] | None:
     if isinstance(value, types.BuiltinFunctionType):  # Such as `history.append`.
         return iter(() if isinstance(value.__self__, types.ModuleType) else (value.__self__,))
     if isinstance(value, functools.partial):
-        return iter((value.func, *value.args, *value.keywords.values()))
+        return iter((value.func, *value.args, value.keywords))
     if isinstance(value, staticmethod | classmethod):
         return iter((value.__func__,))
     if isinstance(value, property):

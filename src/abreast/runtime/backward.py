@@ -6,6 +6,7 @@ If the workers were lost since the forward, or one runs out of memory, the forwa
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,10 @@ from abreast.transport import Spec, buckets
 
 CHECKED_AT_ONCE = 3
 """For its first passes a plan waits to learn whether weights were edited since the forward."""
+_UNPREPARED = (
+    "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
+    "prepares for that"
+)
 
 
 class Question(NamedTuple):
@@ -100,8 +105,10 @@ class Passes:
                         "this call was stored. Repeat the step: from now on such edits are followed."
                     ) from None
                 if retries:
+                    why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
+                    where = f" ({failure.where})" if failure.where else ""
                     raise RuntimeError(
-                        f"abreast: the backward of {name} cannot be split: {failure}."
+                        f"abreast: the backward of {name} cannot be split: {why}{where}."
                     ) from None
                 # Home alone can run any backward. The next call is audited, which finds the remedy.
                 rows, retries, call.plan.next_audit = {0: call.total}, 1, 0
@@ -136,6 +143,7 @@ class Passes:
                 with (
                     Stopwatch(job.home, self._call_key, WALL + "backward"),
                     exchange.sharing_cores(),
+                    nullcontext() if question.has_effects else Generators.preserved(job.home),
                 ):
                     answer, made = self._run(exchange, question, backup)
         except (WorkerLost, OutOfRoom, Retry, Refusal):

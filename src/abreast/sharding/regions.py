@@ -23,11 +23,12 @@ from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled
 from abreast.sharding.call import map_operands
 from abreast.sharding.placement import ATTRIBUTE, DATA, Placement, Shard, placement_of, shard_of
-from abreast.sharding.trace import Recorder, Step, Watcher, form_of
+from abreast.sharding.trace import Flags, Recorder, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend, storage_key
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 CALLS_OF_ONE_MODULE = 4
 """A module that is called more often in one call, as in decoding, runs under the view after that."""
@@ -77,6 +78,7 @@ class Region:
     draws: bool
     inexact: bool
     """It draws, or normalises with its own statistics, so an exact run cannot use it."""
+    flags: Flags
     nodes: int = 0
 
 
@@ -89,11 +91,12 @@ class Table:
         """Compiled regions, by a signature without sizes. Dynamo's guards hold them to the proof."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
+        self.was_filled = False
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
     """A lesson about one of a model's own classes holds for all its instances."""
-    name = type(module).__qualname__
+    name = type(module).__name__  # A class that was sent by value has lost its `__qualname__`.
     return (name, index) if type(module).__module__.startswith("torch.") or not index else name
 
 
@@ -121,7 +124,7 @@ class Regions:
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What the forward did inside checkpoints, which their recomputation has to repeat."""
         self.ran_natively = False
-        self.unsettled = stage is Stage.USE and not table.entries
+        self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
 
     def begin(self) -> Iterable[int]:
@@ -130,6 +133,7 @@ class Regions:
         if self._stage is not Stage.PROVE:
             chosen: Iterable[int] = self._table.outermost if self._stage is Stage.USE else ()
         else:
+            self._table.was_filled = True
             view.recorder = None if view.in_backward else Recorder(view)
             banned, numbered = view.settings.lessons.no_regions, enumerate(self._modules)
             chosen = [at for at, module in numbered if module_key(module, at) not in banned]
@@ -160,8 +164,11 @@ class Regions:
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
         context = at, modes, *flat.outline, *map(id, flat.others)
         signature = context, *forms
+        if self._any_has_attributes(flat.tensors):
+            return self._under_view(forward, args, kwargs)
         if view.in_backward:
             cuts, region = self._decisions.get(signature, (False, None))
+            region = region if region is not None and region.flags.hold() else None
         else:
             turn = self._calls[at] = self._calls[at] + 1
             if turn > CALLS_OF_ONE_MODULE or not _only_modules(flat.others):
@@ -192,6 +199,12 @@ class Regions:
             return self._under_view(forward, args, kwargs)
         return self._natively(region, at, forward, (args, kwargs), flat, proven)
 
+    def _any_has_attributes(self, tensors: Sequence[Tensor]) -> bool:
+        """A tensor's own attributes are Python state that no snapshot follows."""
+        if max(map(len, map(vars, tensors)), default=0) <= 1:
+            return False
+        return any(len(vars(x)) > 1 and id(x) not in self._view.state for x in tensors)
+
     def _under_view(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         with self._view:
             return forward(*args, **kwargs)
@@ -200,6 +213,8 @@ class Regions:
         view = self._view
         if region.steps is not None and self._stage is not Stage.PROVE:
             self.unsettled = True
+            return False
+        if not region.flags.hold():
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
@@ -250,6 +265,7 @@ class Regions:
         entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
         first, clean = len(recorder.steps), (view.collective_steps, _python_draws())
         draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
+        flags = Flags(self._modules[at])
         used, written = len(recorder.weights), len(recorder.written)
 
         result = self._under_view(forward, args, kwargs)
@@ -261,7 +277,7 @@ class Regions:
             entries[key] = _NoRegion.UNLESS_UNCUT if cuts else _NoRegion.EVER
             return result
         worth_it = len(recorder.steps) - first >= LEAST_OPS or at in self._backends
-        if not worth_it or not any(map(shard_of, given)):
+        if not (worth_it and any(map(shard_of, given)) and flags.hold()):
             return result
         left = _exit(result, flat, fills := contents.changed())
         placements = [*map(placement_of, left.tensors)]
@@ -269,6 +285,8 @@ class Regions:
         if any(id(x) not in view.state for x in unknown) or not _only_modules(
             left.others, flat.containers
         ):
+            return result
+        if self._any_has_attributes(left.tensors):
             return result
         storages = {*recorder.written[written:]}
         entries[key] = Region(
@@ -285,6 +303,7 @@ class Regions:
             written=[n for n, x in enumerate(given) if storage_key(x) in storages],
             draws=view.draws.on_shards_so_far != draws,
             inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
+            flags=flags,
         )
         return result
 
