@@ -1,7 +1,6 @@
 """The harness itself must be able to fail."""
 
 import pytest
-import torch
 from torch import nn
 
 from tests.support.training import mlp, train

@@ -90,7 +90,9 @@ DECODINGS = {
 }
 
 
-@pytest.mark.parametrize(("name", "decoding"), [*(("llama", d) for d in DECODINGS), ("t5", "beams")])
+@pytest.mark.parametrize(
+    ("name", "decoding"), [*(("llama", d) for d in DECODINGS), ("t5", "beams")]
+)
 def test_generate_is_shared_with_the_one_line_alone(parity, setup, name, decoding):
     if decoding == "sampling" and not setup.alike:
         pytest.skip("these devices draw other numbers from one seed")

@@ -61,7 +61,9 @@ def test_uneven_shards_of_any_kind_arrive(setup):
 def _trade(transport, peers, rank, device):
     """Each replica sends each other one a different number of bytes, none among them."""
     link, ranks = Link(rank, len(peers.team)), range(len(peers.team))
-    outgoing = [torch.full((to * (rank + 1),), 10 * rank + to, device=device).byte() for to in ranks]
+    outgoing = [
+        torch.full((to * (rank + 1),), 10 * rank + to, device=device).byte() for to in ranks
+    ]
     with link.opened(transport, peers, deque()):
         received = link.all_to_all("test", outgoing, [rank * (source + 1) for source in ranks])
         parts = {source: received[source].tolist() for source in ranks if source != rank}
