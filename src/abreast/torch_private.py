@@ -74,6 +74,11 @@ def version(tensor: Tensor) -> int:
 raw_version: Callable[[Tensor], int] = attrgetter("_version")
 
 
+def own_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A tensor's attributes without the marks that Dynamo leaves on it."""
+    return {name: value for name, value in attributes.items() if not name.startswith("_dynamo")}
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

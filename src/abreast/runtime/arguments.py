@@ -110,7 +110,8 @@ def fingerprint(given: Given) -> object:
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
     outline = [item if item == item else "nan" for item in flat.outline]
-    labels = [repr(Label.of(x).attributes) for x in flat.tensors if len(vars(x)) > 1]
+    own = (torch_private.own_attributes(vars(x)) for x in flat.tensors)
+    labels = [repr({**attributes, ATTRIBUTE: None}) for attributes in own]
     return outline, [*map(id, flat.tensors)], labels, arrays
 
 

@@ -177,10 +177,13 @@ class State:
         now = [*itertools.chain.from_iterable(map(dict.values, map(vars, self.tensors)))]
         if len(now) == len(self._own_values) and all(map(is_, now, self._own_values)):
             return False
+        changed = False
         for tensor, attributes in zip(self.tensors, self._own_attributes, strict=True):
+            one, other = map(torch_private.own_attributes, (vars(tensor), attributes))
+            changed |= [*map(id, one.values())] != [*map(id, other.values())]
             vars(tensor).clear()
             vars(tensor).update(attributes)
-        return True
+        return changed
 
     def note_move(self) -> None:
         """The transport has moved the weights' storages, and all their views with them."""

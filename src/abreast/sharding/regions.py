@@ -203,7 +203,8 @@ class Regions:
         """A tensor's own attributes are Python state that no snapshot follows."""
         if max(map(len, map(vars, tensors)), default=0) <= 1:
             return False
-        return any(len(vars(x)) > 1 and id(x) not in self._view.state for x in tensors)
+        others = (vars(x) for x in tensors if id(x) not in self._view.state)
+        return any(len(torch_private.own_attributes(each)) > 1 for each in others)
 
     def _under_view(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         with self._view:
