@@ -64,6 +64,7 @@ def test_steps(model, step):
     assert any(each.name == "gradient of 4.bias" for each in result.differences)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo reads it.
 @pytest.mark.parametrize("wrapper", ["DataParallel", "compile"])
 def test_wrappers(setup, wrapper):
     if wrapper == "compile":

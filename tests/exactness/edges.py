@@ -23,6 +23,11 @@ class Net(nn.Module):
         return self.function(self, *args)
 
 
+def deep(h):
+    """Enough ops to make the module around it worth running as a region."""
+    return h.sin().exp().cos()
+
+
 def batch(**options):
     return torch.randn(12, 4, **options)
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.exactness.edges import LATE, STEPS, Net, batch
+from tests.exactness.edges import LATE, STEPS, Net, batch, deep
 
 STRENGTH = 1.0
 
@@ -174,7 +174,7 @@ def test_a_checkpoint_recomputes_with_the_settings_of_its_backward(parity):
 
     @parity(work="shared")
     def script(wrap):
-        model = wrap(Net(forward, part=Net(lambda net, x: net.a(x).softmax(net.dim), dim=1)))
+        model = wrap(Net(forward, part=Net(lambda net, x: deep(net.a(x)).softmax(net.dim), dim=1)))
         for step in STEPS:
             model.part.dim = 1
             loss = model(batch()).square().sum()

@@ -141,6 +141,26 @@ def test_links_in_a_diamond(parity):
             yield outputs[step - 3].grad
 
 
+@pytest.mark.parametrize("of", ["an output", "a weight"])
+def test_a_link_through_a_returned_view(parity, of):
+    def forward(net, x):
+        h = net.a(x)
+        view = h[:, 0] if of == "an output" else net.b.weight.t()[0]
+        return h, view, net.b(h[:, 1] * view)
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(forward))
+        for _ in range(4):
+            h, view, logits = model(torch.randn(12, 2, 4))
+            view.register_hook(lambda g: g / g.norm())
+            h.retain_grad()
+            (logits.square().sum() + view.sum()).backward()
+            with torch.no_grad():
+                view.mul_(2)
+            yield h, h.grad
+
+
 def test_an_activation_kept_on_the_module(parity):
     def forward(net, x):
         net.kept = net.a(x).tanh()

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.exactness.edges import LATE, STEPS, Net, batch
+from tests.exactness.edges import LATE, STEPS, Net, batch, deep
 
 SETTING = 1.0
 VARIABLE = contextvars.ContextVar("variable", default=1.0)
@@ -39,7 +39,7 @@ class Scaled(nn.Module):
         self.linear, self.read = nn.Linear(4, 4), read
 
     def forward(self, x):
-        return self.linear(x) * self.read(self)
+        return deep(self.linear(x)) * self.read(self)
 
 
 def a_global(_):
@@ -200,7 +200,7 @@ def gain(x):
 def test_a_global_behind_an_argument(parity, argument):
     @parity(warns="", work="shared")
     def script(wrap):
-        model = wrap(Net(lambda net, x, change: net.b(change(net.a(x)))))
+        model = wrap(Net(lambda net, x, change: net.b(change(deep(net.a(x))))))
         for step in STEPS:
             globals().update(SETTING=3.0 if step >= LATE else 1.0)
             yield model(batch(), argument)
@@ -231,6 +231,71 @@ def test_a_library_that_is_patched_late(parity, patch):
         yield model(batch())
 
 
+@pytest.mark.parametrize("member", [("forward", softer), ("gain", 3)], ids=lambda each: each[0])
+def test_a_class_that_gains_a_member_late(parity, member):
+    @parity
+    def script(wrap):
+        class Base(nn.Module):
+            def forward(self, x):
+                return x * getattr(self, "gain", 1)
+
+        class Part(Base):
+            pass
+
+        model = wrap(nn.Sequential(Net(), Part()))
+        for step in STEPS:
+            if step == LATE:
+                setattr(Part, *member)
+            yield model(batch())
+
+
+@pytest.mark.parametrize("change", ["deleted", "a tensor"])
+def test_an_attribute_of_a_weight_that_has_a_default(parity, change):
+    @parity(warns="", work="shared")
+    def script(wrap):
+        model = wrap(Net(lambda net, x: deep(net.a(x)) * getattr(net.a.weight, "gain", 1)))
+        model.a.weight.gain = 2
+        for step in STEPS:
+            if step == LATE:
+                del model.a.weight.gain
+            if step == LATE and change == "a tensor":
+                model.a.weight.gain = torch.rand(4)
+            yield model(batch())
+
+
+AXES = {
+    "environment": lambda net: int(os.environ["AXIS"]),
+    "weight": lambda net: net.a.weight.axis,
+    "array": lambda net: int(net.array[0]),
+    "config": lambda net: net.config.axis,
+    "mode": lambda net: int(not torch.is_inference_mode_enabled()),
+}
+
+
+@pytest.mark.parametrize("place", AXES)
+def test_a_setting_that_makes_a_region_mix_rows(parity, place, monkeypatch):
+    def outer(net, x, axis):
+        net.part.config.axis = axis
+        try:
+            return net.part(centred(net.b(x)))
+        finally:
+            net.part.config.axis = 1
+
+    @parity
+    def script(wrap):
+        part = Net(lambda net, x: deep(net.a(x)).softmax(net.read(net)), read=AXES[place])
+        part.array, part.config = np.ones(1), types.SimpleNamespace(axis=1)
+        model = wrap(Net(outer, part=part))
+        for step in STEPS:
+            axis = int(step < LATE)
+            axes = collections.defaultdict(lambda: 1, {place: axis})
+            monkeypatch.setenv("AXIS", str(axes["environment"]))
+            part.a.weight.axis, part.array[0] = axes["weight"], axes["array"]
+            with torch.no_grad() if axes["mode"] else torch.inference_mode():
+                out = model(batch(), axes["config"])
+            yield out
+
+
 def test_a_part_whose_class_is_changed_late(parity):
     @parity
     def script(wrap):
@@ -245,7 +310,9 @@ def test_an_attribute_of_an_argument_that_a_region_reads(parity):
     @parity
     def script(wrap):
         model = wrap(
-            nn.Sequential(Net(lambda net, x: net.a(x) * x.gain * (x.gain + len(x)) ** (x.gain > 1)))
+            nn.Sequential(
+                Net(lambda net, x: deep(net.a(x)) * x.gain * (x.gain + len(x)) ** (x.gain > 1))
+            )
         )
         for step in STEPS:
             x = batch()
@@ -283,7 +350,7 @@ def test_an_array_argument_that_forward_edits(parity):
 @pytest.mark.parametrize("effect", ["count", "keep", "attribute"])
 def test_a_part_that_has_an_effect_late(parity, effect):
     def forward(net, x):
-        h = net.a(x)
+        h = deep(net.a(x))
         if net.active and effect == "count":
             net.seen += len(h)
         if net.active and effect == "keep":
@@ -307,7 +374,7 @@ def test_a_part_that_has_an_effect_late(parity, effect):
 def test_a_part_that_sets_an_attribute_to_the_batch_size_it_had(parity):
     def forward(net, x):
         net.rows = len(x)
-        return net.a(x)
+        return deep(net.a(x))
 
     @parity
     def script(wrap):
@@ -319,24 +386,6 @@ def test_a_part_that_sets_an_attribute_to_the_batch_size_it_had(parity):
 
 
 def test_a_flag_that_forward_sets_around_a_part(parity):
-    def inner(net, x):
-        return net.a(x - x.mean(0) if net.centres else x)
-
-    def outer(net, x, centres):
-        net.part.centres = centres
-        try:
-            return net.part(centred(net.b(x)))
-        finally:
-            net.part.centres = 0
-
-    @parity
-    def script(wrap):
-        model = wrap(Net(outer, part=Net(inner, centres=0)))
-        for step in STEPS:
-            yield model(batch(), int(step >= LATE))
-
-
-def test_a_flag_that_forward_sets_around_a_part_and_that_only_changes_a_number(parity):
     def outer(net, x, mixes):
         net.part.dim = 0 if mixes else 1
         try:
@@ -346,7 +395,7 @@ def test_a_flag_that_forward_sets_around_a_part_and_that_only_changes_a_number(p
 
     @parity
     def script(wrap):
-        model = wrap(Net(outer, part=Net(lambda net, x: net.a(x).softmax(net.dim), dim=1)))
+        model = wrap(Net(outer, part=Net(lambda net, x: deep(net.a(x)).softmax(net.dim), dim=1)))
         for step in STEPS:
             yield model(batch(), int(step >= LATE))
 

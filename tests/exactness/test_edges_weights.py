@@ -165,6 +165,19 @@ def test_a_forward_that_clips_its_weights_late(parity):
             yield out
 
 
+def test_a_saved_buffer_that_a_second_forward_edits(parity):
+    def forward(net, x):
+        net.scale.data.add_(1)
+        return net.a(x) * net.scale
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(forward, scale=nn.Buffer(torch.ones(4))))
+        for _ in STEPS:
+            (loss := model(batch()).sum() + model(batch()).sum()).backward()
+            yield loss
+
+
 def test_two_forwards_before_their_backwards_with_spectral_norm(parity):
     @parity
     def script(wrap):

@@ -1,0 +1,212 @@
+"""What is outside the promise. Each test pins one line of that list in docs/splitting.md."""
+
+import os
+import string
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.dlpack import to_dlpack
+
+import abreast
+from abreast.errors import AbreastWarning
+from tests.exactness.edges import LATE, STEPS, Net, batch, deep
+from tests.support.parity import fresh_start
+from tests.support.witness import local_rows
+
+
+@pytest.fixture
+def both(setup):
+    """Makes a plain model and a parallelized one, with the same weights."""
+
+    def make(*args, **attributes):
+        torch.manual_seed(0)
+        plain = Net(*args, **attributes)
+        torch.manual_seed(0)
+        split = abreast.parallelize(Net(*args, **attributes), setup.devices, shares=setup.shares)
+        return plain, split
+
+    with fresh_start(setup.home):
+        yield make
+
+
+def gradient(model, loss):
+    return torch.autograd.grad(loss, model.a.weight)[0]
+
+
+def was_split(model):
+    return abreast.report(model).to_dict()["calls"][0]["split_calls"]
+
+
+def first_wrong_call(plain, split, before=lambda step: ()):
+    for step in STEPS:
+        args = batch(), *before(step)
+        if not torch.allclose(plain(*args), split(*args)):
+            return step
+    return None
+
+
+def test_an_edit_of_an_input_through_data_reaches_only_homes_rows(both):
+    found = []
+    for model in both(lambda net, x: net.a(x)):
+        loss = model(x := torch.ones(12, 4)).sum()
+        x.data.zero_()
+        found.append(gradient(model, loss).count_nonzero())
+    assert found == [0, 16]
+
+
+def test_an_edit_of_a_saved_output_does_not_reach_the_backward(both):
+    (plain, split), x = both(lambda net, x: net.a(x).tanh()), batch()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        plain(x).add_(1).sum().backward()
+    found = gradient(split, split(x).add_(1).sum())
+    torch.testing.assert_close(found, gradient(plain, plain(x).sum()))
+
+
+def test_some_outputs_that_share_memory_come_back_as_copies(both):
+    def forward(net, x):
+        h, other = net.a(x), net.b(x)
+        return h, h[3:9], other[:, :3], other[:, 1:]
+
+    def shared(*outputs):
+        return len({each.untyped_storage().data_ptr() for each in outputs})
+
+    assert [shared(*model(batch())) for model in both(forward)] == [2, 4]
+
+
+def test_an_edit_of_a_view_that_the_call_used_is_not_in_its_bases_history(both):
+    x, found = batch(), []
+    for model in both(lambda net, x: (h := net.a(x), view := h[:, :2], view + 1)):
+        h, view, _ = model(x)
+        view.zero_()
+        assert not h[:, :2].any()
+        found.append(bool(gradient(model, h[:, :2].sum()).any()))
+    assert found == [False, True]
+
+
+def test_a_hook_on_a_grad_fn_misses_what_flows_in_from_other_outputs(both):
+    seen = []
+    for model in both(lambda net, x: (h := net.a(x), net.b(h))):
+        h, out = model(batch())
+        h.grad_fn.register_prehook(lambda given: seen.append(given[0] is not None))
+        out.sum().backward()
+    assert seen == [True, False]
+
+
+def test_an_audit_catches_a_grad_fn_hook_that_mixes_rows_inside_the_call(both):
+    def forward(net, x):
+        h = net.a(x)
+        h.grad_fn.register_prehook(lambda given: (given[0] / given[0].norm(), *given[1:]))
+        return h
+
+    (plain, split), x = both(forward), batch()
+    with pytest.warns(AbreastWarning, match="an audit found that its gradients differ"):
+        found = gradient(split, split(x).sum())
+    torch.testing.assert_close(found, gradient(plain, plain(x).sum()))
+
+
+def test_two_uses_of_a_large_unread_output_raise(both):
+    _, split = both(lambda net, x: ((h := net.a(x)).sum(), h))
+    _, large = split(torch.randn(12, 3000, 4))
+    with pytest.raises((RuntimeError, BufferError)):
+        to_dlpack(large)
+    with pytest.raises(RuntimeError):
+        torch.zeros(1).data = large
+    assert torch.from_dlpack(to_dlpack(large.detach().clone())).shape == large.shape
+
+
+def test_a_weight_that_is_passed_as_an_argument_is_another_object_inside(both):
+    plain, split = both(lambda net, x, w: net.a(x) * (2 if w is net.a.weight else 1))
+    x = batch()
+    split(x, split.b.weight)
+    torch.testing.assert_close(2 * split(x, split.a.weight), plain(x, plain.a.weight))
+
+
+class Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, net):
+        ctx.net = net
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, given):
+        if ctx.net.writes:
+            ctx.net.large.add_(1)
+        return given * ctx.net.weighting, None
+
+
+@pytest.mark.parametrize("change", [("weighting", torch.ones(4)), ("writes", True)], ids=str)
+def test_a_backward_that_meets_a_new_tensor_or_first_writes_late_raises(both, change):
+    state = {"weighting": torch.ones(4), "large": nn.Buffer(torch.ones(9000)), "writes": False}
+    _, split = both(lambda net, x: Tap.apply(net.a(x), net), **state)
+    loss = split(batch()).sum()
+    setattr(split, *change)
+    with pytest.raises(RuntimeError, match=r"replaced after the forward|Repeat the step"):
+        loss.backward()
+    assert split.a.weight.grad is None
+    split(batch()).sum().backward()
+    assert was_split(split) == 2
+
+
+def test_every_replica_has_effects_outside_the_process(both, tmp_path, setup):
+    def forward(net, x):
+        (net.folder / str(os.getpid())).touch()
+        return net.a(x)
+
+    both(forward, folder=tmp_path)[1](batch())
+    assert len([*tmp_path.iterdir()]) == len(setup.devices)
+
+
+def test_native_code_that_reads_a_shard_and_returns_no_tensor_is_caught_by_audits_only(both):
+    def forward(net, x, reads):
+        h = net.a(x)
+        return h - h.mean(0), local_rows(h) if reads else 0
+
+    _, split = both(forward)
+    with pytest.warns(AbreastWarning, match="an audit found"):
+        assert split(batch(), 1)[1] == 12
+    _, split = both(forward)
+    split(batch(), 0)
+    assert split(batch(), 1)[1] < 12
+
+
+def test_state_inside_an_installed_package_is_not_followed(both, monkeypatch):
+    plain, split = both(lambda net, x: deep(net.a(x)) * len(string.octdigits))
+
+    def before(step):
+        if step == LATE:
+            monkeypatch.setattr(string, "octdigits", "0")
+        return ()
+
+    assert first_wrong_call(plain, split, before) == LATE
+    with pytest.warns(AbreastWarning, match="replicas make different calls"):
+        assert first_wrong_call(*both(plain.function)) is None
+
+
+def test_unseen_state_that_steers_a_region_is_not_noticed(both, tmp_path):
+    flag = tmp_path / "flag"
+    models = both(lambda net, x: deep(net.a(x)).softmax(int(not net.flag.exists())), flag=flag)
+
+    def before(step):
+        if step == LATE:
+            flag.touch()
+        return ()
+
+    assert first_wrong_call(*models, before) == LATE
+
+
+@torch.library.custom_op("limits::shrink", mutates_args=())
+def shrink(x: torch.Tensor) -> torch.Tensor:
+    return x / (x.abs().max() / 100).clamp(min=1)
+
+
+def call_shrink(net, x):
+    return torch.ops.limits.shrink(net.a(x))
+
+
+def test_an_opaque_kernel_that_mixes_rows_only_for_later_data(both):
+    (plain, split), x = both(call_shrink), batch()
+    with torch.no_grad():
+        torch.testing.assert_close(split(x), plain(x))
+        assert not torch.allclose(split(1000 * x), plain(1000 * x))
+        assert not abreast.verify(split, lambda model: model(1000 * x))
