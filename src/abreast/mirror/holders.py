@@ -5,7 +5,8 @@ import random
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -206,15 +207,27 @@ class Field(Variable):
 
 
 class Code(Holder):
-    """Shows that a class or `nn.functional` was patched, or a part's class replaced.
+    """Shows that a class, a function or `nn.functional` was patched, or a module's class replaced.
 
     A worker's copy watches nothing.
     """
 
     named = False
 
-    def __init__(self, tables: Sequence[Mapping[str, Any]] = (), parts: Sequence[Any] = ()) -> None:
-        self._tables, self._parts = tables, parts
+    def __init__(
+        self,
+        classes: Collection[type] = (),
+        functions: Sequence[FunctionType] = (),
+        modules: Sequence[torch.nn.Module] = (),
+    ) -> None:
+        self._tables: list[Mapping[str, Any]] = [*map(vars, (*classes, *functions))]
+        self._functions, self._modules = functions, [*map(weakref.ref, modules)]
+        self._methods = [
+            (table, name)
+            for table in map(vars, {*classes} - {torch.nn.Module})  # Dynamo patches that one.
+            for name, member in table.items()
+            if type(member) is FunctionType
+        ]
 
     def __reduce__(self) -> Any:
         return Code, ()
@@ -228,9 +241,10 @@ class Code(Holder):
     def mark(self) -> Any:
         # Python adds special names of its own, as when an instance is first pickled.
         sizes = [len(t) - ("__slotnames__" in t) - ("__annotations__" in t) for t in self._tables]
-        forwards = [table.get("forward") for table in self._tables]
-        functions = [*vars(torch.nn.functional).values()] if self._tables else []
-        return sizes, forwards, functions, [*map(type, self._parts)]
+        methods = [table.get(name) for table, name in self._methods]
+        library = [*vars(torch.nn.functional).values()] if self._tables else []
+        code = [function.__code__ for function in self._functions]
+        return sizes, methods, library, code, [type(module()) for module in self._modules]
 
 
 class Sealed(Holder):

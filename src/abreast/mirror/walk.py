@@ -172,9 +172,10 @@ class Walk:
         self._patched_methods(nn.functional)
         while self._queue and len(self.holders) < MAX_HOLDERS:
             self._queue.popleft()()
-        parts = [x for x in self._seen.values() if issubclass(type(x), nn.Module) and x is not root]
+        modules = [x for x in self._seen.values() if issubclass(type(x), nn.Module)]
+        functions = [x for x in self._seen.values() if type(x) is types.FunctionType]
         own = {base for cls in self._classes for base in cls.__mro__ if _is_user_class(base)}
-        self.holders.append(holders.Code([*map(vars, own | self._library_classes)], parts))
+        self.holders.append(holders.Code(own | self._library_classes, functions, modules))
         if self._queue:
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"
         for name, waiting in self._waiting.items():
