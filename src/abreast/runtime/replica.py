@@ -107,6 +107,8 @@ class Replica:
         """Set to a list, it is filled with the ids of the model's tensors as they are used."""
         self.left: Changes = {}
         """What the forward stored in the model, if the backward may run code that reads it."""
+        self._given: tuple[arguments.Given, object] | None = None
+        """Its copy of the arguments with their fingerprint, if the backward may run such code."""
         self.rebound: dict[int, Tensor] = {}
         self.inputs: list[int] = []
         self.outputs: list[int] = []
@@ -180,6 +182,7 @@ class Replica:
                 raise sets_up("sets an attribute on a weight or a buffer")
             if arguments.fingerprint(given) != before:
                 raise Refusal("it changes a container or an array that it was given")
+            self._given = (given, before) if view.findings.runs_python else None
             view.before_use = None
             results = Results(view, snapshot, self.state, inputs, {*kept}, value, changes)
             self.left = changes if view.findings.runs_python else {}
@@ -241,6 +244,8 @@ class Replica:
                     stack.enter_context(self._storing(made))
                     stack.enter_context(self._model_code())
                 gradients = self.graph.run(task, seeds, self.state.slabs(task.buckets), reduction)
+            if self._given and arguments.fingerprint(self._given[0]) != self._given[1]:
+                raise Refusal("its backward changes a container or an array that the call was given")
             view.note((gradients.reduced, [*gradients.others]))
             collection = self._collect(phase, [*gradients.others.values()])
         return self._reply(collection), (gradients, collection, made)
