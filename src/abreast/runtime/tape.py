@@ -41,6 +41,7 @@ class _Sweep:
     tokens: list[Tensor] = field(default_factory=list)
     """With `create_graph`: a result of each seeded node, for the new node to depend on."""
     inputs: list[Any] | bool | None = False
+    last: Question | None = None
 
 
 class _Step(NamedTuple):
@@ -99,7 +100,7 @@ class Chain:
         if (sweep := self._sweeps.get(task)) is None:
             sweep = self._sweeps[task] = _Sweep()
             if not step.is_first:
-                torch_private.after_this_backward(functools.partial(self._sweeps.pop, task, None))
+                torch_private.after_this_backward(functools.partial(self._finish, task))
         for point, gradient in zip(step.results, grad_outputs, strict=False):
             if gradient is not None:
                 sweep.seeds[point] = gradient
@@ -131,6 +132,12 @@ class Chain:
             found[point] = found[point].to(self._devices[point])
         gradients = [*map(found.get, points)]
         return gradients + [None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+
+    def _finish(self, task: int) -> None:
+        """If autograd has stopped short of the first node, the model's hooks have left no trace yet."""
+        sweep = self._sweeps.pop(task, None)
+        if sweep and sweep.last and self._passes.replica.view.findings.runs_python:
+            self._answer(sweep, sweep.last._replace(has_effects=True, create_graph=False))
 
     def _is_watched(self, point: int, sweep: _Sweep, plain: bool) -> bool:
         output = self._outputs[point]
@@ -175,6 +182,7 @@ class Chain:
                 wanted, torch_private.one_by_one(for_slice, [*seeds.values()]), strict=True
             )
             return {point: gradient for point, gradient in stacked if gradient is not None}
+        sweep.last = question
         return self._answer(sweep, question)
 
     def _answer(self, sweep: _Sweep, question: Question) -> dict[int, Tensor]:
