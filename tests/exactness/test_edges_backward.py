@@ -110,6 +110,32 @@ def test_a_backward_that(parity, backward, watched):
             yield model.stored, model.history, h.grad if watched else None, torch.rand(1)
 
 
+def test_a_hook_stores_a_gradient_that_is_taken_at_a_kept_activation(parity):
+    def forward(net, x):
+        net.kept = net.a(x)
+        net.kept.register_hook(net.gradients.append)
+        return net.b(net.kept)
+
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(Net(forward, gradients=[]))
+        for _ in range(4):
+            yield torch.autograd.grad(model(batch()).square().sum(), model.kept), model.gradients
+
+
+def test_a_hook_that_fills_a_list_which_was_passed_in(parity):
+    def forward(net, x, gradients):
+        (h := net.a(x)).register_hook(gradients.append)
+        return net.b(h)
+
+    @parity(work="shared", warns="its backward changes a container")
+    def script(wrap):
+        model = wrap(Net(forward))
+        for _ in range(3):
+            model(batch(), gradients := []).square().sum().backward()
+            yield gradients
+
+
 class Adjoint(torch.autograd.Function):
     """Euler steps, whose backward runs the field again and differentiates it."""
 

@@ -104,6 +104,14 @@ def an_attribute_of_a_function(_):
     return read, functools.partial(setattr, read, "value")
 
 
+def reloaded_code(_):
+    def read(_):
+        return 1.0
+
+    versions = {1.0: read.__code__, 5.0: (lambda _: 5.0).__code__, 6.0: (lambda _: 6.0).__code__}
+    return read, lambda value: setattr(read, "__code__", versions[value])
+
+
 def a_default_argument(_):
     def read(_, value=1.0):
         return value
@@ -156,6 +164,7 @@ def a_mapping_proxy(_):
         a_list_on_a_weight,
         a_tensor_on_a_weight,
         an_attribute_of_a_function,
+        reloaded_code,
         a_default_argument,
         a_keyword_of_a_partial,
         a_class_attribute,

@@ -148,6 +148,19 @@ def test_a_backward_that_meets_a_new_tensor_or_first_writes_late_raises(both, ch
     assert was_split(split) == 2
 
 
+def test_a_backward_sees_the_arguments_containers_as_they_were_at_the_call(both):
+    def forward(net, x, options):
+        (h := net.a(x)).register_hook(lambda given: given * options["gain"])
+        return h
+
+    x, found = batch(), []
+    for model in both(forward):
+        loss = model(x, options := {"gain": 1}).sum()
+        options["gain"] = 3
+        found.append(gradient(model, loss))
+    torch.testing.assert_close(found[0], 3 * found[1])
+
+
 def test_every_replica_has_effects_outside_the_process(both, tmp_path, setup):
     def forward(net, x):
         (net.folder / str(os.getpid())).touch()

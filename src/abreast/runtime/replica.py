@@ -245,7 +245,9 @@ class Replica:
                     stack.enter_context(self._model_code())
                 gradients = self.graph.run(task, seeds, self.state.slabs(task.buckets), reduction)
             if self._given and arguments.fingerprint(self._given[0]) != self._given[1]:
-                raise Refusal("its backward changes a container or an array that the call was given")
+                raise Refusal(
+                    "its backward changes a container or an array that the call was given"
+                )
             view.note((gradients.reduced, [*gradients.others]))
             collection = self._collect(phase, [*gradients.others.values()])
         return self._reply(collection), (gradients, collection, made)

@@ -134,7 +134,7 @@ class Chain:
         return gradients + [None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
     def _finish(self, task: int) -> None:
-        """If autograd has stopped short of the first node, the model's hooks have left no trace yet."""
+        """If autograd stopped short of the first node, the model's hooks have had no effect."""
         sweep = self._sweeps.pop(task, None)
         if sweep and sweep.last and self._passes.replica.view.findings.runs_python:
             self._answer(sweep, sweep.last._replace(has_effects=True, create_graph=False))
