@@ -220,11 +220,12 @@ class Code(Holder):
         functions: Sequence[FunctionType] = (),
         modules: Sequence[torch.nn.Module] = (),
     ) -> None:
+        classes = {*classes} - {torch.nn.Module}  # Dynamo patches that one.
         self._tables: list[Mapping[str, Any]] = [*map(vars, (*classes, *functions))]
         self._functions, self._modules = functions, [*map(weakref.ref, modules)]
         self._methods = [
             (table, name)
-            for table in map(vars, {*classes} - {torch.nn.Module})  # Dynamo patches that one.
+            for table in map(vars, classes)
             for name, member in table.items()
             if type(member) is FunctionType
         ]
