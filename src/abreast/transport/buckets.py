@@ -40,8 +40,8 @@ class Bucket:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         # Through `.data`, since a version bump would break graphs that wait for their backward.
-        self._memory = [tensor.data for tensor in tensors]
-        self._views = [_flat(each) if is_dense(each) else None for each in self._memory]
+        self.memory = [tensor.data for tensor in tensors]
+        self._views = [_flat(each) if is_dense(each) else None for each in self.memory]
         self._dense = [view for view in self._views if view is not None]
         self._sizes = [tensor.numel() for tensor in tensors]
         self.dtype, self.device, self.numel = tensors[0].dtype, tensors[0].device, sum(self._sizes)
@@ -53,14 +53,14 @@ class Bucket:
             return self._dense[0]
         if len(self._dense) == len(self._views):
             return torch.cat(self._dense)
-        pairs = zip(self._views, self._memory, strict=True)
+        pairs = zip(self._views, self.memory, strict=True)
         return torch.cat([_flat(_compact(x)) if view is None else view for view, x in pairs])
 
     def unpack(self, flat: Tensor) -> None:
         if len(self._dense) == len(self._views):
             torch.split_with_sizes_copy(flat.to(self.device), self._sizes, out=self._dense)
             return
-        for tensor, part in zip(self._memory, flat.split(self._sizes), strict=True):
+        for tensor, part in zip(self.memory, flat.split(self._sizes), strict=True):
             tensor.copy_(part.as_strided(tensor.shape, dense_strides(tensor, tensor.shape)))
 
 

@@ -59,10 +59,10 @@ class SharedTransport(Transport):
 
     def outdated(self, team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
         for bucket in buckets if self._copied else ():
-            for tensor, weight in zip(bucket.tensors, bucket.weights, strict=True):
+            for tensor, weight in zip(bucket.bucket.memory, bucket.weights, strict=True):
                 # It could not move, so workers map a copy. A backward sends a rebound one itself.
                 if weight.record is not None and weight.spec.shape == tensor.shape:
-                    weight.record.copy_(tensor.detach())
+                    weight.record.copy_(tensor)
                     self.bytes_moved += weight.spec.nbytes
         return Outdated({}, lambda: True)
 
