@@ -66,9 +66,9 @@ def main() -> None:
         )
         largest = max(abs(a - b) for a, b in zip(one, several, strict=True))
         print(
-            f"Dropout {'on' if dropout else 'off'}: the loss goes from {one[0]:.4f} to {one[-1]:.4f}, "
-            f"the curves are at most {largest:.1e} apart, and the generated text "
-            f"{'is the same' if text == same else 'differs'}.\n"
+            f"Dropout {'on' if dropout else 'off'}: the loss goes from {one[0]:.4f} "
+            f"to {one[-1]:.4f}, the curves are at most {largest:.1e} apart, and the "
+            f"generated text {'is the same' if text == same else 'differs'}.\n"
         )
         agrees &= largest <= TOLERANCE and text == same
     sys.exit(not agrees)

@@ -86,9 +86,8 @@ def main() -> None:
             f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, memory x{memory:.1f}"
         )
     for name in ("BERT-base", "ResNet-50"):
-        print(
-            f"The first five steps of {name} cost {in_a_new_process(start_in_steps, name):.1f} plain steps more"
-        )
+        extra = in_a_new_process(start_in_steps, name)
+        print(f"The first five steps of {name} cost {extra:.1f} plain steps more")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Models of four kinds, one whose samples meet, and thin ones that only cost the host. The data is random."""
+"""Models of four kinds, one whose samples meet, and thin ones. The data is random."""
 
 import itertools
 from collections.abc import Callable

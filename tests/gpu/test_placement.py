@@ -53,6 +53,7 @@ def test_the_model_is_moved_before_after_and_away_for_saving(setup):
     assert_step(model.cpu(), plain, x.cuda(), setup.home)
 
 
+@pytest.mark.filterwarnings("ignore:abreast. an input comes from")
 def test_inputs_on_any_gpu(setup):
     plain = mlp()
     model = wrap(copy.deepcopy(plain), setup)

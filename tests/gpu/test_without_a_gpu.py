@@ -33,6 +33,11 @@ def test_faults_while_the_host_runs_ahead(pretend):
     pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/faults.py", timeout=390)
 
 
+@pytest.mark.timeout(400)
+def test_the_waits_launches_and_memory_of_a_step(pretend):
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/steps.py", timeout=390)
+
+
 MACHINES = {
     "full_and_broken_cards": {"cards": [{}, {"free": 0}, {}, {"error": "uncorrectable ECC error"}]},
     "a_card_that_hangs": {"cards": [{}, {"error": "hang"}]},

@@ -116,7 +116,7 @@ def _calls(facts: Facts) -> list[tuple[str, ...]]:
     groups: dict[str, list[Facts]] = {}
     for row in facts["calls"]:
         groups.setdefault(re.sub(r"\.\d+(?=\.|$)", ".*", row["name"]), []).append(row)
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, group in groups.items():
         split, calls = (sum(row[key] for row in group) for key in ("split_calls", "calls"))
         example = max(group, key=lambda row: row["split_calls"])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,9 @@ LARGE_BYTES = 1 << 20
 
 Edit = tuple[int, Any, Any]
 """A holder, a key, and what to put there."""
+
+_awaiting_backward: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+"""The replicas whose compiled regions have run forward, but not yet backward."""
 
 
 class Orders(NamedTuple):
@@ -164,6 +168,8 @@ class Replica:
         view, orders, snapshot = self.view, self._orders, self.snapshot
         with self._phase(phase, "forward") as watch:
             self._take_in(inputs, arrivals)
+            if orders.backends:
+                self._begin_compiled_step()
             view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
             before = arguments.fingerprint(given)
             try:
@@ -191,6 +197,14 @@ class Replica:
                 phase, [Part(*pair) for at, pair in pairs if at not in staying]
             )
         return self._reply(collection), (results, collection, staying)
+
+    def _begin_compiled_step(self) -> None:
+        """CUDA graphs reuse their outputs' memory in each new step. Unless told, torch would take
+        every region for a step. Like torch, this begins none while a backward is pending."""
+        if not _awaiting_backward:
+            torch.compiler.cudagraph_mark_step_begin()
+        if torch.is_grad_enabled():
+            _awaiting_backward.add(self)
 
     def _take_in(self, inputs: Sequence[Tensor], arrivals: Arrivals) -> None:
         view, state = self.view, self.state
@@ -231,6 +245,7 @@ class Replica:
         view = self.view
         made: Changes = {}
         view.in_backward = True
+        _awaiting_backward.discard(self)
         with self._phase(phase, "backward"):
             with contextlib.ExitStack() as stack:
                 for at, values in rebound.items():

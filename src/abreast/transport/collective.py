@@ -132,22 +132,25 @@ class CollectiveTransport(Transport):
             return _Broadcast(self, self._groups[team].bulk, buckets)
 
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
-        parcels = {rank: Parcel([spec for _, spec in pairs]) for rank, pairs in tensors.items()}
-        sizes = [total_bytes(parcel.specs) for parcel in parcels.values()]
-        self.bytes_moved += sum(sizes)
+        # Tensors that are still on the CPU go straight to their own devices, not through home.
+        direct = self._mailboxes if self.device.type != "cpu" else None
+        parcels, wired = {}, {}
+        for rank, pairs in tensors.items():
+            hosted = [at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu]
+            parcels[rank] = Parcel([spec for _, spec in pairs], hosted=hosted)
+            wired[rank] = [pair for at, pair in enumerate(pairs) if at not in hosted]
+            self.bytes_moved += total_bytes(parcels[rank].specs)
+            if direct and hosted:
+                box = direct.reserve(rank, [pairs[at][1] for at in hosted])
+                direct.write(rank, box, [pairs[at][0] for at in hosted])
+                parcels[rank] = parcels[rank]._replace(extent=box.extent)
+        sizes = [total_bytes([spec for _, spec in pairs]) for pairs in wired.values()]
         self._posted = None
         if not any(sizes):
             return parcels
-        # Inputs still on the CPU go straight to their own devices, not through home.
-        from_host = all(x.is_cpu for pairs in tensors.values() for x, _ in pairs)
-        if self._mailboxes and from_host and self.device.type != "cpu":
-            for rank, pairs in tensors.items():
-                parcels[rank] = self._mailboxes.reserve(rank, parcels[rank].specs)
-                self._mailboxes.write(rank, parcels[rank], [tensor for tensor, _ in pairs])
-            return parcels
         outgoing = self.buffer(sum(sizes))
-        for (rank, pairs), part in zip(tensors.items(), outgoing.split(sizes), strict=True):
-            pack(part, parcels[rank].specs, [tensor for tensor, _ in pairs])
+        for pairs, part in zip(wired.values(), outgoing.split(sizes), strict=True):
+            pack(part, [spec for _, spec in pairs], [tensor for tensor, _ in pairs])
         self._posted = outgoing, [0, *sizes]
         return {rank: parcel._replace(in_collective=True) for rank, parcel in parcels.items()}
 
@@ -160,15 +163,17 @@ class CollectiveTransport(Transport):
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        if self._mailboxes and parcel.extent is not None:
-            views = self._mailboxes.read(self.rank, parcel)
-        else:
-            with _committed():
-                incoming, group = self.buffer(total_bytes(parcel.specs)), self._groups[team].bulk
-                if parcel.in_collective:
-                    sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
-                    group.wait(group.start("alltoall_base", incoming, incoming[:0], sizes, nothing))
-            views = unpack(incoming, parcel.specs)
+        specs = [spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted]
+        with _committed():
+            incoming, group = self.buffer(total_bytes(specs)), self._groups[team].bulk
+            if parcel.in_collective:
+                sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
+                group.wait(group.start("alltoall_base", incoming, incoming[:0], sizes, nothing))
+            views = unpack(incoming, specs)
+        if self._mailboxes and parcel.hosted:
+            box = Parcel([parcel.specs[at] for at in parcel.hosted], parcel.extent)
+            for at, view in zip(parcel.hosted, self._mailboxes.read(self.rank, box), strict=True):
+                views.insert(at, view)
         return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:

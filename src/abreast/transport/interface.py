@@ -36,6 +36,8 @@ class Parcel(NamedTuple):
     specs: Sequence[Spec]
     extent: Extent | None = None
     """Where in shared memory the tensors lie, if that is how they travel."""
+    hosted: Sequence[int] = ()
+    """Beside a collective: the positions of the tensors that lie there."""
     in_collective: bool = False
 
 

@@ -15,6 +15,7 @@ kernels.cpp   every operator
 driver        loads those; counters and failing allocations, for tests
 machine       the cards, and how to make them unequal, full or broken
 cuda          `torch.cuda`
+batch_norm    the kernels of `nn.SyncBatchNorm`
 nccl          `ProcessGroupNCCL`
 build         compiles them, and gives the environment that switches them on
 """

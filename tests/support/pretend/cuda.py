@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from tests.support.pretend import machine, nccl
+from tests.support.pretend import batch_norm, machine, nccl
 from tests.support.pretend.driver import driver
 
 _SHORTCUTS = """copy_ _convolution convolution_backward native_group_norm native_layer_norm mse_loss
@@ -88,6 +88,8 @@ def install():
     for name in _SPARSE.split():
         driver.claim_operator(name.encode(), b"SparseCUDA")
     _LIBRARY.impl("_efficientzerotensor", torch.zeros, "CUDA")
+    for kernel in batch_norm.KERNELS:
+        _LIBRARY.impl(kernel.__name__, kernel, "CUDA")
     _LIBRARY.impl("_thnn_fused_gru_cell", gru_cell, "AutogradCUDA")
     _LIBRARY.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradCUDA")
     for maker, overload in itertools.product(("cudnn", "miopen"), ("", ".Tensor")):

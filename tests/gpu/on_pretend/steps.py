@@ -1,0 +1,146 @@
+"""What a step asks of its GPUs: waits, launches and memory."""
+
+import copy
+import itertools
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from abreast.transport.groups import Group
+from tests.gpu.on_pretend.training import Twins
+from tests.support.pretend import driver
+from tests.support.training import Net, mlp
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def steady_step(layers, *, frozen=0, norms=0):
+    """What the controller does in a steady step beyond a plain step on its own rows."""
+    parts = [nn.Linear(4, 4).requires_grad_(at >= frozen) for at in range(layers)]
+    parts += [nn.BatchNorm1d(4) for _ in range(norms)]
+    plain = Net(lambda m, x, y: F.cross_entropy(m.f(x), y), f=nn.Sequential(*parts)).cuda()
+    model = abreast.parallelize(copy.deepcopy(plain), [0, 1], shares=[1, 1], strict=True)
+    x, y = torch.randn(16, 4).cuda(), torch.randint(4, (16,)).cuda()
+    found = []
+    for each in model, plain:
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(6):
+            before = driver.counts()
+            optimizer.zero_grad()
+            each(x, y).backward()
+            optimizer.step()
+        found.append(driver.counts() - before)
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 6
+    return found[0] - found[1]
+
+
+def test_the_waits_and_launches_of_a_steady_step():
+    small, large, frozen = steady_step(4), steady_step(40), steady_step(40, frozen=39)
+    # Each wait is for a checksum that was queued before the pass, so the GPU has work meanwhile.
+    assert (small.waits, large.waits, frozen.waits) == (1, 1, 2)
+    # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
+    assert small.launches - 8 == large.launches - 80 == 19
+    assert frozen.launches == 30
+
+
+def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4), *(nn.BatchNorm1d(4) for _ in range(5)))
+    abreast.parallelize(model, [0, 1], shares=[1, 1])
+    step = lambda: model(torch.randn(16, 4).cuda()).sum().backward()  # noqa: E731
+    step(), step()
+    seen, start, meet = [], Group.start, abreast.pool.Session.meet
+    monkeypatch.setattr(Group, "start", lambda g, name, *a: seen.append(name) or start(g, name, *a))
+    monkeypatch.setattr(abreast.pool.Session, "meet", lambda *a: seen.append("meet") or meet(*a))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    assert (seen.count("allgather"), seen.count("meet")) == (10, 1)  # The outputs' way home meets.
+    assert "aten::batch_norm_gather_stats_with_counts" in {event.name for event in profile.events()}
+
+
+def test_inputs_on_the_cpu_do_not_pass_through_home(monkeypatch):
+    model = nn.Sequential(nn.Linear(1000, 4), nn.BatchNorm1d(4))
+    abreast.parallelize(model, [0, 1], shares=[1, 1])
+    model(torch.randn(64, 1000))
+    sent, start = [], Group.start
+
+    def noting(group, name, *arguments):
+        sent.extend([arguments[1].nbytes] if name == "alltoall_base" else [])
+        return start(group, name, *arguments)
+
+    monkeypatch.setattr(Group, "start", noting)
+    model(torch.randn(64, 1000))
+    assert 0 < max(sent) < 1000
+
+
+def test_a_graphs_indices_never_reach_a_kernel_with_a_part_of_its_nodes():
+    def forward(m, x, edges):
+        h = m.f(x)
+        return torch.zeros_like(h).index_add(0, edges[1], h.index_select(0, edges[0]))
+
+    plain = Net(forward, f=mlp())
+    model = abreast.parallelize(copy.deepcopy(plain), [0, 1], shares=[1, 1], strict=True)
+    for _ in range(3):
+        given = torch.randn(32, 4), torch.randint(32, (2, 90))
+        torch.testing.assert_close(model(*given).cpu(), plain(*given))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+def test_the_compiled_regions_of_a_call_are_one_step_for_cuda_graphs(monkeypatch):
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(3), mlp(3))
+    model = torch.compile(abreast.parallelize(model, [0, 1], shares=[1, 1]), backend="eager")
+    for _ in range(3):
+        model(torch.randn(16, 4)).sum().backward()
+    steps = []
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: steps.append(1))
+    (model(torch.randn(16, 4)) + model(torch.randn(16, 4))).sum().backward()
+    assert steps == [1]
+    model(torch.randn(16, 4))
+    assert steps == [1, 1]
+
+
+def test_a_weight_edited_late_between_forward_and_backward_is_an_error_once():
+    twins = Twins(2)
+    for _ in range(4):
+        twins.step()
+
+    def edit():
+        for each in twins.model, twins.plain:
+            each.body[0][2].weight.data.mul_(2)
+
+    twins.plain.load_state_dict(twins.model.state_dict())
+    with pytest.raises(RuntimeError, match="edited through `.data`"):
+        twins.step(before_backward=edit)
+    twins.plain.load_state_dict(twins.model.state_dict())
+    twins.step(before_backward=edit)
+    twins.assert_equal()
+    assert abreast.report(twins.model).to_dict()["calls"][0]["split_calls"] == 6
+
+
+def fail_allocation(after, worker=None):
+    driver.fail_allocations(after, int(after >= 0))
+
+
+@pytest.mark.parametrize("on_home", [True, False])
+def test_memory_that_runs_out_at_any_allocation_moves_rows_or_raises(on_home):
+    twins = Twins(2)
+    twins.assert_trains()
+    arm = fail_allocation if on_home else lambda at: twins.on_worker(partial(fail_allocation, at))
+    for after in itertools.chain(range(0, 6, 2), range(6, 110, 13)):
+        twins = Twins(2)
+        twins.step(), twins.step()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            arm(after)
+            try:
+                twins.step()
+            except torch.OutOfMemoryError:
+                twins.plain.load_state_dict(twins.model.state_dict())
+            twins.pool.forgive()
+            arm(-1)
+            twins.step()
+        twins.assert_equal()
