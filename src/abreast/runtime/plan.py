@@ -108,6 +108,11 @@ class Plan:
         key, known, found = self._weights
         if key != state.layout.key or known is not weights:
             state.note_move()
+            # A region knows the copies that it has to wait for by identity, so new ones end it.
+            now = dict(zip(map(id, state.originals), weights, strict=True))
+            then = (pair for old in found for pair in zip(old.tensors, old.weights, strict=True))
+            if any(now.get(id(tensor), weight) is not weight for tensor, weight in then):
+                self.trust.end()
             found = [
                 Weights(
                     bucket, [state.originals[at] for at in members], [weights[at] for at in members]
