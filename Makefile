@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-frameworks test-gpu test-pretend
-.PHONY: demo test lint test-gpu test-pretend check-gpu
+# The oldest supported release of torch and a later one. The `dev` extra pins the one between.
+OTHER_TORCHES := 2.11.0 2.14.1
+
+.PHONY: demo test lint test-versions test-frameworks test-opinfo
+.PHONY: test-gpu test-pretend check-gpu check-pretend
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
@@ -20,6 +23,12 @@ lint: $(VENV)/.dev-installed
 test-frameworks: $(VENV)/.frameworks-installed
 	$(BIN)/pytest -m frameworks
 
+test-versions: $(OTHER_TORCHES:%=.venv-%/.installed)
+	for torch in $(OTHER_TORCHES); do .venv-$$torch/bin/pytest tests/exactness || exit; done
+
+test-opinfo: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.sharding.opinfo
+
 test-gpu: $(VENV)/.dev-installed
 	$(BIN)/pytest -m gpu
 
@@ -29,6 +38,14 @@ test-pretend: $(VENV)/.dev-installed
 # With the Python and torch that are there, and without the network.
 check-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
+
+check-pretend: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.support.pretend -m tests.gpu.check --minutes 10
+
+.venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[tests]" torch==$*
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

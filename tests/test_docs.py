@@ -13,7 +13,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.filterwarnings("ignore:abreast. Contrastive is not split")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if CODE.search(p.read_text())], ids=lambda p: p.name
 )

@@ -108,16 +108,17 @@ def test_a_weight_edited_late_between_forward_and_backward_is_an_error_once():
     for _ in range(4):
         twins.step()
 
-    def edit():
-        for each in twins.model, twins.plain:
-            each.body[0][2].weight.data.mul_(2)
+    x, labels = torch.randn(16, 4, dtype=torch.float64), torch.randint(3, (16,))
 
+    def gradient(model):
+        loss = model(x, labels)
+        model.body[0][2].weight.data.mul_(2)
+        return torch.autograd.grad(loss, model.body[0][0].weight)[0].cpu()
+
+    with pytest.raises(RuntimeError, match=r"edited through `\.data`"):
+        gradient(twins.model)
     twins.plain.load_state_dict(twins.model.state_dict())
-    with pytest.raises(RuntimeError, match="edited through `.data`"):
-        twins.step(before_backward=edit)
-    twins.plain.load_state_dict(twins.model.state_dict())
-    twins.step(before_backward=edit)
-    twins.assert_equal()
+    torch.testing.assert_close(gradient(twins.model), gradient(twins.plain))
     assert abreast.report(twins.model).to_dict()["calls"][0]["split_calls"] == 6
 
 
