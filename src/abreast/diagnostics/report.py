@@ -109,14 +109,14 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
     return {
         "device": pool.launcher.label(rank) if pool else str(parallel.settings.devices[rank]),
         "share": rows.get(rank, 0) / sum(rows.values()),
-        "compute_share": _compute_share(ledger, rank),
+        "compute_share": compute_share(ledger, rank),
         "rows": ledger.rows[rank],
         "busy_seconds": ledger.busy.get(rank, 0.0),
         "peak_bytes": peak,
     }
 
 
-def _compute_share(ledger: Ledger, rank: int) -> float:
+def compute_share(ledger: Ledger, rank: int) -> float:
     """A device's time in forward passes, over the time that one device would need for them all."""
     whole = sum(record.whole_seconds for record in ledger.records.values())
     repeated, split = sum(ledger.repeated.values()), ledger.forward_seconds

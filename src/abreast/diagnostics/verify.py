@@ -16,13 +16,13 @@ from abreast.api import Parallel, lookup, parallelize, release
 from abreast.api.wrap import unwrapped
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, book
-from abreast.diagnostics.report import _compute_share
+from abreast.diagnostics.report import compute_share
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool.session import is_oom
 from abreast.runtime import comparison
-from abreast.runtime.audit import _Jitter
-from abreast.runtime.graph import _nodes
+from abreast.runtime.audit import Jitter
+from abreast.runtime.graph import nodes_behind
 from abreast.runtime.state import forms_of
 from abreast.runtime.turns import exclusive
 from abreast.sharding.kernels import seed_for
@@ -126,7 +126,7 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             found = _compare(plain, split, eps)
             if any(each.excess > 1 for each in found):
                 # A deep model amplifies rounding. A run on jittered numbers shows by how much.
-                noise = _compare(plain, _run(twin, step, parallel, _Jitter()), eps)
+                noise = _compare(plain, _run(twin, step, parallel, Jitter()), eps)
                 found = _allowing_for(found, noise)
     if not found:
         raise ValueError("step gave nothing to compare. Return its loss, or the model's outputs.")
@@ -148,7 +148,7 @@ def _shared(ledger: Ledger) -> float:
     if not any(record.split_calls for record in ledger.records.values()):
         return 0.0
     # A GPU's times arrive a call later. Until then, the rows stand in for them.
-    return 1 - _compute_share(ledger, 0) or 1 - ledger.rows[0] / ledger.rows.total()
+    return 1 - compute_share(ledger, 0) or 1 - ledger.rows[0] / ledger.rows.total()
 
 
 def _describe_calls(ledger: Ledger) -> Iterator[str]:
@@ -272,7 +272,7 @@ def _run(
 def _backward(roots: list[Tensor], model: nn.Module) -> None:
     """Leaves outside the model, such as another model's weights, keep their gradients."""
     own = {*map(id, model.parameters())}
-    reached = (getattr(node, "variable", None) for node in _nodes(x.grad_fn for x in roots))
+    reached = (getattr(node, "variable", None) for node in nodes_behind(x.grad_fn for x in roots))
     others = [(x, x.grad) for x in (*reached, *roots) if x is not None and x.is_leaf]
     others = [(x, gradient) for x, gradient in others if id(x) not in own]
     try:

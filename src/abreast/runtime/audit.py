@@ -83,7 +83,7 @@ def _audit(job: Job, plan: Plan) -> WholeTimes | None:
     if trouble or own_trouble:  # Its backward fails on one device too, at least for our seeds.
         whole, split = whole._replace(gradients={}), split._replace(gradients={})
     eps = comparison.precision(call, whole)
-    differs = comparison.difference(whole, split, eps, lambda: _run_whole(call, _Jitter())[0])
+    differs = comparison.difference(whole, split, eps, lambda: _run_whole(call, Jitter())[0])
     if differs and plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
         plan.lessons.shares_kernels = False
         raise Retry(Remedy.PROVE_REGIONS)
@@ -216,7 +216,7 @@ def _clock(device: torch.device) -> Callable[[], float]:
     return now
 
 
-class _Jitter(TorchFunctionMode):
+class Jitter(TorchFunctionMode):
     """Moves each new result as another order of rounding might have."""
 
     def __init__(self) -> None:

@@ -221,13 +221,13 @@ class Graph:
         # A GPU's backward has a thread of its own, which numbers its nodes from 0. The numbers
         # decide the order of the next pass, and so of its collectives: they must go on rising.
         behind = self._next_node - torch_private.next_node_number() if task.create_graph else 0
-        old = {*_nodes(edge.node for edge in roots)} if behind > 0 else set()
+        old = {*nodes_behind(edge.node for edge in roots)} if behind > 0 else set()
         gradients = torch_private.run_backward(
             roots, seeds, ends, retain_graph=task.retain_graph, create_graph=task.create_graph
         )
         found = {at: each for at, each in zip(wanted, gradients, strict=True) if each is not None}
         if behind > 0:
-            for node in _nodes((gradient.grad_fn for gradient in found.values()), old):
+            for node in nodes_behind((gradient.grad_fn for gradient in found.values()), old):
                 if node.next_functions:
                     torch_private.renumber(node, torch_private.node_number(node) + behind)
         if task.create_graph:
@@ -235,7 +235,7 @@ class Graph:
         return found
 
 
-def _nodes(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) -> Iterator[Node]:
+def nodes_behind(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) -> Iterator[Node]:
     seen, pending = {None, *skipped}, [*starts]
     while pending:
         if (node := pending.pop()) not in seen and node is not None:
