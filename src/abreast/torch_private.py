@@ -602,6 +602,10 @@ def unbreakable_trace() -> Any:
     return tracer.output if tracer.one_graph else None
 
 
+DYNAMO_TAG = "___needs_generation_tag_patch"
+"""The attribute that `nn.Module` gets when a process first calls compiled code."""
+
+
 def eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if _eval_frame() else nullcontext()
 

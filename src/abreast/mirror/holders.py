@@ -226,8 +226,12 @@ class Code(Holder):
         pass
 
     def mark(self) -> Any:
-        # Python adds special names of its own, as when an instance is first pickled.
-        sizes = [len(t) - ("__slotnames__" in t) - ("__annotations__" in t) for t in self._tables]
+        # Python adds names of its own, as when an instance is first pickled. So does Dynamo.
+        tag = torch_private.DYNAMO_TAG
+        sizes = [
+            len(t) - ("__slotnames__" in t) - ("__annotations__" in t) - (tag in t)
+            for t in self._tables
+        ]
         forwards = [table.get("forward") for table in self._tables]
         functions = [*vars(torch.nn.functional).values()] if self._tables else []
         return sizes, forwards, functions, [*map(type, self._parts)]
