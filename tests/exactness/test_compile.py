@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import abreast
+from abreast import torch_private
 from tests.support.training import Net, score, train
 
 
@@ -73,3 +75,16 @@ def test_a_compiled_model_that_starts_to_mix(parity):
         model = torch.compile(wrap(model), backend="aot_eager")
         for model.mixes in (False, False, True):
             yield from train(model, lambda: score(model(torch.randn(18, 4, 2))), steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
+def test_the_first_compiled_call_of_a_process_is_split(setup, monkeypatch):
+    """Dynamo then marks `nn.Module`, which must not be taken for the model's doing."""
+    part = torch.compile(nn.Conv1d(4, 3, 1, device=setup.home), backend="eager")
+    for name in ("__init__", "__setstate__"):
+        monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    monkeypatch.delattr(nn.Module, torch_private.DYNAMO_TAG, raising=False)
+    model = Net(lambda m, x: m.f(x), f=part)
+    abreast.parallelize(model, setup.devices, shares=setup.shares)
+    model(torch.randn(18, 4, 2, device=setup.home))
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 1

@@ -158,7 +158,7 @@ def test_containers_keep_their_type_in_and_out(parity, kind):
     @parity
     def script(wrap):
         model = wrap(Net(lambda m, *, given: make(*map(m.f, read(given))), f=mlp()))
-        for _ in range(2):
+        for _ in range(3):
             output = model(given=make(torch.randn(13, 4), torch.randn(13, 4)))
             sum(map(score, read(output))).backward()
             yield type(output), read(output)

@@ -126,7 +126,7 @@ class Block(nn.Module):
         self.f, self.steps = nn.Linear(4, 4), steps
 
     def forward(self, h):
-        h = self.f(h)
+        h = h + self.f(h).sin() / 2
         for name in self.steps:
             h = STEPS[name](h)
         return h

@@ -144,7 +144,16 @@ def moves_a_buffer(m, h, cache):
     return h * m.total, 1
 
 
+def is_harmless(m, h, cache):
+    return h, 1
+
+
+def long_enough_for_a_region(m, h, cache):
+    return m.trap(m, (h.sin() + h.cos()) * h, cache)
+
+
 TRAPS = [
+    is_harmless,
     returns_its_length,
     scales_by_its_length,
     counts_its_rows,
@@ -176,14 +185,17 @@ def test_a_part_that_only_looks_like_a_region(parity, setup, tmp_path, trap):
 
     @parity
     def script(wrap):
-        part = Net(trap, seen=0, kept=None, late=False)
+        part = noted(Net(long_enough_for_a_region, trap=trap, seen=0, kept=None, late=False), log)
         part.register_buffer("switch", torch.tensor(False))
         part.register_buffer("total", torch.zeros(()))
-        model = wrap(Net(forward, first=mlp(), part=part, last=noted(mlp(3), log)))
+        model = wrap(Net(forward, first=mlp(), part=part, last=mlp(3)))
         for step in range(STEADY + 3):
             if step == STEADY + 1:
                 part.late, part.switch[...] = True, True
+            log.write_text("")
             yield from train(model, steps=1)
+            if trap is is_harmless and step == STEADY and parity.is_split(model):
+                assert_native(log, setup, calls=1)  # So the others could have been regions.
             yield part.seen, part.kept
             part.kept = None
 
