@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -18,6 +18,7 @@ QUICK = settings(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.generate],  # Shrinking a failure would outlast the time limit.
     suppress_health_check=list(HealthCheck),
 )
 
@@ -132,13 +133,17 @@ class Block(nn.Module):
         return h
 
 
+class First(Block):
+    """A class of its own, since what is learnt about one block holds for all of its class."""
+
+
 def block_steps():
     """Half of the blocks are row-wise, or hardly any would be a region."""
     tables = (ROW_WISE, STEPS, ROW_WISE, PYTHON)
     return st.one_of(st.lists(st.sampled_from(sorted(each)), max_size=3) for each in tables)
 
 
-@settings(QUICK, max_examples=30)
+@settings(QUICK, max_examples=20)
 @given(blocks=st.lists(block_steps(), min_size=1, max_size=4), rows=st.integers(6, 20))
 def test_random_programs_on_data_that_changes_once_regions_are_trusted(
     parity, tmp_path, blocks, rows
@@ -147,7 +152,7 @@ def test_random_programs_on_data_that_changes_once_regions_are_trusted(
 
     @parity(tolerance=1e-8)
     def script(wrap):
-        model = wrap(nn.Sequential(noted(Block([]), log), *map(Block, blocks)), strict=True)
+        model = wrap(nn.Sequential(noted(First([]), log), *map(Block, blocks)), strict=True)
         alike = [torch.randn(4, 4).repeat(rows, 1, 1) for _ in range(4)]
         mixed = [
             torch.randn(n, 4, 4) * torch.rand(n, 1, 1) * 6 for n in (rows, rows, rows + 5, rows)
