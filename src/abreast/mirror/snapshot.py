@@ -60,24 +60,18 @@ class Snapshot:
     def _take_stock(self) -> None:
         self._filled = [table for table in self._tables if table]
         self._empty = [table for table in self._tables if not table]
-        self._keyed_now = [table for table in self._keyed if table]
-        self._stock = self._count()
-
-    def _count(self) -> tuple[list[int], list[Any], list[Any]]:
-        values = [*chain.from_iterable(map(dict.values, self._filled))]
-        return [*map(len, self._filled)], [*chain.from_iterable(self._keyed_now)], values
+        self._live = [*map(dict.values, self._filled), *filter(None, self._keyed)]
+        self._sizes, self._items = [*map(len, self._filled)], [*chain.from_iterable(self._live)]
 
     @property
     def modules(self) -> list[nn.Module]:
         return [self.holders[self.module_holders[0]].owner, *self._parts]  # type: ignore[attr-defined]
 
     def changes(self) -> Changes:
-        holders, marks, (sizes, keys, values) = self.holders, self._marks, self._count()
-        known_sizes, known_keys, known_values = self._stock
+        holders, marks = self.holders, self._marks
         tables_hold = (
-            sizes == known_sizes
-            and all(map(is_, values, known_values))
-            and all(map(is_, keys, known_keys))
+            [*map(len, self._filled)] == self._sizes
+            and all(map(is_, chain.from_iterable(self._live), self._items))
             and not any(self._empty)
         )
         candidates = self._singly if tables_hold else range(len(holders))
