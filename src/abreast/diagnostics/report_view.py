@@ -99,7 +99,7 @@ def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
         text = f"Every device repeated `{row['op']}` for {_seconds(row['seconds'])}."
         yield row["seconds"], text, row["where"], None
     for row in facts["gathers"]:
-        text = f"{_size(row['bytes'])} were gathered for `{row['op']}`."
+        text = f"The batch was gathered for `{row['op']}`, which moved {_size(row['bytes'])}."
         yield row["bytes"] / _BYTES_PER_SECOND, text, row["where"], None
 
 

@@ -101,13 +101,16 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             "Write it like verify(model, lambda model: loss_fn(model(x), y))."
         )
     settings = parallel.settings
-    shares = settings.options.shares or (1.0,) * len(
-        settings.devices
-    )  # Fixed, so it always splits.
+    # With fixed shares it splits even where that does not pay.
+    shares = settings.options.shares or (1.0,) * len(settings.devices)
     options = dataclasses.replace(
         settings.options, shares=shares, strict=False, exact_random=True, sync_batchnorm=True
     )
-    with exclusive(), parallel.on_trial(options) as ledger:
+    with (
+        exclusive(),
+        torch.autograd.set_multithreading_enabled(False),  # A GPU's thread would wait for its turn.
+        parallel.on_trial(options) as ledger,
+    ):
         split = _run(model, step, parallel)
         calls = _count_calls(ledger)
         if parallel.pool is None:

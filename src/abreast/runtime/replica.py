@@ -170,7 +170,7 @@ class Replica:
         view, orders, snapshot = self.view, self._orders, self.snapshot
         with self._phase(phase, "forward") as watch:
             self._take_in(inputs, arrivals)
-            if orders.backends:
+            if orders.backends and view.device.type == "cuda":
                 self._begin_compiled_step()
             view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
             before = arguments.fingerprint(given)

@@ -145,3 +145,12 @@ def test_memory_that_runs_out_at_any_allocation_moves_rows_or_raises(on_home):
             arm(-1)
             twins.step()
         twins.assert_equal()
+
+
+def test_verify_compares_with_a_plain_copy_on_home():
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Dropout())
+    abreast.parallelize(model, [1, 0])
+    x = torch.randn(16, 4)
+    result = abreast.verify(model, lambda model: model(x).sin().mean())
+    assert result, result
+    assert 0 < result.shared < 1
