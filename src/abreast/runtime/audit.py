@@ -230,17 +230,15 @@ class Jitter(TorchFunctionMode):
         if name == "batch_norm" and args:  # Its mean is rounded at the scale of its input.
             args = self._move(args[0].clone()), *args[1:]
         result = func(*args, **(kwargs or {}))
+        rounds = name.startswith(comparison.ROUNDING_OPS) or name.endswith("_loss")
         for x in result if isinstance(result, tuple) else (result,):
-            if (
-                name.startswith(comparison.ROUNDING_OPS)
-                and isinstance(x, Tensor)
-                and x.is_floating_point()
-            ):
+            if rounds and isinstance(x, Tensor) and x.is_floating_point():
                 self._move(x)
         return result
 
     def _move(self, x: Tensor) -> Tensor:
         eps = comparison.rounding(x.dtype, x.device)
         noise = torch.randn(x.shape, generator=self._generator, device="cpu", dtype=torch.float32)
+        noise.sign_()  # Or a scalar might by chance not move at all.
         x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
         return x

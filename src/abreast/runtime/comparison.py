@@ -17,6 +17,7 @@ KINDS_OF_OPS = ("matmul", "conv", "rnn")
 ROUNDING_OPS = (
     *("linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm"),
     *("gru", "rnn", "scaled_dot", "multi_head", "batch_norm", "sum", "mean", "var", "std", "norm"),
+    *("cross_entropy", "binary_cross_entropy"),
 )
 """How the names begin of the ops whose rounding depends on how the batch is split."""
 
