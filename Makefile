@@ -12,7 +12,7 @@ demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
 
 test: lint
-	$(BIN)/pytest -m "not frameworks"
+	$(BIN)/pytest -m "not frameworks and not pretend"
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
@@ -40,6 +40,7 @@ check-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
 
 check-pretend: $(VENV)/.dev-installed
+	$(BIN)/pytest -m pretend
 	$(BIN)/python -m tests.support.pretend -m tests.gpu.check --minutes 10
 
 .venv-%/.installed: pyproject.toml

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.pretend
+
 UNTOUCHED = """
 import torch, abreast
 
