@@ -1,0 +1,11 @@
+"""Every use of a private torch name, so that a new torch release is checked in one place."""
+
+# ruff: noqa: F403
+from abreast.torch_private.autograd import *
+from abreast.torch_private.compiler import *
+from abreast.torch_private.flags import *
+from abreast.torch_private.groups import *
+from abreast.torch_private.modes import *
+from abreast.torch_private.modules import *
+from abreast.torch_private.operators import *
+from abreast.torch_private.tensors import *

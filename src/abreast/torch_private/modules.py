@@ -1,0 +1,47 @@
+"""How `nn.Module` keeps its parts and hooks, and how it is called."""
+
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import nn
+
+CALL = "_call_impl"
+"""`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
+COMPILED_CALL = "_compiled_call_impl"
+APPLY = "_apply"
+REPLICATE = "_replicate_for_data_parallel"
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *CALL_HOOKS, *REGISTRIES}
+"""Attributes of every module that no forward pass reads."""
+
+
+class Ours:
+    """The base of what abreast keeps in a module's `__dict__`. It is not part of the model."""
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(
+        hooks._global_forward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_backward_pre_hooks
+        or hooks._global_backward_hooks
+    )
+
+
+def called_modules(frame: FrameType | None) -> Iterator[nn.Module]:
+    """The modules whose calls are on the stack, innermost first."""
+    while frame is not None:
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
