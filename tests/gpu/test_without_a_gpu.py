@@ -58,6 +58,27 @@ def test_start_up(pretend, name):
     pretend("-m", "pytest", "-q", test, **MACHINES[name])
 
 
+UNDER_TORCHRUN = """
+import torch, abreast
+
+abreast.pool.nccl_trial.PATIENCE_SECONDS = 1
+model = abreast.parallelize(torch.nn.Linear(4, 3), shares=[1, 1])
+x = torch.randn(8, 4).cuda()
+torch.testing.assert_close(model(x), x @ model.weight.T + model.bias)
+facts = abreast.report(model).to_dict()
+print(facts["transport"], [device["rows"] for device in facts["devices"]])
+"""
+
+
+def test_peer_copies_that_hang_under_torchrun(pretend, tmp_path):
+    (script := tmp_path / "train.py").write_text(UNDER_TORCHRUN)
+    job = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = "torch.distributed.run", *job, "--nproc-per-node=2", "-m", "abreast", "run", script
+    done = pretend("-m", *command, cards=[{}, {}], peer_copies="hang")
+    assert "nccl [4, 4]" in done.stdout
+    assert "direct copies between the GPUs do not work here" in done.stderr
+
+
 def test_the_check_for_real_hardware(pretend, tmp_path):
     pretend("-m", "tests.gpu.check", "--quick", "--output", tmp_path / "results", cards=[{}, {}])
     results = (tmp_path / "results").read_text()

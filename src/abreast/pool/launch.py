@@ -67,6 +67,7 @@ class Launcher(ABC):
         """Why a faster path is not used."""
         self.needs_trial = False
         """Whether NCCL has yet to be tried with a stand-in, which `start(0)` starts."""
+        self._peer_copy_trouble: str | None = None
 
     @abstractmethod
     def open(self) -> Meeting:
@@ -86,8 +87,17 @@ class Launcher(ABC):
         device = self.devices[rank]
         return f"{device} (replica {rank})" if self.devices.count(device) > 1 else str(device)
 
+    def link_variables(self) -> dict[str, str]:
+        """What each new worker's environment needs for the path that is being tried."""
+        return dict(NO_PEER_COPIES) if self._peer_copy_trouble else {}
+
     def fall_back(self, trouble: str) -> bool:
         """After a link has failed at start-up: choose a slower path, if one is left."""
+        were_on = not self._peer_copy_trouble and not NO_PEER_COPIES.items() <= os.environ.items()
+        if self.needs_trial and were_on:
+            self._peer_copy_trouble = trouble
+            return True
+        self._peer_copy_trouble = None
         if len(self.transports) == 1:
             return False
         failed, self.transports = self.transports[0], self.transports[1:]
@@ -99,10 +109,17 @@ class Launcher(ABC):
 
     def end_trial(self) -> None:
         self.needs_trial = False
+        if trouble := self._peer_copy_trouble:
+            # For good: NCCL reads it once, and the workers of any later pool must agree with us.
+            os.environ.update(NO_PEER_COPIES)
+            self._note(
+                f"direct copies between the GPUs do not work here ({trouble}), so NCCL goes "
+                "through the host's memory. Set NCCL_P2P_DISABLE=1 to start faster."
+            )
 
     def paths_left(self) -> int:
         """Falls with each `fall_back` and `end_trial`."""
-        return len(self.transports) + self.needs_trial
+        return len(self.transports) + self.needs_trial * (1 + (not self._peer_copy_trouble))
 
     def _note(self, note: str) -> None:
         self.notes.append(note)
@@ -169,7 +186,6 @@ class LocalLauncher(Launcher):
         self.starting_shares = starting_shares(devices)
         self.needs_trial = self.transports[0] == "nccl" and distinct_gpus(devices)
         self._store: int | None = None
-        self._peer_copy_trouble: str | None = None
 
     def open(self) -> Meeting:
         if self._store is None:
@@ -179,34 +195,11 @@ class LocalLauncher(Launcher):
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         assert self._store is not None
         assignment = assign_device(self.devices[0], self.devices[rank])
-        environment = dict(assignment.environment)
-        if self._peer_copy_trouble:
-            environment.update(NO_PEER_COPIES)
+        environment = assignment.environment | self.link_variables()
         if "nccl" in self.transports and self.devices.count(self.devices[rank]) > 1:
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             environment["NCCL_HOSTID"] = f"abreast-{rank}"
         return LocalProcess(environment, (own_arena().descriptor, self._store)), assignment
-
-    def fall_back(self, trouble: str) -> bool:
-        were_on = not self._peer_copy_trouble and not NO_PEER_COPIES.items() <= os.environ.items()
-        if self.needs_trial and were_on:
-            self._peer_copy_trouble = trouble
-            return True
-        self._peer_copy_trouble = None
-        return super().fall_back(trouble)
-
-    def end_trial(self) -> None:
-        super().end_trial()
-        if trouble := self._peer_copy_trouble:
-            # For good: NCCL reads it once, and the workers of any later pool must agree with us.
-            os.environ.update(NO_PEER_COPIES)
-            self._note(
-                f"direct copies between the GPUs do not work here ({trouble}), so NCCL goes "
-                "through the host's memory. Set NCCL_P2P_DISABLE=1 to start faster."
-            )
-
-    def paths_left(self) -> int:
-        return super().paths_left() + (self.needs_trial and not self._peer_copy_trouble)
 
     def other_users(self, rank: int) -> list[str]:
         return other_users(self.devices[rank])

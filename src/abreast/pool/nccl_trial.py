@@ -25,7 +25,8 @@ def run(meeting: Meeting, patience: float, worker: Worker) -> None:
     """Raises `LinkBroken` if a collective hangs or gives wrong values."""
     rank, device = worker.team.index(worker.rank), worker.device
     store = dist.PrefixStore("trial", meeting.open_store())
-    group = Group(store, rank, len(worker.team), device, one_host=True, check=lambda: None)
+    one_host = meeting.arena is not None
+    group = Group(store, rank, len(worker.team), device, one_host=one_host, check=lambda: None)
     patterns = [(torch.arange(size, device=device) % 251).float() for size in _SIZES]
     verdicts = [_right(group, rank, pattern) for pattern in patterns]
     _wait_for_gpu(device, patience)

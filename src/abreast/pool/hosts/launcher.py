@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from abreast.devices import DeviceAssignment
+from abreast.devices import DeviceAssignment, assign_device
 from abreast.devices.comparison import nominal_shares
 from abreast.pool.hosts.line import Line
 from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
 from abreast.pool.launch import Launcher, Meeting, collective_transports
 from abreast.pool.pool import add_pool
-from abreast.pool.process import WorkerProcess
+from abreast.pool.process import LocalProcess, WorkerProcess
 
 
 def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
@@ -28,12 +28,12 @@ def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
 class RemoteProcess(WorkerProcess):
     """A worker on another host, as its relay reports it."""
 
-    def __init__(self, line: Line, generation: int) -> None:
+    def __init__(self, line: Line, generation: int, variables: dict[str, str]) -> None:
         self._line, self._generation = line, generation
         self.connection, self._far_end = socket.socketpair()
         self._ended: str | None = None
         self._stirred = True  # As last reported: a silent line is not a frozen worker.
-        line.send("start", generation)
+        line.send("start", generation, variables)
         line.pass_on(self._far_end, generation)
 
     def handle(self, name: str, generation: int, *arguments: Any) -> None:
@@ -85,6 +85,7 @@ class JobLauncher(Launcher):
         )
         distinct = len({gpu.uuid for gpu in gpus if gpu and gpu.uuid}) == job.size
         self.transports = collective_transports(self.devices, distinct)
+        self.needs_trial = self.transports[0] == "nccl" and distinct
         self.alike = len({gpu and gpu.name for gpu in gpus}) == 1
         self.starting_shares = nominal_shares(gpus)
 
@@ -96,7 +97,11 @@ class JobLauncher(Launcher):
         return Meeting(self._job.address.within(self._generation).connect, arena=None)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
-        self._processes[rank] = RemoteProcess(self._lines[rank], self._generation)
+        variables = self.link_variables()
+        if rank == 0:
+            assignment = assign_device(self.devices[0], self.devices[0])
+            return LocalProcess(assignment.environment | variables, ()), assignment
+        self._processes[rank] = RemoteProcess(self._lines[rank], self._generation, variables)
         return self._processes[rank], self._assignments[rank]
 
     def close(self) -> None:

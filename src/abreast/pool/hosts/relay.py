@@ -54,7 +54,8 @@ class _Relay:
                 self._worker.stop()
                 self._worker = None
             if name == "start":
-                self._worker, (self._generation,) = LocalProcess(self._environment, ()), arguments
+                self._generation, variables = arguments
+                self._worker = LocalProcess(self._environment | variables, ())
                 self._line.pass_on(self._worker.connection, self._generation)
             elif name == "exit":
                 (self._status,) = arguments
