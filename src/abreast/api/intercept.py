@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -90,13 +91,16 @@ class _Method(_Entry):
         return self._plain()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Every part of a model passes here, so the usual case comes first.
+        if not is_dynamo_compiling() and this_thread.undivided:
+            module = self._module()
+            return getattr(type(module), self._name)(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             if Tracing.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
-        if this_thread.undivided or self.site.parallel.released:
-            module = self._module()
-            return getattr(type(module), self._name)(module, *args, **kwargs)
+        if self.site.parallel.released:
+            return self._plain()(*args, **kwargs)
         return self.dispatch(args, kwargs, None)
 
     def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:

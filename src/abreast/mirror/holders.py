@@ -1,11 +1,13 @@
 """The mutable places of a model, behind one interface: read, write, and a cheap mark."""
 
 import collections
+import gc
 import random
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from operator import attrgetter, call
 from types import FunctionType
 from typing import Any
 
@@ -221,11 +223,14 @@ class Code(Holder):
         modules: Sequence[torch.nn.Module] = (),
     ) -> None:
         classes = {*classes} - {torch.nn.Module}  # Dynamo patches that one.
-        self._tables: list[Mapping[str, Any]] = [*map(vars, (*classes, *functions))]
+        of_classes = gc.get_referents(*map(vars, classes))  # The dicts behind the proxies.
+        self._tables: list[dict[str, Any]] = [*of_classes, *map(vars, functions)]
+        self._library = vars(torch.nn.functional) if self._tables else {}
+        self._known: tuple[object, object] = None, None
         self._functions, self._modules = functions, [*map(weakref.ref, modules)]
         self._methods = [
             (table, name)
-            for table in map(vars, classes)
+            for table in of_classes
             for name, member in table.items()
             if type(member) is FunctionType
         ]
@@ -240,16 +245,21 @@ class Code(Holder):
         pass
 
     def mark(self) -> Any:
+        tables = *self._tables, self._library
+        stamp = [*map(torch_private.dict_version, tables)], [*map(len, tables)]
+        if stamp != self._known[0]:
+            self._known = stamp, self._members()
+        code = [*map(attrgetter("__code__"), self._functions)]
+        return self._known[1], code, [*map(type, map(call, self._modules))]
+
+    def _members(self) -> object:
         # Python adds names of its own, as when an instance is first pickled. So does Dynamo.
         tag = torch_private.DYNAMO_TAG
         sizes = [
             len(t) - ("__slotnames__" in t) - ("__annotations__" in t) - (tag in t)
             for t in self._tables
         ]
-        methods = [table.get(name) for table, name in self._methods]
-        library = [*vars(torch.nn.functional).values()] if self._tables else []
-        code = [function.__code__ for function in self._functions]
-        return sizes, methods, library, code, [type(module()) for module in self._modules]
+        return sizes, [table.get(name) for table, name in self._methods], [*self._library.values()]
 
 
 class Sealed(Holder):

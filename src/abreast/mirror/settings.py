@@ -39,15 +39,20 @@ class Modes(NamedTuple):
         )
 
     @contextlib.contextmanager
-    def entered(self, home: torch.device, device: torch.device) -> Iterator[None]:
+    def entered(
+        self, home: torch.device, device: torch.device, *, for_good: bool = False
+    ) -> Iterator[None]:
+        """`for_good` leaves the switches that are global to the process as they are set here."""
         before = Modes.here(device)
         if before == self:
             with torch.set_grad_enabled(self.grad):  # The model's code may leave it otherwise.
                 yield
             return
         with contextlib.ExitStack() as stack:
-            self.set_globals()
-            stack.callback(before.set_globals)
+            if (self.default_dtype, self.backends) != (before.default_dtype, before.backends):
+                self.set_globals()
+            if not for_good:
+                stack.callback(before.set_globals)
             if self.inference != before.inference:
                 stack.enter_context(torch.inference_mode(self.inference))
             stack.enter_context(torch.set_grad_enabled(self.grad))
@@ -86,16 +91,16 @@ _PER_PROCESS = (b"CUDA_", b"NCCL_", b"TORCH_NCCL_")
 class Surroundings(NamedTuple):
     """What the controller's process has changed about itself."""
 
-    path: list[str]
+    path: tuple[str, ...]
     directory: str | None
-    environment: dict[bytes, bytes]
+    environment: tuple[tuple[bytes, bytes], ...]
 
     @classmethod
     def here(cls) -> "Surroundings":
         directory = None
         with contextlib.suppress(OSError):
             directory = os.getcwd()
-        return cls(list(sys.path), directory, _changed_environment())
+        return cls((*sys.path,), directory, (*_changed_environment().items(),))
 
     def adopt(self) -> None:
         global _adopted
@@ -106,7 +111,7 @@ class Surroundings(NamedTuple):
         if self.directory:
             with contextlib.suppress(OSError):  # Another host may not have it.
                 os.chdir(self.directory)
-        for name in (_adopted.environment.keys() if _adopted else set()) - self.environment.keys():
+        for name in dict(_adopted.environment if _adopted else ()).keys() - dict(self.environment):
             os.environb.pop(name, None)
         os.environb.update(self.environment)
         _adopted = self
@@ -146,11 +151,16 @@ class Generators(NamedTuple):
     @classmethod
     def here(cls, device: torch.device) -> "Generators":
         own = _device_generator(device)
+        numpy: Any = np.random.get_state(legacy=False)
+        if (
+            type(key := numpy["state"].get("key")) is np.ndarray
+        ):  # A list is faster to send and set.
+            numpy["state"]["key"] = key.tolist()
         return cls(
             torch.get_rng_state().numpy().tobytes(),
             own.get_state().numpy().tobytes() if own else None,
             random.getstate(),
-            np.random.get_state(legacy=False),
+            numpy,
         )
 
     def restore(self, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from operator import is_
+from operator import is_, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from abreast.mirror.holders import Attributes, Contents, Entries, Holder, Items, Variable
 from abreast.mirror.walk import Walk
+from abreast.torch_private import dict_version
 from abreast.tree import ATOMS
 
 Changes = dict[int, Contents]
@@ -48,19 +49,22 @@ class Snapshot:
         self.watched = {id(_container(holder)) for holder in holders}
         """The ids of the containers and objects that the holders stand for."""
         self._marks = [holder.mark() for holder in holders]
-        # Most holders are dicts, which a few loops in C can check together.
+        # Most holders are dicts, which a few loops in C can check together. An object's attributes
+        # are many and seldom written to, so their dict's version is enough.
         tables = {
             at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None
         }
-        self._tables = [*tables.values()]
-        self._singly = [at for at in range(len(holders)) if at not in tables]
-        self._keyed = [table for at, table in tables.items() if isinstance(holders[at], Entries)]
+        self._versioned = [at for at in tables if tables[at] and type(holders[at]) is Attributes]
+        self._attributes = [*map(tables.pop, self._versioned)]
+        self._scanned, self._tables = [*tables], [*tables.values()]
+        self._singly = sorted({*range(len(holders))} - {*self._versioned, *tables})
         self._take_stock()
 
     def _take_stock(self) -> None:
+        self._versions = [*map(dict_version, self._attributes)]
         self._filled = [table for table in self._tables if table]
         self._empty = [table for table in self._tables if not table]
-        self._live = [*map(dict.values, self._filled), *filter(None, self._keyed)]
+        self._live = [*map(dict.values, self._filled), *self._filled]
         self._sizes, self._items = [*map(len, self._filled)], [*chain.from_iterable(self._live)]
 
     @property
@@ -74,15 +78,19 @@ class Snapshot:
             and all(map(is_, chain.from_iterable(self._live), self._items))
             and not any(self._empty)
         )
-        candidates = self._singly if tables_hold else range(len(holders))
+        versions = [*map(dict_version, self._attributes)]
+        written = itertools.compress(self._versioned, map(ne, versions, self._versions))
+        candidates = sorted([*self._singly, *written, *(() if tables_hold else self._scanned)])
         now = {at: holders[at].read() for at in candidates if holders[at].mark() != marks[at]}
         changes = {
             index: contents
             for index, contents in now.items()
             if list(contents) != list(self.contents[index]) or self.edits(index, contents)
         }
-        if not changes and not tables_hold:  # Only an entry of abreast's own came or went.
-            self._take_stock()
+        if not changes:  # What was written to has been put back, or was an entry of our own.
+            self._versions = versions
+            if not tables_hold:
+                self._take_stock()
         return changes
 
     def edits(self, index: int, contents: Contents) -> list[Any]:

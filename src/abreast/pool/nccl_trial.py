@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.pool.launch import Meeting
 from abreast.pool.worker import Worker
 from abreast.transport.groups import Group, LinkBroken
@@ -43,7 +44,7 @@ def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:
     ones = [1] * group.size
     group.wait(group.start("broadcast", copy, 0))
     group.wait(group.start("reduce", total, 0))
-    group.wait(group.start("allgather", [list(gathered)], [own]))
+    group.wait(group.start(torch_private.ALL_GATHER, gathered.view(-1), own))
     group.wait(group.start("alltoall_base", exchanged, own.repeat(group.size, 1), ones, ones))
     pairs = [(copy, pattern), (gathered, everyones), (exchanged, everyones)]
     if rank == 0:

@@ -20,7 +20,7 @@ import torch
 
 from abreast.devices.health import device_error
 from abreast.errors import DeviceFault, warn
-from abreast.pool import heap, startup
+from abreast.pool import heap, interrupts, startup
 from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.session import LOST_LINK, Session, WorkerLost, one_line
@@ -67,6 +67,8 @@ class Pool:
                 return
             if self.devices[0].type == "cpu":
                 heap.keep_freed_memory()
+            else:
+                interrupts.prepare()
             try:
                 self.worker_set = WorkerSet(self.launcher, self.ranks[1:])
             except OSError as error:

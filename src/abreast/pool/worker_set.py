@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from abreast.devices import DeviceAssignment
-from abreast.pool import worker
+from abreast.pool import interrupts, worker
 from abreast.pool.channel import GLANCE_SECONDS, Channel
 from abreast.pool.commits import Commits
 from abreast.pool.faults import Fault
@@ -187,6 +187,7 @@ class WorkerSet:
 
     def check(self) -> None:
         """Raise if a worker is dead, frozen or has given up. Called while the controller waits."""
+        interrupts.check()
         with self._lock:
             if loss := self.loss or self._gravest_loss():
                 raise loss.copy()

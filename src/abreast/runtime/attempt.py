@@ -18,7 +18,6 @@ from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WALL, Timing
 from abreast.failures import OutOfRoom, Refusal, Remedy, Retry
 from abreast.mirror import copies
-from abreast.mirror.settings import Surroundings
 from abreast.pool.session import is_oom
 from abreast.runtime.exchange import Exchange, Held, out_of_room_on_home
 from abreast.runtime.replica import Orders, Replica, Reply
@@ -102,7 +101,7 @@ def _orders(
     stage, tensors = Stage.OFF, job.arguments.tensors
     if live:
         workers = exchange.worker_set and weakref.ref(exchange.worker_set)
-        context = exchange.team, workers, call.modes, Surroundings.here().environment
+        context = exchange.team, workers, call.modes, call.surroundings.environment
         trust.enter(
             call.lineage, call.snapshot, context, job.backend, exchange.transport.name != "shared"
         )
@@ -182,6 +181,7 @@ def _forward(
         measures=job.options.measures,
         schedule=plan.schedules.get(sizes, ()),
         modes=call.modes,
+        surroundings=call.surroundings,
         generators=call.generators,
         weights=weights,
         may_wait=False,
@@ -198,7 +198,7 @@ def _forward(
         positions = [at for at in range(len(results.tensors)) if at not in staying]
         outputs = dict(zip(positions, collection.finish(enclosures), strict=True))
     if live:
-        plan.schedules.put(sizes, replica.link.taken)
+        plan.schedules.put(sizes, (*replica.link.taken,))
         plan.note_attempt(given.tensors, replica)
         if not call.trial:
             plan.trust.note_call(shapes, orders.stage, replica.regions.unsettled)

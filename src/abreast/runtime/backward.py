@@ -16,7 +16,7 @@ from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WALL
 from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror import copies
-from abreast.mirror.settings import Generators, Modes
+from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, is_atom
 from abreast.pool import WorkerLost
@@ -24,9 +24,10 @@ from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
 from abreast.runtime.exchange import Exchange, out_of_room_on_home
 from abreast.runtime.graph import Gradients, Task
+from abreast.runtime.plan import Reductions
 from abreast.runtime.replica import Edit, Reply, edited
-from abreast.runtime.requests import Backward
-from abreast.runtime.routes import Collection, dual, part_of
+from abreast.runtime.requests import Backward, pickled
+from abreast.runtime.routes import Collection, Whole, dual, part_of
 from abreast.transport import Spec, buckets
 
 CHECKED_AT_ONCE = 3
@@ -161,32 +162,33 @@ class Passes:
         return answer
 
     def _task(self, question: Question) -> Task:
-        plan, state = self.call.plan, self.replica.state
-        unreduced = plan.unreduced if plan.state is state else set()
-        weights = tuple(
-            [at for at in question.wanted if at in state.leaves and at not in unreduced]
+        plan, state, graph = self.call.plan, self.replica.state, self.replica.graph
+        unreduced = plan.unreduced if plan.state is state else frozenset()
+        wanted, accumulates = (
+            tuple(question.wanted),
+            question.accumulates and not question.create_graph,
         )
 
-        def lay_out() -> tuple[tuple[int, ...], ...]:
-            order = [
-                at for members in (*state.layout.volatile, *state.layout.weights) for at in members
-            ]
-            chosen = {*weights}
+        def lay_out() -> Reductions:
+            chosen = (state.leaves.keys() & wanted) - unreduced
+            order = [at for each in (*state.layout.volatile, *state.layout.weights) for at in each]
             last_first = [at for at in reversed(order) if at in chosen]
-            return tuple(
-                map(tuple, buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES))
-            )
+            found = buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
+            return (*map(tuple, found),), (*(at for at in wanted if at not in chosen),)
 
-        in_buckets = {*weights}
+        in_buckets, others = plan.reductions.at((state.layout.key, wanted, unreduced), lay_out)
+        is_plain = accumulates and not (
+            question.overridden or self.replica.view.findings.runs_python
+        )
+        seeds = question.seeds
         return Task(
-            seeded=[*question.seeds],
-            overridden=question.overridden,
-            tracked=[
-                at for at, x in question.seeds.items() if question.create_graph and x.requires_grad
-            ],
-            buckets=plan.reductions.at((state.layout.key, weights), lay_out),
-            others=[at for at in question.wanted if at not in in_buckets],
-            accumulates=question.accumulates and not question.create_graph,
+            seeded=(*seeds,),
+            overridden=(*question.overridden,),
+            past_sum=(*filter(graph.is_sum, seeds if is_plain else ()),),
+            tracked=(*(at for at in seeds if question.create_graph and seeds[at].requires_grad),),
+            buckets=in_buckets,
+            others=others,
+            accumulates=accumulates,
             retain_graph=question.retain_graph or question.create_graph,
             create_graph=question.create_graph,
         )
@@ -204,29 +206,37 @@ class Passes:
         rebound = {at: state.originals[at].data for at in state.rebound()}
         own_edits, edits, withheld = self._changes_since_forward()
 
+        spread_seeds = [
+            (
+                x.detach().to_dense(),
+                Whole.COPY if at in task.past_sum else dual(replica.graph.spread(at)),
+            )
+            for at, x in question.seeds.items()
+        ]
+
         def seeds(rank: int) -> list[Tensor | None]:
-            spreads = (dual(replica.graph.spread(at)) for at in question.seeds)
-            pairs = zip(question.seeds.values(), spreads, strict=True)
-            return [part_of(seed.detach().to_dense(), spread, rank) for seed, spread in pairs]
+            return [part_of(seed, spread, rank) for seed, spread in spread_seeds]
 
         def for_worker(rank: int) -> list[tuple[Tensor, Spec]]:
             tensors = [*backup, *(x for x in seeds(rank) if x is not None), *rebound.values()]
             return [(x, Spec.of(x, copies.on_host(x, home))) for x in tensors]
 
-        specs = [Spec((slab.numel,), (1,), slab.dtype) for slab, _ in state.slabs(task.buckets)]
+        specs = (*(slab.spec for slab, _ in state.slabs(task.buckets)),)
         sums = transport.expect(dict.fromkeys(exchange.workers, specs))
-        given = [x is not None for x in seeds(1)] if exchange.workers else []
-        key = "backward", tuple(self._rows.values()), len(task.seeded), len(task.others), len(specs)
+        given = (*(spread is not Whole.TERM for _, spread in spread_seeds),)
+        counts = map(len, (task.seeded, task.past_sum, task.others, specs))
+        key = "backward", tuple(self._rows.values()), *counts
         plan.backward_passes += 1
         phase = exchange.start(
             lambda at, common: Backward(
-                common, task, given, [*rebound], edits, withheld, sums[exchange.team[at]]
+                common, pickled((task, given, sums[exchange.team[at]])), [*rebound], edits, withheld
             ),
             key=self._held.key,
             call=self._call_key,
             measures=call.job.options.measures,
             schedule=plan.schedules.get(key, ()),
             modes=Modes.here(home),
+            surroundings=Surroundings.here() if replica.view.findings.runs_python else None,
             generators=Generators.here(home) if replica.view.findings.runs_python else None,
             weights=self._weights,
             may_wait=plan.backward_passes <= CHECKED_AT_ONCE,
@@ -246,7 +256,7 @@ class Passes:
         finally:
             if exchange.session.settled:
                 reduction.wait()
-        plan.schedules.put(key, replica.link.taken)
+        plan.schedules.put(key, (*replica.link.taken,))
         gradients: dict[int, Tensor] = {}
         with torch.no_grad(), out_of_room_on_home():
             for position, (bucket, reduced) in enumerate(
@@ -262,7 +272,8 @@ class Passes:
                 gradients[at] = gradients[at] + gradient if at in gradients else gradient
         if plan.state is state and question.accumulates and question.has_effects:
             sparse = {at for at in found.others if gradients[at].is_sparse}
-            plan.unreduced = (state.leaves.keys() & question.wanted) - gradients.keys() | sparse
+            missing = (state.leaves.keys() - gradients.keys()).intersection(question.wanted)
+            plan.unreduced = frozenset(missing | sparse)
         return Answer(gradients, found.new_seeds, found.new_results), made
 
     def _changes_since_forward(

@@ -17,7 +17,7 @@ from abreast.balancing.ledger import book
 from abreast.devices.health import device_error
 from abreast.errors import warn
 from abreast.failures import Interruption, OutOfRoom, Raised, Refusal, Remedy, Retry
-from abreast.mirror.settings import Generators, Modes
+from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.snapshot import Lineage, Snapshot
 from abreast.pool import WorkerLost
 from abreast.runtime.attempt import Attempt, attempt_once
@@ -41,6 +41,7 @@ class SplitCall:
     def __init__(self, job: Job, plan: Plan, *, trial: bool = False) -> None:
         self.job, self.plan, self.trial = job, plan, trial
         self.modes, self.generators = Modes.here(job.home), Generators.here(job.home)
+        self.surroundings = Surroundings.here()
         tensors, pool = job.arguments.tensors, job.pool
         self.batch_size = plan.batch.size(tensors)
         self.total = (

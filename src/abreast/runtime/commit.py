@@ -87,9 +87,7 @@ def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Ten
         ):
             outputs[at] = torch_private.leaf_of(type(local), outputs[at], False)
     if points:
-        inputs = dict(
-            zip(state.leaves, map(state.originals.__getitem__, state.leaves), strict=True)
-        )
+        inputs = dict(state.trained)
         given = zip(replica.inputs, call.job.arguments.tensors, strict=True)
         inputs.update((point, x) for point, x in given if x.requires_grad)
         attached = tape.attach(passes, inputs, {point: outputs[at] for at, point in points.items()})
@@ -110,9 +108,13 @@ def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, i
     """The outputs that are views of an argument, a weight or another output: base and offset."""
     results, state, aliases = attempt.results, call.state, attempt.replica.view.aliases
     given = {storage_key(x): x for x in call.job.arguments.tensors}
+    keys = {*results.storages}
+    is_apart = keys.isdisjoint(given) and state.storages.keys().isdisjoint(keys)
+    if is_apart and len(keys) == len(results.tensors) and not aliases.has_loans:
+        return {}
     bases: dict[int, int] = {}
     for at in attempt.outputs if len(attempt.outputs) > 1 else ():
-        local, key = results.tensors[at], storage_key(results.tensors[at])
+        local, key = results.tensors[at], results.storages[at]
         if fills_its_storage(local) and (
             key not in bases or comes_from(results.tensors[bases[key]], local, strictly=True)
         ):
@@ -121,7 +123,7 @@ def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, i
     plain = not attempt.replica.view.findings.runs_python
     views: dict[int, tuple[Tensor | int, int]] = {}
     for at, (local, spread) in enumerate(zip(results.tensors, results.spreads, strict=True)):
-        key, base = storage_key(local), torch_private.base_of(local)
+        key, base = results.storages[at], torch_private.base_of(local)
         if not local.numel() or (local.requires_grad and not plain) or local.is_conj():
             continue
         if spread is Whole.COPY and (key in given or key in state.storages):

@@ -20,7 +20,7 @@ from abreast.pool.session import Request, is_oom
 from abreast.pool.worker_set import WorkerSet
 from abreast.runtime import cores
 from abreast.runtime.replica import Phase, Reply
-from abreast.runtime.requests import Common
+from abreast.runtime.requests import Common, Setup, pickled
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
 from abreast.transport.freshness import Weights
@@ -91,6 +91,7 @@ class Exchange:
         measures: bool,
         schedule: Schedule,
         modes: Modes,
+        surroundings: Surroundings | None,
         generators: Generators | None,
         weights: Sequence[Weights],
         may_wait: bool,
@@ -107,23 +108,12 @@ class Exchange:
                 packed, self._weights_were_fresh = transport.outdated(
                     team, weights, may_wait=may_wait
                 )
-            shared = (
-                key,
-                call,
-                measures,
-                schedule,
-                _pickled((modes, Surroundings.here(), self.pool.devices[0])),
-                generators and pickle.dumps(generators),
-            )
-            self.session.send(
-                {
-                    rank: request(
-                        at, Common(*shared, self._threads(rank), [*packed], parcels[rank])
-                    )
-                    for at, rank in enumerate(team)
-                    if at
-                }
-            )
+            shared = measures, schedule, modes, surroundings, self.pool.devices[0]
+            states, requests = generators and pickle.dumps(generators), {}
+            for at, rank in enumerate(self.workers, 1):
+                setup = Setup(*shared, self._threads(rank), (*packed,), parcels[rank])
+                requests[rank] = request(at, Common(key, call, pickled(setup), states))
+            self.session.send(requests)
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
         self._schedule.extend(schedule if self.workers else ())
         return Phase(transport, self.session, self._schedule, call, measures)
@@ -175,17 +165,6 @@ def out_of_room_on_home() -> Iterator[None]:
         if is_oom(error):
             raise OutOfRoom([0], error.with_traceback(None)) from None
         raise
-
-
-_last_pickled: list[tuple[object, bytes]] = []
-
-
-def _pickled(settings: object) -> bytes:
-    for known, data in _last_pickled:
-        if known == settings:
-            return data
-    _last_pickled[:] = [(settings, pickle.dumps(settings)), *_last_pickled[:3]]
-    return _last_pickled[0][1]
 
 
 def _gravest(troubles: Mapping[int, BaseException]) -> BaseException:

@@ -7,7 +7,8 @@ made with `create_graph`.
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from abreast import torch_private
 from abreast.runtime.routes import Part, Spread, Whole, dual
+from abreast.sharding import collectives
 from abreast.transport.buckets import Slab
 from abreast.transport.interface import Reduction
 
@@ -30,6 +32,8 @@ class Task(NamedTuple):
     """The points that are given a gradient."""
     overridden: Sequence[int]
     """Those among them whose seed already includes what flows in from inside the call."""
+    past_sum: Sequence[int]
+    """Those that are sums of the replicas' terms, as a loss is, and whose terms get the seed."""
     tracked: Sequence[int]
     """Those among them whose seed needs a gradient itself."""
     buckets: tuple[tuple[int, ...], ...]
@@ -86,6 +90,9 @@ class Graph:
 
     def spread(self, point: int) -> Spread:
         return Whole.COPY if point in self._weights else self.points[point].spread
+
+    def is_sum(self, point: int) -> bool:
+        return point in self.points and collectives.is_sum(self.points[point].edge.node)
 
     def age(self, point: int) -> int:
         """A point can only depend on older ones."""
@@ -155,7 +162,12 @@ class Graph:
             seeds[point] = seed = seed.detach().to(device)
             if point in task.tracked:
                 new_seeds[point] = self.add(seed.requires_grad_(), dual(self.spread(point)))
-        roots = [self.points[point].edge for point in seeds]
+        edges = {point: self.points[point].edge for point in seeds}
+        for point in task.past_sum:
+            node, number = edges[point].node.next_functions[0]
+            assert node is not None
+            edges[point] = GradientEdge(node, number)
+        roots = [*edges.values()]
         buckets = _Buckets(slabs, reduction)
         new_results = {}
         with contextlib.ExitStack() as stack:
@@ -183,8 +195,8 @@ class Graph:
         return Gradients(buckets.reduced, others, new_seeds, new_results)
 
     def _with_gradients(self) -> list[int]:
-        pairs = zip(self._weights, map(_GRAD, self._weights.values()), strict=True)
-        return [at for at, gradient in pairs if gradient is not None]
+        gradients = map(_GRAD, self._weights.values())
+        return [*compress(self._weights, map(is_not, gradients, repeat(None)))]
 
     def _clear(self) -> None:
         for at in self._with_gradients():
@@ -291,11 +303,11 @@ class _Buckets:
     def _launch(self, bucket: Sequence[Tensor]) -> None:
         gradients: list[Tensor] = [*map(_GRAD, bucket)]
         dense = [each is not None and not each.is_sparse for each in gradients]
-        for at, leaf in enumerate(bucket):
-            if dense[at]:
-                leaf.grad = None
-            else:
-                gradients[at] = torch.zeros_like(leaf)
+        for leaf in compress(bucket, dense):
+            leaf.grad = None
+        if not all(dense):
+            triples = zip(gradients, bucket, dense, strict=True)
+            gradients = [x if real else torch.zeros_like(leaf) for x, leaf, real in triples]
         with torch.no_grad():
             self._reduction.add(self._slabs[len(self.reduced)][0], gradients)
         self.reduced.append(dense)

@@ -25,6 +25,9 @@ from abreast.transport import Weight, arena
 from abreast.transport.freshness import Weights
 from abreast.transport.link import Schedule
 
+Reductions = tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]
+"""Of the gradients that a backward pass is asked for: those in buckets, and the others."""
+
 _keys = itertools.count()
 _written: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """By id: the weights and large buffers that some forward has written to."""
@@ -82,9 +85,9 @@ class Plan:
         self.streams_weights = False
         self.defers = True
         self.schedules: Recent[Schedule] = Recent(16)
-        self.unreduced: set[int] = set()
+        self.unreduced: frozenset[int] = frozenset()
         """Weights that had no dense gradient last time, and so get no place in a bucket."""
-        self.reductions: Recent[tuple[tuple[int, ...], ...]] = Recent(4)
+        self.reductions: Recent[Reductions] = Recent(4)
         self.backward_passes = 0
         self._weights: tuple[int, Sequence[Weight], list[Weights]] = -1, (), []
         self._resent = False
@@ -98,7 +101,7 @@ class Plan:
     def _lay_out(self, snapshot: Snapshot) -> State:
         old, layout = self.state, Layout.of(snapshot, {*_written}, self.first_use or ())
         self.state = new = State(snapshot, layout, old)
-        self.unreduced, self.reductions = set(), Recent(4)
+        self.unreduced, self.reductions = frozenset(), Recent(4)
         if old is not None and not new.continues(old):
             self.trust.end()
         return new

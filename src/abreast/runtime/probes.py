@@ -236,3 +236,14 @@ def _seed_is_state() -> bool:
     generator = torch.Generator().manual_seed(1)
     state = generator.get_state()
     return generator.manual_seed(2).set_state(state).initial_seed() == 1
+
+
+@_probe("a dict's version shows each write, and a guard each change of shape or stride")
+def _guards_notice() -> bool:
+    owner, versions = _Log(), set()
+    for count in range(100):  # Python takes a shortcut for a write that it has seen often.
+        owner.names = [str(count)]
+        versions.add(torch_private.dict_version(vars(owner)))
+    x = torch.ones(2, 2, device="cpu")
+    guard = torch_private.tensor_guard([x])
+    return len(versions) == 100 and [*map(guard, (x, x.t(), x[:1]))] == [True, False, False]

@@ -196,9 +196,8 @@ class Replica:
             self.graph.close()
             staying = _staying(results) if orders.defers else []
             pairs = enumerate(zip(results.tensors, results.spreads, strict=True))
-            collection = self._collect(
-                phase, [Part(*pair) for at, pair in pairs if at not in staying]
-            )
+            leaving = [Part(*pair) for at, pair in pairs if at not in staying]
+            collection = self._collect(phase, leaving)
         return self._reply(collection), (results, collection, staying)
 
     def _begin_compiled_step(self) -> None:
@@ -263,7 +262,7 @@ class Replica:
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
-            view.note((gradients.reduced, [*gradients.others]))
+            view.note(hash((*map(tuple, gradients.reduced), *gradients.others)))
             collection = self._collect(phase, [*gradients.others.values()])
         return self._reply(collection), (gradients, collection, made)
 
@@ -287,7 +286,7 @@ def _stored_tensors(snapshot: Snapshot) -> list[Tensor]:
 
 def _staying(results: Results) -> list[int]:
     """A language model returns its logits beside the loss, and most steps never look at them."""
-    pairs = [*zip(results.tensors, results.spreads, strict=True)]
+    pairs = zip(results.tensors, results.spreads, strict=True)
     has_loss = any(not x.dim() and x.is_floating_point() for x in results.tensors)
     if not has_loss or results.changes:
         return []

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from abreast.mirror.copies import activate
-from abreast.mirror.settings import Modes
+from abreast.mirror.settings import Modes, Surroundings
 from abreast.pool import Worker
 from abreast.runtime import arguments
-from abreast.runtime.graph import Task
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
@@ -25,7 +24,24 @@ from abreast.transport.groups import LinkBroken
 from abreast.transport.link import Link, Schedule, finishing
 from abreast.transport.packing import settle
 
-_unpickle = functools.lru_cache(maxsize=16)(pickle.loads)
+pickled = functools.lru_cache(maxsize=256)(pickle.dumps)
+_unpickled = functools.lru_cache(maxsize=32)(pickle.loads)
+"""For what comes again in every step. Looking it up is far quicker than pickling it."""
+
+
+class Setup(NamedTuple):
+    """What a worker needs for a pass, and seldom differs from the step before."""
+
+    measures: bool
+    schedule: Schedule
+    modes: Modes
+    surroundings: Surroundings | None
+    home: torch.device
+    threads: int
+    refreshed: tuple[int, ...]
+    """The buckets of weights that are being broadcast."""
+    parcel: Parcel
+    """The volatile buckets, and then the request's own tensors."""
 
 
 class Common(NamedTuple):
@@ -34,16 +50,8 @@ class Common(NamedTuple):
     key: int
     """Under which the worker keeps what this call leaves with it."""
     call: int
-    measures: bool
-    schedule: Schedule
-    settings: bytes
-    """`Modes`, `Surroundings` and home. They are seldom new, so unpickling them is cached."""
+    setup: bytes
     generators: bytes | None
-    threads: int
-    refreshed: Sequence[int]
-    """The buckets of weights that are being broadcast."""
-    parcel: Parcel
-    """The volatile buckets, and then the request's own tensors."""
 
 
 @contextlib.contextmanager
@@ -51,25 +59,24 @@ def _pass(
     worker: Worker, common: Common, state: State
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
+    setup: Setup = _unpickled(common.setup)
     transport, count = worker.transport, len(state.volatile)
-    phase = Phase(transport, worker, deque(common.schedule), common.call, common.measures)
-    received = transport.receive(worker.team, common.parcel)
-    arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in common.refreshed})
+    phase = Phase(transport, worker, deque(setup.schedule), common.call, setup.measures)
+    received = transport.receive(worker.team, setup.parcel)
+    arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in setup.refreshed})
     worker.after_vote.append(arrivals.wait)
     with finishing(transport, worker.team, phase.schedule):
         state.restore(received[:count])
-        pairs = zip(received[count:], common.parcel.specs[count:], strict=True)
+        pairs = zip(received[count:], setup.parcel.specs[count:], strict=True)
         tensors = [settle(*pair, worker.device) for pair in pairs]
         del received, pairs
-        if torch.get_num_threads() != common.threads:
-            torch.set_num_threads(common.threads)
-        modes: Modes
-        modes, surroundings, home = _unpickle(common.settings)
-        surroundings.adopt()
-        modes.set_globals()
+        if torch.get_num_threads() != setup.threads:
+            torch.set_num_threads(setup.threads)
+        if setup.surroundings:
+            setup.surroundings.adopt()
         if common.generators:
             pickle.loads(common.generators).restore(worker.device)
-        with modes.entered(home, worker.device):
+        with setup.modes.entered(setup.home, worker.device, for_good=True):
             yield phase, tensors, arrivals
 
 
@@ -105,7 +112,7 @@ class Forward:
         return reply
 
     def _state(self, worker: Worker) -> tuple[State, Table]:
-        snapshot, layout = worker.held[self.mirror], _unpickle(self.layout)
+        snapshot, layout = worker.held[self.mirror], _unpickled(self.layout)
         state, epoch, table = worker.held.get(self.plan, (None, None, None))
         if state is None or state.layout.key != layout.key or not state.holds_for(snapshot):
             state = State(snapshot, layout, state)
@@ -118,24 +125,23 @@ class Backward:
     """Run a backward pass on a graph that this worker has kept."""
 
     common: Common
-    task: Task
-    given: Sequence[bool]
-    """For each seed: whether this worker is sent a part of it."""
+    work: bytes
+    """The task, whether this worker is sent a part of each seed, and the parcel for its sums."""
     rebound: Sequence[int]
     edits: Sequence[Edit]
     """What the script has changed in the model since the forward."""
     withheld: Sequence[tuple[int, object, str]]
-    sums: Parcel
 
     def __call__(self, worker: Worker) -> Reply:
         replica: Replica = worker.held["graph", self.common.key]
         snapshot, reduction = replica.snapshot, None
+        task, given, sums = _unpickled(self.work)
         try:
             with (
                 _pass(worker, self.common, replica.state) as (phase, values, arrivals),
                 contextlib.ExitStack() as stack,
             ):
-                reduction = worker.transport.reduce(worker.team, {worker.rank: self.sums})
+                reduction = worker.transport.reduce(worker.team, {worker.rank: sums})
                 arrivals.wait()
                 if replica.view.findings.runs_python:
                     stack.enter_context(snapshot.reinstated())
@@ -143,11 +149,11 @@ class Backward:
                     hidden = withholding(self.withheld)
                     stack.enter_context(edited(snapshot, [*self.edits, *hidden]))
                 rest = iter(values)
-                seeds = [next(rest) if sent else None for sent in self.given]
+                seeds = [next(rest) if sent else None for sent in given]
                 rebound = dict(zip(self.rebound, rest, strict=True))
-                return replica.backward(phase, self.task, seeds, reduction, rebound)[0]
+                return replica.backward(phase, task, seeds, reduction, rebound)[0]
         finally:
-            reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: self.sums})
+            reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: sums})
             reduction.drain()
             worker.after_vote.append(reduction.wait)
 

@@ -15,7 +15,7 @@ from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.runtime.arguments import is_the_same_everywhere
 from abreast.runtime.routes import Spread, Whole
 from abreast.runtime.state import State
-from abreast.sharding.placement import ATTRIBUTE, shard_of
+from abreast.sharding.placement import ATTRIBUTE, Shard, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 from abreast.transport.buckets import is_dense
@@ -66,23 +66,20 @@ class Results:
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
         given = {*map(id, inputs)}
         self.tensors = [x for x in flat.tensors if id(x) not in state.ids and id(x) not in given]
-        self.spreads: list[Spread] = []
-        input_storages = {*map(storage_key, inputs)}
+        self.storages = [*map(storage_key, self.tensors)]
+        placements = map(view.placement, self.tensors)
+        self.spreads: list[Spread] = [p if type(p) is Shard else Whole.COPY for p in placements]
         for tensor in self.tensors:
-            view.placement(tensor)
-            self.spreads.append(shard_of(tensor) or Whole.COPY)
             if len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
                 raise Refusal("it returns a tensor with another tensor as an attribute")
-            # Home has to return a view of the argument itself, which takes the whole of it.
-            source = view.aliases.source(tensor)
-            if shard_of(source) and storage_key(source) in input_storages and source.numel():
-                raise Retry(Remedy.NO_CUTS)
-        view.note(
-            [
-                (spread, x.requires_grad)
-                for spread, x in zip(self.spreads, self.tensors, strict=True)
-            ]
-        )
+        # Home has to return a view of the argument itself, which takes the whole of it.
+        of_inputs = {*map(storage_key, inputs)}
+        if view.aliases.has_loans or not of_inputs.isdisjoint(self.storages):
+            for source in map(view.aliases.source, self.tensors):
+                if shard_of(source) and storage_key(source) in of_inputs and source.numel():
+                    raise Retry(Remedy.NO_CUTS)
+        shards = [p if type(p) is Shard else () for p in self.spreads]
+        view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
 
 def _makes_parts(flat: tree.Flat, snapshot: Snapshot, state: State) -> bool:

@@ -1,7 +1,7 @@
 """Tensors on their way from home to the replicas, and back."""
 
 import enum
-import math
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.collectives import from_bytes
 from abreast.sharding.placement import Shard, assemble
 from abreast.transport.link import Link
-from abreast.transport.packing import SMALL_BYTES, from_note, to_bytes, to_note
+from abreast.transport.packing import (
+    SMALL_BYTES,
+    Spec,
+    from_note,
+    pack,
+    to_note,
+    total_bytes,
+    unpack,
+)
 
 
 class Whole(enum.Enum):
@@ -47,79 +54,85 @@ class Part(NamedTuple):
 class Collection:
     """Brings tensors home. Every replica makes one at the same point, from its own parts.
 
-    If all are small and on the host, a worker's parts go with its vote, as its `enclosure`.
+    Small ones take the quickest way. If the transport `encloses`, a worker's parts go with its vote
+    as its `enclosure`. Otherwise they take an all-gather, which a schedule spares the meeting.
     """
 
     def __init__(
         self, link: Link, parts: Sequence[Part], device: torch.device, encloses: bool
     ) -> None:
-        self._link, self._parts = link, parts
-        self._dense = [dense for part in parts for dense in self._densified(part)]
-        self._sizes = [
-            [_nbytes(part, rank) for part in self._dense] for rank in range(1, link.size)
-        ]
-        totals = [0, *map(sum, self._sizes)]
-        self.enclosure = b""
+        self._parts, self.enclosure = parts, b""
         self._received: Sequence[Tensor] | None = None
-        if not any(totals):
+        self._travelling = [
+            dense
+            for part in parts
+            if part.spread is not Whole.COPY
+            for dense in (_densified(part, link) if part.local.is_sparse else (part,))
+        ]
+        forms = [(x.shape, x.dtype, spread) for x, spread in self._travelling]
+        self._specs, totals = _layout((*forms,), link.size)
+        if not (largest := max(totals)):
             return
-        own = torch.empty(0, dtype=torch.uint8, device=device)
-        outgoing = [own] * link.size
-        if link.rank and totals[link.rank]:
-            travelling = [part.local for part in self._dense if part.spread is not Whole.COPY]
-            outgoing[0] = torch.cat([to_bytes(local).to(device) for local in travelling])
-        if encloses and max(totals) <= SMALL_BYTES:
-            self.enclosure = to_note(outgoing[0])
-        else:
+        size, is_small = totals[link.rank], largest <= SMALL_BYTES
+        if is_small and not encloses:  # Rounded up, so that the schedule fits other lengths too.
+            size = 1 << (largest - 1).bit_length()
+        own = torch.empty(size, dtype=torch.uint8, device=device)
+        if link.rank:
+            pack(own, self._specs[link.rank], [x for x, _ in self._travelling])
+        if not is_small:
+            outgoing = [own, *[own[:0]] * (link.size - 1)]
             incoming = [0] * link.size if link.rank else totals
-            self._received = link.all_to_all(("to home", tuple(totals)), outgoing, incoming)
-
-    def _densified(self, part: Part) -> list[Part]:
-        """The terms of a sparse gradient add up when their indices and values are concatenated."""
-        if part.spread is Whole.COPY or not part.local.is_sparse:
-            return [part]
-        if isinstance(part.spread, Shard):
-            return [Part(part.local.to_dense(), part.spread)]
-        indices, values = torch_private.sparse_parts(part.local)
-        counts = tuple(self._link.meet("sparse", len(values)))
-        return [Part(indices, Shard(1, 1, counts)), Part(values, Shard(0, 1, counts))]
+            self._received = link.all_to_all(("to home", totals), outgoing, incoming)
+        elif encloses:
+            self.enclosure = to_note(own) if link.rank else b""
+        else:
+            self._received = link.all_gather("to home", own).unbind()
 
     def finish(self, enclosures: Mapping[int, bytes]) -> list[Tensor]:
         """On home, after the vote: the whole tensors. The enclosures go by position in the team."""
-        pieces: list[Sequence[Tensor]] = []
-        for rank, sizes in enumerate(self._sizes, 1):
+        columns = []
+        for rank, specs in enumerate(self._specs[1:] if self._travelling else (), 1):
             data = from_note(enclosures[rank]) if self._received is None else self._received[rank]
-            pieces.append(data.split(sizes) if sizes else ())
-        whole = iter(
-            [_joined(part, [each[at] for each in pieces]) for at, part in enumerate(self._dense)]
-        )
+            columns.append(unpack(data, specs))
+        whole = map(_joined, self._travelling, *columns)
         return [
-            torch.sparse_coo_tensor(next(whole), next(whole), local.shape, check_invariants=False)
+            local.detach()
+            if spread is Whole.COPY
+            else torch.sparse_coo_tensor(
+                next(whole), next(whole), local.shape, check_invariants=False
+            )
             if spread is Whole.TERM and local.is_sparse
             else next(whole)
             for local, spread in self._parts
         ]
 
 
-def _shape_on(part: Part, rank: int) -> Sequence[int]:
-    local, spread = part
-    return spread.local_shape(local.shape, rank) if type(spread) is Shard else local.shape
-
-
-def _nbytes(part: Part, rank: int) -> int:
-    if part.spread is Whole.COPY:
-        return 0
-    return math.prod(_shape_on(part, rank)) * part.local.element_size()
-
-
-def _joined(part: Part, received: Sequence[Tensor]) -> Tensor:
-    own = part.local
-    if part.spread is Whole.COPY:
-        return own.detach()
-    others = [
-        from_bytes(data.to(own.device), _shape_on(part, rank), own)
-        for rank, data in enumerate(received, 1)
-    ]
+def _densified(part: Part, link: Link) -> list[Part]:
+    """The terms of a sparse gradient add up when their indices and values are concatenated."""
     if isinstance(part.spread, Shard):
-        return assemble([own, *others], part.spread, own)
+        return [Part(part.local.to_dense(), part.spread)]
+    indices, values = torch_private.sparse_parts(part.local)
+    counts = tuple(link.meet("sparse", len(values)))
+    return [Part(indices, Shard(1, 1, counts)), Part(values, Shard(0, 1, counts))]
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(
+    forms: Sequence[tuple[torch.Size, torch.dtype, Spread]], replicas: int
+) -> tuple[list[list[Spec]], tuple[int, ...]]:
+    """For each replica: the specs of the parts that it sends, and their bytes. Home sends none."""
+    specs: list[list[Spec]] = [[] for _ in range(replicas)]
+    for rank in range(1, replicas):
+        for shape, dtype, spread in forms:
+            own = spread.local_shape(shape, rank) if type(spread) is Shard else shape
+            specs[rank].append(Spec.contiguous(own, dtype))
+    return specs, (*map(total_bytes, specs),)
+
+
+def _joined(part: Part, *others: Tensor) -> Tensor:
+    own, spread = part
+    if others and others[0].device != own.device:
+        others = (*(each.to(own.device) for each in others),)
+    if isinstance(spread, Shard):
+        return assemble((own, *others), spread, own)
     return sum(others, own.detach())

@@ -74,6 +74,28 @@ def forms_of(tensors: Sequence[Tensor]) -> tuple[list[Any], ...]:
     return [*map(Tensor.data_ptr, tensors)], [*map(_SHAPE, tensors)], [*map(Tensor.stride, tensors)]
 
 
+def _attributes_of(tensors: Sequence[Tensor]) -> list[object]:
+    return [*itertools.chain.from_iterable(map(dict.values, filter(None, map(vars, tensors))))]
+
+
+class Forms:
+    """Where some tensors lay in memory when this was made, and in which shape."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self.columns = tensors, forms_of(tensors)
+        self._guard = torch_private.tensor_guard(tensors)
+
+    def have_moved(self) -> bool:
+        return [*map(Tensor.data_ptr, self._tensors)] != self.columns[0]
+
+    def hold(self) -> bool:
+        if not self._guard(*self._tensors):
+            if forms_of(self._tensors) != self.columns:
+                return False
+            self._guard = torch_private.tensor_guard(self._tensors)
+        return not self.have_moved()
+
+
 class State:
     """A snapshot's tensors under a layout.
 
@@ -84,8 +106,7 @@ class State:
     def __init__(self, snapshot: Snapshot, layout: Layout, previous: "State | None") -> None:
         self.layout, self.originals = layout, snapshot.tensors
         self.pickled = pickle.dumps(layout)
-        self.forms = forms_of(self.originals)
-        self._attributes = self._attributes_now()
+        self._attributes = _attributes_of(self.originals)
         with torch.inference_mode(False), torch.no_grad():
             self.tensors = [*self._stand_ins(snapshot, previous)]
             self.memory = [tensor.data for tensor in self.originals]
@@ -101,13 +122,15 @@ class State:
             for at, x in enumerate(self.tensors)
             if at in self.leaves or not x.requires_grad
         }
+        self.trained = {at: self.originals[at] for at in self.leaves}
+        self.parameters = {at for at, x in self.trained.items() if isinstance(x, nn.Parameter)}
         self.with_history = [at for at in self.leaves if not self.originals[at].is_leaf]
         self.bucket_of = {
             id(self.tensors[at]): n for n, members in enumerate(layout.weights) for at in members
         }
         self.volatile_positions = [at for members in layout.volatile for at in members]
         self._volatile_tensors = [self.tensors[at] for at in self.volatile_positions]
-        self._volatile_forms = forms_of(self._volatile_tensors)
+        self.note_move()
         self.without_backup = {
             storage_key(self.tensors[at]): at for members in layout.weights for at in members
         }
@@ -117,9 +140,6 @@ class State:
 
     def _pick(self, members: Sequence[int]) -> list[Tensor]:
         return [self.originals[at] for at in members]
-
-    def _attributes_now(self) -> list[object]:
-        return [*itertools.chain.from_iterable(map(dict.values, map(vars, self.originals)))]
 
     def _stand_ins(self, snapshot: Snapshot, previous: "State | None") -> Iterator[Tensor]:
         """Earlier leaves are kept where they still fit, since regions know them by identity."""
@@ -163,9 +183,9 @@ class State:
 
     def holds_for(self, snapshot: Snapshot) -> bool:
         """Whether the snapshot has the same tensors, with the same memory and attributes."""
-        if snapshot.tensors is not self.originals or forms_of(self.originals) != self.forms:
+        if snapshot.tensors is not self.originals or not self.forms.hold():
             return False
-        now = self._attributes_now()
+        now = _attributes_of(self.originals)
         return len(now) == len(self._attributes) and all(map(is_, now, self._attributes))
 
     def has_attributes_of(self, other: "State") -> bool:
@@ -174,7 +194,7 @@ class State:
 
     def undo_attributes(self) -> bool:
         """Put back the attributes that a forward has set on tensors. False if there are none."""
-        now = [*itertools.chain.from_iterable(map(dict.values, map(vars, self.tensors)))]
+        now = _attributes_of(self.tensors)
         if len(now) == len(self._own_values) and all(map(is_, now, self._own_values)):
             return False
         changed = False
@@ -191,7 +211,7 @@ class State:
         pairs = [
             (positions[id(x)], at) for at, x in enumerate(self.originals) if id(x) in positions
         ]
-        columns = [*zip(old.forms, self.forms, strict=True)]
+        columns = [*zip(old.forms.columns, self.forms.columns, strict=True)]
         return self.has_attributes_of(old) and all(
             old.tensors[then] is self.tensors[at] and all(a[then] == b[at] for a, b in columns)
             for then, at in pairs
@@ -199,8 +219,7 @@ class State:
 
     def note_move(self) -> None:
         """The transport may have moved the weights' storages, and all their views with them."""
-        self.forms = forms_of(self.originals)
-        self._volatile_forms = forms_of(self._volatile_tensors)
+        self.forms, self._volatile_forms = Forms(self.originals), Forms(self._volatile_tensors)
 
     def is_trained_alike(self) -> bool:
         return [*map(_TRAINED, self.originals)] == self.layout.trained
@@ -251,7 +270,7 @@ class State:
 
     def unbind(self) -> dict[int, Tensor]:
         """Give the volatile tensors their memory back. Returns what a forward had bound them to."""
-        if forms_of(self._volatile_tensors) == self._volatile_forms:
+        if self._volatile_forms.hold():
             return {}
         found = {}
         for at in self.volatile_positions:
@@ -262,7 +281,7 @@ class State:
 
     def rebound(self) -> list[int]:
         """The originals that have been bound to other memory since this state was made."""
-        if [*map(Tensor.data_ptr, self.originals)] == self.forms[0]:
+        if not self.forms.have_moved():
             return []
         pairs = enumerate(zip(self.originals, self.memory, strict=True))
         return [at for at, (now, then) in pairs if forms_of([now]) != forms_of([then])]

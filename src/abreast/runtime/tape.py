@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
+from abreast.pool import interrupts
 from abreast.runtime.backward import Passes, Question
 from abreast.runtime.turns import exclusive
 
@@ -57,40 +58,30 @@ class _Step(NamedTuple):
 class Chain:
     """The nodes for outputs that depend on the same inputs."""
 
-    def __init__(
-        self, passes: Passes, inputs: Mapping[int, Tensor], outputs: dict[int, _Output]
-    ) -> None:
-        self._passes, self._outputs = passes, outputs
-        self._inputs = inputs
+    def __init__(self, passes: Passes, inputs: Mapping[int, Tensor]) -> None:
+        self._passes, self._inputs = passes, dict(inputs)
+        self._outputs: dict[int, _Output] = {}
         self._sweeps: dict[int, _Sweep] = {}
 
     def attach(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """The outputs, given oldest first, with their history."""
         attached: dict[int, Tensor] = {}
-        previous = None
+        sources, links = (*self._inputs,), tuple[int, ...]()
+        # An output can need a gradient although no input does.
+        inputs = [*self._inputs.values()] or [torch.empty(0, device="cpu", requires_grad=True)]
         for point, value in values.items():
-            if previous is None:
-                step, inputs = (
-                    _Step(self, [*self._inputs], (), (point,), True),
-                    [*self._inputs.values()],
-                )
-                # An output can need a gradient although no input does.
-                inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
-            else:
-                step, inputs = _Step(self, (), (previous,), (point,), False), [attached[previous]]
-            attached[point] = output = _apply((step, [value]), *inputs)[0]
+            step = _Step(self, sources, links, (point,), not links)
+            attached[point] = output = _apply((step, (value,)), *inputs)[0]
             node = torch_private.node_number(output.grad_fn)
             self._outputs[point] = _Output(
                 weakref.ref(output), torch_private.hook_table(output), node
             )
-            previous = point
+            sources, links, inputs = (), (point,), [output]
+        others = self._inputs.keys() - self._passes.replica.state.parameters
+        self._devices = {point: self._inputs[point].device for point in others}
         # The nodes know the inputs' histories, and only leaves may have hooks to look after.
-        self._devices = {
-            point: x.device
-            for point, x in self._inputs.items()
-            if not isinstance(x, torch.nn.Parameter)
-        }
-        self._inputs = {point: x for point, x in self._inputs.items() if x.is_leaf}
+        for point in [point for point in others if not self._inputs[point].is_leaf]:
+            del self._inputs[point]
         return attached
 
     def backward(
@@ -109,10 +100,9 @@ class Chain:
         if step.is_first:
             del self._sweeps[task]
         plain, points = torch_private.backward_reaches_every_leaf(), [*step.sources, *step.links]
-        wanted = [
-            *step.sources,
-            *(point for point in step.links if self._is_watched(point, sweep, plain)),
-        ]
+        wanted = [*step.sources, *[at for at in step.links if self._is_watched(at, sweep, plain)]]
+        if not wanted:
+            return [None] * (len(ctx.needs_input_grad) - 1)
         if not plain and wanted:
             pairs = zip(points, ctx.next_functions, strict=False)
             needed = {point for point, (node, _) in pairs if torch_private.backward_needs(node)}
@@ -189,6 +179,7 @@ class Chain:
         job = self._passes.call.job
         with (
             exclusive(),
+            interrupts.heeded(),
             torch_private.in_profile(f"abreast: {job.name} backward"),
             torch.no_grad(),
         ):
@@ -238,9 +229,7 @@ def attach(
                 else inputs
             )
             order = sorted(outputs, key=lambda point: (graph.age(point), point))
-            attached.update(
-                Chain(passes, own, {}).attach({point: values[point] for point in order})
-            )
+            attached.update(Chain(passes, own).attach({point: values[point] for point in order}))
     return attached
 
 

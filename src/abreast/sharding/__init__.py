@@ -11,5 +11,6 @@ draws         random numbers
 outside       code that the mode does not see: Functions, checkpoints, TorchScript
 kernels       the proof that an opaque kernel can run on a part
 modules       stands in front of the modules, and runs whole those that need it
-regions       modules that run natively, once `trace` has proven them
+regions       modules that run natively
+proof, trace  how a module is shown to be a region
 """

@@ -60,6 +60,10 @@ class Aliases:
         ended = weakref.ref(copy.untyped_storage(), lambda _: table.pop(key, None))
         table[key] = _Loan(shard, weakref.ref(copy), ended, (copy.shape, copy.stride()))
 
+    @property
+    def has_loans(self) -> bool:
+        return bool(self._loans)
+
     def source(self, tensor: Tensor) -> Tensor:
         """The shard of which this is a gathered view, or else the tensor itself."""
         loan = self._loans.get(storage_key(tensor)) if self._loans else None

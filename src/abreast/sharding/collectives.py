@@ -11,7 +11,9 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionMeta
 
+from abreast import torch_private
 from abreast.sharding.placement import Shard, assemble, divide
 from abreast.transport.packing import SMALL_BYTES, to_bytes
 
@@ -51,7 +53,11 @@ def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
     return data.view(like.dtype).view(shape)
 
 
-class Collective(torch.autograd.Function):
+class _Unpatched(FunctionMeta):
+    __getattribute__ = type.__getattribute__  # Which `outside` replaces for the model's Functions.
+
+
+class Collective(torch.autograd.Function, metaclass=_Unpatched):
     """The base of abreast's own Functions, which run on local tensors with the view off."""
 
 
@@ -105,11 +111,19 @@ class _SmallAllReduce(Collective):
         return all_reduce(grad_output, ctx.link), None
 
 
+_small_all_reduce = torch_private.quick_apply(_SmallAllReduce)
+
+
+def is_sum(node: object) -> bool:
+    """Whether an autograd node is an `all_reduce`, whose input is this replica's term."""
+    return type(node) is torch_private.node_class(_SmallAllReduce)
+
+
 def all_reduce(term: Tensor, link: Link) -> Tensor:
     """The sum of every replica's term, as a new tensor on each."""
     term = term.to_dense()
     if term.nbytes <= SMALL_BYTES:
-        return _SmallAllReduce.apply(term, link)
+        return _small_all_reduce(term, link)
     shard = Shard(0, 1, divide(term.numel(), [1] * link.size))
     total = AllGather.apply(ReduceScatter.apply(term.reshape(-1), shard, link), shard, link)
     return total.view(term.shape).clone()

@@ -19,7 +19,6 @@ from abreast.errors import user_line
 from abreast.failures import Remedy, Retry
 from abreast.sharding import kernels
 from abreast.sharding.call import map_operands, map_result, operands
-from abreast.sharding.collectives import Collective
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
 from abreast.sharding.view import View
 
@@ -111,7 +110,7 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
     has_setup = (
         type.__getattribute__(cls, "setup_context") is not torch_private.DEFAULT_SETUP_CONTEXT
     )
-    if issubclass(cls, Collective) or (name == "setup_context" and not has_setup):
+    if name == "setup_context" and not has_setup:
         return found
     # A class that was sent by value has lost its `__qualname__`, but its functions have theirs.
     key = f"{cls.__module__}.{cls.__name__} {type.__getattribute__(cls, 'forward').__qualname__}"

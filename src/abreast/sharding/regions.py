@@ -1,43 +1,37 @@
 """Regions: modules that run natively on their local part, with the view off.
 
-The view costs some microseconds for each torch call. A module that needed no other replica and read
-no values is recorded in one call, watched in the next (see `trace`), and from then on trusted, for
-those shapes and for as long as the model's Python state stays the same. Regions are also what
-`torch.compile` compiles.
+The view costs some microseconds for each torch call. A module that read no values, and needed other
+replicas only for BatchNorm, is recorded in one call and watched in the next (see `proof`). From
+then on it is trusted, for those shapes and for as long as the model's Python state stays the same.
+Regions are also what `torch.compile` compiles.
 """
 
 import enum
-import random
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import Remedy, Retry
-from abreast.sharding import compiled
+from abreast.sharding import compiled, proof
 from abreast.sharding.call import map_operands
+from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, DATA, Placement, Shard, placement_of, shard_of
-from abreast.sharding.trace import Flags, Recorder, Step, Watcher, form_of
+from abreast.sharding.proof import Arguments, Keywords, ModuleCall, Region
+from abreast.sharding.trace import Recorder, form_of
 from abreast.sharding.view import View
-from abreast.torch_private import Backend, storage_key
-
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
+from abreast.torch_private import Backend
 
 CALLS_OF_ONE_MODULE = 4
 """After so many calls within one call, as in decoding, a module runs under the view."""
-LEAST_OPS = 4
-"""Entering a region costs about as much as the view does for this many ops."""
 TABLE_SIZE = 20_000
 
 # A local shape and a placement fix the whole shape, so all replicas tell the same calls apart.
-_SIGNATURE = attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
+_FORM = attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
 
 
 class Stage(enum.Enum):
@@ -54,32 +48,19 @@ class _NoRegion(enum.Enum):
     EVER = "it is none"
 
 
-@dataclass(eq=False)
-class Region:
-    """One module, for one signature of arguments."""
+_UNTRIED = _NoRegion.NEW, _NoRegion.UNLESS_UNCUT
 
-    cuts: bool
-    """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
-    steps: Sequence[Step] | None
-    """Its record, until it is trusted."""
-    entry: list[int]
-    entry_placements: list[Placement | None]
-    """For each tensor in its arguments: its number in the record, and its placement."""
-    fills: list[int]
-    """The positions of the containers in its arguments that it changes, such as a cache."""
-    outline: list[Hashable]
-    exit: list[int]
-    forms: list[Hashable]
-    placements: list[Placement | None]
-    """These four describe its result and those containers, with an item for each tensor."""
-    weights: list[Tensor]
-    written: list[int]
-    """The positions of the tensors in its arguments that it writes to."""
-    draws: bool
-    inexact: bool
-    """It draws, or normalises with its own statistics, so an exact run cannot use it."""
-    flags: Flags
-    nodes: int = 0
+
+class _Signature(NamedTuple):
+    """What a module call is known by."""
+
+    context: tuple[Hashable, ...]
+    """The module, the modes, and all in the arguments but their tensors."""
+    forms: tuple[tuple[Placement, torch.Size, torch.dtype, bool], ...]
+
+    def sizeless(self) -> Hashable:
+        forms = [(p.dim if type(p) is Shard else p, len(s), *rest) for p, s, *rest in self.forms]
+        return self.context, *forms
 
 
 class Table:
@@ -145,72 +126,57 @@ class Regions:
             return forward(*args, **kwargs)
         torch_private.pop_mode()
         try:
-            return self._choose(at, forward, args, kwargs)
+            try:
+                call = ModuleCall(at, forward, args, kwargs, tree.flatten((args, kwargs)))
+            except tree.TooDeep:
+                call = None
+            if call is None or proof.any_has_attributes(view, call.flat.tensors):
+                with view:
+                    return forward(*args, **kwargs)
+            return self._recomputed(call) if view.in_backward else self._looked_up(call)
         finally:
             torch_private.push_mode(view)
 
-    def _choose(
-        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
-        view, proven = self._view, True
+    def _signature(self, call: ModuleCall) -> _Signature:
+        view, flat = self._view, call.flat
         try:
-            flat = tree.flatten((args, kwargs))
-        except tree.TooDeep:
-            return self._under_view(forward, args, kwargs)
-        try:
-            forms = [*map(_SIGNATURE, flat.tensors)]
+            forms = (*map(_FORM, flat.tensors),)
         except AttributeError:  # One of the model's own tensors is among them.
-            forms = [(view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors]
+            forms = (
+                *((view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors),
+            )
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
-        context = at, modes, *flat.outline, *map(id, flat.others)
-        signature = context, *forms
-        if self._any_has_attributes(flat.tensors):
-            return self._under_view(forward, args, kwargs)
-        if view.in_backward:
-            cuts, region = self._decisions.get(signature, (False, None))
-            region = region if region is not None and region.flags.hold() else None
-        else:
-            turn = self._calls[at] = self._calls[at] + 1
-            if turn > CALLS_OF_ONE_MODULE or not _only_modules(flat.others):
-                return self._under_view(forward, args, kwargs)
-            # What Python has read so far may have set state for this one call, and unset it later.
-            key = signature, turn, view.values_read
-            entry = self._table.entries.get(key, _NoRegion.NEW)
-            if entry in (_NoRegion.NEW, _NoRegion.UNLESS_UNCUT) and self._stage is Stage.PROVE:
-                return self._record(key, at, forward, args, kwargs, cuts=entry is _NoRegion.NEW)
-            if at in self._backends:
-                sizeless = [
-                    (p.dim if type(p) is Shard else p, len(s), *rest) for p, s, *rest in forms
-                ]
-                loose = context, *key[1:], view.rows, *sizeless
-                if entry is _NoRegion.NEW:
-                    entry, proven = self._table.any_length.get(loose, entry), False
-                elif isinstance(entry, Region):
-                    self._table.any_length[loose] = entry
-            self.unsettled |= entry in (_NoRegion.NEW, _NoRegion.UNLESS_UNCUT)
-            region = entry if isinstance(entry, Region) and self._may_run(entry, flat) else None
-            cuts = region is not None and region.cuts
-            if view.findings.runs_python:
-                self._decisions[signature] = cuts, region
-        if cuts:
-            args, kwargs = self._cut(args, kwargs, flat.tensors)
-            flat = tree.flatten((args, kwargs))
-        if region is None:
-            return self._under_view(forward, args, kwargs)
-        return self._natively(region, at, forward, (args, kwargs), flat, proven)
+        return _Signature((call.at, modes, *flat.outline, *map(id, flat.others)), forms)
 
-    def _any_has_attributes(self, tensors: Sequence[Tensor]) -> bool:
-        """A tensor's own attributes are Python state that no snapshot follows."""
-        if max(map(len, map(vars, tensors)), default=0) <= 1:
-            return False
-        others = (vars(x) for x in tensors if id(x) not in self._view.state)
-        return any(len(torch_private.own_attributes(each)) > 1 for each in others)
+    def _looked_up(self, call: ModuleCall) -> Any:
+        view, table, proven = self._view, self._table, True
+        turn = self._calls[call.at] = self._calls[call.at] + 1
+        if turn > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
+            return self._run(call, None, cuts=False)
+        signature = self._signature(call)
+        # What Python has read so far may have set state for this one call, and unset it later.
+        key = signature, turn, view.values_read
+        entry = table.entries.get(key, _NoRegion.NEW)
+        if entry in _UNTRIED and self._stage is Stage.PROVE:
+            return self._record(call, signature, key, cuts=entry is _NoRegion.NEW)
+        if call.at in self._backends:
+            loose = signature.sizeless(), turn, view.values_read, view.rows
+            if entry is _NoRegion.NEW:
+                entry, proven = table.any_length.get(loose, entry), False
+            elif isinstance(entry, Region):
+                table.any_length[loose] = entry
+        self.unsettled |= entry in _UNTRIED
+        region = entry if isinstance(entry, Region) and self._may_run(entry, call) else None
+        cuts = region is not None and region.cuts
+        if view.findings.runs_python:
+            self._decisions[signature] = cuts, region
+        return self._run(call, region, cuts=cuts, proven=proven)
 
-    def _under_view(self, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        with self._view:
-            return forward(*args, **kwargs)
+    def _recomputed(self, call: ModuleCall) -> Any:
+        cuts, region = self._decisions.get(self._signature(call), (False, None))
+        return self._run(call, region if region and region.flags.hold() else None, cuts=cuts)
 
-    def _may_run(self, region: Region, flat: tree.Flat) -> bool:
+    def _may_run(self, region: Region, call: ModuleCall) -> bool:
         view = self._view
         if region.steps is not None and self._stage is not Stage.PROVE:
             self.unsettled = True
@@ -219,15 +185,22 @@ class Regions:
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
-        return not any(view.aliases.is_guarded(flat.tensors[at]) for at in region.written)
+        return not any(view.aliases.is_guarded(call.flat.tensors[at]) for at in region.written)
 
-    def _cut(
-        self, args: Arguments, kwargs: Keywords, tensors: Sequence[Tensor]
-    ) -> tuple[Arguments, Keywords]:
+    def _run(
+        self, call: ModuleCall, region: Region | None, *, cuts: bool, proven: bool = True
+    ) -> Any:
+        call = self._cut(call) if cuts else call
+        if region is not None:
+            return self._natively(call, region, proven)
+        with self._view:
+            return call.run()
+
+    def _cut(self, call: ModuleCall) -> ModuleCall:
         view = self._view
-        lead = next((s for s in map(shard_of, tensors) if s and s[:2] == (0, 1)), None)
+        lead = next((s for s in map(shard_of, call.flat.tensors) if s and s[:2] == (0, 1)), None)
         if lead is None or not view.settings.lessons.cuts_arguments:
-            return args, kwargs
+            return call
 
         def cut(tensor: Tensor) -> Tensor:
             if placement_of(tensor) is not DATA or tensor.shape[:1] != (lead.length,):
@@ -237,109 +210,49 @@ class Regions:
                 view.recorder.renumber(part)
             return part
 
-        return map_operands(args, kwargs, cut)
+        args, kwargs = map_operands(call.args, call.kwargs, cut)
+        return call._replace(args=args, kwargs=kwargs, flat=tree.flatten((args, kwargs)))
 
-    def _record(
-        self,
-        key: Any,
-        at: int,
-        forward: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
-        *,
-        cuts: bool,
-    ) -> Any:
-        view, recorder, entries, self.unsettled = (
-            self._view,
-            self._view.recorder,
-            self._table.entries,
-            True,
+    def _record(self, call: ModuleCall, signature: _Signature, key: Hashable, *, cuts: bool) -> Any:
+        view, entries, self.unsettled = self._view, self._table.entries, True
+        before = view.collective_steps
+        call = self._cut(call) if cuts else call
+        cuts = view.collective_steps != before
+        self._decisions[signature] = cuts, None
+        result, was_local, region = proof.record(
+            view, self._modules[call.at], call, cuts=cuts, compiled=call.at in self._backends
         )
-        assert recorder is not None
-        before_cut = view.collective_steps
-        if cuts:
-            args, kwargs = self._cut(args, kwargs, tree.flatten((args, kwargs)).tensors)
-        cuts = view.collective_steps != before_cut
-        self._decisions[key[0]] = cuts, None
-        flat = tree.flatten((args, kwargs))
-        given, contents = flat.tensors, tree.Contents(flat)
-        entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
-        first, clean = len(recorder.steps), (view.collective_steps, _python_draws())
-        draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
-        flags = Flags(self._modules[at])
-        used, written = len(recorder.weights), len(recorder.written)
-
-        result = self._under_view(forward, args, kwargs)
-
         if len(entries) > TABLE_SIZE:
             entries.clear()
-        entries[key] = _NoRegion.EVER
-        if (view.collective_steps, _python_draws()) != clean:
-            entries[key] = _NoRegion.UNLESS_UNCUT if cuts else _NoRegion.EVER
-            return result
-        worth_it = len(recorder.steps) - first >= LEAST_OPS or at in self._backends
-        if not (worth_it and any(map(shard_of, given)) and flags.hold()):
-            return result
-        left = _exit(result, flat, fills := contents.changed())
-        placements = [*map(placement_of, left.tensors)]
-        unknown = (x for x, known in zip(left.tensors, placements, strict=True) if known is None)
-        if any(id(x) not in view.state for x in unknown) or not _only_modules(
-            left.others, flat.containers
-        ):
-            return result
-        if self._any_has_attributes(left.tensors):
-            return result
-        storages = {*recorder.written[written:]}
-        entries[key] = Region(
-            cuts=cuts,
-            steps=recorder.steps[first:],
-            entry=entry,
-            entry_placements=entry_placements,
-            fills=fills,
-            outline=left.outline,
-            exit=[*map(recorder.number, left.tensors)],
-            forms=[*map(form_of, left.tensors)],
-            placements=placements,
-            weights=[*{id(x): x for x in recorder.weights[used:]}.values()],
-            written=[n for n, x in enumerate(given) if storage_key(x) in storages],
-            draws=view.draws.on_shards_so_far != draws,
-            inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
-            flags=flags,
-        )
+        failure = _NoRegion.UNLESS_UNCUT if cuts and not was_local else _NoRegion.EVER
+        entries[key] = region or failure
         return result
 
-    def _natively(
-        self,
-        region: Region,
-        at: int,
-        forward: Callable[..., Any],
-        given: tuple[Arguments, Keywords],
-        flat: tree.Flat,
-        proven: bool,
-    ) -> Any:
-        view, (args, kwargs), self.ran_natively = self._view, given, True
+    def _natively(self, call: ModuleCall, region: Region, proven: bool) -> Any:
+        view, at, self.ran_natively = self._view, call.at, True
         view.note(at)
         view.collective_steps += 1  # The module around it has no record of what it did.
         if view.before_use is not None:
             view.before_use(region.weights)
         if region.written:
-            view.aliases.before_write([flat.tensors[n] for n in region.written])
+            view.aliases.before_write([call.flat.tensors[n] for n in region.written])
         if region.draws:
             view.draws.diverge(view.device)
         first_node = torch_private.next_node_number()
-        is_compiled = self._stage is Stage.USE and at in self._backends
-        if region.steps is not None:
-            result = self._watched(region, region.steps, at, forward, given, flat)
-            region.steps, region.nodes = None, torch_private.next_node_number() - first_node
-        elif is_compiled:
-            result = compiled.run(self._modules[at], self._backends[at], args, kwargs, proven)
+        is_compiled = self._stage is Stage.USE and at in self._backends and region.steps is None
+        if is_compiled:
+            module, backend = self._modules[at], self._backends[at]
+            result = compiled.run(module, backend, call.args, call.kwargs, proven)
+        elif region.joins:
+            with RecordedJoins(view, region.joins, self._mismatch(at)):
+                result = self._eagerly(call, region)
         else:
-            result = forward(*args, **kwargs)
-        left, placements = _exit(result, flat, region.fills), region.placements
+            result = self._eagerly(call, region)
+        left, placements = proof.left_by(result, call.flat, region.fills), region.placements
         # Autocast makes a node for each weight that it has not cast yet.
         counts_nodes = not (is_compiled or torch.is_autocast_enabled(view.device.type))
         if not proven:
-            placements = _rescaled(region, flat.tensors, left.tensors)
+            placements = _rescaled(region, call.flat.tensors, left.tensors)
         elif (
             left.outline != region.outline
             or [*map(form_of, left.tensors)] != region.forms
@@ -353,38 +266,17 @@ class Regions:
                 view.recorder.renumber(tensor)
         return result
 
-    def _watched(
-        self,
-        region: Region,
-        steps: Sequence[Step],
-        at: int,
-        forward: Callable[..., Any],
-        given: tuple[Arguments, Keywords],
-        flat: tree.Flat,
-    ) -> Any:
-        known, contents = dict(zip(region.entry, flat.tensors, strict=True)), tree.Contents(flat)
-        with (watcher := Watcher(steps, known, self._mismatch(at))):
-            result = forward(*given[0], **given[1])
-        watcher.finish()
-        watcher.require(contents.changed() == region.fills)
-        watcher.require(watcher.numbers(_exit(result, flat, region.fills).tensors) == region.exit)
-        self._table.outermost.add(at)
+    def _eagerly(self, call: ModuleCall, region: Region) -> Any:
+        if region.steps is None:
+            return call.run()
+        first_node = torch_private.next_node_number()
+        result = proof.watch(region, call, self._mismatch(call.at))
+        region.steps, region.nodes = None, torch_private.next_node_number() - first_node
+        self._table.outermost.add(call.at)
         return result
 
     def _mismatch(self, at: int) -> Retry:
         return Retry(Remedy.NO_REGION, module_key(self._modules[at], at))
-
-
-def _exit(result: object, entry: tree.Flat, fills: Sequence[int]) -> tree.Flat:
-    """What a region leaves: its result, and the containers of its arguments that it has changed."""
-    containers = [*entry.containers.values()]
-    filled = [containers[at] for at in fills]
-    return tree.flatten((result, *filled), entry.containers.keys() - map(id, filled))
-
-
-def _only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
-    """Any other object that cannot be looked into may hide a shard, or state."""
-    return all(isinstance(other, nn.Module) or id(other) in known for other in others)
 
 
 def _rescaled(
@@ -397,9 +289,3 @@ def _rescaled(
     if len(left) != len(region.placements) or any(each[1:] not in splits for each in shards):
         raise Retry(Remedy.PROVE_REGIONS)
     return [Shard(p.dim, *splits[p[1:]]) if type(p) is Shard else p for p in region.placements]
-
-
-def _python_draws() -> Hashable:
-    """Changes when Python's or NumPy's generator is used: the next call may branch otherwise."""
-    numpy: Any = np.random.get_state(legacy=False)
-    return hash(random.getstate()), repr(numpy["state"].get("pos")), numpy["has_gauss"]

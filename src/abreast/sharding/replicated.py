@@ -57,7 +57,7 @@ def run_replicated(call: Call, kind: Replicate) -> Any:
     # An op without a rule may draw too, which only matters once the streams differ.
     watched = not draws and op.rule is None and (view.recorder or view.draws.diverged)
     before = view.draws.states() if watched else None
-    if view.time_repeated and any(x.numel() >= _WORTH_TIMING for x in tensors):
+    if view.time_repeated and tensors and max(map(Tensor.numel, tensors)) >= _WORTH_TIMING:
         with view.time_repeated(op.name):
             result = call.func(*call.args, **call.kwargs)
     else:

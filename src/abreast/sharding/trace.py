@@ -6,8 +6,8 @@ record before it runs. If the two agree, the batch's size made no difference to 
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
-from operator import is_
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from abreast import tree
 from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
-from abreast.torch_private import storage_key
+from abreast.torch_private import dict_version, storage_key
 
 _SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
 
@@ -33,8 +33,7 @@ class Step(NamedTuple):
     forms: list[Hashable]
 
 
-def form_of(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+form_of: Callable[[Tensor], Hashable] = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def _compared(op: Op, constants: list[object]) -> list[object]:
@@ -52,13 +51,30 @@ class Flags:
     def __init__(self, module: nn.Module) -> None:
         own = [*map(vars, module.modules())]
         held = [v for table in own for v in table.values() if tree.plain_base(type(v))]
-        configs = [v if type(v) is dict else getattr(v, "__dict__", {}) for v in held]
-        tables = {id(table): table for table in (*own, *configs)}.values()
-        found = [(t, k, v) for t in tables for k, v in t.items() if type(v) in tree.ATOMS]
-        self._tables, self._names, self._values = zip(*found, strict=True)
+        configs = [getattr(v, "__dict__", {}) for v in held]
+        # Each call writes to the module's own attributes and to its tables of weights.
+        self._busy = _Atoms([own[0], *(v for v in held if type(v) is dict)])
+        self._quiet = _Atoms([*own[1:], *configs])
+        self._versions: list[int] = []
 
     def hold(self) -> bool:
-        now = [*map(dict.get, self._tables, self._names)]
+        versions = [*map(dict_version, self._quiet.tables)]
+        if versions != self._versions and not self._quiet.hold():
+            return False
+        self._versions = versions
+        return self._busy.hold()
+
+
+class _Atoms:
+    """The numbers, strings and flags in some dicts."""
+
+    def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
+        self.tables = [*{id(table): table for table in tables if table}.values()]
+        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in tree.ATOMS]
+        self._owners, self._names, self._values = ([each[n] for each in found] for n in range(3))
+
+    def hold(self) -> bool:
+        now = [*map(dict.get, self._owners, self._names)]
         if all(map(is_, now, self._values)):
             return True
         return all(type(a) is type(b) and a == b for a, b in zip(now, self._values, strict=True))
@@ -73,6 +89,8 @@ class Recorder:
         self.weights: list[Tensor] = []
         self.written: list[int] = []
         """The model's tensors that were used and the storages that were written, in order."""
+        self.joins: list[tuple[int, ...]] = []
+        """The replicas' counts at each BatchNorm."""
         self._numbers: dict[int, int] = {}
         self._count = itertools.count(1)
 

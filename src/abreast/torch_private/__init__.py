@@ -5,6 +5,7 @@ from abreast.torch_private.autograd import *
 from abreast.torch_private.compiler import *
 from abreast.torch_private.flags import *
 from abreast.torch_private.groups import *
+from abreast.torch_private.guards import *
 from abreast.torch_private.modes import *
 from abreast.torch_private.modules import *
 from abreast.torch_private.operators import *

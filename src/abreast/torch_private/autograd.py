@@ -2,9 +2,10 @@
 
 import inspect
 import sys
+import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -123,6 +124,10 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
+def node_class(function: Any) -> type:
+    return function._backward_cls
+
+
 def set_backward(ctx: Any, backward: Callable[..., Any]) -> None:
     """Have this one node of a hand-written Function call another backward."""
     cls = ctx._forward_cls
@@ -152,14 +157,20 @@ def after_this_backward(callback: Callable[[], object]) -> None:
     engine.queue_callback(callback)
 
 
+def _backward_calls(top: FrameType) -> Iterator[FrameType]:
+    code = torch.autograd.graph._engine_run_backward.__code__
+    return (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is code)
+
+
 def backward_inputs() -> list[Tensor | GradientEdge] | None:
     """The `inputs` of the backward passes that any thread is in, or None if they are not found."""
-    found = None
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
-                found = [*(found or ()), *frame.f_locals["args"][3]]
-    return found
+    frames = [each for top in sys._current_frames().values() for each in _backward_calls(top)]
+    return [x for frame in frames for x in frame.f_locals["args"][3]] if frames else None
+
+
+def waits_for_backward(thread: threading.Thread) -> bool:
+    top = sys._current_frames().get(thread.ident or 0)
+    return top is not None and any(_backward_calls(top))
 
 
 CHECKPOINT_FRAME = torch.utils.checkpoint._CheckpointFrame

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+ALL_GATHER = "_allgather_base"
+"""A backend's all-gather into one flat tensor. The one into a list costs a copy for each rank."""
+
 
 def gloo_group(
     store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, *, loopback: bool

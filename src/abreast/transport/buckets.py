@@ -1,5 +1,6 @@
 """Many tensors as one flat tensor, so that the host's work grows with buckets and not weights."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.transport.packing import dense_strides
+from abreast.transport.packing import Spec, dense_strides
 
 BUCKET_BYTES = 8 << 20
 _DATA = attrgetter("data")
@@ -30,9 +31,10 @@ def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its memory has no gaps or overlap, and holds its values as they are."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
     pairs = zip(tensor.shape, tensor.stride(), dense_strides(tensor, tensor.shape), strict=True)
-    plain = not (tensor.is_conj() or tensor.is_neg())
-    return plain and (not tensor.numel() or all(n == 1 or a == b for n, a, b in pairs))
+    return not tensor.numel() or all(n == 1 or a == b for n, a, b in pairs)
 
 
 class Bucket:
@@ -47,14 +49,20 @@ class Bucket:
         self.dtype, self.device, self.numel = tensors[0].dtype, tensors[0].device, sum(self._sizes)
         self.in_one_piece = len(tensors) == len(self._dense) == 1
 
-    def pack(self, *, copy: bool = False) -> Tensor:
-        """The values, in the order of their memory. Unless `copy` is set, it may be that memory."""
+    def pack(self, *, copy: bool = False, padded_to: int = 1) -> Tensor:
+        """The values, in the order of their memory. Unless `copy` is set, it may be that memory.
+
+        A copy is filled up with zeros to a multiple of `padded_to` bytes.
+        """
         if self.in_one_piece and not copy:
             return self._dense[0]
-        if len(self._dense) == len(self._views):
-            return torch.cat(self._dense)
-        pairs = zip(self._views, self.memory, strict=True)
-        return torch.cat([_flat(_compact(x)) if view is None else view for view, x in pairs])
+        parts = self._dense
+        if len(parts) < len(self._views):
+            pairs = zip(self._views, self.memory, strict=True)
+            parts = [_flat(_compact(x)) if view is None else view for view, x in pairs]
+        if missing := -self.numel % max(padded_to // self.dtype.itemsize, 1):
+            parts = [*parts, _zeros(missing, self.dtype, self.device)]
+        return torch.cat(parts)
 
     def unpack(self, flat: Tensor) -> None:
         if len(self._dense) == len(self._views):
@@ -62,6 +70,11 @@ class Bucket:
             return
         for tensor, part in zip(self.memory, flat.split(self._sizes), strict=True):
             tensor.copy_(part.as_strided(tensor.shape, dense_strides(tensor, tensor.shape)))
+
+
+@functools.lru_cache(maxsize=256)
+def _zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(count, dtype=dtype, device=device)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -82,7 +95,7 @@ class Slab:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._forms = [(x.shape, dense_strides(x, x.shape)) for x in weights]
         self.numel, self.dtype = sum(map(Tensor.numel, weights)), weights[0].dtype
-        self._device = weights[0].device
+        self.spec, self._device = Spec.contiguous([self.numel], self.dtype), weights[0].device
         self._flat: Tensor | None = None
         self._users = 0
         self._views: dict[int, tuple[Tensor, list[Tensor]]] = {}

@@ -35,8 +35,8 @@ from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import (
     SMALL_BYTES,
     Spec,
+    fill,
     from_note,
-    pack,
     to_bytes,
     total_bytes,
     unpack,
@@ -44,6 +44,7 @@ from abreast.transport.packing import (
 
 _AS_THEY_ARE = torch.float32, torch.float64
 """Other dtypes travel as bytes, since NCCL and Gloo know only some."""
+_KEPT_BYTES = 1 << 20
 
 
 class _Groups(NamedTuple):
@@ -82,7 +83,8 @@ class CollectiveTransport(Transport):
         self._mailboxes = Mailboxes(arena) if arena else None
         self._groups: dict[Team, _Groups] = {}
         self._posted: tuple[Tensor, list[int]] | None = None
-        self._reserve = self.buffer(0)
+        self._rooms: dict[tuple[Spec, ...], tuple[Tensor, list[Tensor]]] = {}
+        self._nothing = self._reserve = self.buffer(0)
 
     def connect(self, team: Team) -> None:
         if len(self._reserve) < (size := (len(team) + 1) * SMALL_BYTES):
@@ -131,54 +133,64 @@ class CollectiveTransport(Transport):
         with _committed():
             return _Broadcast(self, self._groups[team].bulk, buckets)
 
+    def _room_for(self, specs: tuple[Spec, ...]) -> tuple[Tensor, list[Tensor]]:
+        """A buffer with a view for each tensor. Small ones are kept for the next step."""
+        if (room := self._rooms.get(specs)) is None:
+            with torch.inference_mode(False):
+                buffer = self.buffer(total_bytes(specs))
+                room = buffer, unpack(buffer, specs)
+            if len(buffer) <= _KEPT_BYTES:
+                self._rooms = {**dict([*self._rooms.items()][-3:]), specs: room}
+        return room
+
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
         # Tensors that are still on the CPU go straight to their own devices, not through home.
         direct = self._mailboxes if self.device.type != "cpu" else None
-        parcels, wired = {}, {}
+        parcels, wired, sizes = {}, [], [0]
         for rank, pairs in tensors.items():
-            hosted = [at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu]
-            parcels[rank] = Parcel([spec for _, spec in pairs], hosted=hosted)
-            wired[rank] = [pair for at, pair in enumerate(pairs) if at not in hosted]
-            self.bytes_moved += total_bytes(parcels[rank].specs)
+            hosted = (*(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu),)
+            parcels[rank] = Parcel((*(spec for _, spec in pairs),), hosted=hosted)
+            wired += (own := [pair for at, pair in enumerate(pairs) if at not in hosted])
+            sizes.append(sum([spec.nbytes for _, spec in own]))
             if direct and hosted:
                 box = direct.reserve(rank, [pairs[at][1] for at in hosted])
                 direct.write(rank, box, [pairs[at][0] for at in hosted])
                 parcels[rank] = parcels[rank]._replace(extent=box.extent)
-        sizes = [total_bytes([spec for _, spec in pairs]) for pairs in wired.values()]
+                self.bytes_moved += total_bytes(box.specs)
         self._posted = None
         if not any(sizes):
             return parcels
-        outgoing = self.buffer(sum(sizes))
-        for pairs, part in zip(wired.values(), outgoing.split(sizes), strict=True):
-            pack(part, [spec for _, spec in pairs], [tensor for tensor, _ in pairs])
-        self._posted = outgoing, [0, *sizes]
-        return {rank: parcel._replace(in_collective=True) for rank, parcel in parcels.items()}
+        values, specs = zip(*wired, strict=True)
+        outgoing, views = self._room_for(specs)
+        fill(views, values)
+        self._posted = outgoing, sizes
+        self.bytes_moved += sum(sizes)
+        return {rank: Parcel(*parcel[:3], in_collective=True) for rank, parcel in parcels.items()}
 
     def scatter(self, team: Team) -> Callable[[], object]:
         posted, self._posted = self._posted, None
         if posted is None:
             return lambda: None
         (outgoing, sizes), group = posted, self._groups[team].bulk
-        work = group.start("alltoall_base", outgoing[:0], outgoing, [0] * len(team), sizes)
+        work = group.start("alltoall_base", self._nothing, outgoing, [0] * len(team), sizes)
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        specs = [spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted]
+        specs = (*(spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted),)
         with _committed():
-            incoming, group = self.buffer(total_bytes(specs)), self._groups[team].bulk
+            (incoming, (*views,)), group = self._room_for(specs), self._groups[team].bulk
             if parcel.in_collective:
                 sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
-                group.wait(group.start("alltoall_base", incoming, incoming[:0], sizes, nothing))
-            views = unpack(incoming, specs)
+                group.wait(group.start("alltoall_base", incoming, self._nothing, sizes, nothing))
         if self._mailboxes and parcel.hosted:
-            box = Parcel([parcel.specs[at] for at in parcel.hosted], parcel.extent)
+            box = Parcel((*(parcel.specs[at] for at in parcel.hosted),), parcel.extent)
             for at, view in zip(parcel.hosted, self._mailboxes.read(self.rank, box), strict=True):
                 views.insert(at, view)
         return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
         self.bytes_moved += sum(map(total_bytes, specs.values()))
-        return {rank: Parcel(specs[rank]) for rank in specs}
+        return {rank: Parcel((*specs[rank],)) for rank in specs}
 
     def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
         return _Reduce(self._groups[team].bulk, next(iter(parcels.values())).specs)
@@ -189,13 +201,14 @@ class CollectiveTransport(Transport):
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
         group = self._groups[team].joins
-        own = tensor.to(self.wire).contiguous()
+        own = tensor if tensor.device == self.wire else tensor.to(self.wire)
+        own = own.contiguous()
         if own.dtype not in _AS_THEY_ARE or own.is_neg():
             own = to_bytes(own)
         stacked = own.new_empty((group.size, *own.shape))
-        rows = [*stacked.unbind()]
+        flat = stacked.view(-1), own.view(-1)
         ready()
-        group.wait(group.start("allgather", [rows], [own]))
+        group.wait(group.start(torch_private.ALL_GATHER, *flat))
         self.bytes_moved += 2 * own.nbytes * (group.size - 1)
         if own is tensor:
             return stacked
@@ -205,10 +218,9 @@ class CollectiveTransport(Transport):
         group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize
         with _committed():
             zeros = self._reserve[: size * (group.size + 1)].zero_()
-            own, *rows = (zeros.view(dtype) if dtype in _AS_THEY_ARE else zeros).chunk(
-                group.size + 1
-            )
-            group.wait(group.start("allgather", [rows], [own]))
+            zeros = zeros.view(dtype) if dtype in _AS_THEY_ARE else zeros
+            own = len(zeros) // (group.size + 1)
+            group.wait(group.start(torch_private.ALL_GATHER, zeros[own:], zeros[:own]))
 
     def all_to_all(
         self,

@@ -7,7 +7,6 @@ when the whole pass is queued behind it, so the device never runs dry for it.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from abreast.transport.buckets import Bucket
 from abreast.transport.interface import Outdated, Team, Weight
 
 _COLUMNS = 1021  # A prime, so that swapping rows of a weight moves numbers to other columns.
+_ROW_BYTES = 8 * _COLUMNS
 _SENT_UNASKED = 100
 """For so many passes after an edit that only the checksum saw."""
 _optimizer_steps = 0
@@ -41,13 +41,19 @@ def optimizer_steps() -> int:
 
 def checksum(flat: Tensor) -> list[Tensor]:
     """Sums of the bits that depend on where they are, and a few bits as they are: one kernel."""
+    if flat.nbytes % _ROW_BYTES == flat.storage_offset() == 0 and flat.numel():
+        return [flat.view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)]
     raw = flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
     start = min(-int(raw.storage_offset()) % 8, len(raw))
-    end = len(raw) - (len(raw) - start) % (8 * _COLUMNS)
+    end = len(raw) - (len(raw) - start) % _ROW_BYTES
     if end == start:
-        return [raw]
+        return [raw.clone()]
     sums = raw[start:end].view(torch.int64).view(-1, _COLUMNS).sum(0)
     return [raw[:start], sums.view(torch.uint8), raw[end:]]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
 class Record:
@@ -55,9 +61,11 @@ class Record:
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         self.keys = [weight.key for weight in weights]
+        self.owns_all = False
+        """Whether it is still the record of every one of these weights."""
         self.stamp: tuple[int, int] | None = None
         self.ranks: set[int] = set()
-        self.checksum: Tensor | None = None
+        self.checksum: Tensor
         self.edited_unseen = 0
 
 
@@ -74,24 +82,26 @@ class Weights:
 
     def record(self) -> Record:
         """A weight may be in several buckets, as of a model and its part. The latest owns it."""
-        own, weights = self._record, self.weights
-        if set(map(_RECORD, weights)) != {own}:
-            known = weights[0].record
-            same = known is not None and known.keys == own.keys
-            if same and set(map(_RECORD, weights)) == {known}:
-                self._record = known
-            else:
-                own.stamp = None
-                for weight in weights:
-                    weight.record = own
-        return self._record
+        own, known = self._record, self.weights[0].record
+        if own.owns_all:
+            return own
+        if known is not None and known.owns_all and known.keys == own.keys:
+            self._record = known
+            return known
+        for weight in self.weights:
+            if weight.record is not None:
+                weight.record.owns_all = False
+            weight.record = own
+        own.stamp, own.owns_all = None, True
+        return own
 
     def stamp(self) -> tuple[int, int]:
         steps = optimizer_steps() if self._trained else 0
         return sum(map(torch_private.raw_version, self._versioned)), steps
 
-
-_RECORD = attrgetter("record")
+    def packed(self) -> Tensor:
+        """The values, and after a copy some zeros, which spare the checksum a ragged end."""
+        return self.bucket.pack(padded_to=_ROW_BYTES)
 
 
 def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
@@ -99,34 +109,33 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
     doubted: list[tuple[int, Record, list[Tensor]]] = []
 
     def take(position: int, record: Record) -> None:
-        send[position] = flat = buckets[position].bucket.pack()
-        record.stamp, record.ranks = buckets[position].stamp(), set(team)
-        record.checksum = torch.cat(checksum(flat))
+        flat = buckets[position].packed()
+        send[position] = flat[: buckets[position].bucket.numel]
+        record.ranks, record.checksum = set(team), _joined(checksum(flat))
 
     for position, weights in enumerate(buckets):
-        record = weights.record()
-        if record.edited_unseen or weights.stamp() != record.stamp or not record.ranks >= {*team}:
-            record.edited_unseen = max(record.edited_unseen - 1, 0)
+        record, stamp = weights.record(), weights.stamp()
+        if record.edited_unseen or stamp != record.stamp or not record.ranks >= {*team}:
             take(position, record)
+            record.stamp, record.edited_unseen = stamp, max(record.edited_unseen - 1, 0)
         else:
-            parts = checksum(weights.bucket.pack())
+            parts = checksum(weights.packed())
             # A view would keep the packed copy alive.
-            doubted.append(
-                (position, record, parts if weights.bucket.in_one_piece else [torch.cat(parts)])
-            )
+            parts = parts if weights.bucket.in_one_piece else [_joined(parts)]
+            doubted.append((position, record, parts))
     if not doubted:
         return Outdated(send, lambda: True)
     on_host = all(parts[0].is_cpu for *_, parts in doubted)
     device = next((parts[0].device for *_, parts in doubted if not parts[0].is_cpu), "cpu")
-    now = torch.cat([_on(device, part) for *_, parts in doubted for part in parts])
-    then = torch.cat([_on(device, record.checksum) for _, record, _ in doubted])  # type: ignore[arg-type]
+    now = _joined([_on(device, part) for *_, parts in doubted for part in parts])
+    then = _joined([_on(device, record.checksum) for _, record, _ in doubted])
     differs = now != then
     verdict = _read_later(differs.any())
 
     def edited() -> list[tuple[int, Record]]:
         if not verdict():
             return []
-        sizes = [len(record.checksum) for _, record, _ in doubted]  # type: ignore[arg-type]
+        sizes = [len(record.checksum) for _, record, _ in doubted]
         pairs = zip(doubted, differs.cpu().split(sizes), strict=True)
         found = [(position, record) for (position, record, _), flags in pairs if flags.any()]
         for _, record in found:

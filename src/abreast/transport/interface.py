@@ -33,10 +33,10 @@ _keys = itertools.count()
 
 
 class Parcel(NamedTuple):
-    specs: Sequence[Spec]
+    specs: tuple[Spec, ...]
     extent: Extent | None = None
     """Where in shared memory the tensors lie, if that is how they travel."""
-    hosted: Sequence[int] = ()
+    hosted: tuple[int, ...] = ()
     """Beside a collective: the positions of the tensors that lie there."""
     in_collective: bool = False
 

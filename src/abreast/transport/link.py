@@ -30,7 +30,7 @@ class AllGather(NamedTuple):
     dtype: torch.dtype
 
 
-Schedule = Sequence[AllGather | None]
+Schedule = tuple[AllGather | None, ...]
 """A pass's collectives in order. None stands for a meeting."""
 
 

@@ -1,5 +1,6 @@
 """Lays tensors of any dtype, layout and stride side by side in one buffer of bytes."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -33,6 +34,10 @@ class Spec(NamedTuple):
             return cls(shape, (), tensor.dtype, on_host, (indices, values, tensor.is_coalesced()))
         return cls(shape, dense_strides(tensor, shape), tensor.dtype, on_host)
 
+    @classmethod
+    def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
+        return cls(tuple(shape), _dense_strides(tuple(shape), ()), dtype)
+
     @property
     def nbytes(self) -> int:
         """The room it takes in a buffer, padding included."""
@@ -50,9 +55,14 @@ def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
 
     Kernels are chosen by that order (channels-last), and random numbers are dealt out in it.
     """
-    given = like.stride()
+    given = () if like.is_contiguous() else like.stride()
+    return _dense_strides(tuple(shape), () if 0 in given else given)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:
     order = list(range(len(shape)))
-    if not like.is_contiguous() and 0 not in given:
+    if given:
         order.sort(key=lambda dim: -given[dim])
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):

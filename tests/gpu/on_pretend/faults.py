@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import warnings
 from functools import partial
 
@@ -15,6 +16,7 @@ from abreast.pool import WorkerLost
 from abreast.transport import groups
 from abreast.transport.groups import Group, LinkBroken
 from tests.gpu.on_pretend.training import Twins, keep_busy
+from tests.support.training import Net, mlp
 
 pytestmark = pytest.mark.timeout(50)
 BAD_LABEL = r"(?s)cuda:1.*device-side assert.*label.*CUDA_LAUNCH_BLOCKING=1"
@@ -92,6 +94,40 @@ def test_ctrl_c_lets_a_queued_reduce_finish(twins):
         raise KeyboardInterrupt
     assert twins.pool.worker_set is None
     twins.assert_equal()
+
+
+class SlowOnWorkers(torch.autograd.Function):
+    """On a worker, its backward presses Ctrl-C for the script, and leaves a file much later."""
+
+    @staticmethod
+    def forward(ctx, x, home, path):
+        ctx.home, ctx.path = home, path
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if os.getpid() != ctx.home and os.path.exists(ctx.path):
+            os.kill(ctx.home, signal.SIGINT)
+            time.sleep(20)
+            os.remove(ctx.path)
+        return gradient, None, None
+
+
+def test_ctrl_c_does_not_wait_for_a_backward(tmp_path):
+    def forward(m, x):
+        return SlowOnWorkers.apply(m.f(x), m.home, m.path)
+
+    armed = tmp_path / "armed"
+    model = Net(forward, f=mlp(), home=os.getpid(), path=str(armed))
+    abreast.parallelize(model, [0, 1], shares=[1, 1], strict=True)
+    loss = model(torch.randn(16, 4)).sum()
+    armed.touch()
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    armed.unlink()  # The worker never got as far as removing it.
+    assert all(weight.grad is None for weight in model.parameters())
+    model(torch.randn(16, 4)).sum().backward()
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 2
 
 
 def break_the_link(worker):

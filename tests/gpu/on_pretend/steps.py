@@ -58,7 +58,7 @@ def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
     monkeypatch.setattr(abreast.pool.Session, "meet", lambda *a: seen.append("meet") or meet(*a))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
-    assert (seen.count("allgather"), seen.count("meet")) == (10, 1)  # The outputs' way home meets.
+    assert (seen.count("_allgather_base"), seen.count("meet")) == (11, 0)  # One for the outputs.
     assert "aten::batch_norm_gather_stats_with_counts" in {event.name for event in profile.events()}
 
 

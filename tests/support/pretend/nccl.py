@@ -189,9 +189,9 @@ class ProcessGroupNCCL:
         pairs = self._copies(tensor)
         return self._work(self.gloo.reduce(pairs[0][1], root), pairs * (self._rank == root))
 
-    def allgather(self, outputs, inputs):
-        (_, own), *pairs = self._copies(*inputs, *outputs[0])
-        return self._work(self.gloo.allgather([[copy for _, copy in pairs]], [own]), pairs)
+    def _allgather_base(self, output, given):
+        (_, own), pair = self._copies(given, output)
+        return self._work(self.gloo._allgather_base(pair[1], own), [pair])
 
     def alltoall_base(self, output, given, received, sent):
         (_, own), pair = self._copies(given, output)

@@ -6,6 +6,8 @@ no layer waits for its device. On CUDA the kernels are those of `nn.SyncBatchNor
 """
 
 import functools
+import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +19,12 @@ from abreast.sharding.call import Call, map_operands
 from abreast.sharding.collectives import Collective, Link, all_reduce
 from abreast.sharding.placement import Shard, divide, place, shape_of, shard_of
 from abreast.sharding.rules import rule
+from abreast.sharding.view import View
 
 _FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias")
 _NATIVE = ("input", "weight", "bias", "running_mean", "running_var")
+_native_forward = torch.batch_norm
+_native_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
 class _Layer(NamedTuple):
@@ -46,6 +51,7 @@ def batch_norm(call: Call) -> object:
         x, [dim for dim in range(x.dim()) if dim != 1 and (dim == 0 or shard_of(x))]
     )
     if shard is None:
+        view.collective_steps += bool(training)  # `RecordedJoins` would take it for a sharded one.
         return NotImplemented
     own_statistics = training and not view.settings.sync_batchnorm
     if own_statistics:
@@ -62,13 +68,55 @@ def batch_norm(call: Call) -> object:
     counts = tuple([per_position * size for size in shard.sizes])
     if sum(counts) < 2:
         return NotImplemented  # Torch has its own error for this.
+    # `F.batch_norm` rejects a part with one number for each channel.
+    if view.recorder is not None and call.func is F.batch_norm and min(counts) > 1:
+        view.recorder.joins.append(counts)
+        call.as_written = True
     momentum, eps = call.get(6, "momentum", 0.1), call.get(7, "eps", 1e-5)
     layer = _Layer(*running, momentum, eps, counts, view.link)
+    return place(_joined(view, local, given["weight"], given["bias"], layer), shard)
+
+
+def _joined(view: View, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
     # Every replica must send the same statistics, and CUDA's kernels count in the buffers' dtype.
-    wide = running[0] is not None and running[0].element_size() >= 4
-    on_cuda = x.is_cuda and view.settings.alike and wide and 0 not in counts
-    function = _on_cuda if on_cuda else _anywhere
-    return place(function(local, given["weight"], given["bias"], layer), shard)
+    wide = layer.running_mean is not None and layer.running_mean.element_size() >= 4
+    on_cuda = x.is_cuda and view.settings.alike and wide and 0 not in layer.counts
+    return (_on_cuda if on_cuda else _anywhere)(x, weight, bias, layer)
+
+
+class RecordedJoins:
+    """Lets a region have BatchNorm, although the view is off in it.
+
+    For the length of the region, this stands in for `torch.batch_norm`, which `F.batch_norm` calls.
+
+    Args:
+        counts: For each layer in turn, the counts that the view had found.
+        mismatch: Is raised if more layers run, or fewer.
+    """
+
+    def __init__(self, view: View, counts: Sequence[tuple[int, ...]], mismatch: BaseException):
+        self._view, self._counts, self._mismatch = view, iter(counts), mismatch
+        self._thread, self._usual = threading.get_ident(), torch.batch_norm
+
+    def __enter__(self) -> None:
+        torch.batch_norm = self._batch_norm
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        torch.batch_norm = self._usual
+        if failure is None and next(self._counts, None):
+            raise self._mismatch
+
+    def _batch_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        if threading.get_ident() != self._thread or not kwargs.get("training", any(args[5:6])):
+            return self._usual(*args, **kwargs)
+        counts = next(self._counts, None)
+        if counts is None or kwargs:
+            raise self._mismatch
+        x, weight, bias, mean, variance, _, momentum, eps, _ = args
+        if x.numel() != counts[self._view.rank] * x.size(1):
+            raise self._mismatch
+        layer = _Layer(mean, variance, momentum, eps, counts, self._view.link)
+        return _joined(self._view, x, weight, bias, layer)
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,7 +156,7 @@ class _Anywhere(Collective):
         scale = torch.ones_like(mean) if weight is None else _cast(weight, mean.dtype)
         inverse = (variance + layer.eps).rsqrt_()
         if x.numel():
-            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward.default(
+            _, of_weight, of_bias = _native_backward(
                 grad_output,
                 x,
                 scale,
@@ -198,7 +246,7 @@ def _affine(
 ) -> Tensor:
     scale = scale if scale is None else _cast(scale, mean.dtype)
     shift = shift if shift is None else _cast(shift, mean.dtype)
-    return torch.batch_norm(x, scale, shift, mean, variance, False, 0.0, eps, False)
+    return _native_forward(x, scale, shift, mean, variance, False, 0.0, eps, False)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

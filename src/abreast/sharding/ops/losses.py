@@ -82,8 +82,8 @@ def _reduced(
     elif callable(count):
         joined = call.view.sum(torch.stack([total, count(args, kwargs).to(total.dtype)]))
         total = joined[0] / joined[1]
-    else:
-        total = call.view.sum(total) / (shape_of(losses).numel() if count is None else count)
+    else:  # The join comes last, so that a backward which starts at it needs no collective.
+        total = call.view.sum(total / (shape_of(losses).numel() if count is None else count))
     return place(total.to(losses.dtype), DATA)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast.sharding import collectives
 from abreast.sharding.call import Call
 from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_like
 from abreast.sharding.rules import Function, op_of, query, rule
@@ -18,7 +19,7 @@ Keywords = dict[str, Any]
     """dtype device ndim dim ndimension requires_grad layout itemsize element_size get_device names
     is_cuda is_cpu is_xla is_xpu is_mps is_meta is_nested is_sparse is_sparse_csr is_quantized
     is_mkldnn is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_leaf
-    has_names grad_fn retains_grad result_type promote_types _version __hash__ _is_zerotensor"""
+    has_names retains_grad result_type promote_types _version __hash__ _is_zerotensor"""
 )
 def same_on_every_part(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
     return func(*args, **kwargs)
@@ -30,6 +31,15 @@ for _name in ("_record_function_enter_new", "_record_function_exit"):
     _packet = getattr(torch.ops.profiler, _name)
     for _func in (_packet, *(getattr(_packet, overload) for overload in _packet.overloads())):
         op_of(_func).query = same_on_every_part
+
+
+@query("grad_fn")
+def node(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    found = func(*args, **kwargs)
+    if collectives.is_sum(found):  # It may get a hook, so the backward must not skip it.
+        view.findings.runs_python = True
+        view.collective_steps += 1
+    return found
 
 
 def _shape(view: View, tensor: Tensor) -> torch.Size:

@@ -1,0 +1,68 @@
+"""Lets Ctrl-C end a backward pass that waits for a worker.
+
+Python raises `KeyboardInterrupt` on the main thread, between two of its instructions. But a GPU's
+backward runs on autograd's own thread, while the main one waits in C++. Python also writes each
+signal to a *wakeup descriptor* at once, and that can be read on any thread.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+from abreast import torch_private
+
+_pipe: tuple[int, int] | None = None
+_listener: int | None = None
+"""The thread that is in a backward pass."""
+
+
+def prepare() -> None:
+    """Take the wakeup descriptor, unless an event loop has it. Only the main thread can."""
+    global _pipe
+    if _pipe is None and threading.current_thread() is threading.main_thread():
+        _pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        if (theirs := signal.set_wakeup_fd(_pipe[1], warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)
+
+
+def _signals() -> bytes:
+    """Those since the last time."""
+    try:
+        return os.read(_pipe[0], 1 << 16) if _pipe else b""
+    except BlockingIOError:
+        return b""
+
+
+@contextlib.contextmanager
+def heeded() -> Iterator[None]:
+    """Have `check` raise on this thread, if it is not the main one."""
+    global _listener
+    if _pipe and threading.get_ident() != threading.main_thread().ident:
+        _signals()
+        _listener = threading.get_ident()
+    try:
+        yield
+    finally:
+        _listener = None
+
+
+def check() -> None:
+    """Raise `KeyboardInterrupt` if the main thread is about to, once this backward has ended."""
+    if (
+        _listener == threading.get_ident()
+        and signal.SIGINT in _signals()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        and torch_private.waits_for_backward(threading.main_thread())
+    ):
+        raise KeyboardInterrupt
+
+
+def _after_fork() -> None:
+    """A data loader's signals are not the script's."""
+    if _pipe and (theirs := signal.set_wakeup_fd(-1)) != _pipe[1]:
+        signal.set_wakeup_fd(theirs)
+
+
+os.register_at_fork(after_in_child=_after_fork)

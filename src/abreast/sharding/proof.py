@@ -1,0 +1,163 @@
+"""How a module becomes a region: one call is recorded under the view, and the next is watched."""
+
+import random
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from abreast import torch_private, tree
+from abreast.sharding.placement import Placement, placement_of, shard_of
+from abreast.sharding.trace import Flags, Step, Watcher, form_of
+from abreast.sharding.view import View
+from abreast.torch_private import storage_key
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+LEAST_OPS = 4
+"""Entering a region costs about as much as the view does for this many ops."""
+
+
+class ModuleCall(NamedTuple):
+    """A module's `forward` with its arguments. `at` is the module's index in the snapshot."""
+
+    at: int
+    forward: Callable[..., Any]
+    args: Arguments
+    kwargs: Keywords
+    flat: tree.Flat
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+
+@dataclass(eq=False)
+class Region:
+    """One module, for one signature of arguments."""
+
+    cuts: bool
+    """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
+    steps: Sequence[Step] | None
+    """Its record, until it is trusted."""
+    entry: list[int]
+    entry_placements: list[Placement | None]
+    """For each tensor in its arguments: its number in the record, and its placement."""
+    fills: list[int]
+    """The positions of the containers in its arguments that it changes, such as a cache."""
+    outline: list[Hashable]
+    exit: list[int]
+    forms: list[Hashable]
+    placements: list[Placement | None]
+    """These four describe its result and those containers, with an item for each tensor."""
+    weights: list[Tensor]
+    written: list[int]
+    """The positions of the tensors in its arguments that it writes to."""
+    joins: list[tuple[int, ...]]
+    """For each BatchNorm in it: how many numbers of a channel each replica has."""
+    draws: bool
+    inexact: bool
+    """It draws, or normalises with its own statistics, so an exact run cannot use it."""
+    flags: Flags
+    nodes: int = 0
+
+
+class Recording(NamedTuple):
+    """What came of a call that was recorded."""
+
+    result: Any
+    was_local: bool
+    """It needed no other replica but for BatchNorm, and read no values."""
+    region: Region | None = None
+
+
+def record(
+    view: View, module: nn.Module, call: ModuleCall, *, cuts: bool, compiled: bool
+) -> Recording:
+    """Run a call under the view, and describe it as a region if it can be one."""
+    recorder, given = view.recorder, call.flat.tensors
+    assert recorder is not None
+    contents, flags = tree.Contents(call.flat), Flags(module)
+    entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
+    clean = view.collective_steps, _python_draws()
+    draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
+    first_step, first_join = len(recorder.steps), len(recorder.joins)
+    first_weight, first_write = len(recorder.weights), len(recorder.written)
+
+    with view:
+        result = call.run()
+
+    if (view.collective_steps, _python_draws()) != clean:
+        return Recording(result, was_local=False)
+    steps, joins = recorder.steps[first_step:], recorder.joins[first_join:]
+    worth_it = not joins if compiled else len(steps) >= LEAST_OPS
+    if not (worth_it and any(map(shard_of, given)) and flags.hold()):
+        return Recording(result, was_local=True)
+    left = left_by(result, call.flat, fills := contents.changed())
+    if (
+        any(placement_of(x) is None and id(x) not in view.state for x in left.tensors)
+        or not only_modules(left.others, call.flat.containers)
+        or any_has_attributes(view, left.tensors)
+    ):
+        return Recording(result, was_local=True)
+    storages = {*recorder.written[first_write:]}
+    region = Region(
+        cuts=cuts,
+        steps=steps,
+        entry=entry,
+        entry_placements=entry_placements,
+        fills=fills,
+        outline=left.outline,
+        exit=[*map(recorder.number, left.tensors)],
+        forms=[*map(form_of, left.tensors)],
+        placements=[*map(placement_of, left.tensors)],
+        weights=[*{id(x): x for x in recorder.weights[first_weight:]}.values()],
+        written=[n for n, x in enumerate(given) if storage_key(x) in storages],
+        joins=joins,
+        draws=view.draws.on_shards_so_far != draws,
+        inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
+        flags=flags,
+    )
+    return Recording(result, True, region)
+
+
+def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
+    """Run a call natively, and raise `mismatch` as soon as it leaves the region's record."""
+    assert region.steps is not None
+    known = dict(zip(region.entry, call.flat.tensors, strict=True))
+    contents = tree.Contents(call.flat)
+    with (watcher := Watcher(region.steps, known, mismatch)):
+        result = call.run()
+    watcher.finish()
+    watcher.require(contents.changed() == region.fills)
+    left = left_by(result, call.flat, region.fills)
+    watcher.require(watcher.numbers(left.tensors) == region.exit)
+    return result
+
+
+def left_by(result: object, entry: tree.Flat, fills: Sequence[int]) -> tree.Flat:
+    """What a region leaves: its result, and the containers of its arguments that it has changed."""
+    containers = [*entry.containers.values()]
+    filled = [containers[at] for at in fills]
+    return tree.flatten((result, *filled), entry.containers.keys() - map(id, filled))
+
+
+def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
+    """Any other object that cannot be looked into may hide a shard, or state."""
+    return all(isinstance(other, nn.Module) or id(other) in known for other in others)
+
+
+def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
+    """A tensor's own attributes are Python state that no snapshot follows."""
+    if max(map(len, map(vars, tensors)), default=0) <= 1:
+        return False
+    others = (vars(x) for x in tensors if id(x) not in view.state)
+    return any(len(torch_private.own_attributes(each)) > 1 for each in others)
+
+
+def _python_draws() -> Hashable:
+    """Changes when Python's or NumPy's generator is used: the next call may branch otherwise."""
+    numpy: Any = np.random.get_state(legacy=False)
+    return hash(random.getstate()), repr(numpy["state"].get("pos")), numpy["has_gauss"]
