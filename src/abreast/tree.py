@@ -113,6 +113,13 @@ class Contents:
         ]
 
 
+def table_of(container: object) -> object:
+    """The one builtin in which a container keeps its children, or None if there is no such."""
+    if type(container) in (dict, list, tuple, torch.Size):
+        return container
+    return vars(container) if _forms.get(type(container)) == "attributes" else None
+
+
 def _children(container: object) -> tuple[object, list[Any]]:
     context, children = _take_apart(container) or (None, ())
     return context, [*children]

@@ -21,7 +21,7 @@ from abreast.api.parallel import CallSite, Parallel, parallel_of
 from abreast.errors import warn
 from abreast.runtime.turns import this_thread
 from abreast.sharding.compiled import Tracing
-from abreast.torch_private import Ours
+from abreast.torch_private import Ours, calls_only_forward
 
 
 class _Entry(Ours):
@@ -91,15 +91,11 @@ class _Method(_Entry):
         return self._plain()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Every part of a model passes here, so the usual case comes first.
-        if not is_dynamo_compiling() and this_thread.undivided:
-            module = self._module()
-            return getattr(type(module), self._name)(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             if Tracing.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
-        if self.site.parallel.released:
+        if this_thread.undivided or self.site.parallel.released:
             return self._plain()(*args, **kwargs)
         return self.dispatch(args, kwargs, None)
 
@@ -143,9 +139,17 @@ def _from_compiled(entry: _Method, args: Any, kwargs: Any) -> Any:
 class _Call(_Method):
     """`module(...)`. Its forward is split between its hooks, so they see the whole batch, once."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Every part of a model passes here in every step, so that case takes the shortest way.
+        if not is_dynamo_compiling() and this_thread.undivided:
+            module = self._module()
+            if calls_only_forward(module):
+                return module.forward(*args, **kwargs)
+        return _Method.__call__(self, *args, **kwargs)
+
     def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
         module = self._module()
-        if not (torch_private.has_hooks(module) or torch_private.has_global_hooks()):
+        if calls_only_forward(module):
             return self.site.call(module, module.forward, args, kwargs, backend)
         between = _BetweenHooks(module, self.site, backend)
         try:

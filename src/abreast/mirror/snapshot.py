@@ -49,19 +49,19 @@ class Snapshot:
         self.watched = {id(_container(holder)) for holder in holders}
         """The ids of the containers and objects that the holders stand for."""
         self._marks = [holder.mark() for holder in holders]
-        # Most holders are dicts, which a few loops in C can check together. An object's attributes
-        # are many and seldom written to, so their dict's version is enough.
+        # Most holders are dicts, which a few loops in C can check together. For those that are
+        # seldom written to, their version is enough.
         tables = {
             at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None
         }
-        self._versioned = [at for at in tables if tables[at] and type(holders[at]) is Attributes]
-        self._attributes = [*map(tables.pop, self._versioned)]
+        self._versioned = [at for at in tables if _is_quiet(tables[at])]
+        self._quiet = [*map(tables.pop, self._versioned)]
         self._scanned, self._tables = [*tables], [*tables.values()]
         self._singly = sorted({*range(len(holders))} - {*self._versioned, *tables})
         self._take_stock()
 
     def _take_stock(self) -> None:
-        self._versions = [*map(dict_version, self._attributes)]
+        self._versions = [*map(dict_version, self._quiet)]
         self._filled = [table for table in self._tables if table]
         self._empty = [table for table in self._tables if not table]
         self._live = [*map(dict.values, self._filled), *self._filled]
@@ -78,7 +78,7 @@ class Snapshot:
             and all(map(is_, chain.from_iterable(self._live), self._items))
             and not any(self._empty)
         )
-        versions = [*map(dict_version, self._attributes)]
+        versions = [*map(dict_version, self._quiet)]
         written = itertools.compress(self._versioned, map(ne, versions, self._versions))
         candidates = sorted([*self._singly, *written, *(() if tables_hold else self._scanned)])
         now = {at: holders[at].read() for at in candidates if holders[at].mark() != marks[at]}
@@ -142,6 +142,12 @@ def _container(holder: Holder) -> object:
     if isinstance(holder, Attributes):
         return holder.owner
     return getattr(holder, "container", holder)
+
+
+def _is_quiet(table: dict[Any, Any]) -> bool:
+    """Each call swaps the weights. And the version does not show the order of an `OrderedDict`."""
+    has_weights = any(issubclass(type(value), nn.Parameter) for value in table.values())
+    return type(table) is dict and bool(table) and not has_weights
 
 
 def _table(holder: Holder) -> dict[Any, Any] | None:

@@ -136,6 +136,8 @@ class Backward:
         replica: Replica = worker.held["graph", self.common.key]
         snapshot, reduction = replica.snapshot, None
         task, given, sums = _unpickled(self.work)
+        if not task.retain_graph:
+            worker.spent.add(("graph", self.common.key))
         try:
             with (
                 _pass(worker, self.common, replica.state) as (phase, values, arrivals),

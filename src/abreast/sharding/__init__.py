@@ -12,5 +12,6 @@ outside       code that the mode does not see: Functions, checkpoints, TorchScri
 kernels       the proof that an opaque kernel can run on a part
 modules       stands in front of the modules, and runs whole those that need it
 regions       modules that run natively
+handover      a cache that is passed from region to region
 proof, trace  how a module is shown to be a region
 """

@@ -1,7 +1,7 @@
 """How a module becomes a region: one call is recorded under the view, and the next is watched."""
 
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ Keywords = dict[str, Any]
 
 LEAST_OPS = 4
 """Entering a region costs about as much as the view does for this many ops."""
+_NONE: Mapping[int, object] = {}
 
 
 class ModuleCall(NamedTuple):
@@ -29,9 +30,51 @@ class ModuleCall(NamedTuple):
     args: Arguments
     kwargs: Keywords
     flat: tree.Flat
+    closed: Mapping[int, object]
+    """The containers that `flat` lists, but has not looked into."""
+
+    @classmethod
+    def of(
+        cls,
+        view: View,
+        at: int,
+        forward: Callable[..., Any],
+        args: Arguments,
+        kwargs: Keywords,
+        closed: Mapping[int, object] = _NONE,
+    ) -> "ModuleCall | None":
+        """None if its arguments rule a region out."""
+        try:
+            flat = _flatten(args, kwargs, closed)
+        except tree.TooDeep:
+            return None
+        plain = not any_has_attributes(view, flat.tensors)
+        return cls(at, forward, args, kwargs, flat, closed) if plain else None
+
+    def mapped(self, change: Callable[[Any], Any]) -> "ModuleCall":
+        """With its tensors changed, but not those in mutable containers: it may write to one."""
+        mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
+        given = self.args, {**self.kwargs}
+        args, kwargs = tree.replace(given, change, closed=mutable)
+        return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
+
+    def containers(self, positions: Sequence[int]) -> list[object]:
+        return [*map([*self.flat.containers.values()].__getitem__, positions)]
+
+    def positions_of(self, containers: Sequence[object]) -> list[int] | None:
+        """None unless they are all among the closed ones."""
+        if not all(id(each) in self.closed for each in containers):
+            return None
+        return [*map([*self.flat.containers].index, map(id, containers))]
+
+
+def _flatten(args: Arguments, kwargs: Keywords, closed: Mapping[int, object]) -> tree.Flat:
+    flat = tree.flatten((args, kwargs), closed)
+    flat.containers.update(closed)
+    return flat
 
 
 @dataclass(eq=False)
@@ -95,7 +138,7 @@ def record(
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
     if not (worth_it and any(map(shard_of, given)) and flags.hold()):
         return Recording(result, was_local=True)
-    left = left_by(result, call.flat, fills := contents.changed())
+    left = left_by(result, call, fills := contents.changed())
     if (
         any(placement_of(x) is None and id(x) not in view.state for x in left.tensors)
         or not only_modules(left.others, call.flat.containers)
@@ -132,16 +175,15 @@ def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
         result = call.run()
     watcher.finish()
     watcher.require(contents.changed() == region.fills)
-    left = left_by(result, call.flat, region.fills)
+    left = left_by(result, call, region.fills)
     watcher.require(watcher.numbers(left.tensors) == region.exit)
     return result
 
 
-def left_by(result: object, entry: tree.Flat, fills: Sequence[int]) -> tree.Flat:
+def left_by(result: object, call: ModuleCall, fills: Sequence[int]) -> tree.Flat:
     """What a region leaves: its result, and the containers of its arguments that it has changed."""
-    containers = [*entry.containers.values()]
-    filled = [containers[at] for at in fills]
-    return tree.flatten((result, *filled), entry.containers.keys() - map(id, filled))
+    filled = call.containers(fills)
+    return tree.flatten((result, *filled), call.flat.containers.keys() - map(id, filled))
 
 
 def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:

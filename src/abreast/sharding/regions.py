@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from abreast import torch_private, tree
+from abreast import torch_private
 from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled, proof
-from abreast.sharding.call import map_operands
+from abreast.sharding.handover import Handover
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, DATA, Placement, Shard, placement_of, shard_of
 from abreast.sharding.proof import Arguments, Keywords, ModuleCall, Region
@@ -70,6 +70,8 @@ class Table:
         self.entries: dict[Hashable, Region | _NoRegion] = {}
         self.any_length: dict[Hashable, Region] = {}
         """Compiled regions, by a signature without sizes: Dynamo's guards stand in for those."""
+        self.followers: dict[Hashable, tuple[Region, list[int]]] = {}
+        """Regions with their fills, by the region before them and a key without its `Handover`."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
         self.was_filled = False
@@ -104,6 +106,7 @@ class Regions:
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What the forward did inside checkpoints, which their recomputation has to repeat."""
+        self._handover: Handover | None = None
         self.ran_natively = False
         self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
@@ -126,16 +129,29 @@ class Regions:
             return forward(*args, **kwargs)
         torch_private.pop_mode()
         try:
-            try:
-                call = ModuleCall(at, forward, args, kwargs, tree.flatten((args, kwargs)))
-            except tree.TooDeep:
-                call = None
-            if call is None or proof.any_has_attributes(view, call.flat.tensors):
-                with view:
-                    return forward(*args, **kwargs)
-            return self._recomputed(call) if view.in_backward else self._looked_up(call)
+            return self._dispatch(at, forward, args, kwargs)
         finally:
             torch_private.push_mode(view)
+
+    def _dispatch(
+        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        view, handover, self._handover = self._view, self._handover, None
+        self._calls[at] += 1
+        short = handover.shortened(at, forward, args, kwargs) if handover else None
+        follows = handover and short and (handover.last, self._key(short))
+        if handover and short and (follower := self._table.followers.get(follows)):
+            region, fills = follower
+            if self._may_run(region, short):
+                short = self._cut(short) if region.cuts else short
+                result = self._natively(short, region, fills, proven=True)
+                self._handover = handover.after(short, region, fills)
+                return result
+        call = ModuleCall.of(view, at, forward, args, kwargs)
+        if call is None:
+            with view:
+                return forward(*args, **kwargs)
+        return self._recomputed(call) if view.in_backward else self._looked_up(call, short, follows)
 
     def _signature(self, call: ModuleCall) -> _Signature:
         view, flat = self._view, call.flat
@@ -146,21 +162,24 @@ class Regions:
                 *((view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors),
             )
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
-        return _Signature((call.at, modes, *flat.outline, *map(id, flat.others)), forms)
+        others = () if call.closed else map(id, flat.others)
+        return _Signature((call.at, modes, *flat.outline, *others), forms)
 
-    def _looked_up(self, call: ModuleCall) -> Any:
-        view, table, proven = self._view, self._table, True
-        turn = self._calls[call.at] = self._calls[call.at] + 1
-        if turn > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
-            return self._run(call, None, cuts=False)
-        signature = self._signature(call)
+    def _key(self, call: ModuleCall) -> tuple[_Signature, int, int]:
         # What Python has read so far may have set state for this one call, and unset it later.
-        key = signature, turn, view.values_read
+        return self._signature(call), self._calls[call.at], self._view.values_read
+
+    def _looked_up(self, call: ModuleCall, short: ModuleCall | None, follows: Hashable) -> Any:
+        """`short` is the same call after a handover, and `follows` its key among the followers."""
+        view, table, proven = self._view, self._table, True
+        if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
+            return self._run(call, None, cuts=False)
+        signature, *_ = key = self._key(call)
         entry = table.entries.get(key, _NoRegion.NEW)
         if entry in _UNTRIED and self._stage is Stage.PROVE:
             return self._record(call, signature, key, cuts=entry is _NoRegion.NEW)
         if call.at in self._backends:
-            loose = signature.sizeless(), turn, view.values_read, view.rows
+            loose = signature.sizeless(), *key[1:], view.rows
             if entry is _NoRegion.NEW:
                 entry, proven = table.any_length.get(loose, entry), False
             elif isinstance(entry, Region):
@@ -170,7 +189,17 @@ class Regions:
         cuts = region is not None and region.cuts
         if view.findings.runs_python:
             self._decisions[signature] = cuts, region
-        return self._run(call, region, cuts=cuts, proven=proven)
+        result = self._run(call, region, cuts=cuts, proven=proven)
+        if region and region.fills and self._may_hand_over(region, call):
+            if short and (fills := short.positions_of(call.containers(region.fills))):
+                table.followers[follows] = region, fills
+            self._handover = Handover.of(view, call, region, region.fills)
+        return result
+
+    def _may_hand_over(self, region: Region, call: ModuleCall) -> bool:
+        """Otherwise every tensor in the arguments has to be known, or their whole signature."""
+        is_eager = self._stage is Stage.USE and call.at not in self._backends
+        return is_eager and not (region.written or self._view.findings.runs_python)
 
     def _recomputed(self, call: ModuleCall) -> Any:
         cuts, region = self._decisions.get(self._signature(call), (False, None))
@@ -192,26 +221,27 @@ class Regions:
     ) -> Any:
         call = self._cut(call) if cuts else call
         if region is not None:
-            return self._natively(call, region, proven)
+            return self._natively(call, region, region.fills, proven=proven)
         with self._view:
             return call.run()
 
     def _cut(self, call: ModuleCall) -> ModuleCall:
         view = self._view
-        lead = next((s for s in map(shard_of, call.flat.tensors) if s and s[:2] == (0, 1)), None)
+        given = map(shard_of, (*call.args, *call.kwargs.values()))
+        lead = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
         if lead is None or not view.settings.lessons.cuts_arguments:
             return call
 
-        def cut(tensor: Tensor) -> Tensor:
-            if placement_of(tensor) is not DATA or tensor.shape[:1] != (lead.length,):
+        def cut(tensor: Any) -> Any:
+            is_data = isinstance(tensor, Tensor) and placement_of(tensor) is DATA
+            if not is_data or tensor.shape[:1] != (lead.length,):
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:
                 view.recorder.renumber(part)
             return part
 
-        args, kwargs = map_operands(call.args, call.kwargs, cut)
-        return call._replace(args=args, kwargs=kwargs, flat=tree.flatten((args, kwargs)))
+        return call.mapped(cut)
 
     def _record(self, call: ModuleCall, signature: _Signature, key: Hashable, *, cuts: bool) -> Any:
         view, entries, self.unsettled = self._view, self._table.entries, True
@@ -224,11 +254,14 @@ class Regions:
         )
         if len(entries) > TABLE_SIZE:
             entries.clear()
+            self._table.followers.clear()
         failure = _NoRegion.UNLESS_UNCUT if cuts and not was_local else _NoRegion.EVER
         entries[key] = region or failure
         return result
 
-    def _natively(self, call: ModuleCall, region: Region, proven: bool) -> Any:
+    def _natively(
+        self, call: ModuleCall, region: Region, fills: Sequence[int], *, proven: bool
+    ) -> Any:
         view, at, self.ran_natively = self._view, call.at, True
         view.note(at)
         view.collective_steps += 1  # The module around it has no record of what it did.
@@ -248,7 +281,7 @@ class Regions:
                 result = self._eagerly(call, region)
         else:
             result = self._eagerly(call, region)
-        left, placements = proof.left_by(result, call.flat, region.fills), region.placements
+        left, placements = proof.left_by(result, call, fills), region.placements
         # Autocast makes a node for each weight that it has not cast yet.
         counts_nodes = not (is_compiled or torch.is_autocast_enabled(view.device.type))
         if not proven:

@@ -90,7 +90,7 @@ class View(TorchFunctionMode):
         """Counts the layers that normalised with this replica's own statistics."""
         self.values_read = 0
         """A hash of the values that Python has read, which its later branches may depend on."""
-        self.op_name = "an output"
+        self.op_name, self.ops_run = "an output", 0
         self._constants: list[object] = []
         self._digest = self._turn = 0
         self._first_node = torch_private.next_node_number()
@@ -119,7 +119,7 @@ class View(TorchFunctionMode):
             elif placement is not CONSTANT:
                 sharded = True
         call = Call(self, op, func, args, kwargs, tensors)
-        self.op_name = op.name
+        self.op_name, self.ops_run = op.name, self.ops_run + 1
         if self._names_devices:
             devices.keep_on_own_device(call)
         if self.before_use is not None:

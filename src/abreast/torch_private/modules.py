@@ -14,6 +14,7 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *CALL_HOOKS, *REGISTRIES}
 """Attributes of every module that no forward pass reads."""
+_PLAIN_CALL, _hooks = nn.Module._call_impl, nn.modules.module
 
 
 class Ours:
@@ -30,12 +31,25 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    hooks = nn.modules.module
     return bool(
-        hooks._global_forward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_backward_pre_hooks
-        or hooks._global_backward_hooks
+        _hooks._global_forward_pre_hooks
+        or _hooks._global_forward_hooks
+        or _hooks._global_backward_pre_hooks
+        or _hooks._global_backward_hooks
+    )
+
+
+def calls_only_forward(module: nn.Module) -> bool:
+    """Whether torch's call of this module would run no hook or override. It is flat for speed."""
+    return type(module)._call_impl is _PLAIN_CALL and not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_forward_hooks
+        or _hooks._global_backward_pre_hooks
+        or _hooks._global_backward_hooks
     )
 
 
