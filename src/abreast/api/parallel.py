@@ -29,6 +29,8 @@ from abreast.torch_private import Backend
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+PARTS_REST = 15
+"""Calls. After a refusal whose parts all stayed whole too, asking each would slow a small model."""
 _OTHER_THREAD = Refusal("another thread is running the model whole", expected=True, parts_too=True)
 
 
@@ -37,6 +39,8 @@ class _Nesting(threading.local):
     """How many whole calls this thread is inside."""
     explained = False
     """One of them has a reason that the user was warned of, which then goes for its parts."""
+    parts_considered = 0
+    """Counts the calls inside them that were not already known to stay whole."""
     watch: Stopwatch | None = None
     """Times the outermost of them, without the parts that are split."""
 
@@ -113,6 +117,8 @@ class CallSite:
         self._dispatcher: Dispatcher | None = None
         self._record: CallRecord | None = None
         self._is_light: bool | None = None
+        self._parts_rest = 0
+        """For so many more calls, its parts are not asked whether they could be split."""
         parallel.sites.add(self)
 
     def call(
@@ -137,6 +143,9 @@ class CallSite:
                 return whole(*args, **kwargs)
             finally:
                 this_thread.undivided = False
+        _nesting.parts_considered += 1
+        if known is None:
+            self._parts_rest = 0
         if known is None and (transform := torch_private.transformed()):
             if outermost and not torch_private.in_backward():
                 record.calls += 1
@@ -158,8 +167,14 @@ class CallSite:
                 args, kwargs = parallel.mover.bring_home(args, kwargs)
             if isinstance(outcome, Failed):
                 value = self._run_after_failure(outcome, whole, args, kwargs)
+            elif self._parts_rest:
+                self._parts_rest -= 1
+                value = self._run_whole(whole, args, kwargs, parts_too=True)
             else:
+                before = _nesting.parts_considered
                 value = self._run_refused(module, outcome, whole, args, kwargs, backend)
+                if _nesting.parts_considered == before and not outcome.parts_too:
+                    self._parts_rest = PARTS_REST
         return parallel.mover.deliver(value) if outermost else value
 
     def _split(

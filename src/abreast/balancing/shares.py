@@ -23,7 +23,10 @@ def apportion(
     total: int, weights: Mapping[int, float], least: int, most: Mapping[int, int]
 ) -> dict[int, int]:
     """Rows in proportion to the weights. Each rank gets at least `least`, at most its `most`."""
-    rows = dict.fromkeys(weights, least)
+    whole = sum(weights.values())
+    rows = {rank: int(total * weight / whole) for rank, weight in weights.items()}
+    if not all(least <= count <= most.get(rank, total) for rank, count in rows.items()):
+        rows = dict.fromkeys(weights, least)
     while (left := total - sum(rows.values())) > 0:
         roomy = {rank: w for rank, w in weights.items() if rows[rank] < most.get(rank, total)}
         pot, weight = left + sum(rows[rank] for rank in roomy), sum(roomy.values())

@@ -215,5 +215,5 @@ class _Update:
 
 def activate(snapshot: Snapshot) -> Snapshot:
     """On a worker: put this copy's values back into the classes and globals that copies share."""
-    snapshot.revert(snapshot.variables)
+    snapshot.revert(snapshot.changed_variables())
     return snapshot

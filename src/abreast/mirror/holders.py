@@ -6,7 +6,8 @@ import random
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from operator import attrgetter, call
 from types import FunctionType
 from typing import Any
@@ -151,12 +152,19 @@ class Variable(Holder):
     def mark(self) -> Any:
         return [*map(id, self.read().values())]
 
+    def reader(self) -> Callable[[], object]:
+        """Gives the same object for as long as the variable stays the same, and does so quickly."""
+        return lambda: self.read().get(self.name, self)
+
 
 class Global(Variable):
     """A global as one function sees it: a worker's copy of a function has globals of its own."""
 
     def get(self) -> Any:
         return self.owner.__globals__[self.name]
+
+    def reader(self) -> Callable[[], object]:
+        return partial(self.owner.__globals__.get, self.name, self)
 
     def put(self, key: Any, value: Any) -> None:
         self.owner.__globals__[self.name] = value
@@ -186,6 +194,9 @@ class ClassAttribute(Variable):
 
     def get(self) -> Any:
         return vars(self.owner)[self.name]
+
+    def reader(self) -> Callable[[], object]:
+        return partial(vars(self.owner).get, self.name, self)
 
     def put(self, key: Any, value: Any) -> None:
         if self.read().get(self.name, self) is not value:

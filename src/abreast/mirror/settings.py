@@ -1,7 +1,9 @@
 """The state outside a model that a call depends on: torch's switches, the process, generators."""
 
 import contextlib
+import functools
 import os
+import pickle
 import random
 import sys
 from collections.abc import Iterator
@@ -136,6 +138,9 @@ def _changed_environment() -> dict[bytes, bytes]:
     return _changed
 
 
+_unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
+
+
 def _device_generator(device: torch.device) -> torch.Generator | None:
     return generator_of(device) if device.type == "cuda" else None
 
@@ -145,8 +150,8 @@ class Generators(NamedTuple):
 
     host: bytes
     device: bytes | None
-    python: Any
-    numpy: Any
+    python: bytes
+    """The pickled states of `random` and NumPy. Few steps change them."""
 
     @classmethod
     def here(cls, device: torch.device) -> "Generators":
@@ -159,8 +164,7 @@ class Generators(NamedTuple):
         return cls(
             torch.get_rng_state().numpy().tobytes(),
             own.get_state().numpy().tobytes() if own else None,
-            random.getstate(),
-            numpy,
+            pickle.dumps((random.getstate(), numpy)),
         )
 
     def restore(self, device: torch.device) -> None:
@@ -168,8 +172,9 @@ class Generators(NamedTuple):
         for generator, state in pairs:
             if generator and state:
                 generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        python, numpy = _unpickled(self.python)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
     @staticmethod
     @contextlib.contextmanager

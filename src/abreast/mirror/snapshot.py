@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from operator import is_, ne
+from operator import call, is_, is_not, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,10 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self.places: list[list[Place]] = []
         """For each tensor: where it can be swapped. Empty if it also sits where it cannot."""
-        self.variables = [at for at, holder in enumerate(holders) if isinstance(holder, Variable)]
+        self._variables = {
+            at: each for at, each in enumerate(holders) if isinstance(each, Variable)
+        }
+        self._readers = [each.reader() for each in self._variables.values()]
         self.watched = {id(_container(holder)) for holder in holders}
         """The ids of the containers and objects that the holders stand for."""
         self._marks = [holder.mark() for holder in holders]
@@ -57,11 +60,14 @@ class Snapshot:
         self._versioned = [at for at in tables if _is_quiet(tables[at])]
         self._quiet = [*map(tables.pop, self._versioned)]
         self._scanned, self._tables = [*tables], [*tables.values()]
-        self._singly = sorted({*range(len(holders))} - {*self._versioned, *tables})
+        self._singly = sorted(
+            {*range(len(holders))} - {*self._versioned, *tables, *self._variables}
+        )
         self._take_stock()
 
     def _take_stock(self) -> None:
         self._versions = [*map(dict_version, self._quiet)]
+        self._values = [self.contents[at].get(v.name, v) for at, v in self._variables.items()]
         self._filled = [table for table in self._tables if table]
         self._empty = [table for table in self._tables if not table]
         self._live = [*map(dict.values, self._filled), *self._filled]
@@ -80,7 +86,8 @@ class Snapshot:
         )
         versions = [*map(dict_version, self._quiet)]
         written = itertools.compress(self._versioned, map(ne, versions, self._versions))
-        candidates = sorted([*self._singly, *written, *(() if tables_hold else self._scanned)])
+        scanned = () if tables_hold else self._scanned
+        candidates = sorted([*self._singly, *written, *scanned, *self.changed_variables()])
         now = {at: holders[at].read() for at in candidates if holders[at].mark() != marks[at]}
         changes = {
             index: contents
@@ -92,6 +99,10 @@ class Snapshot:
             if not tables_hold:
                 self._take_stock()
         return changes
+
+    def changed_variables(self) -> list[int]:
+        now = map(call, self._readers)
+        return [*itertools.compress(self._variables, map(is_not, now, self._values))]
 
     def edits(self, index: int, contents: Contents) -> list[Any]:
         """The keys that were set, replaced or deleted."""

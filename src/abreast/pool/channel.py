@@ -19,15 +19,12 @@ class Channel:
     """
 
     def __init__(self, connection: socket.socket, check: Callable[[], None] | None = None) -> None:
-        self._socket = connection
+        self._socket, self.descriptor = connection, connection.fileno()
         self.set_check(check)
 
     def set_check(self, check: Callable[[], None] | None) -> None:
         self._check = check
         self._socket.setblocking(check is None)
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
 
     def close(self) -> None:
         self._socket.close()

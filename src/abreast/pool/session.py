@@ -196,6 +196,6 @@ class Session:
                 raise WorkerLost(rank, f"failed with {vote.failure.summary}")
         return {rank: vote.value for rank, vote in votes.items()}
 
-    def _count(self, rank: int, vote: Vote) -> None:
+    def _count(self, rank: int, vote: tuple[Any, ...]) -> None:
         self._owing.remove(rank)
-        self._votes[rank] = vote
+        self._votes[rank] = Vote(*vote)

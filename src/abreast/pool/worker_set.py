@@ -165,7 +165,7 @@ class WorkerSet:
 
     def receive(self, ranks: set[int]) -> tuple[int, Any]:
         poller = select.poll()
-        by_descriptor = {self._channels[rank].fileno(): rank for rank in ranks}
+        by_descriptor = {self._channels[rank].descriptor: rank for rank in ranks}
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
         while not (ready := poller.poll(GLANCE_SECONDS * 1000)):

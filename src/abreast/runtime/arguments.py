@@ -19,6 +19,7 @@ from abreast.sharding.placement import ATTRIBUTE
 
 Given = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's `args` and `kwargs`."""
+_UNCHANGING = frozenset((Tensor, *tree.ATOMS))
 
 
 class Label(NamedTuple):
@@ -107,12 +108,21 @@ def unpickle(data: bytes, values: Sequence[Tensor]) -> tuple[Given, list[Tensor]
 
 def fingerprint(given: Given) -> object:
     """Changes if a forward stores something in its arguments, or edits an array among them."""
+    values = *given[0], *given[1].values()
+    if _UNCHANGING.issuperset(map(type, values)):
+        return [_own_attributes(x) for x in values if type(x) is Tensor]
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
     outline = [item if item == item else "nan" for item in flat.outline]
-    own = (torch_private.own_attributes(vars(x)) for x in flat.tensors)
-    labels = [repr({**attributes, ATTRIBUTE: None}) for attributes in own]
+    labels = [*map(_own_attributes, flat.tensors)]
     return outline, [*map(id, flat.tensors)], labels, arrays
+
+
+def _own_attributes(tensor: Tensor) -> str:
+    if vars(tensor).keys() <= {ATTRIBUTE}:
+        return ""
+    own = torch_private.own_attributes(vars(tensor))
+    return "".join(repr(pair) for pair in own.items() if pair[0] != ATTRIBUTE)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -20,10 +20,9 @@ from abreast.failures import OutOfRoom, Refusal, Remedy, Retry
 from abreast.mirror import copies
 from abreast.pool.session import is_oom
 from abreast.runtime.exchange import Exchange, Held, out_of_room_on_home
-from abreast.runtime.replica import Orders, Replica, Reply
+from abreast.runtime.replica import Orders, Outcome, Replica, Reply
 from abreast.runtime.requests import Forward
 from abreast.runtime.results import Results
-from abreast.runtime.routes import Collection
 from abreast.sharding.placement import Shard
 from abreast.sharding.regions import Stage
 from abreast.sharding.settings import Settings
@@ -162,12 +161,6 @@ def _forward(
         volatile = [(x, False) for x in call.backup]
         return [(x, Spec.of(x, on_host)) for x, on_host in (*volatile, *parts(rank))]
 
-    with out_of_room_on_home():
-        at_home = [x if on_host else x.to(job.home) for x, on_host in parts(0)]
-    inputs = [label.put_on(x) for label, x in zip(given.labels, at_home, strict=True)]
-    own_arguments, originals = given.with_tensors(inputs)
-    replica = Replica(call.snapshot, state, plan.trust.table, orders, 0, job.home)
-    replica.first_use = [] if plan.first_use is None else None
     pickled = (
         state.pickled,
         cloudpickle.dumps(orders) if orders.backends else pickle.dumps(orders),
@@ -188,10 +181,19 @@ def _forward(
         tensors=for_worker,
     )
 
-    def own_part() -> tuple[Reply, tuple[Results, Collection, list[int]]]:
-        return replica.forward(phase, own_arguments, inputs, Arrivals(), originals)
+    def own_part() -> tuple[Reply, tuple[Replica, list[Tensor], dict[int, object], Outcome]]:
+        """It comes after the requests, so that the workers need not wait for its set-up."""
+        at_home = [x if on_host else x.to(job.home) for x, on_host in parts(0)]
+        inputs = [label.put_on(x) for label, x in zip(given.labels, at_home, strict=True)]
+        own_arguments, originals = given.with_tensors(inputs)
+        replica = Replica(call.snapshot, state, plan.trust.table, orders, 0, job.home)
+        replica.first_use = [] if plan.first_use is None else None
+        reply, outcome = replica.forward(phase, own_arguments, inputs, Arrivals(), originals)
+        return reply, (replica, inputs, originals, outcome)
 
-    (results, collection, staying), enclosures = exchange.vote(own_part)
+    (replica, inputs, originals, (results, collection, staying)), enclosures = exchange.vote(
+        own_part
+    )
     if replica.regions.ran_natively and plan.trust.is_shaken_by([*results.changes]):
         raise Retry(Remedy.PROVE_REGIONS)  # A region may have read or made that change.
     with torch.no_grad(), out_of_room_on_home():

@@ -86,7 +86,7 @@ class Remainder:
                 link = Link(0, len(exchange.team))
                 with link.opened(exchange.transport, exchange.session, deque()):
                     collection = Collection(link, [self._parts[position]], job.home, encloses=False)
-                return Reply(0, b"", []), collection.finish({})
+                return (0, b"", []), collection.finish({})
 
             (whole,), _ = exchange.vote(own_part)
         self._read[position] = whole

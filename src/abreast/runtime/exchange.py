@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import pickle
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from abreast.balancing.clock import finished_laps
+from abreast.balancing.clock import Lap, finished_laps
 from abreast.balancing.ledger import Ledger, book
 from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
 from abreast.mirror.settings import Generators, Modes, Surroundings
@@ -109,10 +108,10 @@ class Exchange:
                     team, weights, may_wait=may_wait
                 )
             shared = measures, schedule, modes, surroundings, self.pool.devices[0]
-            states, requests = generators and pickle.dumps(generators), {}
+            states, requests = generators and (*generators,), {}
             for at, rank in enumerate(self.workers, 1):
                 setup = Setup(*shared, self._threads(rank), (*packed,), parcels[rank])
-                requests[rank] = request(at, Common(key, call, pickled(setup), states))
+                requests[rank] = request(at, (key, call, pickled(setup), states))
             self.session.send(requests)
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
         self._schedule.extend(schedule if self.workers else ())
@@ -129,14 +128,15 @@ class Exchange:
             abandoned = True
         except (Exception, Interruption) as error:
             troubles[0] = error
-        replies: dict[int, Reply] = {}
+        digests, enclosures = set(), {}
         for rank, vote in self.session.votes().items():
             abandoned |= vote.abandoned
             if vote.failure:
                 troubles[rank] = self.error_of(rank, vote.failure)
             elif vote.value:
-                replies[self.team.index(rank)] = vote.value
-                book(rank, vote.value.laps)
+                digest, enclosures[self.team.index(rank)], laps = vote.value
+                digests.add(digest)
+                book(rank, map(Lap._make, laps))
         book(0, finished_laps())
         while self._sent:
             self._sent.pop()()
@@ -147,10 +147,11 @@ class Exchange:
                 raise _gravest(troubles)
         finally:  # An exception holds the frames, and they the activations.
             troubles.clear()
-        if any(reply.digest != own[0].digest for reply in replies.values()):
+        (digest, _, _), result = own
+        if digests - {digest}:
             raise Retry(Remedy.RESEND_ALL)
-        self.transport.bytes_moved += sum(len(reply.enclosure) for reply in replies.values())
-        return own[1], {at: reply.enclosure for at, reply in replies.items()}
+        self.transport.bytes_moved += sum(map(len, enclosures.values()))
+        return result, enclosures
 
     def error_of(self, rank: int, failure: Failure) -> BaseException:
         return failure.exception(self.pool.launcher.label(rank))

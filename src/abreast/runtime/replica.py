@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private, tree
-from abreast.balancing.clock import Lap, Stopwatch, finished_laps
+from abreast.balancing.clock import Stopwatch, finished_laps
 from abreast.errors import enter_model, user_line
 from abreast.failures import Refusal, sets_up
 from abreast.mirror.shipping import Withheld
@@ -76,12 +76,18 @@ class Phase(NamedTuple):
     """Whether waits for others have to be timed apart, which on a GPU takes events."""
 
 
-class Reply(NamedTuple):
-    """A replica's vote on a pass that it has finished."""
+Reply = tuple[int, bytes, list[tuple[Any, ...]]]
+"""A replica's vote on a pass that it has finished: its digest, enclosure and laps, in builtins."""
 
-    digest: int
-    enclosure: bytes
-    laps: list[Lap]
+
+class Outcome(NamedTuple):
+    """What a replica's forward has given."""
+
+    results: Results
+    collection: Collection
+    """The outputs on their way home."""
+    staying: list[int]
+    """The positions of those that stay on the replicas."""
 
 
 class Replica:
@@ -151,9 +157,8 @@ class Replica:
 
     def _reply(self, collection: Collection) -> Reply:
         self.view.note(len(self.link.taken))
-        return Reply(
-            self.view.digest(), collection.enclosure, finished_laps() if self.link.rank else []
-        )
+        laps = [(*lap,) for lap in finished_laps()] if self.link.rank else []
+        return self.view.digest(), collection.enclosure, laps
 
     def forward(
         self,
@@ -162,11 +167,8 @@ class Replica:
         inputs: Sequence[Tensor],
         arrivals: Arrivals,
         kept: Iterable[int] = (),
-    ) -> tuple[Reply, tuple[Results, Collection, list[int]]]:
-        """Leaves the model's objects as it found them; what it stored is among the results.
-
-        Also returns the outputs on their way home, and the positions of those that stay.
-        """
+    ) -> tuple[Reply, Outcome]:
+        """Leaves the model's objects as it found them; what it stored is among the results."""
         view, orders, snapshot = self.view, self._orders, self.snapshot
         with self._phase(phase, "forward") as watch:
             self._take_in(inputs, arrivals)
@@ -198,7 +200,7 @@ class Replica:
             pairs = enumerate(zip(results.tensors, results.spreads, strict=True))
             leaving = [Part(*pair) for at, pair in pairs if at not in staying]
             collection = self._collect(phase, leaving)
-        return self._reply(collection), (results, collection, staying)
+        return self._reply(collection), Outcome(results, collection, staying)
 
     def _begin_compiled_step(self) -> None:
         """CUDA graphs reuse their outputs' memory in each new step. Unless told, torch would take
@@ -268,13 +270,15 @@ class Replica:
 
     @contextlib.contextmanager
     def _storing(self, made: Changes) -> Iterator[None]:
-        start = self.snapshot.after(self.snapshot.changes())
+        since = self.snapshot.changes()
+        start = self.snapshot.after(since) if since else self.snapshot
         try:
             yield
         finally:
             made.update(start.changes())
             start.revert(made)
-        for tensor in tree.flatten([*stored_values(start, made)], start.watched).tensors:
+        stored = tree.flatten([*stored_values(start, made)], start.watched).tensors if made else ()
+        for tensor in stored:
             if shard_of(tensor):
                 tensor.data = self.view.gather(tensor, fresh=True).detach()
             unplace(tensor)

@@ -5,14 +5,14 @@ import functools
 import pickle
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast.mirror.copies import activate
-from abreast.mirror.settings import Modes, Surroundings
+from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.pool import Worker
 from abreast.runtime import arguments
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
@@ -44,14 +44,12 @@ class Setup(NamedTuple):
     """The volatile buckets, and then the request's own tensors."""
 
 
-class Common(NamedTuple):
-    """The part of a request that forward and backward have alike."""
+Common = tuple[int, int, bytes, tuple[bytes | None, ...] | None]
+"""What forward and backward have alike, in builtins, which are far quicker to send than classes.
 
-    key: int
-    """Under which the worker keeps what this call leaves with it."""
-    call: int
-    setup: bytes
-    generators: bytes | None
+They are the key under which the worker keeps what the call leaves with it, the key under which the
+pass is timed, the pickled `Setup`, and the fields of `Generators`.
+"""
 
 
 @contextlib.contextmanager
@@ -59,9 +57,10 @@ def _pass(
     worker: Worker, common: Common, state: State
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
-    setup: Setup = _unpickled(common.setup)
+    _, call, pickled_setup, generators = common
+    setup: Setup = _unpickled(pickled_setup)
     transport, count = worker.transport, len(state.volatile)
-    phase = Phase(transport, worker, deque(setup.schedule), common.call, setup.measures)
+    phase = Phase(transport, worker, deque(setup.schedule), call, setup.measures)
     received = transport.receive(worker.team, setup.parcel)
     arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in setup.refreshed})
     worker.after_vote.append(arrivals.wait)
@@ -74,10 +73,18 @@ def _pass(
             torch.set_num_threads(setup.threads)
         if setup.surroundings:
             setup.surroundings.adopt()
-        if common.generators:
-            pickle.loads(common.generators).restore(worker.device)
+        if generators:
+            Generators._make(generators).restore(worker.device)
         with setup.modes.entered(setup.home, worker.device, for_good=True):
             yield phase, tensors, arrivals
+
+
+def _own_orders(data: bytes) -> Orders:
+    """A call adds to the proofs of kernels, which must not reach the cached orders."""
+    orders: Orders = _unpickled(data)
+    lessons = orders.settings.lessons
+    lessons = replace(lessons, kernel_proofs={**lessons.kernel_proofs})
+    return orders._replace(settings=orders.settings._replace(lessons=lessons))
 
 
 @dataclass
@@ -93,22 +100,22 @@ class Forward:
     arguments: bytes
 
     def __call__(self, worker: Worker) -> Reply:
-        snapshot, held = worker.held[self.mirror], worker.held
+        snapshot, held, key = worker.held[self.mirror], worker.held, self.common[0]
         try:
             state, table = self._state(worker)
         except Exception as error:
             raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
         with _pass(worker, self.common, state) as (phase, values, arrivals):
-            orders: Orders = pickle.loads(self.orders)
+            orders = _own_orders(self.orders)
             given, inputs = arguments.unpickle(self.arguments, values)
             rank = worker.team.index(worker.rank)
             replica = Replica(activate(snapshot), state, table, orders, rank, worker.device)
             reply, (results, _, staying) = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
-            held["results", self.common.key] = parts
+            held["results", key] = parts
         if any(point in replica.graph.points for point in replica.outputs):
-            held["graph", self.common.key] = replica
+            held["graph", key] = replica
         return reply
 
     def _state(self, worker: Worker) -> tuple[State, Table]:
@@ -133,11 +140,12 @@ class Backward:
     withheld: Sequence[tuple[int, object, str]]
 
     def __call__(self, worker: Worker) -> Reply:
-        replica: Replica = worker.held["graph", self.common.key]
+        key = "graph", self.common[0]
+        replica: Replica = worker.held[key]
         snapshot, reduction = replica.snapshot, None
         task, given, sums = _unpickled(self.work)
         if not task.retain_graph:
-            worker.spent.add(("graph", self.common.key))
+            worker.spent.add(key)
         try:
             with (
                 _pass(worker, self.common, replica.state) as (phase, values, arrivals),
@@ -173,4 +181,4 @@ class Fetch:
         with link.opened(worker.transport, worker, deque()):
             Collection(link, [part], worker.device, encloses=False)
         del worker.held["results", self.key][self.position]
-        return Reply(0, b"", [])
+        return 0, b"", []

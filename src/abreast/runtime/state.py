@@ -264,6 +264,8 @@ class State:
 
     def restore(self, values: Sequence[Tensor]) -> None:
         """Overwrite the memory of the volatile tensors."""
+        if not self.volatile:
+            return
         with torch.inference_mode():  # The one mode in which any tensor may be written to.
             for bucket, flat in zip(self.volatile, values, strict=True):
                 bucket.unpack(flat)

@@ -1,6 +1,7 @@
 """The switches that decide which kernels run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
 
 def _precision(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     return (
-        lambda: _C._get_fp32_precision_getter(backend, op),
-        lambda value: _C._set_fp32_precision_setter(backend, op, value),
+        partial(_C._get_fp32_precision_getter, backend, op),
+        partial(_C._set_fp32_precision_setter, backend, op),
     )
 
 

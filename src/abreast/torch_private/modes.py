@@ -53,6 +53,8 @@ without_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFuncti
 
 
 def default_device() -> torch.device | None:
+    if not _C._len_torch_function_stack():
+        return None
     modes = [mode for mode in _function_modes() if isinstance(mode, DeviceContext)]
     return modes[-1].device if modes else None
 

@@ -151,7 +151,7 @@ class CollectiveTransport(Transport):
             hosted = (*(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu),)
             parcels[rank] = Parcel((*(spec for _, spec in pairs),), hosted=hosted)
             wired += (own := [pair for at, pair in enumerate(pairs) if at not in hosted])
-            sizes.append(sum([spec.nbytes for _, spec in own]))
+            sizes.append(total_bytes([spec for _, spec in own]))
             if direct and hosted:
                 box = direct.reserve(rank, [pairs[at][1] for at in hosted])
                 direct.write(rank, box, [pairs[at][0] for at in hosted])

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -72,7 +73,10 @@ def _dense_strides(shape: tuple[int, ...], given: tuple[int, ...]) -> tuple[int,
 
 
 def total_bytes(specs: Sequence[Spec]) -> int:
-    return sum(spec.nbytes for spec in specs)
+    return sum(map(_nbytes, specs))
+
+
+_nbytes = functools.lru_cache(maxsize=1024)(attrgetter("nbytes"))
 
 
 def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
@@ -90,14 +94,13 @@ def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
 
 def pack(buffer: Tensor, specs: Sequence[Spec], tensors: Sequence[Tensor]) -> None:
     if total_bytes(specs):
-        torch_private.copy_all(
-            list(_places(buffer, specs)), _dense_parts(map(Tensor.detach, tensors))
-        )
+        fill([*_places(buffer, specs)], tensors)
 
 
 def fill(views: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """`pack`, for a buffer that has been unpacked already."""
-    torch_private.copy_all(_dense_parts(views), _dense_parts(map(Tensor.detach, tensors)))
+    given = map(Tensor.detach, tensors) if torch.is_grad_enabled() else tensors
+    torch_private.copy_all(_dense_parts(views), _dense_parts(given))
 
 
 def _dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -21,7 +21,7 @@ from abreast.transport.interface import (
     Weight,
 )
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import SMALL_BYTES, Spec, from_note, to_note, total_bytes
+from abreast.transport.packing import SMALL_BYTES, Spec, fill, from_note, to_note, total_bytes
 
 
 class SharedTransport(Transport):
@@ -71,10 +71,12 @@ class SharedTransport(Transport):
 
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
         parcels = {}
+        views: list[Tensor] = []
         for rank, pairs in tensors.items():
             parcels[rank] = self._outgoing.reserve(rank, [spec for _, spec in pairs])
-            self._outgoing.write(rank, parcels[rank], [tensor for tensor, _ in pairs])
+            views += self._outgoing.read(rank, parcels[rank])
             self.bytes_moved += total_bytes(parcels[rank].specs)
+        fill(views, [tensor for pairs in tensors.values() for tensor, _ in pairs])
         return parcels
 
     def scatter(self, team: Team) -> Callable[[], object]:
