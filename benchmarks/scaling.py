@@ -18,14 +18,21 @@ def start_workers() -> None:
     abreast.parallelize(nn.Linear(2, 2), "cpu*2", shares=[1, 1])(torch.ones(4, 2))
 
 
-def start_in_steps(name: str) -> float:
+BATCHES = {
+    "BERT-base": [(32, 48), (16, 32)],
+    "ResNet-50": [(32, 3, 160, 160), (16, 3, 128, 128)],
+}
+
+
+def start_in_steps(job: tuple[str, tuple[int, ...]]) -> float:
     """What the first five steps take beyond five later ones, in steps of the plain model."""
     from transformers import BertForSequenceClassification as Bert
     from transformers import ResNetForImageClassification as ResNet
 
+    name, shape = job
     kind, inputs, tiny = {
-        "BERT-base": (Bert, torch.randint(30_000, (16, 32)), {"num_hidden_layers": 0}),
-        "ResNet-50": (ResNet, torch.randn(16, 3, 128, 128), {"hidden_sizes": [8], "depths": [1]}),
+        "BERT-base": (Bert, torch.randint(30_000, shape), {"num_hidden_layers": 0}),
+        "ResNet-50": (ResNet, torch.randn(shape), {"hidden_sizes": [8], "depths": [1]}),
     }[name]
     labels = torch.randint(2, (len(inputs),))
 
@@ -85,9 +92,10 @@ def main() -> None:
         print(
             f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, memory x{memory:.1f}"
         )
-    for name in ("BERT-base", "ResNet-50"):
-        extra = in_a_new_process(start_in_steps, name)
-        print(f"The first five steps of {name} cost {extra:.1f} plain steps more")
+    for name, shapes in BATCHES.items():
+        for shape in shapes:
+            extra = in_a_new_process(start_in_steps, (name, shape))
+            print(f"The first five steps of {name} on {shape} cost {extra:.1f} plain steps more")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """The audit and the digest: what they catch, and what they may not be seen to do."""
 
 import os
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import abreast
 from abreast.api import dispatch
 from abreast.runtime import audit
+from abreast.runtime.exchange import Exchange
 from tests.support.training import Net, mlp, score, train
 from tests.support.witness import local_rows
 
@@ -115,3 +118,87 @@ def test_a_tiny_call_stays_whole_unless_nothing_may_depend_on_the_clock(setup, m
         (call,) = abreast.report(model).to_dict()["calls"]
         assert call["split_calls"] == 3 * deterministic
         assert deterministic or "faster on one device" in call["reason"]
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Any model counts as large, so that its first audit is cut down where it can be."""
+    monkeypatch.setattr(audit, "CUT_DOWN_FROM", 0)
+
+
+def noting_its_rows(body, log):
+    """The log gets the batch size of each run of `body` that comes to its end."""
+
+    def forward(m, x, y):
+        value = body(m, x, y)
+        with open(log, "a") as file:
+            print(len(x), file=file)
+        return value
+
+    return Net(forward, f=mlp(), table=nn.Embedding(48, 3))
+
+
+def batch_sizes(parity, log, body, steps=1):
+    @parity(work="shared")
+    def script(wrap):
+        log.write_text("")
+        model = wrap(noting_its_rows(body, log))
+        inputs = torch.randn(48, 4), torch.arange(48).flip(0)
+        yield from train(model, lambda: score(model(*inputs)), steps=steps)
+
+    return [*map(int, log.read_text().split())]
+
+
+ROWWISE = {
+    "a loss": lambda m, x, y: F.cross_entropy(m.f(x), y % 3),
+    "a table of the model's": lambda m, x, y: m.f(x) * m.table(y) + m.table.weight[y],
+}
+PICKING = {
+    "a permutation": lambda m, x, y: m.f(x)[y],
+    "edges": lambda m, x, y: torch.zeros(len(x), 3).index_add(0, y, m.f(x)),
+    "a list": lambda m, x, y: m.f(x) + torch.eye(len(x))[[40], :3],
+    "the rows as classes": lambda m, x, y: F.cross_entropy(m.f(x) @ m.f(x).T, y),
+    "as many classes as rows": lambda m, x, y: m.f(x) * F.one_hot(y, len(x))[:, :3],
+    "a slice": lambda m, x, y: m.f(x)[: len(x) // 2],
+    "a size that is written out": lambda m, x, y: m.f(x).view(48, 3),
+}
+
+
+@pytest.mark.parametrize("name", ROWWISE)
+def test_a_first_audit_takes_only_homes_share(parity, setup, large, tmp_path, name):
+    sizes = batch_sizes(parity, tmp_path / "log", ROWWISE[name])
+    replicas, share = len(setup.devices), 48 * setup.shares[0] / sum(setup.shares)
+    assert sizes == [pytest.approx(share, abs=1)] * (replicas + 1) + [48] * replicas
+
+
+@pytest.mark.parametrize("name", PICKING)
+def test_a_forward_that_picks_rows_is_audited_whole(
+    parity, setup, large, tmp_path, monkeypatch, name
+):
+    errors, error_of = [], Exchange.error_of
+    monkeypatch.setattr(Exchange, "error_of", lambda *a: errors.append(a[2]) or error_of(*a))
+    assert batch_sizes(parity, tmp_path / "log", PICKING[name]) == [48] * (
+        2 * len(setup.devices) + 1
+    )
+    # On a GPU an index that is out of range could not be caught.
+    assert not [
+        each.summary for each in errors if re.search("[Ii]ndex|[Cc]lass|bound", each.summary)
+    ]
+
+
+def test_a_batch_that_goes_another_way_than_its_first_rows_is_audited_too(
+    parity, setup, large, tmp_path
+):
+    def body(m, x, y):
+        return m.f(x).cumsum(0) if len(x) == 48 else m.f(x)
+
+    assert (
+        batch_sizes(parity, tmp_path / "log", body, steps=2).count(48) == 3 * len(setup.devices) + 1
+    )
+
+
+def test_an_audit_of_the_first_rows_finds_what_the_view_cannot_see(parity, large):
+    @parity(warns="an audit found that its results differ", work="shared")
+    def script(wrap):
+        model = wrap(Net(lambda m, x: (h := m.f(x)) * (1 + (local_rows(h) < len(h))), f=mlp()))
+        yield from train(model, lambda: score(model(torch.randn(48, 4))))

@@ -37,6 +37,7 @@ CHANGES = {
     "node_number": (lambda node: 0, "later nodes first"),
     "hook_table": (lambda tensor: {}, "hooks go into the table"),
     "transformed": (lambda: None, "around a call can be seen"),
+    "dict_version": (len, "version shows each write"),
     "base_of": (gone, "attributes of tensors and storages"),
 }
 

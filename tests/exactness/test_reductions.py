@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.transport.link import Link
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp, score, train
 
@@ -146,3 +147,33 @@ def test_an_output_left_on_the_replicas_is_a_tensor_even_after_a_step(parity, re
         kept = []
         yield from train(model, lambda: kept.append(model(torch.randn(12, 4))) or kept[-1][0])
         yield isinstance(kept[0][1], torch.Tensor), READS[read](kept[0][1])
+
+
+def hooked_on_its_node(loss):
+    loss.grad_fn.register_prehook(lambda given: (3 * given[0],))
+    return loss, loss.detach()
+
+
+RETURNED_LOSSES = {
+    "alone": lambda loss: (loss, loss.detach()),
+    "and used again": lambda loss: (loss, loss.sin()),
+    "with a hook on its node": hooked_on_its_node,
+}
+
+
+@pytest.mark.parametrize("name", RETURNED_LOSSES)
+def test_a_backward_that_starts_at_a_joined_loss(parity, monkeypatch, name):
+    sums, all_gather = [], Link.all_gather
+    monkeypatch.setattr(Link, "all_gather", lambda *a: sums.append(a[1]) or all_gather(*a))
+
+    @parity
+    def script(wrap):
+        finish = RETURNED_LOSSES[name]
+        model = wrap(Net(lambda m, x, y: finish(F.cross_entropy(m.f(x), y)), f=mlp()))
+        for scale in 1, 0.3, 7:
+            loss, other = model(torch.randn(13, 4), torch.randint(3, (13,)))
+            sums.clear()
+            (scale * loss + other).backward()
+            yield loss
+
+    assert sums == ([] if name == "alone" else ["sum"])

@@ -246,8 +246,9 @@ class Dispatcher:
             if times is not None or plan.audit_note:
                 plan.next_audit = max(audit.FIRST_REAUDIT, 10 * (plan.calls + 1)) - 1
             if times is not None and job.options.measures:
-                plan.balancer.timed_whole(call.elements, *times)
-                if times.forward < TOO_QUICK_SECONDS and rows is None:
+                plan.balancer.timed_whole(*times)
+                is_quick = times.forward * call.elements / times.elements < TOO_QUICK_SECONDS
+                if is_quick and rows is None:
                     plan.balancer.too_small(call.elements)
                     return FASTER_WHOLE
             call, snapshot = SplitCall(job, plan), self._tracker.current(job.module)
@@ -270,6 +271,8 @@ class Dispatcher:
                 kind.unshared = {**(kind.unshared or {}), call.batch_size: FIRST_RETRY}
             return
         kind.plan.calls += 1
+        if kind.plan.audit_was_cut_down and findings.gather_count and kind.plan.calls == 1:
+            kind.plan.next_audit = 0  # The whole batch has gone another way than its first rows.
         proofs = kind.plan.lessons.kernel_proofs if kind.plan.lessons.shares_kernels else {}
         self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])
         record.split_calls += 1

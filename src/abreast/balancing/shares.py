@@ -113,6 +113,8 @@ class Balancer:
 
     def timed_whole(self, elements: int, forward: float, backward: float) -> None:
         """An audit has run a call of this size on home alone."""
+        if self._whole and elements > self._whole[0]:  # A part of a batch overstates its time.
+            self._verdicts.clear()
         self._whole = elements, forward, backward
 
     def too_small(self, elements: int) -> None:

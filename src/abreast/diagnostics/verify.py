@@ -21,7 +21,6 @@ from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool.session import is_oom
 from abreast.runtime import comparison
-from abreast.runtime.audit import Jitter
 from abreast.runtime.graph import nodes_behind
 from abreast.runtime.state import forms_of
 from abreast.runtime.turns import exclusive
@@ -129,7 +128,7 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             found = _compare(plain, split, eps)
             if any(each.excess > 1 for each in found):
                 # A deep model amplifies rounding. A run on jittered numbers shows by how much.
-                noise = _compare(plain, _run(twin, step, parallel, Jitter()), eps)
+                noise = _compare(plain, _run(twin, step, parallel, comparison.Jitter()), eps)
                 found = _allowing_for(found, noise)
     if not found:
         raise ValueError("step gave nothing to compare. Return its loss, or the model's outputs.")
@@ -302,10 +301,11 @@ def _named(value: object, name: str) -> Iterator[tuple[str, object]]:
 
 
 def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
-    tolerance = math.sqrt(eps) / 2
-    gradients = {name: _norm(x) for name, x in plain.items() if name.startswith("gradient")}
-    # Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
-    floor = tolerance / 100 * max(gradients.values(), default=0)
+    gradients = {
+        n: x for n, x in plain.items() if n.startswith("gradient") and isinstance(x, Tensor)
+    }
+    tolerance = comparison.tolerance_at(eps)
+    floor = comparison.gradient_floor(gradients.values(), eps)
     found = []
     for name in plain | split:
         one, other = (
@@ -318,17 +318,12 @@ def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
         elif one.is_floating_point() or one.is_complex():
             distance, allowed = comparison.apart(one, other, max(eps, torch.finfo(one.dtype).eps))
             least = floor if name in gradients else 0
-            scale = _norm(one) + least / tolerance or 1
+            scale = comparison.norm(one) + least / tolerance or 1
             allowed = (allowed + least) / scale if distance else tolerance
             found.append(Difference(name, distance / scale, allowed))
         else:
             found.append(Difference(name, comparison.apart(one, other, eps)[0], 0))
     return found
-
-
-def _norm(value: object) -> float:
-    assert isinstance(value, Tensor)
-    return float(value.to_dense().abs().double().nan_to_num(0, 0, 0).norm())
 
 
 def _allowing_for(found: list[Difference], noise: list[Difference]) -> list[Difference]:

@@ -19,6 +19,7 @@ from abreast.balancing.ledger import WALL, Timing
 from abreast.failures import OutOfRoom, Refusal, Remedy, Retry
 from abreast.mirror import copies
 from abreast.pool.session import is_oom
+from abreast.runtime.batch import cuts_along
 from abreast.runtime.exchange import Exchange, Held, out_of_room_on_home
 from abreast.runtime.replica import Orders, Outcome, Replica, Reply
 from abreast.runtime.requests import Forward
@@ -107,13 +108,10 @@ def _orders(
         stage = trust.stage(
             shapes, first=not plan.calls, trial=call.trial, proving=bool(call.proving)
         )
-    if (
-        live or call.cuts[0] != rows
-    ):  # A repetition has to draw its random numbers on the same parts.
-        cuts = (
-            plan.batch.cuts(tensors, rows) if plan.lessons.cuts_arguments else [None] * len(tensors)
-        )
-        call.cuts = rows, cuts
+    # A repetition has to draw its random numbers on the same parts.
+    if live or call.cuts[0] != rows:
+        learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
+        call.cuts = rows, cuts_along(call.cut_down or learnt, tensors, rows)
     settings = Settings(
         rows,
         plan.lessons,
@@ -135,6 +133,7 @@ def _orders(
         streams_weights=plan.streams_weights,
         defers=plan.defers and not call.trial,
         quiet=call.is_rolled_back or not live,
+        rowwise=bool(call.cut_down),
     )
 
 
@@ -201,7 +200,9 @@ def _forward(
         outputs = dict(zip(positions, collection.finish(enclosures), strict=True))
     if live:
         plan.schedules.put(sizes, (*replica.link.taken,))
-        plan.note_attempt(given.tensors, replica)
+        plan.note_attempt(replica)
+        if not call.cut_down:
+            plan.batch.learn(given.tensors, replica.view.findings)
         if not call.trial:
             plan.trust.note_call(shapes, orders.stage, replica.regions.unsettled)
     return Attempt(

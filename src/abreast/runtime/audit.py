@@ -2,17 +2,20 @@
 
 Both runs go forward and backward, with exact random draws, and both are rolled back. The split one
 comes first: a bad index among a worker's rows must not reach home's device.
+
+The first audit of a large model takes only as many rows as home's share, if the forward treats all
+rows alike. Later ones need the shapes that regions were proven for, and so take the whole batch.
 """
 
 import contextlib
+import dataclasses
 import io
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private, tree
 from abreast.errors import DeviceFault, enter_model
@@ -21,6 +24,7 @@ from abreast.mirror.snapshot import Changes
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.runtime import comparison
+from abreast.runtime.arguments import Arguments
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.backward import Passes, Question
 from abreast.runtime.call import SplitCall
@@ -36,38 +40,89 @@ FIRST_REAUDIT = 100
 """A kind of call is audited at its first call, at this one, and then at ten times as many."""
 RETIMED_BELOW_SECONDS = 0.25
 """A first run is slow for its cold caches, so a short one is timed again."""
+CUT_DOWN_FROM = 1 << 26
+"""Weights times rows. A smaller call is audited whole, which costs little and shows more."""
 
 
 class WholeTimes(NamedTuple):
     """How long the call takes on home alone."""
 
+    elements: int
+    """The size of the arguments that were timed."""
     forward: float
     backward: float
 
 
+class _Differs(Refusal):
+    """The split run and the whole one gave other numbers."""
+
+
 def audit(job: Job, plan: Plan) -> WholeTimes | None:
     """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
+    plan.audit_was_cut_down = False
     try:
-        while True:
-            try:
-                return _audit(job, plan)
-            except WorkerLost:
-                continue
-            except Retry as retry:
-                plan.learn(retry, job)
+        cut_down = _first_rows(job, plan)
+        times = cut_down and _on_first_rows(cut_down, plan)
+        plan.audit_was_cut_down = times is not None
+        return times or _repeated((job, None), plan)
     except (Exception, OutOfRoom) as error:
         if not isinstance(error, OutOfRoom) and not is_oom(error):
             raise
         plan.audit_note = "the whole batch does not fit on one device"
         return None
     finally:
-        heap.return_freed_memory()
+        if not plan.audit_was_cut_down:  # Otherwise the call itself needs that memory.
+            heap.return_freed_memory()
         if job.home.type == "cuda":
             torch.cuda.empty_cache()
 
 
-def _audit(job: Job, plan: Plan) -> WholeTimes | None:
-    call = SplitCall(job, plan, trial=True)
+Subject = tuple[Job, dict[int, int] | None]
+"""A call to audit, and the dimensions along which its arguments have been cut down."""
+
+
+def _first_rows(job: Job, plan: Plan) -> Subject | None:
+    """The call on as many rows as home's share, if that is what its audit should try."""
+    call, given = SplitCall(job, plan), job.arguments
+    weights = sum(map(Tensor.numel, job.tracker.current(job.module).tensors))
+    is_plain = all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors)
+    if plan.calls or not is_plain or weights * call.batch_size < CUT_DOWN_FROM:
+        return None
+    rows, dims = call.deal(), plan.batch.likely_dims(given.tensors)
+    if not 2 * len(rows) <= rows[0] < call.batch_size:
+        return None
+    done: dict[int, Any] = {
+        id(x): x.detach().narrow(dims[at], 0, rows[0]).requires_grad_(x.requires_grad)
+        for at, x in enumerate(given.tensors)
+        if at in dims
+    }
+    fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
+    return dataclasses.replace(job, arguments=Arguments(fewer, lambda _: given.on_host)), dims
+
+
+def _on_first_rows(subject: Subject, plan: Plan) -> WholeTimes | None:
+    """None if they are no batch for this forward, so that the whole one has to tell."""
+    try:
+        return _repeated(subject, plan)
+    except _Differs:
+        raise
+    except (Refusal, Raised):
+        return None
+
+
+def _repeated(subject: Subject, plan: Plan) -> WholeTimes | None:
+    job, cut_down = subject
+    while True:
+        try:
+            return _audit(SplitCall(job, plan, trial=True, cut_down=cut_down))
+        except WorkerLost:
+            continue
+        except Retry as retry:
+            plan.learn(retry, job)
+
+
+def _audit(call: SplitCall) -> WholeTimes | None:
+    job, plan = call.job, call.plan
     attempt = call.run(job.tracker.current(job.module))
     try:
         if not attempt.replica.view.findings.shared:
@@ -83,17 +138,20 @@ def _audit(job: Job, plan: Plan) -> WholeTimes | None:
     if trouble or own_trouble:  # Its backward fails on one device too, at least for our seeds.
         whole, split = whole._replace(gradients={}), split._replace(gradients={})
     eps = comparison.precision(call, whole)
-    differs = comparison.difference(whole, split, eps, lambda: _run_whole(call, Jitter())[0])
+    differs = comparison.difference(
+        whole, split, eps, lambda: _run_whole(call, comparison.Jitter())[0]
+    )
     if differs and plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
         plan.lessons.shares_kernels = False
         raise Retry(Remedy.PROVE_REGIONS)
     if differs and plan.trust.table.outermost:
         raise Retry(Remedy.NO_REGIONS)
     if differs:
-        raise Refusal(f"an audit found that its {differs} differ from one device's")
+        raise _Differs(f"an audit found that its {differs} differ from one device's")
     plan.audit_note = None
-    if job.options.measures and sum(times) < RETIMED_BELOW_SECONDS:
-        times = WholeTimes(*map(min, times, _run_whole(call)[1]))
+    if job.options.measures and times.forward + times.backward < RETIMED_BELOW_SECONDS:
+        again = _run_whole(call)[1]
+        times = WholeTimes(call.elements, *map(min, times[1:], again[1:]))
     return times
 
 
@@ -191,7 +249,7 @@ def _run_whole(
                 if is_oom(error):
                     raise
                 trouble = error.with_traceback(None)
-        times = WholeTimes(middle - start, clock() - seeded)
+        times = WholeTimes(call.elements, middle - start, clock() - seeded)
         gradients = {
             at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
         }
@@ -214,31 +272,3 @@ def _clock(device: torch.device) -> Callable[[], float]:
         return time.perf_counter()
 
     return now
-
-
-class Jitter(TorchFunctionMode):
-    """Moves each new result as another order of rounding might have."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(0)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "batch_norm" and args:  # Its mean is rounded at the scale of its input.
-            args = self._move(args[0].clone()), *args[1:]
-        result = func(*args, **(kwargs or {}))
-        rounds = name.startswith(comparison.ROUNDING_OPS) or name.endswith("_loss")
-        for x in result if isinstance(result, tuple) else (result,):
-            if rounds and isinstance(x, Tensor) and x.is_floating_point():
-                self._move(x)
-        return result
-
-    def _move(self, x: Tensor) -> Tensor:
-        eps = comparison.rounding(x.dtype, x.device)
-        noise = torch.randn(x.shape, generator=self._generator, device="cpu", dtype=torch.float32)
-        noise.sign_()  # Or a scalar might by chance not move at all.
-        x.data.addcmul_(x.data, noise.to(x.device, x.dtype), value=2 * eps)
-        return x

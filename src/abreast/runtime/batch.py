@@ -3,7 +3,7 @@
 Nothing rests on this but time. An argument that was cut although it is needed whole is gathered.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,13 +43,16 @@ class Batch:
             return next((x.shape[self._dim] for x in fitting), 0)
         return _size_at(tensors, *self._place) if self._place else 0
 
-    def cuts(self, tensors: Sequence[Tensor], rows: tuple[int, ...]) -> list[Shard | None]:
-        cuts: list[Shard | None] = [None] * len(tensors)
-        for at, dim in (self._cuts or {}).items() if len(rows) > 1 else ():
-            size = _size_at(tensors, at, dim)
-            if size and size % sum(rows) == 0 and tensors[at].layout == torch.strided:
-                cuts[at] = Shard(dim, 1, divide(size, rows))
-        return cuts
+    @property
+    def dims(self) -> Mapping[int, int]:
+        """The dimension of each argument that is cut before it is sent."""
+        return self._cuts or {}
+
+    def likely_dims(self, tensors: Sequence[Tensor]) -> dict[int, int]:
+        """Before any call: the arguments that have the batch's size where it is expected."""
+        size = self.size(tensors)
+        dims = {at: self._dim % x.dim() for at, x in enumerate(tensors) if x.dim()}
+        return {at: dim for at, dim in dims.items() if tensors[at].shape[dim] == size}
 
     def learn(self, tensors: Sequence[Tensor], findings: Findings) -> None:
         if findings.first is None:
@@ -81,6 +84,17 @@ class Batch:
                 if tensors[at].is_floating_point() or tensors[at].nbytes >= WHOLE_INDEX_BYTES
             }
             self._trial = _Trial(findings.gather_count, {*direct})
+
+
+def cuts_along(
+    dims: Mapping[int, int], tensors: Sequence[Tensor], rows: tuple[int, ...]
+) -> list[Shard | None]:
+    cuts: list[Shard | None] = [None] * len(tensors)
+    for at, dim in dims.items() if len(rows) > 1 else ():
+        size = _size_at(tensors, at, dim)
+        if size and size % sum(rows) == 0 and tensors[at].layout == torch.strided:
+            cuts[at] = Shard(dim, 1, divide(size, rows))
+    return cuts
 
 
 def _size_at(tensors: Sequence[Tensor], at: int, dim: int) -> int:

@@ -6,7 +6,7 @@ again for a backward pass whose workers were lost.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,11 +35,19 @@ class SplitCall:
     """Attempts one call until it works.
 
     A `trial` is an audit's. It uses the exact forms of random draws and of BatchNorm, whatever the
-    options say, prints nothing, and leaves no output on the replicas.
+    options say, prints nothing, and leaves no output on the replicas. If its batch has been cut
+    down, `cut_down` gives the dimension of each argument that was, by position.
     """
 
-    def __init__(self, job: Job, plan: Plan, *, trial: bool = False) -> None:
-        self.job, self.plan, self.trial = job, plan, trial
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        *,
+        trial: bool = False,
+        cut_down: Mapping[int, int] | None = None,
+    ) -> None:
+        self.job, self.plan, self.trial, self.cut_down = job, plan, trial, cut_down
         self.modes, self.generators = Modes.here(job.home), Generators.here(job.home)
         self.surroundings = Surroundings.here()
         tensors, pool = job.arguments.tensors, job.pool
@@ -70,7 +78,7 @@ class SplitCall:
             self.snapshot, self.lineage = snapshot, job.tracker.lineage
             self.state = plan.state_for(snapshot)
             if rows is None or not rows.keys() <= {*job.pool.ranks}:
-                rows = self._deal()
+                rows = self.deal()
             try:
                 with out_of_room_on_home():
                     self.backup = self.state.back_up()
@@ -94,6 +102,8 @@ class SplitCall:
                 self.make_room(trouble, rows)
                 rows = None
             except Retry as retry:
+                if self.cut_down and retry.remedy is Remedy.NO_CUTS:
+                    raise Refusal("it needs an argument whole") from None
                 plan.learn(retry, job)
                 self.proving = int(bool(plan.trust.backends) and not self.trial)
                 snapshot = job.tracker.current(job.module)
@@ -113,7 +123,7 @@ class SplitCall:
             try:
                 while True:
                     if rows is None or not rows.keys() <= {*job.pool.ranks}:
-                        rows = self._deal()
+                        rows = self.deal()
                     self.roll_back()
                     try:
                         return attempt_once(self, rows, live=False)
@@ -153,7 +163,7 @@ class SplitCall:
                 self.roll_back()
             raise
 
-    def _deal(self) -> dict[int, int]:
+    def deal(self) -> dict[int, int]:
         book(0, finished_laps())
         job = self.job
         rows = self.plan.balancer.rows(

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
 from abreast.runtime.call import SplitCall
@@ -73,7 +74,7 @@ def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> 
 
 def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], tuple[float, float]]:
     """For each number or tensor: how far apart the runs are, and how far they may be."""
-    tolerance = math.sqrt(eps) / 2
+    tolerance = tolerance_at(eps)
     found: dict[tuple[str, Hashable], tuple[float, float]] = {}
     if len(one.outline) != len(other.outline) or len(one.results) != len(other.results):
         return {("results", "outline"): (math.inf, 0)}
@@ -87,8 +88,7 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
     for name in "results", "buffers":
         for at, pair in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
             found[name, at] = apart(*pair, eps)
-    # Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
-    floor = tolerance / 100 * max(map(_norm, one.gradients.values()), default=0)
+    floor = gradient_floor(one.gradients.values(), eps)
     for key in one.gradients.keys() | other.gradients.keys():
         known = one.gradients.get(key, other.gradients.get(key))
         assert known is not None
@@ -98,9 +98,19 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
     return found
 
 
-def _norm(tensor: Tensor) -> float:
+def tolerance_at(eps: float) -> float:
+    """How far rounding alone may move a result, relative to its norm."""
+    return math.sqrt(eps) / 2
+
+
+def gradient_floor(gradients: Iterable[Tensor], eps: float) -> float:
+    """Some gradients are zero but for rounding, such as that of a bias before BatchNorm."""
+    return tolerance_at(eps) / 100 * max(map(norm, gradients), default=0)
+
+
+def norm(tensor: Tensor) -> float:
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=wide))
+    return float(torch.linalg.vector_norm(tensor.to_dense().nan_to_num(0, 0, 0), dtype=wide))
 
 
 def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
@@ -116,7 +126,7 @@ def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
         return math.inf, 0
     # A mask's huge fill value must not set the scale for the numbers beside it.
     scale = one.masked_fill(one.abs() > torch.finfo(one.dtype).max / 4, 0)
-    return _norm(one - other), math.sqrt(eps) / 2 * _norm(scale)
+    return norm(one - other), tolerance_at(eps) * norm(scale)
 
 
 @functools.lru_cache(maxsize=64)
@@ -132,3 +142,33 @@ def sketch(gradient: Tensor) -> Tensor:
     if wide.dim() < 2 or not wide.numel():
         return wide.clone()
     return _pattern(len(wide)).to(wide.device, wide.dtype) @ wide.flatten(1)
+
+
+class Jitter(TorchFunctionMode):
+    """Moves each new result as another order of rounding might have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Drawing a number for each element would take as long as the model does.
+        self._signs, self._moves = _pattern(10_007).sign(), 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "batch_norm" and args:  # Its mean is rounded at the scale of its input.
+            args = self._move(args[0].clone()), *args[1:]
+        result = func(*args, **(kwargs or {}))
+        rounds = name.startswith(ROUNDING_OPS) or name.endswith("_loss")
+        for x in result if isinstance(result, tuple) else (result,):
+            if rounds and isinstance(x, Tensor) and x.is_floating_point():
+                self._move(x)
+        return result
+
+    def _move(self, x: Tensor) -> Tensor:
+        eps = rounding(x.dtype, x.device)
+        self._moves += 1
+        signs = self._signs.roll(self._moves * 977).to(x.device, x.dtype)
+        noise = signs.repeat(x.numel() // len(signs) + 1)[: x.numel()].view(x.shape)
+        x.data.addcmul_(x.data, noise, value=2 * eps)
+        return x

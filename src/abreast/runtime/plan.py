@@ -79,6 +79,7 @@ class Plan:
         self.batch, self.trust = Batch(dim), Trust()
         self.calls = self.next_audit = 0
         self.audit_note: str | None = None
+        self.audit_was_cut_down = False
         self.state: State | None = None
         self.first_use: list[int] | None = None
         """The ids of the weights, in the order in which the forward uses them."""
@@ -130,9 +131,8 @@ class Plan:
         self.state, self._weights = None, (-1, (), [])
         self.trust.end()
 
-    def note_attempt(self, tensors: Sequence[Tensor], replica: Replica) -> None:
+    def note_attempt(self, replica: Replica) -> None:
         findings, state, used = replica.view.findings, replica.state, replica.first_use
-        self.batch.learn(tensors, findings)
         self.streams_weights |= used is not None
         self.streams_weights &= not findings.saw_unknown
         if used is not None:

@@ -28,6 +28,7 @@ from abreast.sharding import ops, outside
 from abreast.sharding.modules import Modules
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of, unplace
 from abreast.sharding.regions import Regions, Stage, Table
+from abreast.sharding.rowwise import RowwiseView
 from abreast.sharding.settings import Settings
 from abreast.sharding.view import View
 from abreast.torch_private import Backend
@@ -62,6 +63,8 @@ class Orders(NamedTuple):
     """The forward may start while weights are still arriving."""
     defers: bool
     quiet: bool
+    rowwise: bool
+    """The batch has been cut down, so the forward must be stopped before it picks any row."""
 
 
 class Phase(NamedTuple):
@@ -104,7 +107,10 @@ class Replica:
     ) -> None:
         self.snapshot, self.state, self._orders = snapshot, state, orders
         self.link = Link(rank, len(orders.settings.rows))
-        self.view = View(orders.settings, self.link, device, state.ids, state.without_backup)
+        kind = RowwiseView if orders.rowwise else View
+        self.view = kind(orders.settings, self.link, device, state.ids, state.without_backup)
+        if isinstance(self.view, RowwiseView):
+            self.view.own_storages = state.storages
         modules = snapshot.modules
         self.regions = Regions(
             self.view, table, orders.stage, modules, orders.no_regions, orders.backends

@@ -10,6 +10,7 @@ aliases       writes through gathered copies
 draws         random numbers
 outside       code that the mode does not see: Functions, checkpoints, TorchScript
 kernels       the proof that an opaque kernel can run on a part
+rowwise       a stricter view, for the first rows of a batch
 modules       stands in front of the modules, and runs whole those that need it
 regions       modules that run natively
 handover      a cache that is passed from region to region
