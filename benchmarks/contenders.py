@@ -79,6 +79,13 @@ class Trainer:
         top = abreast.report(self._model).to_dict()["calls"][0]
         return top["split_calls"] / top["calls"]
 
+    def forget_peak(self) -> None:
+        """From here on, this process's peak is that of steady steps."""
+        if self._labels.is_cuda:
+            torch.cuda.reset_peak_memory_stats(self._labels.device)
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+
     def peak_bytes(self) -> list[int]:
         if self._name in (ABREAST, COLLECTIVE):
             return [row["peak_bytes"] for row in abreast.report(self._model).to_dict()["devices"]]
@@ -138,6 +145,10 @@ class Contender:
 
     def seconds_per_step(self, steps: int) -> float:
         return max(self._everywhere(Trainer.seconds_per_step, steps))
+
+    def warm_up(self, steps: int) -> None:
+        self.seconds_per_step(steps)
+        self._everywhere(Trainer.forget_peak)
 
     def peak_bytes(self) -> list[int]:
         return [peak for peaks in self._everywhere(Trainer.peak_bytes) for peak in peaks]

@@ -34,11 +34,11 @@ def race(workload: str, devices: list[torch.device], rounds: int) -> dict[str, R
         tempfile.TemporaryDirectory() as folder,
         closing(Contender(workload, DDP, devices, Path(folder))) as ddp,
     ):
-        ddp.seconds_per_step(warm_up)
+        ddp.warm_up(warm_up)
         steps = max(2, round(SECONDS_PER_TURN / ddp.seconds_per_step(2)))
         for name in challengers(devices):
             with closing(Contender(workload, name, devices, Path(folder))) as own:
-                own.seconds_per_step(warm_up)
+                own.warm_up(warm_up)
                 turns = [[c.seconds_per_step(steps) for c in (ddp, own)] for _ in range(rounds)]
                 all_of_ddp += [theirs for theirs, _ in turns]
                 results[name] = Result(

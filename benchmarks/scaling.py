@@ -64,8 +64,8 @@ TENFOLD = {
 }
 
 
-def cost(size: Size) -> tuple[float, float, int]:
-    """Seconds for the first step and for a later one, and the bytes that the controller gained."""
+def cost(size: Size) -> tuple[float, float, float, int]:
+    """Seconds for the first step, a later one and a plain one, and the bytes that were gained."""
     start_workers()
     training_step(warm := nn.Linear(2, 2), lambda: warm(torch.ones(2)).sum())()
     before = resident_peak()
@@ -77,7 +77,14 @@ def cost(size: Size) -> tuple[float, float, int]:
     x = torch.randn(size.rows, size.width)
     step = training_step(model, lambda: model(x).sin().mean())
     first, *later = (seconds(step) for _ in range(10))
-    return first, statistics.median(later), resident_peak() - before
+    gained = resident_peak() - before
+    abreast.release(model)
+    return (
+        first,
+        statistics.median(later),
+        statistics.median(seconds(step) for _ in range(9)),
+        gained,
+    )
 
 
 def in_a_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
@@ -88,9 +95,10 @@ def in_a_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
 def main() -> None:
     base = in_a_new_process(cost, BASE)
     for name, size in TENFOLD.items():
-        first, later, memory = map(lambda a, b: a / b, in_a_new_process(cost, size), base)
+        first, later, plain, memory = map(lambda a, b: a / b, in_a_new_process(cost, size), base)
         print(
-            f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, memory x{memory:.1f}"
+            f"10 x the {name:11} first step x{first:.1f}, step x{later:.1f}, "
+            f"plain step x{plain:.1f}, memory x{memory:.1f}"
         )
     for name, shapes in BATCHES.items():
         for shape in shapes:

@@ -73,7 +73,7 @@ def layer(m, h, cache, mask):
     entry = cache.entries[m.index]
     h = m.f(h).sin() * mask + cache.entries[m.index - 1].kept
     entry.kept = h.cos()
-    return h / len(h) if entry.scaled or cache.options else h
+    return h / (len(h) if entry.scaled or cache.options else 1)
 
 
 def stack_of_layers(depth, between=lambda m, cache: None):
@@ -156,10 +156,12 @@ def test_a_part_that_writes_to_a_list_with_a_whole_tensor_in_it(parity):
         found.append(m.f(h).sin() * found[0])
         return h
 
-    def forward(m, x):
-        found = [x[:, :3].round()]
+    def forward(m, x, counts):
+        found = [counts]
         return m.part(m.first(x), found) + found[-1]
 
     @parity
     def script(wrap):
-        yield from train(wrap(Net(forward, first=mlp(), part=Net(part, f=mlp(3)))), steps=STEADY)
+        model = wrap(Net(forward, first=mlp(), part=Net(part, f=mlp(3))))
+        given = torch.randn(13, 4), torch.randint(9, (13, 3))
+        yield from train(model, lambda: score(model(*given)), steps=STEADY)
