@@ -130,8 +130,8 @@ def test_a_cache_that_is_changed_between_regions_in_some_later_calls(parity, cha
     @parity
     def script(wrap):
         model = wrap(stack_of_layers(4, between))
-        for step in range(STEADY + 8):
-            random.seed(QUIET_SEED if step < STEADY + 2 else step)
+        for step in range(3 * STEADY):
+            random.seed(QUIET_SEED if step < 2 * STEADY else step)
             yield from train(model, steps=1)
 
 
