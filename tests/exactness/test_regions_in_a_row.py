@@ -157,7 +157,7 @@ def test_a_part_that_writes_to_a_list_with_a_whole_tensor_in_it(parity):
         return h
 
     def forward(m, x, counts):
-        found = [counts]
+        found = [counts.flip(0)]
         return m.part(m.first(x), found) + found[-1]
 
     @parity
