@@ -27,6 +27,17 @@ def prepare() -> None:
             signal.set_wakeup_fd(theirs)
 
 
+def release() -> None:
+    """Undo `prepare`, if this thread can."""
+    global _pipe
+    if _pipe and threading.current_thread() is threading.main_thread():
+        if (theirs := signal.set_wakeup_fd(-1)) != _pipe[1]:
+            signal.set_wakeup_fd(theirs)
+        ends, _pipe = _pipe, None
+        for end in ends:
+            os.close(end)
+
+
 def _signals() -> bytes:
     """Those since the last time."""
     try:
@@ -59,10 +70,4 @@ def check() -> None:
         raise KeyboardInterrupt
 
 
-def _after_fork() -> None:
-    """A data loader's signals are not the script's."""
-    if _pipe and (theirs := signal.set_wakeup_fd(-1)) != _pipe[1]:
-        signal.set_wakeup_fd(theirs)
-
-
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=release)  # A data loader's signals are not the script's.

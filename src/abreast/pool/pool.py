@@ -245,6 +245,8 @@ class Pool:
                     worker_set.stop()
                 finally:
                     self._fault = worker_set.fault or self._fault
+            if not any(pool.worker_set for pool in _pools.values()):
+                interrupts.release()
 
     def forgive(self) -> None:
         """Give the devices that have failed another chance."""

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import time
 import warnings
 from functools import partial
 
@@ -15,6 +16,7 @@ from abreast.transport.groups import Group
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend import driver
 from tests.support.training import Net, mlp
+from tests.support.witness import local_rows
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -44,8 +46,8 @@ def test_the_waits_and_launches_of_a_steady_step():
     # Each wait is for a checksum that was queued before the pass, so the GPU has work meanwhile.
     assert (small.waits, large.waits, frozen.waits) == (1, 1, 2)
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
-    assert small.launches - 8 == large.launches - 80 == 19
-    assert frozen.launches == 30
+    assert small.launches - 8 == large.launches - 80 == 16
+    assert frozen.launches == 27
 
 
 def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
@@ -101,6 +103,56 @@ def test_the_compiled_regions_of_a_call_are_one_step_for_cuda_graphs(monkeypatch
     assert steps == [1]
     model(torch.randn(16, 4))
     assert steps == [1, 1]
+
+
+def test_home_never_tries_the_whole_batch_after_the_first_call(monkeypatch):
+    monkeypatch.setattr("abreast.api.dispatch.TOO_QUICK_SECONDS", 0, raising=False)
+    model = abreast.parallelize(Net(slow_by_rows, f=nn.Linear(4, 256)), [0, 1])
+    x, peaks = torch.randn(256, 4).cuda(), []
+    for _ in range(16):
+        torch.cuda.reset_peak_memory_stats()
+        with torch.no_grad():
+            model(x)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert max(peaks[2:]) < 1.5 * min(peaks[2:])
+
+
+def slow_by_rows(m, x):
+    h = m.f(x)
+    time.sleep(local_rows(h) / 2000)
+    return h.sin().sum(1)
+
+
+class NoBackward(torch.autograd.Function):
+    """As cuDNN's recurrent layers are in evaluation mode."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+
+def test_a_layer_without_a_backward_is_shared_all_the_same():
+    model = Net(lambda m, x: NoBackward.apply(m.f(x)), f=mlp()).eval()
+    abreast.parallelize(model, [0, 1], shares=[1, 1], strict=True)(torch.randn(16, 4))
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 1
+
+
+def test_a_call_is_seeded_once_for_all_its_draws():
+    """After each seeding, cuDNN would rebuild its dropout state and wait for the device."""
+
+    def forward(m, x):
+        h, seeds = m.f(x), set()
+        for _ in range(3):
+            h = F.dropout(h)
+            seeds.add(torch.cuda.initial_seed())
+        return h, len(seeds)
+
+    model = abreast.parallelize(Net(forward, f=mlp()), [0, 1], shares=[1, 1], strict=True)
+    assert model(torch.randn(16, 4))[1] == 1
 
 
 def test_a_weight_edited_late_between_forward_and_backward_is_an_error_once():
