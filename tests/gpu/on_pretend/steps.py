@@ -1,6 +1,7 @@
 """What a step asks of its GPUs: waits, launches and memory."""
 
 import copy
+import cProfile
 import itertools
 import time
 import warnings
@@ -105,8 +106,7 @@ def test_the_compiled_regions_of_a_call_are_one_step_for_cuda_graphs(monkeypatch
     assert steps == [1, 1]
 
 
-def test_home_never_tries_the_whole_batch_after_the_first_call(monkeypatch):
-    monkeypatch.setattr("abreast.api.dispatch.TOO_QUICK_SECONDS", 0, raising=False)
+def test_home_never_tries_the_whole_batch_after_the_first_call():
     model = abreast.parallelize(Net(slow_by_rows, f=nn.Linear(4, 256)), [0, 1])
     x, peaks = torch.randn(256, 4).cuda(), []
     for _ in range(16):
@@ -143,16 +143,12 @@ def test_a_layer_without_a_backward_is_shared_all_the_same():
 
 def test_a_call_is_seeded_once_for_all_its_draws():
     """After each seeding, cuDNN would rebuild its dropout state and wait for the device."""
-
-    def forward(m, x):
-        h, seeds = m.f(x), set()
-        for _ in range(3):
-            h = F.dropout(h)
-            seeds.add(torch.cuda.initial_seed())
-        return h, len(seeds)
-
-    model = abreast.parallelize(Net(forward, f=mlp()), [0, 1], shares=[1, 1], strict=True)
-    assert model(torch.randn(16, 4))[1] == 1
+    model = nn.Sequential(mlp(), nn.Dropout(), nn.Dropout(), nn.Dropout())
+    abreast.parallelize(model, [0, 1], shares=[1, 1], strict=True)(torch.randn(16, 4))
+    with cProfile.Profile() as profile:
+        model(torch.randn(16, 4))
+    seedings = [each for each in profile.getstats() if "manual_seed" in str(each.code)]
+    assert max(each.callcount for each in seedings) == 1
 
 
 def test_a_weight_edited_late_between_forward_and_backward_is_an_error_once():
