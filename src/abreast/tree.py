@@ -120,6 +120,10 @@ def table_of(container: object) -> object:
     return vars(container) if _forms.get(type(container)) == "attributes" else None
 
 
+def children_of(container: object) -> list[Any]:
+    return _children(container)[1]
+
+
 def _children(container: object) -> tuple[object, list[Any]]:
     context, children = _take_apart(container) or (None, ())
     return context, [*children]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 
 import pytest
 import torch
@@ -160,6 +161,13 @@ PICKING = {
     "the rows as classes": lambda m, x, y: F.cross_entropy(m.f(x) @ m.f(x).T, y),
     "as many classes as rows": lambda m, x, y: m.f(x) * F.one_hot(y, len(x))[:, :3],
     "a slice": lambda m, x, y: m.f(x)[: len(x) // 2],
+    "as many classes as rows, by a slice": lambda m, x, y: F.cross_entropy(
+        m.f(x).repeat(1, 16)[:, : len(x)], y
+    ),
+    "an index that counts from the end": lambda m, x, y: m.f(x) * m.table(len(x) - 1 - y),
+    "a mean of the last rows": lambda m, x, y: F.binary_cross_entropy(
+        (m.f(x).sigmoid().mean(1) * (y < 5)).sum() / (y < 5).sum(), x.new_ones(())
+    ),
     "a size that is written out": lambda m, x, y: m.f(x).view(48, 3),
 }
 
@@ -182,7 +190,9 @@ def test_a_forward_that_picks_rows_is_audited_whole(
     )
     # On a GPU an index that is out of range could not be caught.
     assert not [
-        each.summary for each in errors if re.search("[Ii]ndex|[Cc]lass|bound", each.summary)
+        each.summary
+        for each in errors
+        if re.search("[Ii]ndex|[Cc]lass|bound|between", each.summary)
     ]
 
 
@@ -202,3 +212,18 @@ def test_an_audit_of_the_first_rows_finds_what_the_view_cannot_see(parity, large
     def script(wrap):
         model = wrap(Net(lambda m, x: (h := m.f(x)) * (1 + (local_rows(h) < len(h))), f=mlp()))
         yield from train(model, lambda: score(model(torch.randn(48, 4))))
+
+
+def test_what_only_the_first_rows_show_is_not_held_against_the_batch(parity, large):
+    def forward(m, x):
+        h = m.f(x)
+        if len(h) < 48:
+            warnings.warn("a small batch", stacklevel=1)
+        return h * (1 + (local_rows(h) < len(h) < 48))
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(forward, f=mlp()))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            yield from train(model, lambda: score(model(torch.randn(48, 4))), steps=1)
+        assert not [str(each.message) for each in caught]

@@ -135,3 +135,13 @@ def test_a_counter_and_a_cache_that_forward_keeps(parity):
         model = wrap(Net(counting, f=mlp(), calls=0, table=None))
         for _ in train(model, steps=4):
             yield model.calls, model.table, model.last
+
+
+def test_an_object_whose_whole_dict_is_replaced(parity):
+    @parity
+    def script(wrap):
+        model = wrap(Net(lambda m, x: m.f(x) * m.config.scale, f=mlp(), config=nn.Module()))
+        model.config.scale = 2
+        yield from train(model)
+        model.config.__dict__ = {**vars(model.config), "scale": 3}
+        yield from train(model)

@@ -89,3 +89,17 @@ def test_packed_sequences(parity):
         model = wrap(Net(forward, f=mlp(), rnn=nn.GRU(3, 2)))
         lengths = torch.randint(1, 7, (13,), device="cpu")
         yield from train(model, lambda: score(model(torch.randn(13, 6, 4), lengths)))
+
+
+def test_a_sparse_adjacency_matrix_as_an_argument(parity):
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(Net(lambda m, x, a: m.g(torch.sparse.mm(a, m.f(x))), f=mlp(), g=mlp(3)))
+
+        def loss():
+            adjacency = torch.randn(13, 13).relu().to_sparse()
+            return score(model(torch.randn(13, 4), adjacency))
+
+        yield from train(model, loss)
+
+    assert script.split_calls == {"Net"}

@@ -71,9 +71,10 @@ def test_batchnorm_in_a_region_keeps_the_whole_batchs_statistics(parity, body, r
 def layer(m, h, cache, mask):
     """It reads what the layer before it has stored, and a number that anybody may set."""
     entry = cache.entries[m.index]
-    h = m.f(h).sin() * mask + cache.entries[m.index - 1].kept
+    earlier = cache.entries[m.index - 1].kept
+    h = m.f(h).sin() * mask + earlier
     entry.kept = h.cos()
-    return h / (len(h) if entry.scaled or cache.options else 1)
+    return h / (len(h) if entry.scaled or cache.options or hasattr(earlier, "scaled") else 1)
 
 
 def stack_of_layers(depth, between=lambda m, cache: None):
@@ -115,12 +116,17 @@ def replaces_an_entry(cache):
     cache.entries[2] = Entry(cache.entries[2].kept, scaled=True)
 
 
+def marks_a_kept_tensor(cache):
+    cache.entries[0].kept.scaled = True
+
+
 def mixes_a_kept_tensor(cache):
     cache.entries[0].kept = cache.entries[0].kept.flip(0)
 
 
 @pytest.mark.parametrize(
-    "change", [sets_a_flag, appends_to_a_list, replaces_an_entry, mixes_a_kept_tensor]
+    "change",
+    [sets_a_flag, appends_to_a_list, replaces_an_entry, marks_a_kept_tensor, mixes_a_kept_tensor],
 )
 def test_a_cache_that_is_changed_between_regions_in_some_later_calls(parity, change):
     def between(m, cache):

@@ -29,8 +29,8 @@ from abreast.torch_private import Backend
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-PARTS_REST = 15
-"""Calls. After a refusal whose parts all stayed whole too, asking each would slow a small model."""
+ASK_PARTS_EVERY = 16
+"""Calls, once all parts have stayed whole for that many. Asking each would slow a small model."""
 _OTHER_THREAD = Refusal("another thread is running the model whole", expected=True, parts_too=True)
 
 
@@ -117,8 +117,8 @@ class CallSite:
         self._dispatcher: Dispatcher | None = None
         self._record: CallRecord | None = None
         self._is_light: bool | None = None
-        self._parts_rest = 0
-        """For so many more calls, its parts are not asked whether they could be split."""
+        self._calls_all_whole = 0
+        """How many calls in a row were refused, with parts that were all known to stay whole."""
         parallel.sites.add(self)
 
     def call(
@@ -145,7 +145,7 @@ class CallSite:
                 this_thread.undivided = False
         _nesting.parts_considered += 1
         if known is None:
-            self._parts_rest = 0
+            self._calls_all_whole = 0
         if known is None and (transform := torch_private.transformed()):
             if outermost and not torch_private.in_backward():
                 record.calls += 1
@@ -167,14 +167,16 @@ class CallSite:
                 args, kwargs = parallel.mover.bring_home(args, kwargs)
             if isinstance(outcome, Failed):
                 value = self._run_after_failure(outcome, whole, args, kwargs)
-            elif self._parts_rest:
-                self._parts_rest -= 1
+            elif (
+                self._calls_all_whole > ASK_PARTS_EVERY and self._calls_all_whole % ASK_PARTS_EVERY
+            ):
+                self._calls_all_whole += 1
                 value = self._run_whole(whole, args, kwargs, parts_too=True)
             else:
                 before = _nesting.parts_considered
                 value = self._run_refused(module, outcome, whole, args, kwargs, backend)
-                if _nesting.parts_considered == before and not outcome.parts_too:
-                    self._parts_rest = PARTS_REST
+                all_whole = _nesting.parts_considered == before and not outcome.parts_too
+                self._calls_all_whole = self._calls_all_whole + 1 if all_whole else 0
         return parallel.mover.deliver(value) if outermost else value
 
     def _split(

@@ -55,18 +55,25 @@ class Snapshot:
         # Most holders are dicts, which a few loops in C can check together. For those that are
         # seldom written to, their version is enough.
         tables = {
-            at: table for at, holder in enumerate(holders) if (table := _table(holder)) is not None
+            at: table for at, each in enumerate(holders) if (table := _table(each)) is not None
         }
-        self._versioned = [at for at in tables if _is_quiet(tables[at])]
-        self._quiet = [*map(tables.pop, self._versioned)]
+        self._owners = {
+            at: _container(each) for at, each in enumerate(holders) if _is_quiet_object(each)
+        }
+        self._quiet = {at: tables.pop(at) for at in [*tables] if _is_quiet(tables[at])}
+        self._versioned = [*self._owners, *self._quiet]
         self._scanned, self._tables = [*tables], [*tables.values()]
         self._singly = sorted(
             {*range(len(holders))} - {*self._versioned, *tables, *self._variables}
         )
         self._take_stock()
 
+    def _versions_now(self) -> list[int]:
+        # An object's dict is looked up anew, since it can be replaced.
+        return [*map(dict_version, chain(map(vars, self._owners.values()), self._quiet.values()))]
+
     def _take_stock(self) -> None:
-        self._versions = [*map(dict_version, self._quiet)]
+        self._versions = self._versions_now()
         self._values = [self.contents[at].get(v.name, v) for at, v in self._variables.items()]
         self._filled = [table for table in self._tables if table]
         self._empty = [table for table in self._tables if not table]
@@ -84,7 +91,7 @@ class Snapshot:
             and all(map(is_, chain.from_iterable(self._live), self._items))
             and not any(self._empty)
         )
-        versions = [*map(dict_version, self._quiet)]
+        versions = self._versions_now()
         written = itertools.compress(self._versioned, map(ne, versions, self._versions))
         scanned = () if tables_hold else self._scanned
         candidates = sorted([*self._singly, *written, *scanned, *self.changed_variables()])
@@ -161,9 +168,11 @@ def _is_quiet(table: dict[Any, Any]) -> bool:
     return type(table) is dict and bool(table) and not has_weights
 
 
+def _is_quiet_object(holder: Holder) -> bool:
+    return isinstance(holder, Attributes) and not holder.weak and _is_quiet(vars(holder.owner))
+
+
 def _table(holder: Holder) -> dict[Any, Any] | None:
-    if isinstance(holder, Attributes) and not holder.weak:
-        return vars(holder.owner)
     if isinstance(holder, Entries) and type(holder.container) in (dict, OrderedDict):
         return holder.container
     return None

@@ -8,7 +8,6 @@ import socket
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -36,8 +35,9 @@ class Worker:
         self.device = torch.device("cpu")
         self.held: dict[Any, Any] = {}
         """What the controller keeps here, until it says to forget the key."""
-        self.spent: set[Any] = set()
-        """Keys of what takes little memory but long to free. It is freed while nobody waits."""
+        self.remains: dict[Any, list[Any]] = {}
+        """By the same keys: what takes no memory to speak of, but long to free. So that waits
+        until after the next vote."""
         self.after_vote: list[Callable[[], object]] = []
         """Run and cleared right after the vote on this request has been sent."""
         self.starting = False
@@ -128,11 +128,9 @@ def serve(connection: socket.socket, pulse: int) -> None:
 def _serve_one(channel: Channel, worker: Worker) -> None:
     forget, worker.team, request = channel.receive()
     for key in forget:
-        if key in worker.spent and request is not None:
-            worker.after_vote.append(partial(worker.held.pop, key, None))
-        else:
-            worker.held.pop(key, None)
-        worker.spent.discard(key)
+        worker.held.pop(key, None)
+        if (remains := worker.remains.pop(key, None)) and request is not None:
+            worker.after_vote.append(remains.clear)
     if request is None:
         gc.collect()  # We are idle, and a replica is as full of cycles as its model.
         heap.return_freed_memory()

@@ -31,7 +31,7 @@ from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import outer_results
 from abreast.runtime.comparison import Run
 from abreast.runtime.plan import Job, Plan
-from abreast.runtime.replica import edited, withholding
+from abreast.runtime.replica import edited, withholding, without_warnings
 from abreast.runtime.results import stored_values
 from abreast.runtime.turns import undivided
 from abreast.sharding.kernels import seed_for
@@ -59,15 +59,22 @@ class _Differs(Refusal):
 
 def audit(job: Job, plan: Plan) -> WholeTimes | None:
     """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
-    plan.audit_was_cut_down = False
+    plan.audit_was_cut_down, suspicion = False, None
     try:
-        cut_down = _first_rows(job, plan)
-        times = cut_down and _on_first_rows(cut_down, plan)
-        plan.audit_was_cut_down = times is not None
-        return times or _repeated((job, None), plan)
+        try:
+            if (first_rows := _first_rows(job, plan)) and (times := _repeated(first_rows, plan)):
+                plan.audit_was_cut_down = True
+                return times
+        except _Differs as refusal:  # A few rows may leave a statistic nothing but rounding.
+            suspicion = refusal.reason
+        except (Refusal, Raised):
+            pass  # They are no batch for this forward.
+        return _repeated((job, None), plan)
     except (Exception, OutOfRoom) as error:
         if not isinstance(error, OutOfRoom) and not is_oom(error):
             raise
+        if suspicion:
+            raise Refusal(suspicion) from None
         plan.audit_note = "the whole batch does not fit on one device"
         return None
     finally:
@@ -98,16 +105,6 @@ def _first_rows(job: Job, plan: Plan) -> Subject | None:
     }
     fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
     return dataclasses.replace(job, arguments=Arguments(fewer, lambda _: given.on_host)), dims
-
-
-def _on_first_rows(subject: Subject, plan: Plan) -> WholeTimes | None:
-    """None if they are no batch for this forward, so that the whole one has to tell."""
-    try:
-        return _repeated(subject, plan)
-    except _Differs:
-        raise
-    except (Refusal, Raised):
-        return None
 
 
 def _repeated(subject: Subject, plan: Plan) -> WholeTimes | None:
@@ -141,11 +138,12 @@ def _audit(call: SplitCall) -> WholeTimes | None:
     differs = comparison.difference(
         whole, split, eps, lambda: _run_whole(call, comparison.Jitter())[0]
     )
-    if differs and plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
-        plan.lessons.shares_kernels = False
-        raise Retry(Remedy.PROVE_REGIONS)
-    if differs and plan.trust.table.outermost:
-        raise Retry(Remedy.NO_REGIONS)
+    if differs and not call.cut_down:
+        if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
+            plan.lessons.shares_kernels = False
+            raise Retry(Remedy.PROVE_REGIONS)
+        if plan.trust.table.outermost:
+            raise Retry(Remedy.NO_REGIONS)
     if differs:
         raise _Differs(f"an audit found that its {differs} differ from one device's")
     plan.audit_note = None
@@ -218,6 +216,7 @@ def _run_whole(
             undivided(),
             torch_private.eagerly(),
             contextlib.redirect_stdout(io.StringIO()),
+            without_warnings(bool(call.cut_down)),
         ):
             stack.enter_context(context)
         start = clock()

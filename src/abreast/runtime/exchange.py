@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ class Exchange:
 
     def start(
         self,
-        request: Callable[[int, Common], Request],
+        request: Callable[[int, tuple[Any, ...]], Request],
         *,
         key: int,
         call: int,
@@ -111,7 +111,7 @@ class Exchange:
             states, requests = generators and (*generators,), {}
             for at, rank in enumerate(self.workers, 1):
                 setup = Setup(*shared, self._threads(rank), (*packed,), parcels[rank])
-                requests[rank] = request(at, (key, call, pickled(setup), states))
+                requests[rank] = request(at, (*Common(key, call, pickled(setup), states),))
             self.session.send(requests)
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
         self._schedule.extend(schedule if self.workers else ())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import sys
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -153,6 +154,7 @@ class Replica:
         quiet = self._orders.quiet or self.link.rank > 0
         with (
             contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout),
+            without_warnings(self._orders.rowwise),
             edited(self.snapshot, withholding(self._orders.resources)),
             self.state.swapped(),
             outside.patched(),
@@ -307,6 +309,11 @@ def _staying(results: Results) -> list[int]:
         and type(x) is Tensor
         and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
     ]
+
+
+def without_warnings(chosen: bool) -> contextlib.AbstractContextManager[object]:
+    """What a forward says of a batch that was cut down is not true of the user's."""
+    return warnings.catch_warnings(action="ignore") if chosen else contextlib.nullcontext()
 
 
 def withholding(places: Iterable[tuple[int, Any, str]]) -> list[Edit]:

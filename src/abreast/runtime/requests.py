@@ -6,7 +6,7 @@ import pickle
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,12 +44,15 @@ class Setup(NamedTuple):
     """The volatile buckets, and then the request's own tensors."""
 
 
-Common = tuple[int, int, bytes, tuple[bytes | None, ...] | None]
-"""What forward and backward have alike, in builtins, which are far quicker to send than classes.
+class Common(NamedTuple):
+    """What forward and backward have alike. It travels as builtins, which are quicker to pickle."""
 
-They are the key under which the worker keeps what the call leaves with it, the key under which the
-pass is timed, the pickled `Setup`, and the fields of `Generators`.
-"""
+    key: int
+    """Under which the worker keeps what this call leaves with it."""
+    call: int
+    """Under which the pass is timed."""
+    setup: bytes
+    generators: tuple[bytes | None, ...] | None
 
 
 @contextlib.contextmanager
@@ -57,10 +60,9 @@ def _pass(
     worker: Worker, common: Common, state: State
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
-    _, call, pickled_setup, generators = common
-    setup: Setup = _unpickled(pickled_setup)
+    setup: Setup = _unpickled(common.setup)
     transport, count = worker.transport, len(state.volatile)
-    phase = Phase(transport, worker, deque(setup.schedule), call, setup.measures)
+    phase = Phase(transport, worker, deque(setup.schedule), common.call, setup.measures)
     received = transport.receive(worker.team, setup.parcel)
     arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in setup.refreshed})
     worker.after_vote.append(arrivals.wait)
@@ -73,8 +75,8 @@ def _pass(
             torch.set_num_threads(setup.threads)
         if setup.surroundings:
             setup.surroundings.adopt()
-        if generators:
-            Generators._make(generators).restore(worker.device)
+        if common.generators:
+            Generators._make(common.generators).restore(worker.device)
         with setup.modes.entered(setup.home, worker.device, for_good=True):
             yield phase, tensors, arrivals
 
@@ -91,7 +93,7 @@ def _own_orders(data: bytes) -> Orders:
 class Forward:
     """Run the model's forward on this worker's share."""
 
-    common: Common
+    common: tuple[Any, ...]
     mirror: Hashable
     plan: Hashable
     epoch: int
@@ -100,12 +102,12 @@ class Forward:
     arguments: bytes
 
     def __call__(self, worker: Worker) -> Reply:
-        snapshot, held, key = worker.held[self.mirror], worker.held, self.common[0]
+        snapshot, held, common = worker.held[self.mirror], worker.held, Common(*self.common)
         try:
             state, table = self._state(worker)
         except Exception as error:
             raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
-        with _pass(worker, self.common, state) as (phase, values, arrivals):
+        with _pass(worker, common, state) as (phase, values, arrivals):
             orders = _own_orders(self.orders)
             given, inputs = arguments.unpickle(self.arguments, values)
             rank = worker.team.index(worker.rank)
@@ -113,9 +115,9 @@ class Forward:
             reply, (results, _, staying) = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
-            held["results", key] = parts
+            held["results", common.key] = parts
         if any(point in replica.graph.points for point in replica.outputs):
-            held["graph", key] = replica
+            held["graph", common.key] = replica
         return reply
 
     def _state(self, worker: Worker) -> tuple[State, Table]:
@@ -131,7 +133,7 @@ class Forward:
 class Backward:
     """Run a backward pass on a graph that this worker has kept."""
 
-    common: Common
+    common: tuple[Any, ...]
     work: bytes
     """The task, whether this worker is sent a part of each seed, and the parcel for its sums."""
     rebound: Sequence[int]
@@ -140,15 +142,14 @@ class Backward:
     withheld: Sequence[tuple[int, object, str]]
 
     def __call__(self, worker: Worker) -> Reply:
-        key = "graph", self.common[0]
+        common = Common(*self.common)
+        key = "graph", common.key
         replica: Replica = worker.held[key]
         snapshot, reduction = replica.snapshot, None
         task, given, sums = _unpickled(self.work)
-        if not task.retain_graph:
-            worker.spent.add(key)
         try:
             with (
-                _pass(worker, self.common, replica.state) as (phase, values, arrivals),
+                _pass(worker, common, replica.state) as (phase, values, arrivals),
                 contextlib.ExitStack() as stack,
             ):
                 reduction = worker.transport.reduce(worker.team, {worker.rank: sums})
@@ -161,7 +162,11 @@ class Backward:
                 rest = iter(values)
                 seeds = [next(rest) if sent else None for sent in given]
                 rebound = dict(zip(self.rebound, rest, strict=True))
-                return replica.backward(phase, task, seeds, reduction, rebound)[0]
+                reply, _ = replica.backward(phase, task, seeds, reduction, rebound)
+            if task.accumulates and not (task.retain_graph or replica.view.findings.runs_python):
+                # All nodes behind these have run, and so have freed what they had saved.
+                worker.remains[key] = [replica.graph.points[at].edge for at in task.seeded]
+            return reply
         finally:
             reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: sums})
             reduction.drain()

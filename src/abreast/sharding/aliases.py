@@ -48,7 +48,8 @@ class Aliases:
 
     def forbid_writes(self, tensor: Tensor, what: str) -> None:
         key, table = storage_key(tensor), self._read_only
-        table[key] = what, weakref.ref(tensor.untyped_storage(), lambda _: table.pop(key, None))
+        memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        table[key] = what, weakref.ref(memory, lambda _: table.pop(key, None))
 
     def note_cut(self, whole: Tensor) -> None:
         """A shard is a view of this replicated tensor. A write to it would reach one replica."""

@@ -17,20 +17,26 @@ from abreast.torch_private import dict_version
 
 
 class Handover:
-    """The arguments that a region has stored something in.
+    """The arguments that a region has stored something in, as it left them.
 
     Args:
         roots: Those arguments.
-        containers: By id, they and all containers inside them.
+        last: That region.
     """
 
-    def __init__(self, view: View, roots: list[object], containers: dict[int, Any]) -> None:
-        self._view, self._containers = view, containers
-        self._roots = [*map(id, roots)]
-        tables = [*map(tree.table_of, containers.values())]
-        self._dicts = [table for table in tables if type(table) is dict]
-        self._lists = [table for table in tables if type(table) is list]
-        self.last: Region
+    def __init__(self, view: View, roots: Sequence[object], last: Region) -> None:
+        self._view, self._roots = view, [*map(id, roots)]
+        inside = tree.flatten(roots)
+        self._containers = {key: x for key, x in inside.containers.items() if x is not roots}
+        self._tables = [*map(tree.table_of, self._containers.values())]
+        self._dicts = [table for table in self._tables if type(table) is dict]
+        self._lists = [table for table in self._tables if type(table) is list]
+        self._attributes = [*map(vars, inside.tensors)]
+        self._nesting = {key for key, x in self._containers.items() if self._holds_containers(x)}
+        self._stamp(last)
+
+    def _holds_containers(self, container: object) -> bool:
+        return not self._containers.keys().isdisjoint(map(id, tree.children_of(container)))
 
     @classmethod
     def of(
@@ -38,34 +44,43 @@ class Handover:
     ) -> "Handover | None":
         """After a region has run. None if a write to its containers could go unseen."""
         filled = {*map(id, call.containers(fills))}
-        given = [(x, tree.flatten(x).containers) for x in (*call.args, *call.kwargs.values())]
-        given = [(x, inside) for x, inside in given if not filled.isdisjoint(inside)]
-        containers = {key: each for _, inside in given for key, each in inside.items()}
-        if not given or any(tree.table_of(each) is None for each in containers.values()):
+        given = *call.args, *call.kwargs.values()
+        roots = [x for x in given if not filled.isdisjoint(tree.flatten(x).containers)]
+        if not roots or any(isinstance(x, tuple) for x in roots):  # Regions cut what a tuple holds.
             return None
-        return cls(view, [x for x, _ in given], containers)._stamped(region)
+        handover = cls(view, roots, region)
+        return handover if all(each is not None for each in handover._tables) else None
 
     def after(self, call: ModuleCall, region: Region, fills: Sequence[int]) -> "Handover | None":
         """After a region has run that was given these very containers."""
         filled = call.containers(fills)
         inside = tree.flatten(filled)
-        if inside.others or len(inside.containers) > 1 + len(filled):  # They may hold new ones.
+        may_have_new = inside.others or len(inside.containers) > 1 + len(filled)
+        if may_have_new or not self._nesting.isdisjoint(map(id, filled)):
             return Handover.of(self._view, call, region, fills)
-        return self._stamped(region)
-
-    def _stamped(self, region: Region) -> "Handover":
-        self.last, self._stamp, self._items = region, self._now(), [*chain(*self._lists)]
+        self._attributes += map(vars, inside.tensors)
+        self._stamp(region)
         return self
+
+    def _stamp(self, last: Region) -> None:
+        self.last, self._then, self._items = last, self._now(), [*chain(*self._lists)]
 
     def _now(self) -> object:
         sizes = [*map(len, self._dicts), *map(len, self._lists)]
         return self._view.ops_run, sizes, [*map(dict_version, self._dicts)]
 
+    def _is_untouched(self) -> bool:
+        return (
+            self._now() == self._then
+            and all(map(is_, chain(*self._lists), self._items))
+            and max(map(len, self._attributes), default=0) <= 1  # That one is the placement.
+        )
+
     def shortened(
         self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
     ) -> ModuleCall | None:
         """A call without a look into these containers, if it is given them untouched."""
-        if self._now() != self._stamp or not all(map(is_, chain(*self._lists), self._items)):
+        if not self._is_untouched():
             return None
         call = ModuleCall.of(self._view, at, forward, args, kwargs, self._containers)
         return call if call and [*map(id, call.flat.others)] == self._roots else None

@@ -54,7 +54,7 @@ class ModuleCall(NamedTuple):
     def mapped(self, change: Callable[[Any], Any]) -> "ModuleCall":
         """With its tensors changed, but not those in mutable containers: it may write to one."""
         mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
-        given = self.args, {**self.kwargs}
+        given = self.args, {**self.kwargs}  # A copy, since `kwargs` itself is among those.
         args, kwargs = tree.replace(given, change, closed=mutable)
         return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 

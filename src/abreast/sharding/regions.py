@@ -63,6 +63,13 @@ class _Signature(NamedTuple):
         return self.context, *forms
 
 
+class _Shortcut(NamedTuple):
+    """A call that is given a `Handover`, and its key among the table's followers."""
+
+    call: ModuleCall
+    key: Hashable
+
+
 class Table:
     """A replica's regions for one kind of call. All replicas fill theirs alike."""
 
@@ -138,11 +145,11 @@ class Regions:
     ) -> Any:
         view, handover, self._handover = self._view, self._handover, None
         self._calls[at] += 1
-        short = handover.shortened(at, forward, args, kwargs) if handover else None
-        follows = handover and short and (handover.last, self._key(short))
-        if handover and short and (follower := self._table.followers.get(follows)):
-            region, fills = follower
-            if self._may_run(region, short):
+        shortcut = None
+        if handover and (short := handover.shortened(at, forward, args, kwargs)):
+            shortcut = _Shortcut(short, (handover.last, self._key(short)))
+            region, fills = self._table.followers.get(shortcut.key, (None, ()))
+            if region and self._may_run(region, short):
                 short = self._cut(short) if region.cuts else short
                 result = self._natively(short, region, fills, proven=True)
                 self._handover = handover.after(short, region, fills)
@@ -151,7 +158,7 @@ class Regions:
         if call is None:
             with view:
                 return forward(*args, **kwargs)
-        return self._recomputed(call) if view.in_backward else self._looked_up(call, short, follows)
+        return self._recomputed(call) if view.in_backward else self._looked_up(call, shortcut)
 
     def _signature(self, call: ModuleCall) -> _Signature:
         view, flat = self._view, call.flat
@@ -169,8 +176,7 @@ class Regions:
         # What Python has read so far may have set state for this one call, and unset it later.
         return self._signature(call), self._calls[call.at], self._view.values_read
 
-    def _looked_up(self, call: ModuleCall, short: ModuleCall | None, follows: Hashable) -> Any:
-        """`short` is the same call after a handover, and `follows` its key among the followers."""
+    def _looked_up(self, call: ModuleCall, shortcut: _Shortcut | None) -> Any:
         view, table, proven = self._view, self._table, True
         if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
@@ -191,8 +197,8 @@ class Regions:
             self._decisions[signature] = cuts, region
         result = self._run(call, region, cuts=cuts, proven=proven)
         if region and region.fills and self._may_hand_over(region, call):
-            if short and (fills := short.positions_of(call.containers(region.fills))):
-                table.followers[follows] = region, fills
+            if shortcut and (fills := shortcut.call.positions_of(call.containers(region.fills))):
+                table.followers[shortcut.key] = region, fills
             self._handover = Handover.of(view, call, region, region.fills)
         return result
 
@@ -234,7 +240,7 @@ class Regions:
 
         def cut(tensor: Any) -> Any:
             is_data = isinstance(tensor, Tensor) and placement_of(tensor) is DATA
-            if not is_data or tensor.shape[:1] != (lead.length,):
+            if not is_data or tensor.layout != torch.strided or tensor.shape[:1] != (lead.length,):
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:

@@ -2,7 +2,8 @@
 
 Those rows are a valid batch only for a forward that never picks rows. An index into the batch, such
 as a graph's edges or mixup's permutation, may now be out of range, and on CUDA that is the end of
-the process. So this view stops before any op that could pick a row.
+the process. So this view stops before any op that could pick a row. Values change too, where they
+depend on the batch's size or on a sum over it, so it checks on the host what a kernel would assert.
 """
 
 from collections.abc import Collection
@@ -21,10 +22,10 @@ from abreast.sharding.rules import Function, Op, op_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
-_WITHOUT_INDICES = {pointwise, where, cast, cat, stack}
-_WITH_CLASSES = {"cross_entropy", "nll_loss"}
 _INDEX_TYPES = torch.int64, torch.int32
-_CHECK_VALUES = {"one_hot", "_assert_async"}
+_WITHOUT_INDICES = {pointwise, where, cast, cat, stack}
+_ASSERT_ON_VALUES = {"one_hot", "repeat_interleave", "multinomial", "bernoulli", "poisson"}
+_ASSERT_ON_VALUES |= {"_assert_async"}
 
 
 class RowwiseView(View):
@@ -38,7 +39,7 @@ class RowwiseView(View):
     ) -> Any:
         if (op := op_of(func)).query is not None:
             return super().__torch_function__(func, types, args, kwargs)
-        if self._may_pick_rows(op, args, operands([*args, *(kwargs or {}).values()])):
+        if not self._is_safe(op, args, kwargs or {}):
             _refuse()
         result = super().__torch_function__(func, types, args, kwargs)
         for shard in filter(None, map(shard_of, operands(result))):
@@ -46,17 +47,33 @@ class RowwiseView(View):
                 _refuse()
         return result
 
-    def _may_pick_rows(self, op: Op, args: tuple[Any, ...], tensors: list[Tensor]) -> bool:
-        if op.name in ("__getitem__", "__setitem__"):
+    def _is_safe(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether an op picks no row, and its kernel will accept its operands."""
+        name, tensors = op.name, operands([*args, *kwargs.values()])
+        if name in _ASSERT_ON_VALUES:
+            return False
+        if name == "binary_cross_entropy":
+            return all(_within(x, 0, 1) for x in tensors[:2])
+        if name in ("__getitem__", "__setitem__"):
             items = args[1] if type(args[1]) is tuple else (args[1],)
             if any(isinstance(item, list | tuple | range | np.ndarray) for item in items):
-                return True
+                return False
         has_indices = len(tensors) > 1 and any(x.dtype in _INDEX_TYPES for x in tensors)
         if not has_indices or op.rule in _WITHOUT_INDICES:
-            return op.name in _CHECK_VALUES
-        if op.name in _WITH_CLASSES:  # Classes that came from the rows would have been gathered.
+            return True
+        if name in ("cross_entropy", "nll_loss"):
+            scores, labels = tensors[:2]
+            scored = labels[labels != kwargs.get("ignore_index", -100)]
+            return scores.dim() > 1 and _within(scored, 0, scores.size(1) - 1)
+        if name == "embedding":
+            (index, table), dim = tensors[:2], 0
+        elif name == "__getitem__" and isinstance(args[1], Tensor):
+            (table, index), dim = tensors, 0
+        elif name in ("gather", "index_select") and len(tensors) == 2:
+            (table, index), dim = tensors, args[1] if len(args) > 1 else kwargs["dim"]
+        else:
             return False
-        return not self._is_own_table(tensors[op.name == "embedding"])
+        return self._is_own_table(table) and _within(index, 0, table.size(dim) - 1)
 
     def _is_own_table(self, tensor: Tensor) -> bool:
         """One of the model's own tensors has the same size for any batch."""
@@ -65,6 +82,10 @@ class RowwiseView(View):
 
     def gather(self, tensor: Tensor, *, fresh: bool = False) -> Tensor:
         return _refuse() if shard_of(tensor) else tensor
+
+
+def _within(tensor: Tensor, least: int, most: int) -> bool:
+    return bool(((tensor >= least) & (tensor <= most)).all())
 
 
 def _refuse() -> NoReturn:

@@ -107,7 +107,8 @@ class RecordedJoins:
             raise self._mismatch
 
     def _batch_norm(self, *args: Any, **kwargs: Any) -> Tensor:
-        if threading.get_ident() != self._thread or not kwargs.get("training", any(args[5:6])):
+        training = args[5] if len(args) > 5 else kwargs.get("training")
+        if threading.get_ident() != self._thread or not training:
             return self._usual(*args, **kwargs)
         counts = next(self._counts, None)
         if counts is None or kwargs:
