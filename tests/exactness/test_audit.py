@@ -221,7 +221,7 @@ def test_what_only_the_first_rows_show_is_not_held_against_the_batch(parity, lar
             warnings.warn("a small batch", stacklevel=1)
         return h * (1 + (local_rows(h) < len(h) < 48))
 
-    @parity
+    @parity(work="shared")
     def script(wrap):
         model = wrap(Net(forward, f=mlp()))
         with warnings.catch_warnings(record=True, action="always") as caught:
