@@ -1,5 +1,7 @@
 """Times a replica's work without ever waiting for its device."""
 
+from __future__ import annotations
+
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +23,7 @@ class Lap(NamedTuple):
     """The seconds of large ops that every replica ran whole, with each one's name and line."""
 
 
-_running: deque["Stopwatch"] = deque()
+_running: deque[Stopwatch] = deque()
 
 
 class Stopwatch:
@@ -43,7 +45,7 @@ class Stopwatch:
         """Stop the watch, or start it again."""
         self._marks.append(self._now())
 
-    def __enter__(self) -> "Stopwatch":
+    def __enter__(self) -> Stopwatch:
         self._start = time.perf_counter()
         self.mark()
         return self

@@ -68,7 +68,7 @@ class Snapshot:
         )
         self._take_stock()
 
-    def _versions_now(self) -> list[int]:
+    def _versions_now(self) -> list[object]:
         # An object's dict is looked up anew, since it can be replaced.
         return [*map(dict_version, chain(map(vars, self._owners.values()), self._quiet.values()))]
 

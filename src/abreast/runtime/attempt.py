@@ -3,6 +3,8 @@
 bring the workers' copies up to date ─ scatter ─ forward on each ─ collect ─ vote
 """
 
+from __future__ import annotations
+
 import pickle
 import weakref
 from collections.abc import Hashable, Sequence
@@ -54,7 +56,7 @@ class Attempt:
     cuts: Sequence[Shard | None]
 
 
-def attempt_once(call: "SplitCall", rows: dict[int, int], *, live: bool) -> Attempt:
+def attempt_once(call: SplitCall, rows: dict[int, int], *, live: bool) -> Attempt:
     """Unless it is `live`, it repeats a committed call, and the plan learns nothing from it."""
     job = call.job
     job.pool.calls += live
@@ -68,7 +70,7 @@ def attempt_once(call: "SplitCall", rows: dict[int, int], *, live: bool) -> Atte
     return attempt
 
 
-def _update_copies(call: "SplitCall", exchange: Exchange) -> list[Weights]:
+def _update_copies(call: SplitCall, exchange: Exchange) -> list[Weights]:
     worker_set, state, plan = exchange.worker_set, call.state, call.plan
     if worker_set is None:
         return []
@@ -95,7 +97,7 @@ def _update_copies(call: "SplitCall", exchange: Exchange) -> list[Weights]:
 
 
 def _orders(
-    call: "SplitCall", exchange: Exchange, rows: tuple[int, ...], shapes: Hashable, live: bool
+    call: SplitCall, exchange: Exchange, rows: tuple[int, ...], shapes: Hashable, live: bool
 ) -> Orders:
     job, plan, options, trust = call.job, call.plan, call.job.options, call.plan.trust
     stage, tensors = Stage.OFF, job.arguments.tensors
@@ -138,7 +140,7 @@ def _orders(
 
 
 def _forward(
-    call: "SplitCall",
+    call: SplitCall,
     exchange: Exchange,
     timing: Timing,
     timed_as: int,

@@ -5,6 +5,8 @@
 If the workers were lost meanwhile, or one runs out of memory, the forward is repeated first.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple

@@ -4,6 +4,8 @@ Home's replica has run the model's Python exactly as one device would. So its re
 stored are the real ones, once each of its local tensors is replaced with the whole tensor.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor

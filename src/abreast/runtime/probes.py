@@ -6,6 +6,7 @@ device, since the view could be silently wrong.
 
 import contextvars
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -240,10 +241,11 @@ def _seed_is_state() -> bool:
 
 @_probe("a dict's version shows each write, and a guard each change of shape or stride")
 def _guards_notice() -> bool:
-    owner, versions = _Log(), set()
+    owner, versions = _Log(), []
     for count in range(100):  # Python takes a shortcut for a write that it has seen often.
         owner.names = [str(count)]
-        versions.add(torch_private.dict_version(vars(owner)))
+        versions.append(torch_private.dict_version(vars(owner)))
     x = torch.ones(2, 2, device="cpu")
     guard = torch_private.tensor_guard([x])
-    return len(versions) == 100 and [*map(guard, (x, x.t(), x[:1]))] == [True, False, False]
+    all_differ = all(one != other for one, other in itertools.pairwise(versions))
+    return all_differ and [*map(guard, (x, x.t(), x[:1]))] == [True, False, False]

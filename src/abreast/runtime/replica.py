@@ -127,6 +127,7 @@ class Replica:
         self._given: tuple[arguments.Given, object] | None = None
         """Its copy of the arguments with their fingerprint, if the backward may run such code."""
         self.rebound: dict[int, Tensor] = {}
+        self._arrivals: Arrivals
         self.inputs: list[int] = []
         self.outputs: list[int] = []
 
@@ -232,14 +233,16 @@ class Replica:
                 view.note_sharding(cut)
         if not self._orders.streams_weights:
             arrivals.wait()
-
-        def await_weights(tensors: Iterable[Tensor]) -> None:
-            if (last := max([state.bucket_of.get(id(x), -1) for x in tensors], default=-1)) >= 0:
-                arrivals.wait(last)
-                view.before_use = await_weights if arrivals.pending else None
-
-        view.before_use = await_weights if arrivals.pending else None
+        self._arrivals = arrivals
+        view.before_use = self._await_weights if arrivals.pending else None
         view.used = self.first_use
+
+    def _await_weights(self, tensors: Iterable[Tensor]) -> None:
+        last = max([self.state.bucket_of.get(id(x), -1) for x in tensors], default=-1)
+        if last >= 0:
+            self._arrivals.wait(last)
+            if not self._arrivals.pending:
+                self.view.before_use = None
 
     def _collect(self, phase: Phase, parts: Sequence[Part]) -> Collection:
         with torch.no_grad():

@@ -5,6 +5,8 @@ replicated tensor's gradient each replica holds only a term. So gradients are su
 into the code (`as_seen`), and shared out on their way back (`as_held`).
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import types
@@ -45,7 +47,7 @@ class _Mark(NamedTuple):
     shape: torch.Size
 
     @classmethod
-    def of(cls, value: object) -> "_Mark | None":
+    def of(cls, value: object) -> _Mark | None:
         return cls(shard_of(value), value.shape) if isinstance(value, Tensor) else None
 
 

@@ -55,7 +55,7 @@ class Flags:
         # Each call writes to the module's own attributes and to its tables of weights.
         self._busy = _Atoms([own[0], *(v for v in held if type(v) is dict)])
         self._quiet = _Atoms([*own[1:], *configs])
-        self._versions: list[int] = []
+        self._versions: list[object] = []
 
     def hold(self) -> bool:
         versions = [*map(dict_version, self._quiet.tables)]

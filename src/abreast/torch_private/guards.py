@@ -1,5 +1,6 @@
 """Dynamo's guards, which test in C++ what takes Python ten times as long. They import nothing."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,25 @@ from torch import Tensor
 
 _C: Any = torch._C
 
-dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
-"""Changes with every write to a dict that is not empty."""
+
+class _Held(list[object]):
+    """Keeps objects alive, so that no others get their ids. It takes no part in a comparison."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _identities(table: dict[Any, Any]) -> object:
+    return [*table, *map(id, table.values())], _Held(table.values())
+
+
+dict_version: Callable[[dict[Any, Any]], object] = (
+    _C._dynamo.guards.dict_version if sys.version_info < (3, 13) else _identities
+)
+"""For a dict that is not empty: stays equal only for as long as it holds the same objects.
+
+From Python 3.13, setting an attribute goes past the hook that torch's version counts on.
+"""
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

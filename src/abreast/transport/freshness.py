@@ -5,6 +5,8 @@ version, so for the rest a checksum on the device decides. On a GPU it is read o
 when the whole pass is queued behind it, so the device never runs dry for it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import cache
 

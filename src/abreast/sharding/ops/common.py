@@ -1,5 +1,7 @@
 """What most rules are made of: reading arguments, and treating one dimension as a batch."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
