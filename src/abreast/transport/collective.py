@@ -205,14 +205,16 @@ class CollectiveTransport(Transport):
         own = own.contiguous()
         if own.dtype not in _AS_THEY_ARE or own.is_neg():
             own = to_bytes(own)
-        stacked = own.new_empty((group.size, *own.shape))
-        flat = stacked.view(-1), own.view(-1)
+        flat, joined = (
+            own if own.dim() == 1 else own.view(-1),
+            own.new_empty(group.size * own.numel()),
+        )
         ready()
-        group.wait(group.start(torch_private.ALL_GATHER, *flat))
+        group.wait(group.start(torch_private.ALL_GATHER, joined, flat))
         self.bytes_moved += 2 * own.nbytes * (group.size - 1)
-        if own is tensor:
-            return stacked
-        return stacked.to(tensor.device).view(tensor.dtype).view(group.size, *tensor.shape)
+        if own is not tensor:
+            joined = joined.to(tensor.device).view(tensor.dtype)
+        return joined.view(group.size, *tensor.shape)
 
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
         group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize

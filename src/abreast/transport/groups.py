@@ -83,6 +83,7 @@ class Group:
         check: Callable[[], None],
     ) -> None:
         self.wire, self.size, self._check = wire, size, check
+        self._on_gpu = wire.type == "cuda"
         self.backend: Any = None
         self._last: Any = None
         self._aborted = False
@@ -151,20 +152,23 @@ class Group:
     def wait(self, work: Any) -> None:
         """With NCCL this only orders the current stream after the work; the host goes on."""
         try:
-            while self.wire.type != "cuda" and not work.is_completed():
+            while not self._on_gpu:
                 try:
                     work.wait(_GLANCE)
+                    return
                 except RuntimeError:  # Either the glance is over, or the wait below raises again.
                     self._check()
+                    if work.is_completed():
+                        break
             work.wait()
         except RuntimeError as error:
-            raise (Aborted if self.wire.type == "cuda" else LinkBroken)(str(error)) from error
+            raise (Aborted if self._on_gpu else LinkBroken)(str(error)) from error
 
     def close(self) -> None:
         """For several groups use `close_all`."""
         abort_all([self])
         # Gloo's destructor waits for its collectives, which never end when a link is cut.
-        if self.wire.type != "cuda" and self._last is not None:
+        if not self._on_gpu and self._last is not None:
             with suppress(RuntimeError):
                 self._last.wait(5 * _GLANCE)
             if not self._last.is_completed():
@@ -172,7 +176,7 @@ class Group:
 
     def _start_abort(self) -> threading.Thread | None:
         """Returns the thread that aborts, the first time only."""
-        if self.wire.type != "cuda" or self.backend is None or self._aborted:
+        if not self._on_gpu or self.backend is None or self._aborted:
             return None
 
         def abort() -> None:
