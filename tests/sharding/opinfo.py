@@ -5,7 +5,7 @@
 Every sample of every op that has a rule runs on one device and on replicas. Each operand is
 sharded along each dimension: alone and with the others, unevenly, with an empty part, and in
 several runs. An input that is an error on one device must be one on the replicas too.
-All of it takes some minutes, and the seeded part some seconds.
+All of it takes about six minutes, and the seeded part some seconds.
 """
 
 import collections
