@@ -102,7 +102,7 @@ class Surroundings(NamedTuple):
         directory = None
         with contextlib.suppress(OSError):
             directory = os.getcwd()
-        return cls((*sys.path,), directory, (*_changed_environment().items(),))
+        return cls(tuple(sys.path), directory, tuple(_changed_environment().items()))
 
     def adopt(self) -> None:
         global _adopted

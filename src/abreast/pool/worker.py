@@ -144,7 +144,7 @@ def _serve_one(channel: Channel, worker: Worker) -> None:
         if isinstance(error, LinkBroken) or worker.starting:
             worker.give_up(f"{LOST_LINK} ({one_line(error)})")
         vote = Vote(failure=Failure.of(error))
-    channel.send((*vote,))  # Each class in a message costs both ends an import.
+    channel.send(tuple(vote))  # Each class in a message costs both ends an import.
     try:
         while worker.after_vote:
             worker.after_vote.pop(0)()

@@ -201,7 +201,7 @@ def _forward(
         positions = [at for at in range(len(results.tensors)) if at not in staying]
         outputs = dict(zip(positions, collection.finish(enclosures), strict=True))
     if live:
-        plan.schedules.put(sizes, (*replica.link.taken,))
+        plan.schedules.put(sizes, tuple(replica.link.taken))
         plan.note_attempt(replica)
         if not call.cut_down:
             plan.batch.learn(given.tensors, replica.view.findings)

@@ -166,28 +166,25 @@ class Passes:
     def _task(self, question: Question) -> Task:
         plan, state, graph = self.call.plan, self.replica.state, self.replica.graph
         unreduced = plan.unreduced if plan.state is state else frozenset()
-        wanted, accumulates = (
-            tuple(question.wanted),
-            question.accumulates and not question.create_graph,
-        )
+        wanted = tuple(question.wanted)
+        accumulates = question.accumulates and not question.create_graph
 
         def lay_out() -> Reductions:
             chosen = (state.leaves.keys() & wanted) - unreduced
             order = [at for each in (*state.layout.volatile, *state.layout.weights) for at in each]
             last_first = [at for at in reversed(order) if at in chosen]
             found = buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
-            return (*map(tuple, found),), (*(at for at in wanted if at not in chosen),)
+            return tuple(map(tuple, found)), tuple(at for at in wanted if at not in chosen)
 
         in_buckets, others = plan.reductions.at((state.layout.key, wanted, unreduced), lay_out)
-        is_plain = accumulates and not (
-            question.overridden or self.replica.view.findings.runs_python
-        )
+        may_have_hooks = question.overridden or self.replica.view.findings.runs_python
+        is_plain = accumulates and not may_have_hooks
         seeds = question.seeds
         return Task(
-            seeded=(*seeds,),
-            overridden=(*question.overridden,),
-            past_sum=(*filter(graph.is_sum, seeds if is_plain else ()),),
-            tracked=(*(at for at in seeds if question.create_graph and seeds[at].requires_grad),),
+            seeded=tuple(seeds),
+            overridden=tuple(question.overridden),
+            past_sum=tuple(filter(graph.is_sum, seeds if is_plain else ())),
+            tracked=tuple(at for at in seeds if question.create_graph and seeds[at].requires_grad),
             buckets=in_buckets,
             others=others,
             accumulates=accumulates,
@@ -223,9 +220,9 @@ class Passes:
             tensors = [*backup, *(x for x in seeds(rank) if x is not None), *rebound.values()]
             return [(x, Spec.of(x, copies.on_host(x, home))) for x in tensors]
 
-        specs = (*(slab.spec for slab, _ in state.slabs(task.buckets)),)
+        specs = tuple(slab.spec for slab, _ in state.slabs(task.buckets))
         sums = transport.expect(dict.fromkeys(exchange.workers, specs))
-        given = (*(spread is not Whole.TERM for _, spread in spread_seeds),)
+        given = tuple(spread is not Whole.TERM for _, spread in spread_seeds)
         counts = map(len, (task.seeded, task.past_sum, task.others, specs))
         key = "backward", tuple(self._rows.values()), *counts
         plan.backward_passes += 1
@@ -258,7 +255,7 @@ class Passes:
         finally:
             if exchange.session.settled:
                 reduction.wait()
-        plan.schedules.put(key, (*replica.link.taken,))
+        plan.schedules.put(key, tuple(replica.link.taken))
         gradients: dict[int, Tensor] = {}
         with torch.no_grad(), out_of_room_on_home():
             for position, (bucket, reduced) in enumerate(

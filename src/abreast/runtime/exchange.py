@@ -108,10 +108,10 @@ class Exchange:
                     team, weights, may_wait=may_wait
                 )
             shared = measures, schedule, modes, surroundings, self.pool.devices[0]
-            states, requests = generators and (*generators,), {}
+            states, requests = generators and tuple(generators), {}
             for at, rank in enumerate(self.workers, 1):
-                setup = Setup(*shared, self._threads(rank), (*packed,), parcels[rank])
-                requests[rank] = request(at, (*Common(key, call, pickled(setup), states),))
+                setup = Setup(*shared, self._threads(rank), tuple(packed), parcels[rank])
+                requests[rank] = request(at, tuple(Common(key, call, pickled(setup), states)))
             self.session.send(requests)
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
         self._schedule.extend(schedule if self.workers else ())

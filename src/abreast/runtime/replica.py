@@ -166,7 +166,7 @@ class Replica:
 
     def _reply(self, collection: Collection) -> Reply:
         self.view.note(len(self.link.taken))
-        laps = [(*lap,) for lap in finished_laps()] if self.link.rank else []
+        laps = [tuple(lap) for lap in finished_laps()] if self.link.rank else []
         return self.view.digest(), collection.enclosure, laps
 
     def forward(

@@ -70,7 +70,7 @@ class Collection:
             for dense in (_densified(part, link) if part.local.is_sparse else (part,))
         ]
         forms = [(x.shape, x.dtype, spread) for x, spread in self._travelling]
-        self._specs, totals = _layout((*forms,), link.size)
+        self._specs, totals = _layout(tuple(forms), link.size)
         if not (largest := max(totals)):
             return
         size, is_small = totals[link.rank], largest <= SMALL_BYTES
@@ -126,13 +126,13 @@ def _layout(
         for shape, dtype, spread in forms:
             own = spread.local_shape(shape, rank) if type(spread) is Shard else shape
             specs[rank].append(Spec.contiguous(own, dtype))
-    return specs, (*map(total_bytes, specs),)
+    return specs, tuple(map(total_bytes, specs))
 
 
 def _joined(part: Part, *others: Tensor) -> Tensor:
     own, spread = part
     if others and others[0].device != own.device:
-        others = (*(each.to(own.device) for each in others),)
+        others = tuple(each.to(own.device) for each in others)
     if isinstance(spread, Shard):
         return assemble((own, *others), spread, own)
     return sum(others, own.detach())

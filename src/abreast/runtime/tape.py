@@ -66,7 +66,7 @@ class Chain:
     def attach(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """The outputs, given oldest first, with their history."""
         attached: dict[int, Tensor] = {}
-        sources, links = (*self._inputs,), tuple[int, ...]()
+        sources, links = tuple(self._inputs), tuple[int, ...]()
         # An output can need a gradient although no input does.
         inputs = [*self._inputs.values()] or [torch.empty(0, device="cpu", requires_grad=True)]
         for point, value in values.items():

@@ -163,10 +163,10 @@ class Regions:
     def _signature(self, call: ModuleCall) -> _Signature:
         view, flat = self._view, call.flat
         try:
-            forms = (*map(_FORM, flat.tensors),)
+            forms = tuple(map(_FORM, flat.tensors))
         except AttributeError:  # One of the model's own tensors is among them.
-            forms = (
-                *((view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors),
+            forms = tuple(
+                (view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors
             )
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
         others = () if call.closed else map(id, flat.others)
@@ -203,7 +203,7 @@ class Regions:
         return result
 
     def _may_hand_over(self, region: Region, call: ModuleCall) -> bool:
-        """Otherwise every tensor in the arguments has to be known, or their whole signature."""
+        """A write, a compiler and a recomputation each need to know all of the arguments."""
         is_eager = self._stage is Stage.USE and call.at not in self._backends
         return is_eager and not (region.written or self._view.findings.runs_python)
 

@@ -148,8 +148,8 @@ class CollectiveTransport(Transport):
         direct = self._mailboxes if self.device.type != "cpu" else None
         parcels, wired, sizes = {}, [], [0]
         for rank, pairs in tensors.items():
-            hosted = (*(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu),)
-            parcels[rank] = Parcel((*(spec for _, spec in pairs),), hosted=hosted)
+            hosted = tuple(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu)
+            parcels[rank] = Parcel(tuple(spec for _, spec in pairs), hosted=hosted)
             wired += (own := [pair for at, pair in enumerate(pairs) if at not in hosted])
             sizes.append(total_bytes([spec for _, spec in own]))
             if direct and hosted:
@@ -176,21 +176,21 @@ class CollectiveTransport(Transport):
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        specs = (*(spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted),)
+        specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted)
         with _committed():
             (incoming, (*views,)), group = self._room_for(specs), self._groups[team].bulk
             if parcel.in_collective:
                 sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
                 group.wait(group.start("alltoall_base", incoming, self._nothing, sizes, nothing))
         if self._mailboxes and parcel.hosted:
-            box = Parcel((*(parcel.specs[at] for at in parcel.hosted),), parcel.extent)
+            box = Parcel(tuple(parcel.specs[at] for at in parcel.hosted), parcel.extent)
             for at, view in zip(parcel.hosted, self._mailboxes.read(self.rank, box), strict=True):
                 views.insert(at, view)
         return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
         self.bytes_moved += sum(map(total_bytes, specs.values()))
-        return {rank: Parcel((*specs[rank],)) for rank in specs}
+        return {rank: Parcel(tuple(specs[rank])) for rank in specs}
 
     def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
         return _Reduce(self._groups[team].bulk, next(iter(parcels.values())).specs)

@@ -22,11 +22,11 @@ class Mailboxes:
         """On the controller: room for these tensors, in place of what the box held."""
         size = total_bytes(specs)
         if not size:
-            return Parcel((*specs,), Extent(0, 0))
+            return Parcel(tuple(specs), Extent(0, 0))
         if rank not in self._blocks or self._blocks[rank][1].size < size:
             self._blocks[rank] = self._arena.allocate(1 << (size - 1).bit_length())
             self._views.pop(rank, None)
-        return Parcel((*specs,), self._blocks[rank][1])
+        return Parcel(tuple(specs), self._blocks[rank][1])
 
     def write(self, rank: int, parcel: Parcel, tensors: Sequence[Tensor]) -> None:
         fill(self.read(rank, parcel), tensors)
