@@ -82,7 +82,8 @@ def placement_of(tensor: Tensor) -> Placement | None:
 
 def shard_of(value: object) -> Shard | None:
     """The placement of a sharded tensor, and None for anything else."""
-    placement = getattr(value, ATTRIBUTE, None)
+    # Any other object may have a `__getattr__` that raises KeyError, or that adds the name.
+    placement = getattr(value, ATTRIBUTE, None) if isinstance(value, Tensor) else None
     return placement if type(placement) is Shard else None
 
 
