@@ -1,5 +1,6 @@
 """Layers and wrappers that do more than compute."""
 
+import copy
 import io
 
 import pytest
@@ -31,6 +32,22 @@ def test_lazy_layers(parity):
         yield from train(wrap(nn.Sequential(mlp(), nn.LazyLinear(6), nn.LazyBatchNorm1d())))
 
 
+def test_a_layer_that_the_first_call_builds(parity):
+    def forward(m, x):
+        h = m.f(x)
+        if not hasattr(m, "head"):
+            m.head = nn.Linear(h.shape[1], 3)
+        return m.head(h)
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(forward, f=mlp()))
+        yield model(torch.randn(12, 4))
+        yield from train(model)
+
+    assert "Net" in script.split_calls
+
+
 WEIGHTS = {
     "weight norm": parametrizations.weight_norm,
     "spectral norm": parametrizations.spectral_norm,
@@ -49,6 +66,17 @@ def test_computed_weights(parity, kind):
         model = wrap(nn.Sequential(mlp(), WEIGHTS[kind](nn.Linear(3, 3))))
         yield from train(model)
         yield model[1].weight
+
+    assert script.split_calls == {"Sequential"}
+
+
+def test_a_deep_copy_of_a_parametrized_layer(parity):
+    """The copy shares its class with the original, to which the class's properties refer."""
+
+    @parity
+    def script(wrap):
+        original = nn.Sequential(mlp(), parametrizations.weight_norm(nn.Linear(3, 3)))
+        yield from train(wrap(copy.deepcopy(original)))
 
     assert script.split_calls == {"Sequential"}
 

@@ -93,6 +93,10 @@ class _Pickler(cloudpickle.Pickler):
         self._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
 
     def persistent_id(self, value: Any) -> int | str | None:
+        if issubclass(type(value), nn.Module) and id(value) not in self._walk.instances:
+            # Nothing keeps a copy of this module up to date. A deep copy of a parametrized layer
+            # leads to one: its class refers to the original.
+            return self._walk.withheld.get(id(value), type(value).__name__)
         position = self._positions.get(id(value))
         return self._walk.withheld.get(id(value)) if position is None else position
 

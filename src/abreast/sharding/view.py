@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
 from abreast.errors import user_line
-from abreast.failures import Refusal, Remedy, Retry
+from abreast.failures import Refusal, Remedy, Retry, sets_up
 from abreast.sharding import collectives, devices
 from abreast.sharding.aliases import Aliases
 from abreast.sharding.call import Call, operands, scan
@@ -176,6 +176,8 @@ class View(TorchFunctionMode):
             if self.used is not None:
                 self.used.append(id(tensor))
             return CONSTANT
+        if isinstance(tensor, torch.nn.Parameter):
+            raise sets_up("creates a parameter, or uses one from outside the model", user_line())
         if tensor.requires_grad and torch_private.predates(tensor, self._first_node):
             raise Refusal(
                 "it uses a tensor that needs a gradient, and that is neither an argument nor "
