@@ -52,6 +52,12 @@ class Refusal(Interruption):
         self.expected, self.parts_too, self.lasting = expected, parts_too, lasting
 
 
+SET_ORDER_FIX = (
+    "If it loops over a set of strings, whose order differs between processes, "
+    "sort the set or start Python with PYTHONHASHSEED=0."
+)
+
+
 def sets_up(what: str, where: str | None = None) -> Refusal:
     """The refusal for something that a model usually does in its first call only."""
     return Refusal(f"it {what}", where, expected=True, parts_too=True, lasting=False)

@@ -183,6 +183,20 @@ def test_native_code_that_reads_a_shard_and_returns_no_tensor_is_caught_by_audit
     assert split(batch(), 1)[1] < 12
 
 
+@pytest.mark.skipif("PYTHONHASHSEED" in os.environ, reason="all processes have one order")
+def test_a_set_that_orders_only_activations_is_caught_by_audits_only(both):
+    def forward(net, x, names):
+        columns = {name: net.a(x) * at for at, name in enumerate(names)}
+        return torch.cat([columns[name] for name in set(names)], 1)
+
+    def names(step):
+        return [string.ascii_lowercase if step >= LATE else "a"]
+
+    assert first_wrong_call(*both(forward), names) == LATE
+    with pytest.warns(AbreastWarning, match="an audit found.*PYTHONHASHSEED=0"):
+        assert first_wrong_call(*both(forward), lambda _: names(LATE)) is None
+
+
 def test_state_inside_an_installed_package_is_not_followed(both, monkeypatch):
     plain, split = both(lambda net, x: deep(net.a(x)) * len(string.octdigits))
 

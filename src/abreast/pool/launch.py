@@ -30,6 +30,9 @@ TRANSPORTS = ("shared", "collective", "gloo", "nccl")
 NO_PEER_COPIES = {"NCCL_P2P_DISABLE": "1"}
 ENOUGH_SHARED_MEMORY = 1 << 30
 SHARED_MEMORY_FIX = "Without peer copies NCCL needs room in /dev/shm: give Docker --shm-size=1g."
+_HASH_SEED = os.environ.get("PYTHONHASHSEED", "").replace("random", "") or "0"
+"""It orders sets of strings. A random seed cannot be passed on, but all workers get the same one,
+so that a restarted worker keeps the order that was audited."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,9 @@ class Launcher(ABC):
         device = self.devices[rank]
         return f"{device} (replica {rank})" if self.devices.count(device) > 1 else str(device)
 
-    def link_variables(self) -> dict[str, str]:
-        """What each new worker's environment needs for the path that is being tried."""
-        return dict(NO_PEER_COPIES) if self._peer_copy_trouble else {}
+    def worker_variables(self) -> dict[str, str]:
+        """What each new worker's environment needs, on any host."""
+        return {"PYTHONHASHSEED": _HASH_SEED} | (NO_PEER_COPIES if self._peer_copy_trouble else {})
 
     def fall_back(self, trouble: str) -> bool:
         """After a link has failed at start-up: choose a slower path, if one is left."""
@@ -195,7 +198,7 @@ class LocalLauncher(Launcher):
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         assert self._store is not None
         assignment = assign_device(self.devices[0], self.devices[rank])
-        environment = assignment.environment | self.link_variables()
+        environment = assignment.environment | self.worker_variables()
         if "nccl" in self.transports and self.devices.count(self.devices[rank]) > 1:
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             environment["NCCL_HOSTID"] = f"abreast-{rank}"

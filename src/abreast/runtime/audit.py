@@ -19,7 +19,7 @@ from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.errors import DeviceFault, enter_model
-from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.failures import SET_ORDER_FIX, NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror.snapshot import Changes
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
@@ -145,7 +145,8 @@ def _audit(call: SplitCall) -> WholeTimes | None:
         if plan.trust.table.outermost:
             raise Retry(Remedy.NO_REGIONS)
     if differs:
-        raise _Differs(f"an audit found that its {differs} differ from one device's")
+        reason = f"an audit found that its {differs} differ from one device's"
+        raise _Differs(reason, fix=SET_ORDER_FIX)
     plan.audit_note = None
     if job.options.measures and times.forward + times.backward < RETIMED_BELOW_SECONDS:
         again = _run_whole(call)[1]

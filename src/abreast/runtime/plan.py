@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from abreast.balancing.ledger import Ledger
 from abreast.balancing.shares import Balancer
-from abreast.failures import Refusal, Remedy, Retry
+from abreast.failures import SET_ORDER_FIX, Refusal, Remedy, Retry
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool import Pool
 from abreast.runtime.arguments import Arguments
@@ -174,7 +174,8 @@ class Plan:
             job.tracker.reset()
         self.trust.end()
         if not new:
-            raise Refusal(reason, retry.where)
+            fix = SET_ORDER_FIX if remedy is Remedy.RESEND_ALL else None
+            raise Refusal(reason, retry.where, fix)
 
     def note_success(self) -> None:
         self._resent = False

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
@@ -50,7 +51,7 @@ class View(TorchFunctionMode):
     """One replica's view of one call. It lives on for the model's code in the backward pass.
 
     Args:
-        state: The ids of the model's tensors, which are replicated without being marked so.
+        state: By id, the positions of the model's tensors, which are replicated without a mark.
         weights: For each storage of the model that has no backup, the number of its tensor.
     """
 
@@ -59,11 +60,11 @@ class View(TorchFunctionMode):
         settings: Settings,
         link: Link,
         device: torch.device,
-        state: Collection[int] = (),
+        state: Mapping[int, int] | None = None,
         weights: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__()
-        self.settings, self.link, self.device, self.state = settings, link, device, state
+        self.settings, self.link, self.device, self.state = settings, link, device, state or {}
         self.rank, self.size, self.rows = link.rank, link.size, settings.rows
         self.aliases, self.findings = Aliases(weights or {}), Findings()
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
@@ -92,6 +93,7 @@ class View(TorchFunctionMode):
         """A hash of the values that Python has read, which its later branches may depend on."""
         self.op_name, self.ops_run = "an output", 0
         self._constants: list[object] = []
+        self._weights_used: list[int | None] = []
         self._digest = self._turn = 0
         self._first_node = torch_private.next_node_number()
         self._names_devices = settings.home.type != "cpu" or device.type != "cpu"
@@ -118,6 +120,8 @@ class View(TorchFunctionMode):
                 kind = DATA
             elif placement is not CONSTANT:
                 sharded = True
+            elif isinstance(tensor, Parameter):
+                self._weights_used.append(self.state.get(id(tensor)))
         call = Call(self, op, func, args, kwargs, tensors)
         self.op_name, self.ops_run = op.name, self.ops_run + 1
         if self._names_devices:
@@ -148,7 +152,7 @@ class View(TorchFunctionMode):
     def begin(self) -> None:
         """Before each pass, on the thread that runs it."""
         self._first_node, self._digest = torch_private.next_node_number(), 0
-        self._constants.clear()
+        self._constants, self._weights_used = [], []
 
     def end(self) -> None:
         self.draws.rejoin()
@@ -156,9 +160,11 @@ class View(TorchFunctionMode):
         self.before_use = self.time_repeated = self.used = None
 
     def digest(self) -> int:
-        """A hash of the ops so far with their constants. It is equal on all replicas, or wrong."""
-        self._digest = zlib.crc32(repr(self._constants).encode(), self._digest)
+        """A hash of the ops so far, with their constants and weights. All replicas must agree."""
+        path = repr((self._constants, self._weights_used))
+        self._digest = zlib.crc32(path.encode(), self._digest)
         self._constants.clear()
+        self._weights_used.clear()
         return self._digest
 
     def note(self, fact: object) -> None:
@@ -176,7 +182,7 @@ class View(TorchFunctionMode):
             if self.used is not None:
                 self.used.append(id(tensor))
             return CONSTANT
-        if isinstance(tensor, torch.nn.Parameter):
+        if isinstance(tensor, Parameter):
             raise sets_up("creates a parameter, or uses one from outside the model", user_line())
         if tensor.requires_grad and torch_private.predates(tensor, self._first_node):
             raise Refusal(

@@ -97,7 +97,7 @@ class JobLauncher(Launcher):
         return Meeting(self._job.address.within(self._generation).connect, arena=None)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
-        variables = self.link_variables()
+        variables = self.worker_variables()
         if rank == 0:
             assignment = assign_device(self.devices[0], self.devices[0])
             return LocalProcess(assignment.environment | variables, ()), assignment
