@@ -53,8 +53,8 @@ class Refusal(Interruption):
 
 
 SET_ORDER_FIX = (
-    "If it loops over a set of strings, whose order differs between processes, "
-    "sort the set or start Python with PYTHONHASHSEED=0."
+    "If it loops over a set, whose order differs between processes, sort the set. "
+    "For a set of strings you can also start Python with PYTHONHASHSEED=0."
 )
 
 
