@@ -3,6 +3,8 @@
 The workers of a pool are not leaks: tests share them, and they end with the run.
 """
 
+import signal
+
 import pytest
 
 import abreast
@@ -10,6 +12,11 @@ from tests.pool.leaks import Census
 from tests.support.fixtures import parity, setup
 
 __all__ = ["parity", "setup"]
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the job's children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _fail_on_leaks(census):
