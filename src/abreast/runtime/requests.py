@@ -30,18 +30,15 @@ _unpickled = functools.lru_cache(maxsize=32)(pickle.loads)
 
 
 class Setup(NamedTuple):
-    """What a worker needs for a pass, and seldom differs from the step before."""
+    """What all workers need for a pass, and seldom differs from the step before."""
 
     measures: bool
     schedule: Schedule
     modes: Modes
     surroundings: Surroundings | None
     home: torch.device
-    threads: int
     refreshed: tuple[int, ...]
     """The buckets of weights that are being broadcast."""
-    parcel: Parcel
-    """The volatile buckets, and then the request's own tensors."""
 
 
 class Common(NamedTuple):
@@ -53,6 +50,9 @@ class Common(NamedTuple):
     """Under which the pass is timed."""
     setup: bytes
     generators: tuple[bytes | None, ...] | None
+    threads: int
+    parcel: bytes
+    """The volatile buckets, and then the request's own tensors."""
 
 
 @contextlib.contextmanager
@@ -61,18 +61,19 @@ def _pass(
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
     setup: Setup = _unpickled(common.setup)
+    parcel: Parcel = _unpickled(common.parcel)
     transport, count = worker.transport, len(state.volatile)
     phase = Phase(transport, worker, deque(setup.schedule), common.call, setup.measures)
-    received = transport.receive(worker.team, setup.parcel)
+    received = transport.receive(worker.team, parcel)
     arrivals = transport.broadcast(worker.team, {at: state.weights[at] for at in setup.refreshed})
     worker.after_vote.append(arrivals.wait)
     with finishing(transport, worker.team, phase.schedule):
         state.restore(received[:count])
-        pairs = zip(received[count:], setup.parcel.specs[count:], strict=True)
+        pairs = zip(received[count:], parcel.specs[count:], strict=True)
         tensors = [settle(*pair, worker.device) for pair in pairs]
         del received, pairs
-        if torch.get_num_threads() != setup.threads:
-            torch.set_num_threads(setup.threads)
+        if torch.get_num_threads() != common.threads:
+            torch.set_num_threads(common.threads)
         if setup.surroundings:
             setup.surroundings.adopt()
         if common.generators:
