@@ -152,13 +152,14 @@ class Replica:
     @contextlib.contextmanager
     def _model_code(self) -> Iterator[None]:
         """Home prints what one device prints, so the others print nothing."""
-        quiet = self._orders.quiet or self.link.rank > 0
+        is_worker = self.link.rank > 0
+        quiet = self._orders.quiet or is_worker
         with (
             contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout),
             without_warnings(self._orders.rowwise),
             edited(self.snapshot, withholding(self._orders.resources)),
             self.state.swapped(),
-            outside.patched(),
+            outside.patched(keep_core=is_worker and not self._orders.backends),
             self._modules.intercepted(),
             torch_private.eagerly(),
         ):

@@ -71,35 +71,55 @@ def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
+class _Patches:
+    """Replacements for attributes of torch's, each given as its owner, its name and its value."""
+
+    def __init__(self, *patches: tuple[Any, str, Any]) -> None:
+        self._patches = [
+            (owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches
+        ]
+        self._are_on = False
+
+    def switch(self, on: bool) -> None:
+        for owner, name, new, old in self._patches if on != self._are_on else ():
+            if on or old is not _ABSENT:
+                setattr(owner, name, new if on else old)
+            else:
+                delattr(owner, name)
+        self._are_on = on
+
+
 @functools.cache
-def _patches() -> list[tuple[Any, str, Any, Any]]:
-    """Each patch as its owner, its name, the replacement, and what the owner had itself."""
+def _patches() -> tuple[_Patches, _Patches]:
+    """Those that an import or a snapshot of the model could pick up, and those in torch's core."""
     frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
-    hidden = [(torch, "from_numpy"), (Tensor, "set_"), (Tensor, "as_subclass")]
+    exposed = _Patches(
+        (torch, "from_numpy", _made_visible(torch.from_numpy)),
+        (layers, "forward", encoder.zeroing_its_padding(layers.forward)),
+    )
+    hidden: list[tuple[type, str]] = [(Tensor, "set_"), (Tensor, "as_subclass")]
     if hasattr(torch.jit, "ScriptFunction"):
         hidden.append((torch.jit.ScriptFunction, "__call__"))
-    patches = [
+    core = _Patches(
         (FunctionMeta, "__getattribute__", _look_up),
         (frame, "__init__", _checkpoint_init(frame.__init__)),
-        (layers, "forward", encoder.zeroing_its_padding(layers.forward)),
         *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
-    ]
-    return [(owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches]
-
-
-def _set_patches(on: bool) -> None:
-    for owner, name, new, old in _patches():
-        if on or old is not _ABSENT:
-            setattr(owner, name, new if on else old)
-        else:
-            delattr(owner, name)
+    )
+    return exposed, core
 
 
 @contextlib.contextmanager
-def patched(on: bool = True) -> Iterator[None]:
-    """Not reentrant. `on=False` lifts the patches for Dynamo, which knows torch's by identity."""
-    _set_patches(on)
+def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
+    """Not reentrant. `on=False` lifts the patches for Dynamo, which knows torch's by identity.
+
+    A write to `Tensor` empties Python's attribute caches for every tensor, so a worker uses
+    `keep_core` to leave those patches in. They do nothing without a view.
+    """
+    exposed, core = _patches()
+    exposed.switch(on)
+    core.switch(on)
     try:
         yield
     finally:
-        _set_patches(not on)
+        exposed.switch(not on)
+        core.switch(keep_core or not on)
