@@ -24,7 +24,7 @@ def entry_points():
 @pytest.fixture
 def originals():
     yield entry_points()
-    with outside.patched():
+    with outside.patched():  # Leaving it lifts whatever the test has kept.
         pass
 
 

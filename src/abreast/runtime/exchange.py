@@ -19,7 +19,7 @@ from abreast.pool.session import Request, is_oom
 from abreast.pool.worker_set import WorkerSet
 from abreast.runtime import cores
 from abreast.runtime.replica import Phase, Reply
-from abreast.runtime.requests import Setup, pickled
+from abreast.runtime.requests import Common, Setup, pickled
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
 from abreast.transport.freshness import Weights
@@ -98,8 +98,7 @@ class Exchange:
     ) -> Phase:
         """Send each worker its request, its tensors and the weights that it lacks.
 
-        `request` and `tensors` are given the worker's position in the team, and `request` also the
-        fields of a `Common`.
+        `request` and `tensors` are given the worker's position in the team.
         """
         transport, team = self.transport, self.team
         if self.workers:
@@ -112,8 +111,9 @@ class Exchange:
             setup = pickled(Setup(measures, schedule, modes, surroundings, home, tuple(packed)))
             states = generators and tuple(generators)
             for at, rank in enumerate(self.workers, 1):
-                common = key, call, setup, states, self._threads(rank), pickled(parcels[rank])
-                requests[rank] = request(at, common)
+                parcel = pickled(parcels[rank])
+                common = Common(key, call, setup, states, self._threads(rank), parcel)
+                requests[rank] = request(at, tuple(common))
             self.session.send(requests)
             self._sent = [transport.scatter(team), transport.broadcast(team, packed).wait]
         self._schedule.extend(schedule if self.workers else ())

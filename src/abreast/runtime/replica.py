@@ -159,7 +159,7 @@ class Replica:
             without_warnings(self._orders.rowwise),
             edited(self.snapshot, withholding(self._orders.resources)),
             self.state.swapped(),
-            outside.patched(keep_core=is_worker and not self._orders.backends),
+            outside.patched(keep_core=is_worker),
             self._modules.intercepted(),
             torch_private.eagerly(),
         ):

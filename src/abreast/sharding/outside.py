@@ -91,9 +91,13 @@ class _Patches:
 
 @functools.cache
 def _patches() -> tuple[_Patches, _Patches]:
-    """Those that an import or a snapshot of the model could pick up, and those in torch's core."""
+    """The patches that must end with each call, and those in torch's core classes, which may stay.
+
+    `from torch import from_numpy` would bind a patch for good, and the snapshot of a model watches
+    the classes of its layers.
+    """
     frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
-    exposed = _Patches(
+    per_call = _Patches(
         (torch, "from_numpy", _made_visible(torch.from_numpy)),
         (layers, "forward", encoder.zeroing_its_padding(layers.forward)),
     )
@@ -105,7 +109,7 @@ def _patches() -> tuple[_Patches, _Patches]:
         (frame, "__init__", _checkpoint_init(frame.__init__)),
         *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
     )
-    return exposed, core
+    return per_call, core
 
 
 @contextlib.contextmanager
@@ -115,11 +119,11 @@ def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
     A write to `Tensor` empties Python's attribute caches for every tensor, so a worker uses
     `keep_core` to leave those patches in. They do nothing without a view.
     """
-    exposed, core = _patches()
-    exposed.switch(on)
+    per_call, core = _patches()
+    per_call.switch(on)
     core.switch(on)
     try:
         yield
     finally:
-        exposed.switch(not on)
+        per_call.switch(not on)
         core.switch(keep_core or not on)
