@@ -27,6 +27,7 @@ from tests.support.pretend.machine import SETTINGS
 
 _KILLS_THE_PROCESS = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
 _GLANCE = datetime.timedelta(milliseconds=50)
+_TO_NOTICE_A_DEATH = datetime.timedelta(seconds=5)
 _ALWAYS = datetime.timedelta(days=20)
 
 live_communicators = set()
@@ -128,8 +129,11 @@ class ProcessGroupNCCL:
         live_communicators.add(id(self))
 
     def __del__(self):
-        if getattr(self, "_last", None) and not self._last.is_completed():
-            _gloo_groups.append(self.gloo)
+        if last := getattr(self, "_last", None):
+            with contextlib.suppress(RuntimeError):
+                last.wait(_TO_NOTICE_A_DEATH)
+            if not last.is_completed():
+                _gloo_groups.append(self.gloo)
 
     def has_lost_a_peer(self):
         return any(map(_is_dead, self._pids))
