@@ -33,7 +33,8 @@ from abreast.runtime.routes import Collection, Whole, dual, part_of
 from abreast.transport import Spec, buckets
 
 CHECKED_AT_ONCE = 3
-"""For its first passes a plan waits to learn whether weights were edited since the forward."""
+"""For its first passes a plan waits to learn whether weights were edited since the forward. Once
+they were, it always does."""
 _UNPREPARED = (
     "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
     "prepares for that"
@@ -104,6 +105,7 @@ class Passes:
                 ) from None
             except (Retry, Refusal) as failure:
                 if isinstance(failure, Retry) and failure.remedy is Remedy.RESEND_WEIGHTS:
+                    call.plan.edits_before_backward = True
                     raise RuntimeError(
                         f"abreast: weights of {name} were edited through `.data` between a forward "
                         "and its backward, and the workers learnt of it too late. No gradient of "
@@ -238,9 +240,10 @@ class Passes:
             surroundings=Surroundings.here() if replica.view.findings.runs_python else None,
             generators=Generators.here(home) if replica.view.findings.runs_python else None,
             weights=self._weights,
-            may_wait=plan.backward_passes <= CHECKED_AT_ONCE,
+            may_wait=plan.backward_passes <= CHECKED_AT_ONCE or plan.edits_before_backward,
             tensors=for_worker,
         )
+        plan.edits_before_backward |= exchange.saw_edits
         reduction = transport.reduce(exchange.team, sums)
 
         def own_part() -> tuple[Reply, tuple[Gradients, Collection, Changes]]:

@@ -90,6 +90,8 @@ class Plan:
         """Weights that had no dense gradient last time, and so get no place in a bucket."""
         self.reductions: Recent[Reductions] = Recent(4)
         self.backward_passes = 0
+        self.edits_before_backward = False
+        """The script has edited weights through `.data` between a forward and its backward."""
         self._weights: tuple[int, Sequence[Weight], list[Weights]] = -1, (), []
         self._resent = False
 

@@ -146,9 +146,9 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
 
     if not (on_host or may_wait):
         return Outdated(send, lambda: not edited())
-    for position, record in edited():
+    for position, record in (edits := edited()):
         take(position, record)
-    return Outdated(dict(sorted(send.items())), lambda: True)
+    return Outdated(dict(sorted(send.items())), lambda: True, bool(edits))
 
 
 def _on(device: torch.device | str, tensor: Tensor) -> Tensor:

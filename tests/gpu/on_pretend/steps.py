@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.transport import freshness
 from abreast.transport.groups import Group
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend import driver
@@ -151,23 +152,30 @@ def test_a_call_is_seeded_once_for_all_its_draws():
     assert max(each.callcount for each in seedings) == 1
 
 
-def test_a_weight_edited_late_between_forward_and_backward_is_an_error_once():
+@pytest.mark.parametrize("steps_without", [0, 4])
+def test_a_weight_edited_between_forward_and_backward_is_an_error_at_most_once(
+    steps_without, monkeypatch
+):
+    monkeypatch.setattr(freshness, "_SENT_UNASKED", 3)
     twins = Twins(2)
-    for _ in range(4):
+    for _ in range(steps_without):
         twins.step()
 
     x, labels = torch.randn(16, 4, dtype=torch.float64), torch.randint(3, (16,))
 
     def gradient(model):
         loss = model(x, labels)
-        model.body[0][2].weight.data.mul_(2)
+        model.body[0][2].weight.data.mul_(1.5)
         return torch.autograd.grad(loss, model.body[0][0].weight)[0].cpu()
 
-    with pytest.raises(RuntimeError, match=r"edited through `\.data`"):
-        gradient(twins.model)
-    twins.plain.load_state_dict(twins.model.state_dict())
-    torch.testing.assert_close(gradient(twins.model), gradient(twins.plain))
-    assert abreast.report(twins.model).to_dict()["calls"][0]["split_calls"] == 6
+    if steps_without:
+        with pytest.raises(RuntimeError, match=r"edited through `\.data`"):
+            gradient(twins.model)
+        twins.plain.load_state_dict(twins.model.state_dict())
+    for _ in range(8):
+        torch.testing.assert_close(gradient(twins.model), gradient(twins.plain))
+    call = abreast.report(twins.model).to_dict()["calls"][0]
+    assert call["split_calls"] == call["calls"]
 
 
 def fail_allocation(after, worker=None):
