@@ -117,7 +117,6 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
     # A class that was sent by value has lost its `__qualname__`, but its functions have theirs.
     key = f"{cls.__module__}.{cls.__name__} {type.__getattribute__(cls, 'forward').__qualname__}"
 
-    @functools.wraps(found)
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         application = view.applications.pop()
         if application is None:
@@ -127,7 +126,6 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
             found(ctx, application.inputs, output)
             _redirect_backward(view, cls, key, ctx, application, output)
 
-    @functools.wraps(found)
     def forward(*given: Any) -> Any:
         ctx, inputs = ((), given) if has_setup else (given[:1], given[1:])
         application, output = _forward(view, cls, key, functools.partial(found, *ctx), inputs)
@@ -137,7 +135,7 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
             _redirect_backward(view, cls, key, ctx[0], application, output)
         return output
 
-    return forward if name == "forward" else setup_context
+    return functools.update_wrapper(forward if name == "forward" else setup_context, found)
 
 
 def _forward(
