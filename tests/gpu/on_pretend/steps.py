@@ -152,9 +152,9 @@ def test_a_call_is_seeded_once_for_all_its_draws():
     assert max(each.callcount for each in seedings) == 1
 
 
-@pytest.mark.parametrize("steps_without", [0, 4])
+@pytest.mark.parametrize(("steps_without", "calls"), [(0, 8), (4, 13)])
 def test_a_weight_edited_between_forward_and_backward_is_an_error_at_most_once(
-    steps_without, monkeypatch
+    steps_without, calls, monkeypatch
 ):
     monkeypatch.setattr(freshness, "_SENT_UNASKED", 3)
     twins = Twins(2)
@@ -175,7 +175,7 @@ def test_a_weight_edited_between_forward_and_backward_is_an_error_at_most_once(
     for _ in range(8):
         torch.testing.assert_close(gradient(twins.model), gradient(twins.plain))
     call = abreast.report(twins.model).to_dict()["calls"][0]
-    assert call["split_calls"] == call["calls"]
+    assert call["split_calls"] == call["calls"] == calls
 
 
 def fail_allocation(after, worker=None):
