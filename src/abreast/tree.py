@@ -67,6 +67,13 @@ def flatten(value: object, closed: Collection[int] = (), *, repeats: bool = Fals
     return flat
 
 
+def flatten_each(values: Iterable[object], closed: Collection[int] = ()) -> Flat:
+    """`flatten` for several values, with no container around them."""
+    flat = Flat([], [], [], {})
+    _flatten(values, flat, {}, closed, 0)
+    return flat
+
+
 class _Forgetful(dict[int, int]):
     def __contains__(self, key: object) -> bool:
         return False

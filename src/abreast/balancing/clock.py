@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,11 +32,12 @@ class Stopwatch:
 
     def __init__(self, device: torch.device, call: int, phase: str) -> None:
         self._device, self._call, self._phase = device, call, phase
+        self._on_gpu = device.type == "cuda"
         self._marks: list[Any] = []
         self._repeats: list[tuple[tuple[str, str | None], Any, Any]] = []
 
     def _now(self) -> Any:
-        if self._device.type != "cuda":
+        if not self._on_gpu:
             return time.perf_counter()
         return torch.cuda.current_stream(self._device).record_event(
             torch.cuda.Event(enable_timing=True)
@@ -68,16 +70,16 @@ class Stopwatch:
         return timed
 
     def lap(self) -> Lap | None:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and not self._marks[-1].query():
+        if self._on_gpu and not self._marks[-1].query():
             return None
-
-        def between(start: Any, stop: Any) -> float:
-            return float(start.elapsed_time(stop) / 1000 if on_gpu else stop - start)
-
-        seconds = sum(map(between, self._marks[::2], self._marks[1::2]))
-        repeated = [(label, between(start, stop)) for label, start, stop in self._repeats]
+        minus = _seconds_between if self._on_gpu else operator.sub
+        seconds = sum(map(minus, self._marks[1::2], self._marks[::2]))
+        repeated = [(label, minus(stop, start)) for label, start, stop in self._repeats]
         return Lap(self._call, self._phase, seconds, self._start, self._end, repeated)
+
+
+def _seconds_between(stop: Any, start: Any) -> float:
+    return float(start.elapsed_time(stop) / 1000)
 
 
 def finished_laps() -> list[Lap]:

@@ -134,7 +134,7 @@ class Replica:
     @contextlib.contextmanager
     def _phase(self, phase: Phase, name: str) -> Iterator[Stopwatch]:
         watch = Stopwatch(self.view.device, phase.call, name)
-        waiting = watch.mark if phase.measures or self.view.device.type == "cpu" else None
+        waiting = watch.mark if phase.measures or self.view.device_type == "cpu" else None
         self.view.begin()
         try:
             with (
@@ -182,7 +182,7 @@ class Replica:
         view, orders, snapshot = self.view, self._orders, self.snapshot
         with self._phase(phase, "forward") as watch:
             self._take_in(inputs, arrivals)
-            if orders.backends and view.device.type == "cuda":
+            if orders.backends and view.device_type == "cuda":
                 self._begin_compiled_step()
             view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
             before = arguments.fingerprint(given)

@@ -10,6 +10,8 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+from torch import Tensor
+
 from abreast import tree
 from abreast.sharding.proof import Arguments, Keywords, ModuleCall, Region
 from abreast.sharding.view import View
@@ -26,8 +28,8 @@ class Handover:
 
     def __init__(self, view: View, roots: Sequence[object], last: Region) -> None:
         self._view, self._roots = view, [*map(id, roots)]
-        inside = tree.flatten(roots)
-        self._containers = {key: x for key, x in inside.containers.items() if x is not roots}
+        inside = tree.flatten_each(roots)
+        self._containers = inside.containers
         self._tables = [*map(tree.table_of, self._containers.values())]
         self._dicts = [table for table in self._tables if type(table) is dict]
         self._lists = [table for table in self._tables if type(table) is list]
@@ -40,25 +42,24 @@ class Handover:
 
     @classmethod
     def of(
-        cls, view: View, call: ModuleCall, region: Region, fills: Sequence[int]
+        cls, view: View, call: ModuleCall, region: Region, filled: Sequence[object]
     ) -> "Handover | None":
         """After a region has run. None if a write to its containers could go unseen."""
-        filled = {*map(id, call.containers(fills))}
-        given = *call.args, *call.kwargs.values()
-        roots = [x for x in given if not filled.isdisjoint(tree.flatten(x).containers)]
+        ids, given = {*map(id, filled)}, (*call.args, *call.kwargs.values())
+        containers = [x for x in given if id(x) in call.flat.containers]
+        roots = [x for x in containers if not ids.isdisjoint(tree.flatten(x).containers)]
         if not roots or any(isinstance(x, tuple) for x in roots):  # Regions cut what a tuple holds.
             return None
         handover = cls(view, roots, region)
         return handover if all(each is not None for each in handover._tables) else None
 
-    def after(self, call: ModuleCall, region: Region, fills: Sequence[int]) -> "Handover | None":
-        """After a region has run that was given these very containers."""
-        filled = call.containers(fills)
-        inside = tree.flatten(filled)
-        may_have_new = inside.others or len(inside.containers) > 1 + len(filled)
-        if may_have_new or not self._nesting.isdisjoint(map(id, filled)):
-            return Handover.of(self._view, call, region, fills)
-        self._attributes += map(vars, inside.tensors)
+    def after(
+        self, call: ModuleCall, region: Region, filled: Sequence[object], left: Sequence[Tensor]
+    ) -> "Handover | None":
+        """After a region has run that was given these very containers, and left these tensors."""
+        if not (region.fills_are_flat and self._nesting.isdisjoint(map(id, filled))):
+            return Handover.of(self._view, call, region, filled)
+        self._attributes += map(vars, left)
         self._stamp(region)
         return self
 

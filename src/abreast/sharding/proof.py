@@ -54,8 +54,7 @@ class ModuleCall(NamedTuple):
     def mapped(self, change: Callable[[Any], Any]) -> "ModuleCall":
         """With its tensors changed, but not those in mutable containers: it may write to one."""
         mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
-        given = self.args, {**self.kwargs}  # A copy, since `kwargs` itself is among those.
-        args, kwargs = tree.replace(given, change, closed=mutable)
+        args, kwargs = tree.replace((self.args, self.kwargs), change, closed=mutable)
         return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 
     def run(self) -> Any:
@@ -72,7 +71,8 @@ class ModuleCall(NamedTuple):
 
 
 def _flatten(args: Arguments, kwargs: Keywords, closed: Mapping[int, object]) -> tree.Flat:
-    flat = tree.flatten((args, kwargs), closed)
+    flat = tree.flatten_each((*args, *kwargs.values()), closed)
+    flat.outline.append(tuple(kwargs))
     flat.containers.update(closed)
     return flat
 
@@ -90,6 +90,8 @@ class Region:
     """For each tensor in its arguments: its number in the record, and its placement."""
     fills: list[int]
     """The positions of the containers in its arguments that it changes, such as a cache."""
+    fills_are_flat: bool
+    """It leaves only tensors and atoms in those."""
     outline: list[Hashable]
     exit: list[int]
     forms: list[Hashable]
@@ -138,7 +140,8 @@ def record(
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
     if not (worth_it and any(map(shard_of, given)) and flags.hold()):
         return Recording(result, was_local=True)
-    left = left_by(result, call, fills := contents.changed())
+    filled = call.containers(fills := contents.changed())
+    left, inside = left_by(result, call, filled), tree.flatten_each(filled)
     if (
         any(placement_of(x) is None and id(x) not in view.state for x in left.tensors)
         or not only_modules(left.others, call.flat.containers)
@@ -152,6 +155,7 @@ def record(
         entry=entry,
         entry_placements=entry_placements,
         fills=fills,
+        fills_are_flat=not inside.others and len(inside.containers) == len(filled),
         outline=left.outline,
         exit=[*map(recorder.number, left.tensors)],
         forms=[*map(form_of, left.tensors)],
@@ -175,15 +179,14 @@ def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
         result = call.run()
     watcher.finish()
     watcher.require(contents.changed() == region.fills)
-    left = left_by(result, call, region.fills)
+    left = left_by(result, call, call.containers(region.fills))
     watcher.require(watcher.numbers(left.tensors) == region.exit)
     return result
 
 
-def left_by(result: object, call: ModuleCall, fills: Sequence[int]) -> tree.Flat:
+def left_by(result: object, call: ModuleCall, filled: Sequence[object]) -> tree.Flat:
     """What a region leaves: its result, and the containers of its arguments that it has changed."""
-    filled = call.containers(fills)
-    return tree.flatten((result, *filled), call.flat.containers.keys() - map(id, filled))
+    return tree.flatten_each((result, *filled), call.flat.containers.keys() - map(id, filled))
 
 
 def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:

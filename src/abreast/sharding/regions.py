@@ -151,8 +151,9 @@ class Regions:
             region, fills = self._table.followers.get(shortcut.key, (None, ()))
             if region and self._may_run(region, short):
                 short = self._cut(short) if region.cuts else short
-                result = self._natively(short, region, fills, proven=True)
-                self._handover = handover.after(short, region, fills)
+                filled = short.containers(fills)
+                result, left = self._natively(short, region, filled, proven=True)
+                self._handover = handover.after(short, region, filled, left)
                 return result
         call = ModuleCall.of(view, at, forward, args, kwargs)
         if call is None:
@@ -168,7 +169,7 @@ class Regions:
             forms = tuple(
                 (view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors
             )
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device.type)
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device_type)
         others = () if call.closed else map(id, flat.others)
         return _Signature((call.at, modes, *flat.outline, *others), forms)
 
@@ -197,9 +198,10 @@ class Regions:
             self._decisions[signature] = cuts, region
         result = self._run(call, region, cuts=cuts, proven=proven)
         if region and region.fills and self._may_hand_over(region, call):
-            if shortcut and (fills := shortcut.call.positions_of(call.containers(region.fills))):
+            filled = call.containers(region.fills)
+            if shortcut and (fills := shortcut.call.positions_of(filled)):
                 table.followers[shortcut.key] = region, fills
-            self._handover = Handover.of(view, call, region, region.fills)
+            self._handover = Handover.of(view, call, region, filled)
         return result
 
     def _may_hand_over(self, region: Region, call: ModuleCall) -> bool:
@@ -220,14 +222,15 @@ class Regions:
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
-        return not any(view.aliases.is_guarded(call.flat.tensors[at]) for at in region.written)
+        written = map(call.flat.tensors.__getitem__, region.written)
+        return not any(map(view.aliases.is_guarded, written))
 
     def _run(
         self, call: ModuleCall, region: Region | None, *, cuts: bool, proven: bool = True
     ) -> Any:
         call = self._cut(call) if cuts else call
         if region is not None:
-            return self._natively(call, region, region.fills, proven=proven)
+            return self._natively(call, region, call.containers(region.fills), proven=proven)[0]
         with self._view:
             return call.run()
 
@@ -266,8 +269,9 @@ class Regions:
         return result
 
     def _natively(
-        self, call: ModuleCall, region: Region, fills: Sequence[int], *, proven: bool
-    ) -> Any:
+        self, call: ModuleCall, region: Region, filled: Sequence[object], *, proven: bool
+    ) -> tuple[Any, list[Tensor]]:
+        """The result, and the tensors in it and in the containers that the region has `filled`."""
         view, at, self.ran_natively = self._view, call.at, True
         view.note(at)
         view.collective_steps += 1  # The module around it has no record of what it did.
@@ -287,15 +291,15 @@ class Regions:
                 result = self._eagerly(call, region)
         else:
             result = self._eagerly(call, region)
-        left, placements = proof.left_by(result, call, fills), region.placements
-        # Autocast makes a node for each weight that it has not cast yet.
-        counts_nodes = not (is_compiled or torch.is_autocast_enabled(view.device.type))
+        left, placements = proof.left_by(result, call, filled), region.placements
+        same_nodes = is_compiled or torch_private.next_node_number() - first_node == region.nodes
         if not proven:
             placements = _rescaled(region, call.flat.tensors, left.tensors)
         elif (
             left.outline != region.outline
             or [*map(form_of, left.tensors)] != region.forms
-            or (counts_nodes and torch_private.next_node_number() - first_node != region.nodes)
+            # Autocast makes a node for each weight that it has not cast yet.
+            or not (same_nodes or torch.is_autocast_enabled(view.device_type))
         ):  # State that the snapshot cannot see has sent it another way since it was watched.
             raise self._mismatch(at)
         for tensor, placement in zip(left.tensors, placements, strict=True):
@@ -303,7 +307,7 @@ class Regions:
                 setattr(tensor, ATTRIBUTE, placement)
             if view.recorder is not None:
                 view.recorder.renumber(tensor)
-        return result
+        return result, left.tensors
 
     def _eagerly(self, call: ModuleCall, region: Region) -> Any:
         if region.steps is None:

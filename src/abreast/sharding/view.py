@@ -65,6 +65,7 @@ class View(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.settings, self.link, self.device, self.state = settings, link, device, state or {}
+        self.device_type = device.type  # Torch formats this string anew for each read.
         self.rank, self.size, self.rows = link.rank, link.size, settings.rows
         self.aliases, self.findings = Aliases(weights or {}), Findings()
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
@@ -96,7 +97,7 @@ class View(TorchFunctionMode):
         self._weights_used: list[int | None] = []
         self._digest = self._turn = 0
         self._first_node = torch_private.next_node_number()
-        self._names_devices = settings.home.type != "cpu" or device.type != "cpu"
+        self._names_devices = self.device_type != "cpu" or settings.home.type != "cpu"
         self._first_is_settled = False
 
     def __torch_function__(

@@ -55,9 +55,9 @@ def is_plain(tensor: Tensor) -> bool:
     ordinary = only_labels(kind)
     wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     # A device written in Python can only hold its data in a wrapper class.
-    in_python = tensor.device.type == _C._get_privateuse1_backend_name()
+    own = (ordinary and not wrapper) or tensor.device.type == _C._get_privateuse1_backend_name()
     exotic = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn
-    return (in_python or (ordinary and not wrapper)) and not exotic
+    return own and not exotic
 
 
 def storage_key(tensor: Tensor) -> int:

@@ -79,7 +79,7 @@ class CollectiveTransport(Transport):
         super().__init__(rank, device)
         self.name = "nccl" if nccl else "gloo"
         self.wire = device if nccl else torch.device("cpu")
-        self._store, self._check = store, check
+        self._store, self._check, self._nccl = store, check, nccl
         self._mailboxes = Mailboxes(arena) if arena else None
         self._groups: dict[Team, _Groups] = {}
         self._posted: tuple[Tensor, list[int]] | None = None
@@ -113,7 +113,7 @@ class CollectiveTransport(Transport):
     def buffer(self, size: int) -> Tensor:
         with torch.inference_mode(False):
             # After an abort, kernels that are already queued may read it as indices.
-            make = torch.empty if self.wire.type == "cpu" else torch.zeros
+            make = torch.zeros if self._nccl else torch.empty
             return make(size, dtype=torch.uint8, device=self.wire)
 
     def share(self, tensor: Tensor, weight: Weight) -> None:
@@ -197,7 +197,7 @@ class CollectiveTransport(Transport):
 
     def needs_meeting(self, tensor: Tensor) -> bool:
         # Through NCCL, a tensor on the host would cost a wait for the device.
-        return not tensor.numel() or (tensor.is_cpu and self.wire.type != "cpu")
+        return not tensor.numel() or (self._nccl and tensor.is_cpu)
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
         group = self._groups[team].joins
@@ -205,16 +205,13 @@ class CollectiveTransport(Transport):
         own = own.contiguous()
         if own.dtype not in _AS_THEY_ARE or own.is_neg():
             own = to_bytes(own)
-        flat, joined = (
-            own if own.dim() == 1 else own.view(-1),
-            own.new_empty(group.size * own.numel()),
-        )
+        row, joined = own.unsqueeze(0), own.new_empty(group.size, *own.shape)
         ready()
-        group.wait(group.start(torch_private.ALL_GATHER, joined, flat))
+        group.wait(group.start(torch_private.ALL_GATHER, joined, row))
         self.bytes_moved += 2 * own.nbytes * (group.size - 1)
-        if own is not tensor:
-            joined = joined.to(tensor.device).view(tensor.dtype)
-        return joined.view(group.size, *tensor.shape)
+        if own is tensor:
+            return joined
+        return joined.to(tensor.device).view(tensor.dtype).view(group.size, *tensor.shape)
 
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
         group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize
@@ -235,7 +232,7 @@ class CollectiveTransport(Transport):
         parts = [part[:0] if at == own else part for at, part in enumerate(outgoing)]
         sent, received = [*map(len, parts)], [*incoming[:own], 0, *incoming[own + 1 :]]
         self.bytes_moved += sum(sent) + sum(received)
-        if device.type == "cpu" and self.wire.type != "cpu":
+        if self._nccl and outgoing[0].is_cpu:
             notes = meet([part.numpy().tobytes() for part in parts])
             return [from_note(note[own]) for note in notes]
         source, target = torch.cat(parts).to(self.wire), self.buffer(sum(received))

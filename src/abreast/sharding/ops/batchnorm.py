@@ -127,6 +127,18 @@ def _column(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device
         return torch.stack([torch.full((1,), n, dtype=dtype, device=device) for n in numbers])
 
 
+@functools.lru_cache(maxsize=256)
+def _fractions(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each replica's part of a channel's numbers, as a column."""
+    return _column(tuple(count / sum(counts) for count in counts), dtype, device)
+
+
+@functools.lru_cache(maxsize=256)
+def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An op wraps and converts a Python number each time, which takes longer than its kernel."""
+    return _column((value,), dtype, device)[0]
+
+
 class _Anywhere(Collective):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
@@ -136,13 +148,15 @@ class _Anywhere(Collective):
         else:
             own = wide.new_zeros(2, x.shape[1])
         means, variances = layer.link.all_gather("statistics", own).unbind(1)
-        parts = _column(tuple([count / total for count in layer.counts]), own.dtype, own.device)
+        form = own.dtype, own.device
+        parts = _fractions(layer.counts, *form)
         mean = (means * parts).sum(0)
         offsets = means - mean
         variance = variances.addcmul(offsets, offsets).mul_(parts).sum(0)
         if layer.running_mean is not None and layer.running_var is not None:
             # Through `.data`, like the native kernel: a layer that runs twice has them saved.
-            dtype, unbiased = layer.running_mean.dtype, variance * (total / (total - 1))
+            unbiased = variance * _number(total / (total - 1), *form)
+            dtype = layer.running_mean.dtype
             layer.running_mean.data.lerp_(_cast(mean, dtype), layer.momentum)
             layer.running_var.data.lerp_(_cast(unbiased, dtype), layer.momentum)
         ctx.layer = layer
@@ -155,7 +169,8 @@ class _Anywhere(Collective):
         if torch.is_grad_enabled():
             return _needed(ctx, _differentiable_backward(layer, grad_output, x, weight))
         scale = torch.ones_like(mean) if weight is None else _cast(weight, mean.dtype)
-        inverse = (variance + layer.eps).rsqrt_()
+        form = mean.dtype, mean.device
+        inverse = (variance + _number(layer.eps, *form)).rsqrt_()
         if x.numel():
             _, of_weight, of_bias = _native_backward(
                 grad_output,
@@ -175,7 +190,7 @@ class _Anywhere(Collective):
         if ctx.needs_input_grad[0]:
             sums = layer.link.all_gather("sums", torch.stack([of_weight, of_bias])).sum(0)
             factor = scale * inverse
-            slope, offset = sums.mul_(factor / -sum(layer.counts)).unbind()
+            slope, offset = sums.mul_(factor).div_(_number(-sum(layer.counts), *form)).unbind()
             # The two correction terms are an affine map of the normalised input: one kernel.
             of_input = _affine(x, slope, offset, mean, variance, layer.eps)
             of_input.addcmul_(grad_output, _per_channel(factor, x))
