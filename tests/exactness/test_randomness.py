@@ -27,6 +27,13 @@ COMMON = {
 }
 
 
+def test_a_normal_draw_that_only_uses_up_the_spare_of_the_one_before(parity):
+    @parity
+    def script(wrap):
+        model = wrap(Net(lambda m, x: m.f(x) * np.random.randn(), f=mlp()))
+        yield from train(model, steps=6)
+
+
 @pytest.mark.parametrize("draw", COMMON)
 def test_a_common_draw_leaves_the_generators_as_one_device_does(parity, draw):
     @parity

@@ -77,7 +77,7 @@ def layer(m, h, cache, mask):
     return h / (len(h) if entry.scaled or cache.options or hasattr(earlier, "scaled") else 1)
 
 
-def stack_of_layers(depth, between=lambda m, cache: None):
+def stack_of_layers(depth, between=lambda m, cache: None, body=layer):
     def forward(m, x):
         cache = Cache([Entry(kept=0.0, scaled=False) for _ in m.layers])
         h, mask = m.first(x), (x[:, :3] > 0).to(x.dtype)
@@ -86,7 +86,7 @@ def stack_of_layers(depth, between=lambda m, cache: None):
             between(m, cache)
         return h + sum(entry.kept.mean(0) for entry in cache.entries)
 
-    layers = nn.ModuleList(Net(layer, f=mlp(3), index=at) for at in range(depth))
+    layers = nn.ModuleList(Net(body, f=mlp(3), index=at) for at in range(depth))
     return Net(forward, first=mlp(), layers=layers)
 
 
@@ -136,6 +136,24 @@ def test_a_cache_that_is_changed_between_regions_in_some_later_calls(parity, cha
     @parity
     def script(wrap):
         model = wrap(stack_of_layers(4, between))
+        for step in range(3 * STEADY):
+            random.seed(QUIET_SEED if step < 2 * STEADY else step)
+            yield from train(model, steps=1)
+
+
+def test_a_list_that_one_region_has_stored_and_that_is_changed_before_the_next(parity):
+    def noting(m, h, cache, mask):
+        h = layer(m, h, cache, mask)
+        cache.entries[m.index].notes = []
+        return h / (len(h) if getattr(cache.entries[m.index - 1], "notes", None) else 1)
+
+    def between(m, cache):
+        if random.random() < 0.5 and hasattr(cache.entries[1], "notes"):
+            cache.entries[1].notes.append(1)
+
+    @parity
+    def script(wrap):
+        model = wrap(stack_of_layers(4, between, noting))
         for step in range(3 * STEADY):
             random.seed(QUIET_SEED if step < 2 * STEADY else step)
             yield from train(model, steps=1)

@@ -13,11 +13,11 @@ from abreast.runtime.graph import _Buckets
 from abreast.runtime.replica import Replica
 from abreast.transport import buckets, collective, shared
 from abreast.transport.link import Link
-from abreast.transport.packing import SMALL_BYTES
+from abreast.transport.packing import ALL_GATHER_BYTES
 from tests.support.training import Net, mlp, score, train
 
-WIDE = SMALL_BYTES // 8 // 9 * 3
-"""Four rows this wide cannot travel with a vote, or with a meeting's notes."""
+WIDE = ALL_GATHER_BYTES // 8 // 9 * 3
+"""Four rows this wide cannot travel with a vote, a meeting's notes or an all-gather."""
 
 # The function that makes the collective, how its tag starts, and one that it calls on the way.
 COLLECTIVES = {

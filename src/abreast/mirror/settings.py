@@ -145,26 +145,38 @@ def _device_generator(device: torch.device) -> torch.Generator | None:
     return generator_of(device) if device.type == "cuda" else None
 
 
+_last_states: tuple[object, bytes] = None, b""
+
+
+def _python_states() -> bytes:
+    """Those of `random` and NumPy, which are pickled anew only after a draw."""
+    global _last_states
+    numpy: Any = np.random.get_state(legacy=False)
+    python, key = random.getstate(), numpy["state"].get("key")
+    if numpy["bit_generator"] != "MT19937":  # Others have arrays that `!=` cannot compare.
+        return pickle.dumps((python, numpy))
+    now = python, key.tobytes(), numpy["state"]["pos"], numpy["has_gauss"], numpy["gauss"]
+    if now != (last := _last_states)[0]:
+        numpy["state"]["key"] = key.tolist()  # A list is faster to send and set.
+        _last_states = last = now, pickle.dumps((python, numpy))
+    return last[1]
+
+
 class Generators(NamedTuple):
     """The state of every generator that a forward draws from without being handed one."""
 
     host: bytes
     device: bytes | None
     python: bytes
-    """The pickled states of `random` and NumPy. Few steps change them."""
+    """The pickled states of `random` and NumPy."""
 
     @classmethod
     def here(cls, device: torch.device) -> "Generators":
         own = _device_generator(device)
-        numpy: Any = np.random.get_state(legacy=False)
-        if (
-            type(key := numpy["state"].get("key")) is np.ndarray
-        ):  # A list is faster to send and set.
-            numpy["state"]["key"] = key.tolist()
         return cls(
             torch.get_rng_state().numpy().tobytes(),
             own.get_state().numpy().tobytes() if own else None,
-            pickle.dumps((random.getstate(), numpy)),
+            _python_states(),
         )
 
     def restore(self, device: torch.device) -> None:

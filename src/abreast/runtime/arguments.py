@@ -94,7 +94,8 @@ class Arguments:
         file = io.BytesIO()
         try:
             _Pickler(file, self.tensors).dump(self.given)
-            return cloudpickle.dumps((self.labels, file.getvalue()))
+            are_plain = all(each.cls is Tensor and not each.attributes for each in self.labels)
+            return (pickle if are_plain else cloudpickle).dumps((self.labels, file.getvalue()))
         except Exception as error:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
 

@@ -12,6 +12,7 @@ from abreast import torch_private
 from abreast.sharding.placement import Shard, assemble
 from abreast.transport.link import Link
 from abreast.transport.packing import (
+    ALL_GATHER_BYTES,
     SMALL_BYTES,
     Spec,
     from_note,
@@ -73,7 +74,8 @@ class Collection:
         self._specs, totals = _layout(tuple(forms), link.size)
         if not (largest := max(totals)):
             return
-        size, is_small = totals[link.rank], largest <= SMALL_BYTES
+        size = totals[link.rank]
+        is_small = largest <= (SMALL_BYTES if encloses else ALL_GATHER_BYTES)
         if is_small and not encloses:  # Rounded up, so that the schedule fits other lengths too.
             size = 1 << (largest - 1).bit_length()
         own = torch.empty(size, dtype=torch.uint8, device=device)

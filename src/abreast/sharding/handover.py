@@ -22,18 +22,20 @@ class Handover:
     """The arguments that a region has stored something in, as it left them.
 
     Args:
-        roots: Those arguments.
+        roots: Those arguments, each with what is inside it.
         last: That region.
     """
 
-    def __init__(self, view: View, roots: Sequence[object], last: Region) -> None:
-        self._view, self._roots = view, [*map(id, roots)]
-        inside = tree.flatten_each(roots)
-        self._containers = inside.containers
+    def __init__(self, view: View, roots: Sequence[tuple[object, tree.Flat]], last: Region) -> None:
+        self._view, self._roots = view, [id(root) for root, _ in roots]
+        self._containers: dict[int, object] = {}
+        self._attributes: list[dict[str, Any]] = []
+        for _, inside in roots:
+            self._containers.update(inside.containers)
+            self._attributes += map(vars, inside.tensors)
         self._tables = [*map(tree.table_of, self._containers.values())]
         self._dicts = [table for table in self._tables if type(table) is dict]
         self._lists = [table for table in self._tables if type(table) is list]
-        self._attributes = [*map(vars, inside.tensors)]
         self._nesting = {key for key, x in self._containers.items() if self._holds_containers(x)}
         self._stamp(last)
 
@@ -47,8 +49,9 @@ class Handover:
         """After a region has run. None if a write to its containers could go unseen."""
         ids, given = {*map(id, filled)}, (*call.args, *call.kwargs.values())
         containers = [x for x in given if id(x) in call.flat.containers]
-        roots = [x for x in containers if not ids.isdisjoint(tree.flatten(x).containers)]
-        if not roots or any(isinstance(x, tuple) for x in roots):  # Regions cut what a tuple holds.
+        insides = zip(containers, map(tree.flatten, containers), strict=True)
+        roots = [(x, inside) for x, inside in insides if not ids.isdisjoint(inside.containers)]
+        if not roots or any(isinstance(x, tuple) for x, _ in roots):  # Regions cut a tuple's items.
             return None
         handover = cls(view, roots, region)
         return handover if all(each is not None for each in handover._tables) else None

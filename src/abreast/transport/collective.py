@@ -33,7 +33,7 @@ from abreast.transport.interface import (
 )
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import (
-    SMALL_BYTES,
+    ALL_GATHER_BYTES,
     Spec,
     fill,
     from_note,
@@ -87,7 +87,7 @@ class CollectiveTransport(Transport):
         self._nothing = self._reserve = self.buffer(0)
 
     def connect(self, team: Team) -> None:
-        if len(self._reserve) < (size := (len(team) + 1) * SMALL_BYTES):
+        if len(self._reserve) < (size := (len(team) + 1) * ALL_GATHER_BYTES):
             self._reserve = self.buffer(size)
         self._groups[team] = _Groups(
             *(

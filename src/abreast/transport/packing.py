@@ -13,7 +13,9 @@ from abreast import torch_private
 
 ALIGNMENT = 64
 SMALL_BYTES = 64 << 10
-"""Up to this size a tensor can travel in a message, or in an all-gather with no meeting."""
+"""Up to this size a tensor travels in a message, and a sum takes a single collective."""
+ALL_GATHER_BYTES = 256 << 10
+"""Up to this size an all-gather, which needs no meeting, is quicker than sending to home alone."""
 
 
 class Spec(NamedTuple):

@@ -66,6 +66,16 @@ def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
     assert "aten::batch_norm_gather_stats_with_counts" in {event.name for event in profile.events()}
 
 
+def test_a_batch_of_embeddings_comes_home_without_a_meeting(monkeypatch):
+    plain, x = nn.Linear(4, 768).cuda(), torch.randn(128, 4).cuda()
+    model = abreast.parallelize(copy.deepcopy(plain), [0, 1], shares=[1, 1], strict=True)
+    model(x), model(x)
+    seen, meet = [], abreast.pool.Session.meet
+    monkeypatch.setattr(abreast.pool.Session, "meet", lambda *a: seen.append("meet") or meet(*a))
+    torch.testing.assert_close(model(x + 1).cpu(), plain(x + 1).cpu())
+    assert (seen, abreast.report(model).to_dict()["calls"][0]["split_calls"]) == ([], 3)
+
+
 def test_inputs_on_the_cpu_do_not_pass_through_home(monkeypatch):
     model = nn.Sequential(nn.Linear(1000, 4), nn.BatchNorm1d(4))
     abreast.parallelize(model, [0, 1], shares=[1, 1])
