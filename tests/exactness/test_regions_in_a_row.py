@@ -92,7 +92,7 @@ def stack_of_layers(depth, between=lambda m, cache: None, body=layer):
 
 class Cache:
     def __init__(self, entries):
-        self.entries, self.options = entries, []
+        self.entries, self.options, self.spare = entries, [], Entry(kept=None, scaled=False)
 
 
 class Entry:
@@ -143,13 +143,13 @@ def test_a_cache_that_is_changed_between_regions_in_some_later_calls(parity, cha
 
 def test_a_list_that_one_region_has_stored_and_that_is_changed_before_the_next(parity):
     def noting(m, h, cache, mask):
-        h = layer(m, h, cache, mask)
-        cache.entries[m.index].notes = []
-        return h / (len(h) if getattr(cache.entries[m.index - 1], "notes", None) else 1)
+        if m.index == 1:
+            cache.spare.kept = []
+        return layer(m, h, cache, mask) / (len(h) if m.index == 2 and cache.spare.kept else 1)
 
     def between(m, cache):
-        if random.random() < 0.5 and hasattr(cache.entries[1], "notes"):
-            cache.entries[1].notes.append(1)
+        if random.random() < 0.5 and cache.spare.kept is not None:
+            cache.spare.kept.append(1)
 
     @parity
     def script(wrap):
