@@ -94,6 +94,7 @@ class Arguments:
         file = io.BytesIO()
         try:
             _Pickler(file, self.tensors).dump(self.given)
+            # Cloudpickle is slower, and only a user's class or attribute can need it.
             are_plain = all(each.cls is Tensor and not each.attributes for each in self.labels)
             return (pickle if are_plain else cloudpickle).dumps((self.labels, file.getvalue()))
         except Exception as error:

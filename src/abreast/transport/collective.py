@@ -205,6 +205,7 @@ class CollectiveTransport(Transport):
         own = own.contiguous()
         if own.dtype not in _AS_THEY_ARE or own.is_neg():
             own = to_bytes(own)
+        # Gloo wants each replica's slice of the result to have the shape of its input.
         row, joined = own.unsqueeze(0), own.new_empty(group.size, *own.shape)
         ready()
         group.wait(group.start(torch_private.ALL_GATHER, joined, row))

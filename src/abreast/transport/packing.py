@@ -15,7 +15,7 @@ ALIGNMENT = 64
 SMALL_BYTES = 64 << 10
 """Up to this size a tensor travels in a message, and a sum takes a single collective."""
 ALL_GATHER_BYTES = 256 << 10
-"""Up to this size an all-gather, which needs no meeting, is quicker than sending to home alone."""
+"""Up to this size outputs come home in an all-gather: it moves more bytes, but needs no meeting."""
 
 
 class Spec(NamedTuple):
