@@ -28,13 +28,16 @@ def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
 class RemoteProcess(WorkerProcess):
     """A worker on another host, as its relay reports it."""
 
-    def __init__(self, line: Line, generation: int, variables: dict[str, str]) -> None:
+    def __init__(self, line: Line, generation: int) -> None:
         self._line, self._generation = line, generation
         self.connection, self._far_end = socket.socketpair()
         self._ended: str | None = None
         self._stirred = True  # As last reported: a silent line is not a frozen worker.
-        line.send("start", generation, variables)
-        line.pass_on(self._far_end, generation)
+
+    def start(self, variables: dict[str, str]) -> None:
+        """Have the relay start the worker. Its answers may reach `handle` before this returns."""
+        self._line.send("start", self._generation, variables)
+        self._line.pass_on(self._far_end, self._generation)
 
     def handle(self, name: str, generation: int, *arguments: Any) -> None:
         if generation != self._generation:
@@ -101,8 +104,9 @@ class JobLauncher(Launcher):
         if rank == 0:
             assignment = assign_device(self.devices[0], self.devices[0])
             return LocalProcess(assignment.environment | variables, ()), assignment
-        self._processes[rank] = RemoteProcess(self._lines[rank], self._generation, variables)
-        return self._processes[rank], self._assignments[rank]
+        process = self._processes[rank] = RemoteProcess(self._lines[rank], self._generation)
+        process.start(variables)
+        return process, self._assignments[rank]
 
     def close(self) -> None:
         pass

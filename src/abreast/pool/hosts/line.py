@@ -67,6 +67,8 @@ class Line:
                 loop(*arguments)
             except RuntimeError as error:
                 self._trouble = f"the job's store is gone: {str(error).splitlines()[0]}"
+            except Exception as error:  # A dead thread would pass for silence, a minute later.
+                self._trouble = f"a message could not be handled: {type(error).__name__}: {error}"
 
         thread = threading.Thread(target=run, name="abreast-line", daemon=True)
         thread.start()
