@@ -23,7 +23,7 @@ _PLAIN |= {torch.layout, torch.memory_format}
 class Call:
     """A torch function with its arguments. `tensors` lists the operands, however deep they lie."""
 
-    __slots__ = ("args", "as_written", "func", "kwargs", "op", "tensors", "view")
+    __slots__ = ("args", "as_written", "func", "kwargs", "on_parts", "op", "tensors", "view")
 
     def __init__(
         self,
@@ -38,6 +38,8 @@ class Call:
         self.args, self.kwargs, self.tensors = args, kwargs, tensors
         self.as_written = op.takes_sizes
         """The rule did what the same line does on local tensors, so it can be part of a region."""
+        self.on_parts = False
+        """It did so after it had cut replicated operands. Only a recorded call finds this out."""
 
     def get(self, position: int, name: str, default: Any = None) -> Any:
         """An argument, whether it was passed by position or by name."""
@@ -57,14 +59,16 @@ class Call:
 
         `result` is the placement of all that it returns, or a list with one for each item.
         """
-        same = args is None or (len(args) == len(self.args) and all(map(is_, args, self.args)))
-        if kwargs is not None and kwargs is not self.kwargs:
-            same = same and all(v is self.kwargs.get(k, self) for k, v in kwargs.items())
-        self.as_written |= same
-        args, kwargs = (
-            self.args if args is None else args,
-            self.kwargs if kwargs is None else kwargs,
-        )
+        args = self.args if args is None else args
+        kwargs = self.kwargs if kwargs is None else kwargs
+        if args is self.args and kwargs is self.kwargs:
+            self.as_written = True
+        elif (recorder := self.view.recorder) is not None:
+            parts = recorder.parts
+            if _are_same((args, kwargs), (self.args, self.kwargs)):
+                self.as_written = True
+            elif _are_same((args, kwargs), self.mapped(lambda x: parts.get(id(x), x))):
+                self.as_written = self.on_parts = True
         if self.op.draws is not None and self.op.draws(self):
             return self.view.draws.on_shards(self, result, args, kwargs)
         return placed(self.func(*args, **kwargs), result)
@@ -87,6 +91,13 @@ class Call:
             found += filter(shard_of, self.args[1:3])
         scan(torch_private.written_by_schema(self.func, self.args, kwargs), found, [])
         return found
+
+
+def _are_same(*given: tuple[Sequence[Any], dict[str, Any]]) -> bool:
+    (args, kwargs), (other_args, other_kwargs) = given
+    if len(args) != len(other_args) or not kwargs.keys() <= other_kwargs.keys():
+        return False
+    return all(map(is_, (*args, *kwargs.values()), (*other_args, *map(other_kwargs.get, kwargs))))
 
 
 def placed(value: Any, result: Shard | Sequence[Shard]) -> Any:

@@ -47,7 +47,7 @@ class Handover:
         cls, view: View, call: ModuleCall, region: Region, filled: Sequence[object]
     ) -> "Handover | None":
         """After a region has run. None if a write to its containers could go unseen."""
-        ids, given = {*map(id, filled)}, (*call.args, *call.kwargs.values())
+        ids, given = {*map(id, filled)}, call.values
         containers = [x for x in given if id(x) in call.flat.containers]
         insides = zip(containers, map(tree.flatten, containers), strict=True)
         roots = [(x, inside) for x, inside in insides if not ids.isdisjoint(inside.containers)]

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
-from abreast.sharding.placement import Placement, placement_of, shard_of
+from abreast.sharding.placement import DATA, Placement, Shard, placement_of, shard_of
 from abreast.sharding.trace import Flags, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
@@ -57,6 +57,20 @@ class ModuleCall(NamedTuple):
         args, kwargs = tree.replace((self.args, self.kwargs), change, closed=mutable)
         return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return *self.args, *self.kwargs.values()
+
+    def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
+        """With this replica's parts of some tensors, which go by their positions in `values`."""
+        values = self.values
+        parts = {id(values[n]): view.distribute(values[n], shard) for n, shard in shards.items()}
+        return self._replace(
+            args=tuple([parts.get(id(x), x) for x in self.args]),
+            kwargs={name: parts.get(id(x), x) for name, x in self.kwargs.items()},
+            flat=self.flat._replace(tensors=[parts.get(id(x), x) for x in self.flat.tensors]),
+        )
+
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)
 
@@ -83,6 +97,8 @@ class Region:
 
     cuts: bool
     """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
+    distributes: Mapping[int, Shard]
+    """Replicated arguments, such as token ids, of which its ops took only this replica's part."""
     steps: Sequence[Step] | None
     """Its record, until it is trusted."""
     entry: list[int]
@@ -126,7 +142,7 @@ def record(
     assert recorder is not None
     contents, flags = tree.Contents(call.flat), Flags(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
-    clean = view.collective_steps, _python_draws()
+    collective_steps, python_draws = view.collective_steps, _python_draws()
     draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
     first_step, first_join = len(recorder.steps), len(recorder.joins)
     first_weight, first_write = len(recorder.weights), len(recorder.written)
@@ -134,11 +150,15 @@ def record(
     with view:
         result = call.run()
 
-    if (view.collective_steps, _python_draws()) != clean:
-        return Recording(result, was_local=False)
     steps, joins = recorder.steps[first_step:], recorder.joins[first_join:]
+    cut = {number: shard for step in steps for number, shard in step.cuts.items()}
+    distributes = {} if compiled else _only_used_in_parts(call, entry, steps, cut)
+    # The view has counted each cut, but one that can be made at the entry needs no view.
+    collective_steps += sum(len(step.cuts) for step in steps) if distributes else 0
+    if (view.collective_steps, _python_draws()) != (collective_steps, python_draws):
+        return Recording(result, was_local=False)
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
-    if not (worth_it and any(map(shard_of, given)) and flags.hold()):
+    if not (worth_it and (distributes or any(map(shard_of, given))) and flags.hold()):
         return Recording(result, was_local=True)
     filled = call.containers(fills := contents.changed())
     left, inside = left_by(result, call, filled), tree.flatten_each(filled)
@@ -148,26 +168,54 @@ def record(
         or any_has_attributes(view, left.tensors)
     ):
         return Recording(result, was_local=True)
-    storages = {*recorder.written[first_write:]}
+    storages, exit_numbers = (
+        {*recorder.written[first_write:]},
+        [*map(recorder.number, left.tensors)],
+    )
+    written = [n for n, x in enumerate(given) if storage_key(x) in storages]
+    if not cut.keys().isdisjoint((*exit_numbers, *(entry[n] for n in written))):
+        return Recording(result, was_local=True)
     region = Region(
         cuts=cuts,
+        distributes=distributes,
         steps=steps,
         entry=entry,
         entry_placements=entry_placements,
         fills=fills,
         fills_are_flat=not inside.others and len(inside.containers) == len(filled),
         outline=left.outline,
-        exit=[*map(recorder.number, left.tensors)],
+        exit=exit_numbers,
         forms=[*map(form_of, left.tensors)],
         placements=[*map(placement_of, left.tensors)],
         weights=[*{id(x): x for x in recorder.weights[first_weight:]}.values()],
-        written=[n for n, x in enumerate(given) if storage_key(x) in storages],
+        written=written,
         joins=joins,
         draws=view.draws.on_shards_so_far != draws,
         inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
         flags=flags,
     )
     return Recording(result, True, region)
+
+
+def _only_used_in_parts(
+    call: ModuleCall, entry: Sequence[int], steps: Sequence[Step], cut: Mapping[int, Shard]
+) -> dict[int, Shard]:
+    """The tensors that ops have `cut`, by their positions in the call's `values`.
+
+    Empty unless they can all be cut at the entry instead. For that each must be an argument itself,
+    and be cut alike by every op that uses it.
+    """
+    if not cut:
+        return {}
+    numbers = dict(zip(map(id, call.flat.tensors), entry, strict=True))
+    given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
+    direct = {numbers[id(x)]: n for n, x in given if placement_of(x) is DATA}
+    alike = all(step.cuts.get(n) == cut.get(n) for step in steps for n in step.operands)
+    # A part without rows is dealt out in turn, and so goes to another replica in the next call.
+    is_shared = all(0 not in shard.sizes for shard in cut.values())
+    if not (cut.keys() <= direct.keys() and alike and is_shared):
+        return {}
+    return {direct[number]: shard for number, shard in cut.items()}
 
 
 def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:

@@ -173,9 +173,9 @@ class Regions:
         others = () if call.closed else map(id, flat.others)
         return _Signature((call.at, modes, *flat.outline, *others), forms)
 
-    def _key(self, call: ModuleCall) -> tuple[_Signature, int, int]:
+    def _key(self, call: ModuleCall) -> tuple[_Signature, int, int, tuple[int, ...]]:
         # What Python has read so far may have set state for this one call, and unset it later.
-        return self._signature(call), self._calls[call.at], self._view.values_read
+        return self._signature(call), self._calls[call.at], self._view.values_read, self._view.rows
 
     def _looked_up(self, call: ModuleCall, shortcut: _Shortcut | None) -> Any:
         view, table, proven = self._view, self._table, True
@@ -186,7 +186,7 @@ class Regions:
         if entry in _UNTRIED and self._stage is Stage.PROVE:
             return self._record(call, signature, key, cuts=entry is _NoRegion.NEW)
         if call.at in self._backends:
-            loose = signature.sizeless(), *key[1:], view.rows
+            loose = signature.sizeless(), *key[1:]
             if entry is _NoRegion.NEW:
                 entry, proven = table.any_length.get(loose, entry), False
             elif isinstance(entry, Region):
@@ -236,7 +236,7 @@ class Regions:
 
     def _cut(self, call: ModuleCall) -> ModuleCall:
         view = self._view
-        given = map(shard_of, (*call.args, *call.kwargs.values()))
+        given = map(shard_of, call.values)
         lead = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
         if lead is None or not view.settings.lessons.cuts_arguments:
             return call
@@ -273,6 +273,7 @@ class Regions:
     ) -> tuple[Any, list[Tensor]]:
         """The result, and the tensors in it and in the containers that the region has `filled`."""
         view, at, self.ran_natively = self._view, call.at, True
+        call = call.distributed(view, region.distributes) if region.distributes else call
         view.note(at)
         view.collective_steps += 1  # The module around it has no record of what it did.
         if view.before_use is not None:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import tree
 from abreast.sharding.call import Call, operands, scan
+from abreast.sharding.placement import ATTRIBUTE, Shard
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
 from abreast.torch_private import dict_version, storage_key
@@ -31,6 +32,8 @@ class Step(NamedTuple):
     operands: list[int]
     results: list[int]
     forms: list[Hashable]
+    cuts: dict[int, Shard]
+    """The replicated operands of which it was given only this replica's part."""
 
 
 form_of: Callable[[Tensor], Hashable] = attrgetter("shape", "dtype", "device", "requires_grad")
@@ -91,6 +94,8 @@ class Recorder:
         """The model's tensors that were used and the storages that were written, in order."""
         self.joins: list[tuple[int, ...]] = []
         """The replicas' counts at each BatchNorm."""
+        self.parts: dict[int, Tensor] = {}
+        """By the ids of replicated tensors: the parts that were cut from them since the last op."""
         self._numbers: dict[int, int] = {}
         self._count = itertools.count(1)
 
@@ -117,7 +122,10 @@ class Recorder:
             if not any(tensor is operand for operand in call.tensors):
                 self.renumber(tensor)
         numbers, forms = [*map(self.number, results)], [*map(form_of, results)]
-        self.steps.append(Step(call.op, _compared(call.op, constants), given, numbers, forms))
+        cut = [x for x in call.tensors if id(x) in self.parts] if call.on_parts else []
+        cuts = {self.number(x): getattr(self.parts[id(x)], ATTRIBUTE) for x in cut}
+        self.parts.clear()
+        self.steps.append(Step(call.op, _compared(call.op, constants), given, numbers, forms, cuts))
         self.weights += [x for x in call.tensors if id(x) in view.state]
         self.written += map(storage_key, written)
 

@@ -255,7 +255,10 @@ class View(TorchFunctionMode):
             self.findings.split_arguments.setdefault(self.arguments[id(tensor)], shard)
         self.aliases.note_cut(whole)
         self.note_sharding(shard)
-        return place(shard.take(whole, self.rank), shard)
+        part = place(shard.take(whole, self.rank), shard)
+        if self.recorder is not None and whole is tensor:
+            self.recorder.parts[id(tensor)] = part
+        return part
 
     def note_sharding(self, shard: Shard) -> None:
         """To be called for a shard that is made from no other."""
