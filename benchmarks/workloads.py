@@ -135,6 +135,11 @@ def next_tokens(model: nn.Module, inputs: Tensor, _: Tensor) -> Tensor:
     return model(inputs, labels=inputs).loss
 
 
+def next_tokens_padded(model: nn.Module, inputs: Tensor, _: Tensor) -> Tensor:
+    """The model reads a mask's values, so its layers are regions one by one, not all as one."""
+    return model(inputs, F.pad(torch.ones_like(inputs[:, 1:]), (0, 1)), labels=inputs).loss
+
+
 def at_a_new_length(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     return with_labels(model, inputs[:, : next(_lengths)], labels)
 
@@ -150,6 +155,7 @@ _BERT, _LLAMA, _SHORT = partial(thin, "bert"), partial(thin, "llama"), partial(f
 THIN_WORKLOADS = {
     "BERT": Workload(_BERT, _SHORT, 4, _FUSED, with_labels),
     "Llama": Workload(_LLAMA, _SHORT, 4, _FUSED, next_tokens),
+    "Llama, padded": Workload(_LLAMA, _SHORT, 4, _FUSED, next_tokens_padded),
     "Llama, mostly frozen": Workload(partial(thin, "llama", 2), _SHORT, 4, _FUSED, next_tokens),
     "BERT, new lengths": Workload(_BERT, partial(few_tokens, 128), 4, _FUSED, at_a_new_length),
     "ResNet-50": Workload(

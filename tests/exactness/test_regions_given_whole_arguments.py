@@ -32,7 +32,7 @@ def part_with(body):
 def trained(model, steps=STEADY + 3, before_each=lambda step: None):
     for step in range(steps):
         before_each(step)
-        yield from train(model, lambda ids=tokens(step): score(model(ids)), steps=1)
+        yield from train(model, lambda n=step: score(model(tokens(n))), steps=1)
 
 
 def calls_it(m, ids):

@@ -5,13 +5,11 @@ bring the workers' copies up to date ─ scatter ─ forward on each ─ collect
 
 from __future__ import annotations
 
-import pickle
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import cloudpickle
 import torch
 from torch import Tensor
 
@@ -164,7 +162,7 @@ def _forward(
 
     pickled = (
         state.pickled,
-        cloudpickle.dumps(orders) if orders.backends else pickle.dumps(orders),
+        plan.pickled(orders),
         given.pickled() if exchange.workers else b"",
     )
     graph, remainder = exchange.held("graph"), exchange.held("results")

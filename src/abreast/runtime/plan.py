@@ -1,10 +1,12 @@
 """What the controller knows of one kind of call, and what it learns from each attempt."""
 
 import itertools
+import pickle
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +18,7 @@ from abreast.pool import Pool
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.batch import Batch
 from abreast.runtime.recent import Recent
-from abreast.runtime.replica import Replica
+from abreast.runtime.replica import Orders, Replica
 from abreast.runtime.state import Layout, State
 from abreast.runtime.trust import Trust
 from abreast.sharding.settings import Lessons
@@ -94,6 +96,16 @@ class Plan:
         """The script has edited weights through `.data` between a forward and its backward."""
         self._weights: tuple[int, Sequence[Weight], list[Weights]] = -1, (), []
         self._resent = False
+        self._orders: tuple[Orders | None, bytes] = None, b""
+
+    def pickled(self, orders: Orders) -> bytes:
+        """They seldom change, and comparing them is far quicker than pickling them."""
+        if orders.backends:  # A compiler's backend may be any object of the user's.
+            return cloudpickle.dumps(orders)
+        if orders != self._orders[0]:
+            data = pickle.dumps(orders)
+            self._orders = pickle.loads(data), data  # A copy, since lessons change in place.
+        return self._orders[1]
 
     def state_for(self, snapshot: Snapshot) -> State:
         state = self.state

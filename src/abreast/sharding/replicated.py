@@ -54,8 +54,8 @@ def run_gathered(call: Call) -> Any:
 def run_replicated(call: Call, kind: Replicate) -> Any:
     """Run an op whose operands are whole, and see to it that all replicas get the same from it."""
     view, op, tensors, draws = call.view, call.op, call.tensors, call.draws
-    # An op without a rule may draw too, which only matters once the streams differ.
-    watched = not draws and op.rule is None and (view.recorder or view.draws.diverged)
+    # An op that the view does not know may draw too, which only matters once the streams differ.
+    watched = op.draws is None and op.rule is None and (view.recorder or view.draws.diverged)
     before = view.draws.states() if watched else None
     if view.time_repeated and tensors and max(map(Tensor.numel, tensors)) >= _WORTH_TIMING:
         with view.time_repeated(op.name):

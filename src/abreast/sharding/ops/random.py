@@ -10,6 +10,10 @@ def always(call: Call) -> bool:
     return True
 
 
+def never(call: Call) -> bool:
+    return False
+
+
 def _drops(call: Call) -> bool:
     training = call.get(2, "training", call.kwargs.get("train", True))
     return bool(training) and 0 < call.get(1, "p", 0.5) < 1
@@ -18,6 +22,9 @@ def _drops(call: Call) -> bool:
 # On replicated tensors these need no rule, but the view has to know that they draw.
 for _func in functions("rand randn randint randperm poisson _standard_gamma _sample_dirichlet"):
     op_of(_func).draws = always
+# Masks and positions are made of these in every step, and watching the generators takes longer.
+for _func in functions("arange linspace eye __bool__ item"):
+    op_of(_func).draws = never
 
 rule("dropout alpha_dropout", draws=_drops)(pointwise)
 rule("rand_like randn_like randint_like", draws=always)(pointwise)
