@@ -22,11 +22,12 @@ def _identities(table: dict[Any, Any]) -> object:
 
 
 dict_version: Callable[[dict[Any, Any]], object] = (
-    _C._dynamo.guards.dict_version if sys.version_info < (3, 13) else _identities
+    _identities if sys.version_info[:3] == (3, 13, 0) else _C._dynamo.guards.dict_version
 )
 """For a dict that is not empty: stays equal only for as long as it holds the same objects.
 
-From Python 3.13, setting an attribute goes past the hook that torch's version counts on.
+In Python 3.13.0, setting an attribute goes past the hook that torch's version counts on (CPython's
+gh-125608). Comparing identities instead adds milliseconds to a step.
 """
 
 
