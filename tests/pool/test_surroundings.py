@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast.transport.arena import Arena
 from tests.support.training import Net, mlp, score, train
 
 
@@ -128,3 +129,14 @@ def test_replicas_divide_the_threads_and_the_user_gets_them_back(setup, tmp_path
         assert (log.read_text(), torch.get_num_threads()) == ("3 3 ", 6)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_python_that_was_built_without_memfd_create(parity, monkeypatch):
+    """As conda's is."""
+    abreast.shutdown()
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    os.close(Arena().descriptor)  # The process's own arena may have been made by another test.
+
+    @parity
+    def script(wrap):
+        yield from train(wrap(mlp()))

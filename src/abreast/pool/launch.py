@@ -22,7 +22,7 @@ from abreast.devices.health import other_users
 from abreast.errors import warn
 from abreast.pool.process import LocalProcess, WorkerProcess
 from abreast.transport import Transport
-from abreast.transport.arena import Arena, own_arena
+from abreast.transport.arena import Arena, memory_file, own_arena
 from abreast.transport.collective import CollectiveTransport
 from abreast.transport.shared import SharedTransport
 
@@ -192,7 +192,7 @@ class LocalLauncher(Launcher):
 
     def open(self) -> Meeting:
         if self._store is None:
-            self._store = os.memfd_create("abreast-store")
+            self._store = memory_file("abreast-store")
         return Meeting(partial(_file_store, self._store), own_arena().descriptor)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:

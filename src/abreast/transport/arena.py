@@ -17,7 +17,7 @@ from torch import Tensor
 
 from abreast import torch_private
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 0x1
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
@@ -38,11 +38,19 @@ def _libc() -> Any:
     return libc
 
 
+def memory_file(name: str) -> int:
+    """A new memfd's descriptor. Conda's Python is built for a glibc without `os.memfd_create`."""
+    if (descriptor := _libc().memfd_create(name.encode(), _MFD_CLOEXEC)) == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, f"cannot create shared memory: {os.strerror(number)}")
+    return int(descriptor)
+
+
 class Arena:
     def __init__(self, descriptor: int | None = None) -> None:
         """Create an arena, or open the one whose descriptor this process inherited."""
         self._owner = os.getpid() if descriptor is None else None
-        self.descriptor = os.memfd_create("abreast") if descriptor is None else descriptor
+        self.descriptor = memory_file("abreast") if descriptor is None else descriptor
         self._end = 0
         self._lock = threading.Lock()
         self._mapped: dict[int, Extent] = {}
