@@ -24,7 +24,8 @@ class Model(torch.nn.Linear):
         return super().forward(x)
 
 def train(steps):
-    for x in torch.utils.data.DataLoader(torch.randn(8 * steps, 4), 8, num_workers=1):
+    rows = torch.randn(8 * steps, 4)
+    for x in torch.utils.data.DataLoader(rows, 8, num_workers=1, multiprocessing_context="fork"):
         model(x).sum().backward()
         print("step", flush=True)
 

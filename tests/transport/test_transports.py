@@ -50,7 +50,8 @@ def test_uneven_shards_of_any_kind_arrive(setup):
         posted = transport.post({at: [(x, Spec.of(x)) for x in sent[at]] for at in workers})
         session.send({at: partial(_echo, posted[at]) for at in workers})
         gone = transport.scatter(session.team)
-        back = {at: torch.load(io.BytesIO(data), "cpu") for at, data in session.values().items()}
+        load = partial(torch.load, map_location="cpu", weights_only=False)
+        back = {at: load(io.BytesIO(data)) for at, data in session.values().items()}
         gone()
     assert transport.name == setup.transport
     torch.testing.assert_close(back, sent, rtol=0, atol=0, check_device=False)
