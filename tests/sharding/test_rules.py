@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from abreast.sharding.placement import CONSTANT, DATA, Shard, place, shard_of
+from abreast.sharding.rules import functions
 from tests.sharding.compare import compare
 from tests.sharding.threads import on_replicas
 
@@ -135,6 +136,12 @@ def test_an_op_across_the_batch_needs_no_gather(name, splits):
 def test_an_op_that_mixes_rows_is_gathered():
     assert run(lambda h, y, w: h.softmax(0)).gathers == values(B, T, D).nbytes
     assert run(lambda h, y, w: h[torch.tensor([5, 0, 1])]).gathers
+
+
+def test_a_new_function_of_linalg_does_not_get_the_rule_of_its_namesake(monkeypatch):
+    monkeypatch.setattr(torch.linalg, "polar", lambda matrix: matrix, raising=False)
+    assert {*functions("polar")} == {torch.polar}
+    assert {*functions("linalg.polar")} == {torch.linalg.polar}
 
 
 HEAVY = {

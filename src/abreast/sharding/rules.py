@@ -29,7 +29,7 @@ Function = Callable[..., Any]
 Rule = Callable[["Call"], object]
 Query = Callable[["View", Function, tuple[Any, ...], dict[str, Any]], object]
 
-_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft)
+_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.fft)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITERS = {f"__i{name}__" for name in _AUGMENTED.split()} | {"__setitem__", "__set__"}
 
@@ -67,9 +67,15 @@ def op_of(func: Function) -> Op:
 
 
 def functions(names: str) -> Iterator[Function]:
-    """All that torch offers under these names: functions, methods, properties, in-place forms."""
-    for name in names.split():
-        spaces = (*_NAMESPACES, *torch_private.NATIVE_NAMESPACES)
+    """All that torch offers under these names: functions, methods, properties, in-place forms.
+
+    A function of `torch.linalg` has to be named as in "linalg.norm", since that module uses some
+    names for other ops: `torch.polar` is pointwise, and `torch.linalg.polar` factors a matrix.
+    """
+    usual = (*_NAMESPACES, *torch_private.NATIVE_NAMESPACES)
+    for written in names.split():
+        name = written.removeprefix("linalg.")
+        spaces = usual if name == written else (torch.linalg,)
         for found in (getattr(s, name + end, None) for s in spaces for end in ("", "_")):
             if hasattr(found, "__get__") and not callable(found):
                 yield found.__get__  # type: ignore[union-attr]

@@ -59,8 +59,9 @@ def short_time_fourier(call: Call) -> object:
 
 
 @rule(
-    """cholesky cholesky_ex cholesky_inverse det slogdet logdet inv inv_ex inverse eigh eigvalsh
-    matrix_exp matrix_power qr svd svdvals"""
+    """cholesky cholesky_inverse det slogdet logdet inverse matrix_exp matrix_power qr svd
+    linalg.cholesky linalg.cholesky_ex linalg.det linalg.slogdet linalg.inv linalg.inv_ex linalg.qr
+    linalg.eigh linalg.eigvalsh linalg.matrix_exp linalg.matrix_power linalg.svd linalg.svdvals"""
 )
 def for_each_matrix(call: Call) -> object:
     return with_rows(call, (-2, -1))
@@ -134,12 +135,12 @@ def pairwise_distance(call: Call) -> object:
     return _pairs(call, ("x1", "x2"), -1, keeps_dim=True)
 
 
-@rule("vecdot")
+@rule("linalg.vecdot")
 def vecdot(call: Call) -> object:
     return _pairs(call, ("x", "y"), argument(call, 2, "dim", -1), keeps_dim=False)
 
 
-@rule("cross")
+@rule("cross linalg.cross")
 def cross(call: Call) -> object:
     dim = argument(call, 2, "dim", -1 if call.func is torch.linalg.cross else None)
     return _pairs(call, ("input", "other"), dim, keeps_dim=True)

@@ -112,7 +112,7 @@ def select(call: Call) -> object:
     return on_input(call, shard, shard.at(shard.dim - (dim < shard.dim)))
 
 
-@rule("diagonal")
+@rule("diagonal linalg.diagonal")
 def diagonal(call: Call) -> object:
     x, last_two = first(call), call.func is torch.linalg.diagonal
     given = call.get(2, "dim1", -2 if last_two else 0), call.get(3, "dim2", -1 if last_two else 1)

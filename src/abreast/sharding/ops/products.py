@@ -166,7 +166,7 @@ def product(names: str, left: Parameter, right: Parameter, added: Parameter | No
     rule(names, always=True)(lambda call: _product(call, left, right, added))
 
 
-product("matmul __matmul__", INPUT, (1, "other"))
+product("matmul __matmul__ linalg.matmul", INPUT, (1, "other"))
 product("__rmatmul__", (1, "other"), INPUT)
 product("mm bmm", INPUT, (1, "mat2"))
 product("mv", INPUT, (1, "vec"))
@@ -234,7 +234,7 @@ def grouped_experts(call: Call) -> object:
     return call.local(shard, *replaced(call, {**changes, (2, "offs"): own}))
 
 
-@rule("solve solve_triangular cholesky_solve")
+@rule("linalg.solve linalg.solve_triangular cholesky_solve")
 def solve(call: Call) -> object:
     pair = call.args[:2]
     if len(pair) < 2 or (found := lead_of(pair)) is None or pair[0].dim() != pair[1].dim():

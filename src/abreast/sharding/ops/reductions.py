@@ -197,11 +197,11 @@ rule("var std var_mean std_mean")(reduction(_moments))
 rule("amax")(_amax := reduction(lambda r: _extreme(r, torch.amax)))
 rule("amin")(_amin := reduction(lambda r: _extreme(r, torch.amin)))
 rule("logsumexp")(reduction(_logsumexp))
-rule("norm vector_norm")(reduction(_norm, 2))
+rule("norm linalg.norm linalg.vector_norm")(reduction(_norm, 2))
 rule("prod argmax argmin aminmax median nanmedian")(_local_only := reduction())
 rule("mode")(reduction(default=-1))
 rule("kthvalue")(reduction(position=2, default=-1))
-rule("matrix_norm")(reduction(position=2, default=(-2, -1)))
+rule("linalg.matrix_norm")(reduction(position=2, default=(-2, -1)))
 
 
 @rule("max min")
