@@ -37,15 +37,17 @@ class Witness:
     """Stands where a region's recorder does, and tests each rule's claim to be `as_written`."""
 
     def __init__(self, view):
-        self.view, self.steps, self.not_as_written, self.parts = view, 0, [], {}
+        self.view, self.steps, self.not_as_written = view, 0, []
+        self.parts, self.joins = {}, []
 
     def note(self, call, described, result, writes):
         steps, self.steps = self.view.collective_steps - self.steps, self.view.collective_steps
         parts, self.parts = self.parts if call.on_parts else {}, {}
+        joins, self.joins = self.joins, []  # A region has its own stand-in for such an op.
         if steps or not call.as_written:
             self.not_as_written.append(call.op.name)
         can_repeat = not (writes or call.op.takes_sizes or call.draws or "empty" in call.op.name)
-        if call.as_written and steps == len(parts) and can_repeat:
+        if call.as_written and steps == len(parts) and can_repeat and not joins:
             args, kwargs = call.mapped(lambda x: parts.get(id(x), x).detach().clone())
             native = call.func(*args, **kwargs)
             assert_same(tensors_in(result), tensors_in(native), "`as_written`")
