@@ -56,7 +56,7 @@ def calls_it_time_first(m, ids):
 
 
 def calls_it_after_a_gather(m, ids):
-    return m.part(m.part.table(ids).roll(1, 0)).roll(1, 0)
+    return m.part(m.part.table(ids).detach().roll(1, 0)).roll(1, 0)
 
 
 def with_a_residual(m, h):

@@ -128,6 +128,7 @@ def _orders(
         call.cuts[1],
         stage,
         trust.excluded,
+        trust.exposed,
         trust.backends,
         call.lineage.walk.resources,
         streams_weights=plan.streams_weights,

@@ -17,6 +17,7 @@ from abreast import torch_private, tree
 from abreast.balancing.clock import Stopwatch, finished_laps
 from abreast.errors import enter_model, user_line
 from abreast.failures import Refusal, sets_up
+from abreast.mirror.effects import Effects
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.runtime import arguments
@@ -58,6 +59,8 @@ class Orders(NamedTuple):
     """For each tensor among the arguments: how it was sharded before it was sent."""
     stage: Stage
     no_regions: frozenset[int]
+    exposed: frozenset[int]
+    """The modules that others than their parent can reach."""
     backends: Mapping[int, Backend]
     resources: Sequence[tuple[int, Any, str]]
     streams_weights: bool
@@ -112,9 +115,9 @@ class Replica:
         self.view = kind(orders.settings, self.link, device, state.ids, state.without_backup)
         if isinstance(self.view, RowwiseView):
             self.view.own_storages = state.storages
-        modules = snapshot.modules
+        modules, effects = snapshot.modules, Effects(snapshot, orders.exposed).watch
         self.regions = Regions(
-            self.view, table, orders.stage, modules, orders.no_regions, orders.backends
+            self.view, table, orders.stage, modules, orders.no_regions, orders.backends, effects
         )
         stored = functools.partial(_stored_tensors, snapshot)
         self._modules = Modules(self.view, self.regions, modules, stored)

@@ -30,6 +30,7 @@ class Trust:
         self.epoch, self.table = 0, Table()
         self.enabled = True
         self.excluded: frozenset[int] = frozenset()
+        self.exposed: frozenset[int] = frozenset()
         self.backends: dict[int, Backend] = {}
         self._calls: Recent[int] = Recent(256)
         """By the arguments' shapes: how far their proof has come."""
@@ -56,6 +57,8 @@ class Trust:
         if known is None or known[0] is not lineage:
             self._restless, self._changes = set(), Counter()
             self._survey(snapshot.modules, backend, broadcasts)
+            numbered, exposed = enumerate(snapshot.modules), lineage.walk.exposed
+            self.exposed = frozenset(at for at, module in numbered if id(module) in exposed)
             self.end()
         elif known[2] != context or (
             known[1] is not snapshot and self.is_shaken_by(known[1].differences(snapshot))

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from abreast import tree
-from abreast.sharding.proof import Arguments, Keywords, ModuleCall, Region
+from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
+from abreast.sharding.proof import Region
 from abreast.sharding.view import View
 from abreast.torch_private import dict_version
 

@@ -1,94 +1,22 @@
 """How a module becomes a region: one call is recorded under the view, and the next is watched."""
 
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
-from abreast import torch_private, tree
-from abreast.sharding.placement import DATA, Placement, Shard, placement_of, shard_of
+from abreast import tree
+from abreast.sharding.module_call import ModuleCall, any_has_attributes, is_plain_data
+from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.trace import Flags, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
-
 LEAST_OPS = 4
 """Entering a region costs about as much as the view does for this many ops."""
-_NONE: Mapping[int, object] = {}
-
-
-class ModuleCall(NamedTuple):
-    """A module's `forward` with its arguments. `at` is the module's index in the snapshot."""
-
-    at: int
-    forward: Callable[..., Any]
-    args: Arguments
-    kwargs: Keywords
-    flat: tree.Flat
-    closed: Mapping[int, object]
-    """The containers that `flat` lists, but has not looked into."""
-
-    @classmethod
-    def of(
-        cls,
-        view: View,
-        at: int,
-        forward: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
-        closed: Mapping[int, object] = _NONE,
-    ) -> "ModuleCall | None":
-        """None if its arguments rule a region out."""
-        try:
-            flat = _flatten(args, kwargs, closed)
-        except tree.TooDeep:
-            return None
-        plain = not any_has_attributes(view, flat.tensors)
-        return cls(at, forward, args, kwargs, flat, closed) if plain else None
-
-    def mapped(self, change: Callable[[Any], Any]) -> "ModuleCall":
-        """With its tensors changed, but not those in mutable containers: it may write to one."""
-        mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
-        args, kwargs = tree.replace((self.args, self.kwargs), change, closed=mutable)
-        return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
-
-    @property
-    def values(self) -> tuple[Any, ...]:
-        return *self.args, *self.kwargs.values()
-
-    def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
-        """With this replica's parts of some tensors, which go by their positions in `values`."""
-        values = self.values
-        parts = {id(values[n]): view.distribute(values[n], shard) for n, shard in shards.items()}
-        return self._replace(
-            args=tuple([parts.get(id(x), x) for x in self.args]),
-            kwargs={name: parts.get(id(x), x) for name, x in self.kwargs.items()},
-            flat=self.flat._replace(tensors=[parts.get(id(x), x) for x in self.flat.tensors]),
-        )
-
-    def run(self) -> Any:
-        return self.forward(*self.args, **self.kwargs)
-
-    def containers(self, positions: Sequence[int]) -> list[object]:
-        return [*map([*self.flat.containers.values()].__getitem__, positions)]
-
-    def positions_of(self, containers: Sequence[object]) -> list[int] | None:
-        """None unless they are all among the closed ones."""
-        if not all(id(each) in self.closed for each in containers):
-            return None
-        return [*map([*self.flat.containers].index, map(id, containers))]
-
-
-def _flatten(args: Arguments, kwargs: Keywords, closed: Mapping[int, object]) -> tree.Flat:
-    flat = tree.flatten_each((*args, *kwargs.values()), closed)
-    flat.outline.append(tuple(kwargs))
-    flat.containers.update(closed)
-    return flat
 
 
 @dataclass(eq=False)
@@ -209,7 +137,7 @@ def _only_used_in_parts(
         return {}
     numbers = dict(zip(map(id, call.flat.tensors), entry, strict=True))
     given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
-    direct = {numbers[id(x)]: n for n, x in given if placement_of(x) is DATA}
+    direct = {numbers[id(x)]: n for n, x in given if is_plain_data(x)}
     alike = all(step.cuts.get(n) == cut.get(n) for step in steps for n in step.operands)
     # A part without rows is dealt out in turn, and so goes to another replica in the next call.
     is_shared = all(0 not in shard.sizes for shard in cut.values())
@@ -240,14 +168,6 @@ def left_by(result: object, call: ModuleCall, filled: Sequence[object]) -> tree.
 def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
     """Any other object that cannot be looked into may hide a shard, or state."""
     return all(isinstance(other, nn.Module) or id(other) in known for other in others)
-
-
-def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
-    """A tensor's own attributes are Python state that no snapshot follows."""
-    if max(map(len, map(vars, tensors)), default=0) <= 1:
-        return False
-    others = (vars(x) for x in tensors if id(x) not in view.state)
-    return any(len(torch_private.own_attributes(each)) > 1 for each in others)
 
 
 def _python_draws() -> Hashable:

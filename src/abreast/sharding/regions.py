@@ -19,9 +19,10 @@ from abreast import torch_private
 from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled, proof
 from abreast.sharding.handover import Handover
+from abreast.sharding.module_call import Arguments, Keywords, ModuleCall, any_has_attributes
 from abreast.sharding.ops.batchnorm import RecordedJoins
-from abreast.sharding.placement import ATTRIBUTE, DATA, Placement, Shard, placement_of, shard_of
-from abreast.sharding.proof import Arguments, Keywords, ModuleCall, Region
+from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
+from abreast.sharding.proof import Region
 from abreast.sharding.trace import Recorder, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend
@@ -97,6 +98,8 @@ class Regions:
         modules: The called module first, then all that it can reach.
         excluded: Modules that must not be regions, by index.
         backends: Modules that the user has compiled, by index.
+        effects: Given modules that are about to run, it returns a test of whether they have left a
+            change in the model's Python state.
     """
 
     def __init__(
@@ -107,9 +110,11 @@ class Regions:
         modules: Sequence[nn.Module],
         excluded: Collection[int],
         backends: Mapping[int, Backend],
+        effects: Callable[[Sequence[Any]], Callable[[], bool]],
     ) -> None:
         self._view, self._table, self._stage, self._modules = view, table, stage, modules
-        self._excluded, self._backends = excluded, backends
+        self._excluded, self._backends, self._effects = excluded, backends, effects
+        self._hooks_before = 0
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What the forward did inside checkpoints, which their recomputation has to repeat."""
@@ -120,7 +125,7 @@ class Regions:
 
     def begin(self) -> Iterable[int]:
         """Before a pass that runs the model's code. Returns the modules that `call` has to see."""
-        view = self._view
+        view, self._hooks_before = self._view, torch_private.hooks_registered()
         if self._stage is not Stage.PROVE:
             chosen: Iterable[int] = self._table.outermost if self._stage is Stage.USE else ()
         else:
@@ -134,11 +139,21 @@ class Regions:
         view = self._view
         if torch_private.top_mode() is not view or view.whole_depth:
             return forward(*args, **kwargs)
+        if torch_private.hooks_registered() != self._hooks_before and self._has_hooks(at):
+            return forward(*args, **kwargs)  # No snapshot or proof knows a hook that is so new.
         torch_private.pop_mode()
         try:
             return self._dispatch(at, forward, args, kwargs)
         finally:
             torch_private.push_mode(view)
+
+    def _has_hooks(self, at: int) -> bool:
+        _, *parts = self._modules[at].modules()
+        return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, parts))
+
+    def _watch_effects(self, call: ModuleCall) -> Callable[[], bool]:
+        given = [other for other in call.flat.others if isinstance(other, nn.Module)]
+        return self._effects([self._modules[call.at], *given])
 
     def _dispatch(
         self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
@@ -150,7 +165,7 @@ class Regions:
             shortcut = _Shortcut(short, (handover.last, self._key(short)))
             region, fills = self._table.followers.get(shortcut.key, (None, ()))
             if region and self._may_run(region, short):
-                short = self._cut(short) if region.cuts else short
+                short = short.cut(view) if region.cuts else short
                 filled = short.containers(fills)
                 result, left = self._natively(short, region, filled, proven=True)
                 self._handover = handover.after(short, region, filled, left)
@@ -228,44 +243,31 @@ class Regions:
     def _run(
         self, call: ModuleCall, region: Region | None, *, cuts: bool, proven: bool = True
     ) -> Any:
-        call = self._cut(call) if cuts else call
+        call = call.cut(self._view) if cuts else call
         if region is not None:
             return self._natively(call, region, call.containers(region.fills), proven=proven)[0]
         with self._view:
             return call.run()
 
-    def _cut(self, call: ModuleCall) -> ModuleCall:
-        view = self._view
-        given = map(shard_of, call.values)
-        lead = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
-        if lead is None or not view.settings.lessons.cuts_arguments:
-            return call
-
-        def cut(tensor: Any) -> Any:
-            is_data = isinstance(tensor, Tensor) and placement_of(tensor) is DATA
-            if not is_data or tensor.layout != torch.strided or tensor.shape[:1] != (lead.length,):
-                return tensor
-            part = view.distribute(tensor, lead)
-            if view.recorder is not None:
-                view.recorder.renumber(part)
-            return part
-
-        return call.mapped(cut)
-
     def _record(self, call: ModuleCall, signature: _Signature, key: Hashable, *, cuts: bool) -> Any:
         view, entries, self.unsettled = self._view, self._table.entries, True
         before = view.collective_steps
-        call = self._cut(call) if cuts else call
+        call = call.cut(view) if cuts else call
         cuts = view.collective_steps != before
         self._decisions[signature] = cuts, None
+        has_effects = self._watch_effects(call)
         result, was_local, region = proof.record(
             view, self._modules[call.at], call, cuts=cuts, compiled=call.at in self._backends
         )
+        if any_has_attributes(view, call.flat.tensors):
+            if cuts:  # It may have set one on a part, which the caller would not see.
+                raise Retry(Remedy.NO_CUTS)
+            region = None
         if len(entries) > TABLE_SIZE:
             entries.clear()
             self._table.followers.clear()
         failure = _NoRegion.UNLESS_UNCUT if cuts and not was_local else _NoRegion.EVER
-        entries[key] = region or failure
+        entries[key] = region if region and not has_effects() else failure
         return result
 
     def _natively(
@@ -313,8 +315,10 @@ class Regions:
     def _eagerly(self, call: ModuleCall, region: Region) -> Any:
         if region.steps is None:
             return call.run()
-        first_node = torch_private.next_node_number()
+        first_node, has_effects = torch_private.next_node_number(), self._watch_effects(call)
         result = proof.watch(region, call, self._mismatch(call.at))
+        if has_effects() or any_has_attributes(self._view, call.flat.tensors):
+            raise self._mismatch(call.at)
         region.steps, region.nodes = None, torch_private.next_node_number() - first_node
         self._table.outermost.add(call.at)
         return result

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 CALL = "_call_impl"
 """`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
@@ -37,6 +38,11 @@ def has_global_hooks() -> bool:
         or _hooks._global_backward_pre_hooks
         or _hooks._global_backward_hooks
     )
+
+
+def hooks_registered() -> int:
+    """How many hooks of any kind this process has registered so far."""
+    return RemovableHandle.next_id
 
 
 def calls_only_forward(module: nn.Module) -> bool:

@@ -1,0 +1,68 @@
+"""What one module's call does to the model's Python state.
+
+The snapshot is compared only after the whole call. By then the caller may have taken back what a
+part left for it, as in `self.part.lengths.pop()`. In a region that would be a local length.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+
+from torch import nn
+
+from abreast.mirror.holders import Code, Entries
+from abreast.mirror.snapshot import Snapshot, is_atom
+from abreast.torch_private import CALL_HOOKS, REGISTRIES
+
+
+class Effects:
+    """Looks at all that a module may reach, in a time that does not grow with its siblings.
+
+    Args:
+        exposed: The indices of the modules that can be reached in more ways than through a parent.
+    """
+
+    def __init__(self, snapshot: Snapshot, exposed: Collection[int]) -> None:
+        self._snapshot, self._exposed = snapshot, exposed
+
+    def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
+        """Before these modules run. Returns a test of whether they have left a change."""
+        holders, watched = self._snapshot.holders, [*self._attributes_of(modules), *self._common]
+        before = [holders[at].mark() for at in watched]
+        return lambda: any(
+            holders[at].mark() != mark and self._differs(at)
+            for at, mark in zip(watched, before, strict=True)
+        )
+
+    @cached_property
+    def _module_holders(self) -> dict[int, int]:
+        return dict(
+            zip(map(id, self._snapshot.modules), self._snapshot.module_holders, strict=True)
+        )
+
+    def _attributes_of(self, modules: Iterable[nn.Module]) -> set[int]:
+        parts = {id(part) for module in modules for part in module.modules()}
+        return {self._module_holders[key] for key in parts if key in self._module_holders}
+
+    @cached_property
+    def _common(self) -> set[int]:
+        """The holders that any module may reach, such as lists, configs and globals."""
+        holders, modules = self._snapshot.holders, self._snapshot.modules
+        tables = {id(vars(each)[name]) for each in modules for name in (*REGISTRIES, *CALL_HOOKS)}
+        loose = {
+            at
+            for at, holder in enumerate(holders)
+            if type(holder) is not Code
+            and not (isinstance(holder, Entries) and id(holder.container) in tables)
+        }
+        exposed = self._attributes_of(modules[at] for at in self._exposed)
+        return loose - {*self._snapshot.module_holders} | exposed
+
+    def _differs(self, index: int) -> bool:
+        """Numbers go by their values: one that is set again is a new object only on a worker."""
+        snapshot = self._snapshot
+        then, now = snapshot.contents[index], snapshot.holders[index].read()
+        pairs = ((then.get(key, self), now.get(key, self)) for key in snapshot.edits(index, now))
+        return not snapshot.only_observes(index, now) and not all(
+            type(old) is type(new) and is_atom(old) and is_atom(new) and old == new
+            for old, new in pairs
+        )

@@ -1,0 +1,117 @@
+"""The arguments of one module's call, and the cuts that a region makes in them at its entry."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private, tree
+from abreast.sharding.placement import DATA, Shard, placement_of, shard_of
+from abreast.sharding.view import View
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_NONE: Mapping[int, object] = {}
+
+
+class ModuleCall(NamedTuple):
+    """A module's `forward` with its arguments. `at` is the module's index in the snapshot."""
+
+    at: int
+    forward: Callable[..., Any]
+    args: Arguments
+    kwargs: Keywords
+    flat: tree.Flat
+    closed: Mapping[int, object]
+    """The containers that `flat` lists, but has not looked into."""
+
+    @classmethod
+    def of(
+        cls,
+        view: View,
+        at: int,
+        forward: Callable[..., Any],
+        args: Arguments,
+        kwargs: Keywords,
+        closed: Mapping[int, object] = _NONE,
+    ) -> "ModuleCall | None":
+        """None if its arguments rule a region out."""
+        try:
+            flat = _flatten(args, kwargs, closed)
+        except tree.TooDeep:
+            return None
+        plain = not any_has_attributes(view, flat.tensors)
+        return cls(at, forward, args, kwargs, flat, closed) if plain else None
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return *self.args, *self.kwargs.values()
+
+    def cut(self, view: View) -> "ModuleCall":
+        """With the replicated tensors of the batch's size, such as masks, cut as its shards are."""
+        given = map(shard_of, self.values)
+        lead = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
+        if lead is None or not view.settings.lessons.cuts_arguments:
+            return self
+
+        def cut(tensor: Any) -> Any:
+            is_data = isinstance(tensor, Tensor) and is_plain_data(tensor)
+            if not is_data or tensor.layout != torch.strided or tensor.shape[:1] != (lead.length,):
+                return tensor
+            part = view.distribute(tensor, lead)
+            if view.recorder is not None:
+                view.recorder.renumber(part)
+            return part
+
+        # A mutable container stays as it is, since the module may write to it.
+        mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
+        args, kwargs = tree.replace((self.args, self.kwargs), cut, closed=mutable)
+        return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
+
+    def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
+        """With this replica's parts of some tensors, which go by their positions in `values`."""
+        values = self.values
+        parts = {id(values[n]): view.distribute(values[n], shard) for n, shard in shards.items()}
+        return self._replace(
+            args=tuple([parts.get(id(x), x) for x in self.args]),
+            kwargs={name: parts.get(id(x), x) for name, x in self.kwargs.items()},
+            flat=self.flat._replace(tensors=[parts.get(id(x), x) for x in self.flat.tensors]),
+        )
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    def containers(self, positions: Sequence[int]) -> list[object]:
+        return [*map([*self.flat.containers.values()].__getitem__, positions)]
+
+    def positions_of(self, containers: Sequence[object]) -> list[int] | None:
+        """None unless they are all among the closed ones."""
+        if not all(id(each) in self.closed for each in containers):
+            return None
+        return [*map([*self.flat.containers].index, map(id, containers))]
+
+
+def _flatten(args: Arguments, kwargs: Keywords, closed: Mapping[int, object]) -> tree.Flat:
+    flat = tree.flatten_each((*args, *kwargs.values()), closed)
+    flat.outline.append(tuple(kwargs))
+    flat.containers.update(closed)
+    return flat
+
+
+def is_plain_data(tensor: Tensor) -> bool:
+    """Whether a module can be given a part of this replicated tensor in its place.
+
+    Not if it needs a gradient: the cut would be made in the caller's grad mode, and a hook on the
+    part would miss the tensor's other uses.
+    """
+    return placement_of(tensor) is DATA and not tensor.requires_grad
+
+
+def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
+    """A tensor's own attributes are Python state that no snapshot follows."""
+    if max(map(len, map(vars, tensors)), default=0) <= 1:
+        return False
+    others = (vars(x) for x in tensors if id(x) not in view.state)
+    return any(len(torch_private.own_attributes(each)) > 1 for each in others)

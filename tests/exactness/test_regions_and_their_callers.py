@@ -1,0 +1,126 @@
+"""What passes between a part and its caller within one call, where no snapshot sees it."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.exactness.test_regions import STEADY, assert_native, noted
+from tests.support.training import Net, mlp, score, train
+
+LENGTHS = []
+
+
+def layers(m, h):
+    return h + m.f(m.f(h).sin()).cos()
+
+
+def compare(parity, forward, body, *, whole, options=lambda step: ()):
+    """The part is given a shard, or else a replicated tensor that it shards itself."""
+
+    def outer(m, x, *given):
+        return forward(m, x[:, :3] * 2 if whole else m.first(x), *given)
+
+    @parity(work="shared")
+    def script(wrap):
+        part = Net(body, f=mlp(3), notes=[], size=None, scale=0.5)
+        # With uneven shares, a local length would show in the digest.
+        shares = [1] * len(parity.setup.devices)
+        model = wrap(Net(outer, first=mlp(), part=part, other=nn.Module()), shares=shares)
+        vars(part)["others"] = (model.other,)
+        for step in range(STEADY + 3):
+            given = torch.randn(12, 4), *options(step)
+            yield from train(model, lambda given=given: score(model(*given)), steps=1)
+
+    assert script.split_calls == {"Net"}
+
+
+NOTES = {  # How a part leaves a number, and how its caller takes it back.
+    "a list": (lambda m, h, n: m.notes.append(n), lambda m, h: m.part.notes.pop()),
+    "a global": (lambda m, h, n: LENGTHS.append(n), lambda m, h: LENGTHS.pop()),
+    "a new attribute": (lambda m, h, n: setattr(m, "n", n), lambda m, h: vars(m.part).pop("n")),
+    "another module": (
+        lambda m, h, n: setattr(m.others[0], "n", n),
+        lambda m, h: vars(m.other).pop("n"),
+    ),
+    "its argument": (lambda m, h, n: setattr(h, "n", n), lambda m, h: vars(h).pop("n", 1)),
+    "a list, for a large batch": (
+        lambda m, h, n: n > 10 and m.notes.append(n),
+        lambda m, h: m.part.notes.pop() if m.part.notes else 1,
+    ),
+    "a list, for a small batch": (
+        lambda m, h, n: n < 10 and m.notes.append(n),
+        lambda m, h: m.part.notes.pop() if m.part.notes else 1,
+    ),
+}
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["sharded", "replicated"])
+@pytest.mark.parametrize("place", NOTES)
+def test_a_length_that_the_caller_takes_back(parity, place, whole):
+    leave, take = NOTES[place]
+
+    def body(m, h):
+        leave(m, h, len(h))
+        return layers(m, h)
+
+    compare(parity, lambda m, h: m.part(h).roll(1, 0) / take(m, h), body, whole=whole)
+
+
+def test_an_attribute_on_a_mask_that_is_cut_at_the_entry(parity):
+    def body(m, h, mask):
+        mask.scale = 2
+        return layers(m, h) * mask
+
+    def forward(m, h):
+        mask = torch.arange(12.0)[:, None].to(h) * h.detach().max()
+        return m.part(h, mask).roll(1, 0) * getattr(mask, "scale", 1)
+
+    compare(parity, forward, body, whole=False)
+
+
+def test_a_hook_that_the_caller_sets_for_some_later_calls(parity):
+    def forward(m, h, mode):
+        if mode == "plain":
+            return m.part(h).roll(1, 0)
+        lengths = []
+        with m.part.f.register_forward_hook(lambda _, given, found: lengths.append(len(found))):
+            return m.part(h).roll(1, 0) / lengths[0]
+
+    def mode(step):
+        return ("centred" if step > STEADY else "plain",)
+
+    compare(parity, forward, layers, whole=False, options=mode)
+
+
+@pytest.mark.parametrize("with_a_shard", [False, True])
+def test_a_part_that_enables_gradients_for_a_replicated_argument(parity, with_a_shard):
+    def body(m, whole, h=1):
+        with torch.enable_grad():
+            return layers(m, whole) * h
+
+    def forward(m, h):
+        whole = h.roll(1, 0)
+        with torch.no_grad():
+            found = m.part(whole, h) if with_a_shard else m.part(whole)
+        return found.roll(1, 0)
+
+    compare(parity, forward, body, whole=False)
+
+
+def test_a_part_that_sets_a_number_to_what_it_was_is_a_region(parity, setup, tmp_path):
+    log = tmp_path / "ways"
+
+    def body(m, h):
+        kept, m.scale = m.scale, 2.0
+        h = layers(m, h) * m.scale
+        m.scale = kept
+        return h
+
+    @parity
+    def script(wrap):
+        model = wrap(nn.Sequential(mlp(), noted(Net(body, f=mlp(3), scale=0.5), log)))
+        for _ in range(STEADY):
+            log.write_text("")
+            yield from train(model, steps=1)
+
+    assert_native(log, setup, calls=1)
