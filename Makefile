@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 
 # The oldest supported release of torch and a later one. The `dev` extra pins the one between.
 OTHER_TORCHES := 2.11.0 2.14.1
+# Rules go by name, so each release's own list of ops has to check them.
+BY_VERSION := tests/exactness tests/sharding/test_opinfo.py::test_the_rules_agree_with_one_device
 
 .PHONY: demo test lint test-versions test-frameworks test-opinfo
 .PHONY: test-gpu test-pretend check-gpu check-pretend
@@ -24,7 +26,7 @@ test-frameworks: $(VENV)/.frameworks-installed
 	$(BIN)/pytest -m frameworks
 
 test-versions: $(OTHER_TORCHES:%=.venv-%/.installed)
-	for torch in $(OTHER_TORCHES); do .venv-$$torch/bin/pytest tests/exactness || exit; done
+	for torch in $(OTHER_TORCHES); do .venv-$$torch/bin/pytest $(BY_VERSION) || exit; done
 
 test-opinfo: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sharding.opinfo
