@@ -1,9 +1,12 @@
 """What passes between a part and its caller within one call, where no snapshot sees it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
+from abreast.runtime.plan import Plan
 from tests.exactness.test_regions import STEADY, assert_native, noted
 from tests.support.training import Net, mlp, score, train
 
@@ -124,3 +127,66 @@ def test_a_part_that_sets_a_number_to_what_it_was_is_a_region(parity, setup, tmp
             yield from train(model, steps=1)
 
     assert_native(log, setup, calls=1)
+
+
+SWITCHES = {  # Where a caller puts a flag for a while, and how the part finds it.
+    "a list": (lambda m: m.notes.append(1), lambda m: m.notes.pop(), lambda m: m.notes),
+    "a new attribute": (
+        lambda m: setattr(m, "on", True),
+        lambda m: delattr(m, "on"),
+        lambda m: hasattr(m, "on"),
+    ),
+    "a new attribute of an inner layer": (
+        lambda m: setattr(m.f, "on", True),
+        lambda m: delattr(m.f, "on"),
+        lambda m: hasattr(m.f, "on"),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", SWITCHES)
+def test_a_flag_that_the_caller_sets_in_some_later_calls_and_takes_back(parity, place):
+    put, take, is_on = SWITCHES[place]
+
+    def forward(m, h, step):
+        if step <= STEADY:
+            return m.part(h).roll(1, 0)
+        put(m.part)
+        h = m.part(h)
+        take(m.part)
+        return h.roll(1, 0)
+
+    def body(m, h):
+        return layers(m, h) / (len(h) if is_on(m) else 1)
+
+    compare(parity, forward, body, whole=False, options=lambda step: (step,))
+
+
+class Logged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.f, self.history, self.meter = mlp(3), [], SimpleNamespace(count=0)
+
+    def forward(self, h):
+        return layers(self, h)
+
+
+def test_a_log_that_the_script_keeps_on_a_region_leaves_the_replicas_alike(parity, monkeypatch):
+    retries, learn, used_regions, note = [], Plan.learn, [], Plan.note_attempt
+    monkeypatch.setattr(Plan, "learn", lambda *given: retries.append(given) or learn(*given))
+
+    def noting(plan, replica):
+        used_regions.append(replica.regions.ran_natively)
+        note(plan, replica)
+
+    monkeypatch.setattr(Plan, "note_attempt", noting)
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(lambda m, x: m.part(m.f(x)).roll(1, 0), f=mlp(), part=Logged()))
+        for step in range(STEADY + 2):
+            yield from train(model, steps=1)
+            model.part.history.append(step)
+            model.part.meter.count = step
+
+    assert (retries, used_regions[-3:]) == ([], [True] * 3)

@@ -23,6 +23,7 @@ class Effects:
 
     def __init__(self, snapshot: Snapshot, exposed: Collection[int]) -> None:
         self._snapshot, self._exposed = snapshot, exposed
+        self.followed: Collection[int] = snapshot.watched
 
     def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
         """Before these modules run. Returns a test of whether they have left a change."""

@@ -115,7 +115,7 @@ class Replica:
         self.view = kind(orders.settings, self.link, device, state.ids, state.without_backup)
         if isinstance(self.view, RowwiseView):
             self.view.own_storages = state.storages
-        modules, effects = snapshot.modules, Effects(snapshot, orders.exposed).watch
+        modules, effects = snapshot.modules, Effects(snapshot, orders.exposed)
         self.regions = Regions(
             self.view, table, orders.stage, modules, orders.no_regions, orders.backends, effects
         )

@@ -1,14 +1,15 @@
 """How a module becomes a region: one call is recorded under the view, and the next is watched."""
 
 import random
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
 from abreast import tree
+from abreast.failures import Remedy, Retry
 from abreast.sharding.module_call import ModuleCall, any_has_attributes, is_plain_data
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.trace import Flags, Step, Watcher, form_of
@@ -53,6 +54,16 @@ class Region:
     nodes: int = 0
 
 
+class PythonState(Protocol):
+    """What a proof has to know of the model's Python state."""
+
+    followed: Collection[int]
+    """The ids of the containers and objects that every replica has."""
+
+    def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
+        """Before these modules run. Returns a test of whether they have left a change."""
+
+
 class Recording(NamedTuple):
     """What came of a call that was recorded."""
 
@@ -63,12 +74,19 @@ class Recording(NamedTuple):
 
 
 def record(
-    view: View, module: nn.Module, call: ModuleCall, *, cuts: bool, compiled: bool
+    view: View,
+    module: nn.Module,
+    call: ModuleCall,
+    python: PythonState,
+    *,
+    cuts: bool,
+    compiled: bool,
 ) -> Recording:
     """Run a call under the view, and describe it as a region if it can be one."""
     recorder, given = view.recorder, call.flat.tensors
     assert recorder is not None
-    contents, flags = tree.Contents(call.flat), Flags(module)
+    contents, flags = tree.Contents(call.flat), Flags(module, python.followed)
+    has_effects = watch_effects(view, module, call, python)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
     collective_steps, python_draws = view.collective_steps, _python_draws()
     draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
@@ -78,6 +96,8 @@ def record(
     with view:
         result = call.run()
 
+    if cuts and any_has_attributes(view, given):  # The caller would not see one on a part.
+        raise Retry(Remedy.NO_CUTS)
     steps, joins = recorder.steps[first_step:], recorder.joins[first_join:]
     cut = {number: shard for step in steps for number, shard in step.cuts.items()}
     distributes = {} if compiled else _only_used_in_parts(call, entry, steps, cut)
@@ -86,7 +106,8 @@ def record(
     if (view.collective_steps, _python_draws()) != (collective_steps, python_draws):
         return Recording(result, was_local=False)
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
-    if not (worth_it and (distributes or any(map(shard_of, given))) and flags.hold()):
+    is_sharded = distributes or any(map(shard_of, given))
+    if not (worth_it and is_sharded and flags.hold()) or has_effects():
         return Recording(result, was_local=True)
     filled = call.containers(fills := contents.changed())
     left, inside = left_by(result, call, filled), tree.flatten_each(filled)
@@ -96,11 +117,10 @@ def record(
         or any_has_attributes(view, left.tensors)
     ):
         return Recording(result, was_local=True)
-    storages, exit_numbers = (
-        {*recorder.written[first_write:]},
-        [*map(recorder.number, left.tensors)],
-    )
+    storages = {*recorder.written[first_write:]}
+    exit_numbers = [*map(recorder.number, left.tensors)]
     written = [n for n, x in enumerate(given) if storage_key(x) in storages]
+    # An argument that is handed back or written to has to stay whole.
     if not cut.keys().isdisjoint((*exit_numbers, *(entry[n] for n in written))):
         return Recording(result, was_local=True)
     region = Region(
@@ -158,6 +178,15 @@ def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
     left = left_by(result, call, call.containers(region.fills))
     watcher.require(watcher.numbers(left.tensors) == region.exit)
     return result
+
+
+def watch_effects(
+    view: View, module: nn.Module, call: ModuleCall, python: PythonState
+) -> Callable[[], bool]:
+    """Before a call. Returns a test of whether it has changed the model or marked an argument."""
+    given = [other for other in call.flat.others if isinstance(other, nn.Module)]
+    in_the_model = python.watch([module, *given])
+    return lambda: in_the_model() or any_has_attributes(view, call.flat.tensors)
 
 
 def left_by(result: object, call: ModuleCall, filled: Sequence[object]) -> tree.Flat:

@@ -19,7 +19,7 @@ from abreast import torch_private
 from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled, proof
 from abreast.sharding.handover import Handover
-from abreast.sharding.module_call import Arguments, Keywords, ModuleCall, any_has_attributes
+from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
 from abreast.sharding.proof import Region
@@ -98,8 +98,6 @@ class Regions:
         modules: The called module first, then all that it can reach.
         excluded: Modules that must not be regions, by index.
         backends: Modules that the user has compiled, by index.
-        effects: Given modules that are about to run, it returns a test of whether they have left a
-            change in the model's Python state.
     """
 
     def __init__(
@@ -110,10 +108,10 @@ class Regions:
         modules: Sequence[nn.Module],
         excluded: Collection[int],
         backends: Mapping[int, Backend],
-        effects: Callable[[Sequence[Any]], Callable[[], bool]],
+        python: proof.PythonState,
     ) -> None:
         self._view, self._table, self._stage, self._modules = view, table, stage, modules
-        self._excluded, self._backends, self._effects = excluded, backends, effects
+        self._excluded, self._backends, self._python = excluded, backends, python
         self._hooks_before = 0
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
@@ -150,10 +148,6 @@ class Regions:
     def _has_hooks(self, at: int) -> bool:
         _, *parts = self._modules[at].modules()
         return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, parts))
-
-    def _watch_effects(self, call: ModuleCall) -> Callable[[], bool]:
-        given = [other for other in call.flat.others if isinstance(other, nn.Module)]
-        return self._effects([self._modules[call.at], *given])
 
     def _dispatch(
         self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
@@ -255,19 +249,15 @@ class Regions:
         call = call.cut(view) if cuts else call
         cuts = view.collective_steps != before
         self._decisions[signature] = cuts, None
-        has_effects = self._watch_effects(call)
+        module, is_compiled = self._modules[call.at], call.at in self._backends
         result, was_local, region = proof.record(
-            view, self._modules[call.at], call, cuts=cuts, compiled=call.at in self._backends
+            view, module, call, self._python, cuts=cuts, compiled=is_compiled
         )
-        if any_has_attributes(view, call.flat.tensors):
-            if cuts:  # It may have set one on a part, which the caller would not see.
-                raise Retry(Remedy.NO_CUTS)
-            region = None
         if len(entries) > TABLE_SIZE:
             entries.clear()
             self._table.followers.clear()
         failure = _NoRegion.UNLESS_UNCUT if cuts and not was_local else _NoRegion.EVER
-        entries[key] = region if region and not has_effects() else failure
+        entries[key] = region or failure
         return result
 
     def _natively(
@@ -315,9 +305,10 @@ class Regions:
     def _eagerly(self, call: ModuleCall, region: Region) -> Any:
         if region.steps is None:
             return call.run()
-        first_node, has_effects = torch_private.next_node_number(), self._watch_effects(call)
+        has_effects = proof.watch_effects(self._view, self._modules[call.at], call, self._python)
+        first_node = torch_private.next_node_number()
         result = proof.watch(region, call, self._mismatch(call.at))
-        if has_effects() or any_has_attributes(self._view, call.flat.tensors):
+        if has_effects():
             raise self._mismatch(call.at)
         region.steps, region.nodes = None, torch_private.next_node_number() - first_node
         self._table.outermost.add(call.at)

@@ -6,7 +6,8 @@ record before it runs. If the two agree, the batch's size made no difference to 
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from abreast.sharding.view import View
 from abreast.torch_private import dict_version, storage_key
 
 _SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
+_ATOMS, _COLLECTIONS = frozenset(tree.ATOMS), (list, dict, set, deque)
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Step(NamedTuple):
@@ -45,27 +48,43 @@ def _compared(op: Op, constants: list[object]) -> list[object]:
 
 
 class Flags:
-    """The numbers and flags on a module, its parts and their configs.
+    """The numbers and flags on a module, its parts and their configs, and in their collections.
 
     Code around it may set one for a while, which no snapshot sees, and a script may set one between
     a forward and its recomputation.
+
+    Args:
+        followed: The ids of the objects that workers have too. Any other, such as a list of losses
+            that no forward reads, changes on home alone.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, followed: Collection[int]) -> None:
         own = [*map(vars, module.modules())]
-        held = [v for table in own for v in table.values() if tree.plain_base(type(v))]
-        configs = [getattr(v, "__dict__", {}) for v in held]
+        held = [(name, v) for table in own for name, v in table.items() if id(v) in followed]
+        configs = [getattr(v, "__dict__", {}) for _, v in held]
         # Each call writes to the module's own attributes and to its tables of weights.
-        self._busy = _Atoms([own[0], *(v for v in held if type(v) is dict)])
+        self._busy = _Atoms([own[0], *(v for _, v in held if type(v) is dict)])
         self._quiet = _Atoms([*own[1:], *configs])
         self._versions: list[object] = []
+        users = (v for name, v in held if name not in _TORCHS_OWN)
+        self._collections = [own[0], *(v for v in users if isinstance(v, _COLLECTIONS))]
+        self._members, self._names = _atoms_in(self._collections), self._count_names()
 
     def hold(self) -> bool:
         versions = [*map(dict_version, self._quiet.tables)]
-        if versions != self._versions and not self._quiet.hold():
-            return False
-        self._versions = versions
-        return self._busy.hold()
+        if versions != self._versions:
+            if not self._quiet.hold() or self._count_names() != self._names:
+                return False
+            self._versions = versions
+        return self._busy.hold() and _atoms_in(self._collections) == self._members
+
+    def _count_names(self) -> int:
+        """A part has a `forward` of its own only in the calls that prove it."""
+        return sum(len(table) - ("forward" in table) for table in self._quiet.tables)
+
+
+def _atoms_in(collections: Sequence[Iterable[object]]) -> list[list[object]]:
+    return [[x for x in each if type(x) in _ATOMS] for each in collections]
 
 
 class _Atoms:
@@ -73,7 +92,7 @@ class _Atoms:
 
     def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
         self.tables = [*{id(table): table for table in tables if table}.values()]
-        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in tree.ATOMS]
+        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in _ATOMS]
         self._owners, self._names, self._values = ([each[n] for each in found] for n in range(3))
 
     def hold(self) -> bool:
