@@ -222,6 +222,20 @@ def test_unseen_state_that_steers_a_region_is_not_noticed(both, tmp_path):
     assert first_wrong_call(*models, before) == LATE
 
 
+def test_a_nested_flag_that_a_caller_takes_back_is_not_noticed(both):
+    def forward(net, x, step):
+        net.part.options[0][0] = step >= LATE
+        found = net.part(net.a(x))
+        net.part.options[0][0] = False
+        return found.flip(0)
+
+    part = Net(lambda net, h: deep(h).softmax(int(not net.options[0][0])), options=[[False]])
+    plain, split = both(forward, part=part)
+    plain.part = Net(part.function, options=[[False]])
+
+    assert first_wrong_call(plain, split, lambda step: (step,)) == LATE
+
+
 @torch.library.custom_op("limits::shrink", mutates_args=())
 def shrink(x: torch.Tensor) -> torch.Tensor:
     return x / (x.abs().max() / 100).clamp(min=1)
