@@ -27,7 +27,7 @@ ATOMS = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath),
 )
 """Values that cannot change and mean the same in every process."""
-_ATOMS = frozenset(ATOMS)
+ATOM_TYPES = frozenset(ATOMS)
 _BASES: tuple[type, ...] = (
     *(collections.OrderedDict, dict, list, tuple),
     *(types.SimpleNamespace, object),
@@ -87,7 +87,7 @@ def _flatten(
     add = flat.outline.append
     for value in values:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOM_TYPES:
             add(value)
         elif (key := id(value)) in seen:
             add(("again", seen[key]))
@@ -159,7 +159,7 @@ def _replace(
     closed: Collection[int],
     done: dict[int, Any],
 ) -> Any:
-    if type(value) in _ATOMS:
+    if type(value) in ATOM_TYPES:
         return value
     key = id(value)
     if key in done:

@@ -99,7 +99,7 @@ class Plan:
         self._orders: tuple[Orders | None, bytes] = None, b""
 
     def pickled(self, orders: Orders) -> bytes:
-        """They seldom change, and comparing them is far quicker than pickling them."""
+        """Orders seldom change, and comparing them is far quicker than pickling them."""
         if orders.backends:  # A compiler's backend may be any object of the user's.
             return cloudpickle.dumps(orders)
         if orders != self._orders[0]:

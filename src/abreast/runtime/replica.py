@@ -60,7 +60,7 @@ class Orders(NamedTuple):
     stage: Stage
     no_regions: frozenset[int]
     exposed: frozenset[int]
-    """The modules that others than their parent can reach."""
+    """The modules that can be reached in more ways than through one parent."""
     backends: Mapping[int, Backend]
     resources: Sequence[tuple[int, Any, str]]
     streams_weights: bool

@@ -39,7 +39,7 @@ class Call:
         self.as_written = op.takes_sizes
         """The rule did what the same line does on local tensors, so it can be part of a region."""
         self.on_parts = False
-        """It did so after it had cut replicated operands. Only a recorded call finds this out."""
+        """It was `as_written` but for cutting replicated operands. Set only while recording."""
 
     def get(self, position: int, name: str, default: Any = None) -> Any:
         """An argument, whether it was passed by position or by name."""
@@ -65,9 +65,9 @@ class Call:
             self.as_written = True
         elif (recorder := self.view.recorder) is not None:
             parts = recorder.parts
-            if _are_same((args, kwargs), (self.args, self.kwargs)):
+            if _are_same(args, kwargs, self.args, self.kwargs):
                 self.as_written = True
-            elif _are_same((args, kwargs), self.mapped(lambda x: parts.get(id(x), x))):
+            elif _are_same(args, kwargs, *self.mapped(lambda x: parts.get(id(x), x))):
                 self.as_written = self.on_parts = True
         if self.op.draws is not None and self.op.draws(self):
             return self.view.draws.on_shards(self, result, args, kwargs)
@@ -93,8 +93,12 @@ class Call:
         return found
 
 
-def _are_same(*given: tuple[Sequence[Any], dict[str, Any]]) -> bool:
-    (args, kwargs), (other_args, other_kwargs) = given
+def _are_same(
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    other_args: Sequence[Any],
+    other_kwargs: dict[str, Any],
+) -> bool:
     if len(args) != len(other_args) or not kwargs.keys() <= other_kwargs.keys():
         return False
     return all(map(is_, (*args, *kwargs.values()), (*other_args, *map(other_kwargs.get, kwargs))))

@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from abreast import tree
 from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.placement import ATTRIBUTE, Shard
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
-from abreast.torch_private import dict_version, storage_key
+from abreast.torch_private import MODULE_ATTRIBUTES, dict_version, storage_key
+from abreast.tree import ATOM_TYPES
 
 _SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
-_ATOMS, _COLLECTIONS = frozenset(tree.ATOMS), (list, dict, set, deque)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_COLLECTIONS = list, dict, set, deque
 
 
 class Step(NamedTuple):
@@ -66,7 +65,7 @@ class Flags:
         self._busy = _Atoms([own[0], *(v for _, v in held if type(v) is dict)])
         self._quiet = _Atoms([*own[1:], *configs])
         self._versions: list[object] = []
-        users = (v for name, v in held if name not in _TORCHS_OWN)
+        users = (v for name, v in held if name not in MODULE_ATTRIBUTES)
         self._collections = [own[0], *(v for v in users if isinstance(v, _COLLECTIONS))]
         self._members, self._names = _atoms_in(self._collections), self._count_names()
 
@@ -84,7 +83,7 @@ class Flags:
 
 
 def _atoms_in(collections: Sequence[Iterable[object]]) -> list[list[object]]:
-    return [[x for x in each if type(x) in _ATOMS] for each in collections]
+    return [[x for x in each if type(x) in ATOM_TYPES] for each in collections]
 
 
 class _Atoms:
@@ -92,7 +91,7 @@ class _Atoms:
 
     def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
         self.tables = [*{id(table): table for table in tables if table}.values()]
-        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in _ATOMS]
+        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in ATOM_TYPES]
         self._owners, self._names, self._values = ([each[n] for each in found] for n in range(3))
 
     def hold(self) -> bool:

@@ -13,7 +13,8 @@ APPLY = "_apply"
 REPLICATE = "_replicate_for_data_parallel"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
-BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *CALL_HOOKS, *REGISTRIES}
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+BOOKKEEPING = MODULE_ATTRIBUTES - {"training", *CALL_HOOKS, *REGISTRIES}
 """Attributes of every module that no forward pass reads."""
 _PLAIN_CALL, _hooks = nn.Module._call_impl, nn.modules.module
 

@@ -38,12 +38,17 @@ def _libc() -> Any:
     return libc
 
 
+def _checked(result: int, action: str) -> int:
+    """The result of a call to libc, which raises if it has failed."""
+    if result == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, f"cannot {action} shared memory: {os.strerror(number)}")
+    return result
+
+
 def memory_file(name: str) -> int:
     """A new memfd's descriptor. Conda's Python is built for a glibc without `os.memfd_create`."""
-    if (descriptor := _libc().memfd_create(name.encode(), _MFD_CLOEXEC)) == -1:
-        number = ctypes.get_errno()
-        raise OSError(number, f"cannot create shared memory: {os.strerror(number)}")
-    return int(descriptor)
+    return _checked(_libc().memfd_create(name.encode(), _MFD_CLOEXEC), "create")
 
 
 class Arena:
@@ -82,10 +87,7 @@ class Arena:
         mapped = _libc().mmap(
             address, extent.size, _READ_WRITE, flags, self.descriptor, extent.offset
         )
-        if mapped == -1:
-            number = ctypes.get_errno()
-            raise OSError(number, f"cannot map shared memory: {os.strerror(number)}")
-        return int(mapped)
+        return _checked(mapped, "map")
 
     def _unmap(self, address: int) -> None:
         size = self._mapped.pop(address).size
