@@ -72,6 +72,7 @@ class Remedy(enum.Enum):
     NO_REGIONS = "run all modules under the view"
     PROVE_REGIONS = "prove the regions anew"
     NO_CUTS = "cut no argument before an op asks for it"
+    NO_BUNDLES = "give each weight a leaf as its stand-in"
     COPY_TENSOR = "keep a copy of a tensor of the model, which the call writes to"
     AWAIT_WEIGHTS = "wait for all weights before the call starts"
     RESEND_WEIGHTS = "send weights that were edited unseen"

@@ -38,6 +38,7 @@ CHANGES = {
     "hook_table": (lambda tensor: {}, "hooks go into the table"),
     "transformed": (lambda: None, "around a call can be seen"),
     "dict_version": (len, "version shows each write"),
+    "REGISTRIES": (torch_private.REGISTRIES[::-1], "finds its weights, then its buffers"),
     "base_of": (gone, "attributes of tensors and storages"),
 }
 

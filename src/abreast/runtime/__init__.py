@@ -10,6 +10,7 @@ on the controller   call       a forward: each `attempt` at it, until one can `c
 on a worker         requests   its side of each
 on every replica    replica    a forward under the view, and a backward on its `graph`
                     state      the model's tensors as a replica uses them
+                    stand_ins  what it differentiates in their place; `inbox` takes the gradients
                     arguments  a call's arguments; `results`, what it returned and stored
                     routes     tensors on their way from home, and to it
 """

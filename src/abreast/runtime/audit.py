@@ -33,6 +33,7 @@ from abreast.runtime.comparison import Run
 from abreast.runtime.plan import Job, Plan
 from abreast.runtime.replica import edited, withholding, without_warnings
 from abreast.runtime.results import stored_values
+from abreast.runtime.stand_ins import Swap
 from abreast.runtime.turns import undivided
 from abreast.sharding.kernels import seed_for
 
@@ -176,14 +177,14 @@ def _run_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | 
     inputs = {
         point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points
     }
-    if not seeds or not (inputs or state.leaves):
+    if not seeds or not (inputs or state.trained):
         return run, None
     passes = Passes(call, attempt)
     passes.committed = attempt.results.changes if replica.left else {}
     snapshot.apply(passes.committed)
     try:
         question = Question(
-            seeds, (), [*state.leaves, *inputs], True, False, False, has_effects=False
+            seeds, (), [*state.trained, *inputs], True, False, False, has_effects=False
         )
         gradients = passes.attempt(question, timed=False).gradients
     except Raised as raised:
@@ -203,7 +204,9 @@ def _run_whole(
         label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs
     ]
     (args, kwargs), _ = given.with_tensors(inputs)
-    leaves = state.leaves | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
+    weights = {at: torch_private.alias(x) for at, x in state.trained.items()}
+    swap = Swap(snapshot, weights)
+    leaves = weights | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
     hidden = withholding(call.lineage.walk.resources)
     clock, trouble = _clock(job.home), None
     with contextlib.ExitStack() as stack:
@@ -211,8 +214,6 @@ def _run_whole(
         stack.callback(call.roll_back)
         stack.callback(state.unbind)
         stack.callback(lambda: snapshot.revert(snapshot.changes()))
-        for leaf in leaves.values():
-            stack.callback(setattr, leaf, "grad", None)
         for context in (
             undivided(),
             torch_private.eagerly(),
@@ -222,7 +223,7 @@ def _run_whole(
             stack.enter_context(context)
         start = clock()
         try:
-            with edited(snapshot, hidden), state.swapped(), mode or contextlib.nullcontext():
+            with edited(snapshot, hidden), swap.applied(), mode or contextlib.nullcontext():
                 value = enter_model(getattr(job.module, job.method), *args, **kwargs)
         except Exception as error:
             if is_oom(error) or isinstance(error, DeviceFault):
@@ -233,7 +234,7 @@ def _run_whole(
             at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)
         }
         flat, volatile = _flatten(call, value, changes), state.back_up()
-        outside = {*map(id, inputs), *state.ids, *map(id, state.originals)}
+        outside = {*map(id, (*inputs, *weights.values(), *state.originals))}
         roots = [
             (x, _seed(x, at))
             for at, x in enumerate(flat.tensors)
@@ -242,7 +243,7 @@ def _run_whole(
         seeded = clock()
         if roots and leaves:
             try:
-                with edited(snapshot, hidden), state.swapped():
+                with edited(snapshot, hidden), swap.applied():
                     ends, seeds = zip(*roots, strict=True)
                     torch_private.run_backward(ends, seeds, None, retain_graph=False)
             except (Exception, NotShipped) as error:

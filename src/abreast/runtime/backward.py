@@ -30,7 +30,7 @@ from abreast.runtime.plan import Reductions
 from abreast.runtime.replica import Edit, Reply, edited
 from abreast.runtime.requests import Backward, pickled
 from abreast.runtime.routes import Collection, Whole, dual, part_of
-from abreast.transport import Spec, buckets
+from abreast.transport import Spec
 
 CHECKED_AT_ONCE = 3
 """For its first passes a plan waits to learn whether weights were edited since the forward. Once
@@ -172,11 +172,10 @@ class Passes:
         accumulates = question.accumulates and not question.create_graph
 
         def lay_out() -> Reductions:
-            chosen = (state.leaves.keys() & wanted) - unreduced
-            order = [at for each in (*state.layout.volatile, *state.layout.weights) for at in each]
-            last_first = [at for at in reversed(order) if at in chosen]
-            found = buckets.partition(state.tensors, last_first, buckets.BUCKET_BYTES)
-            return tuple(map(tuple, found)), tuple(at for at in wanted if at not in chosen)
+            chosen = (state.trained.keys() & wanted) - unreduced
+            last_first = reversed((*state.layout.volatile, *state.layout.weights))
+            found = (tuple(at for at in reversed(each) if at in chosen) for each in last_first)
+            return tuple(filter(None, found)), tuple(at for at in wanted if at not in chosen)
 
         in_buckets, others = plan.reductions.at((state.layout.key, wanted, unreduced), lay_out)
         may_have_hooks = question.overridden or self.replica.view.findings.runs_python
@@ -222,7 +221,7 @@ class Passes:
             tensors = [*backup, *(x for x in seeds(rank) if x is not None), *rebound.values()]
             return [(x, Spec.of(x, copies.on_host(x, home))) for x in tensors]
 
-        specs = tuple(slab.spec for slab, _ in state.slabs(task.buckets))
+        specs = tuple(slab.spec for slab in state.slabs(task.buckets))
         sums = transport.expect(dict.fromkeys(exchange.workers, specs))
         given = tuple(spread is not Whole.TERM for _, spread in spread_seeds)
         counts = map(len, (task.seeded, task.past_sum, task.others, specs))
@@ -274,7 +273,7 @@ class Passes:
                 gradients[at] = gradients[at] + gradient if at in gradients else gradient
         if plan.state is state and question.accumulates and question.has_effects:
             sparse = {at for at in found.others if gradients[at].is_sparse}
-            missing = (state.leaves.keys() - gradients.keys()).intersection(question.wanted)
+            missing = (state.trained.keys() - gradients.keys()).intersection(question.wanted)
             plan.unreduced = frozenset(missing | sparse)
         return Answer(gradients, found.new_seeds, found.new_results), made
 

@@ -146,7 +146,7 @@ class SplitCall:
         return RuntimeError(f"abreast: a call of {self.job.name} has to be repeated, but {reason}.")
 
     def _weight_versions(self) -> list[int]:
-        return [*map(torch_private.raw_version, self.state.leaves.values())]
+        return [*map(torch_private.raw_version, self.state.stand_ins.all.values())]
 
     def roll_back(self) -> None:
         self.state.restore(self.backup)

@@ -40,7 +40,7 @@ def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KIND
 
 def precision(call: SplitCall, run: Run) -> float:
     """The rounding error of the coarsest arithmetic that a call is known to have used."""
-    tensors = (*call.state.leaves.values(), *call.job.arguments.tensors, *run.results)
+    tensors = (*call.state.trained.values(), *call.job.arguments.tensors, *run.results)
     dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
     return max(rounding(dtype, call.job.home, kinds_in(call.job.module)) for dtype in floats)

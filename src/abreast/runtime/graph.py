@@ -6,9 +6,7 @@ made with `create_graph`.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_not
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,13 +14,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from abreast import torch_private
+from abreast.runtime.inbox import Inbox
 from abreast.runtime.routes import Part, Spread, Whole, dual
+from abreast.runtime.stand_ins import StandIns, is_bundle
 from abreast.sharding import collectives
 from abreast.transport.buckets import Slab
 from abreast.transport.interface import Reduction
-
-Slabs = Sequence[tuple[Slab, Sequence[Tensor]]]
-_GRAD = attrgetter("grad")
 
 
 class Task(NamedTuple):
@@ -67,8 +64,8 @@ class Gradients(NamedTuple):
 class Graph:
     """Keeps edges and not tensors, so that an output which nobody holds is freed."""
 
-    def __init__(self, weights: Mapping[int, Tensor], count: int) -> None:
-        self._weights, self._count = weights, count
+    def __init__(self, stand_ins: StandIns, count: int) -> None:
+        self._stand_ins, self._weights, self._count = stand_ins, stand_ins.all, count
         self.points: dict[int, _Point] = {}
         self._next_node = 0
 
@@ -125,7 +122,8 @@ class Graph:
         for output in outputs:
             roots, found, pending = {output}, set(), [self.points[output].edge.node]
             while pending:
-                node = pending.pop()
+                if is_bundle(node := pending.pop()):
+                    continue
                 if (
                     leaf := getattr(node, "variable", None)
                 ) is not None and not node.next_functions:
@@ -151,7 +149,11 @@ class Graph:
         return self._weights[point] if point in self._weights else self.points[point].leaf
 
     def run(
-        self, task: Task, given: Sequence[Tensor | None], slabs: Slabs, reduction: Reduction
+        self,
+        task: Task,
+        given: Sequence[Tensor | None],
+        slabs: Sequence[Slab],
+        reduction: Reduction,
     ) -> Gradients:
         """`given` has this replica's part of each seed, or None for zeros."""
         seeds, new_seeds = {}, {}
@@ -168,14 +170,15 @@ class Graph:
             assert node is not None
             edges[point] = GradientEdge(node, number)
         roots = [*edges.values()]
-        buckets = _Buckets(slabs, reduction)
+        inbox = Inbox(self._stand_ins, task.buckets, slabs, reduction)
         new_results = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._clear)
+            stack.callback(inbox.take_rest)
             for point in task.overridden:
                 stack.callback(_override(self.points[point].edge, seeds[point]).remove)
             if task.accumulates:
-                found = self._accumulate(task, roots, [*seeds.values()], buckets)
+                found = self._accumulate(task, roots, [*seeds.values()], inbox)
             else:
                 found = self._differentiate(task, roots, [*seeds.values()])
                 for point, gradient in [*found.items()]:
@@ -183,24 +186,15 @@ class Graph:
                         new_results[point] = self.add(gradient, dual(self.spread(point)))
                     found[point] = gradient = gradient.detach().clone()
                     if point in self._weights:
-                        self._weights[point].grad = found.pop(point)
-            buckets.flush()
-            # What is left is sparse, or came after its bucket had gone.
-            left = [(at, self._weights[at].grad) for at in self._with_gradients()]
-            wanted = (
-                {*task.others, *(at for bucket in task.buckets for at in bucket)} if left else ()
-            )
-            found.update((at, late) for at, late in left if late is not None and at in wanted)
+                        inbox.put(point, found.pop(point))
+            inbox.flush()
+            if rest := inbox.take_rest():
+                wanted = {*task.others, *(at for bucket in task.buckets for at in bucket)}
+                found.update((at, gradient) for at, gradient in rest.items() if at in wanted)
         others = {point: Part(found[point], dual(self.spread(point))) for point in sorted(found)}
-        return Gradients(buckets.reduced, others, new_seeds, new_results)
-
-    def _with_gradients(self) -> list[int]:
-        gradients = map(_GRAD, self._weights.values())
-        return [*compress(self._weights, map(is_not, gradients, repeat(None)))]
+        return Gradients(inbox.reduced, others, new_seeds, new_results)
 
     def _clear(self) -> None:
-        for at in self._with_gradients():
-            self._weights[at].grad = None
         for point in self.points.values():
             if point.leaf is not None:
                 point.leaf.grad = None
@@ -210,12 +204,12 @@ class Graph:
         task: Task,
         roots: Sequence[GradientEdge],
         seeds: Sequence[Tensor],
-        buckets: "_Buckets",
+        inbox: Inbox,
     ) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
         wanted = [point for point in task.others if point not in self._weights]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(buckets.streaming())
+            stack.enter_context(inbox.streaming())
             for point in wanted:
                 if self.points[point].leaf is None:
                     stack.callback(_capture(self.points[point].edge, found, point).remove)
@@ -240,7 +234,7 @@ class Graph:
         found = {at: each for at, each in zip(wanted, gradients, strict=True) if each is not None}
         if behind > 0:
             for node in nodes_behind((gradient.grad_fn for gradient in found.values()), old):
-                if node.next_functions:
+                if node.next_functions and not is_bundle(node):
                     torch_private.renumber(node, torch_private.node_number(node) + behind)
         if task.create_graph:
             self._next_node = torch_private.next_node_number() + max(behind, 0)
@@ -269,45 +263,3 @@ def _capture(
             found[point] = gradient.clone()
 
     return edge.node.register_prehook(keep)
-
-
-class _Buckets:
-    """Hands the weights' gradients to the reduction, in a fixed order and as early as it can."""
-
-    def __init__(self, slabs: Slabs, reduction: Reduction) -> None:
-        self._slabs, self._reduction = slabs, reduction
-        self._leaves = [leaves for _, leaves in slabs]
-        self.reduced: list[list[bool]] = []
-
-    @contextlib.contextmanager
-    def streaming(self) -> Iterator[None]:
-        # The forward used a bucket's last weights first, so their gradients come last.
-        last = [leaf for bucket in self._leaves[:-1] for leaf in bucket[-2:]]
-        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def _launch_full(self, _: Tensor) -> None:
-        for bucket in self._leaves[len(self.reduced) :]:
-            if any(leaf.grad is None for leaf in reversed(bucket)):
-                return
-            self._launch(bucket)
-
-    def flush(self) -> None:
-        for bucket in self._leaves[len(self.reduced) :]:
-            self._launch(bucket)
-
-    def _launch(self, bucket: Sequence[Tensor]) -> None:
-        gradients: list[Tensor] = [*map(_GRAD, bucket)]
-        dense = [each is not None and not each.is_sparse for each in gradients]
-        for leaf in compress(bucket, dense):
-            leaf.grad = None
-        if not all(dense):
-            triples = zip(gradients, bucket, dense, strict=True)
-            gradients = [x if real else torch.zeros_like(leaf) for x, leaf, real in triples]
-        with torch.no_grad():
-            self._reduction.add(self._slabs[len(self.reduced)][0], gradients)
-        self.reduced.append(dense)

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -85,6 +86,8 @@ class Plan:
         self.state: State | None = None
         self.first_use: list[int] | None = None
         """The ids of the weights, in the order in which the forward uses them."""
+        self.may_bundle: set[int] = set()
+        """The ids of the weights whose stand-ins need not be leaves."""
         self.streams_weights = False
         self.defers = True
         self.schedules: Recent[Schedule] = Recent(16)
@@ -114,8 +117,8 @@ class Plan:
         return self._lay_out(snapshot)
 
     def _lay_out(self, snapshot: Snapshot) -> State:
-        old, layout = self.state, Layout.of(snapshot, {*_written}, self.first_use or ())
-        self.state = new = State(snapshot, layout, old)
+        layout = Layout.of(snapshot, {*_written}, self.first_use or (), self.may_bundle)
+        old, self.state = self.state, (new := State(snapshot, layout, self.state))
         self.unreduced, self.reductions = frozenset(), Recent(4)
         if old is not None and not new.continues(old):
             self.trust.end()
@@ -150,8 +153,12 @@ class Plan:
         self.streams_weights |= used is not None
         self.streams_weights &= not findings.saw_unknown
         if used is not None:
-            self.first_use = [id(state.originals[state.ids[key]]) for key in dict.fromkeys(used)]
-            if len(state.weights) > 1:
+            counts = Counter(id(state.originals[at]) for at in used)
+            self.first_use = [*counts]
+            if not findings.needs_leaves:
+                # Autocast casts a weight once for all its uses only if it is a leaf.
+                self.may_bundle = {key for key, count in counts.items() if count == 1}
+            if len(state.weights) > 1 or self.may_bundle:
                 self._lay_out(replica.snapshot)
 
     def learn(self, retry: Retry, job: Job) -> None:
@@ -173,6 +180,9 @@ class Plan:
             reason = "it writes to, or returns, a view of a part of an argument"
         elif remedy is Remedy.AWAIT_WEIGHTS:
             self.streams_weights = False
+        elif remedy is Remedy.NO_BUNDLES:
+            self.may_bundle = set()
+            self._lay_out(job.tracker.current(job.module))
         elif remedy is Remedy.COPY_TENSOR:
             assert isinstance(subject, int)
             assert self.state is not None

@@ -19,6 +19,7 @@ from torch.autograd.function import FunctionMeta
 from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
+from abreast.runtime.stand_ins import StandIns
 
 PROBES: dict[str, Callable[[], bool]] = {}
 
@@ -159,6 +160,25 @@ def _order_and_prehooks() -> bool:
     )
 
 
+@_probe("a bundle's node serves many passes, and is given gradients that autograd leaves alone")
+def _bundles_last() -> bool:
+    weights, found = {at: _leaf() for at in range(2)}, list[Any]()
+    stand_ins = StandIns(weights, [[*weights]], None)
+    with stand_ins.sending_to(lambda _, gradients: found.extend(gradients)):
+        for scale in 2, 3:
+            other = _leaf() * 1
+            (scale * other + scale * (other + stand_ins.all[0])).sum().backward()
+    with torch.no_grad():
+        weights[0].add_(1)
+    follows = torch_private.version(stand_ins.all[0]) == torch_private.version(weights[0])
+    return follows and [x if x is None else x.tolist() for x in found] == [
+        [2, 2],
+        None,
+        [3, 3],
+        None,
+    ]
+
+
 @_probe("a tensor's hooks go into the table that was made for it")
 def _hook_tables() -> bool:
     y, fired = _leaf() * 1, []
@@ -216,6 +236,16 @@ def _calls_are_looked_up() -> bool:
     found = module()
     del vars(module)[torch_private.CALL]
     return found == [module] and torch_private.has_hooks(module)
+
+
+@_probe("a module finds its weights, then its buffers, then its parts, if it has no such attribute")
+def _attributes_are_looked_up() -> bool:
+    module, found = torch.nn.Identity(), []
+    tables = [vars(module), *map(vars(module).__getitem__, torch_private.REGISTRIES)]
+    for table in reversed(tables):
+        table["probe"] = value = object()
+        found.append(getattr(module, "probe", None) is value)
+    return all(found)
 
 
 @_probe("a mode can be taken off the stack, and sees nothing then")

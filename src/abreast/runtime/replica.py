@@ -122,9 +122,9 @@ class Replica:
         stored = functools.partial(_stored_tensors, snapshot)
         self._modules = Modules(self.view, self.regions, modules, stored)
         self._module = modules[0]  # A pending backward keeps the model alive.
-        self.graph = Graph(state.leaves, len(state.tensors))
+        self.graph = Graph(state.stand_ins, len(state.tensors))
         self.first_use: list[int] | None = None
-        """Set to a list, it is filled with the ids of the model's tensors as they are used."""
+        """Set to a list, it is filled with the positions of the weights as ops use them."""
         self.left: Changes = {}
         """What the forward stored in the model, if the backward may run code that reads it."""
         self._given: tuple[arguments.Given, object] | None = None
@@ -161,7 +161,7 @@ class Replica:
             contextlib.redirect_stdout(io.StringIO() if quiet else sys.stdout),
             without_warnings(self._orders.rowwise),
             edited(self.snapshot, withholding(self._orders.resources)),
-            self.state.swapped(),
+            self.state.swap.applied(),
             outside.patched(keep_core=is_worker),
             self._modules.intercepted(),
             torch_private.eagerly(),
@@ -239,7 +239,9 @@ class Replica:
             arrivals.wait()
         self._arrivals = arrivals
         view.before_use = self._await_weights if arrivals.pending else None
-        view.used = self.first_use
+        view.used, view.has_bundles = self.first_use, bool(state.layout.bundles)
+        if self._orders.backends:
+            view.require_leaves()
 
     def _await_weights(self, tensors: Iterable[Tensor]) -> None:
         last = max([self.state.bucket_of.get(id(x), -1) for x in tensors], default=-1)

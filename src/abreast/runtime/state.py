@@ -1,11 +1,9 @@
 """The model's tensors as a replica uses them. It is all worked out once, and kept between calls."""
 
-import contextlib
 import itertools
 import pickle
-import weakref
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -13,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast import torch_private
-from abreast.mirror.holders import Entries
 from abreast.mirror.snapshot import Snapshot
+from abreast.runtime.stand_ins import StandIns, Swap
 from abreast.torch_private import storage_key
 from abreast.transport import buckets
 from abreast.transport.buckets import Bucket, Slab
@@ -34,10 +32,18 @@ class Layout(NamedTuple):
     """Buckets that a forward may write to. Home backs them up, and sends them with every pass."""
     weights: list[list[int]]
     """The other buckets, in the order in which they are broadcast when they have changed."""
+    bundles: list[list[int]]
+    """The weights of each of those whose stand-ins share one autograd node."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, written: set[int], first_use: Sequence[int]) -> "Layout":
-        """`written` and `first_use` give tensors by their ids."""
+    def of(
+        cls,
+        snapshot: Snapshot,
+        written: Collection[int],
+        first_use: Sequence[int],
+        may_bundle: Collection[int],
+    ) -> "Layout":
+        """The tensors are given by their ids."""
         tensors = snapshot.tensors
         users = Counter(map(storage_key, tensors))
 
@@ -57,15 +63,19 @@ class Layout(NamedTuple):
         frozen = [at for at in rest if not tensors[at].requires_grad]
         trained = [at for at in rest if tensors[at].requires_grad]
         trained.sort(key=lambda at: turns.get(id(tensors[at]), len(turns)))
+        weights = [
+            bucket
+            for part in (frozen, trained)
+            for bucket in buckets.partition(tensors, part, buckets.BUCKET_BYTES)
+        ]
+        chosen = {at for at in trained if id(tensors[at]) in may_bundle and snapshot.places[at]}
+        bundles = ([at for at in bucket if at in chosen] for bucket in weights)
         return cls(
             next(_keys),
             [*map(_TRAINED, tensors)],
             buckets.partition(tensors, sorted(volatile), float("inf")),
-            [
-                b
-                for part in (frozen, trained)
-                for b in buckets.partition(tensors, part, buckets.BUCKET_BYTES)
-            ],
+            weights,
+            [members for members in bundles if len(members) > 1],
         )
 
 
@@ -97,34 +107,34 @@ class Forms:
 
 
 class State:
-    """A snapshot's tensors under a layout.
-
-    A replica differentiates private leaves that alias the weights. With the weights themselves, the
-    user's hooks would see home's term of each gradient before they see the sum.
-    """
+    """A snapshot's tensors under a layout. In `tensors`, stand-ins replace the trained ones."""
 
     def __init__(self, snapshot: Snapshot, layout: Layout, previous: "State | None") -> None:
         self.layout, self.originals = layout, snapshot.tensors
         self.pickled = pickle.dumps(layout)
         self._attributes = _attributes_of(self.originals)
+        self.trained = {
+            at: x
+            for at, x in enumerate(self.originals)
+            if layout.trained[at] and snapshot.places[at]
+        }
+        earlier = previous.stand_ins if previous else None
         with torch.inference_mode(False), torch.no_grad():
-            self.tensors = [*self._stand_ins(snapshot, previous)]
+            self.stand_ins: StandIns = StandIns(self.trained, layout.bundles, earlier)
+            self.tensors = [*map(self.stand_ins.all.get, itertools.count(), self.originals)]
             self.memory = [tensor.data for tensor in self.originals]
             self.volatile = [Bucket(self._pick(members)) for members in layout.volatile]
             self.weights = [Bucket(self._pick(members)) for members in layout.weights]
         self._own_attributes = [dict(vars(tensor)) for tensor in self.tensors]
         self._own_values = [value for each in self._own_attributes for value in each.values()]
-        pairs = enumerate(zip(self.tensors, self.originals, strict=True))
-        self.leaves = {at: x for at, (x, original) in pairs if x is not original}
         # A tensor that needs a gradient and cannot be swapped is left out, and so is refused.
         self.ids = {
             id(x): at
             for at, x in enumerate(self.tensors)
-            if at in self.leaves or not x.requires_grad
+            if at in self.trained or not x.requires_grad
         }
-        self.trained = {at: self.originals[at] for at in self.leaves}
         self.parameters = {at for at, x in self.trained.items() if isinstance(x, nn.Parameter)}
-        self.with_history = [at for at in self.leaves if not self.originals[at].is_leaf]
+        self.with_history = [at for at, x in self.trained.items() if not x.is_leaf]
         self.bucket_of = {
             id(self.tensors[at]): n for n, members in enumerate(layout.weights) for at in members
         }
@@ -135,51 +145,11 @@ class State:
             storage_key(self.tensors[at]): at for members in layout.weights for at in members
         }
         self.storages = {storage_key(tensor): at for at, tensor in enumerate(self.tensors)}
-        self._slabs: tuple[object, list[tuple[Slab, list[Tensor]]]] = None, []
-        self._plan_swaps(snapshot)
+        self._slabs: tuple[object, list[Slab]] = None, []
+        self.swap = Swap(snapshot, self.stand_ins.all)
 
     def _pick(self, members: Sequence[int]) -> list[Tensor]:
         return [self.originals[at] for at in members]
-
-    def _stand_ins(self, snapshot: Snapshot, previous: "State | None") -> Iterator[Tensor]:
-        """Earlier leaves are kept where they still fit, since regions know them by identity."""
-        known = (
-            {id(previous.originals[at]): x for at, x in previous.leaves.items()} if previous else {}
-        )
-        for tensor, trained, places in zip(
-            self.originals, self.layout.trained, snapshot.places, strict=True
-        ):
-            leaf = known.get(id(tensor))
-            if not (trained and places):
-                yield tensor
-            elif (
-                leaf is not None
-                and forms_of([leaf]) == forms_of([tensor])
-                and leaf.dtype == tensor.dtype
-                and vars(leaf).keys() <= vars(tensor).keys()
-            ):
-                vars(leaf).update(vars(tensor))
-                yield leaf
-            else:
-                yield torch_private.alias(tensor)
-
-    def _plan_swaps(self, snapshot: Snapshot) -> None:
-        self._tables: list[dict[Any, Any]] = []
-        self._names: list[Any] = []
-        self._inside: list[Tensor] = []
-        self._other_places = []
-        for at, leaf in self.leaves.items():
-            for index, key, weak in snapshot.places[at]:
-                holder = snapshot.holders[index]
-                if isinstance(holder, Entries) and type(holder.container) is dict and not weak:
-                    self._tables.append(holder.container)
-                    self._names.append(key)
-                    self._inside.append(leaf)
-                else:
-                    self._other_places.append(
-                        (holder, key, at, weakref.ref(leaf) if weak else leaf)
-                    )
-        self._outside = [self.originals[self.ids[id(leaf)]] for leaf in self._inside]
 
     def holds_for(self, snapshot: Snapshot) -> bool:
         """Whether the snapshot has the same tensors, with the same memory and attributes."""
@@ -224,39 +194,10 @@ class State:
     def is_trained_alike(self) -> bool:
         return [*map(_TRAINED, self.originals)] == self.layout.trained
 
-    @contextlib.contextmanager
-    def swapped(self) -> Iterator[None]:
-        """The leaves in the places of the weights, for a while."""
-        others = []
-        for holder, key, at, inside in self._other_places:
-            found = holder.read().get(key)
-            if (found() if type(found) is weakref.ref else found) is self.originals[at]:
-                others.append((holder, key, found, inside))
-        try:
-            self._swap(self._outside, self._inside)
-            for holder, key, _, inside in others:
-                holder.put(key, inside)
-            yield
-        finally:
-            self._swap(self._inside, self._outside)
-            for holder, key, outside, inside in others:
-                if holder.read().get(key) is inside:
-                    holder.put(key, outside)
-
-    def _swap(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-        tables, names = self._tables, self._names
-        if all(map(is_, map(dict.get, tables, names), old)):
-            deque(map(dict.__setitem__, tables, names, new), maxlen=0)
-            return
-        for table, name, one, other in zip(tables, names, old, new, strict=True):
-            if table.get(name) is one:  # Or else something has been put in its place.
-                table[name] = other
-
-    def slabs(self, members: tuple[tuple[int, ...], ...]) -> list[tuple[Slab, list[Tensor]]]:
-        """For each bucket of gradients: its memory and its leaves. Only the latest are kept."""
+    def slabs(self, members: tuple[tuple[int, ...], ...]) -> list[Slab]:
+        """The memory for each bucket of gradients. Only the latest is kept."""
         if self._slabs[0] != members:
-            leaves = [[self.tensors[at] for at in bucket] for bucket in members]
-            self._slabs = members, [(Slab(each), each) for each in leaves]
+            self._slabs = members, [Slab([self.tensors[at] for at in each]) for each in members]
         return self._slabs[1]
 
     def back_up(self) -> list[Tensor]:

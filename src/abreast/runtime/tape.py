@@ -213,12 +213,12 @@ def attach(
     passes: Passes, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]
 ) -> dict[int, Tensor]:
     """The outputs that need a gradient, each with a history that leads to the call's inputs."""
-    graph, leaves = passes.replica.graph, passes.replica.state.leaves
+    graph, weights = passes.replica.graph, passes.replica.state.trained
     # A gradient of None is harmless for a weight. Sent into another tensor's history, it would
     # free a graph that one device leaves alone, so those get an edge only where they have one.
     strands, others = [({*values}, set[int]())], []
-    if passes.replica.state.with_history or len(inputs) > len(leaves):
-        others = [point for point, x in inputs.items() if point not in leaves or not x.is_leaf]
+    if passes.replica.state.with_history or len(inputs) > len(weights):
+        others = [point for point, x in inputs.items() if point not in weights or not x.is_leaf]
         strands = graph.strands([*values], others)
     attached: dict[int, Tensor] = {}
     with torch.enable_grad():

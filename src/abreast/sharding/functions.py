@@ -70,7 +70,7 @@ def recomputed_under(
 ) -> Callable[..., Any]:
     with torch_private.without_modes():
         marks, whole = [*map(_Mark.of, given)], view.whole_depth > 0
-    view.findings.runs_python = True
+    view.note_python_in_backward()
     view.collective_steps += 1
 
     def again(*args: Any) -> Any:
@@ -86,7 +86,7 @@ def recomputed_under(
 
 def hook_under(view: View, hook: Callable[..., Any], shard: Shard | None) -> Callable[..., Any]:
     """A tensor hook. It gets the gathered gradient, since many hooks keep what they are given."""
-    view.findings.runs_python = True
+    view.note_python_in_backward()
 
     def on_gradient(gradient: Tensor | None) -> Any:
         view.op_name = "a gradient hook"
@@ -233,7 +233,7 @@ class _Context:
 def _redirect_backward(
     view: View, cls: Any, key: str, ctx: Any, application: _Application, output: Any
 ) -> None:
-    view.findings.runs_python = True
+    view.note_python_in_backward()
     with torch_private.without_modes():
         marks = [*map(_Mark.of, ctx.to_save or ())]
         shapes = [shape_of(x) if isinstance(x, Tensor) else None for x in application.inputs]

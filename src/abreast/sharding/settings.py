@@ -60,5 +60,7 @@ class Findings:
     """Bytes, by the op's name and the user's line."""
     runs_python: bool = False
     """The backward pass will run the model's code: a Function, a hook or a checkpoint."""
+    needs_leaves: bool = False
+    """The model's code may notice whether its weights are leaves of the autograd graph."""
     saw_unknown: bool = False
     """Code outside the mode made a tensor, so it may also have read weights unseen."""

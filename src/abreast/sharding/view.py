@@ -72,7 +72,9 @@ class View(TorchFunctionMode):
         self.arguments: Mapping[int, int] = {}
         """The positions of the call's tensor arguments, by id."""
         self.used: list[int] | None = None
-        """Set to a list, it is filled with the ids of the model's tensors as they are used."""
+        """Set to a list, it is filled with the positions of the weights as ops use them."""
+        self.has_bundles = False
+        """Some of the weights that the model is given are not leaves."""
         self.has_history: Collection[int] = ()
         """The ids of the arguments and model tensors whose history lies outside the call."""
         self.applications: list[Any] = []
@@ -122,13 +124,19 @@ class View(TorchFunctionMode):
             elif placement is not CONSTANT:
                 sharded = True
             elif isinstance(tensor, Parameter):
-                self._weights_used.append(self.state.get(id(tensor)))
+                self._weights_used.append(position := self.state.get(id(tensor)))
+                if self.used is not None and position is not None:
+                    self.used.append(position)
+                if op.rule is None and tensor.requires_grad:
+                    self.require_leaves()
         call = Call(self, op, func, args, kwargs, tensors)
         self.op_name, self.ops_run = op.name, self.ops_run + 1
         if self._names_devices:
             devices.keep_on_own_device(call)
         if self.before_use is not None:
             self.before_use(tensors)
+        if op.rule is None and torch_private.is_custom_op(func):
+            self.require_leaves()  # Its backward may write over a gradient that a weight shares.
         may_write = op.in_place or bool(kwargs) or op.rule is None
         if targets := call.targets() if may_write else ():
             self.aliases.before_write(targets)
@@ -172,6 +180,17 @@ class View(TorchFunctionMode):
         """Add something to the digest that the replicas have to agree on."""
         self._constants.append(fact)
 
+    def require_leaves(self) -> None:
+        """Before anything for which it may matter that a weight is a leaf of the graph."""
+        self.findings.needs_leaves = True
+        if self.has_bundles:
+            raise Retry(Remedy.NO_BUNDLES)
+
+    def note_python_in_backward(self) -> None:
+        """The backward pass will run code of the model's: a Function, a hook or a checkpoint."""
+        self.require_leaves()
+        self.findings.runs_python = True
+
     # Tensors that the view has not made
 
     def placement(self, tensor: Tensor) -> Placement:
@@ -180,8 +199,6 @@ class View(TorchFunctionMode):
     def admit(self, tensor: Tensor) -> Placement:
         """The placement of a tensor that has none attached, if it is certain to be replicated."""
         if id(tensor) in self.state:
-            if self.used is not None:
-                self.used.append(id(tensor))
             return CONSTANT
         if isinstance(tensor, Parameter):
             raise sets_up("creates a parameter, or uses one from outside the model", user_line())
@@ -195,6 +212,7 @@ class View(TorchFunctionMode):
             self.unseen("uses a tensor that was made outside torch's Python API")
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
+        self.require_leaves()
         self.findings.saw_unknown = True
         self.collective_steps += 1
         return DATA
@@ -207,6 +225,7 @@ class View(TorchFunctionMode):
         """For code that the mode cannot see into, and whose operands have been gathered."""
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
+        self.require_leaves()
         self.collective_steps += 1
         self.whole_depth += 1
         try:

@@ -31,6 +31,11 @@ def renumber(node: Node, number: int) -> None:
     node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
 
+def run_at_once(node: Any) -> None:
+    """Have a node run as soon as its gradients are there, before all others, as a leaf's does."""
+    renumber(node, (1 << 64) - 1)
+
+
 def predates(tensor: Tensor, first_node: int) -> bool:
     """Whether a tensor is a leaf, or has a history that this thread made before that node."""
     node = tensor.grad_fn

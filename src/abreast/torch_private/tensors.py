@@ -113,6 +113,10 @@ def add_all(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
     torch._foreach_add_(list(targets), list(terms))
 
 
+def sums(tensors: Sequence[Tensor], terms: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_add(list(tensors), list(terms))
+
+
 def storage_users(tensor: Tensor) -> int:
     """Grows with each other tensor that shares this one's storage."""
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))

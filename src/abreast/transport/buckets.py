@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, eq, not_
 
 import torch
 from torch import Tensor
@@ -94,6 +95,7 @@ class Slab:
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._forms = [(x.shape, dense_strides(x, x.shape)) for x in weights]
+        self._strides = [tuple(strides) for _, strides in self._forms]
         self.numel, self.dtype = sum(map(Tensor.numel, weights)), weights[0].dtype
         self.spec, self._device = Spec.contiguous([self.numel], self.dtype), weights[0].device
         self._flat: Tensor | None = None
@@ -125,8 +127,17 @@ class Slab:
             self._flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
             self.views_of(self._flat)
             self._users = torch_private.storage_users(self._flat)
-        torch_private.copy_all(self.views_of(self._flat), gradients)
+        self.copy(gradients, self._flat)
         return self._flat
+
+    def copy(self, gradients: Sequence[Tensor], flat: Tensor) -> None:
+        views, usual = self.views_of(flat), [*map(eq, map(Tensor.stride, gradients), self._strides)]
+        if all(usual):
+            torch_private.copy_all(views, gradients)
+            return
+        # One gradient with other strides than its weight would cost a kernel for each in the list.
+        for chosen in usual, [*map(not_, usual)]:
+            torch_private.copy_all([*compress(views, chosen)], [*compress(gradients, chosen)])
 
     def gradients_in(self, flat: Tensor) -> list[Tensor]:
         """New tensors, which autograd takes over as `.grad` without a copy."""

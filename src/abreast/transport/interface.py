@@ -87,7 +87,7 @@ class Reduction(ABC):
 
     @abstractmethod
     def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
-        """Hand over this replica's terms of the next bucket. They may be written to."""
+        """Hand over this replica's terms of the next bucket. A single one may be written to."""
 
     @abstractmethod
     def drain(self) -> None:

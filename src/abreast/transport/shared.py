@@ -163,6 +163,10 @@ class _Reduce(Reduction):
 
     def totals(self, position: int) -> Sequence[Tensor]:
         slab, totals = self._added[position]
-        for boxes in self._boxes.values():
-            torch_private.add_all(totals, slab.views_of(boxes[position]))
+        terms = [slab.views_of(boxes[position]) for boxes in self._boxes.values()]
+        if terms and len(totals) > 1:
+            totals = torch_private.sums(totals, terms.pop(0))
+            self._added[position] = slab, ()
+        for each in terms:
+            torch_private.add_all(totals, each)
         return totals

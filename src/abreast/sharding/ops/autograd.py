@@ -113,6 +113,8 @@ def set_requires_grad(call: Call) -> object:
     tensor, wanted = call.args[0], bool(call.get(1, "requires_grad", True))
     if wanted != tensor.requires_grad and _comes_from_outside(call, tensor):
         raise sets_up("changes whether a weight or an argument needs a gradient", user_line())
+    if wanted and id(tensor) in call.view.state:
+        call.view.require_leaves()
     return call.func(*call.args, **call.kwargs)
 
 

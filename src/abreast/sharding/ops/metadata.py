@@ -18,7 +18,7 @@ Keywords = dict[str, Any]
 @query(
     """dtype device ndim dim ndimension requires_grad layout itemsize element_size get_device names
     is_cuda is_cpu is_xla is_xpu is_mps is_meta is_nested is_sparse is_sparse_csr is_quantized
-    is_mkldnn is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned is_leaf
+    is_mkldnn is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned
     has_names retains_grad result_type promote_types _version __hash__ _is_zerotensor"""
 )
 def same_on_every_part(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
@@ -33,11 +33,19 @@ for _name in ("_record_function_enter_new", "_record_function_exit"):
         op_of(_func).query = same_on_every_part
 
 
+@query("is_leaf")
+def is_leaf(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    if id(args[0]) in view.state:
+        view.require_leaves()
+    return func(*args, **kwargs)
+
+
 @query("grad_fn")
 def node(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+    view.require_leaves()  # Every node leads to the weights.
     found = func(*args, **kwargs)
     if collectives.is_sum(found):  # It may get a hook, so the backward must not skip it.
-        view.findings.runs_python = True
+        view.note_python_in_backward()
         view.collective_steps += 1
     return found
 

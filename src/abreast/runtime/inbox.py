@@ -1,0 +1,96 @@
+"""The weights' gradients of one backward pass, on their way from autograd into the reduction."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from abreast.runtime.stand_ins import StandIns
+from abreast.transport.buckets import Slab
+from abreast.transport.interface import Reduction
+
+
+class Inbox:
+    """Hands the gradients over bucket by bucket, in a fixed order and as early as it can.
+
+    Args:
+        buckets: The positions of the weights in each, in that order.
+    """
+
+    def __init__(
+        self,
+        stand_ins: StandIns,
+        buckets: Sequence[Sequence[int]],
+        slabs: Sequence[Slab],
+        reduction: Reduction,
+    ) -> None:
+        self._stand_ins, self._leaves = stand_ins, stand_ins.leaves
+        self._buckets, self._slabs, self._reduction = buckets, slabs, reduction
+        self._arrived: dict[int, Tensor] = {}
+        self.reduced: list[list[bool]] = []
+        """For each weight of each bucket that has gone: whether it had a dense gradient."""
+
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Around a plain backward pass."""
+        # The forward used a bucket's last weights first, so their gradients come last.
+        last = [
+            self._leaves[at]
+            for bucket in self._buckets[:-1]
+            for at in [*filter(self._leaves.__contains__, bucket)][-2:]
+        ]
+        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last]
+        try:
+            with self._stand_ins.sending_to(self._receive):
+                yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def put(self, at: int, gradient: Tensor) -> None:
+        self._arrived[at] = self._arrived[at] + gradient if at in self._arrived else gradient
+
+    def flush(self) -> None:
+        for bucket in self._buckets[len(self.reduced) :]:
+            self._take_from_leaves(bucket)
+            self._launch(bucket)
+
+    def take_rest(self) -> dict[int, Tensor]:
+        """The gradients that are sparse, are in no bucket, or came after theirs had gone."""
+        self._take_from_leaves(self._leaves)
+        rest, self._arrived = self._arrived, {}
+        return rest
+
+    def _receive(self, bundle: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
+        pairs = zip(bundle, gradients, strict=True)
+        self._arrived.update({at: gradient for at, gradient in pairs if gradient is not None})
+        self._launch_full()
+
+    def _take_from_leaves(self, positions: Iterable[int]) -> None:
+        for at in filter(self._leaves.__contains__, positions):
+            if (gradient := (leaf := self._leaves[at]).grad) is not None:
+                leaf.grad = None
+                self.put(at, gradient)
+
+    def _launch_full(self, *_: object) -> None:
+        for bucket in self._buckets[len(self.reduced) :]:
+            self._take_from_leaves(bucket)
+            if not all(map(self._arrived.__contains__, bucket)):
+                return
+            self._launch(bucket)
+
+    def _launch(self, bucket: Sequence[int]) -> None:
+        found = [*map(self._arrived.get, bucket)]
+        dense = [each is not None and not each.is_sparse for each in found]
+        gradients = [*map(self._arrived.pop, compress(bucket, dense))]
+        with torch.no_grad():
+            if not all(dense):
+                weights, rest = map(self._stand_ins.all.__getitem__, bucket), iter(gradients)
+                pairs = zip(weights, dense, strict=True)
+                gradients = [next(rest) if real else torch.zeros_like(x) for x, real in pairs]
+            if len(bucket) == 1 and bucket[0] not in self._leaves:
+                gradients = [gradients[0].clone()]  # It will be written to, and may be shared.
+            self._reduction.add(self._slabs[len(self.reduced)], gradients)
+        self.reduced.append(dense)
