@@ -14,5 +14,6 @@ rowwise       a stricter view, for the first rows of a batch
 modules       stands in front of the modules, and runs whole those that need it
 regions       modules that run natively
 handover      a cache that is passed from region to region
+inlining      quicker lookups and calls in a region
 proof, trace  how a module is shown to be a region
 """

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from abreast import tree
 from abreast.failures import Remedy, Retry
+from abreast.sharding.inlining import watch_writes
 from abreast.sharding.module_call import ModuleCall, any_has_attributes, is_plain_data
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.trace import Flags, Step, Watcher, form_of
@@ -51,6 +52,8 @@ class Region:
     inexact: bool
     """It draws, or normalises with its own statistics, so an exact run cannot use it."""
     flags: Flags
+    inlines: bool
+    """Whether its parts can be inlined."""
     nodes: int = 0
 
 
@@ -86,7 +89,7 @@ def record(
     recorder, given = view.recorder, call.flat.tensors
     assert recorder is not None
     contents, flags = tree.Contents(call.flat), Flags(module, python.followed)
-    has_effects = watch_effects(view, module, call, python)
+    has_effects, has_written = watch_effects(view, module, call, python), watch_writes(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
     collective_steps, python_draws = view.collective_steps, _python_draws()
     draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
@@ -141,6 +144,7 @@ def record(
         draws=view.draws.on_shards_so_far != draws,
         inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
         flags=flags,
+        inlines=not has_written(),
     )
     return Recording(result, True, region)
 

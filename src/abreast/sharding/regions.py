@@ -7,6 +7,7 @@ Regions are also what `torch.compile` compiles.
 """
 
 import enum
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -19,6 +20,7 @@ from abreast import torch_private
 from abreast.failures import Remedy, Retry
 from abreast.sharding import compiled, proof
 from abreast.sharding.handover import Handover
+from abreast.sharding.inlining import Inlining
 from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
@@ -82,6 +84,7 @@ class Table:
         """Regions with their fills, by the region before them and a key without its `Handover`."""
         self.outermost: set[int] = set()
         """The modules that have run as regions."""
+        self.inlinings: dict[int, Inlining] = {}
         self.was_filled = False
 
 
@@ -304,15 +307,23 @@ class Regions:
 
     def _eagerly(self, call: ModuleCall, region: Region) -> Any:
         if region.steps is None:
-            return call.run()
+            # A script may add hooks between a forward and its recomputation.
+            inlines = region.inlines and not self._view.in_backward
+            return self._inlined(call.run, call.at) if inlines else call.run()
         has_effects = proof.watch_effects(self._view, self._modules[call.at], call, self._python)
         first_node = torch_private.next_node_number()
-        result = proof.watch(region, call, self._mismatch(call.at))
+        watch = functools.partial(proof.watch, region, call, self._mismatch(call.at))
+        result = self._inlined(watch, call.at, always=True) if region.inlines else watch()
         if has_effects():
             raise self._mismatch(call.at)
         region.steps, region.nodes = None, torch_private.next_node_number() - first_node
         self._table.outermost.add(call.at)
         return result
+
+    def _inlined(self, run: Callable[[], Any], at: int, *, always: bool = False) -> Any:
+        if at not in (inlinings := self._table.inlinings):
+            inlinings[at] = Inlining(self._modules[at])
+        return inlinings[at].run(run, self._mismatch(at), always=always)
 
     def _mismatch(self, at: int) -> Retry:
         return Retry(Remedy.NO_REGION, module_key(self._modules[at], at))
