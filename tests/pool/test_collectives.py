@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from abreast.errors import AbreastWarning
-from abreast.runtime.graph import _Buckets
+from abreast.runtime.inbox import Inbox
 from abreast.runtime.replica import Replica
 from abreast.transport import buckets, collective, shared
 from abreast.transport.link import Link
@@ -29,7 +29,7 @@ COLLECTIVES = {
     "backward sum": (Link, "all_gather", "sum", (Link, "_follow")),
     "backward BatchNorm": (Link, "all_gather", "sums", (Link, "_follow")),
     "backward collection": (Link, "all_to_all", "('to home'", (Link, "_follow")),
-    "backward buckets": (_Buckets, "_launch", "", None),
+    "backward buckets": (Inbox, "_launch", "", None),
 }
 
 

@@ -1,6 +1,7 @@
 """Odd surroundings work, or run on one device with the reason."""
 
 import concurrent.futures
+import copy
 import importlib.util
 import logging
 import os
@@ -78,6 +79,16 @@ def test_calls_from_several_threads(parity):
 
         with concurrent.futures.ThreadPoolExecutor(4) as threads:
             yield list(threads.map(slope, torch.randn(16, 13, 4)))
+
+
+def test_a_copy_that_another_thread_makes_during_calls_is_plain(setup):
+    model = abreast.parallelize(nn.Sequential(mlp(), mlp(3)), setup.devices, shares=setup.shares)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        training, found = thread.submit(list, train(model, steps=30)), []
+        while not training.done():
+            found += [set(vars(part)) for part in copy.deepcopy(model).modules()]
+    assert len(training.result()) == 30
+    assert {*map(frozenset, found)} == {frozenset(vars(part)) for part in mlp().modules()}
 
 
 def test_a_forward_that_calls_its_parts_from_threads(parity):

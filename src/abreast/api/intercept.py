@@ -4,6 +4,7 @@ Each module gets a few entries in its own `__dict__`. One of them is `__getstate
 them all out, so that copies and pickles are plain models.
 """
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -19,7 +20,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
 from abreast.errors import warn
-from abreast.runtime.turns import this_thread
+from abreast.runtime.turns import await_turn, exclusive, this_thread
 from abreast.sharding.compiled import Tracing
 from abreast.torch_private import Ours, calls_only_forward
 
@@ -47,7 +48,9 @@ def _strip(attributes: dict[str, Any]) -> None:
 
 class _PlainState(_Entry):
     def __call__(self) -> Any:
-        state = self._plain()()
+        # During another thread's split call, the module's `__dict__` has entries of that call's.
+        with exclusive() if await_turn() else contextlib.nullcontext():
+            state = self._plain()()
         if isinstance(state, dict):
             state = dict(state)
             _strip(state)
