@@ -190,3 +190,13 @@ def test_a_log_that_the_script_keeps_on_a_region_leaves_the_replicas_alike(parit
             model.part.meter.count = step
 
     assert (retries, used_regions[-3:]) == ([], [True] * 3)
+
+
+@pytest.mark.parametrize("kind", [AssertionError, RuntimeError])
+def test_a_part_that_checks_the_size_of_its_batch_stays_split(parity, kind):
+    def body(m, h):
+        if len(h) != 12:
+            raise kind("The batch must have 12 rows.")
+        return layers(m, h)
+
+    compare(parity, lambda m, h: m.part(h).roll(1, 0), body, whole=False)

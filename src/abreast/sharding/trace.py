@@ -175,6 +175,13 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self._steps, self._mismatch = iter(steps), mismatch
         self._numbers = {id(tensor): number for number, tensor in known.items()}
+        self._op_error: Exception | None = None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        super().__exit__(kind, error, trace)
+        # The recorded call raised nothing, so this may be the code's check of a local length.
+        is_own, self._op_error = isinstance(error, Exception) and error is not self._op_error, None
+        self.require(not is_own)
 
     def numbers(self, tensors: Sequence[Tensor]) -> list[int]:
         return [self._numbers.get(id(tensor), -id(tensor)) for tensor in tensors]
@@ -202,8 +209,9 @@ class Watcher(TorchFunctionMode):
             raise self._mismatch
         try:
             result = func(*args, **kwargs)
-        except RuntimeError:
+        except Exception as error:
             self.require(not op.takes_sizes)  # A size that is written out does not fit a part.
+            self._op_error = error
             raise
         results = operands(result)
         self.require([*map(form_of, results)] == step.forms)
