@@ -45,6 +45,12 @@ class Fields(NamedTuple):
     attributes: tuple[str, ...]
 
 
+class _Again(NamedTuple):
+    """In an outline: an object that has been met before, as the one with this number."""
+
+    number: int
+
+
 class Flat(NamedTuple):
     """What is inside a value."""
 
@@ -55,6 +61,10 @@ class Flat(NamedTuple):
     others: list[object]
     """What is neither an atom nor a tensor, and cannot be taken apart."""
     containers: dict[int, object]
+
+    def has_repeats(self) -> bool:
+        """Whether any object is held in more than one place."""
+        return _Again in map(type, self.outline)
 
 
 def flatten(value: object, closed: Collection[int] = (), *, repeats: bool = False) -> Flat:
@@ -90,7 +100,7 @@ def _flatten(
         if kind in ATOM_TYPES:
             add(value)
         elif (key := id(value)) in seen:
-            add(("again", seen[key]))
+            add(_Again(seen[key]))
         else:
             seen[key] = len(seen)
             add(kind)

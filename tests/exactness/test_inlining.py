@@ -197,5 +197,5 @@ def test_another_thread_that_calls_an_inlined_part_takes_the_usual_way():
         thread.join()
         module()
 
-    Inlining(module).run(forward, AssertionError(), always=True)
+    Inlining(module).run(forward, AssertionError, always=True)
     assert ways == ["other"]

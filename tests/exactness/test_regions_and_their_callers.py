@@ -1,5 +1,6 @@
 """What passes between a part and its caller within one call, where no snapshot sees it."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -200,3 +201,26 @@ def test_a_part_that_checks_the_size_of_its_batch_stays_split(parity, kind):
         return layers(m, h)
 
     compare(parity, lambda m, h: m.part(h).roll(1, 0), body, whole=False)
+
+
+@pytest.mark.parametrize("settles", [True, False])
+def test_a_caller_whose_arguments_change_after_its_part_was_recorded(
+    parity, setup, tmp_path, settles
+):
+    logs = tmp_path / "outer", tmp_path / "inner"
+
+    def forward(m, x):
+        draw = random.random()  # It differs in each call, and no snapshot shows it.
+        return m.block(m.first(x), draw < 0.5 if settles else draw).roll(1, 0)
+
+    @parity
+    def script(wrap):
+        block = Net(lambda m, h, _: m.part(h) * 2, part=noted(Net(layers, f=mlp(3)), logs[1]))
+        model = wrap(Net(forward, first=mlp(), block=noted(block, logs[0])))
+        for step in range(STEADY + 4):
+            random.seed(min(step, 1) if settles else step)
+            for log in logs:
+                log.write_text("")
+            yield from train(model, steps=1)
+
+    assert_native(logs[not settles], setup, calls=1)

@@ -1,10 +1,11 @@
-"""Modules that are given a replicated tensor, such as token ids, and shard it themselves."""
+"""Modules that shard a replicated tensor themselves: one that they are given, or an expansion."""
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import abreast
 from abreast.runtime.call import SplitCall
 from tests.exactness.test_regions import STEADY, assert_native, noted
 from tests.support.training import Net, mlp, score, train
@@ -181,3 +182,73 @@ def test_the_argument_is_cut_by_the_shares_of_the_call(parity, setup, tmp_path, 
             yield from trained(model, before_each=lambda step: log.write_text(""))
 
     assert sorted(map(int, log.read_text().split())) == [*[1] * others, ROWS - others]
+
+
+def prepends_a_token(m, h):
+    return m.f(torch.cat([m.token.expand(len(h), -1), h], 1)[:, 1:4].sin()).cos()
+
+
+def looks_up_a_default_type(m, h):
+    return m.f(h + m.table(m.types.expand(len(h), -1)).sum(1)).cos()
+
+
+def counts_the_copies(m, h):
+    copies = m.token.expand(len(h), -1)
+    return m.f(h * copies).sin().cos() + copies.sum(0)
+
+
+def returns_the_copies(m, h):
+    m.f(h * (copies := m.token.expand(len(h), -1))).sin().cos()
+    return copies
+
+
+def expands_to_a_written_size(m, h):
+    return m.f(h * m.token.expand(ROWS, -1)).sin().cos()
+
+
+def expands_a_row_for_each_sample(m, h):
+    return m.f(h * m.rows[: len(h)].expand(len(h), 3)).sin().cos()
+
+
+def expands_all_the_rows(m, h):
+    return m.f(h * m.rows.expand(-1, 3)).sin().cos()
+
+
+ARE_REGIONS = prepends_a_token, looks_up_a_default_type
+NEED_THE_WHOLE = counts_the_copies, returns_the_copies, expands_to_a_written_size
+HAVE_ROWS = expands_a_row_for_each_sample, expands_all_the_rows
+
+
+@pytest.mark.parametrize("body", [*ARE_REGIONS, *NEED_THE_WHOLE, *HAVE_ROWS])
+def test_a_module_that_expands_a_tensor_to_the_size_of_the_batch(parity, setup, tmp_path, body):
+    log = tmp_path / "ways"
+
+    @parity
+    def script(wrap):
+        part = part_with(body)
+        part.token, part.rows = (nn.Parameter(torch.randn(size)) for size in [(1, 3), (ROWS, 1)])
+        part.types = nn.Buffer(torch.tensor([[1, 2]]))
+        model = Net(lambda m, x: m.part(m.first(x)).roll(1, 0), first=mlp(), part=noted(part, log))
+        wrap(model)
+        for _ in range(STEADY + 2):
+            log.write_text("")
+            yield from train(model, lambda: score(model(torch.randn(ROWS, 4))), steps=1)
+
+    assert script.split_calls == {"Net"}
+    assert {*log.read_text().split()[1::2]} == {"native" if body in ARE_REGIONS else "view"}
+
+
+def test_positions_that_are_as_many_as_the_samples_are_not_sharded(parity):
+    def forward(m, x):
+        h, positions = m.first(x), torch.arange(ROWS)
+        bias = m.table((positions[:, None] - positions).abs().clamp(max=9)).sum(2)
+        return h[:, :, None] * bias[None, :3] + m.other(positions // 2).sum(1)
+
+    @parity
+    def script(wrap):
+        model = part_with(forward)
+        model.first = mlp()
+        wrap(model)
+        yield from train(model, lambda: score(model(torch.randn(ROWS, 4))))
+
+    assert not abreast.report(script.models[0]).to_dict()["gathers"]

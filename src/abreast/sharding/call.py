@@ -101,7 +101,13 @@ def _are_same(
 ) -> bool:
     if len(args) != len(other_args) or not kwargs.keys() <= other_kwargs.keys():
         return False
-    return all(map(is_, (*args, *kwargs.values()), (*other_args, *map(other_kwargs.get, kwargs))))
+    return _is_same((*args, *kwargs.values()), (*other_args, *map(other_kwargs.get, kwargs)))
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, tuple | list) and type(one) is type(other):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return one is other
 
 
 def placed(value: Any, result: Shard | Sequence[Shard]) -> Any:

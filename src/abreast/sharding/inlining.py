@@ -82,8 +82,10 @@ class Inlining:
         self._hooks: list[Table] = []
         """Those of the parts that are called directly, and so had none."""
 
-    def run(self, forward: Callable[[], T], void: BaseException, *, always: bool = False) -> T:
-        """Raises `void` after a write. Unless `always`, new dicts are inlined from the next run."""
+    def run(
+        self, forward: Callable[[], T], void: Callable[[], BaseException], *, always: bool = False
+    ) -> T:
+        """Raises `void()` after a write. Unless `always`, new dicts are inlined in the next run."""
         parts = self._parts
         if len(parts) < LEAST_PARTS or torch_private.has_global_hooks():
             return forward()
@@ -107,7 +109,7 @@ class Inlining:
             deque(restoring, maxlen=0)  # One call into C, which no signal can cut short.
         if has_written():
             self._copies = []
-            raise void
+            raise void()
         return result
 
     def _copy(self) -> None:

@@ -56,15 +56,22 @@ class ModuleCall(NamedTuple):
         if lead is None or not view.settings.lessons.cuts_arguments:
             return self
 
+        chosen = {
+            id(x): x
+            for x in self.flat.tensors
+            if is_plain_data(x) and x.layout == torch.strided and x.shape[:1] == (lead.length,)
+        }
+
         def cut(tensor: Any) -> Any:
-            is_data = isinstance(tensor, Tensor) and is_plain_data(tensor)
-            if not is_data or tensor.layout != torch.strided or tensor.shape[:1] != (lead.length,):
+            if id(tensor) not in chosen:
                 return tensor
             part = view.distribute(tensor, lead)
             if view.recorder is not None:
                 view.recorder.renumber(part)
             return part
 
+        if chosen.keys() <= {*map(id, self.values)} and not self.flat.has_repeats():
+            return self._with({key: cut(x) for key, x in chosen.items()})
         # A mutable container stays as it is, since the module may write to it.
         mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
         args, kwargs = tree.replace((self.args, self.kwargs), cut, closed=mutable)
@@ -73,7 +80,10 @@ class ModuleCall(NamedTuple):
     def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
         """With this replica's parts of some tensors, which go by their positions in `values`."""
         values = self.values
-        parts = {id(values[n]): view.distribute(values[n], shard) for n, shard in shards.items()}
+        return self._with({id(values[n]): view.distribute(values[n], s) for n, s in shards.items()})
+
+    def _with(self, parts: Mapping[int, Tensor]) -> "ModuleCall":
+        """With others in place of some tensors, by id, that are arguments themselves."""
         return self._replace(
             args=tuple([parts.get(id(x), x) for x in self.args]),
             kwargs={name: parts.get(id(x), x) for name, x in self.kwargs.items()},

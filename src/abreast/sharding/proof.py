@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from abreast import tree
@@ -13,12 +14,14 @@ from abreast.failures import Remedy, Retry
 from abreast.sharding.inlining import watch_writes
 from abreast.sharding.module_call import ModuleCall, any_has_attributes, is_plain_data
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
-from abreast.sharding.trace import Flags, Step, Watcher, form_of
+from abreast.sharding.rules import op_of
+from abreast.sharding.trace import Flags, Form, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
 LEAST_OPS = 4
 """Entering a region costs about as much as the view does for this many ops."""
+_EXPAND = op_of(Tensor.expand)
 
 
 @dataclass(eq=False)
@@ -40,7 +43,7 @@ class Region:
     """It leaves only tensors and atoms in those."""
     outline: list[Hashable]
     exit: list[int]
-    forms: list[Hashable]
+    forms: list[Form]
     placements: list[Placement | None]
     """These four describe its result and those containers, with an item for each tensor."""
     weights: list[Tensor]
@@ -55,6 +58,8 @@ class Region:
     inlines: bool
     """Whether its parts can be inlined."""
     nodes: int = 0
+    gave_way: bool = False
+    """It has run under the view once more, so that a module around it could be recorded."""
 
 
 class PythonState(Protocol):
@@ -103,10 +108,10 @@ def record(
         raise Retry(Remedy.NO_CUTS)
     steps, joins = recorder.steps[first_step:], recorder.joins[first_join:]
     cut = {number: shard for step in steps for number, shard in step.cuts.items()}
-    distributes = {} if compiled else _only_used_in_parts(call, entry, steps, cut)
-    # The view has counted each cut, but one that can be made at the entry needs no view.
-    collective_steps += sum(len(step.cuts) for step in steps) if distributes else 0
-    if (view.collective_steps, _python_draws()) != (collective_steps, python_draws):
+    distributes = None if compiled and cut else _cuts_at_entry(call, entry, steps, cut)
+    collective_steps += sum(len(step.cuts) for step in steps)  # The view has counted each cut.
+    is_local = (view.collective_steps, _python_draws()) == (collective_steps, python_draws)
+    if distributes is None or not is_local:
         return Recording(result, was_local=False)
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
     is_sharded = distributes or any(map(shard_of, given))
@@ -129,7 +134,7 @@ def record(
     region = Region(
         cuts=cuts,
         distributes=distributes,
-        steps=steps,
+        steps=[_on_its_part(step, cut, view.rank) for step in steps],
         entry=entry,
         entry_placements=entry_placements,
         fills=fills,
@@ -149,25 +154,38 @@ def record(
     return Recording(result, True, region)
 
 
-def _only_used_in_parts(
+def _cuts_at_entry(
     call: ModuleCall, entry: Sequence[int], steps: Sequence[Step], cut: Mapping[int, Shard]
-) -> dict[int, Shard]:
-    """The tensors that ops have `cut`, by their positions in the call's `values`.
+) -> dict[int, Shard] | None:
+    """The arguments among the tensors that ops have `cut`, by their positions in `call.values`.
 
-    Empty unless they can all be cut at the entry instead. For that each must be an argument itself,
-    and be cut alike by every op that uses it.
+    None unless a native run can have all those tensors in parts from the start. For that each must
+    be an argument itself or an expansion, and be cut alike by every op that uses it.
     """
     if not cut:
         return {}
+    expansions = {step.results[0] for step in steps if step.op is _EXPAND}
     numbers = dict(zip(map(id, call.flat.tensors), entry, strict=True))
     given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
     direct = {numbers[id(x)]: n for n, x in given if is_plain_data(x)}
     alike = all(step.cuts.get(n) == cut.get(n) for step in steps for n in step.operands)
     # A part without rows is dealt out in turn, and so goes to another replica in the next call.
     is_shared = all(0 not in shard.sizes for shard in cut.values())
-    if not (cut.keys() <= direct.keys() and alike and is_shared):
-        return {}
-    return {direct[number]: shard for number, shard in cut.items()}
+    if not (cut.keys() <= direct.keys() | expansions and alike and is_shared):
+        return None
+    return {direct[number]: shard for number, shard in cut.items() if number in direct}
+
+
+def _on_its_part(step: Step, cut: Mapping[int, Shard], rank: int) -> Step:
+    """The step as a native run has to take it.
+
+    `token.expand(len(x), -1)` then gives fewer rows. Only its operand and its shape decide what an
+    expansion holds, so one with the shape of this replica's part is that part.
+    """
+    if step.op is not _EXPAND or (shard := cut.get(step.results[0])) is None:
+        return step
+    form = step.forms[0]
+    return step._replace(forms=[(torch.Size(shard.local_shape(form[0], rank)), *form[1:])])
 
 
 def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:

@@ -120,6 +120,8 @@ class Regions:
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
         """What the forward did inside checkpoints, which their recomputation has to repeat."""
         self._handover: Handover | None = None
+        self._local_since: int | None = None
+        """While a module is recorded: the view's `collective_steps` when that began."""
         self.ran_natively = False
         self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
@@ -206,6 +208,8 @@ class Regions:
         self.unsettled |= entry in _UNTRIED
         region = entry if isinstance(entry, Region) and self._may_run(entry, call) else None
         cuts = region is not None and region.cuts
+        if region and self._local_since == view.collective_steps and not region.gave_way:
+            region.gave_way, region = True, None
         if view.findings.runs_python:
             self._decisions[signature] = cuts, region
         result = self._run(call, region, cuts=cuts, proven=proven)
@@ -253,9 +257,13 @@ class Regions:
         cuts = view.collective_steps != before
         self._decisions[signature] = cuts, None
         module, is_compiled = self._modules[call.at], call.at in self._backends
-        result, was_local, region = proof.record(
-            view, module, call, self._python, cuts=cuts, compiled=is_compiled
-        )
+        outer, self._local_since = self._local_since, view.collective_steps
+        try:
+            result, was_local, region = proof.record(
+                view, module, call, self._python, cuts=cuts, compiled=is_compiled
+            )
+        finally:
+            self._local_since = outer
         if len(entries) > TABLE_SIZE:
             entries.clear()
             self._table.followers.clear()
@@ -323,7 +331,7 @@ class Regions:
     def _inlined(self, run: Callable[[], Any], at: int, *, always: bool = False) -> Any:
         if at not in (inlinings := self._table.inlinings):
             inlinings[at] = Inlining(self._modules[at])
-        return inlinings[at].run(run, self._mismatch(at), always=always)
+        return inlinings[at].run(run, lambda: self._mismatch(at), always=always)
 
     def _mismatch(self, at: int) -> Retry:
         return Retry(Remedy.NO_REGION, module_key(self._modules[at], at))

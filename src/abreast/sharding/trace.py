@@ -7,7 +7,7 @@ record before it runs. If the two agree, the batch's size made no difference to 
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ from abreast.tree import ATOM_TYPES
 _SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
 _COLLECTIONS = list, dict, set, deque
 
+Form = tuple[torch.Size, torch.dtype, torch.device, bool]
+"""A tensor's, with whether it needs a gradient."""
+
 
 class Step(NamedTuple):
     """One local op. Tensors go by their numbers, so that the flow of data is compared too."""
@@ -33,12 +36,12 @@ class Step(NamedTuple):
     constants: list[object]
     operands: list[int]
     results: list[int]
-    forms: list[Hashable]
+    forms: list[Form]
     cuts: dict[int, Shard]
     """The replicated operands of which it was given only this replica's part."""
 
 
-form_of: Callable[[Tensor], Hashable] = attrgetter("shape", "dtype", "device", "requires_grad")
+form_of: Callable[[Tensor], Form] = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def _compared(op: Op, constants: list[object]) -> list[object]:

@@ -22,7 +22,7 @@ from abreast.sharding.ops.common import (
     on_input,
     replaced,
 )
-from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
+from abreast.sharding.placement import ATTRIBUTE, CONSTANT, DATA, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
 from abreast.sharding.view import View
 
@@ -37,7 +37,15 @@ def embedding(call: Call) -> object:
     if call.kwargs.get("max_norm") is not None or call.kwargs.get("scale_grad_by_freq"):
         return NotImplemented
     ids = first(call)
+    if call.view.findings.first and _are_positions(ids):
+        return NotImplemented
     return on_input(call, choose(call.view, ids, range(ids.dim())))
+
+
+def _are_positions(ids: Tensor) -> bool:
+    """They are as many as the samples only by chance. Sharded, each later use would gather them."""
+    is_constant = getattr(ids, ATTRIBUTE, CONSTANT) is CONSTANT
+    return is_constant and ids.layout == torch.strided and ids.stride()[:1] != (0,)
 
 
 @rule("embedding_bag", always=True)
