@@ -144,7 +144,20 @@ def moves_a_buffer(m, h, cache):
     return h * m.total, 1
 
 
+def takes_a_size_from_a_buffer(m, h, cache):
+    return h.roll(1, 0) if h[:, : m.width + 1].shape[1] > 2 else h, 1
+
+
 def is_harmless(m, h, cache):
+    return h, 1
+
+
+def computes_with_an_integer_buffer(m, h, cache):
+    return h * (m.width.to(h.device) + 1), 1
+
+
+def names_its_shape_in_an_assertion(m, h, cache):
+    torch._assert(h.dim() == 2, f"Expected two dimensions, got {h.shape}")
     return h, 1
 
 
@@ -152,8 +165,8 @@ def long_enough_for_a_region(m, h, cache):
     return m.trap(m, (h.sin() + h.cos()) * h, cache)
 
 
+HARMLESS = [is_harmless, computes_with_an_integer_buffer, names_its_shape_in_an_assertion]
 TRAPS = [
-    is_harmless,
     returns_its_length,
     scales_by_its_length,
     counts_its_rows,
@@ -169,10 +182,11 @@ TRAPS = [
     numbers_its_rows,
     writes_to_its_argument,
     moves_a_buffer,
+    takes_a_size_from_a_buffer,
 ]
 
 
-@pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.parametrize("trap", HARMLESS + TRAPS)
 def test_a_part_that_only_looks_like_a_region(parity, setup, tmp_path, trap):
     log = tmp_path / "ways"
 
@@ -188,13 +202,14 @@ def test_a_part_that_only_looks_like_a_region(parity, setup, tmp_path, trap):
         part = noted(Net(long_enough_for_a_region, trap=trap, seen=0, kept=None, late=False), log)
         part.register_buffer("switch", torch.tensor(False))
         part.register_buffer("total", torch.zeros(()))
+        part.register_buffer("width", torch.tensor(1))
         model = wrap(Net(forward, first=mlp(), part=part, last=mlp(3)))
         for step in range(STEADY + 3):
             if step == STEADY + 1:
-                part.late, part.switch[...] = True, True
+                part.late, part.switch[...], part.width[...] = True, True, 2
             log.write_text("")
             yield from train(model, steps=1)
-            if trap is is_harmless and step == STEADY and parity.is_split(model):
+            if trap in HARMLESS and step == STEADY and parity.is_split(model):
                 assert_native(log, setup, calls=1)  # So the others could have been regions.
             yield part.seen, part.kept
             part.kept = None

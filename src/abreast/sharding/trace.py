@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from abreast.sharding.call import Call, operands, scan
+from abreast.sharding.ops.pointwise import cast, pointwise
 from abreast.sharding.placement import ATTRIBUTE, Shard
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
@@ -46,6 +47,8 @@ form_of: Callable[[Tensor], Form] = attrgetter("shape", "dtype", "device", "requ
 
 def _compared(op: Op, constants: list[object]) -> list[object]:
     """Recorded sizes are those of the whole batch, so the result's shape is compared instead."""
+    if op.name == "_assert":  # Its message often has a shape in it.
+        return [c for c in constants if type(c) is not str]
     return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
 
 
@@ -164,7 +167,10 @@ def _may_read_values(call: Call) -> bool:
         return True
     if op.name == "__getitem__" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]):
         return True
-    return not op.in_place and any(x.dim() == 0 and not x.is_floating_point() for x in tensors)
+    if op.in_place or op.rule in (pointwise, cast):
+        return False
+    # Torch takes an integer tensor without dimensions wherever it takes a size.
+    return any(x.dim() == 0 and not x.is_floating_point() for x in tensors)
 
 
 class Watcher(TorchFunctionMode):
