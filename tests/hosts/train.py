@@ -48,6 +48,7 @@ for step in range(steps):
     print(json.dumps(nn.utils.parameters_to_vector(model.parameters()).tolist()), flush=True)
 
 if mode == "ddp":
+    del model  # DDP can deadlock if it outlives a Gloo group.
     dist.destroy_process_group()
 if "fail" in sys.argv:
     raise KeyError("the script's own")

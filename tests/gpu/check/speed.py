@@ -105,6 +105,7 @@ def ddp_rank(folder, rank):
     if rank == 0:
         with open(f"{folder}/result", "w") as result:
             result.write(f"{summary} on {device}, over {backend}")
+    del model  # DDP can deadlock if it outlives a Gloo group.
     dist.destroy_process_group()
 
 
