@@ -53,6 +53,34 @@ def test_a_steady_region_has_its_weights_as_attributes_and_leaves_no_trace(parit
     assert log.read_text().split() == ["True"] * len(setup.devices)
 
 
+def test_a_region_is_inlined_although_its_part_was_a_region_before_it(parity, setup, tmp_path):
+    log = tmp_path / "ways"
+
+    def body(m, h):
+        with open(log, "a") as file:
+            print("weight" in vars(m.f[0]), "forward" in vars(m), file=file)
+        return layers(m, h)
+
+    def forward(m, x):
+        return m.caller(m.first(x), random.random() < 0.5).roll(1, 0)
+
+    @parity
+    def script(wrap):
+        # The second call has another flag, so the caller is recorded again, with the block under
+        # the view. The expansion is cut there, and so the part is watched before the block is.
+        part = Net(body, f=mlp(3), g=mlp(3))
+        block = Net(lambda m, h: m.part(h * m.token.expand(len(h), -1)), part=part)
+        block.token = nn.Parameter(torch.randn(1, 3))
+        caller = Net(lambda m, h, _: m.block(h) * 2, block=block)
+        model = wrap(Net(forward, first=mlp(), caller=caller))
+        for step in range(INLINED + 4):
+            random.seed(BUSY_SEED if step else QUIET_SEED)
+            log.write_text("")
+            yield from train(model, steps=1)
+
+    assert log.read_text().split() == ["True", "False"] * len(setup.devices)
+
+
 def with_other_weights(m, h):
     weights = {name: x * 2 for name, x in m.g.named_parameters()}
     return layers(m, functional_call(m.g, weights, h))

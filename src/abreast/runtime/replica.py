@@ -29,7 +29,8 @@ from abreast.runtime.turns import undivided
 from abreast.sharding import ops, outside
 from abreast.sharding.modules import Modules
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of, unplace
-from abreast.sharding.regions import Regions, Stage, Table
+from abreast.sharding.region_table import Table
+from abreast.sharding.regions import Regions, Stage
 from abreast.sharding.rowwise import RowwiseView
 from abreast.sharding.settings import Settings
 from abreast.sharding.view import View

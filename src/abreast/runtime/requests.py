@@ -18,7 +18,7 @@ from abreast.runtime import arguments
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
-from abreast.sharding.regions import Table
+from abreast.sharding.region_table import Table
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
 from abreast.transport.link import Link, Schedule, finishing

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,6 +60,9 @@ class Region:
     nodes: int = 0
     gave_way: bool = False
     """It has run under the view once more, so that a module around it could be recorded."""
+    replaces: list[tuple[int, "Region"]] = field(default_factory=list)
+    """Until it is trusted: the regions inside it, with their modules' indices."""
+    is_in_use: bool = False
 
 
 class PythonState(Protocol):

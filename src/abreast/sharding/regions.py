@@ -25,13 +25,13 @@ from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
 from abreast.sharding.proof import Region
+from abreast.sharding.region_table import NoRegion, Table
 from abreast.sharding.trace import Recorder, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend
 
 CALLS_OF_ONE_MODULE = 4
 """After so many calls within one call, as in decoding, a module runs under the view."""
-TABLE_SIZE = 20_000
 
 # A local shape and a placement fix the whole shape, so all replicas tell the same calls apart.
 _FORM = attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
@@ -45,13 +45,7 @@ class Stage(enum.Enum):
     USE = "runs the trusted ones natively"
 
 
-class _NoRegion(enum.Enum):
-    NEW = "this signature has not been recorded"
-    UNLESS_UNCUT = "it is none with its arguments cut, but may be one without"
-    EVER = "it is none"
-
-
-_UNTRIED = _NoRegion.NEW, _NoRegion.UNLESS_UNCUT
+_UNTRIED = NoRegion.NEW, NoRegion.UNLESS_UNCUT
 
 
 class _Signature(NamedTuple):
@@ -71,21 +65,6 @@ class _Shortcut(NamedTuple):
 
     call: ModuleCall
     key: Hashable
-
-
-class Table:
-    """A replica's regions for one kind of call. All replicas fill theirs alike."""
-
-    def __init__(self) -> None:
-        self.entries: dict[Hashable, Region | _NoRegion] = {}
-        self.any_length: dict[Hashable, Region] = {}
-        """Compiled regions, by a signature without sizes: Dynamo's guards stand in for those."""
-        self.followers: dict[Hashable, tuple[Region, list[int]]] = {}
-        """Regions with their fills, by the region before them and a key without its `Handover`."""
-        self.outermost: set[int] = set()
-        """The modules that have run as regions."""
-        self.inlinings: dict[int, Inlining] = {}
-        self.was_filled = False
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
@@ -122,6 +101,8 @@ class Regions:
         self._handover: Handover | None = None
         self._local_since: int | None = None
         """While a module is recorded: the view's `collective_steps` when that began."""
+        self._under_view: list[tuple[int, Region]] = []
+        """The regions that were recorded in this call, or that gave way to a recording."""
         self.ran_natively = False
         self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
@@ -130,7 +111,7 @@ class Regions:
         """Before a pass that runs the model's code. Returns the modules that `call` has to see."""
         view, self._hooks_before = self._view, torch_private.hooks_registered()
         if self._stage is not Stage.PROVE:
-            chosen: Iterable[int] = self._table.outermost if self._stage is Stage.USE else ()
+            chosen: Iterable[int] = +self._table.outermost if self._stage is Stage.USE else ()
         else:
             self._table.was_filled = True
             view.recorder = None if view.in_backward else Recorder(view)
@@ -196,12 +177,12 @@ class Regions:
         if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
         signature, *_ = key = self._key(call)
-        entry = table.entries.get(key, _NoRegion.NEW)
+        entry = table.entries.get(key, NoRegion.NEW)
         if entry in _UNTRIED and self._stage is Stage.PROVE:
-            return self._record(call, signature, key, cuts=entry is _NoRegion.NEW)
+            return self._record(call, signature, key, cuts=entry is NoRegion.NEW)
         if call.at in self._backends:
             loose = signature.sizeless(), *key[1:]
-            if entry is _NoRegion.NEW:
+            if entry is NoRegion.NEW:
                 entry, proven = table.any_length.get(loose, entry), False
             elif isinstance(entry, Region):
                 table.any_length[loose] = entry
@@ -209,6 +190,7 @@ class Regions:
         region = entry if isinstance(entry, Region) and self._may_run(entry, call) else None
         cuts = region is not None and region.cuts
         if region and self._local_since == view.collective_steps and not region.gave_way:
+            self._under_view.append((call.at, region))
             region.gave_way, region = True, None
         if view.findings.runs_python:
             self._decisions[signature] = cuts, region
@@ -251,24 +233,25 @@ class Regions:
             return call.run()
 
     def _record(self, call: ModuleCall, signature: _Signature, key: Hashable, *, cuts: bool) -> Any:
-        view, entries, self.unsettled = self._view, self._table.entries, True
+        view, self.unsettled = self._view, True
         before = view.collective_steps
         call = call.cut(view) if cuts else call
         cuts = view.collective_steps != before
         self._decisions[signature] = cuts, None
         module, is_compiled = self._modules[call.at], call.at in self._backends
         outer, self._local_since = self._local_since, view.collective_steps
+        first_part = len(self._under_view)
         try:
             result, was_local, region = proof.record(
                 view, module, call, self._python, cuts=cuts, compiled=is_compiled
             )
         finally:
             self._local_since = outer
-        if len(entries) > TABLE_SIZE:
-            entries.clear()
-            self._table.followers.clear()
-        failure = _NoRegion.UNLESS_UNCUT if cuts and not was_local else _NoRegion.EVER
-        entries[key] = region or failure
+        if region:
+            region.replaces = self._under_view[first_part:]
+            self._under_view.append((call.at, region))
+        failure = NoRegion.UNLESS_UNCUT if cuts and not was_local else NoRegion.EVER
+        self._table.put(key, region or failure)
         return result
 
     def _natively(
@@ -306,6 +289,8 @@ class Regions:
             or not (same_nodes or torch.is_autocast_enabled(view.device_type))
         ):  # State that the snapshot cannot see has sent it another way since it was watched.
             raise self._mismatch(at)
+        if self._stage is Stage.PROVE:
+            self._table.use(at, region)
         for tensor, placement in zip(left.tensors, placements, strict=True):
             if placement is not None:
                 setattr(tensor, ATTRIBUTE, placement)
@@ -325,7 +310,6 @@ class Regions:
         if has_effects():
             raise self._mismatch(call.at)
         region.steps, region.nodes = None, torch_private.next_node_number() - first_node
-        self._table.outermost.add(call.at)
         return result
 
     def _inlined(self, run: Callable[[], Any], at: int, *, always: bool = False) -> Any:
