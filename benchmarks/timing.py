@@ -26,9 +26,14 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def _steady_seconds(step: Callable[[], Any]) -> float:
+    """An untimed step comes first: after a split call, a plain one has to restart its threads."""
+    step()
+    return seconds(step)
+
+
 def speed_up(step: Callable[[], Any], rival: Callable[[], Any], warm_up: int, rounds: int) -> float:
     """How many times faster `step` is: the median over rounds in which the two take turns."""
     for _ in range(warm_up):
         step()
-    rival()
-    return statistics.median(seconds(rival) / seconds(step) for _ in range(rounds))
+    return statistics.median(_steady_seconds(rival) / _steady_seconds(step) for _ in range(rounds))
