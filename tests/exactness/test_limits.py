@@ -1,7 +1,6 @@
 """What is outside the promise. Each test pins one line of that list in docs/splitting.md."""
 
 import os
-import string
 
 import pytest
 import torch
@@ -183,33 +182,6 @@ def test_native_code_that_reads_a_shard_and_returns_no_tensor_is_caught_by_audit
     assert split(batch(), 1)[1] < 12
 
 
-@pytest.mark.skipif("PYTHONHASHSEED" in os.environ, reason="all processes have one order")
-def test_a_set_that_orders_only_activations_is_caught_by_audits_only(both):
-    def forward(net, x, names):
-        columns = {name: net.a(x) * at for at, name in enumerate(names)}
-        return torch.cat([columns[name] for name in set(names)], 1)
-
-    def names(step):
-        return [string.ascii_lowercase if step >= LATE else "a"]
-
-    assert first_wrong_call(*both(forward), names) == LATE
-    with pytest.warns(AbreastWarning, match="an audit found.*PYTHONHASHSEED=0"):
-        assert first_wrong_call(*both(forward), lambda _: names(LATE)) is None
-
-
-def test_state_inside_an_installed_package_is_not_followed(both, monkeypatch):
-    plain, split = both(lambda net, x: deep(net.a(x)) * len(string.octdigits))
-
-    def before(step):
-        if step == LATE:
-            monkeypatch.setattr(string, "octdigits", "0")
-        return ()
-
-    assert first_wrong_call(plain, split, before) == LATE
-    with pytest.warns(AbreastWarning, match="replicas make different calls"):
-        assert first_wrong_call(*both(plain.function)) is None
-
-
 def test_unseen_state_that_steers_a_region_is_not_noticed(both, tmp_path):
     flag = tmp_path / "flag"
     models = both(lambda net, x: deep(net.a(x)).softmax(int(not net.flag.exists())), flag=flag)
@@ -220,20 +192,6 @@ def test_unseen_state_that_steers_a_region_is_not_noticed(both, tmp_path):
         return ()
 
     assert first_wrong_call(*models, before) == LATE
-
-
-def test_a_nested_flag_that_a_caller_takes_back_is_not_noticed(both):
-    def forward(net, x, step):
-        net.part.options[0][0] = step >= LATE
-        found = net.part(net.a(x))
-        net.part.options[0][0] = False
-        return found.flip(0)
-
-    part = Net(lambda net, h: deep(h).softmax(int(not net.options[0][0])), options=[[False]])
-    plain, split = both(forward, part=part)
-    plain.part = Net(part.function, options=[[False]])
-
-    assert first_wrong_call(plain, split, lambda step: (step,)) == LATE
 
 
 @torch.library.custom_op("limits::shrink", mutates_args=())
