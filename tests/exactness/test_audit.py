@@ -11,7 +11,7 @@ from torch import nn
 
 import abreast
 from abreast.api import dispatch
-from abreast.runtime import audit
+from abreast.checks import audit
 from abreast.runtime.exchange import Exchange
 from tests.support.training import Net, mlp, score, train
 from tests.support.witness import local_rows

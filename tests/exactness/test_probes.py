@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from abreast import torch_private
-from abreast.runtime import probes
+from abreast.checks import probes
 from tests.exactness.edges import Net, batch
 
 

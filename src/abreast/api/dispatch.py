@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from abreast import torch_private
 from abreast.api import obstacles
 from abreast.balancing.ledger import CallRecord, Ledger
+from abreast.checks import audit
 from abreast.errors import definition, user_line
 from abreast.failures import NotShipped, Raised, Refusal
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Tracker
 from abreast.mirror.walk import is_users
 from abreast.pool import Pool
-from abreast.runtime import audit
 from abreast.runtime.arguments import Arguments, Given
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall

@@ -16,12 +16,12 @@ from abreast.api.dispatch import Dispatcher, Failed, Split
 from abreast.api.moves import Mover
 from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WHOLE, CallRecord, Ledger
+from abreast.checks import probes
 from abreast.errors import PACKAGE, NotSplittable, warn
 from abreast.failures import Refusal
 from abreast.mirror.settings import Generators
 from abreast.pool import Pool
 from abreast.pool.session import is_oom
-from abreast.runtime import probes
 from abreast.runtime.plan import Options
 from abreast.runtime.turns import await_turn, exclusive, this_thread
 from abreast.torch_private import Backend

@@ -16,11 +16,11 @@ from abreast.api import Parallel, lookup, parallelize, release
 from abreast.api.wrap import unwrapped
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, book
+from abreast.checks import comparison
 from abreast.diagnostics.report import compute_share
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool.session import is_oom
-from abreast.runtime import comparison
 from abreast.runtime.graph import nodes_behind
 from abreast.runtime.state import forms_of
 from abreast.runtime.turns import exclusive

@@ -4,8 +4,6 @@ on the controller   call       a forward: each `attempt` at it, until one can `c
                     plan       what is known of a kind of call: its `batch`, its `trust` in regions
                     backward   a backward pass; `tape` ties it into the user's autograd graph
                     exchange   what both do alike: the workers' state, and the vote
-                    audit      the split call against the whole one, by `comparison`
-                    probes     whether torch still behaves as the view needs it to
                     deferred   large outputs that stay on their replicas
 on a worker         requests   its side of each
 on every replica    replica    a forward under the view, and a backward on its `graph`

@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private, tree
+from abreast.checks import comparison
+from abreast.checks.comparison import Run
 from abreast.errors import DeviceFault, enter_model
 from abreast.failures import SET_ORDER_FIX, NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror.snapshot import Changes
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
-from abreast.runtime import comparison
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.backward import Passes, Question
 from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import outer_results
-from abreast.runtime.comparison import Run
 from abreast.runtime.plan import Job, Plan
 from abreast.runtime.replica import edited, withholding, without_warnings
 from abreast.runtime.results import stored_values
