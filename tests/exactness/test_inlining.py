@@ -10,7 +10,7 @@ from torch import nn
 from torch.func import functional_call
 
 from abreast import torch_private
-from abreast.sharding.inlining import Inlining
+from abreast.regions.inlining import Inlining
 from tests.exactness.test_regions import STEADY, assert_native, noted
 from tests.support.setups import SHARED
 from tests.support.training import Net, mlp, score, train

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast.runtime import trust
+from abreast.regions import trust
 from abreast.sharding.outside import current_view
 from tests.exactness.test_transformers import MODELS
 from tests.support.training import Net, mlp, score, train

@@ -25,12 +25,12 @@ from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Tracker
 from abreast.mirror.walk import is_users
 from abreast.pool import Pool
+from abreast.recent import Recent
 from abreast.runtime.arguments import Arguments, Given
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import commit
 from abreast.runtime.plan import Job, Options, Plan
-from abreast.runtime.recent import Recent
 from abreast.sharding.placement import Shard
 from abreast.torch_private import Backend
 

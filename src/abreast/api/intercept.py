@@ -20,8 +20,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
 from abreast.errors import warn
+from abreast.regions.compiled import Tracing
 from abreast.runtime.turns import await_turn, exclusive, this_thread
-from abreast.sharding.compiled import Tracing
 from abreast.torch_private import Ours, calls_only_forward
 
 

@@ -1,7 +1,7 @@
 """Runs a call on several replicas, as one differentiable operation.
 
 on the controller   call       a forward: each `attempt` at it, until one can `commit`; start here
-                    plan       what is known of a kind of call: its `batch`, its `trust` in regions
+                    plan       what is known of a kind of call, such as where its `batch` lies
                     backward   a backward pass; `tape` ties it into the user's autograd graph
                     exchange   what both do alike: the workers' state, and the vote
                     deferred   large outputs that stay on their replicas

@@ -19,13 +19,13 @@ from abreast.balancing.ledger import WALL, Timing
 from abreast.failures import OutOfRoom, Refusal, Remedy, Retry
 from abreast.mirror import copies
 from abreast.pool.session import is_oom
+from abreast.regions.dispatch import Stage
 from abreast.runtime.batch import cuts_along
 from abreast.runtime.exchange import Exchange, Held, out_of_room_on_home
 from abreast.runtime.replica import Orders, Outcome, Replica, Reply
 from abreast.runtime.requests import Forward
 from abreast.runtime.results import Results
 from abreast.sharding.placement import Shard
-from abreast.sharding.regions import Stage
 from abreast.sharding.settings import Settings
 from abreast.transport import Arrivals, Spec
 from abreast.transport.freshness import Weights

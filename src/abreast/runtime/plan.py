@@ -16,12 +16,12 @@ from abreast.balancing.shares import Balancer
 from abreast.failures import SET_ORDER_FIX, Refusal, Remedy, Retry
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool import Pool
+from abreast.recent import Recent
+from abreast.regions.trust import Trust
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.batch import Batch
-from abreast.runtime.recent import Recent
 from abreast.runtime.replica import Orders, Replica
 from abreast.runtime.state import Layout, State
-from abreast.runtime.trust import Trust
 from abreast.sharding.settings import Lessons
 from abreast.torch_private import Backend
 from abreast.transport import Weight, arena

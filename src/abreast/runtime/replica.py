@@ -17,9 +17,12 @@ from abreast import torch_private, tree
 from abreast.balancing.clock import Stopwatch, finished_laps
 from abreast.errors import enter_model, user_line
 from abreast.failures import Refusal, sets_up
-from abreast.mirror.effects import Effects
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, Snapshot
+from abreast.regions.dispatch import Regions, Stage
+from abreast.regions.effects import Effects
+from abreast.regions.interception import Modules
+from abreast.regions.table import Table
 from abreast.runtime import arguments
 from abreast.runtime.graph import Gradients, Graph, Task
 from abreast.runtime.results import Results, stored_values
@@ -27,10 +30,7 @@ from abreast.runtime.routes import Collection, Part, Whole
 from abreast.runtime.state import State
 from abreast.runtime.turns import undivided
 from abreast.sharding import ops, outside
-from abreast.sharding.modules import Modules
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of, unplace
-from abreast.sharding.region_table import Table
-from abreast.sharding.regions import Regions, Stage
 from abreast.sharding.rowwise import RowwiseView
 from abreast.sharding.settings import Settings
 from abreast.sharding.view import View

@@ -14,11 +14,11 @@ from torch import Tensor
 from abreast.mirror.copies import activate
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.pool import Worker
+from abreast.regions.table import Table
 from abreast.runtime import arguments
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
-from abreast.sharding.region_table import Table
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
 from abreast.transport.link import Link, Schedule, finishing

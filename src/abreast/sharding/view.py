@@ -10,7 +10,7 @@ every replica. A missing rule costs time, never a number.
 import contextlib
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -41,10 +41,20 @@ from abreast.sharding.replicated import run_gathered, run_replicated
 from abreast.sharding.rules import OPS, Function, op_of
 from abreast.sharding.settings import Findings, Settings
 
-if TYPE_CHECKING:
-    from abreast.sharding.trace import Recorder
-
 _NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Recorder(Protocol):
+    """Is told of each op while a module is being proven to be a region."""
+
+    joins: list[tuple[int, ...]]
+    parts: dict[int, Tensor]
+
+    def note(
+        self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
+    ) -> None: ...
+
+    def renumber(self, tensor: Tensor) -> None: ...
 
 
 class View(TorchFunctionMode):

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from abreast import tree
-from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
-from abreast.sharding.proof import Region
+from abreast.regions.module_call import Arguments, Keywords, ModuleCall
+from abreast.regions.proof import Region
 from abreast.sharding.view import View
 from abreast.torch_private import dict_version
 

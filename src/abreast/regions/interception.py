@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from abreast import torch_private, tree
 from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
-from abreast.sharding.compiled import Forward
-from abreast.sharding.module_call import Arguments, Keywords
+from abreast.regions.compiled import Forward
+from abreast.regions.dispatch import Regions, module_key
+from abreast.regions.module_call import Arguments, Keywords
 from abreast.sharding.placement import Shard
-from abreast.sharding.regions import Regions, module_key
 from abreast.sharding.view import View
 
 

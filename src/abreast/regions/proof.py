@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from abreast import tree
 from abreast.failures import Remedy, Retry
-from abreast.sharding.inlining import watch_writes
-from abreast.sharding.module_call import ModuleCall, any_has_attributes, is_plain_data
+from abreast.regions.inlining import watch_writes
+from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data
+from abreast.regions.trace import Flags, Form, Recorder, Step, Watcher, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
-from abreast.sharding.trace import Flags, Form, Step, Watcher, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
@@ -95,7 +95,7 @@ def record(
 ) -> Recording:
     """Run a call under the view, and describe it as a region if it can be one."""
     recorder, given = view.recorder, call.flat.tensors
-    assert recorder is not None
+    assert isinstance(recorder, Recorder)
     contents, flags = tree.Contents(call.flat), Flags(module, python.followed)
     has_effects, has_written = watch_effects(view, module, call, python), watch_writes(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]

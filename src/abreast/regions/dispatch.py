@@ -18,15 +18,15 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.failures import Remedy, Retry
-from abreast.sharding import compiled, proof
-from abreast.sharding.handover import Handover
-from abreast.sharding.inlining import Inlining
-from abreast.sharding.module_call import Arguments, Keywords, ModuleCall
+from abreast.regions import compiled, proof
+from abreast.regions.handover import Handover
+from abreast.regions.inlining import Inlining
+from abreast.regions.module_call import Arguments, Keywords, ModuleCall
+from abreast.regions.proof import Region
+from abreast.regions.table import NoRegion, Table
+from abreast.regions.trace import Recorder, form_of
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
-from abreast.sharding.proof import Region
-from abreast.sharding.region_table import NoRegion, Table
-from abreast.sharding.trace import Recorder, form_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend
 

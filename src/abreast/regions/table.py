@@ -4,8 +4,8 @@ import enum
 from collections import Counter
 from collections.abc import Hashable
 
-from abreast.sharding.inlining import Inlining
-from abreast.sharding.proof import Region
+from abreast.regions.inlining import Inlining
+from abreast.regions.proof import Region
 
 MAX_ENTRIES = 20_000
 

@@ -12,9 +12,9 @@ from torch import nn
 from abreast import torch_private
 from abreast.mirror.holders import Attributes, Entries, Holder
 from abreast.mirror.snapshot import Lineage, Snapshot
-from abreast.runtime.recent import Recent
-from abreast.sharding.region_table import Table
-from abreast.sharding.regions import Stage
+from abreast.recent import Recent
+from abreast.regions.dispatch import Stage
+from abreast.regions.table import Table
 from abreast.torch_private import Backend
 
 PROOFS_PER_SHAPE = 6
