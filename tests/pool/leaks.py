@@ -44,11 +44,13 @@ def _crews():
 
 
 def _pools_own():
-    """The workers of the shared pools, and the threads that watch them."""
+    """The workers of the shared pools, and the threads that watch them and wait for them."""
     pids = {
         getattr(each, "pid", 0) for worker_set in _crews() for each in worker_set.processes.values()
     }
-    return pids, {each._watcher[0] for each in pool._pools.values() if each._watcher}
+    threads = {each._watcher[0] for each in pool._pools.values() if each._watcher}
+    waiters = [getattr(getattr(each, "transport", None), "_waiter", None) for each in _crews()]
+    return pids, threads | {waiter.thread for waiter in waiters if waiter}
 
 
 class Census(NamedTuple):

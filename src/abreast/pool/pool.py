@@ -2,8 +2,9 @@
 
 Recovery has one move: when any worker is lost, or the controller is interrupted while workers are
 busy, all of them are stopped, and the next session starts new ones. The controller holds the only
-state that matters, so nothing has to be repaired. Two things cannot be made good that way, and
-raise `DeviceFault`: a kernel that failed on the user's data, and a loss that cut off used results.
+state that matters, so nothing has to be repaired. No collective outlives the session that started
+it, so the script never holds results that a loss could cut off. A kernel that failed on the user's
+data would only fail again, so it raises `DeviceFault`.
 """
 
 import atexit
@@ -20,13 +21,13 @@ import torch
 
 from abreast.devices.health import device_error
 from abreast.errors import DeviceFault, warn
+from abreast.failures import Interruption
 from abreast.pool import heap, interrupts, startup
-from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.session import LOST_LINK, Session, WorkerLost, one_line
 from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport import Team
-from abreast.transport.groups import Aborted, LinkBroken, keep_forever
+from abreast.transport.groups import LinkBroken, keep_forever
 
 # A device is dropped after this many losses within so many calls.
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
@@ -52,8 +53,7 @@ class Pool:
         self._lock = threading.RLock()
         self._losses: dict[int, list[int]] = defaultdict(list)
         self._last_session = 0.0
-        self._fault: Fault | None = None
-        self._serves_main_thread = False
+        self._fault: str | None = None
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
 
     @property
@@ -88,29 +88,34 @@ class Pool:
     def session(self, team: Team) -> Iterator[tuple[WorkerSet, Session]]:
         """The pool, for one caller at a time. After `WorkerLost` the caller may try again.
 
-        Leaving the block can raise too, so what arrived in it counts only afterwards.
+        Leaving the block waits for its collectives, and raises if they did not end well. So what
+        arrived in it counts only afterwards.
         """
         with self._lock:
             self.raise_fault()
-            self._serves_main_thread |= threading.get_ident() == threading.main_thread().ident
             self.warm_up()
-            worker_set, session = self.worker_set, None
+            worker_set, reusable = self.worker_set, False
             if worker_set is None:
                 raise WorkerLost(0, "has no workers")
             try:
                 if not worker_set.ready:
                     startup.prepare(worker_set, self.launcher)
                 session = worker_set.session(team)
-                yield worker_set, session
-                worker_set.commit()
+                try:
+                    yield worker_set, session
+                except (Exception, Interruption):
+                    if session.settled:  # The workers have voted, so their collectives will end.
+                        worker_set.synchronize()
+                        reusable = True
+                    raise
+                worker_set.synchronize()
             except (WorkerLost, LinkBroken) as trouble:
                 raise self._recover(worker_set, trouble) from None
             except BaseException as error:
-                if worker_set.loss and isinstance(
-                    error, Exception
-                ):  # It may come from aborted results.
+                # After a loss, the error may come from the garbage of an aborted collective.
+                if worker_set.loss and isinstance(error, Exception | Interruption):
                     raise self._recover(worker_set, worker_set.loss) from None
-                if session is None or not session.settled or isinstance(error, KeyboardInterrupt):
+                if not reusable:
                     self.stop()
                 raise
             finally:
@@ -137,7 +142,7 @@ class Pool:
                 self.stop()
             fault, self._fault = self._fault, None
         if fault:
-            fault.raise_once()
+            raise DeviceFault(fault) from None
 
     def _recover(self, worker_set: WorkerSet, trouble: WorkerLost | LinkBroken) -> WorkerLost:
         """Stop the workers, and decide how the next ones start. Raises if repeating is no use."""
@@ -148,7 +153,7 @@ class Pool:
         if worker_set.stopped:  # An inner session has dealt with it.
             return loss
         try:
-            worker_set.wind_down(loss, aborted=isinstance(trouble, Aborted))
+            worker_set.note_loss(loss)
         finally:
             self.stop()
         loss = (worker_set.loss or loss).copy()
@@ -213,7 +218,8 @@ class Pool:
                 if worker_set.uses_nccl:
                     worker_set.check()
             except WorkerLost as loss:
-                self._free_the_gpu(worker_set, loss)
+                worker_set.note_loss(loss)
+                worker_set.interrupt()
                 return
             idle = time.monotonic() - self._last_session > _IDLE_SECONDS
             if idle and worker_set.ready and self._lock.acquire(blocking=False):
@@ -223,17 +229,8 @@ class Pool:
                 finally:
                     self._lock.release()
 
-    def _free_the_gpu(self, worker_set: WorkerSet, loss: WorkerLost) -> None:
-        worker_set.wind_down(loss)
-        urgent = worker_set.fault and worker_set.fault.urgent and self._serves_main_thread
-        # During a session the caller raises the fault itself.
-        if worker_set.fault and urgent and self._lock.acquire(blocking=False):
-            worker_set.fault.throw()
-            self._lock.release()
-        worker_set.interrupt()
-
     def stop(self) -> None:
-        """End the workers, once the collectives of calls that have returned are done."""
+        """End the workers. The next session starts new ones."""
         with self._lock:
             if self._watcher:
                 thread, done = self._watcher
@@ -304,7 +301,7 @@ def _stop_all() -> None:
         pool.stop()
         try:
             pool.raise_fault()
-        except DeviceFault as fault:  # The script has ended, and may have saved spoilt weights.
+        except DeviceFault as fault:  # The script has ended, so nothing can catch it.
             print(fault, file=sys.stderr)
 
 

@@ -13,16 +13,12 @@ from typing import Any
 from abreast.devices import DeviceAssignment
 from abreast.pool import interrupts, worker
 from abreast.pool.channel import GLANCE_SECONDS, Channel
-from abreast.pool.commits import Commits
-from abreast.pool.faults import Fault
 from abreast.pool.launch import Launcher
 from abreast.pool.process import WorkerProcess
 from abreast.pool.session import LOST_LINK, Request, Session, WorkerLost
 from abreast.transport import Team, Transport
 
 DEFAULT_TIMEOUT = 60.0
-GRACE_SECONDS = 2.0
-"""For home's GPU to catch up after a loss: the lost worker may have done its part already."""
 MOST_TEAMS = 3
 """Each team's communicators take GPU memory that torch does not count and cannot reuse."""
 
@@ -45,7 +41,7 @@ class WorkerSet:
     """The workers' processes, their channels and the transport between them.
 
     Two threads use it: the one in a session, and the pool's watcher. Whichever first sees trouble
-    calls `wind_down` and then `interrupt`. From then on `check` raises the same loss on both.
+    calls `note_loss` and then `interrupt`. From then on `check` raises the same loss on both.
     """
 
     transport: Transport
@@ -64,11 +60,11 @@ class WorkerSet:
         """The ranks whose devices could not be opened, and why."""
         self.connected: set[Team] = set()
         self.loss: WorkerLost | None = None
-        self.fault: Fault | None = None
+        self.fault: str | None = None
+        """The message of a `DeviceFault` that is due, since a kernel has failed on a worker."""
         self._channels: dict[int, Channel] = {}
         self._freed: set[Team] = set()
-        self._commits = Commits(launcher.devices[0])
-        self._lock, self._wound_down = threading.RLock(), False
+        self._lock = threading.RLock()
         started = self.everyone if launcher.needs_trial else ranks
         self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in started}
         self._silence = dict.fromkeys(started, 0.0)
@@ -100,10 +96,7 @@ class WorkerSet:
         return session
 
     def session(self, team: Team) -> Session:
-        with self._lock:
-            if self.loss:
-                raise self.loss.copy()
-            self._commits.are_pending()
+        self._raise_known_loss()
         session = Session(self, self.transport, team)
         if team not in self.connected and len(team) > 1:
             # A team that comes back is kept, or batches of changing size would connect for ever.
@@ -122,25 +115,24 @@ class WorkerSet:
     def disconnect(self) -> None:
         """Free all communicators, once nothing is queued on them."""
         self.wait_for_devices()
-        while self.uses_nccl and self._commits_pending():
-            time.sleep(0.001)
-            self.check()
         closing = self._ask_all(worker.disconnect)
         self.transport.close()
         closing.values()
         self.connected.clear()
 
-    def _commits_pending(self) -> bool:
-        with self._lock:
-            return self._commits.are_pending()
+    def synchronize(self) -> None:
+        """Wait until home's collectives have ended, and raise `WorkerLost` unless they ended well.
 
-    def commit(self) -> None:
-        """A session ends well, unless the watcher has meanwhile aborted its collectives."""
+        An aborted collective ends too, and leaves garbage. But `loss` is set before any abort.
+        """
+        if not self.stopped:
+            self.transport.synchronize()
+        self._raise_known_loss()
+
+    def _raise_known_loss(self) -> None:
         with self._lock:
             if self.loss:
                 raise self.loss.copy()
-            if self.uses_nccl:
-                self._commits.add()
 
     def forget(self, key: Any) -> None:
         """Have the workers drop something they hold. Safe in a finalizer, on any thread."""
@@ -221,42 +213,24 @@ class WorkerSet:
     def _hung_up(self, rank: int) -> WorkerLost:
         return self._blame(WorkerLost(rank, "closed its channel"), patience=2)
 
-    def wind_down(self, loss: WorkerLost | None = None, *, aborted: bool = False) -> None:
-        """Let the collectives of calls that have returned finish, and set `loss` and `fault`.
-
-        Args:
-            loss: None if the workers are stopped by choice.
-            aborted: Torch has ended home's collectives already, so it is too late to look.
-        """
+    def note_loss(self, loss: WorkerLost) -> None:
+        """Set `loss` and `fault`, unless an earlier loss has. `loss` may follow from another."""
         with self._lock:
-            if self._wound_down:
+            if self.loss:
                 return
-            self._wound_down, spoilt = True, True
-            try:
-                if loss and not loss.out_of_memory:
-                    loss = self._blame(loss, patience=1 if loss.lost_link else 0)
-                self.loss = loss and loss.copy()
-                spoilt = self._commits.were_pending() if aborted else not self._finish_commits()
-            finally:  # Also at a second Ctrl-C.
-                spoilt = spoilt and self._commits.were_pending()
-                # A failed kernel is worth an error even if nobody has waited for its results.
-                known = self.loss or self._gravest_loss() or WorkerLost(0, "was stopped")
-                if self.ready:
-                    self.fault = Fault.of(known, self._launcher.label(known.rank), spoilt=spoilt)
+            if not loss.out_of_memory:
+                loss = self._blame(loss, patience=1 if loss.lost_link else 0)
+            self.loss = loss.copy()
+            self._note_failed_kernel(loss)
 
-    def _finish_commits(self) -> bool:
-        if not self._commits.were_pending():
-            return True
-        deadline = time.monotonic() + max(timeout_seconds(), DEFAULT_TIMEOUT)
-        while self._commits.may_be_pending():
-            if self.loss is None or self.loss.lost_link:
-                self.loss = self._gravest_loss() or self.loss
-            if self.loss and not self.loss.lost_link:
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
-        return True
+    def _note_failed_kernel(self, loss: WorkerLost | None) -> None:
+        if loss and loss.failed_kernel and self.ready:
+            self.fault = (
+                f"abreast: a kernel failed on {self._launcher.label(loss.rank)}, and its worker "
+                f"{loss.cause}. The likely cause is a label, token id or other index that is out "
+                "of range in this batch or the one before. To find the line, run it on the CPU, "
+                "or on one GPU with CUDA_LAUNCH_BLOCKING=1."
+            )
 
     def interrupt(self) -> None:
         """Free home's GPU. The workers go first, since NCCL's abort waits for its peers."""
@@ -267,7 +241,9 @@ class WorkerSet:
 
     def stop(self) -> None:
         try:
-            self.wind_down()
+            with self._lock:
+                # A failed kernel is worth an error even if nobody has waited for its results.
+                self._note_failed_kernel(self.loss or self._gravest_loss())
         finally:
             self.stopped = True
             self.interrupt()

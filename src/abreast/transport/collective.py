@@ -41,6 +41,7 @@ from abreast.transport.packing import (
     total_bytes,
     unpack,
 )
+from abreast.transport.waiter import DeviceWaiter
 
 _AS_THEY_ARE = torch.float32, torch.float64
 """Other dtypes travel as bytes, since NCCL and Gloo know only some."""
@@ -85,6 +86,7 @@ class CollectiveTransport(Transport):
         self._posted: tuple[Tensor, list[int]] | None = None
         self._rooms: dict[tuple[Spec, ...], tuple[Tensor, list[Tensor]]] = {}
         self._nothing = self._reserve = self.buffer(0)
+        self._waiter: DeviceWaiter | None = None
 
     def connect(self, team: Team) -> None:
         if len(self._reserve) < (size := (len(team) + 1) * ALL_GATHER_BYTES):
@@ -103,12 +105,23 @@ class CollectiveTransport(Transport):
             )
         )
 
+    def synchronize(self) -> None:
+        if not self._nccl:  # With Gloo the host has waited for each collective already.
+            return
+        started = [group.wait_for_last() for groups in self._groups.values() for group in groups]
+        if any(started):
+            self._waiter = self._waiter or DeviceWaiter(self.device)
+            self._waiter.wait(self._check)
+
     def interrupt(self) -> None:
         abort_all(group for groups in list(self._groups.values()) for group in groups)
 
     def close(self) -> None:
         closing, self._groups = self._groups, {}
         close_all(group for groups in closing.values() for group in groups)
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
+            waiter.close()
 
     def buffer(self, size: int) -> Tensor:
         with torch.inference_mode(False):

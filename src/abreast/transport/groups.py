@@ -35,10 +35,6 @@ class LinkBroken(BaseException):
     """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
 
 
-class Aborted(LinkBroken):
-    """Torch met an NCCL error, and has ended all that was queued on that communicator."""
-
-
 def keep_forever(value: Any) -> None:
     """Its destructor never runs, not even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
@@ -86,6 +82,9 @@ class Group:
         self._on_gpu = wire.type == "cuda"
         self.backend: Any = None
         self._last: Any = None
+        """The latest collective. It holds that collective's buffers."""
+        # Gloo needs it in `close`, and NCCL only in `wait_for_last`, which no worker calls.
+        self._keeps_last = rank == 0 or not self._on_gpu
         self._aborted = False
         self._given_up = threading.Event()
         variables = dict(_SPARE_THE_PROCESS) if wire.type == "cuda" else {}
@@ -144,10 +143,12 @@ class Group:
 
     def start(self, collective: str, *arguments: Any) -> Any:
         try:
-            self._last = getattr(self.backend, collective)(*arguments)
+            work = getattr(self.backend, collective)(*arguments)
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
-        return self._last
+        if self._keeps_last:
+            self._last = work
+        return work
 
     def wait(self, work: Any) -> None:
         """With NCCL this only orders the current stream after the work; the host goes on."""
@@ -162,7 +163,17 @@ class Group:
                         break
             work.wait()
         except RuntimeError as error:
-            raise (Aborted if self._on_gpu else LinkBroken)(str(error)) from error
+            raise LinkBroken(str(error)) from error
+
+    def wait_for_last(self) -> bool:
+        """`wait` for the latest collective, which NCCL runs after all earlier ones of this group.
+
+        Returns whether one was started since the last call.
+        """
+        work, self._last = self._last, None
+        if work is not None:
+            self.wait(work)
+        return work is not None
 
     def close(self) -> None:
         """For several groups use `close_all`."""

@@ -119,6 +119,9 @@ class Transport(ABC):
     def close(self) -> None:  # noqa: B027
         """Free the groups of all teams. They may be connected again."""
 
+    def synchronize(self) -> None:  # noqa: B027
+        """On the controller: wait until the device has run all collectives that were started."""
+
     def interrupt(self) -> None:  # noqa: B027
         """From any thread: unblock the device after a worker was lost."""
 

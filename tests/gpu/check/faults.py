@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.pool import pool_for
 from tests.gpu.check.results import PRETEND, Skip, gpus
 
 
@@ -34,17 +37,15 @@ class Model(nn.Module):
         return float(Path(path).read_text()) if self.folder and os.path.exists(path) else None
 
     def forward(self, x, labels):
-        on_worker = os.getpid() != self.home
-        if on_worker:
+        if os.getpid() != self.home:
             Path(f"{self.folder}/worker").write_text(str(os.getpid()))
             if fraction := self.order("memory"):
                 torch.cuda.set_per_process_memory_fraction(fraction)
-        elif self.order("interrupt"):
-            signal.raise_signal(signal.SIGINT)
-        loss = F.cross_entropy(self.layers(x), labels)
-        if on_worker and (seconds := self.order("delay")):
-            torch.cuda._sleep(int(seconds * 1.5e9))  # In cycles of about 1.5 GHz.
-        return loss
+        return F.cross_entropy(self.layers(x), labels)
+
+
+def _keep_busy(seconds, worker):
+    torch.cuda._sleep(int(seconds * 1.5e9))  # In cycles of about 1.5 GHz.
 
 
 class Training:
@@ -57,6 +58,7 @@ class Training:
         self.model, devices = copy.deepcopy(self.plain), devices or gpus(2)
         self.model.folder = self._folder.name
         abreast.parallelize(self.model, devices, shares=[1] * len(devices))
+        self._pool = pool_for(tuple(torch.device("cuda", index) for index in devices))
         self._optimizers = [torch.optim.SGD(m.parameters(), 0.01) for m in (self.model, self.plain)]
 
     @contextlib.contextmanager
@@ -71,24 +73,29 @@ class Training:
     def batch(self):
         return torch.randn(self._rows, 16).double(), torch.randint(3, (self._rows,))
 
-    def step(self, batch=None):
-        """After its copies to the GPU, if it makes any, it does not wait for the GPU."""
-        on_gpu, on_cpu = batch or self.prepared()
-        losses = self.model(*on_gpu), self.plain(*on_cpu)
+    def step(self, before_backward=lambda: None):
+        batch = self.batch()
+        losses = self.model(*(each.cuda() for each in batch)), self.plain(*batch)
+        before_backward()
         for loss, optimizer in zip(losses, self._optimizers, strict=True):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
 
-    def prepared(self):
-        on_cpu = self.batch()
-        return [each.cuda() for each in on_cpu], on_cpu
+    def step_with_a_late_reduce(self, seconds, meanwhile):
+        """The worker's GPU is `seconds` behind. Another thread acts while home waits for it."""
+        if (transport := self.report()["transport"]) != "nccl":
+            raise Skip(f"over {transport} no collective is queued on a GPU")
+        timer = threading.Timer(1, meanwhile)
 
-    def step_with_a_late_reduce(self, seconds):
-        with self.ordering("delay", seconds):
-            self.step()
-        if torch.cuda.current_stream().query():
-            raise Skip(f"over {self.report()['transport']} the host had waited for the reduce")
+        def fall_behind():
+            with self._pool.session((0, 1)) as (_, session):
+                session.send({1: partial(_keep_busy, seconds)})
+                session.values()
+            timer.start()
+
+        self.step(fall_behind)
+        timer.join()
 
     def report(self):
         return abreast.report(self.model).to_dict()
@@ -140,7 +147,6 @@ def bad_label_on_a_worker():
     with raises("abreast", f"cuda:{gpus(2)[1]}", "label", "CUDA_LAUNCH_BLOCKING"):
         _call_with_a_bad_label(training, -1)
     seconds = time.monotonic() - start
-    training.model.load_state_dict(training.plain.state_dict())
     training.assert_trains()
     return f"raised after {seconds:.1f} s, and training went on"
 
@@ -163,8 +169,7 @@ def killed_worker():
 
 def shutdown_during_a_reduce():
     training = Training().assert_trains()
-    training.step_with_a_late_reduce(3)
-    abreast.shutdown()
+    training.step_with_a_late_reduce(3, abreast.shutdown)
     training.assert_equal()
     return "the step was finished first"
 
@@ -172,23 +177,19 @@ def shutdown_during_a_reduce():
 def ctrl_c_during_a_reduce():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     training = Training().assert_trains()
-    batch = training.prepared()
-    training.step_with_a_late_reduce(3)
-    with training.ordering("interrupt"), contextlib.suppress(KeyboardInterrupt):
-        training.step(batch)
+    with contextlib.suppress(KeyboardInterrupt):
+        training.step_with_a_late_reduce(20, partial(os.kill, os.getpid(), signal.SIGINT))
         raise AssertionError("the interrupt was lost")
     training.assert_trains()
-    return "the step was finished first, and training went on"
+    return "the step was left out, and training went on"
 
 
 def death_during_a_reduce():
     training = Training().assert_trains()
-    training.step_with_a_late_reduce(20)
-    training.kill_worker()
-    with raises("may be spoilt"):
-        training.step()
-    assert torch.ones(3, device="cuda").sum().item() == 3
-    return "the next call said that the step may be spoilt, and home's GPU still works"
+    with warns("was killed"):
+        training.step_with_a_late_reduce(20, training.kill_worker)
+    training.assert_trains()
+    return "the pass was repeated, with the same numbers"
 
 
 def out_of_memory():

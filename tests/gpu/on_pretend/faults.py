@@ -1,7 +1,9 @@
 """Faults in the middle of training over NCCL, while the host runs ahead of the GPUs."""
 
+import copy
 import os
 import signal
+import threading
 import time
 import warnings
 from functools import partial
@@ -12,8 +14,8 @@ import torch
 
 import abreast
 from abreast.errors import AbreastWarning, DeviceFault
-from abreast.pool import WorkerLost
-from abreast.transport import groups
+from abreast.failures import Refusal
+from abreast.transport import Spec, groups
 from abreast.transport.groups import Group, LinkBroken
 from tests.gpu.on_pretend.training import Twins, keep_busy
 from tests.support.training import Net, mlp
@@ -43,19 +45,10 @@ def worker_of(twins):
     return twins.pool.worker_set.processes[1].pid
 
 
-@pytest.mark.parametrize("then", ["item", "backward"])
-def test_a_bad_label_on_a_worker_raises_in_the_script(twins, then):
-    def script():
-        if then == "item":
-            twins.model(*batch).item()  # The loss is freed before the script goes on.
-        else:
-            (loss := twins.model(*batch)).backward()
-            loss.item()
-
-    batch = with_a_bad_label(-1)
+def test_a_bad_label_on_a_worker_raises_in_its_call(twins):
     with pytest.raises(DeviceFault, match=BAD_LABEL):
-        script()
-    assert torch.ones(3, device="cuda").sum().item() == 3
+        twins.model(*with_a_bad_label(-1))
+    twins.assert_equal()
 
 
 def fail_a_kernel_later(worker):
@@ -68,32 +61,87 @@ def test_settling_brings_a_failed_kernel_to_light(twins):
     twins.pool.settle()
     assert twins.on_worker(is_idle)
     twins.on_worker(fail_a_kernel_later)
-    with pytest.raises(DeviceFault, match=BAD_LABEL) as caught:
+    with pytest.raises(DeviceFault, match=BAD_LABEL):
         twins.pool.settle()
-    assert "spoilt" not in str(caught.value)
 
 
 def is_idle(worker):
     return torch.cuda.current_stream().query()
 
 
-def step_with_a_late_reduce(twins, seconds=1.5):
-    twins.step(lambda: twins.on_worker(partial(keep_busy, seconds)))
-    assert not is_idle(None)
+def fall_behind(twins, then):
+    """The worker's host runs ahead of its GPU and votes. `then` happens while home waits."""
+    twins.on_worker(partial(keep_busy, 30))
+    threading.Timer(0.5, then).start()
 
 
-def test_shutdown_lets_a_queued_reduce_finish(twins):
-    step_with_a_late_reduce(twins)
-    abreast.shutdown()
+def test_no_collective_outlives_its_pass(twins):
+    def hold_up_the_next_pass():
+        assert is_idle(None)
+        twins.on_worker(partial(keep_busy, 0.3))
+
+    hold_up_the_next_pass()
+    twins.step(hold_up_the_next_pass)
+    assert is_idle(None)
+
+
+def test_no_collective_outlives_a_pass_that_failed(twins):
+    def fail_after_a_scatter():
+        with twins.pool.session((0, 1)) as (_, session):
+            load = torch.ones(4, device="cuda")
+            parcel = session.transport.post({1: [(load, Spec.of(load))]})[1]
+            session.send({1: partial(receive, parcel)})
+            session.transport.scatter(session.team)()
+            session.values()
+            raise Refusal("it is a test")
+
+    twins.on_worker(partial(keep_busy, 0.3))
+    with pytest.raises(Refusal):
+        fail_after_a_scatter()
+    assert is_idle(None)
+
+
+def receive(parcel, worker):
+    worker.transport.receive(worker.team, parcel)
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_a_death_after_the_vote_repeats_the_pass(twins, during):
+    doom = partial(fall_behind, twins, partial(os.kill, worker_of(twins), signal.SIGKILL))
+    if during == "forward":
+        doom()
+    with pytest.warns(AbreastWarning, match="cuda:1 was killed.*repeating the call"):
+        losses = twins.step(doom) if during == "backward" else twins.step()
+    torch.testing.assert_close(*losses, check_device=False)
     twins.assert_equal()
+    twins.assert_trains()
 
 
-def test_ctrl_c_lets_a_queued_reduce_finish(twins):
-    step_with_a_late_reduce(twins)
-    with pytest.raises(KeyboardInterrupt), twins.pool.session((0, 1)):
-        raise KeyboardInterrupt
-    assert twins.pool.worker_set is None
+def test_a_death_after_the_vote_repeats_the_fetch_of_a_large_output(twins):
+    plain = Net(lambda m, x: ((h := m.f(x)).mean(), h.repeat(1, 8000)), f=mlp())
+    model = abreast.parallelize(copy.deepcopy(plain), [0, 1], shares=[1, 1], strict=True)
+    x = torch.randn(16, 4)
+    _, large = model(x)
+    fall_behind(twins, partial(os.kill, worker_of(twins), signal.SIGKILL))
+    with pytest.warns(AbreastWarning, match="was killed"):
+        torch.testing.assert_close(large.detach().cpu(), plain(x)[1])
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_ctrl_c_ends_the_wait_and_leaves_no_garbage(twins, during):
+    doom = partial(fall_behind, twins, partial(os.kill, os.getpid(), signal.SIGINT))
+    x, labels = torch.randn(16, 4, dtype=torch.float64).cuda(), torch.randint(3, (16,)).cuda()
+    loss = twins.model(x, labels)
+    twins.plain(x.cpu(), labels.cpu())
+    gradients = [weight.grad.clone() for weight in twins.model.parameters()]
+    doom()
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward() if during == "backward" else twins.model(x, labels)
+    assert time.monotonic() - start < 10
     twins.assert_equal()
+    torch.testing.assert_close([weight.grad for weight in twins.model.parameters()], gradients)
+    twins.assert_trains()
 
 
 class SlowOnWorkers(torch.autograd.Function):
@@ -130,40 +178,11 @@ def test_ctrl_c_does_not_wait_for_a_backward(tmp_path):
     assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 2
 
 
-def break_the_link(worker):
-    raise LinkBroken("no room for a bucket")
-
-
-def test_a_restart_lets_a_queued_reduce_finish(twins):
-    step_with_a_late_reduce(twins, seconds=4)  # Longer than a dead worker is given.
-    with pytest.warns(AbreastWarning, match="no room for a bucket"), pytest.raises(WorkerLost):
-        twins.on_worker(break_the_link)
-    twins.assert_equal()
-
-
 def test_a_broken_link_in_a_call_costs_only_a_restart(twins, tmp_path):
     (tmp_path / "once").touch()
     twins.model.error = LinkBroken("no room"), str(tmp_path / "once")
     with pytest.warns(AbreastWarning, match=r"cuda:1 lost its link \(no room\). Restarting"):
         twins.assert_trains()
-
-
-@pytest.mark.parametrize("noticed", ["between calls", "in the next call"])
-def test_a_death_during_a_reduce_is_an_error_in_the_next_call(twins, noticed):
-    def next_call():
-        with twins.pool.session((0, 1)) as (_, session):
-            os.kill(worker, signal.SIGKILL)
-            session.send({1: is_idle})
-            session.values()
-
-    worker = worker_of(twins)
-    step_with_a_late_reduce(twins, seconds=30)
-    if noticed == "between calls":
-        os.kill(worker, signal.SIGKILL)
-        torch.cuda.synchronize()
-    with pytest.raises(DeviceFault, match=r"cuda:1 was killed.*last step may be spoilt"):
-        twins.step() if noticed == "between calls" else next_call()
-    assert twins.model.body[0][0].weight.isnan().all()
 
 
 def test_a_death_after_the_reduce_is_only_a_warning(twins):

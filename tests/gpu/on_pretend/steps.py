@@ -2,6 +2,7 @@
 
 import copy
 import cProfile
+import gc
 import itertools
 import time
 import warnings
@@ -45,8 +46,10 @@ def steady_step(layers, *, frozen=0, norms=0):
 
 def test_the_waits_and_launches_of_a_steady_step():
     small, large, frozen = steady_step(4), steady_step(40), steady_step(40, frozen=39)
-    # Each wait is for a checksum that was queued before the pass, so the GPU has work meanwhile.
-    assert (small.waits, large.waits, frozen.waits) == (1, 1, 2)
+    # Each pass waits once for its last collective, however many it has. It waits once more if it
+    # has to read a checksum of weights that look unchanged: in backward, or with frozen ones.
+    assert (small.waits, large.waits, frozen.waits) == (3, 3, 4)
+    assert steady_step(4, norms=5).waits == 3
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
     assert small.launches - 8 == large.launches - 80 == 16
     assert frozen.launches == 27
@@ -74,6 +77,17 @@ def test_a_batch_of_embeddings_comes_home_without_a_meeting(monkeypatch):
     monkeypatch.setattr(abreast.pool.Session, "meet", lambda *a: seen.append("meet") or meet(*a))
     torch.testing.assert_close(model(x + 1).cpu(), plain(x + 1).cpu())
     assert (seen, abreast.report(model).to_dict()["calls"][0]["split_calls"]) == ([], 3)
+
+
+def test_the_buffer_in_which_a_large_output_arrived_is_freed():
+    model = abreast.parallelize(nn.Linear(4, 4096), [0, 1], shares=[1, 1], strict=True)
+    with torch.no_grad():
+        model(torch.randn(4, 4)), model(torch.randn(4, 4))
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        size = model(torch.randn(512, 4)).nbytes
+    gc.collect()
+    assert torch.cuda.memory_allocated() - before < size / 4
 
 
 def test_inputs_on_the_cpu_do_not_pass_through_home(monkeypatch):

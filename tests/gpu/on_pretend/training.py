@@ -35,14 +35,16 @@ class Twins:
         self._optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (self.model, self.plain)]
 
     def step(self, before_backward=lambda: None):
-        """It does not wait for the GPU at its end."""
+        """Returns the losses of the model and of its twin."""
         x, labels = torch.randn(16, 4, dtype=torch.float64), torch.randint(3, (16,))
         loss = self.model(x.cuda(), labels.cuda())
         before_backward()
-        for each, optimizer in zip((loss, self.plain(x, labels)), self._optimizers, strict=True):
+        losses = loss, self.plain(x, labels)
+        for each, optimizer in zip(losses, self._optimizers, strict=True):
             optimizer.zero_grad()
             each.backward()
             optimizer.step()
+        return [each.detach() for each in losses]
 
     def assert_equal(self):
         found, expected = self.model.state_dict(), self.plain.state_dict()
