@@ -260,3 +260,75 @@ def test_generate_leaves_autograd_on(parity):
         model = wrap(Decoder())
         for _ in range(3):
             yield model.generate(batch()), torch.is_grad_enabled()
+
+
+def normalised(given):
+    return (given[0] / given[0].norm(),)
+
+
+NODE_HOOKS = {
+    "on a shard": (lambda h: h.grad_fn.register_prehook(normalised), None),
+    "after the node": (lambda h: h.grad_fn.register_hook(lambda g, _: normalised(g)), "a hook on"),
+    "on an earlier node": (
+        lambda h: h.grad_fn.next_functions[0][0].register_prehook(normalised),
+        "a hook on",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NODE_HOOKS)
+def test_a_hook_on_a_node_that_starts_late(parity, name):
+    register, warns = NODE_HOOKS[name]
+
+    def forward(net, x):
+        h = net.a(x).tanh()
+        mean = h.mean(0)
+        if net.hooked:
+            register(h), register(mean) if name == "on a shard" else None
+        return net.b(h * mean)
+
+    @parity(warns=warns, work="shared" if warns else "once")
+    def script(wrap):
+        model = wrap(Net(forward))
+        for step in STEPS:
+            model.hooked = step >= LATE
+            yield model(batch()).square().sum().backward()
+
+
+def reentrant(layer, h):
+    return checkpoint(lambda h: layer(h).tanh(), h, use_reentrant=True)
+
+
+CHECKPOINTED = {
+    "once": lambda net, x: reentrant(net.b, net.a(x)),
+    "twice": lambda net, x: reentrant(net.b, reentrant(net.b, net.a(x))),
+    "inside and outside": lambda net, x: reentrant(net.a, net.b(net.a(x))),
+    "nested": lambda net, x: reentrant(lambda h: reentrant(net.b, net.b(h)), net.a(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_a_weights_hooks_fire_for_each_reentrant_checkpoint(parity, name):
+    @parity
+    def script(wrap):
+        model = wrap(Net(CHECKPOINTED[name]))
+        seen = [[] for _ in model.parameters()]
+        for weight, calls in zip(model.parameters(), seen, strict=True):
+            weight.register_hook(lambda g, calls=calls: calls.append(g.clone()) or g.clamp(-1, 1))
+            weight.register_post_accumulate_grad_hook(lambda _, calls=calls: calls.append("stored"))
+        for _ in range(3):
+            yield (model(batch()) + model(batch())).square().sum().backward(), seen
+
+
+def test_the_hooks_of_an_unused_weight_do_not_fire(parity):
+    @parity
+    def script(wrap):
+        model, seen = wrap(Net(lambda net, x: net.a(x))), []
+        for weight in model.a.bias, model.b.bias:
+            weight.register_hook(seen.append)
+            weight.register_post_accumulate_grad_hook(lambda _: seen.append("stored"))
+        hooks = [*model.b.bias._backward_hooks.values()]
+        for _ in range(3):
+            (model(batch()) + model(batch())).sum().backward()
+            yield seen, hooks == [*model.b.bias._backward_hooks.values()]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import grad
 
+import abreast
 from tests.exactness.edges import STEPS, Net, batch, outcome
 
 
@@ -354,3 +355,85 @@ def test_a_large_output_that_stays_on_its_replicas(parity, case):
         loss, logits = model(torch.randn(12, 6000, 4))
         assert (type(logits) is not torch.Tensor) == parity.is_split(model)
         yield loss, case(logits, other)
+
+
+OVERLAPS = {
+    "columns without their base": lambda h: (h[:, :3], h[:, 1:]),
+    "some rows": lambda h: (h, h[3:9]),
+    "every other row": lambda h: (h[::2], h[:, 0]),
+    "the workers' rows": lambda h: (h, h[6:, 1:]),
+    "a row and a column": lambda h: (h[7], h[:, 1]),
+    "an expanded column": lambda h: (h[:, :2], h[:, :1].expand(-1, 3)),
+    "time first": lambda h: ((t := torch.stack([h, 2 * h, 3 * h]))[:2], t[1:, :, 1:]),
+    "apart": lambda h: (*h.chunk(2, 1),),
+    "rows apart": lambda h: (*h.chunk(4),),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_outputs_overlap_as_on_one_device(parity, name):
+    @parity(warns="" if parity.setup.shares != [3, 1, 2] else None, work="shared")
+    def script(wrap):
+        model = wrap(Net(lambda net, x: OVERLAPS[name](net.a(x))))
+        for _ in range(3):
+            outputs = model(batch())
+            sum(x.sin().sum() for x in outputs).backward()
+            outputs[0].detach().mul_(2)
+            yield outputs
+
+
+def test_an_overlap_that_home_cannot_locate_is_refused(parity):
+    @parity(warns="overlap in memory", work="shared")
+    def script(wrap):
+        whole, rows = wrap(Net(lambda net, x: (h := net.a(x), h[-2:-1])))(batch())
+        rows.mul_(2)
+        yield whole.square().sum().backward(), whole
+
+
+def with_a_used_view(net, x):
+    return (h := net.a(x)), (view := h[:, :2]), view.sum(1)
+
+
+@pytest.mark.parametrize("edited", [0, 1])
+@pytest.mark.parametrize("dropped", [False, True])
+def test_an_edit_that_the_other_outputs_history_would_miss_is_an_error(setup, edited, dropped):
+    model = abreast.parallelize(Net(with_a_used_view), setup.devices, shares=setup.shares)
+    outputs = [*model(batch())]
+    outputs[edited].mul_(2)
+    loss = outputs[1 - edited].sum()
+    if dropped:
+        outputs.clear()
+    with pytest.raises(RuntimeError, match=r"^abreast: .*Edit a clone"):
+        loss.backward()
+
+
+def test_edits_that_need_no_common_history_are_exact(parity):
+    @parity
+    def script(wrap):
+        model = wrap(Net(with_a_used_view))
+        for at in 0, 1:
+            model(batch())[at].mul_(2).square().sum().backward()
+            outputs = model(batch())
+            outputs[at].mul_(2).square().sum().backward()
+            outputs = model(batch())
+            with torch.no_grad():
+                outputs[at].mul_(2)
+            yield outputs[1 - at].square().sum().backward()
+
+
+def test_hooks_on_an_outputs_node_see_its_whole_gradient(parity):
+    @parity
+    def script(wrap):
+        model, seen = wrap(Net(chain)), []
+        for _ in range(3):
+            features, logits, loss = model(batch())
+            features.grad_fn.register_prehook(lambda given: (given[0] / given[0].norm(),))
+            logits.grad_fn.register_hook(lambda _, given: seen.append(given))
+            yield loss.backward(), seen
+
+
+def test_a_hook_on_an_outputs_node_cannot_have_the_ops_inputs(setup):
+    out = abreast.parallelize(Net(), setup.devices, shares=setup.shares)(batch())
+    out.grad_fn.register_hook(lambda of_inputs, _: print(of_inputs[0]))
+    with pytest.raises(RuntimeError, match=r"^abreast: .*Tensor.register_hook"):
+        out.sum().backward()

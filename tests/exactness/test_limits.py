@@ -45,65 +45,6 @@ def first_wrong_call(plain, split, before=lambda step: ()):
     return None
 
 
-def test_an_edit_of_an_input_through_data_reaches_only_homes_rows(both):
-    found = []
-    for model in both(lambda net, x: net.a(x)):
-        loss = model(x := torch.ones(12, 4)).sum()
-        x.data.zero_()
-        found.append(gradient(model, loss).count_nonzero())
-    assert found == [0, 16]
-
-
-def test_an_edit_of_a_saved_output_does_not_reach_the_backward(both):
-    (plain, split), x = both(lambda net, x: net.a(x).tanh()), batch()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        plain(x).add_(1).sum().backward()
-    found = gradient(split, split(x).add_(1).sum())
-    torch.testing.assert_close(found, gradient(plain, plain(x).sum()))
-
-
-def test_some_outputs_that_share_memory_come_back_as_copies(both):
-    def forward(net, x):
-        h, other = net.a(x), net.b(x)
-        return h, h[3:9], other[:, :3], other[:, 1:]
-
-    def shared(*outputs):
-        return len({each.untyped_storage().data_ptr() for each in outputs})
-
-    assert [shared(*model(batch())) for model in both(forward)] == [2, 4]
-
-
-def test_an_edit_of_a_view_that_the_call_used_is_not_in_its_bases_history(both):
-    x, found = batch(), []
-    for model in both(lambda net, x: (h := net.a(x), view := h[:, :2], view + 1)):
-        h, view, _ = model(x)
-        view.zero_()
-        assert not h[:, :2].any()
-        found.append(bool(gradient(model, h[:, :2].sum()).any()))
-    assert found == [False, True]
-
-
-def test_a_hook_on_a_grad_fn_misses_what_flows_in_from_other_outputs(both):
-    seen = []
-    for model in both(lambda net, x: (h := net.a(x), net.b(h))):
-        h, out = model(batch())
-        h.grad_fn.register_prehook(lambda given: seen.append(given[0] is not None))
-        out.sum().backward()
-    assert seen == [True, False]
-
-
-def test_an_audit_catches_a_grad_fn_hook_that_mixes_rows_inside_the_call(both):
-    def forward(net, x):
-        h = net.a(x)
-        h.grad_fn.register_prehook(lambda given: (given[0] / given[0].norm(), *given[1:]))
-        return h
-
-    (plain, split), x = both(forward), batch()
-    with pytest.warns(AbreastWarning, match="an audit found that its gradients differ"):
-        found = gradient(split, split(x).sum())
-    torch.testing.assert_close(found, gradient(plain, plain(x).sum()))
-
-
 def test_two_uses_of_a_large_unread_output_raise(both):
     _, split = both(lambda net, x: ((h := net.a(x)).sum(), h))
     _, large = split(torch.randn(12, 3000, 4))
@@ -145,19 +86,6 @@ def test_a_backward_that_meets_a_new_tensor_or_first_writes_late_raises(both, ch
     assert split.a.weight.grad is None
     split(batch()).sum().backward()
     assert was_split(split) == 2
-
-
-def test_a_backward_sees_the_arguments_containers_as_they_were_at_the_call(both):
-    def forward(net, x, options):
-        (h := net.a(x)).register_hook(lambda given: given * options["gain"])
-        return h
-
-    x, found = batch(), []
-    for model in both(forward):
-        loss = model(x, options := {"gain": 1}).sum()
-        options["gain"] = 3
-        found.append(gradient(model, loss))
-    torch.testing.assert_close(found[0], 3 * found[1])
 
 
 def test_every_replica_has_effects_outside_the_process(both, tmp_path, setup):

@@ -91,12 +91,11 @@ class Arguments:
 
     def pickled(self) -> bytes:
         """All but the tensors' values."""
-        file = io.BytesIO()
         try:
-            _Pickler(file, self.tensors).dump(self.given)
+            rest = pickled_around(self.given, self.tensors)
             # Cloudpickle is slower, and only a user's class or attribute can need it.
             are_plain = all(each.cls is Tensor and not each.attributes for each in self.labels)
-            return (pickle if are_plain else cloudpickle).dumps((self.labels, file.getvalue()))
+            return (pickle if are_plain else cloudpickle).dumps((self.labels, rest))
         except Exception as error:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
 
@@ -105,7 +104,7 @@ def unpickle(data: bytes, values: Sequence[Tensor]) -> tuple[Given, list[Tensor]
     """On a worker: the arguments around these values, and their tensors."""
     labels, rest = pickle.loads(data)
     tensors = [label.put_on(each) for label, each in zip(labels, values, strict=True)]
-    return _Unpickler(rest, tensors).load(), tensors
+    return unpickled_around(rest, tensors), tensors
 
 
 def fingerprint(given: Given) -> object:
@@ -127,22 +126,32 @@ def _own_attributes(tensor: Tensor) -> str:
     return "".join(repr(pair) for pair in own.items() if pair[0] != ATTRIBUTE)
 
 
+def pickled_around(value: object, known: Sequence[object]) -> bytes:
+    """Pickles a value, but names the `known` objects in it by their positions."""
+    _Pickler(file := io.BytesIO(), known).dump(value)
+    return file.getvalue()
+
+
+def unpickled_around(data: bytes, known: Sequence[object]) -> Any:
+    return _Unpickler(data, known).load()
+
+
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
         super().__init__(file)
-        self._positions = {id(tensor): at for at, tensor in enumerate(tensors)}
+        self._positions = {id(each): at for at, each in enumerate(known)}
 
     def persistent_id(self, value: object) -> int | None:
         return self._positions.get(id(value))
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, data: bytes, known: Sequence[object]) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+        self._known = known
 
-    def persistent_load(self, position: int) -> Tensor:
-        return self._tensors[position]
+    def persistent_load(self, position: int) -> object:
+        return self._known[position]
 
 
 def _copy_array(leaf: object) -> object:

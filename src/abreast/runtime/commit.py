@@ -12,10 +12,12 @@ from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.failures import Refusal
-from abreast.runtime import deferred, tape
+from abreast.runtime import deferred, overlaps, tape
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.backward import Passes
 from abreast.runtime.call import SplitCall
+from abreast.runtime.edits import Edits
+from abreast.runtime.kept import Kept, hand_over
 from abreast.runtime.results import (
     attributes_of,
     comes_from,
@@ -32,16 +34,27 @@ def commit(call: SplitCall, attempt: Attempt) -> Any:
     """Returns the call's value."""
     state, snapshot, replica = call.state, call.snapshot, attempt.replica
     passes = Passes(call, attempt)
+    has_graph = not replica.graph.points.keys().isdisjoint(replica.outputs)
+    may_be_replayed = has_graph or len(attempt.outputs) < len(replica.outputs)
     try:
-        value, changes = outer_results(call, attempt, _outputs(call, attempt, passes))
+        kept = Kept(call.job.arguments) if may_be_replayed else None
+        outputs = _outputs(call, attempt, passes, kept)
+        value, changes = outer_results(call, attempt, outputs)
     except tree.TooDeep as error:
         call.roll_back()
         raise Refusal(f"in what it returns, {error}") from None
+    except Refusal:
+        call.roll_back()
+        raise
     for at, memory in replica.rebound.items():
         state.originals[at].data = memory
     snapshot.apply(changes)
     passes.committed = changes if replica.left else {}
     call.book(attempt)
+    if kept is not None:
+        if has_graph:
+            passes.watch(Edits(kept, attempt, outputs), outputs)
+        hand_over(call)
     return value
 
 
@@ -67,10 +80,14 @@ def outer_results(call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor])
     return tree.replace(results.value, original, closed=closed, done=done), changes
 
 
-def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Tensor]:
+def _outputs(
+    call: SplitCall, attempt: Attempt, passes: Passes, kept: Kept | None
+) -> dict[int, Tensor]:
     replica, inner, state = attempt.replica, attempt.results.tensors, call.state
-    outputs = deferred.with_stand_ins(call, attempt)
+    outputs = deferred.with_stand_ins(call, attempt, kept)
     views = _views(call, attempt)
+    if len({*attempt.results.storages}) < len(inner) or replica.view.aliases.has_loans:
+        overlaps.rejoin(outputs, inner, replica.view.aliases, views)
     for at in [at for at in views if replica.graph.feeds(replica.outputs[at], replica.outputs)]:
         # Gradients have to pass through it, so it is an output of its own, in its base's memory.
         base, offset = views.pop(at)
@@ -97,6 +114,8 @@ def _outputs(call: SplitCall, attempt: Attempt, passes: Passes) -> dict[int, Ten
             outputs[at] = attached[point]
             if inner[at].retains_grad or inner[at].is_leaf:
                 outputs[at].retain_grad()
+        if len(attached) > 1 or len(inputs) > len(state.trained):
+            passes.shared_memory = overlaps.shared_memory(attached, call.job.arguments.tensors)
     for at, (base, offset) in views.items():
         source = outputs[base] if isinstance(base, int) else base
         outputs[at] = view_of(source, inner[at], shape_of(inner[at]), offset)

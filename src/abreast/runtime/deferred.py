@@ -19,6 +19,7 @@ from abreast.pool import WorkerLost
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
 from abreast.runtime.exchange import Exchange
+from abreast.runtime.kept import Kept
 from abreast.runtime.replica import Reply
 from abreast.runtime.requests import Fetch
 from abreast.runtime.routes import Collection, Part
@@ -38,8 +39,8 @@ _unread: weakref.WeakSet["Remainder"] = weakref.WeakSet()
 class Remainder:
     """The outputs of one call that are still on the replicas."""
 
-    def __init__(self, call: SplitCall, attempt: Attempt) -> None:
-        self._call, self._steps = call, optimizer_steps()
+    def __init__(self, call: SplitCall, attempt: Attempt, kept: Kept) -> None:
+        self._call, self._kept, self._steps = call, kept, optimizer_steps()
         self._read: dict[int, Tensor] = {}
         self._adopt(attempt)
         _unread.add(self)
@@ -59,7 +60,7 @@ class Remainder:
                     # A fused optimizer moves no version, so its steps are counted too.
                     if optimizer_steps() != self._steps:
                         raise RuntimeError(_LOST.format(name=call.job.name))
-                    attempt = call.replay(self._rows)
+                    attempt = self._kept.replay(call, self._rows)
                     self._adopt(attempt)
                     self._read = attempt.outputs | self._read
                     continue
@@ -107,10 +108,11 @@ def rescue_all() -> None:
         remainder.rescue()
 
 
-def with_stand_ins(call: SplitCall, attempt: Attempt) -> dict[int, Tensor]:
+def with_stand_ins(call: SplitCall, attempt: Attempt, kept: Kept | None) -> dict[int, Tensor]:
     outputs, inner = dict(attempt.outputs), attempt.results.tensors
     if len(outputs) < len(inner):
-        remainder = Remainder(call, attempt)
+        assert kept is not None
+        remainder = Remainder(call, attempt, kept)
         for at in {*range(len(inner))} - {*outputs}:
             shape = shape_of(inner[at])
             outputs[at] = Deferred(
@@ -155,6 +157,10 @@ class Deferred(Tensor):
         def real(value: object) -> object:
             if not isinstance(value, Deferred):
                 return value
+            if value._fetched is None:
+                # Autograd and autocast are off down here, and a replay of the call needs them.
+                with torch.overrides.enable_reentrant_dispatch():
+                    value.fetched()
             stand_ins[id(value.fetched())] = value
             return value.fetched()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from abreast import torch_private
-from abreast.runtime.inbox import Inbox
+from abreast.runtime.inbox import Inbox, Pieces
 from abreast.runtime.routes import Part, Spread, Whole, dual
 from abreast.runtime.stand_ins import StandIns, is_bundle
 from abreast.sharding import collectives
@@ -37,6 +37,8 @@ class Task(NamedTuple):
     """Weights whose gradients are reduced while the pass runs, in that order."""
     others: Sequence[int]
     """All other points whose gradients are wanted."""
+    hooked: Sequence[int]
+    """Weights with hooks, which get the gradient of each nested backward apart."""
     accumulates: bool
     """It is a plain `backward()`, the only kind that a reentrant checkpoint allows."""
     retain_graph: bool
@@ -59,6 +61,10 @@ class Gradients(NamedTuple):
     new_seeds: dict[int, int]
     new_results: dict[int, int]
     """With `create_graph`: the new point for each tracked seed, and for each gradient."""
+    nested: list[dict[int, int]]
+    """For each backward that ran inside this one, and each hooked weight: its gradient's key."""
+    outer: dict[int, int]
+    """The same for this backward itself."""
 
 
 class Graph:
@@ -111,6 +117,18 @@ class Graph:
                 seen.add(node)
                 pending += [each for each, _ in node.next_functions if each is not None]
         return False
+
+    def not_behind(self, roots: Iterable[int], points: Iterable[int], limit: float) -> set[int]:
+        """The `points` that a search of at most `limit` nodes does not reach from the `roots`."""
+        left = {at: self.points[at].edge.node for at in points}
+        oldest = min(map(self.age, left), default=0)
+        pending = [self.points[at].edge.node for at in roots] if left else []
+        seen: set[Node] = set()
+        while pending and len(seen) < limit:
+            if (node := pending.pop()) not in seen and torch_private.node_number(node) >= oldest:
+                seen.add(node)
+                pending += [each for each, _ in node.next_functions if each is not None]
+        return {at for at, node in left.items() if node not in seen}
 
     def strands(
         self, outputs: Sequence[int], inputs: Sequence[int]
@@ -172,13 +190,15 @@ class Graph:
         roots = [*edges.values()]
         inbox = Inbox(self._stand_ins, task.buckets, slabs, reduction)
         new_results = {}
+        pieces = Pieces(inbox)
         with contextlib.ExitStack() as stack:
             stack.callback(self._clear)
             stack.callback(inbox.take_rest)
             for point in task.overridden:
                 stack.callback(_override(self.points[point].edge, seeds[point]).remove)
             if task.accumulates:
-                found = self._accumulate(task, roots, [*seeds.values()], inbox)
+                with pieces.kept_apart({at: self._weights[at] for at in task.hooked}, roots):
+                    found = self._accumulate(task, roots, [*seeds.values()], inbox)
             else:
                 found = self._differentiate(task, roots, [*seeds.values()])
                 for point, gradient in [*found.items()]:
@@ -192,7 +212,8 @@ class Graph:
                 wanted = {*task.others, *(at for bucket in task.buckets for at in bucket)}
                 found.update((at, gradient) for at, gradient in rest.items() if at in wanted)
         others = {point: Part(found[point], dual(self.spread(point))) for point in sorted(found)}
-        return Gradients(inbox.reduced, others, new_seeds, new_results)
+        others.update((key, Part(piece, Whole.TERM)) for key, piece in pieces.later.items())
+        return Gradients(inbox.reduced, others, new_seeds, new_results, *pieces.keys())
 
     def _clear(self) -> None:
         for point in self.points.values():
@@ -239,6 +260,12 @@ class Graph:
         if task.create_graph:
             self._next_node = torch_private.next_node_number() + max(behind, 0)
         return found
+
+
+def is_only_result(edge: GradientEdge) -> bool:
+    """Whether an op has made only this tensor. A rule's own Function may add statistics to it."""
+    is_function = isinstance(edge.node, torch.autograd.function.BackwardCFunction)
+    return not edge.output_nr and (is_function or torch_private.output_count(edge.node) == 1)
 
 
 def nodes_behind(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) -> Iterator[Node]:

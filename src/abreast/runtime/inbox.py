@@ -1,12 +1,15 @@
 """The weights' gradients of one backward pass, on their way from autograd into the reduction."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
+from abreast import torch_private
 from abreast.runtime.stand_ins import StandIns
 from abreast.transport.buckets import Slab
 from abreast.transport.interface import Reduction
@@ -94,3 +97,55 @@ class Inbox:
                 gradients = [gradients[0].clone()]  # It will be written to, and may be shared.
             self._reduction.add(self._slabs[len(self.reduced)], gradients)
         self.reduced.append(dense)
+
+
+class Pieces:
+    """Keeps apart the gradients that a weight gets from different runs of autograd's engine.
+
+    A reentrant checkpoint runs a backward of its own, and on one device a weight's hooks fire in
+    each backward that reaches it. A weight's first piece takes its usual way, under its position.
+    """
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._keys: dict[int, dict[int, int]] = {}
+        """By run of the engine, in the order of their first gradients: each weight's key."""
+        self._outer_run: int | None = None
+        self._seen: set[int] = set()
+        self.later: dict[int, Tensor] = {}
+        """The other pieces, under negative keys."""
+
+    @contextlib.contextmanager
+    def kept_apart(
+        self, leaves: Mapping[int, Tensor], roots: Sequence[GradientEdge]
+    ) -> Iterator[None]:
+        """Around a plain backward pass from these roots, for the stand-ins of some weights."""
+        with contextlib.ExitStack() as stack:
+            for edge in roots if leaves else ():
+                stack.enter_context(edge.node.register_prehook(self._note_outer_run))
+            for at, leaf in leaves.items():
+                take = functools.partial(self._take, at)
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(take))
+            yield
+
+    def keys(self) -> tuple[list[dict[int, int]], dict[int, int]]:
+        """The keys of the pieces from each nested run, and of those from the outer one."""
+        nested = [keys for run, keys in self._keys.items() if run != self._outer_run]
+        return nested, self._keys.get(self._outer_run, {})  # type: ignore[arg-type]
+
+    def _note_outer_run(self, _: object) -> None:
+        if self._outer_run is None:
+            self._outer_run = torch_private.current_backward()
+
+    def _take(self, at: int, leaf: Tensor) -> None:
+        with torch_private.without_modes():
+            gradient, leaf.grad = leaf.grad, None
+            if gradient is None:
+                return
+            key = -1 - len(self.later) if at in self._seen else at
+            self._seen.add(at)
+            self._keys.setdefault(torch_private.current_backward(), {})[at] = key
+            if key < 0:
+                self.later[key] = gradient
+            else:
+                self._inbox.put(at, gradient)

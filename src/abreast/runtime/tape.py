@@ -21,7 +21,10 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.pool import interrupts
+from abreast.runtime import node_hooks
 from abreast.runtime.backward import Passes, Question
+from abreast.runtime.graph import is_only_result
+from abreast.runtime.missing import skip_missing_gradients, skip_missing_gradients_of
 from abreast.runtime.turns import exclusive
 
 
@@ -61,6 +64,7 @@ class Chain:
     def __init__(self, passes: Passes, inputs: Mapping[int, Tensor]) -> None:
         self._passes, self._inputs = passes, dict(inputs)
         self._outputs: dict[int, _Output] = {}
+        self._with_node_hooks: set[int] = set()
         self._sweeps: dict[int, _Sweep] = {}
 
     def attach(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -114,14 +118,26 @@ class Chain:
                 found[point] = total - sweep.delivered[point] if point in sweep.delivered else total
                 sweep.delivered[point] = total
             else:
-                _skip_missing_gradients(self._outputs[point].hooks)
+                skip_missing_gradients(self._outputs[point].hooks)
         if len(found) < len(points) and step.is_first:
             for point in self._inputs.keys() - found.keys():
-                _skip_missing_gradients(torch_private.tensor_hooks(self._inputs[point]))
+                skip_missing_gradients_of(self._inputs[point])
         for point in self._devices.keys() & found.keys():
             found[point] = found[point].to(self._devices[point])
         gradients = [*map(found.get, points)]
         return gradients + [None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+
+    def watch_node(self, step: _Step) -> bool:
+        """Notes a hook on a node. Returns whether the node is that of one of the call's outputs."""
+        point = step.results[0]
+        if point not in self._outputs:
+            return False
+        known = self._passes.replica.graph.points.get(point)
+        if known is not None and not is_only_result(known.edge):
+            what = "needs the gradients of that op's other results"
+            raise RuntimeError(node_hooks.NOT_AVAILABLE.format(what=what))
+        self._with_node_hooks.add(point)
+        return True
 
     def _finish(self, task: int) -> None:
         """If autograd stopped short of the first node, the model's hooks have had no effect."""
@@ -131,6 +147,8 @@ class Chain:
 
     def _is_watched(self, point: int, sweep: _Sweep, plain: bool) -> bool:
         output = self._outputs[point]
+        if point in self._with_node_hooks:
+            return True
         if output.hooks or ((tensor := output.tensor()) is not None and tensor.retains_grad):
             return True
         if plain:
@@ -183,8 +201,11 @@ class Chain:
             torch_private.in_profile(f"abreast: {job.name} backward"),
             torch.no_grad(),
         ):
-            gradients, new_seeds, new_results = self._passes.answer(question)
+            gradients, new_seeds, new_results, nested = self._passes.answer(question)
             job.ledger.leave()
+        for pieces in nested:  # As a reentrant checkpoint does, so that hooks fire for each.
+            weights = [self._inputs[at] for at in pieces]
+            torch.autograd.backward(weights, [*pieces.values()], retain_graph=False)
         if new_results:
             # A second derivative passes through the outputs again, where a hook may be waiting.
             alive = {
@@ -233,22 +254,6 @@ def attach(
     return attached
 
 
-def _skip_missing_gradients(hooks: dict[int, Callable[..., Any]] | None) -> None:
-    """One device would not reach these hooks in this pass. Autograd would call them with None."""
-    if not hooks:
-        return
-    originals = dict(hooks)
-
-    def restore() -> None:
-        hooks.update((key, hook) for key, hook in originals.items() if key in hooks)
-
-    def skipping(hook: Callable[..., Any], gradient: Tensor | None) -> Any:
-        return None if gradient is None else hook(gradient)
-
-    hooks.update((key, functools.partial(skipping, hook)) for key, hook in originals.items())
-    torch_private.after_this_backward(restore)
-
-
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -264,4 +269,17 @@ class _Node(torch.autograd.Function):
         return None, *ctx.step.chain.backward(ctx, ctx.step, grad_outputs)
 
 
+def _adapt_hooks(method: str, adapt: Callable[[node_hooks.Hook], node_hooks.Hook]) -> None:
+    """Has a method of our nodes that registers hooks show them what one device would."""
+    cls = torch_private.node_class(_Node)
+    original = getattr(cls, method)
+
+    def register(node: Any, hook: node_hooks.Hook) -> Any:
+        return original(node, adapt(hook) if node.step.chain.watch_node(node.step) else hook)
+
+    setattr(cls, method, register)
+
+
+_adapt_hooks("register_prehook", node_hooks.before_node)
+_adapt_hooks("register_hook", node_hooks.after_node)
 _apply = torch_private.quick_apply(_Node)

@@ -7,7 +7,7 @@ traced by storage, since version counters miss `.data` and do not exist under `i
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ class Aliases:
         self._loans: dict[int, _Loan] = {}
         self.gathered: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest shards with their copies, so that `h[i]` in a loop gathers once."""
+        self.for_backward: list[weakref.ref[Any]] = []
+        """What the backward pass uses although no node has saved it: hooks and checkpoints."""
 
     def forbid_writes(self, tensor: Tensor, what: str) -> None:
         key, table = storage_key(tensor), self._read_only

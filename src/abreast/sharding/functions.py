@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,6 +82,7 @@ def recomputed_under(
         with torch_private.with_modes(), _entered(view, whole):
             return recompute(*args)
 
+    view.aliases.for_backward += map(weakref.ref, [again, *operands(given)])
     return again
 
 
@@ -95,6 +97,7 @@ def hook_under(view: View, hook: Callable[..., Any], shard: Shard | None) -> Cal
             changed = hook(seen)
         return as_held(view, view.replicated(changed), shard)
 
+    view.aliases.for_backward.append(weakref.ref(on_gradient))
     return on_gradient
 
 

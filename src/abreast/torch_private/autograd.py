@@ -1,12 +1,13 @@
 """Autograd's engine and nodes, hand-written Functions, and checkpoints."""
 
+import functools
 import inspect
 import sys
 import threading
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def output_count(node: Node) -> int:
+    """How many results the op had that made this node."""
+    return len(node._input_metadata)
+
+
 def renumber(node: Node, number: int) -> None:
     node._set_sequence_nr(number)  # type: ignore[attr-defined]
 
@@ -40,6 +46,26 @@ def predates(tensor: Tensor, first_node: int) -> bool:
     """Whether a tensor is a leaf, or has a history that this thread made before that node."""
     node = tensor.grad_fn
     return node is None or not first_node <= node_number(node) <= next_node_number()
+
+
+def saved_by(node: Node) -> list[object]:
+    """What a node has saved, as it is stored: no unpack hook runs, and no version is checked."""
+    found = []
+    for name in _saved_names(type(node)):
+        with suppress(RuntimeError):  # A hand-written Function's node raises once it has run.
+            saved = getattr(node, name)
+            found += [x.data for x in (saved if type(saved) is tuple else [saved]) if x is not None]
+    return found
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saves_its_result(node: Node | None) -> bool:
+    """Whether a node's backward reads its own output, as those of `tanh` and `softmax` do."""
+    return hasattr(type(node), "_raw_saved_result")
 
 
 def run_backward(
@@ -152,6 +178,15 @@ def hook_table(tensor: Tensor) -> dict[int, Callable[..., Any]]:
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]] | None:
     return tensor._backward_hooks
+
+
+def post_accumulate_hooks(leaf: Tensor) -> dict[int, Callable[..., Any]] | None:
+    return leaf._post_accumulate_grad_hooks
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether any hook of the tensor's own runs when it gets a gradient."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 current_backward: Callable[[], int] = _C._current_graph_task_id

@@ -19,6 +19,15 @@ def version(tensor: Tensor) -> int:
 raw_version: Callable[[Tensor], int] = attrgetter("_version")
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's version counter, but none of its memory."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        counter = Tensor.detach(tensor)
+        if not counter.is_meta:
+            counter.data = counter.new_empty(0)
+    return counter
+
+
 def own_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     """A tensor's attributes without the marks that Dynamo leaves on it."""
     return {name: value for name, value in attributes.items() if not name.startswith("_dynamo")}

@@ -1,18 +1,22 @@
 """Questions about a tensor that need none of its values. The answers are one device's."""
 
+import sys
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast.sharding import collectives
 from abreast.sharding.call import Call
+from abreast.sharding.nodes import NodeProxy
 from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_like
 from abreast.sharding.rules import Function, op_of, query, rule
 from abreast.sharding.view import View
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+_MODES = ("abreast.", "torch.overrides", "torch.utils._device")
+"""The modules that a question passes on its way to the answer."""
 
 
 @query(
@@ -44,10 +48,17 @@ def is_leaf(view: View, func: Function, args: Arguments, kwargs: Keywords) -> ob
 def node(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
     view.require_leaves()  # Every node leads to the weights.
     found = func(*args, **kwargs)
-    if collectives.is_sum(found):  # It may get a hook, so the backward must not skip it.
-        view.note_python_in_backward()
-        view.collective_steps += 1
-    return found
+    if found is None or view.size == 1 or _is_asked_by_torch():
+        return found
+    return NodeProxy(view, found, args[0])
+
+
+def _is_asked_by_torch() -> bool:
+    """Whether torch's autograd or checkpoint code wants a node. It hands them to the engine."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    asker = next(name for name in modules if not name.startswith(_MODES))
+    return asker.startswith(("torch.autograd.", "torch.utils.checkpoint", "torch._"))
 
 
 def _shape(view: View, tensor: Tensor) -> torch.Size:

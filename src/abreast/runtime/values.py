@@ -1,0 +1,114 @@
+"""Records of tensors' values, which show edits that move no version counter.
+
+A write through `.data` or NumPy is invisible to autograd, so only the values can reveal it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.sharding.collectives import from_bytes
+from abreast.transport.freshness import checksum
+from abreast.transport.packing import to_bytes
+
+COPIED_BYTES = 16 << 20
+"""A tensor of up to this size is recorded as a copy, and a larger one as a checksum."""
+
+
+class Values:
+    """The values that some tensors have now. Recording them takes one kernel on each device."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._records: dict[torch.device, Tensor] = {}
+        self._spans: dict[int, slice] = {}
+        for device, members in self._by_device(range(len(tensors))).items():
+            parts: list[Tensor] = []
+            end = 0
+            for at in members:
+                own = _evidence(tensors[at])
+                start, end = end, end + sum(map(Tensor.numel, own))
+                self._spans[at] = slice(start, end)
+                parts += own
+            self._records[device] = torch.cat(parts)
+
+    def _by_device(self, positions: Iterable[int]) -> dict[torch.device, list[int]]:
+        groups: dict[torch.device, list[int]] = {}
+        for at in positions:
+            groups.setdefault(self.tensors[at].device, []).append(at)
+        return groups
+
+    def _record(self, at: int) -> Tensor:
+        return self._records[self.tensors[at].device][self._spans[at]]
+
+    def compare(self, positions: Sequence[int]) -> tuple[bool, Callable[[], bool] | None]:
+        """Compares these tensors with their records, without waiting for a device.
+
+        Returns whether one on the host has changed, and a function that answers for the rest.
+        """
+        on_host, later = False, []
+        for device, members in self._by_device(positions).items():
+            now = _joined([part for at in members for part in _evidence(self.tensors[at])])
+            then = self._records[device]
+            if len(positions) < len(self.tensors):
+                then = _joined([*map(self._record, members)])
+            if device.type == "cpu" or now.shape != then.shape:
+                on_host |= not _equal(now, then)
+            else:
+                later.append(_read_later((now != then).any()))
+        return on_host, (lambda: any(read() for read in later)) if later else None
+
+    def has_changed(self, at: int) -> bool:
+        """Whether one tensor differs from its record. Waits for its device."""
+        return not _equal(_joined(_evidence(self.tensors[at])), self._record(at))
+
+    def old(self, at: int) -> Tensor | None:
+        """A new tensor with the recorded values, or None if only a checksum was kept."""
+        tensor = self.tensors[at]
+        if not _is_copied(tensor):
+            return None
+        values = from_bytes(self._record(at), tensor.shape, tensor)
+        if 0 in tensor.stride():
+            return values.clone()
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
+
+
+def _is_copied(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and tensor.nbytes <= COPIED_BYTES
+
+
+def _evidence(tensor: Tensor) -> list[Tensor]:
+    if not tensor.is_cpu:
+        return [torch.empty(0, dtype=torch.uint8, device="cpu")]
+    if _is_copied(tensor):
+        return [to_bytes(tensor)]
+    dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
+    return [part for each in dense for part in checksum(to_bytes(each))]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    """Compares bytes. `torch.equal` takes as long for a byte as for a word, so large ones go so."""
+    pair = one, other
+    if one.numel() > 4096 and not any(x.numel() % 8 or x.storage_offset() % 8 for x in pair):
+        one, other = one.view(torch.int64), other.view(torch.int64)
+    return torch.equal(one, other)
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    on_host = flag.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(flag.device).record_event()
+
+    def read() -> bool:
+        if not copied.query():  # The pass has usually waited for something that came after it.
+            copied.synchronize()
+        return bool(on_host)
+
+    return read
