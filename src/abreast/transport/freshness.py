@@ -18,8 +18,8 @@ from abreast import torch_private
 from abreast.transport.buckets import Bucket
 from abreast.transport.interface import Outdated, Team, Weight
 
-_COLUMNS = 1021  # A prime, so that swapping rows of a weight moves numbers to other columns.
-_ROW_BYTES = 8 * _COLUMNS
+_ROW_LENGTHS = 1021, 1031, 1033, 1039, 1049, 1051, 1061, 1063
+"""Primes: how many 64-bit words the checksum takes for a row."""
 _SENT_UNASKED = 100
 """For so many passes after an edit that only the checksum saw."""
 _optimizer_steps = 0
@@ -41,17 +41,33 @@ def optimizer_steps() -> int:
     return _optimizer_steps
 
 
-def checksum(flat: Tensor) -> list[Tensor]:
-    """Sums of the bits that depend on where they are, and a few bits as they are: one kernel."""
-    if flat.nbytes % _ROW_BYTES == flat.storage_offset() == 0 and flat.numel():
-        return [flat.view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)]
-    raw = flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
-    start = min(-int(raw.storage_offset()) % 8, len(raw))
-    end = len(raw) - (len(raw) - start) % _ROW_BYTES
-    if end == start:
-        return [raw.clone()]
-    sums = raw[start:end].view(torch.int64).view(-1, _COLUMNS).sum(0)
-    return [raw[:start], sums.view(torch.uint8), raw[end:]]
+def _row_length(sizes: Sequence[int]) -> int:
+    """One that divides none of the sizes, so that no tensor's rows or columns line up with it."""
+    fitting = (n for n in _ROW_LENGTHS if all(size % n for size in sizes if size))
+    return next(fitting, _ROW_LENGTHS[0])
+
+
+def checksum(flat: Tensor, row_length: int | None = None) -> list[Tensor]:
+    """Bytes that change when the tensor's do, from two kernels and with no large temporary.
+
+    The memory is read as a matrix of 64-bit integers. The result has the sum of each column, the
+    sum of each row, and the bytes that fill no row. One kind of sum is not enough: values can
+    trade places within a column, and an even number of sign bits adds up to nothing. To escape
+    both, changes must cancel in every row and in every column, which takes at least four words at
+    the corners of a rectangle. Edits that follow a tensor's own shape form no such pattern, since
+    the row length is a prime that divides none of its dimensions.
+    """
+    row_length = row_length or _row_length([flat.numel()])
+    row_bytes, ends = 8 * row_length, []
+    if flat.nbytes % row_bytes or flat.storage_offset() or not flat.numel():
+        raw = flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+        start = min(-int(raw.storage_offset()) % 8, raw.numel())
+        end = raw.numel() - (raw.numel() - start) % row_bytes
+        if end == start:
+            return [raw.clone()]
+        flat, ends = raw[start:end], [raw[:start], raw[end:]] if start else [raw[end:]]
+    words = flat.view(torch.int64).view(-1, row_length)
+    return [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), *ends]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -67,7 +83,7 @@ class Record:
         """Whether it is still the record of every one of these weights."""
         self.stamp: tuple[int, int] | None = None
         self.ranks: set[int] = set()
-        self.checksum: Tensor
+        self.checksum: list[Tensor]
         self.edited_unseen = 0
 
 
@@ -81,6 +97,7 @@ class Weights:
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
         self._trained = any(x.requires_grad or (x.is_leaf and x.grad is not None) for x in tensors)
         self._record = Record(weights)
+        self.row_length = _row_length([tensor.numel() for tensor in tensors])
 
     def record(self) -> Record:
         """A weight may be in several buckets, as of a model and its part. The latest owns it."""
@@ -103,7 +120,7 @@ class Weights:
 
     def packed(self) -> Tensor:
         """The values, and after a copy some zeros, which spare the checksum a ragged end."""
-        return self.bucket.pack(padded_to=_ROW_BYTES)
+        return self.bucket.pack(padded_to=max(8, self.bucket.dtype.itemsize) * self.row_length)
 
 
 def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
@@ -111,9 +128,12 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
     doubted: list[tuple[int, Record, list[Tensor]]] = []
 
     def take(position: int, record: Record) -> None:
-        flat = buckets[position].packed()
-        send[position] = flat[: buckets[position].bucket.numel]
-        record.ranks, record.checksum = set(team), _joined(checksum(flat))
+        weights = buckets[position]
+        flat = weights.packed()
+        send[position] = flat[: weights.bucket.numel]
+        record.ranks, record.checksum = set(team), checksum(flat, weights.row_length)
+        if weights.bucket.in_one_piece:  # Its last bytes are a view of the weight, which changes.
+            record.checksum = [_joined(record.checksum)]
 
     for position, weights in enumerate(buckets):
         record, stamp = weights.record(), weights.stamp()
@@ -121,23 +141,20 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
             take(position, record)
             record.stamp, record.edited_unseen = stamp, max(record.edited_unseen - 1, 0)
         else:
-            parts = checksum(weights.packed())
-            # A view would keep the packed copy alive.
-            parts = parts if weights.bucket.in_one_piece else [_joined(parts)]
-            doubted.append((position, record, parts))
+            doubted.append((position, record, checksum(weights.packed(), weights.row_length)))
     if not doubted:
         return Outdated(send, lambda: True)
     on_host = all(parts[0].is_cpu for *_, parts in doubted)
     device = next((parts[0].device for *_, parts in doubted if not parts[0].is_cpu), "cpu")
     now = _joined([_on(device, part) for *_, parts in doubted for part in parts])
-    then = _joined([_on(device, record.checksum) for _, record, _ in doubted])
+    then = _joined([_on(device, part) for _, record, _ in doubted for part in record.checksum])
     differs = now != then
     verdict = _read_later(differs.any())
 
     def edited() -> list[tuple[int, Record]]:
         if not verdict():
             return []
-        sizes = [len(record.checksum) for _, record, _ in doubted]
+        sizes = [sum(map(len, record.checksum)) for _, record, _ in doubted]
         pairs = zip(doubted, differs.cpu().split(sizes), strict=True)
         found = [(position, record) for (position, record, _), flags in pairs if flags.any()]
         for _, record in found:

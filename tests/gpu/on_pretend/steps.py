@@ -51,8 +51,8 @@ def test_the_waits_and_launches_of_a_steady_step():
     assert (small.waits, large.waits, frozen.waits) == (3, 3, 4)
     assert steady_step(4, norms=5).waits == 3
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
-    assert small.launches - 8 == large.launches - 80 == 16
-    assert frozen.launches == 27
+    assert small.launches - 8 == large.launches - 80 == 20
+    assert frozen.launches == 33
 
 
 def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
