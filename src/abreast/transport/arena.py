@@ -2,9 +2,13 @@
 
 `/dev/shm` is 64 MB in a container and outlives a killed process; a memfd has neither flaw. Offsets
 are never used twice and a freed block is punched out of the file, so there is no allocator.
+
+A fork does not copy shared memory, and even a private mapping of it shows what others write later.
+So the blocks that hold the script's weights are copied before a fork, and the child gets that copy.
 """
 
 import ctypes
+import itertools
 import mmap
 import os
 import threading
@@ -18,6 +22,7 @@ from torch import Tensor
 from abreast import torch_private
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 0x1
+_MREMAP_TO_ADDRESS = 0x3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
@@ -35,6 +40,9 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = [pointer, size]
     libc.madvise.argtypes = [pointer, size, number]
+    libc.mremap.argtypes = [pointer, size, size, number, pointer]
+    libc.mremap.restype = ctypes.c_ssize_t
+    libc.memcmp.argtypes = [pointer, pointer, size]
     return libc
 
 
@@ -51,6 +59,40 @@ def memory_file(name: str) -> int:
     return _checked(_libc().memfd_create(name.encode(), _MFD_CLOEXEC), "create")
 
 
+def _in_whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class _ForkCopy:
+    """Ordinary memory with the contents of some blocks, which a fork shares until it is written.
+
+    A DataLoader forks many times in a row. All those children share one copy.
+    """
+
+    def __init__(self, blocks: dict[int, Extent]) -> None:
+        self.blocks = blocks
+        """By address."""
+        *offsets, size = 0, *itertools.accumulate(_in_whole_pages(x.size) for x in blocks.values())
+        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._places = [
+            (address, start + offset, extent.size)
+            for (address, extent), offset in zip(blocks.items(), offsets, strict=True)
+        ]
+
+    def update(self) -> None:
+        for block, copy, size in self._places:
+            if _libc().memcmp(copy, block, size):  # A write would end the sharing of its pages.
+                ctypes.memmove(copy, block, size)
+
+    def replace_blocks(self) -> None:
+        """In the child: move each copy to its block's address."""
+        # Unmapping the addresses that the copy leaves could hit whatever is mapped there next.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+        for block, copy, size in self._places:
+            _checked(_libc().mremap(copy, size, size, _MREMAP_TO_ADDRESS, block), "replace")
+
+
 class Arena:
     def __init__(self, descriptor: int | None = None) -> None:
         """Create an arena, or open the one whose descriptor this process inherited."""
@@ -59,29 +101,62 @@ class Arena:
         self._end = 0
         self._lock = threading.Lock()
         self._mapped: dict[int, Extent] = {}
+        self._inherited: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """By address: the memory of the blocks that a forked child gets a copy of."""
+        self._fork_copy: _ForkCopy | None = None
+        self._forking = threading.local()
 
-    def allocate(self, size: int) -> tuple[Tensor, Extent]:
-        """Fresh bytes, which go back to the system when the tensor's storage dies."""
+    def allocate(self, size: int, *, inherited: bool = False) -> tuple[Tensor, Extent]:
+        """Fresh bytes, which go back to the system when the tensor's storage dies.
+
+        If they are `inherited`, a forked child finds them as they were at the fork.
+        """
         with self._lock:
             extent = Extent(self._end, max(size, 1))
-            self._end += -(-extent.size // mmap.PAGESIZE) * mmap.PAGESIZE
+            self._end += _in_whole_pages(extent.size)
             os.ftruncate(self.descriptor, self._end)
-        return self.open(extent), extent
+        return self.open(extent, inherited=inherited), extent
 
-    def open(self, extent: Extent) -> Tensor:
+    def open(self, extent: Extent, *, inherited: bool = False) -> Tensor:
         address = self._map(None, extent, mmap.MAP_SHARED)
         self._mapped[address] = extent
         memory = (ctypes.c_char * extent.size).from_address(address)
         weakref.finalize(memory, self._unmap, address).atexit = False
+        if inherited:
+            self._inherited[address] = memory
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def extent_of(self, storage: torch.UntypedStorage) -> Extent | None:
         return self._mapped.get(storage.data_ptr())
 
-    def make_private(self) -> None:
-        """In a forked child: keep its writes away from the parent's weights."""
-        for address, extent in list(self._mapped.items()):
-            self._map(address, extent, mmap.MAP_PRIVATE | _MAP_FIXED)
+    def before_fork(self) -> None:
+        # These references keep other threads from freeing a block, or the copy, meanwhile.
+        forking = self._forking
+        forking.memory, forking.copy = dict(self._inherited.items()), None
+        if blocks := {address: self._mapped[address] for address in forking.memory}:
+            with self._lock:
+                copy = self._fork_copy
+                if copy is None or copy.blocks != blocks:
+                    copy = self._fork_copy = _ForkCopy(blocks)
+                copy.update()
+            forking.copy = copy
+
+    def after_fork_in_parent(self) -> None:
+        vars(self._forking).clear()
+
+    def after_fork_in_child(self) -> None:
+        if copy := self._forking.copy:
+            copy.replace_blocks()
+        else:  # There was no memory for it. At least the child's writes must not reach the parent.
+            for address in self._forking.memory:
+                self._map(address, self._mapped[address], mmap.MAP_PRIVATE | _MAP_FIXED)
+        self._inherited.clear()  # They are ordinary memory now, and fork as such.
+        self._fork_copy, self._lock = None, threading.Lock()
+        vars(self._forking).clear()
+
+    def drop_fork_copy(self) -> None:
+        """Leave its memory to the children, so that it is freed when they end."""
+        self._fork_copy = None
 
     def _map(self, address: int | None, extent: Extent, flags: int) -> int:
         mapped = _libc().mmap(
@@ -91,6 +166,8 @@ class Arena:
 
     def _unmap(self, address: int) -> None:
         size = self._mapped.pop(address).size
+        if (copy := self._fork_copy) and address in copy.blocks:
+            self.drop_fork_copy()
         if os.getpid() == self._owner:
             _libc().madvise(address, size, mmap.MADV_REMOVE)
         _libc().munmap(address, size)
@@ -100,7 +177,11 @@ class Arena:
 def own_arena() -> Arena:
     """The controller's arena. Weights live in it, so it outlasts every pool."""
     arena = Arena()
-    os.register_at_fork(after_in_child=arena.make_private)
+    os.register_at_fork(
+        before=arena.before_fork,
+        after_in_parent=arena.after_fork_in_parent,
+        after_in_child=arena.after_fork_in_child,
+    )
     return arena
 
 

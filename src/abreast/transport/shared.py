@@ -42,7 +42,7 @@ class SharedTransport(Transport):
         # Memory that cannot be resized is also someone else's: NumPy's, a file's, a process's.
         movable = storage.resizable() and not storage.is_shared() and storage.nbytes() > 0
         if extent is None and movable and torch_private.CAN_SWAP_MEMORY:
-            block, extent = self._arena.allocate(storage.nbytes())
+            block, extent = self._arena.allocate(storage.nbytes(), inherited=True)
             block.untyped_storage().copy_(storage)
             torch_private.swap_memory(storage, block.untyped_storage())
         if extent is not None:
@@ -58,6 +58,7 @@ class SharedTransport(Transport):
         return _view(self._arena.open(extent), spec, offset, stride)
 
     def outdated(self, team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
+        self._arena.drop_fork_copy()  # Training goes on, so the forks in a row are over.
         for bucket in buckets if self._copied else ():
             for tensor, weight in zip(bucket.bucket.memory, bucket.weights, strict=True):
                 # It could not move, so workers map a copy. A backward sends a rebound one itself.
