@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from abreast.devices import DeviceAssignment
-from abreast.pool import interrupts, worker
+from abreast.pool import interrupts, signal_handlers, worker
 from abreast.pool.channel import GLANCE_SECONDS, Channel
 from abreast.pool.launch import Launcher
 from abreast.pool.process import WorkerProcess
@@ -180,6 +180,7 @@ class WorkerSet:
     def check(self) -> None:
         """Raise if a worker is dead, frozen or has given up. Called while the controller waits."""
         interrupts.check()
+        signal_handlers.interrupt_if_overdue()
         with self._lock:
             if loss := self.loss or self._gravest_loss():
                 raise loss.copy()

@@ -14,7 +14,7 @@ from abreast.balancing.clock import Lap, finished_laps
 from abreast.balancing.ledger import Ledger, book
 from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
 from abreast.mirror.settings import Generators, Modes, Surroundings
-from abreast.pool import Abandoned, Failure, Pool, Session
+from abreast.pool import Abandoned, Failure, Pool, Session, signal_handlers
 from abreast.pool.session import Request, is_oom
 from abreast.pool.worker_set import WorkerSet
 from abreast.runtime import cores
@@ -34,12 +34,15 @@ class Held:
     """Something that the workers keep for as long as this object lives."""
 
     def __init__(self, worker_set: WorkerSet | None, kind: str, key: int) -> None:
-        self.key, self._crew = key, worker_set
+        self.key, self._crew, self._kind = key, worker_set, kind
+        self._interruptions = signal_handlers.interruptions
         if worker_set:
             weakref.finalize(self, worker_set.forget, (kind, key)).atexit = False
 
     @property
     def lost(self) -> bool:
+        if self._kind == "graph" and self._interruptions != signal_handlers.interruptions:
+            return True  # An interrupted backward may have used up a part of home's graph.
         return self._crew is not None and self._crew.stopped
 
 
@@ -132,6 +135,7 @@ class Exchange:
             abandoned = True
         except (Exception, Interruption) as error:
             troubles[0] = error
+        signal_handlers.raise_if_interrupted()
         digests, enclosures = set(), {}
         for rank, vote in self.session.votes().items():
             abandoned |= vote.abandoned

@@ -3,10 +3,14 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from abreast.errors import enter_model
+from abreast.pool import signal_handlers
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 0.1
 _lock = threading.RLock()
@@ -32,13 +36,23 @@ def undivided() -> Iterator[None]:
 
 @contextmanager
 def exclusive() -> Iterator[None]:
+    """Keeps out other threads' split calls, and the script's signal handlers, until it ends."""
     global _owner
-    with _lock:
+    with signal_handlers.postponed(), _lock:
         before, _owner = _owner, threading.get_ident()
         try:
             yield
         finally:
             _owner = before
+
+
+def run_exclusively(action: Callable[[], T]) -> T:
+    """`exclusive` for a forward, a backward or a fetch, which may take long or never end.
+
+    If a signal handler cannot wait any longer, `action` is unwound, and repeated after the handler.
+    """
+    with exclusive():
+        return signal_handlers.run_repeatably(action)
 
 
 def await_turn() -> bool:
