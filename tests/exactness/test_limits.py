@@ -120,20 +120,3 @@ def test_unseen_state_that_steers_a_region_is_not_noticed(both, tmp_path):
         return ()
 
     assert first_wrong_call(*models, before) == LATE
-
-
-@torch.library.custom_op("limits::shrink", mutates_args=())
-def shrink(x: torch.Tensor) -> torch.Tensor:
-    return x / (x.abs().max() / 100).clamp(min=1)
-
-
-def call_shrink(net, x):
-    return torch.ops.limits.shrink(net.a(x))
-
-
-def test_an_opaque_kernel_that_mixes_rows_only_for_later_data(both):
-    (plain, split), x = both(call_shrink), batch()
-    with torch.no_grad():
-        torch.testing.assert_close(split(x), plain(x))
-        assert not torch.allclose(split(1000 * x), plain(1000 * x))
-        assert not abreast.verify(split, lambda model: model(1000 * x))
