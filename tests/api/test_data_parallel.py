@@ -48,3 +48,18 @@ def test_an_override_is_never_silently_ignored(setup):
         Custom(mlp(), setup.devices)
     with pytest.raises(abreast.NotSplittable, match="Custom overrides gather"):
         Custom(mlp(), setup.devices, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": "cpu*2"}, "DataParallel has no keyword 'devices'. Did you mean device_ids?"),
+        ({"dim": "0"}, "dim takes the batch's dimension"),
+        ({"output_device": "cpu*2"}, "names several devices"),
+        ({"output_device": "hpu"}, "no hpu device"),
+        ({"exact_random": "no"}, "exact_random takes True or False"),
+    ],
+)
+def test_a_bad_argument_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        abreast.DataParallel(torch.nn.Linear(2, 2), "cpu*2", **options)

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -110,6 +111,25 @@ def test_one_device_needs_no_worker_and_no_interception():
         ({"shares": [1, 2, 3]}, "3 numbers for 2 devices"),
         ({"methods": ["encod"]}, "'encod' is not a method.*'encode'"),
         ({"methods": ["encoder"]}, "It is a submodule"),
+        ({"shares": {1: 3, 2: 1}}, r"is a dict.*such as \[1, 1\], in the order"),
+        ({"shares": {3, 1}}, "is a set, which has no order"),
+        ({"shares": b"31"}, "is not a list"),
+        ({"shares": torch.tensor(2)}, "is not a flat list"),
+        ({"shares": torch.ones(2, 1)}, "is not a flat list"),
+        ({"shares": [True, True]}, "True is not a number"),
+        ({"shares": [1e308, 1e308]}, "too large"),
+        ({"devices": {"cpu": 2}}, r"is a dict.*shares=\[3, 1\]"),
+        ({"devices": {"cpu", "cuda:0"}}, "is a set, which has no order"),
+        ({"devices": np.array(2)}, "is not a device"),
+        ({"devices": "hpu"}, "Cannot use hpu:0: torch finds no hpu device.*'cpu\\*2'"),
+        *([] if torch.mps.is_available() else [({"devices": "cpu,mps"}, "no mps device")]),
+        ({"devices": "xpu:99"}, "Cannot use xpu:99"),
+        ({"devices": torch.device("meta")}, "holds no data"),
+        ({"strict": "false"}, "strict takes True or False, but got 'false'"),
+        ({"sync_batchnorm": None}, "sync_batchnorm takes True or False"),
+        ({"device_ids": [0, 1]}, "no keyword 'device_ids'. Did you mean devices?"),
+        ({"methods": None}, "methods takes a list of names"),
+        ({"methods": [["encode"]]}, "methods takes names"),
         ({"methods": "encode"}, r"Write methods=\['encode'\]"),
     ],
 )

@@ -5,7 +5,7 @@ from abreast.devices import check_available, parse_devices
 
 
 @pytest.mark.parametrize(
-    ("mask", "spec"), [(None, "4,0"), ("1,3,4", "0-2"), ("GPU-33,GPU-11", "1,1"), ("", "cpu,xpu:3")]
+    ("mask", "spec"), [(None, "4,0"), ("1,3,4", "0-2"), ("GPU-33,GPU-11", "1,1"), ("", "cpu,cpu")]
 )
 def test_present_devices_pass_without_being_touched(machine, mask, spec):
     made_up = machine(*["T4"] * 5, mask=mask)

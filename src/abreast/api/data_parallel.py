@@ -1,13 +1,14 @@
 """A drop-in for `torch.nn.DataParallel`."""
 
 import copy
+import numbers
 from typing import Any
 
 import torch
 from torch import nn
 
-from abreast.api.wrap import lookup, wrap
-from abreast.devices import DeviceSpec, check_available, parse_devices
+from abreast.api.wrap import OPTIONS, check_keywords, lookup, wrap
+from abreast.devices import DeviceError, DeviceSpec, check_available, parse_devices
 from abreast.errors import NotSplittable, warn
 
 _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
@@ -32,8 +33,13 @@ class DataParallel(_TORCH_CLASS):
         **options: Any,
     ) -> None:
         nn.Module.__init__(self)
+        check_keywords("DataParallel", options, ("device_ids", "output_device", "dim", *OPTIONS))
+        if not isinstance(dim, numbers.Integral) or isinstance(dim, bool):
+            raise TypeError(f"dim takes the batch's dimension, such as 0, but got {dim!r}.")
         devices = parse_devices(device_ids)
         target = devices[:1] if output_device is None else parse_devices([output_device])
+        if len(target) > 1:
+            raise DeviceError(f"output_device={output_device!r} names several devices. Give one.")
         check_available(target)
         self._check_overrides(options.get("strict", False))
         parallel = lookup(wrap(module, devices, dim=dim, output_device=target[0], **options))
@@ -42,7 +48,7 @@ class DataParallel(_TORCH_CLASS):
         self.module, self.dim = module, dim
         self.device_ids = [device.index for device in devices if device.type != "cpu"]
         self.src_device_obj = devices[0]
-        self.output_device = target[0] if target[0].type == "cpu" else target[0].index  # type: ignore[assignment]
+        self.output_device = target[0] if target[0].type == "cpu" else target[0].index
 
     def _check_overrides(self, strict: bool) -> None:
         cls = type(self)

@@ -2,11 +2,13 @@
 
 import difflib
 import inspect
+import numbers
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Never, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,6 +23,8 @@ from abreast.runtime.plan import Options
 from abreast.runtime.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)
+OPTIONS = ("shares", "methods", "strict", "exact_random", "sync_batchnorm")
+"""The keywords that `parallelize` and `DataParallel` have in common."""
 
 _models: weakref.WeakKeyDictionary[nn.Module, Parallel] = weakref.WeakKeyDictionary()
 _observers: list[Callable[[nn.Module], None]] = []
@@ -36,6 +40,7 @@ def parallelize(
     strict: bool = False,
     exact_random: bool = False,
     sync_batchnorm: bool = True,
+    **unknown: Never,
 ) -> M:
     """Share the batch of every call of `model` among devices, with one device's numbers.
 
@@ -52,6 +57,7 @@ def parallelize(
         exact_random: Make every random draw the one that one device makes, dropout included.
         sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.
     """
+    check_keywords("parallelize", unknown, ("devices", *OPTIONS))
     return wrap(model, devices, shares, methods, strict, exact_random, sync_batchnorm, dim=0)
 
 
@@ -70,6 +76,8 @@ def wrap(
     if not isinstance(model, nn.Module):
         hint = "Create the model first" if isinstance(model, type) else "Pass the model itself"
         raise TypeError(f"parallelize needs a torch.nn.Module, but got {model!r}. {hint}.")
+    flags = {"strict": strict, "exact_random": exact_random, "sync_batchnorm": sync_batchnorm}
+    strict, exact_random, sync_batchnorm = (_flag(*each) for each in flags.items())
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
     options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm, dim)
@@ -112,16 +120,37 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def _flag(name: str, value: object) -> bool:
+    """0 and 1 will do. A string such as "false" would count as true."""
+    if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} takes True or False, but got {value!r}. Write {name}=True or False.")
+
+
+def check_keywords(caller: str, given: Iterable[str], known: Sequence[str]) -> None:
+    """Raises `TypeError`, with the likely intention, for a keyword that is not `known`."""
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(known)}."
+            raise TypeError(f"{caller} has no keyword {name!r}. {hint}")
+
+
 def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
     if isinstance(methods, str):
         raise TypeError(f"methods takes a list of names. Write methods=[{methods!r}].")
+    if not isinstance(methods, Iterable):
+        raise TypeError(
+            f"methods takes a list of names, but got {methods!r}. "
+            "Write it like methods=['encode'], or leave it out."
+        )
     cls = type(model)
     own = [
         n
         for n in dir(cls)
         if inspect.isfunction(inspect.getattr_static(cls, n)) and not hasattr(nn.Module, n)
     ]
-    names = tuple(dict.fromkeys(name for name in methods if name != "forward"))
+    names = [name for name in methods if name != "forward"]
     for name in names:
         if not isinstance(name, str):
             raise TypeError(
@@ -137,7 +166,7 @@ def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
             raise ValueError(
                 f"{name!r} is not a method of {cls.__name__} that can be split. {hint}"
             )
-    return names
+    return tuple(dict.fromkeys(names))
 
 
 def release(model: M) -> M:

@@ -11,7 +11,10 @@ _USE_THE_CPU = "or use CPU replicas, such as devices='cpu*2'"
 
 
 def check_available(devices: Sequence[torch.device]) -> None:
-    """Raise `DeviceError` unless every CUDA device in `devices` can hold a replica."""
+    """Raise `DeviceError` unless every device in `devices` can hold a replica."""
+    for device in devices:
+        if device.type not in ("cpu", "cuda"):
+            _check_other_kind(device)
     wanted = list(dict.fromkeys(device.index for device in devices if device.type == "cuda"))
     if not wanted:
         return
@@ -29,6 +32,22 @@ def check_available(devices: Sequence[torch.device]) -> None:
             f"{home} cannot come first: this process can open only the first MIG instance in "
             f"{MASK_VARIABLE}. List cuda:0 first, or reorder that variable."
         )
+
+
+def _check_other_kind(device: torch.device) -> None:
+    backend = getattr(torch, device.type, None)
+    is_available = getattr(backend, "is_available", lambda: False)()
+    count = getattr(backend, "device_count", lambda: 1)() if is_available else 0
+    if device.index < count:
+        return
+    present = f"only {count} {device.type}" if count else f"no {device.type}"
+    gpus = (
+        f"Use its GPUs ({_names(range(gpu_count()))})" if gpu_count() else "Leave the devices out"
+    )
+    raise DeviceError(
+        f"Cannot use {device}: torch finds {present} device{'s' * (count > 1)} on this machine. "
+        f"{gpus}, {_USE_THE_CPU}."
+    )
 
 
 def _explain_absence(wanted: Sequence[int], count: int) -> str:

@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import torch
@@ -60,14 +60,24 @@ def parse_shares(
     example = f"one number per device, such as {[1] * count}"
     if not isinstance(shares, Iterable):
         raise DeviceError(f"shares={shares!r} is not a list. Give {example}.")
+    if isinstance(shares, Mapping | set | frozenset | bytes | bytearray):
+        flaw = "has no order" if isinstance(shares, set | frozenset) else "is not a list"
+        raise DeviceError(
+            f"shares={shares!r} is a {type(shares).__name__}, which {flaw}. Give {example}, in "
+            "the order of the devices."
+        )
+    if getattr(shares, "ndim", 1) != 1:
+        raise DeviceError(f"shares={shares!r} is not a flat list. Give {example}.")
     items = _split_terms(shares) if isinstance(shares, str) else list(shares)
     written = f"shares={shares if isinstance(shares, str) else items!r}"
     values = []
     for item in items:
         try:
             value = float(item)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             raise DeviceError(f"{written}: {item!r} is not a number. Give {example}.") from None
+        if isinstance(item, bool):
+            raise DeviceError(f"{written}: {item!r} is not a number. Give {example}.")
         if not math.isfinite(value) or value < 0:
             raise DeviceError(
                 f"{written}: {item!r} is not a finite number of zero or more. Give {example}."
@@ -78,6 +88,8 @@ def parse_shares(
             f"{written} has {_counted(len(values), 'number')} for {_counted(count, 'device')}. "
             f"Give {example}."
         )
+    if not math.isfinite(sum(values)):
+        raise DeviceError(f"{written} is too large to add up. Give {example}.")
     if not any(values):
         raise DeviceError(f"{written} gives no device any work. Give {example}.")
     if values[0] == 0:
@@ -125,7 +137,18 @@ def _parse_item(item: object) -> list[torch.device]:
         return _parse_text(item)
     if isinstance(item, numbers.Integral) and not isinstance(item, bool):
         return [_device("cuda", int(item))]
-    if isinstance(item, Iterable) and not isinstance(item, bytes | torch.Tensor):
+    if isinstance(item, Mapping):
+        raise DeviceError(
+            f"{item!r} is a {type(item).__name__}, not a list of devices. List the devices, and "
+            "give their ratio of rows apart, as in devices=[0, 1], shares=[3, 1]."
+        )
+    if isinstance(item, set | frozenset) and len(item) > 1:
+        raise DeviceError(
+            f"{item!r} is a set, which has no order, and the first device holds the model. "
+            "Give a list."
+        )
+    is_list = getattr(item, "ndim", 1) and not isinstance(item, bytes | bytearray | torch.Tensor)
+    if isinstance(item, Iterable) and is_list:
         return [device for part in item for device in _parse_item(part)]
     raise DeviceError(f"{item!r} is not a device. {_EXAMPLES}")
 
