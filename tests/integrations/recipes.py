@@ -176,21 +176,26 @@ def trl_trainer(run, kind, lora=False, **changes):
     columns, more = {"text": texts}, {}
     if kind == "DPO":
         columns = {"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]}
-    if kind == "GRPO":
+    if kind == "KTO":
+        labels = [bool(at % 2) for at in range(len(texts))]
+        columns = {"prompt": texts, "completion": texts[::-1], "label": labels}
+    if generates := kind in ("GRPO", "RLOO"):
         columns, more = {"prompt": texts}, {"reward_funcs": early_letters}
         changes = {"num_generations": 4, "max_completion_length": 4, **changes}
     if changes.get("use_cpu"):  # CPU replicas count as one device.
         changes["per_device_train_batch_size"] = 8
     llama().save_pretrained(run.folder)  # TRL loads the reference model from the model's path.
     model = hf.AutoModelForCausalLM.from_pretrained(run.folder)
-    if run.devices == "unchanged":  # Under `abreast run`, the model may be given by its name.
+    if lora == "before":
+        model = with_lora(model)
+    elif run.devices == "unchanged":  # Under `abreast run`, the model may be given by its name.
         model, changes["model_init_kwargs"] = run.folder, {"device_map": None}
     trainer = getattr(trl, f"{kind}Trainer")(
-        run.wrap(model, "cpu*2" if changes.get("use_cpu") else None, exact_random=kind == "GRPO"),
+        run.wrap(model, "cpu*2" if changes.get("use_cpu") else None, exact_random=generates),
         args=getattr(trl, f"{kind}Config")(**run.settings(**changes)),
         train_dataset=datasets.Dataset.from_dict(columns),
         processing_class=tokenizer(),
-        peft_config=lora_config() if lora else None,
+        peft_config=lora_config() if lora is True else None,
         **more,
     )
     trainer.train()
@@ -284,6 +289,8 @@ RECIPES = {
     "dpo_in_bfloat16": partial(bfloat16, kind="DPO", lora=True),
     "grpo": partial(float32, kind="GRPO", gradient_accumulation_steps=2),
     "grpo_with_lora": partial(float32, kind="GRPO", lora=True, generation_batch_size=16, beta=0.1),
+    "rloo": partial(float32, kind="RLOO", gradient_accumulation_steps=2),
+    "kto": partial(float32, kind="KTO"),
     "grpo_in_bfloat16": partial(bfloat16, kind="GRPO"),
     "lightning": lightning_trainer,
     "accelerate": accelerate_loop,

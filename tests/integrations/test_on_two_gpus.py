@@ -18,7 +18,13 @@ from tests.support.pretend import build
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
 
 UNDER_RUN = ["trainer", "trainer_with_lora_before", "trainer_makes_the_model", "sft"]
-CASES = [*(("parallelize", name) for name in recipes.RECIPES), *(("run", n) for n in UNDER_RUN)]
+ON_ALL_GPUS = ["grpo", "grpo_with_lora", "rloo", "kto"]
+"""Trainer's own batch is then already that of all GPUs, but TRL's settings are those of one."""
+CASES = [
+    *(("parallelize", name) for name in recipes.RECIPES),
+    *(("run", name) for name in UNDER_RUN),
+    *(("all_visible", name) for name in ON_ALL_GPUS),
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +44,7 @@ def results(tmp_path_factory):
     ways = {
         "plain": ("0", [], ["8", "plain"]),
         "parallelize": (visible, [], ["4", devices]),
+        "all_visible": ("0,1", [], ["4", "0,1", *ON_ALL_GPUS]),
         "run": ("0,1", ["-m", "abreast", "run", "--shares", "3,2"], ["4", "unchanged", *UNDER_RUN]),
     }
 
@@ -73,7 +80,8 @@ def test_the_work_is_shared_at_the_top(results, way, name):
     if name == "trainer_comes_first":  # That Trainer has put the model on GPU 0.
         found["warnings"] = [text for text in found["warnings"] if "from cuda:0" not in text]
     assert found["warnings"] == []
-    tops = [report["model"], *([f"{report['model']}.generate"] if "grpo" in name else [])]
+    generates = "grpo" in name or "rloo" in name
+    tops = [report["model"], *([f"{report['model']}.generate"] if generates else [])]
     for top in tops:
         assert calls[top]["split_calls"] == calls[top]["calls"] > 0, calls[top]
     first, second = (device["rows"] for device in report["devices"])

@@ -6,7 +6,9 @@ those of one GPU, the model's home, with the batch that N would have had. From t
 its subclasses run their one-GPU code.
 """
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,7 +19,7 @@ from abreast.devices import parse_devices
 from abreast.integrations import trl
 from abreast.integrations.accelerate import WITHOUT_A_LAUNCHER
 from abreast.integrations.ownership import Devices, devices_of, other_home, two_launchers
-from abreast.integrations.patching import Method, wrap_methods
+from abreast.integrations.patching import Method, Patch, wrap_methods
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
@@ -63,22 +65,31 @@ def _adopt(trainer: "Trainer", model: object) -> None:
         return
     if _parallelize and not devices_of(model) and _is_ours_to_share(args, model):
         _parallelize(model)
-    devices = devices_of(model)
-    if not devices:
-        return
-    if _is_distributed(args):
-        if len(devices) > 1:
-            framework = "Trainer is set up for a process on each device"
-            raise two_launchers(framework, devices, WITHOUT_A_LAUNCHER)
-        return
     before = args.train_batch_size
-    _as_one_gpu(args, devices)
+    if not _fit(args, model):
+        return
     if args.train_batch_size != before:
-        trl.follow_batch_size(args)
         trainer._train_batch_size = args.train_batch_size
     wrapper = getattr(trainer, "model_wrapped", None)
     if isinstance(wrapper, _DATA_PARALLEL) and wrapper.module is model:
         trainer.model_wrapped = model  # It has trained before the model was parallelized.
+
+
+def _fit(args: "TrainingArguments", model: nn.Module) -> bool:
+    """Makes the arguments those of one large GPU. False if the model leaves them as they are."""
+    devices = devices_of(model)
+    if not devices:
+        return False
+    if _is_distributed(args):
+        if len(devices) > 1:
+            framework = "Trainer is set up for a process on each device"
+            raise two_launchers(framework, devices, WITHOUT_A_LAUNCHER)
+        return False
+    before = args.per_device_train_batch_size
+    _as_one_gpu(args, devices)
+    if args.per_device_train_batch_size != before:
+        trl.follow_batch_size(args)
+    return True
 
 
 def _is_distributed(args: "TrainingArguments") -> bool:
@@ -148,10 +159,28 @@ def _run(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> An
         return method(trainer, *args, **kwargs)
 
 
+def _init(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> None:
+    """Some of TRL's trainers read the batch size before they call `Trainer.__init__`."""
+    try:
+        given = inspect.signature(method).bind(trainer, *args, **kwargs).arguments
+    except TypeError:  # The call itself raises that.
+        given = {}
+    if given.get("args") is not None and isinstance(model := given.get("model"), nn.Module):
+        _fit(given["args"], model)
+    method(trainer, *args, **kwargs)
+
+
+def _patch_init(owner: str, module: ModuleType) -> None:
+    wrap_methods(module, owner, ["__init__"], _init)
+
+
 def _patch(module: ModuleType) -> None:
     wrap_methods(module, "Trainer", ["create_accelerator_and_postprocess"], _create_accelerator)
     wrap_methods(module, "Trainer", ["call_model_init"], _call_model_init)
     wrap_methods(module, "Trainer", ["train", "evaluate", "predict"], _run)
 
 
-PATCHES = {"transformers.trainer": _patch}
+PATCHES: dict[str, Patch] = {
+    "transformers.trainer": _patch,
+    **{module: partial(_patch_init, owner) for module, owner in trl.EARLY_READERS.items()},
+}

@@ -9,23 +9,36 @@ from torch import nn
 
 from abreast.api import parallelize, parallelized_models
 from abreast.integrations.ownership import devices_of
-from abreast.integrations.patching import Method, wrap_methods
+from abreast.integrations.patching import Method, Patch, wrap_methods
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
     from trl import GRPOConfig
+
+EARLY_READERS = {
+    "trl.trainer.kto_trainer": "KTOTrainer",
+    "trl.trainer.grpo_trainer": "GRPOTrainer",
+    "trl.trainer.async_grpo_trainer": "AsyncGRPOTrainer",
+}
+"""By module: the trainers that shape their data set by the batch size as soon as they are made."""
 
 _LOAD = "create_model_from_path"
 _SIZE_WAS_GIVEN = "_generation_batch_size_was_given"
 
 
 def follow_batch_size(args: "TrainingArguments") -> None:
-    """Keep `generation_batch_size` equal to `steps_per_generation` batches, after those changed.
+    """Derive `generation_batch_size` again, after the batch size has changed.
 
-    The user gives at most one of the two. That one stays, and the other is derived again.
+    It equals `steps_per_generation` batches. The user gives at most one of the two, and that stays.
     """
     total, batch = getattr(args, "generation_batch_size", None), args.train_batch_size
-    if total is None or getattr(args, "steps_per_generation", None) is None:
+    if total is None:
+        return
+    if getattr(args, "steps_per_generation", None) is None:
+        if hasattr(args, "num_generations"):  # Distillation counts an optimizer step's prompts.
+            args.generation_batch_size = (
+                batch * args.gradient_accumulation_steps // args.num_generations
+            )
         return
     if not getattr(args, _SIZE_WAS_GIVEN, False):
         args.generation_batch_size = batch * args.steps_per_generation
@@ -74,16 +87,18 @@ def _note_what_was_given(method: Method, config: "GRPOConfig", /) -> None:
     method(config)
 
 
-def _patch_grpo(module: ModuleType) -> None:
-    wrap_methods(module, "GRPOConfig", ["__post_init__"], _note_what_was_given)
+def _patch_config(owner: str, module: ModuleType) -> None:
+    wrap_methods(module, owner, ["__post_init__"], _note_what_was_given)
 
 
-def _patch_rloo(module: ModuleType) -> None:
-    wrap_methods(module, "RLOOConfig", ["__post_init__"], _note_what_was_given)
+_GENERATING = {
+    "trl.trainer.grpo_config": "GRPOConfig",
+    "trl.trainer.rloo_config": "RLOOConfig",
+    "trl.experimental.sdft.sdft_config": "SDFTConfig",
+    "trl.experimental.sdpo.sdpo_config": "SDPOConfig",
+}
 
-
-PATCHES = {
-    "trl.trainer.grpo_config": _patch_grpo,
-    "trl.trainer.rloo_config": _patch_rloo,
+PATCHES: dict[str, Patch] = {
     "trl.trainer.utils": _patch_loading,
+    **{module: functools.partial(_patch_config, owner) for module, owner in _GENERATING.items()},
 }
