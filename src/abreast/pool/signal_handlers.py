@@ -76,6 +76,32 @@ class _Postponement:
         self.interrupted = False
         self.nudges = 0
         self._is_timed = False
+        self._replaced: dict[int, _Postponed] = {}
+
+    def begin(self) -> None:
+        """Replace the handlers. One that has not had its turn yet may still raise in here."""
+        global _current
+        _current = self
+        # This loop stays in C for signals without a handler. `signal.getsignal` is far slower.
+        for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+            handler = _signal.getsignal(number)
+            if handler is not signal.default_int_handler and handler is not _on_nudge:
+                replacement = handler if type(handler) is _Postponed else _Postponed(handler)
+                self._replaced[number] = replacement
+                _set_handler(number, replacement)
+
+    def end(self) -> None:
+        """Put the handlers back, and run them for the signals that have arrived."""
+        global _current
+        try:
+            while self._replaced:
+                number, replacement = self._replaced.popitem()
+                if _signal.getsignal(number) is replacement:  # Or the call has set its own.
+                    _set_handler(number, replacement.handler)
+        finally:
+            _current = None
+            if self.arrivals:
+                self._run_handlers()
 
     def note(self, number: int, handler: Handler) -> None:
         arrival = _Arrival(number, handler, math.inf)
@@ -100,15 +126,16 @@ class _Postponement:
                 signal.pthread_kill(main_thread, number)
             time.sleep(_NUDGE_SECONDS)
 
-    def run_handlers(self) -> None:
-        """Run each in its turn, as Python would, even if an earlier one raises."""
-        arrivals, self.arrivals, self.deadline, self.nudges = self.arrivals, [], math.inf, 0
+    def _run_handlers(self) -> None:
+        arrivals, self.arrivals = self.arrivals, []
+        self.deadline, self.nudges, self._is_timed = math.inf, 0, False
         # Autograd's engine switches gradients off, and a handler may train or call the model.
         with torch.enable_grad() if torch_private.in_backward() else contextlib.nullcontext():
             _run(arrivals)
 
 
 def _run(arrivals: list[_Arrival]) -> None:
+    """Run each handler in its turn, as Python would, even if an earlier one raises."""
     for position, arrival in enumerate(arrivals):
         try:
             arrival.handler(arrival.number, sys._getframe())
@@ -158,29 +185,15 @@ def _set_handler(number: int, handler: object) -> None:
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
     """Handlers run at the end of the outermost such block, and may raise there."""
-    global _current
     if _current is not None or not _on_main_thread():
         yield
         return
-    postponement, replaced = _Postponement(), {}
+    postponement = _Postponement()
     try:
-        _current = postponement
-        # This loop stays in C for signals without a handler. `signal.getsignal` is 30 times slower.
-        for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-            handler = _signal.getsignal(number)
-            if handler is not signal.default_int_handler and handler is not _on_nudge:
-                replaced[number] = handler if type(handler) is _Postponed else _Postponed(handler)
-                _set_handler(number, replaced[number])
+        postponement.begin()
         yield
     finally:
-        try:
-            for number, replacement in replaced.items():
-                if _signal.getsignal(number) is replacement:  # Or the call has set its own.
-                    _set_handler(number, replacement.handler)
-        finally:
-            _current = None
-            if postponement.arrivals:
-                postponement.run_handlers()
+        postponement.end()
 
 
 def run_repeatably(action: Callable[[], T]) -> T:
@@ -202,7 +215,10 @@ def run_repeatably(action: Callable[[], T]) -> T:
             postponement.repeatable = postponement.interrupted = False
         now = time.monotonic()
         overdue = {each.key for each in postponement.arrivals if each.deadline <= now}
-        postponement.run_handlers()
+        try:
+            postponement.end()
+        finally:
+            postponement.begin()  # A handler may have installed others.
         for key in overdue:
             _delays[key] = _BACK_OFF * _delays.get(key, FIRST_DELAY_SECONDS)
 

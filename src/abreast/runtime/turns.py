@@ -51,8 +51,13 @@ def run_exclusively(action: Callable[[], T]) -> T:
 
     If a signal handler cannot wait any longer, `action` is unwound, and repeated after the handler.
     """
-    with exclusive():
-        return signal_handlers.run_repeatably(action)
+
+    def in_turn() -> T:  # The handlers run without the lock, since they may wait for a thread.
+        with exclusive():
+            return action()
+
+    with signal_handlers.postponed():
+        return signal_handlers.run_repeatably(in_turn)
 
 
 def await_turn() -> bool:
