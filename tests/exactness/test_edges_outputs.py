@@ -362,6 +362,8 @@ OVERLAPS = {
     "some rows": lambda h: (h, h[3:9]),
     "every other row": lambda h: (h[::2], h[:, 0]),
     "the workers' rows": lambda h: (h, h[6:, 1:]),
+    "the first row": lambda h: (h, h[:1]),
+    "the last row": lambda h: (h, h[-1:]),
     "a row and a column": lambda h: (h[7], h[:, 1]),
     "an expanded column": lambda h: (h[:, :2], h[:, :1].expand(-1, 3)),
     "time first": lambda h: ((t := torch.stack([h, 2 * h, 3 * h]))[:2], t[1:, :, 1:]),
@@ -372,7 +374,7 @@ OVERLAPS = {
 
 @pytest.mark.parametrize("name", OVERLAPS)
 def test_outputs_overlap_as_on_one_device(parity, name):
-    @parity(warns="" if parity.setup.shares != [3, 1, 2] else None, work="shared")
+    @parity
     def script(wrap):
         model = wrap(Net(lambda net, x: OVERLAPS[name](net.a(x))))
         for _ in range(3):

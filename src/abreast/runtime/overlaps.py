@@ -8,6 +8,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import gt
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from abreast.runtime.results import fills_its_storage
 from abreast.sharding.aliases import Aliases
 from abreast.sharding.placement import Shard, shape_of, shard_of
 from abreast.torch_private import storage_key, version
+from abreast.transport.packing import to_bytes
 
 
 class Geometry(NamedTuple):
@@ -73,7 +75,7 @@ def rejoin(
         if at not in skipped and shard_of(source) and source.layout == torch.strided:
             groups.setdefault(storage_key(source), []).append(at)
     for members in (group for group in groups.values() if len(group) > 1):
-        places = _places({at: inner[at] for at in members}, aliases)
+        places, is_certain = _places({at: inner[at] for at in members}, aliases)
         joined = _overlapping(places)
         if not joined:
             continue
@@ -84,14 +86,27 @@ def rejoin(
             # An expanded dimension cannot be written to, and one position of it says all.
             once = tuple(slice(None if stride else 1) for stride in places[at].strides)
             outputs[at][once] = whole[once]
+        if not is_certain and not all(_same_bits(outputs[at], x) for at, x in wholes.items()):
+            raise _not_located()
 
 
-def _places(members: Mapping[int, Tensor], aliases: Aliases) -> dict[int, Geometry]:
-    """Where in their common storage one device would have some outputs, as far as that is known."""
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(to_bytes(one), to_bytes(other))
+
+
+def _not_located() -> Refusal:
+    return Refusal(
+        "it returns tensors that overlap in memory, and one has only a few of the rows",
+        fix="Return a clone of that one.",
+    )
+
+
+def _places(members: Mapping[int, Tensor], aliases: Aliases) -> tuple[dict[int, Geometry], bool]:
+    """Where one device would have some outputs in their storage, and whether that is certain."""
     sources = [*map(aliases.source, members.values())]
     if (layout := _rows_in_storage(sources)) is None:
-        return {}
-    places, (row, shard) = {}, layout
+        return {}, True
+    places, is_certain, (row, shard) = {}, True, layout
     for (at, local), source in zip(members.items(), sources, strict=True):
         if local.dtype != sources[0].dtype or local.is_conj() or local.is_neg():
             continue
@@ -100,12 +115,18 @@ def _places(members: Mapping[int, Tensor], aliases: Aliases) -> dict[int, Geomet
                 places[at] = Geometry.of(local)
         elif (place := _place_of_shard(local, row, shard)) is not None:
             places[at] = place
+            is_certain &= _shows_its_step(local, row)
         elif _must_share_rows(local, sources, shard):
-            raise Refusal(
-                "it returns tensors that overlap in memory, and one has only a few of the rows",
-                fix="Return a clone of that one.",
-            )
-    return places
+            raise _not_located()
+    return places, is_certain
+
+
+def _shows_its_step(local: Tensor, row: int) -> bool:
+    """With fewer than two rows, home's part may have other strides than the whole view has."""
+    shard = shard_of(local)
+    assert shard is not None
+    size, span = local.shape[shard.dim], local.stride(shard.dim) * local.shape[shard.dim]
+    return not any(shard.sizes[1:]) or (size > 1 and span >= 2 * row and span % row == 0)
 
 
 def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
@@ -119,7 +140,7 @@ def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
     # A base that a region has made has no placement, and under `inference_mode` there is none.
     found = {(x.stride(shard.dim), shard.at(0)) for x in shards if (shard := shard_of(x))}
     (row, shard), *others = found
-    if others or shard.outer != 1 or not (block := row * shard.sizes[0]):
+    if others or shard.outer != 1 or shard.sizes[0] < 2 or not (block := row * shard.sizes[0]):
         return None
     strides = (stride for x in shards for stride in x.stride())
     are_aligned = all(stride <= row or stride % block == 0 for stride in strides)
@@ -146,20 +167,15 @@ def _place_of_shard(local: Tensor, row: int, rows: Shard) -> Geometry | None:
 
     offset, step = int(local.storage_offset()), local.stride(shard.dim)
     strides = [each if dim == shard.dim else grown(each) for dim, each in enumerate(local.stride())]
-    span = step * local.shape[shard.dim]
-    if local.shape[shard.dim] > 1 and span >= 2 * row and span % row == 0:
+    if shard.sizes[0]:
         return Geometry(tuple(shape_of(local)), tuple(strides), grown(offset))
-    # With fewer than two rows, home's part does not show the step from one row to the next. But a
-    # slice that has all of some replica's rows has no gaps, and its sizes show where it starts.
-    pairs = [*zip(shard.sizes, rows.sizes, strict=True)]
-    has_no_gaps = any(own == total > 1 for own, total in pairs) or shard.sizes == rows.sizes
-    if not has_no_gaps or step != row:
+    if step != row or any(map(gt, shard.sizes, rows.sizes)):
         return None
-    first = next(rank for rank, (own, _) in enumerate(pairs) if own)
+    # Home has none of this slice. It is taken to reach the end of its first replica's rows.
+    first = next((rank for rank, size in enumerate(shard.sizes) if size), 0)
     start = rows.start(first + 1) - shard.sizes[first]
-    if offset >= block + row:
-        return None
-    return Geometry(tuple(shape_of(local)), tuple(strides), start * row + offset % row)
+    offset = grown(offset - offset % block) + start * row + offset % row
+    return Geometry(tuple(shape_of(local)), tuple(strides), offset)
 
 
 def _must_share_rows(local: Tensor, others: Iterable[Tensor], rows: Shard) -> bool:
