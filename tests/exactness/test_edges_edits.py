@@ -17,7 +17,7 @@ from tests.exactness.edges import Net, batch, outcome
 from tests.support.parity import fresh_start
 
 STEPS = range(3)
-REPEATED = "edited through `.data` or NumPy"
+REPEATED = "was edited after the forward"
 
 
 class Scale(torch.autograd.Function):
@@ -67,6 +67,16 @@ def test_the_backward_reads_an_input_as_it_was_edited(parity, forward, edit):
                 EDITS[edit](x)
             loss.backward()
             yield loss
+
+
+@pytest.mark.parametrize("forward", ["by a Function", "by a checkpoint", "by a closure"])
+def test_an_input_that_python_code_holds_is_edited_in_place(parity, forward):
+    @parity(warns="", work="shared")
+    def script(wrap):
+        model = wrap(Net(READS[forward]))
+        loss = model(x := batch()).square().sum()
+        x.mul_(2)
+        yield outcome(loss.backward)
 
 
 @pytest.mark.parametrize("forward", IGNORES)

@@ -49,12 +49,13 @@ _UNPREPARED = (
     "prepares for that"
 )
 _EDITED = (
-    "abreast: {what} of {name} was edited through `.data` or NumPy after the forward, and the "
-    "backward reads it. Edit it after the backward, or edit a clone."
+    "abreast: {what} of {name} was edited after the forward, perhaps through `.data` or NumPy, and "
+    "the backward reads it. Edit it after the backward, or edit a clone."
 )
 _REPEATED = (
-    "{what} of {name} was edited through `.data` or NumPy after the forward, and the backward may "
-    "read it. So the step is repeated on {home} alone. Edit it after the backward, or edit a clone."
+    "{what} of {name} was edited after the forward, perhaps through `.data` or NumPy, and the "
+    "backward may read it. So the call was repeated on {home} alone. Edit it after the backward, "
+    "or edit a clone."
 )
 _VIEW_EDITED = (
     "abreast: an output of {name} shares its memory with another tensor, and one of the two was "
@@ -201,10 +202,12 @@ class Passes:
             edits.apply(positions, self._repeat({0: call.total}))
             if len(self._rows) > 1:  # The batch has not fitted.
                 raise error
-            warn(_REPEATED.format(what=what, name=call.job.name, home=call.job.home))
         edits.mark_outputs()
         changes = edits.kept.changes() if self.replica.view.findings.runs_python else b""
-        return self.attempt(question, changes=changes, is_void=found_later)
+        answer = self.attempt(question, changes=changes, is_void=found_later)
+        if what:
+            warn(_REPEATED.format(what=what, name=call.job.name, home=call.job.home))
+        return answer
 
     def _note_freed(self, question: Question) -> None:
         """Lets go of the batch once no backward pass can follow, as one device does."""

@@ -6,6 +6,7 @@ stored are the real ones, once each of its local tensors is replaced with the wh
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +55,8 @@ def commit(call: SplitCall, attempt: Attempt) -> Any:
     if kept is not None:
         if has_graph:
             passes.watch(Edits(kept, attempt, outputs), outputs)
+        else:
+            kept.record(())
         hand_over(call)
     return value
 
@@ -114,7 +117,7 @@ def _outputs(
             outputs[at] = attached[point]
             if inner[at].retains_grad or inner[at].is_leaf:
                 outputs[at].retain_grad()
-        if len(attached) > 1 or len(inputs) > len(state.trained):
+        if len(inputs) > len(state.trained) or _share_memory(attached.values()):
             passes.shared_memory = overlaps.shared_memory(attached, call.job.arguments.tensors)
     for at, (base, offset) in views.items():
         source = outputs[base] if isinstance(base, int) else base
@@ -123,6 +126,10 @@ def _outputs(
         if len(vars(local)) > 1:
             vars(outputs[at]).update(attributes_of(local))
     return outputs
+
+
+def _share_memory(tensors: Collection[Tensor]) -> bool:
+    return len({*map(storage_key, tensors)}) < len(tensors)
 
 
 def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, int]]:

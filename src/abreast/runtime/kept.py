@@ -18,14 +18,16 @@ from abreast.runtime.containers import Containers
 from abreast.runtime.values import COPIED_BYTES, Values
 
 _NO_ARGUMENTS = Arguments(((), {}), lambda _: [])
+_NO_VALUES = Values(())
 
 
 class Kept:
-    """The record of one call's arguments."""
+    """The record of one call's arguments. `record` completes it, before the call returns."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self.values = Values([*map(memory_of, arguments.tensors)])
+        self.tensors = [*map(memory_of, arguments.tensors)]
+        self.values = _NO_VALUES
         flat = arguments.flat
         # The first three containers are `(args, kwargs)` and those two, which the script lacks.
         has_containers = len(flat.containers) > 3 or flat.others
@@ -34,6 +36,10 @@ class Kept:
         if self.containers is not None:
             done: dict[int, Any] = {**self.containers.copies}
             self._given = tree.replace(arguments.given, lambda leaf: leaf, copy=True, done=done)
+
+    def record(self, outputs: Sequence[Tensor]) -> None:
+        """Records the arguments' values, and after them those of some outputs, all in one copy."""
+        self.values = Values([*self.tensors, *outputs])
 
     def changes(self) -> bytes:
         """What the script has changed in the containers and arrays since the call."""
@@ -55,8 +61,8 @@ class Kept:
             call.job = job
 
     def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
-        if not self.values.has_changed(at):
-            return self.values.tensors[at]
+        if self.values is _NO_VALUES or not self.values.has_changed(at):
+            return self.tensors[at]
         if (old := self.values.old(at)) is None:
             raise call.unrepeatable(
                 "the script has since overwritten an argument, and no copy is kept of one that is "

@@ -5,7 +5,8 @@ The search visits the whole graph, so a steady step never makes it.
 
 import gc
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -39,14 +40,23 @@ def free_unsaved_inputs(replica: Replica) -> None:
             leaf.data = leaf.new_empty(()).expand(leaf.shape)
 
 
-def may_be_copy_of(tensor: Tensor, source: Tensor) -> bool:
-    """Whether all of a tensor's values occur in another. A constant tensor shows nothing."""
-    if tensor.dtype != source.dtype or tensor.is_sparse or tensor.numel() < 2:
+def has_copy_of(source: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Whether some tensor has only values that occur in `source`. A constant one shows nothing."""
+    alike = [x for x in tensors if x.dtype == source.dtype and not x.is_sparse and x.numel() > 1]
+    if not alike:
         return False
-    if tensor.is_complex():
-        tensor, source = (torch.view_as_real(x.resolve_conj()) for x in (tensor, source))
-    own, known = (x.detach().cpu().double().nan_to_num().unique() for x in (tensor, source))
-    return len(own) >= min(2, len(known)) and bool(torch.isin(own, known).all())
+    known = _comparable(source).unique()
+    # One element rules out nearly all of them.
+    corners = torch.stack([x.detach()[(-1,) * x.dim()].to(source.device) for x in alike])
+    for tensor in compress(alike, torch.isin(_comparable(corners), known).tolist()):
+        own = _comparable(tensor).unique().to(source.device)
+        if len(own) >= min(2, len(known)) and torch.isin(own, known).all():
+            return True
+    return False
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return tensor.detach().real.float().nan_to_num()
 
 
 def _tensors_in(holders: Iterable[object]) -> Iterator[Tensor]:

@@ -3,7 +3,7 @@
 A write through `.data` or NumPy is invisible to autograd, so only the values can reveal it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -22,39 +22,47 @@ class Values:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
+        self._bytes = [*map(_bytes_in_place, tensors)]
+        self._members: dict[torch.device, list[int]] = {}
+        for at, tensor in enumerate(tensors):
+            self._members.setdefault(tensor.device, []).append(at)
         self._records: dict[torch.device, Tensor] = {}
-        self._spans: dict[int, slice] = {}
-        for device, members in self._by_device(range(len(tensors))).items():
-            parts: list[Tensor] = []
-            end = 0
-            for at in members:
-                own = _evidence(tensors[at])
-                start, end = end, end + sum(map(Tensor.numel, own))
-                self._spans[at] = slice(start, end)
-                parts += own
+        self._sizes: dict[int, int] = {}
+        for device, members in self._members.items():
+            parts = [*map(self._evidence, members)]
+            self._sizes.update(zip(members, map(Tensor.numel, parts), strict=True))
             self._records[device] = torch.cat(parts)
 
-    def _by_device(self, positions: Iterable[int]) -> dict[torch.device, list[int]]:
-        groups: dict[torch.device, list[int]] = {}
-        for at in positions:
-            groups.setdefault(self.tensors[at].device, []).append(at)
-        return groups
+    def _evidence(self, at: int) -> Tensor:
+        """The bytes that stand for a tensor's present values."""
+        tensor, in_place = self.tensors[at], self._bytes[at]
+        if not tensor.is_cpu:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        if in_place is not None:
+            return in_place
+        if _is_copied(tensor):
+            return to_bytes(tensor)
+        dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
+        return _joined([part for each in dense for part in checksum(to_bytes(each))])
 
     def _record(self, at: int) -> Tensor:
-        return self._records[self.tensors[at].device][self._spans[at]]
+        device = self.tensors[at].device
+        start = sum(self._sizes[other] for other in self._members[device] if other < at)
+        return self._records[device][start : start + self._sizes[at]]
 
-    def compare(self, positions: Sequence[int]) -> tuple[bool, Callable[[], bool] | None]:
+    def compare(self, positions: Collection[int]) -> tuple[bool, Callable[[], bool] | None]:
         """Compares these tensors with their records, without waiting for a device.
 
         Returns whether one on the host has changed, and a function that answers for the rest.
         """
         on_host, later = False, []
-        for device, members in self._by_device(positions).items():
-            now = _joined([part for at in members for part in _evidence(self.tensors[at])])
-            then = self._records[device]
-            if len(positions) < len(self.tensors):
-                then = _joined([*map(self._record, members)])
-            if device.type == "cpu" or now.shape != then.shape:
+        for device, members in self._members.items():
+            if not (chosen := [at for at in members if at in positions]):
+                continue
+            now, then = _joined([*map(self._evidence, chosen)]), self._records[device]
+            if len(chosen) < len(members):
+                then = _joined([*map(self._record, chosen)])
+            if then.is_cpu or now.shape != then.shape:
                 on_host |= not _equal(now, then)
             else:
                 later.append(_read_later((now != then).any()))
@@ -62,7 +70,7 @@ class Values:
 
     def has_changed(self, at: int) -> bool:
         """Whether one tensor differs from its record. Waits for its device."""
-        return not _equal(_joined(_evidence(self.tensors[at])), self._record(at))
+        return not _equal(self._evidence(at), self._record(at))
 
     def old(self, at: int) -> Tensor | None:
         """A new tensor with the recorded values, or None if only a checksum was kept."""
@@ -79,13 +87,12 @@ def _is_copied(tensor: Tensor) -> bool:
     return not tensor.is_sparse and tensor.nbytes <= COPIED_BYTES
 
 
-def _evidence(tensor: Tensor) -> list[Tensor]:
-    if not tensor.is_cpu:
-        return [torch.empty(0, dtype=torch.uint8, device="cpu")]
-    if _is_copied(tensor):
-        return [to_bytes(tensor)]
-    dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
-    return [part for each in dense for part in checksum(to_bytes(each))]
+def _bytes_in_place(tensor: Tensor) -> Tensor | None:
+    """A view of a small, contiguous tensor's bytes. Every step reads them twice."""
+    is_plain = _is_copied(tensor) and tensor.is_contiguous() and not tensor.is_complex()
+    if not is_plain or tensor.is_neg() or not (count := tensor.numel()):
+        return None
+    return tensor.as_strided((count,), (1,)).view(torch.uint8)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -20,11 +20,14 @@ raw_version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def version_counter(tensor: Tensor) -> Tensor:
-    """An empty tensor that shares this one's version counter, but none of its memory."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
-        counter = Tensor.detach(tensor)
-        if not counter.is_meta:
-            counter.data = counter.new_empty(0)
+    """A tensor that shares this one's version counter, and keeps little of its memory alive."""
+    if type(tensor) is Tensor:
+        counter = tensor.detach()
+    else:
+        with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+            counter = Tensor.detach(tensor)
+    if counter.nbytes > 4096 and not counter.is_meta:  # Less is not worth the time.
+        counter.data = counter.new_empty(0)
     return counter
 
 
