@@ -122,6 +122,8 @@ def is_sum(node: object) -> bool:
 def all_reduce(term: Tensor, link: Link) -> Tensor:
     """The sum of every replica's term, as a new tensor on each."""
     term = term.to_dense()
+    if link.size == 1:  # Home alone has no transport for its device.
+        return term.clone()
     if term.nbytes <= SMALL_BYTES:
         return _small_all_reduce(term, link)
     shard = Shard(0, 1, divide(term.numel(), [1] * link.size))
