@@ -151,3 +151,26 @@ def test_errors_say_what_to_do(model):
 
     with pytest.raises(torch.OutOfMemoryError, match="smaller batch"):
         abreast.verify(model, too_large)
+
+
+def chaotic():
+    """It amplifies rounding until its first layers' gradients are nothing else."""
+    torch.manual_seed(0)
+    blocks = [(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(50)]
+    return nn.Sequential(nn.Linear(4, 16), *(layer for block in blocks for layer in block))
+
+
+def test_rounding_that_hides_the_answer_is_not_called_a_difference(setup):
+    model = abreast.parallelize(chaotic(), setup.devices, shares=setup.shares)
+    result = abreast.verify(model, under_autocast)
+    assert not result
+    assert str(result).startswith("Undecided: rounding hides the answer"), result
+    wrong = abreast.verify(model, lambda model: under_autocast(model) * (2 if lookup(model) else 1))
+    assert str(wrong).startswith("Different"), wrong
+
+
+def test_the_plain_copy_of_a_recurrent_layer_has_its_weights_in_one_buffer(setup, monkeypatch):
+    model, flattened = abreast.parallelize(nn.LSTM(4, 4), setup.devices), []
+    monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda self: flattened.append(id(self)))
+    assert abreast.verify(model, lambda model: model(X.expand(3, 12, 4))[0])
+    assert {*flattened} - {id(model)}

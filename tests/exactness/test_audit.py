@@ -11,7 +11,7 @@ from torch import nn
 
 import abreast
 from abreast.api import dispatch
-from abreast.checks import audit
+from abreast.checks import audit, schedule
 from abreast.runtime.exchange import Exchange
 from tests.support.training import Net, mlp, score, train
 from tests.support.witness import local_rows
@@ -58,7 +58,7 @@ def test_the_first_audit_finds_what_the_view_cannot_see(parity):
 
 
 def test_a_later_audit_finds_what_the_view_cannot_see(parity, monkeypatch):
-    monkeypatch.setattr(audit, "FIRST_REAUDIT", 10)
+    monkeypatch.setattr(schedule, "SECOND_AUDIT", 10)
 
     @parity(warns="an audit found that its results differ", work="shared")
     def script(wrap):

@@ -5,11 +5,14 @@ known to stay whole? ─ obstacle? ─ audit, when due ─ split ─ commit
          └────────────────┴──────────────┴─────────────┴──▶ Refusal: run it whole
 """
 
+import contextlib
 import copy
 import logging
+import time
 import traceback
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +20,15 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.api import obstacles
+from abreast.api.rehearsal import Manner, Rehearsal
+from abreast.api.repeats import WasSplit, cutting_as
 from abreast.balancing.ledger import CallRecord, Ledger
-from abreast.checks import audit
+from abreast.checks.audit import Audit, without_regions
+from abreast.checks.schedule import Schedule
 from abreast.errors import definition, user_line
 from abreast.failures import NotShipped, Raised, Refusal
-from abreast.mirror.settings import Generators, autocast_dtype
-from abreast.mirror.snapshot import Tracker
+from abreast.mirror.settings import autocast_dtype
+from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.mirror.walk import is_users
 from abreast.pool import Pool
 from abreast.recent import Recent
@@ -30,6 +36,7 @@ from abreast.runtime.arguments import Arguments, Given
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
 from abreast.runtime.commit import commit
+from abreast.runtime.other_threads import SparingCall
 from abreast.runtime.plan import Job, Options, Plan
 from abreast.sharding.placement import Shard
 from abreast.torch_private import Backend
@@ -53,6 +60,8 @@ class Split(NamedTuple):
     """What a split call returned."""
 
     value: object
+    drew: WasSplit | None
+    """How it was split, if its random numbers depend on that."""
 
 
 class Failed(NamedTuple):
@@ -69,6 +78,9 @@ class _Kind:
     """Calls with the same kinds of arguments, in the same modes."""
 
     plan: Plan
+    schedule: Schedule = field(default_factory=Schedule)
+    has_regions: bool = False
+    """Its last split call ran a region."""
     refusal: Refusal | None = None
     refused_for: int = 0
     patience: int = FIRST_RETRY
@@ -90,28 +102,41 @@ class Dispatcher:
         self._obstacles = obstacles.Obstacles()
         self._kinds: Recent[_Kind] = Recent(KINDS_KEPT)
         self._last_whole: tuple[object, Refusal, Callable[[], bool]] | None = None
-        self._shares_of_draws: Recent[dict[int, int]] = Recent(1024)
-        """The rows of calls without a graph that drew random numbers, by the generators' state."""
+        self._contested: set[str] = set()
+        """The generators that both these calls and another thread draw from."""
+        self._lineage: Hashable = None
+        self._restructured = 0
+        """Counts the calls that found the model's structure changed since the call before."""
+        self.rehearsal: Rehearsal | None = None
 
     def let_go(self) -> None:
         for kind in self._kinds.values():
             kind.plan.let_go()
 
-    def fork(self, ledger: Ledger, options: Options, record: CallRecord) -> "Dispatcher":
-        """Another one, which refuses, gathers and audits as this would, but has timed nothing."""
-        other = Dispatcher(self._pool, ledger, options, record, self._method)
-        for key, kind in self._kinds.items():
-            new = other._kinds.at(key, other._new_kind)
-            new.refusal, new.refused_for = kind.refusal, kind.refused_for
-            new.plan.lessons = copy.deepcopy(kind.plan.lessons)
-            new.plan.trust.enabled = kind.plan.trust.enabled
-            new.plan.next_audit = kind.plan.next_audit - kind.plan.calls
-        return other
+    @contextlib.contextmanager
+    def understudy(
+        self, ledger: Ledger, options: Options, record: CallRecord
+    ) -> Iterator["Dispatcher"]:
+        """Another dispatcher with the same plans, and so the same rows and regions.
 
-    def still_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Refusal | None:
+        What it counts, times and refuses is forgotten when the block ends.
+        """
+        other = Dispatcher(self._pool, ledger, options, record, self._method)
+        other._tracker, other._contested = self._tracker, self._contested
+        with contextlib.ExitStack() as stack:
+            for key, kind in self._kinds.items():
+                other._kinds[key] = replace(kind, schedule=copy.copy(kind.schedule), unshared=None)
+                for name in "balancer", "calls", "next_audit":
+                    stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
+                kind.plan.balancer = kind.plan.balancer.fixed(measured=self._options.measures)
+            yield other
+
+    def still_whole(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Refusal | None:
         """A shortcut for small models, which even taking their arguments apart would slow down."""
         known = self._last_whole
-        if known is not None and known[0] == _shapes(args, kwargs) and known[2]():
+        if known is not None and known[0] == _shapes(module, args, kwargs) and known[2]():
             return known[1]
         return None
 
@@ -121,7 +146,9 @@ class Dispatcher:
         given: Given,
         backend: Backend | None,
         stays_on_host: Callable[[Sequence[Tensor]], list[bool]],
+        earlier: WasSplit | None,
     ) -> Split | Refusal | Failed:
+        """`earlier` is given if this call repeats one that drew random numbers on its shards."""
         self._last_whole = None
         key = (
             _kind_of(given),
@@ -132,7 +159,7 @@ class Dispatcher:
         )
         kind = self._kinds.at(key, self._new_kind)
         if kind.refusal is not None and _count_down(kind):
-            return self._stay_whole(given, kind.refusal, lambda: _count_down(kind))
+            return self._stay_whole(module, given, kind.refusal, lambda: _count_down(kind))
         try:
             arguments = Arguments(given, stays_on_host)
             job = Job(
@@ -150,7 +177,7 @@ class Dispatcher:
                 self._tracker.follow(code)
             while True:
                 try:
-                    return self._split(job, kind)
+                    return self._split(job, key, kind, earlier)
                 except NotShipped as missing:
                     if not self._tracker.learn(missing.args[0]):
                         reason = f"it uses `{missing.args[0]}`, which cannot be sent to a worker"
@@ -180,9 +207,17 @@ class Dispatcher:
             getattr(type(module), self._method, None) or getattr(module, self._method)
         )
 
-    def _stay_whole(self, given: Given, refusal: Refusal, holds: Callable[[], bool]) -> Refusal:
-        self._last_whole = _shapes(*given), refusal, holds
+    def _stay_whole(
+        self, module: nn.Module, given: Given, refusal: Refusal, holds: Callable[[], bool]
+    ) -> Refusal:
+        self._last_whole = _shapes(module, *given), refusal, holds
         return refusal
+
+    def refuse_like(self, earlier: WasSplit, refusal: Refusal) -> None:
+        """A repetition of a split call has been refused, so refuse that kind of call as well."""
+        if (kind := self._kinds.get(earlier.kind)) is not None:
+            kind.refusal, kind.refused_for = refusal, kind.patience
+            kind.patience *= 10
 
     def _refuse(self, module: nn.Module, kind: _Kind, raised: Refusal) -> Refusal:
         log.debug("%s stays whole: %s", self._record.name, raised.reason)
@@ -202,69 +237,115 @@ class Dispatcher:
                 kind.patience,
                 10 * kind.patience,
             )
-            kind.plan = self._new_kind().plan
+            kind.plan, kind.schedule, kind.has_regions = self._new_kind().plan, Schedule(), False
         return refusal
 
-    def _split(self, job: Job, kind: _Kind) -> Split | Refusal:
-        plan, given = kind.plan, job.arguments.given
-        call = SplitCall(job, plan)
-        rows = (
-            self._shares_of_draws.pop(_key(call.generators), None)
-            if self._shares_of_draws and call.modes.grad
-            else None
-        )
-        if rows is None:
-            if (
-                torch_private.in_backward()
-            ):  # A checkpoint's recomputation, of a call that ran whole.
-                return IN_BACKWARD
-            if kind.unshared and _count_down_size(kind.unshared, call.batch_size):
-                return self._stay_whole(
-                    given,
-                    NOTHING_SHARED,
-                    lambda: _count_down_size(kind.unshared or {}, call.batch_size),
-                )
-            if job.options.measures and not plan.balancer.pays(call.elements):
-                balancer, elements = plan.balancer, call.elements
-                return self._stay_whole(
-                    given,
-                    FASTER_WHOLE,
-                    lambda: self._options.measures and not balancer.pays(elements),
-                )
-        elif len(rows) == 1:
-            return FASTER_WHOLE
+    def _split(
+        self, job: Job, key: Hashable, kind: _Kind, earlier: WasSplit | None
+    ) -> Split | Refusal:
+        plan, call = kind.plan, self._new_call(job, kind)
+        if earlier is not None and earlier.elements != call.elements:
+            earlier = None
+        if earlier is None and (refusal := self._not_worth_splitting(call, kind)):
+            return refusal
         snapshot = self._tracker.current(job.module)
-        if found := self._obstacles.find(job, snapshot):
-            return self._stay_whole(given, *found)
-        if plan.calls >= plan.next_audit and not torch_private.in_backward():
-            with self._ledger.setting_up():
-                times = audit.audit(job, plan)
-            log.debug(
-                "%s was audited at call %d: %s", job.name, plan.calls + 1, times or plan.audit_note
-            )
-            self._record.audit = plan.audit_note
-            if times is not None or plan.audit_note:
-                plan.next_audit = max(audit.FIRST_REAUDIT, 10 * (plan.calls + 1)) - 1
-            if times is not None and job.options.measures:
-                plan.balancer.timed_whole(*times)
-                is_quick = times.forward * call.elements / times.elements < TOO_QUICK_SECONDS
-                if is_quick and rows is None:
+        self._restructured += self._lineage != self._tracker.lineage.key
+        try:
+            if found := self._obstacles.find(job, snapshot):
+                return self._stay_whole(job.module, job.arguments.given, *found)
+            if self._is_audit_due(kind):
+                is_too_quick = self._audit(call, kind)
+                if is_too_quick and earlier is None:
                     plan.balancer.too_small(call.elements)
                     return FASTER_WHOLE
-            call, snapshot = SplitCall(job, plan), self._tracker.current(job.module)
-        with torch_private.in_profile(f"abreast: {job.name}"):
-            attempt = call.run(snapshot, rows)
-            value = commit(call, attempt)
+                call, snapshot = self._new_call(job, kind), self._tracker.current(job.module)
+            with torch_private.in_profile(f"abreast: {job.name}"), call:
+                if earlier is None and self.rehearsal is None:
+                    attempt = call.run(snapshot)
+                else:
+                    attempt = self._run_as_told(call, snapshot, earlier)
+                value = commit(call, attempt)
+        finally:  # A lineage that the call itself has started is no change of structure.
+            self._lineage = self._tracker.lineage.key
         plan.note_success()
-        kind.setbacks = 0
+        kind.setbacks, kind.has_regions = 0, attempt.replica.regions.ran_natively
         self._note(call, attempt, kind)
-        return Split(value)
+        if not attempt.replica.view.draws.on_shards_so_far:
+            return Split(value, None)
+        cuts = {at: cut.dim for at, cut in enumerate(attempt.cuts) if cut}
+        return Split(value, WasSplit(key, call.elements, attempt.rows, cuts))
+
+    def _new_call(self, job: Job, kind: _Kind) -> SparingCall:
+        is_exact = self.rehearsal is not None and self.rehearsal.manner is Manner.EXACT
+        return SparingCall(job, kind.plan, self._contested, trial=is_exact)
+
+    def _not_worth_splitting(self, call: SplitCall, kind: _Kind) -> Refusal | None:
+        if torch_private.in_backward():  # A checkpoint's recomputation, of a call that ran whole.
+            return IN_BACKWARD
+        module, given, balancer = call.job.module, call.job.arguments.given, kind.plan.balancer
+        size, elements = call.batch_size, call.elements
+        if kind.unshared and _count_down_size(kind.unshared, size):
+            return self._stay_whole(
+                module, given, NOTHING_SHARED, lambda: _count_down_size(kind.unshared or {}, size)
+            )
+        if self._options.measures and not balancer.pays(elements):
+            return self._stay_whole(
+                module,
+                given,
+                FASTER_WHOLE,
+                lambda: self._options.measures and not balancer.pays(elements),
+            )
+        return None
+
+    def _run_as_told(
+        self, call: SplitCall, snapshot: Snapshot, earlier: WasSplit | None
+    ) -> Attempt:
+        """Run a call that repeats an earlier one, or that is part of a rehearsal."""
+        plan, rehearsal = call.plan, self.rehearsal
+        with contextlib.ExitStack() as stack:
+            if earlier is not None:
+                stack.enter_context(cutting_as(earlier, plan, self._options.dim))
+            if rehearsal is not None and rehearsal.manner is Manner.UNDER_THE_VIEW:
+                stack.enter_context(without_regions(plan))
+            attempt = call.run(snapshot, earlier.rows if earlier else None)
+        if rehearsal is not None:
+            view, regions = attempt.replica.view, attempt.replica.regions
+            rehearsal.calls_with_regions += regions.ran_natively
+            rehearsal.unsettled |= regions.unsettled
+            rehearsal.is_stochastic |= view.draws.is_stochastic
+            rehearsal.has_local_statistics |= not self._options.sync_batchnorm
+            rehearsal.is_compiled |= bool(plan.trust.backends)
+        return attempt
+
+    def _circumstances(self) -> Hashable:
+        """Changes when the model's structure does, and when the workers are restarted."""
+        workers = self._pool.worker_set
+        return self._restructured, workers and weakref.ref(workers)
+
+    def _is_audit_due(self, kind: _Kind) -> bool:
+        if self.rehearsal is not None:  # It has to show what later calls do, not to mend it.
+            return kind.plan.calls == kind.plan.next_audit == 0
+        return kind.schedule.is_due(kind.plan, self._circumstances())
+
+    def _audit(self, call: SplitCall, kind: _Kind) -> bool:
+        """Returns whether the call has turned out too quick to be worth splitting."""
+        job, plan, number = call.job, kind.plan, self._record.calls
+        before, start = self._circumstances(), time.monotonic()
+        with self._ledger.setting_up():
+            audit = Audit(job, plan, kind.schedule, number, kind.has_regions, self._contested)
+            times, self._record.audit, plan.audit_was_cut_down = audit.run()
+        log.debug("%s was audited at call %d: %s", job.name, number, times or self._record.audit)
+        if times is not None or self._record.audit:
+            kind.schedule.note_audit(plan, before, self._circumstances(), time.monotonic() - start)
+        if times is None or not job.options.measures:
+            return False
+        if kind.schedule.whole_batch_fits:  # Or the balancer might send the whole batch home.
+            plan.balancer.timed_whole(*times)
+        is_quick = times.forward * call.elements / times.elements < TOO_QUICK_SECONDS
+        return is_quick and kind.schedule.whole_batch_fits
 
     def _note(self, call: SplitCall, attempt: Attempt, kind: _Kind) -> None:
-        view, record = attempt.replica.view, self._record
-        findings = view.findings
-        if view.draws.on_shards_so_far and not call.modes.grad:
-            self._shares_of_draws.put(_key(call.generators), attempt.rows)
+        findings, record = attempt.replica.view.findings, self._record
         if not findings.shared or findings.first is None:
             record.refuse(NOTHING_SHARED if len(attempt.rows) > 1 else FASTER_WHOLE)
             if len(attempt.rows) > 1:
@@ -284,15 +365,6 @@ class Dispatcher:
             dict(zip(attempt.rows, findings.first.sizes, strict=True)), findings.gathers
         )
 
-    def note_whole_draws(self, before: Generators) -> None:
-        """Gradient caching repeats a call with a graph, and counts on the same random numbers."""
-        if _key(Generators.here(self._pool.devices[0])) != _key(before):
-            self._shares_of_draws.put(_key(before), {0: 1})
-
-
-def _key(generators: Generators) -> int:
-    return hash((generators.host, generators.device))
-
 
 def _count_down(kind: _Kind) -> bool:
     kind.refused_for -= 1
@@ -309,9 +381,10 @@ def _count_down_size(counts: dict[int, int], size: int) -> bool:
     return False
 
 
-def _shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def _shapes(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     values = (*args, *kwargs.values()) if kwargs else args
-    return torch.is_grad_enabled(), *[x.shape if type(x) is Tensor else type(x) for x in values]
+    shapes = [x.shape if type(x) is Tensor else type(x) for x in values]
+    return torch.is_grad_enabled(), module.training, shapes
 
 
 def _kind_of(given: Given) -> Hashable:

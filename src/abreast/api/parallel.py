@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 import weakref
@@ -14,12 +15,13 @@ from torch import nn
 from abreast import torch_private
 from abreast.api.dispatch import Dispatcher, Failed, Split
 from abreast.api.moves import Mover
+from abreast.api.rehearsal import Manner, Rehearsal
+from abreast.api.repeats import Repeats, WasSplit, WasWhole
 from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WHOLE, CallRecord, Ledger
 from abreast.checks import probes
 from abreast.errors import PACKAGE, NotSplittable, warn
 from abreast.failures import Refusal
-from abreast.mirror.settings import Generators
 from abreast.pool import Pool
 from abreast.pool.session import is_oom
 from abreast.runtime.plan import Options
@@ -32,6 +34,7 @@ Keywords = dict[str, Any]
 ASK_PARTS_EVERY = 16
 """Calls, once all parts have stayed whole for that many. Asking each would slow a small model."""
 _OTHER_THREAD = Refusal("another thread is running the model whole", expected=True, parts_too=True)
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class _Nesting(threading.local):
@@ -70,23 +73,36 @@ class Parallel:
         self.warned: set[object] = set()
         self.dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
         self.sites: weakref.WeakSet[CallSite] = weakref.WeakSet()
+        self.rehearsal: Rehearsal | None = None
 
     @contextlib.contextmanager
-    def on_trial(self, options: Options) -> Iterator[Ledger]:
-        """Other options for a while. What its calls count and learn is dropped afterwards."""
+    def rehearsing(self, options: Options) -> Iterator[Ledger]:
+        """Other options for a while. What its calls count and refuse is dropped afterwards."""
         kept = self.ledger, self.settings, self.warned
-        learnt = {site: (site._dispatcher, site._record) for site in self.sites}
+        own = {site: (site._dispatcher, site._record, site._repeats) for site in self.sites}
         self.ledger, self.warned = Ledger(), {*self.warned}
         self.settings = dataclasses.replace(self.settings, options=options)
         try:
-            for site, (dispatcher, _) in learnt.items():
-                site._record = record = self.ledger.record(site.name)
-                site._dispatcher = dispatcher and dispatcher.fork(self.ledger, options, record)
-            yield self.ledger
+            with contextlib.ExitStack() as stack:
+                for site, (dispatcher, _, _) in own.items():
+                    site._record = record = self.ledger.record(site.name)
+                    site._dispatcher = dispatcher and stack.enter_context(
+                        dispatcher.understudy(self.ledger, options, record)
+                    )
+                yield self.ledger
         finally:
             self.ledger, self.settings, self.warned = kept
+            self.rehearsal = None
             for site in self.sites:
-                site._dispatcher, site._record = learnt.get(site, (None, None))
+                site._dispatcher, site._record, site._repeats = own.get(site, (None, None, None))
+
+    def rehearse(self, manner: Manner) -> Rehearsal:
+        """Within `rehearsing`: begin a run of a step, in which no call repeats an earlier run's."""
+        self.ledger.clear()
+        for site in self.sites:
+            site._repeats = None
+        self.rehearsal = Rehearsal(manner)
+        return self.rehearsal
 
     def let_go(self) -> None:
         """Weights are being moved or converted, and their old memory has to be freed at once."""
@@ -116,6 +132,7 @@ class CallSite:
         self.parallel, self.name, self._method = parallel, name, method
         self._dispatcher: Dispatcher | None = None
         self._record: CallRecord | None = None
+        self._repeats: Repeats | None = None
         self._is_light: bool | None = None
         self._calls_all_whole = 0
         """How many calls in a row were refused, with parts that were all known to stay whole."""
@@ -135,8 +152,9 @@ class CallSite:
             self._is_light = _is_light(module) and module is not parallel.model()
         if self._is_light and not outermost:
             return whole(*args, **kwargs)
-        known = self._dispatcher.still_whole(args, kwargs) if self._dispatcher else None
-        if known is not None and known.parts_too and not outermost and backend is None:
+        known = self._dispatcher.still_whole(module, args, kwargs) if self._dispatcher else None
+        may_draw = known is None or (self._repeats is not None and self._repeats.any)
+        if known and known.parts_too and not (may_draw or outermost) and backend is None:
             record.calls += 1
             this_thread.undivided = True
             try:
@@ -150,34 +168,94 @@ class CallSite:
             if outermost and not torch_private.in_backward():
                 record.calls += 1
                 record.reason = f"it runs under {transform}"
+            if "checkpoint" in transform and self._repeats is not None and self._repeats.any:
+                self._check_under_checkpoint(self._repeats, args, kwargs)
             return self._run_whole(whole, args, kwargs, parts_too=True)
         record.calls += 1
         if outermost and record.calls.bit_count() == 1:  # Ever more rarely.
             parallel.note_bypass()
         moves = outermost and parallel.mover.prepare(args, kwargs)
+        repeats, key, earlier = None, 0, None
+        if may_draw and parallel.pool is not None:
+            repeats = self._repeats = self._repeats or Repeats(parallel.settings.devices[0])
+            earlier = repeats.find(key := repeats.key(args, kwargs))
         outcome: Split | Refusal | Failed = known or _OTHER_THREAD
-        if known is None and await_turn():
+        if isinstance(earlier, WasWhole):
+            outcome = earlier.refusal
+        elif (known is None or earlier) and await_turn():
             with exclusive():
-                outcome = self._split(module, args, kwargs, backend, moves)
+                outcome = self._split(module, args, kwargs, backend, moves, earlier)
+        drew: WasSplit | WasWhole | None = None
         if isinstance(outcome, Split):
             parallel.ledger.leave()
-            value = outcome.value
+            value, drew = outcome
         else:
             if moves:
                 args, kwargs = parallel.mover.bring_home(args, kwargs)
-            if isinstance(outcome, Failed):
-                value = self._run_after_failure(outcome, whole, args, kwargs)
-            elif (
-                self._calls_all_whole > ASK_PARTS_EVERY and self._calls_all_whole % ASK_PARTS_EVERY
-            ):
-                self._calls_all_whole += 1
-                value = self._run_whole(whole, args, kwargs, parts_too=True)
-            else:
-                before = _nesting.parts_considered
-                value = self._run_refused(module, outcome, whole, args, kwargs, backend)
-                all_whole = _nesting.parts_considered == before and not outcome.parts_too
-                self._calls_all_whole = self._calls_all_whole + 1 if all_whole else 0
+            split_calls = Repeats.split_calls
+            value, refusal = self._run_unsplit(outcome, whole, args, kwargs, backend)
+            had_split_parts = Repeats.split_calls != split_calls
+            if repeats and (had_split_parts or repeats.key(args, kwargs) != key):
+                is_known = isinstance(earlier, WasWhole)
+                drew = earlier if is_known else WasWhole(refusal, had_split_parts)
+        if repeats and drew:
+            repeats.note(key, drew)
+            if isinstance(earlier, WasSplit):
+                self._check_repetition(earlier, drew)
         return parallel.mover.deliver(value) if outermost else value
+
+    def _run_unsplit(
+        self,
+        outcome: Refusal | Failed,
+        whole: Callable[..., Any],
+        args: Arguments,
+        kwargs: Keywords,
+        backend: Backend | None,
+    ) -> tuple[Any, Refusal]:
+        """Returns the call's value, and a refusal that would have it run in the same way again."""
+        if isinstance(outcome, Failed):
+            value = self._run_after_failure(outcome, whole, args, kwargs)
+            return value, _with_its_parts(outcome.refusal)
+        if self._calls_all_whole > ASK_PARTS_EVERY and self._calls_all_whole % ASK_PARTS_EVERY:
+            self._calls_all_whole += 1
+            return self._run_whole(whole, args, kwargs, parts_too=True), _with_its_parts(outcome)
+        before = _nesting.parts_considered
+        self._explain(outcome)
+        if backend is not None and outcome.parts_too:
+            whole = torch.compile(whole, **backend.keywords)
+        value = self._run_whole(whole, args, kwargs, outcome.parts_too, not outcome.expected)
+        all_whole = _nesting.parts_considered == before and not outcome.parts_too
+        self._calls_all_whole = self._calls_all_whole + 1 if all_whole else 0
+        return value, outcome
+
+    def _check_repetition(self, earlier: WasSplit, now: WasSplit | WasWhole) -> None:
+        """Object if a call could not be split as the one that it repeats, whose masks it needs."""
+        if isinstance(now, WasWhole):
+            why = now.refusal.reason
+            if self._dispatcher is not None and not now.refusal.expected:
+                self._dispatcher.refuse_like(earlier, now.refusal)
+        elif now.elements == earlier.elements and now.rows != earlier.rows:
+            why = "its rows had to move to other devices"
+        else:
+            return
+        self._object_to_other_masks(why)
+
+    def _check_under_checkpoint(self, repeats: Repeats, args: Arguments, kwargs: Keywords) -> None:
+        """A call under a checkpoint stays whole, whatever became of the one that it repeats."""
+        earlier = repeats.find(key := repeats.key(args, kwargs))
+        if isinstance(earlier, WasSplit) or (earlier and earlier.had_split_parts):
+            repeats.forget(key)  # Its recomputation has to stay whole too.
+            self._object_to_other_masks("it runs under a checkpoint")
+
+    def _object_to_other_masks(self, why: str) -> None:
+        message = (
+            f"a call of {self.name} repeats an earlier one from the same generator state, but "
+            f"draws other random numbers. It cannot be split in the same way, because {why}. "
+            "With exact_random=True every call draws the numbers that one device draws."
+        )
+        if torch_private.in_backward():  # Its gradient would belong to another function.
+            raise RuntimeError(f"abreast: {message}")
+        warn(message)
 
     def _split(
         self,
@@ -186,6 +264,7 @@ class CallSite:
         kwargs: Keywords,
         backend: Backend | None,
         moves: bool,
+        earlier: WasSplit | None,
     ) -> Split | Refusal | Failed:
         parallel, pool, me = self.parallel, self.parallel.pool, threading.get_ident()
         if pool is None or len(pool.dropped) == len(pool.devices) - 1:
@@ -217,36 +296,18 @@ class CallSite:
         if watch is not None:
             watch.mark()
         try:
-            return self._dispatcher.call(
-                module,
-                (args, kwargs),
-                backend,
-                lambda tensors: parallel.mover.staying(tensors, moves),
-            )
+            self._dispatcher.rehearsal = parallel.rehearsal
+            with torch_private.without_transparent_modes() if parallel.rehearsal else _AS_IT_IS:
+                return self._dispatcher.call(
+                    module,
+                    (args, kwargs),
+                    backend,
+                    lambda tensors: parallel.mover.staying(tensors, moves),
+                    earlier,
+                )
         finally:
             if watch is not None:
                 watch.mark()
-
-    def _run_refused(
-        self,
-        module: nn.Module,
-        refusal: Refusal,
-        whole: Callable[..., Any],
-        args: Arguments,
-        kwargs: Keywords,
-        backend: Backend | None,
-    ) -> Any:
-        self._explain(refusal)
-        if backend is not None and refusal.parts_too:
-            whole = torch.compile(whole, **backend.keywords)
-        if torch.is_grad_enabled() or not (
-            module.training and refusal.parts_too and self._dispatcher
-        ):
-            return self._run_whole(whole, args, kwargs, refusal.parts_too, not refusal.expected)
-        before = Generators.here(self.parallel.settings.devices[0])
-        value = self._run_whole(whole, args, kwargs, parts_too=True)
-        self._dispatcher.note_whole_draws(before)
-        return value
 
     def _run_after_failure(
         self, failed: Failed, whole: Callable[..., Any], args: Arguments, kwargs: Keywords
@@ -308,6 +369,13 @@ class CallSite:
             parallel.running_whole.remove(me)
             if watch is not None:
                 _nesting.watch = None
+
+
+@functools.lru_cache(maxsize=64)
+def _with_its_parts(refusal: Refusal) -> Refusal:
+    return Refusal(
+        refusal.reason, refusal.where, refusal.fix, expected=refusal.expected, parts_too=True
+    )
 
 
 def _is_light(module: nn.Module) -> bool:

@@ -92,6 +92,12 @@ class Ledger:
     def record(self, name: str) -> CallRecord:
         return self.records.setdefault(name, CallRecord(name))
 
+    def clear(self) -> None:
+        """Forget all that has been counted. The records stay the same objects."""
+        for record in self.records.values():
+            vars(record).update(vars(CallRecord(record.name)))
+        vars(self).update(vars(Ledger(self.records)))
+
     def timing(self, name: str, rows: dict[int, int]) -> "Timing":
         timing = Timing(weakref.ref(self), name, rows)
         _timings[timing.key] = timing

@@ -1,5 +1,6 @@
 """How many rows each device gets: by fixed shares or by measured speed, and within its memory."""
 
+import copy
 import math
 import statistics
 from collections import deque
@@ -92,6 +93,15 @@ class Balancer:
         self._paces: list[dict[int, float]] = []
         self._before: dict[int, tuple[int, float]] = {}
         self._verdicts: dict[int, _Verdict] = {}
+
+    def fixed(self, *, measured: bool) -> "Balancer":
+        """One that starts from the shares that are in use, if those are `measured`."""
+        weights = self._weights if measured else self._start
+        if sum(map(bool, weights.values())) < 2:  # Home has been left to work alone.
+            weights = self._start
+        other = Balancer([weights[rank] for rank in sorted(weights)])
+        other.memory, other._full = copy.deepcopy(self.memory), {*self._start}
+        return other
 
     def _verdict(self, elements: int) -> _Verdict:
         size = elements.bit_length() // 2

@@ -1,6 +1,10 @@
 """Checks that a split call gives one device's numbers.
 
-audit       runs a call split and whole on the user's real rows; start here
-comparison  tells rounding from a real difference between two runs
-probes      tries the private behaviours of torch that exactness rests on
+audit        compares a call split and whole, on the user's real rows; start here
+schedule     decides which calls are audited
+runs         the runs of an audit, forward and backward
+whole_masks  gives a whole run the dropout masks of a split one
+comparison   tells rounding from a real difference between two runs
+explanation  says what a failed audit has found
+probes       tries the private behaviours of torch that exactness rests on
 """

@@ -1,275 +1,330 @@
 """The second line of defence: the split call against the whole one, on the user's real rows.
 
-Both runs go forward and backward, with exact random draws, and both are rolled back. The split one
-comes first: a bad index among a worker's rows must not reach home's device.
+Both runs go forward and backward, with exact random draws and the masks of `sharding.masks`, and
+both are rolled back. The split one comes first: a bad index among a worker's rows must not reach
+home's device.
 
-The first audit of a large model takes only as many rows as home's share, if the forward treats all
-rows alike. Later ones need the shapes that regions were proven for, and so take the whole batch.
+A *cut-down* audit takes only as many rows as home's share, if the forward treats all rows alike.
+That is the first audit of a large model, and each audit of a batch that does not fit on home.
+
+That comparison cannot run a region with dropout, nor any region on a batch that is cut down. Those
+are checked at their real shapes, against the same split call with all modules under the view.
 """
 
 import contextlib
+import copy
 import dataclasses
-import io
-import time
-from collections.abc import Callable
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from abreast import torch_private, tree
-from abreast.checks import comparison
+from abreast import tree
+from abreast.checks import comparison, explanation, runs
 from abreast.checks.comparison import Run
-from abreast.errors import DeviceFault, enter_model
-from abreast.failures import SET_ORDER_FIX, NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
-from abreast.mirror.snapshot import Changes
+from abreast.checks.runs import WholeTimes
+from abreast.checks.schedule import Schedule
+from abreast.checks.whole_masks import check_masks
+from abreast.errors import warn
+from abreast.failures import SET_ORDER_FIX, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.mirror.settings import Generators
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.runtime.arguments import Arguments
-from abreast.runtime.attempt import Attempt
-from abreast.runtime.backward import Passes, Question
 from abreast.runtime.call import SplitCall
-from abreast.runtime.commit import outer_results
+from abreast.runtime.other_threads import SparingCall, has_other_threads
 from abreast.runtime.plan import Job, Plan
-from abreast.runtime.replica import edited, withholding, without_warnings
-from abreast.runtime.results import stored_values
-from abreast.runtime.stand_ins import Swap
-from abreast.runtime.turns import undivided
-from abreast.sharding.kernels import seed_for
+from abreast.sharding import masks
 
-FIRST_REAUDIT = 100
-"""A kind of call is audited at its first call, at this one, and then at ten times as many."""
 RETIMED_BELOW_SECONDS = 0.25
 """A first run is slow for its cold caches, so a short one is timed again."""
 CUT_DOWN_FROM = 1 << 26
 """Weights times rows. A smaller call is audited whole, which costs little and shows more."""
 
+_TOO_LARGE = "the whole batch does not fit on one device"
+_DISTURBED = "another thread draws from a generator that the forward draws from"
 
-class WholeTimes(NamedTuple):
-    """How long the call takes on home alone."""
 
-    elements: int
-    """The size of the arguments that were timed."""
-    forward: float
-    backward: float
+class Verdict(NamedTuple):
+    """What came of an audit that found no difference. It is empty if nothing was shared."""
+
+    times: WholeTimes | None = None
+    left_out: str | None = None
+    """Why the runs could not be compared."""
+    was_cut_down: bool = False
+
+
+class _Subject(NamedTuple):
+    """A call to run split and whole."""
+
+    job: Job
+    plan: Plan
+    cut_down: dict[int, int] | None = None
+    """The dimensions along which its arguments have been cut down."""
+    rows: dict[int, int] | None = None
 
 
 class _Differs(Refusal):
     """The split run and the whole one gave other numbers."""
 
 
-def audit(job: Job, plan: Plan) -> WholeTimes | None:
-    """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
-    plan.audit_was_cut_down, suspicion = False, None
+class _SteadyCall(SparingCall):
+    """A call that runs as any other does, and is then rolled back."""
+
+    @property
+    def is_rolled_back(self) -> bool:
+        return True
+
+
+def check_masks_for_now() -> contextlib.AbstractContextManager[None]:
+    """Have split calls use the masks of a check."""
+    return masks.using(masks.Masks.FIXED if has_other_threads() else masks.Masks.SEEDED)
+
+
+@contextlib.contextmanager
+def without_regions(plan: Plan) -> Iterator[None]:
+    """Calls in the block run all modules under the view. The regions stay proven."""
+    before, plan.trust.enabled = plan.trust.enabled, False
     try:
-        try:
-            if (first_rows := _first_rows(job, plan)) and (times := _repeated(first_rows, plan)):
-                plan.audit_was_cut_down = True
-                return times
-        except _Differs as refusal:  # A few rows may leave a statistic nothing but rounding.
-            suspicion = refusal.reason
-        except (Refusal, Raised):
-            pass  # They are no batch for this forward.
-        return _repeated((job, None), plan)
-    except (Exception, OutOfRoom) as error:
-        if not isinstance(error, OutOfRoom) and not is_oom(error):
-            raise
-        if suspicion:
-            raise Refusal(suspicion) from None
-        plan.audit_note = "the whole batch does not fit on one device"
-        return None
+        yield
     finally:
-        if not plan.audit_was_cut_down:  # Otherwise the call itself needs that memory.
-            heap.return_freed_memory()
-        if job.home.type == "cuda":
-            torch.cuda.empty_cache()
+        plan.trust.enabled = before
 
 
-Subject = tuple[Job, dict[int, int] | None]
-"""A call to audit, and the dimensions along which its arguments have been cut down."""
+class Audit:
+    """One audit.
 
+    Args:
+        number: The call's number, as the report counts calls.
+        has_regions: The last call of this kind ran a region.
+        contested: See `SparingCall`.
+    """
 
-def _first_rows(job: Job, plan: Plan) -> Subject | None:
-    """The call on as many rows as home's share, if that is what its audit should try."""
-    call, given = SplitCall(job, plan), job.arguments
-    weights = sum(map(Tensor.numel, job.tracker.current(job.module).tensors))
-    is_plain = all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors)
-    if plan.calls or not is_plain or weights * call.batch_size < CUT_DOWN_FROM:
-        return None
-    rows, dims = call.deal(), plan.batch.likely_dims(given.tensors)
-    if not 2 * len(rows) <= rows[0] < call.batch_size:
-        return None
-    done: dict[int, Any] = {
-        id(x): x.detach().narrow(dims[at], 0, rows[0]).requires_grad_(x.requires_grad)
-        for at, x in enumerate(given.tensors)
-        if at in dims
-    }
-    fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
-    return dataclasses.replace(job, arguments=Arguments(fewer, lambda _: given.on_host)), dims
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        schedule: Schedule,
+        number: int,
+        has_regions: bool,
+        contested: set[str],
+    ) -> None:
+        self._job, self._plan, self._schedule = job, plan, schedule
+        self._number, self._has_regions, self._contested = number, has_regions, contested
+        self._ran_all_regions = False
 
-
-def _repeated(subject: Subject, plan: Plan) -> WholeTimes | None:
-    job, cut_down = subject
-    while True:
+    def run(self) -> Verdict:
+        """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
+        verdict = Verdict()
         try:
-            return _audit(SplitCall(job, plan, trial=True, cut_down=cut_down))
-        except WorkerLost:
-            continue
-        except Retry as retry:
-            plan.learn(retry, job)
+            verdict = self._against_one_device()
+            if self._has_regions and not self._ran_all_regions:
+                self._check_regions()
+        finally:
+            if not verdict.was_cut_down:  # Otherwise the call itself needs that memory.
+                heap.return_freed_memory()
+            if self._job.home.type == "cuda":
+                torch.cuda.empty_cache()
+        if verdict.times is not None:
+            self._schedule.passed_at = self._number
+        return verdict
 
+    def _against_one_device(self) -> Verdict:
+        job, plan, schedule = self._job, self._plan, self._schedule
+        weights = sum(map(Tensor.numel, job.tracker.current(job.module).tensors))
+        is_large = weights * plan.batch.size(job.arguments.tensors) >= CUT_DOWN_FROM
+        starts_cut_down = not schedule.whole_batch_fits or (is_large and not plan.calls)
+        on_few_rows = self._on_few_rows() if starts_cut_down else None
+        if isinstance(on_few_rows, Verdict):
+            return on_few_rows
+        # A statistic of few rows may be nothing but rounding, so the whole batch decides.
+        if on_few_rows or schedule.whole_batch_fits:
+            with contextlib.suppress(_NoRoom), _noticing_no_room():
+                return self._repeated(_Subject(job, plan))
+            schedule.whole_batch_fits = False
+        if not starts_cut_down:
+            on_few_rows = self._on_few_rows()
+        if isinstance(on_few_rows, _Differs):
+            raise on_few_rows
+        return on_few_rows or Verdict(left_out=_TOO_LARGE)
 
-def _audit(call: SplitCall) -> WholeTimes | None:
-    job, plan = call.job, call.plan
-    attempt = call.run(job.tracker.current(job.module))
-    try:
-        if not attempt.replica.view.findings.shared:
+    def _on_few_rows(self) -> Verdict | _Differs | None:
+        """None if the forward does not take a part of its batch, or if that does not fit either."""
+        if (subject := self._first_rows()) is None:
             return None
-        split, trouble = _run_split(call, attempt)
-    finally:
-        call.roll_back()
-    del attempt
-    job.pool.settle()
-    whole, times, own_trouble = _run_whole(call)
-    if trouble is not None and own_trouble is None:
-        raise Raised(trouble)
-    if trouble or own_trouble:  # Its backward fails on one device too, at least for our seeds.
-        whole, split = whole._replace(gradients={}), split._replace(gradients={})
-    eps = comparison.precision(call, whole)
-    differs = comparison.difference(
-        whole, split, eps, lambda: _run_whole(call, comparison.Jitter())[0]
-    )
-    if differs and not call.cut_down:
-        if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
-            plan.lessons.shares_kernels = False
-            raise Retry(Remedy.PROVE_REGIONS)
-        if plan.trust.table.outermost:
-            raise Retry(Remedy.NO_REGIONS)
-    if differs:
-        reason = f"an audit found that its {differs} differ from one device's"
-        raise _Differs(reason, fix=SET_ORDER_FIX)
-    plan.audit_note = None
-    if job.options.measures and times.forward + times.backward < RETIMED_BELOW_SECONDS:
-        again = _run_whole(call)[1]
-        times = WholeTimes(call.elements, *map(min, times[1:], again[1:]))
-    return times
-
-
-def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
-    stored = [*stored_values(call.snapshot, changes)]
-    return tree.flatten((value, stored), call.snapshot.watched, repeats=True)
-
-
-def _run_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
-    replica, snapshot, state = attempt.replica, call.snapshot, call.state
-    flat = _flatten(call, *outer_results(call, attempt, attempt.outputs))
-    run = Run(
-        flat.outline,
-        [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
-        state.back_up(),
-        {},
-    )
-    points = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
-    seeds: dict[int, Tensor] = {}
-    for position, output in enumerate(flat.tensors):
-        if (point := points.get(id(output))) in replica.graph.points:
-            seeds[point] = seeds.get(point, 0) + _seed(output, position)
-    inputs = {
-        point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points
-    }
-    if not seeds or not (inputs or state.trained):
-        return run, None
-    passes = Passes(call, attempt)
-    passes.committed = attempt.results.changes if replica.left else {}
-    snapshot.apply(passes.committed)
-    try:
-        question = Question(
-            seeds, (), [*state.trained, *inputs], True, False, False, has_effects=False
-        )
-        gradients = passes.attempt(question, timed=False).gradients
-    except Raised as raised:
-        return run, raised.error
-    finally:
-        snapshot.revert(snapshot.changes())
-    sketches = {inputs.get(point, point): comparison.sketch(x) for point, x in gradients.items()}
-    return run._replace(gradients=sketches), None
-
-
-def _run_whole(
-    call: SplitCall, mode: contextlib.AbstractContextManager[Any] | None = None
-) -> tuple[Run, WholeTimes, BaseException | None]:
-    job, snapshot, state, given = call.job, call.snapshot, call.state, call.job.arguments
-    pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
-    inputs = [
-        label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs
-    ]
-    (args, kwargs), _ = given.with_tensors(inputs)
-    weights = {at: torch_private.alias(x) for at, x in state.trained.items()}
-    swap = Swap(snapshot, weights)
-    leaves = weights | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
-    hidden = withholding(call.lineage.walk.resources)
-    clock, trouble = _clock(job.home), None
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)
-        stack.callback(call.roll_back)
-        stack.callback(state.unbind)
-        stack.callback(lambda: snapshot.revert(snapshot.changes()))
-        for context in (
-            undivided(),
-            torch_private.eagerly(),
-            contextlib.redirect_stdout(io.StringIO()),
-            without_warnings(bool(call.cut_down)),
-        ):
-            stack.enter_context(context)
-        start = clock()
         try:
-            with edited(snapshot, hidden), swap.applied(), mode or contextlib.nullcontext():
-                value = enter_model(getattr(job.module, job.method), *args, **kwargs)
-        except Exception as error:
-            if is_oom(error) or isinstance(error, DeviceFault):
-                raise
-            raise Raised(error) from None
-        middle = clock()
-        changes = {
-            at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)
+            with _noticing_no_room():
+                verdict = self._repeated(subject)
+        except _Differs as differs:
+            return _Differs(differs.reason, fix=differs.fix)  # Without the frames of both runs.
+        except (Refusal, Raised, _NoRoom):
+            return None
+        return verdict._replace(was_cut_down=True) if verdict.times else None
+
+    def _first_rows(self) -> _Subject | None:
+        """The call on as many rows as home's share."""
+        job, plan, given = self._job, self._plan, self._job.arguments
+        if not all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors):
+            return None
+        call = SplitCall(job, plan)
+        shares = call.deal()
+        if not 2 <= (count := shares[0]) < call.batch_size:
+            return None
+        rows = None
+        if plan.calls or count < 2 * len(shares):
+            workers = [*shares][1:]
+            rows = {0: count - count // 2, workers[self._schedule.turn % len(workers)]: count // 2}
+            self._schedule.turn += 1
+        dims = {**plan.batch.likely_dims(given.tensors), **plan.batch.dims}
+        dims = {at: dim for at, dim in dims.items() if _has_size(given, at, dim, call.batch_size)}
+        done: dict[int, Any] = {
+            id(x): x.detach().narrow(dims[at], 0, count).requires_grad_(x.requires_grad)
+            for at, x in enumerate(given.tensors)
+            if at in dims
         }
-        flat, volatile = _flatten(call, value, changes), state.back_up()
-        outside = {*map(id, (*inputs, *weights.values(), *state.originals))}
-        roots = [
-            (x, _seed(x, at))
-            for at, x in enumerate(flat.tensors)
-            if x.requires_grad and id(x) not in outside
-        ]
-        seeded = clock()
-        if roots and leaves:
+        fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
+        job = dataclasses.replace(job, arguments=Arguments(fewer, lambda _: given.on_host))
+        if plan.calls:  # Another team would end the regions of the plan that is in use.
+            lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
+            plan = Plan([1] * len(job.pool.devices), job.options.dim)
+            plan.lessons, plan.batch = lessons, batch
+        return _Subject(job, plan, dims, rows)
+
+    def _repeated(self, subject: _Subject) -> Verdict:
+        job, plan, cut_down, rows = subject
+        while True:
             try:
-                with edited(snapshot, hidden), swap.applied():
-                    ends, seeds = zip(*roots, strict=True)
-                    torch_private.run_backward(ends, seeds, None, retain_graph=False)
-            except (Exception, NotShipped) as error:
-                if is_oom(error):
-                    raise
-                trouble = error.with_traceback(None)
-        times = WholeTimes(call.elements, middle - start, clock() - seeded)
-        gradients = {
-            at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
-        }
-    return (
-        Run(flat.outline, [x.detach() for x in flat.tensors], volatile, gradients),
-        times,
-        trouble,
-    )
+                with (
+                    check_masks_for_now(),
+                    SparingCall(job, plan, self._contested, trial=True, cut_down=cut_down) as call,
+                ):
+                    return self._compare(call, rows)
+            except WorkerLost:
+                continue
+            except Retry as retry:
+                plan.learn(retry, job)
+
+    def _compare(self, call: SparingCall, rows: dict[int, int] | None) -> Verdict:
+        job, plan = call.job, call.plan
+        attempt = call.run(job.tracker.current(job.module), rows)
+        try:
+            view, ran_regions = attempt.replica.view, attempt.replica.regions.ran_natively
+            if not view.findings.shared:
+                return Verdict()
+            disturbed = call.disturbed()
+            split, trouble = runs.finish_split(call, attempt)
+        finally:
+            call.roll_back()
+        is_stochastic = view.draws.is_stochastic
+        self._ran_all_regions = job.options.sync_batchnorm and not (is_stochastic or call.cut_down)
+        del attempt, view
+        job.pool.settle()
+        run_whole = functools.partial(runs.run_whole, call)
+        if is_stochastic:
+            run_whole = functools.partial(run_whole, lambda: check_masks(job.module))
+        first = run_whole()
+        whole = first.run
+        if trouble is not None and first.trouble is None:
+            raise Raised(trouble)
+        if trouble or first.trouble:  # Its backward fails on one device too, for our gradients.
+            whole, split = whole._replace(gradients={}), split._replace(gradients={})
+        eps = comparison.precision(call, whole)
+        mismatch = comparison.difference(
+            whole, split, eps, lambda: run_whole(mode=comparison.Jitter).run
+        )
+        if mismatch is None:
+            return Verdict(self._timed(call, first.times, is_stochastic))
+        if disturbed or first.disturbed:
+            return Verdict(left_out=_DISTURBED)
+        details = explanation.describe(call, mismatch, whole, split)
+        finding = f"its {mismatch.field} differ from one device's: {details}"
+        if not call.cut_down:
+            if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
+                plan.lessons.shares_kernels = False
+                self._warn(finding, "Its opaque kernels now get the whole batch")
+                raise Retry(Remedy.PROVE_REGIONS)
+            if ran_regions:
+                self._warn(finding, "Its regions are given up")
+                raise Retry(Remedy.NO_REGIONS)
+        reason = ". ".join(filter(None, (f"an audit found that {finding}", self._since())))
+        has_a_set = explanation.loops_over_a_set(run_whole)
+        raise _Differs(reason, fix=SET_ORDER_FIX if has_a_set else None)
+
+    def _timed(self, call: SparingCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
+        """How long home alone needs, if the balancer is going to ask."""
+        is_short = times.forward + times.backward < RETIMED_BELOW_SECONDS
+        if not (call.job.options.measures and (is_short or had_check_masks)):
+            return times
+        if had_check_masks:  # Real masks take longer, and may move a generator that is spared.
+            with Generators.preserved(call.job.home):
+                return runs.run_whole(call).times
+        again = runs.run_whole(call).times
+        return WholeTimes(call.elements, *map(min, times[1:], again[1:]))
+
+    def _check_regions(self) -> None:
+        """Compare the split call with itself under the view. The same seed gives the same masks."""
+        job, plan = self._job, self._plan
+        if plan.trust.backends:  # A compiler draws and rounds in its own way.
+            return
+
+        def under_the_view() -> Run:
+            with without_regions(plan):
+                return self._run_steady()[1]
+
+        defers, plan.defers = plan.defers, False
+        try:
+            with contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised), _noticing_no_room():
+                call, native = self._run_steady()
+                expected = under_the_view()
+                eps = comparison.precision(call, expected)
+                # Each run has to agree with a repetition of itself, whatever its kernels do.
+                mismatch = comparison.difference(expected, native, eps, under_the_view)
+                if mismatch and comparison.difference(
+                    native, expected, eps, lambda: self._run_steady()[1]
+                ):
+                    details = explanation.describe(call, mismatch, expected, native)
+                    finding = f"its {mismatch.field} differ when regions run natively: {details}"
+                    self._warn(finding, "Its regions are given up")
+                    plan.learn(Retry(Remedy.NO_REGIONS), job)
+        finally:
+            plan.defers = defers
+
+    def _run_steady(self) -> tuple[SparingCall, Run]:
+        job = self._job
+        with _SteadyCall(job, self._plan, self._contested) as call:
+            attempt = call.run(job.tracker.current(job.module))
+            try:
+                return call, runs.finish_split(call, attempt)[0]
+            finally:
+                call.roll_back()
+
+    def _since(self) -> str | None:
+        """Which of the calls so far may have had wrong numbers, if any."""
+        first, last = (self._schedule.passed_at or 0) + 1, self._number - 1
+        if not self._plan.calls or first > last:
+            return None
+        return f"The numbers may be wrong from call {first} to call {last}"
+
+    def _warn(self, finding: str, remedy: str) -> None:
+        if since := self._since():
+            warn(f"an audit of {self._job.name} found that {finding}. {since}. {remedy}.")
 
 
-def _seed(output: Tensor, position: int) -> Tensor:
-    """Scaled, so that a large output does not drown a loss beside it."""
-    return seed_for(output, position) / max(output.numel(), 1) ** 0.5
+class _NoRoom(Exception):
+    """A run of the audit ran out of memory."""
 
 
-def _clock(device: torch.device) -> Callable[[], float]:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter()
+@contextlib.contextmanager
+def _noticing_no_room() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, OutOfRoom) as error:
+        if isinstance(error, OutOfRoom) or is_oom(error):
+            raise _NoRoom from None
+        raise
 
-    return now
+
+def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:
+    return position < len(given.tensors) and given.tensors[position].shape[dim:][:1] == (size,)

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from abreast import torch_private
 from abreast.runtime.call import SplitCall
 
-_NOISE_MARGIN = 10
+NOISE_MARGIN = 10
+"""A difference counts once it is this many times what a run on jittered numbers shows."""
 KINDS_OF_OPS = ("matmul", "conv", "rnn")
 ROUNDING_OPS = (
     *("linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm"),
@@ -30,6 +31,9 @@ class Run(NamedTuple):
     results: Sequence[Tensor]
     buffers: Sequence[Tensor]
     gradients: Mapping[int, Tensor]
+    """Sketches, by the position of a weight in the snapshot, or -1 minus that of an argument."""
+    returned: int
+    """How many of the results the call has returned. It has stored the others in the model."""
 
 
 def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KINDS_OF_OPS) -> float:
@@ -53,23 +57,36 @@ def kinds_in(model: nn.Module) -> list[str]:
     return ["matmul", *["conv"] * has_conv, *["rnn"] * has_rnn]
 
 
-def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> str | None:
-    """What differs, if anything does by more than rounding.
+class Mismatch(NamedTuple):
+    """The number or tensor in which two runs differ most."""
+
+    field: str
+    """The field of `Run` that it is in."""
+    key: Hashable
+    """Its place there. For the plain values in the outline it is negative, or "outline"."""
+    distance: float
+    allowed: float
+
+
+def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> Mismatch | None:
+    """What differs, if anything does by more than rounding. Results come before gradients.
 
     A deep or ill-conditioned model amplifies rounding without bound, and a decoder may pick another
-    token. So before anything is called different, `rerun` repeats the whole run on jittered
-    numbers, to show how much that alone does.
+    token. So before anything is called different, `rerun` repeats the whole run, usually on
+    jittered numbers, to show how much that alone does.
     """
     found = _distances(whole, split, eps)
     beyond = {key: pair for key, pair in found.items() if not pair[0] <= pair[1]}
     if not beyond:
         return None
-    noise = _distances(whole, rerun(), eps)
+    noise, mismatches = _distances(whole, rerun(), eps), []
     for key, (distance, allowed) in beyond.items():
         unstable = noise.get(("results", "outline"), noise.get(key, (0.0, 0.0)))[0]
-        if unstable < math.inf and not distance <= allowed + _NOISE_MARGIN * unstable:
-            return key[0]
-    return None
+        allowed += NOISE_MARGIN * unstable
+        if unstable < math.inf and not distance <= allowed:
+            mismatches.append(Mismatch(*key, distance, allowed))
+    first = [each for each in mismatches if each.field == mismatches[0].field]
+    return max(first, key=lambda each: each.distance / (each.allowed or 1e-300), default=None)
 
 
 def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], tuple[float, float]]:

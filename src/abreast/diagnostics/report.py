@@ -1,11 +1,14 @@
 """What a parallelized model's calls did, and what would make them faster."""
 
+import functools
 import json
 import os
+import random
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -14,7 +17,7 @@ from abreast.api import Parallel, lookup
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import CallRecord, Event, Ledger, book
 from abreast.balancing.memory import peak_bytes
-from abreast.diagnostics import report_advice, report_view
+from abreast.diagnostics import report_advice
 from abreast.runtime.turns import exclusive
 from abreast.sharding.placement import Shard
 
@@ -59,10 +62,21 @@ class Report:
             json.dump({"traceEvents": names + spans}, file)
 
     def __repr__(self) -> str:
-        return report_view.as_text(self._facts)
+        return _view().as_text(self._facts)
 
     def _repr_html_(self) -> str:
-        return report_view.as_html(self._facts)
+        return _view().as_html(self._facts)
+
+
+@functools.cache
+def _view() -> ModuleType:
+    """The module that prints reports. It imports rich, which draws from `random` as it loads."""
+    state = random.getstate()
+    try:
+        from abreast.diagnostics import report_view
+    finally:
+        random.setstate(state)
+    return report_view
 
 
 def report(model: nn.Module) -> Report:

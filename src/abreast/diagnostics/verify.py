@@ -1,23 +1,33 @@
-"""Runs the user's own step split and on a plain copy, and compares the two."""
+"""Runs the user's own step split and on a plain copy, and compares the two.
+
+The split run is a steady one: it has the rows and the regions that the training loop has. If it
+draws for each sample or uses local statistics, one device cannot match it, and there are two links:
+
+    plain copy ── split, with exact draws        split without regions ── steady, with the same seed
+"""
 
 import contextlib
 import copy
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.api import Parallel, lookup, parallelize, release
+from abreast.api.rehearsal import Manner, Rehearsal
 from abreast.api.wrap import unwrapped
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, book
 from abreast.checks import comparison
+from abreast.checks.audit import check_masks_for_now
+from abreast.checks.whole_masks import check_masks
 from abreast.diagnostics.report import compute_share
+from abreast.diagnostics.verification import Difference, Verification
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot, Tracker
 from abreast.pool.session import is_oom
@@ -25,68 +35,27 @@ from abreast.runtime.graph import nodes_behind
 from abreast.runtime.state import forms_of
 from abreast.runtime.turns import exclusive
 from abreast.sharding.kernels import seed_for
+from abreast.sharding.masks import CheckMasks
 
 M = TypeVar("M", bound=nn.Module)
 Numbers = dict[str, object]
 """What one run gave, by a name such as `gradient of fc.weight`. Tensors are on the CPU."""
 
-LINES_SHOWN = 5
-NOISE_MARGIN = 10
-
-
-class Difference(NamedTuple):
-    """How far one result, gradient or buffer of the split run is from the plain one, by norm."""
-
-    name: str
-    relative: float
-    allowed: float
-
-    @property
-    def excess(self) -> float:
-        """Above 1, rounding does not explain it."""
-        return self.relative / self.allowed if self.allowed else math.inf if self.relative else 0
-
-
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """True if work was shared and every number agrees. Print it for the details."""
-
-    differences: tuple[Difference, ...]
-    """One for each result, gradient and buffer. The worst is first."""
-    shared: float
-    """The fraction of the model's forward time that devices other than home took over."""
-    calls: tuple[str, ...]
-    """What was split, and why the rest was not."""
-
-    def __bool__(self) -> bool:
-        return self.shared > 0 and all(each.excess <= 1 for each in self.differences)
-
-    def __repr__(self) -> str:
-        wrong, count = sum(each.excess > 1 for each in self.differences), len(self.differences)
-        calls = [f"  {line}" for line in self.calls]
-        if not self.shared:
-            return "\n".join(["Nothing was proved, because no work was shared.", *calls])
-        shown = self.differences[:LINES_SHOWN]
-        width = max(len(each.name) for each in shown)
-        verdict = f"Different: {wrong} of" if wrong else "Verified: all"
-        return "\n".join(
-            [
-                f"{verdict} {count} results, gradients and buffers "
-                f"{'differ from' if wrong else 'agree with'} one device's.",
-                f"Work shared: other devices took {self.shared:.0%} of the forward pass.",
-                *calls[: 2 * LINES_SHOWN],
-                "Largest relative differences:",
-                *(f"  {n:{width}}  {found:.1e}  (allowed {ok:.1e})" for n, found, ok in shown),
-            ]
-        )
+MOST_RUNS_TO_SETTLE = 10
+"""A step is run at most this often to prove its regions."""
+MOST_EXCUSED = 0.1
+"""Noise excuses no larger a relative difference. Beyond that, nothing can be told from the runs."""
+HIDING_MARGIN = 3
+"""Rounding hides a difference that is at most this many times what the jittered run shows."""
 
 
 def verify(model: M, step: Callable[[M], object]) -> Verification:
     """Check that `step(model)` gives the same numbers split as on one device.
 
-    `step` returns a loss, or any container of tensors. It runs two or three times, so it should
-    use the same batch each time, and leave the optimizer alone. Unless it calls `backward` itself,
-    what it returns is differentiated. The model and the generators are as before afterwards.
+    `step` returns a loss, or any container of tensors. It runs several times, until its regions are
+    proven, so it should use the same batch each time, and leave the optimizer alone. Unless it
+    calls `backward` itself, what it returns is differentiated. The model and the generators are as
+    before afterwards.
     """
     parallel = lookup(model) if isinstance(model, nn.Module) else None
     if parallel is None:
@@ -99,40 +68,115 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             f"step must be a function of the model, but got a {type(step).__name__}. "
             "Write it like verify(model, lambda model: loss_fn(model(x), y))."
         )
-    settings = parallel.settings
+    if parallel.pool is None:
+        return Verification((), 0.0, ("The model has only one device.",))
+    options = parallel.settings.options
     # With fixed shares it splits even where that does not pay.
-    shares = settings.options.shares or (1.0,) * len(settings.devices)
-    options = dataclasses.replace(
-        settings.options, shares=shares, strict=False, exact_random=True, sync_batchnorm=True
-    )
+    shares = options.shares or tuple(parallel.pool.launcher.starting_shares)
     with (
         exclusive(),
         torch.autograd.set_multithreading_enabled(False),  # A GPU's thread would wait for its turn.
-        parallel.on_trial(options) as ledger,
+        parallel.rehearsing(dataclasses.replace(options, shares=shares, strict=False)) as ledger,
     ):
-        split = _run(model, step, parallel)
-        calls = _count_calls(ledger)
-        if parallel.pool is None:
-            return Verification((), 0.0, ("The model has only one device.",))
-        if not calls:
+        steady, facts = _run_steady(model, step, parallel)
+        if not _count_calls(ledger):
             raise ValueError(_NOT_CALLED)
         parallel.pool.settle()
         book(0, finished_laps())
-        shared, lines = _shared(ledger), tuple(_describe_calls(ledger))
-        with _whole_batch_must_fit(parallel), _plain_copy(model, parallel) as (twin, dtypes):
-            plain = _run(twin, step, parallel)
-            if _count_calls(ledger) > calls:
-                raise ValueError(_NOT_CALLED)
-            ops, home = comparison.kinds_in(model), settings.devices[0]
-            eps = max(comparison.rounding(x, home, ops) for x in dtypes if x.is_floating_point)
-            found = _compare(plain, split, eps)
-            if any(each.excess > 1 for each in found):
-                # A deep model amplifies rounding. A run on jittered numbers shows by how much.
-                noise = _compare(plain, _run(twin, step, parallel, comparison.Jitter()), eps)
-                found = _allowing_for(found, noise)
+        shared, lines = _shared(ledger), [*_describe_calls(ledger)]
+        if not (facts.is_stochastic or facts.has_local_statistics):
+            found, eps = _against_a_plain_copy(model, step, parallel, steady, has_masks=False)
+            regions = "as in a steady step" if facts.calls_with_regions else None
+        else:  # One device draws other numbers than a steady step, so that takes two comparisons.
+            with check_masks_for_now():
+                parallel.rehearse(Manner.EXACT)
+                exact = _run(model, step, parallel, CheckMasks() if facts.is_stochastic else None)
+                found, eps = _against_a_plain_copy(
+                    model, step, parallel, exact, has_masks=facts.is_stochastic
+                )
+            in_regions, regions = _against_the_view(model, step, parallel, steady, facts, eps)
+            found = _worst_of_each([*found, *in_regions])
     if not found:
         raise ValueError("step gave nothing to compare. Return its loss, or the model's outputs.")
-    return Verification(tuple(sorted(found, key=lambda each: -each.excess)), shared, lines)
+    return Verification(
+        tuple(sorted(found, key=lambda each: (not each.is_wrong, -each.excess))),
+        shared,
+        tuple(lines),
+        f"Regions ran {regions}." if regions else "No region ran, and none does in a steady step.",
+    )
+
+
+def _run_steady(
+    model: M, step: Callable[[M], object], parallel: Parallel
+) -> tuple[Numbers, Rehearsal]:
+    """Run the step until it runs as it would in a training loop, and give the last run."""
+    calm_runs = 0
+    for _ in range(MOST_RUNS_TO_SETTLE):
+        facts = parallel.rehearse(Manner.STEADY)
+        numbers = _run(model, step, parallel)
+        # One is not enough: a call with new shapes does not look for regions yet.
+        calm_runs = 0 if facts.unsettled else calm_runs + 1
+        if calm_runs == 2:
+            break
+    return numbers, facts
+
+
+def _against_a_plain_copy(
+    model: M, step: Callable[[M], object], parallel: Parallel, split: Numbers, *, has_masks: bool
+) -> tuple[list[Difference], float]:
+    """Also returns the rounding error of the coarsest arithmetic that the step has used."""
+    calls = _count_calls(parallel.ledger)
+    with _whole_batch_must_fit(parallel), _plain_copy(model, parallel) as (twin, dtypes):
+
+        def run(mode: contextlib.AbstractContextManager[object] | None = None) -> Numbers:
+            with check_masks(twin) if has_masks else contextlib.nullcontext():
+                return _run(twin, step, parallel, mode)
+
+        plain = run()
+        if _count_calls(parallel.ledger) > calls:
+            raise ValueError(_NOT_CALLED)
+        ops, home = comparison.kinds_in(model), parallel.settings.devices[0]
+        eps = max(comparison.rounding(x, home, ops) for x in dtypes if x.is_floating_point)
+        found = _compare(plain, split, eps)
+        if any(each.excess > 1 for each in found):
+            # A deep model amplifies rounding. A run on jittered numbers shows by how much.
+            found = _allowing_for(found, _compare(plain, run(comparison.Jitter()), eps))
+    return found, eps
+
+
+def _against_the_view(
+    model: M,
+    step: Callable[[M], object],
+    parallel: Parallel,
+    steady: Numbers,
+    facts: Rehearsal,
+    eps: float,
+) -> tuple[list[Difference], str | None]:
+    """Compare a steady step with one without regions. Also says how the regions were checked."""
+    if not facts.calls_with_regions:
+        return [], None
+    if facts.is_compiled and facts.is_stochastic:
+        return [], "compiled. Those with dropout were not compared: a compiler draws its own masks"
+
+    def run(manner: Manner) -> Numbers:
+        parallel.rehearse(manner)
+        return _run(model, step, parallel)
+
+    expected = run(Manner.UNDER_THE_VIEW)
+    found = _compare(expected, steady, eps)
+    if any(each.excess > 1 for each in found):
+        repeats = (
+            *_compare(expected, run(Manner.UNDER_THE_VIEW), eps),
+            *_compare(steady, run(Manner.STEADY), eps),
+        )
+        if any(each.excess > 1 for each in repeats):
+            return [], "but were not compared: the same seed does not repeat the step's numbers"
+    return found, "as in a steady step, and were compared with the same split step without them"
+
+
+def _worst_of_each(found: list[Difference]) -> list[Difference]:
+    by_gravity = sorted(found, key=lambda each: (each.is_wrong, each.excess))
+    return [*{each.name: each for each in by_gravity}.values()]
 
 
 _NOT_CALLED = (
@@ -205,6 +249,10 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
         vars(copied).update(vars(weight))
         for hook in (torch_private.tensor_hooks(weight) or {}).values():
             copied.register_hook(hook)
+    # cuDNN wants a recurrent layer's weights in one buffer, and `deepcopy` gives each its own.
+    for module in twin.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
     home, dtypes = parallel.settings.devices[0], {torch.float64}
 
     def note_dtypes(module: nn.Module, _: object) -> None:
@@ -327,6 +375,12 @@ def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
 
 
 def _allowing_for(found: list[Difference], noise: list[Difference]) -> list[Difference]:
-    """Noise as large as the numbers themselves excuses nothing: then nothing can be told."""
-    extra = {name: min(NOISE_MARGIN * relative, 0.1) for name, relative, _ in noise}
-    return [each._replace(allowed=each.allowed + extra.get(each.name, 0)) for each in found]
+    """The differences, with the `noise` that rounding alone has made in each."""
+    moved = defaultdict(float, {each.name: each.relative for each in noise})
+    return [
+        each._replace(
+            allowed=each.allowed + min(comparison.NOISE_MARGIN * moved[each.name], MOST_EXCUSED),
+            noise=each.allowed + HIDING_MARGIN * moved[each.name],
+        )
+        for each in found
+    ]

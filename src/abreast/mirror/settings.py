@@ -6,14 +6,16 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from abreast import torch_private
-from abreast.sharding.draws import generator_of
+from abreast.sharding import masks
+from abreast.sharding.draws import generator_of, state_of
 
 
 class Modes(NamedTuple):
@@ -138,28 +140,48 @@ def _changed_environment() -> dict[bytes, bytes]:
     return _changed
 
 
-_unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
+_unpickled = functools.lru_cache(maxsize=2)(pickle.loads)
+_last_pickled: dict[str, tuple[object, bytes]] = {}
 
 
-def _device_generator(device: torch.device) -> torch.Generator | None:
-    return generator_of(device) if device.type == "cuda" else None
-
-
-_last_states: tuple[object, bytes] = None, b""
-
-
-def _python_states() -> bytes:
-    """Those of `random` and NumPy, which are pickled anew only after a draw."""
-    global _last_states
-    numpy: Any = np.random.get_state(legacy=False)
-    python, key = random.getstate(), numpy["state"].get("key")
-    if numpy["bit_generator"] != "MT19937":  # Others have arrays that `!=` cannot compare.
-        return pickle.dumps((python, numpy))
-    now = python, key.tobytes(), numpy["state"]["pos"], numpy["has_gauss"], numpy["gauss"]
-    if now != (last := _last_states)[0]:
-        numpy["state"]["key"] = key.tolist()  # A list is faster to send and set.
-        _last_states = last = now, pickle.dumps((python, numpy))
+def _pickled(name: str, mark: object, state: Callable[[], object]) -> bytes:
+    """A generator's state, which is pickled anew only when its `mark` has changed."""
+    last = _last_pickled.get(name)
+    if last is None or last[0] != mark:
+        last = _last_pickled[name] = mark, pickle.dumps(state())
     return last[1]
+
+
+def _python_state() -> bytes:
+    state = random.getstate()
+    return _pickled("python", state, lambda: state)
+
+
+def _numpy_state() -> bytes:
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":  # Others have arrays that `!=` cannot compare.
+        return pickle.dumps(state)
+    key, position = state["state"]["key"], state["state"]["pos"]
+    mark = key.tobytes(), position, state["has_gauss"], state["gauss"]
+
+    def with_a_list() -> object:  # That is faster to send and set than an array.
+        return state | {"state": {"key": key.tolist(), "pos": position}}
+
+    return _pickled("numpy", mark, with_a_list)
+
+
+GENERATORS = frozenset({"host", "device", "python", "numpy"})
+"""The names of the generators, which are fields of `Generators`."""
+
+
+class _ThisThread(threading.local):
+    spared: frozenset[str] = frozenset()
+    """The generators that `Generators.restore` leaves alone."""
+    restored: "Generators | None" = None
+    """The states that were restored last. On a worker, those that its last pass started from."""
+
+
+_this_thread = _ThisThread()
 
 
 class Generators(NamedTuple):
@@ -168,25 +190,43 @@ class Generators(NamedTuple):
     host: bytes
     device: bytes | None
     python: bytes
-    """The pickled states of `random` and NumPy."""
+    numpy: bytes
+    masks: bytes
+    """The name of the `Masks` that dropout uses."""
 
     @classmethod
     def here(cls, device: torch.device) -> "Generators":
-        own = _device_generator(device)
         return cls(
-            torch.get_rng_state().numpy().tobytes(),
-            own.get_state().numpy().tobytes() if own else None,
-            _python_states(),
+            state_of(torch.default_generator),
+            state_of(generator_of(device)) if device.type == "cuda" else None,
+            _python_state(),
+            _numpy_state(),
+            masks.this_thread.masks.name.encode(),
         )
 
+    @staticmethod
+    def last_restored() -> "Generators | None":
+        return _this_thread.restored
+
+    def differences(self, other: "Generators") -> frozenset[str]:
+        """The names of the generators that are in another state in `other`."""
+        return frozenset(name for name in GENERATORS if self._state(name) != other._state(name))
+
+    def _state(self, name: str) -> object:
+        state = getattr(self, name)  # Equal values may have different pickles.
+        return repr(pickle.loads(state)) if name in ("python", "numpy") else state
+
     def restore(self, device: torch.device) -> None:
-        pairs = (torch.default_generator, self.host), (_device_generator(device), self.device)
-        for generator, state in pairs:
-            if generator and state:
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        python, numpy = _unpickled(self.python)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        spared, _this_thread.restored = _this_thread.spared, self
+        masks.this_thread.masks = masks.Masks[self.masks.decode()]
+        if "host" not in spared:
+            torch.default_generator.set_state(_as_tensor(self.host))
+        if "device" not in spared and self.device and device.type == "cuda":
+            generator_of(device).set_state(_as_tensor(self.device))
+        if "python" not in spared:
+            random.setstate(_unpickled(self.python))
+        if "numpy" not in spared:
+            np.random.set_state(_unpickled(self.numpy))
 
     @staticmethod
     @contextlib.contextmanager
@@ -196,3 +236,17 @@ class Generators(NamedTuple):
             yield before
         finally:
             before.restore(device)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def sparing(names: frozenset[str]) -> Iterator[None]:
+        """In the block, `restore` leaves these generators as they are."""
+        before, _this_thread.spared = _this_thread.spared, names
+        try:
+            yield
+        finally:
+            _this_thread.spared = before
+
+
+def _as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -11,6 +11,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.sharding import collectives, kernels
 from abreast.sharding.call import Call, map_result, operands
+from abreast.sharding.draws import may_draw
 from abreast.sharding.placement import DATA, Replicate, shape_of, shard_of
 from abreast.sharding.rules import RESHAPES_IN_PLACE
 from abreast.torch_private import storage_key
@@ -54,25 +55,51 @@ def run_gathered(call: Call) -> Any:
 def run_replicated(call: Call, kind: Replicate) -> Any:
     """Run an op whose operands are whole, and see to it that all replicas get the same from it."""
     view, op, tensors, draws = call.view, call.op, call.tensors, call.draws
-    # An op that the view does not know may draw too, which only matters once the streams differ.
-    watched = op.draws is None and op.rule is None and (view.recorder or view.draws.diverged)
+    # An op that the view does not know may draw too, which only the generators' states show.
+    watched = op.draws is None and op.rule is None and may_draw(call.func)
     before = view.draws.states() if watched else None
+    if draws:
+        view.draws.notice_seeding()
     if view.time_repeated and tensors and max(map(Tensor.numel, tensors)) >= _WORTH_TIMING:
         with view.time_repeated(op.name):
             result = call.func(*call.args, **call.kwargs)
     else:
         result = call.func(*call.args, **call.kwargs)
     call.as_written = True
-    if draws or (watched and before != view.draws.states()):
-        view.collective_steps += 1
-        if view.size > 1 and not call.kwargs.get("generator") and view.draws.differ_for(result):
-            result = _from_home(call, result, lambda x: True)
-        return view.replicated(result)
+    if draws or (before is not None and _has_drawn(call, before)):
+        return view.replicated(_common_draw(call, result))
     if not isinstance(result, Tensor) and not operands(result):
         return _read(call, result) if tensors and result is not None else result
     if (kind is DATA or op.name in _ORDERINGS) and view.size > 1 and _may_tip(call):
         result = _from_home(call, result, lambda x: not _is_inexact(x))
     return view.replicated(result, kind)
+
+
+def _has_drawn(call: Call, before: list[bytes]) -> bool:
+    """Whether an op has moved a generator from these states."""
+    view = call.view
+    moved = before != view.draws.states()
+    if view.settings.lessons.values_from_home:
+        # Another thread may have moved home's generators, so a worker answers for all.
+        view.collective_steps += 1
+        return view.link.meet("has drawn", moved)[-1]
+    return moved
+
+
+def _common_draw(call: Call, result: Any) -> Any:
+    """The result of a draw on replicated tensors, made the same on every replica."""
+    view = call.view
+    view.collective_steps += 1
+    if view.size == 1:
+        return result
+    has_own_generator = bool(call.kwargs.get("generator"))
+    if view.settings.lessons.values_from_home or (
+        not has_own_generator and view.draws.differ_for(result)
+    ):
+        return _from_home(call, result, lambda x: True)
+    if not view.draws.differ_for(result):
+        view.note(view.draws.checksum_for(result))
+    return result
 
 
 def _may_tip(call: Call) -> bool:

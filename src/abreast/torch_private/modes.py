@@ -1,16 +1,63 @@
 """The modes and transforms that watch a thread's torch calls."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
+_BACKWARD_FUNCTIONS = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
+
+
+class TransparentMode(TorchFunctionMode):
+    """A function mode of ours that does not keep calls from being split.
+
+    Unlike other modes it stays on in a backward pass, so that a checkpoint recomputes under it what
+    it computed under it. Subclasses define `run`.
+    """
+
+    def run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if not any(func is each for each in _BACKWARD_FUNCTIONS):
+            return self.run(func, args, kwargs or {})
+        # Torch takes a mode off while it handles a call, and `func` would come back here if the
+        # mode were put on again now. So it is put on where `func` enters the autograd engine.
+        autograd: Any = torch.autograd
+        enter_engine, thread = autograd._engine_run_backward, threading.get_ident()
+
+        def under_this_mode(*args: Any, **kwargs: Any) -> Any:
+            with self if threading.get_ident() == thread else nullcontext():
+                return enter_engine(*args, **kwargs)
+
+        autograd._engine_run_backward = under_this_mode
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            autograd._engine_run_backward = enter_engine
+
+
+@contextmanager
+def without_transparent_modes() -> Iterator[None]:
+    """Take the innermost modes off for a while, as far as they are `TransparentMode`s."""
+    lifted = []
+    while isinstance(top_mode(), TransparentMode):
+        lifted.append(pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(lifted):
+            push_mode(mode)
 
 
 def transformed() -> str | None:
@@ -26,7 +73,7 @@ def transformed() -> str | None:
     if parametrize._cache_enabled:
         return "parametrize.cached()"
     if _C._len_torch_function_stack() and not all(
-        isinstance(mode, DeviceContext) for mode in _function_modes()
+        isinstance(mode, DeviceContext | TransparentMode) for mode in _function_modes()
     ):
         return "a TorchFunctionMode"
     return None

@@ -26,6 +26,7 @@ def _drops(call: Call) -> bool:
 
 @rule("scaled_dot_product_attention", always=True, draws=_drops)
 def attention(call: Call) -> object:
+    call.view.draws.before_fused_dropout(call)
     query, key, value = call.get(*_QUERY), call.get(*_KEY), call.get(*_VALUE)
     shard, ndim = getattr(query, ATTRIBUTE, None), query.dim()
     if key.dim() != ndim or value.dim() != ndim:
@@ -95,6 +96,7 @@ def _drops_in_training(call: Call) -> bool:
 @rule("multi_head_attention_forward", always=True, draws=_drops_in_training)
 def multi_head_attention(call: Call) -> object:
     """Its operands are time-first: (length, batch, features)."""
+    call.view.draws.before_fused_dropout(call)
     query, key, value = call.args[:3]
     padding, mask = (14, "key_padding_mask"), (16, "attn_mask")
     is_static = call.get(21, "static_k") is not None or call.get(22, "static_v") is not None

@@ -36,6 +36,7 @@ def _drops(call: Call) -> bool:
 
 @rule("lstm gru rnn_tanh rnn_relu", always=True, draws=_drops)
 def layers(call: Call) -> object:
+    call.view.draws.before_fused_dropout(call)
     if len(call.args) != 9:
         return NotImplemented
     if _is_packed(call):

@@ -1,0 +1,104 @@
+"""Says what a failed audit has found, in the user's terms."""
+
+import dis
+import math
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from abreast.checks import comparison
+from abreast.checks.comparison import Mismatch, Run
+from abreast.errors import PACKAGE
+from abreast.runtime.call import SplitCall
+
+_LIBRARIES = (PACKAGE, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib")), *torch.__path__)
+
+
+def describe(call: SplitCall, mismatch: Mismatch, expected: Run, found: Run) -> str:
+    """Such as "output 0 is off by 0.5 of its norm, where rounding explains 0.0002"."""
+    field, key, distance, allowed = mismatch
+    if not isinstance(key, int):
+        return "it returns or stores another number of values"
+    if field == "results" and key < 0:
+        return f"it gives {found.outline[-1 - key]!r} in place of {expected.outline[-1 - key]!r}"
+    if field == "results":
+        one, other = expected.results[key], found.results[key]
+        name = f"output {key}" if key < expected.returned else "a tensor that it stores"
+    elif field == "buffers":
+        name, one, other = _worst_buffer(call, key, expected, found)
+        allowed *= comparison.norm(one) / (comparison.norm(expected.buffers[key]) or 1)
+        distance = comparison.apart(one, other, 0)[0]
+    else:
+        name = f"the gradient of {_name(call, key) if key >= 0 else f'tensor argument {-1 - key}'}"
+        if key not in expected.gradients or key not in found.gradients:
+            return f"{name} is missing from one of the runs"
+        one, other = expected.gradients[key], found.gradients[key]
+    return f"{name} {_size(one, other, distance, allowed)}"
+
+
+def _size(one: Tensor, other: Tensor, distance: float, allowed: float) -> str:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return f"is {other.dtype} {[*other.shape]} in place of {one.dtype} {[*one.shape]}"
+    if not (one.is_floating_point() or one.is_complex()):
+        return f"differs in {distance:.1%} of its elements"
+    if distance == math.inf:
+        return "has infinities or NaNs in other places"
+    if not (norm := comparison.norm(one)):
+        return f"has a norm of {distance:.2g} in place of 0"
+    found, explained = distance / norm, allowed / norm
+    return f"is off by {found:.2g} of its norm, where rounding explains {explained:.1g}"
+
+
+def _name(call: SplitCall, position: int) -> str:
+    module, tensor = call.job.module, call.state.originals[position]
+    named = (*module.named_parameters(), *module.named_buffers())
+    names = (f"`{name}`" for name, each in named if each is tensor)
+    return next(names, f"a tensor of shape {[*tensor.shape]}")
+
+
+def _worst_buffer(
+    call: SplitCall, bucket: int, expected: Run, found: Run
+) -> tuple[str, Tensor, Tensor]:
+    """Buffers are compared a bucket at a time. This finds the one in it that differs most."""
+    members = call.state.layout.volatile[bucket]
+    sizes = [call.state.originals[at].numel() for at in members]
+    parts = [run.buffers[bucket].split(sizes) for run in (expected, found)]
+    at, one, other = max(
+        zip(members, *parts, strict=True), key=lambda each: comparison.apart(each[1], each[2], 0)[0]
+    )
+    return _name(call, at), one, other
+
+
+def loops_over_a_set(run: Callable[[], object]) -> bool:
+    """Whether `run` calls a function of the user's that has a loop, and makes or names a set."""
+    if sys.getprofile() is not None:
+        return False
+    found = False
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        nonlocal found
+        if event == "return" and not found and not frame.f_code.co_filename.startswith(_LIBRARIES):
+            found = _has_a_loop_and_a_set(frame)
+
+    sys.setprofile(on_event)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return found
+
+
+def _has_a_loop_and_a_set(frame: FrameType) -> bool:
+    code, variables = frame.f_code, [*frame.f_locals.values()]
+    instructions = {each.opname for each in dis.get_instructions(code)}
+    if "GET_ITER" not in instructions and not {"list", "tuple"} & {*code.co_names}:
+        return False
+    if "BUILD_SET" in instructions or {"set", "frozenset"} & {*code.co_names}:
+        return True
+    scopes = [frame.f_globals, *(getattr(each, "__dict__", {}) for each in variables)]
+    named = [scope.get(name) for scope in scopes for name in code.co_names]
+    return any(isinstance(x, set | frozenset) and len(x) > 1 for x in (*variables, *named))

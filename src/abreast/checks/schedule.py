@@ -1,0 +1,66 @@
+"""When a kind of call is audited.
+
+    its first call        before any number of it reaches the script
+    its 100th call        when its regions are in use, and an audit's cost can be measured
+    from then on          as often as fits in 0.5% of the run's time, for all kinds together
+    after a change        of the model's structure or of the workers, ever less promptly
+
+An audit leaves no trace in the numbers, so they do not depend on the clock that schedules it.
+"""
+
+import sys
+import time
+import weakref
+from collections.abc import Hashable
+
+from abreast.runtime.plan import Plan
+
+SECOND_AUDIT = 100
+"""The call that is audited second. Audits by the clock are at least as many calls apart."""
+SHARE_OF_TIME = 0.004
+"""It leaves a fifth of the 0.5% for the caches that an audit empties."""
+BACK_OFF = 8
+"""After each audit for a change, the next such one waits for this many times as many calls."""
+
+_schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
+
+
+class Schedule:
+    """The audits of one kind of call. `Plan.next_audit` holds one that is due at a certain call."""
+
+    def __init__(self) -> None:
+        self.passed_at: int | None = None
+        """The last call that passed an audit, counted as the report counts calls."""
+        self.whole_batch_fits = True
+        self.turn = 0
+        """Counts the audits of a part of the batch, which take the workers in turn."""
+        self._circumstances: Hashable = None
+        self._calls = 0
+        self._patience = 1
+        self._ended = self._seconds = self._last_asked = 0.0
+        self._not_before = 0.0
+        _schedules.add(self)
+
+    def is_due(self, plan: Plan, circumstances: Hashable) -> bool:
+        """`circumstances` is any value that changes with the model's structure and the workers."""
+        now = self._last_asked = time.monotonic()
+        since = plan.calls - self._calls
+        if plan.calls >= plan.next_audit:
+            return True
+        if circumstances != self._circumstances and since >= self._patience:
+            return True
+        if since < SECOND_AUDIT or now < self._not_before:
+            return False
+        in_use = (each for each in [*_schedules] if each._last_asked >= self._ended)
+        self._not_before = self._ended + sum(each._seconds for each in in_use) / SHARE_OF_TIME
+        return now >= self._not_before
+
+    def note_audit(self, plan: Plan, before: Hashable, after: Hashable, seconds: float) -> None:
+        """`before` and `after` are the circumstances at the two ends of the audit."""
+        if self._circumstances is not None and before != self._circumstances:
+            self._patience *= BACK_OFF
+        elif plan.calls - self._calls >= SECOND_AUDIT:  # Things have been calm for a while.
+            self._patience = max(self._patience // BACK_OFF, 1)
+        self._circumstances, self._calls = after, plan.calls
+        self._ended, self._seconds, self._not_before = time.monotonic(), seconds, 0.0
+        plan.next_audit = SECOND_AUDIT - 1 if plan.calls < SECOND_AUDIT - 1 else sys.maxsize

@@ -1,0 +1,34 @@
+"""The masks of a check, for a run on home alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from abreast import torch_private
+from abreast.sharding.masks import CheckMasks
+
+
+@contextlib.contextmanager
+def check_masks(model: nn.Module) -> Iterator[None]:
+    """In the block, the model's dropout uses the masks that it has in a split run of a check.
+
+    Any function mode keeps an `nn.TransformerEncoder` in inference from packing its batch, which
+    changes its output at padded positions. Such an encoder has no dropout, so it runs without.
+    """
+    encoders = [x for x in model.modules() if isinstance(x, nn.TransformerEncoder)]
+    usual = nn.TransformerEncoder.forward
+
+    @functools.wraps(usual)
+    def forward(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Any:
+        drops = any(part.training for part in encoder.modules())
+        with contextlib.nullcontext() if drops else torch_private.without_transparent_modes():
+            return usual(encoder, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack, CheckMasks():
+        if encoders:
+            stack.callback(setattr, nn.TransformerEncoder, "forward", usual)
+            nn.TransformerEncoder.forward = forward  # type: ignore[assignment]
+        yield
