@@ -48,6 +48,8 @@ MACHINES = {
         "peer_copies": "corrupt",
         "shared_memory": "small",
     },
+    "broken_nvls": {"nvls": "broken"},
+    "a_slow_link": {"link": "slow"},
     "communicators_of_passing_teams": {"cards": [{}, {"model": "T4"}, {"model": "4090"}]},
 }
 

@@ -27,12 +27,38 @@ from abreast.transport.collective import CollectiveTransport
 from abreast.transport.shared import SharedTransport
 
 TRANSPORTS = ("shared", "collective", "gloo", "nccl")
-NO_PEER_COPIES = {"NCCL_P2P_DISABLE": "1"}
+TRANSFER_TEST = "a test between the GPUs"
+"""How the trial's trouble begins if NCCL could connect, but failed to move data."""
 ENOUGH_SHARED_MEMORY = 1 << 30
 SHARED_MEMORY_FIX = "Without peer copies NCCL needs room in /dev/shm: give Docker --shm-size=1g."
 _HASH_SEED = os.environ.get("PYTHONHASHSEED", "").replace("random", "") or "0"
 """It orders sets of strings. A random seed cannot be passed on, but all workers get the same one,
 so that a restarted worker keeps the order that was audited."""
+
+
+@dataclass(frozen=True)
+class _Workaround:
+    """A variable that switches off a feature of NCCL which is broken on some machines."""
+
+    variable: str
+    value: str
+    note: str
+
+
+_NO_NVLS = _Workaround(
+    "NCCL_NVLS_ENABLE",
+    "0",
+    "NCCL cannot use NVLink SHARP here ({trouble}), so it goes without. Set NCCL_NVLS_ENABLE=0 to "
+    "start faster.",
+)
+_NO_PEER_COPIES = _Workaround(
+    "NCCL_P2P_DISABLE",
+    "1",
+    "direct copies between the GPUs do not work here ({trouble}), so NCCL goes through the host's "
+    "memory. Set NCCL_P2P_DISABLE=1 to start faster.",
+)
+_WORKAROUNDS = _NO_NVLS, _NO_PEER_COPIES
+"""The one that costs least comes first."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +96,8 @@ class Launcher(ABC):
         """Why a faster path is not used."""
         self.needs_trial = False
         """Whether NCCL has yet to be tried with a stand-in, which `start(0)` starts."""
-        self._peer_copy_trouble: str | None = None
+        self._workarounds: dict[_Workaround, str] = {}
+        """Those that the workers are started with, and the trouble that led to each."""
 
     @abstractmethod
     def open(self) -> Meeting:
@@ -92,15 +119,18 @@ class Launcher(ABC):
 
     def worker_variables(self) -> dict[str, str]:
         """What each new worker's environment needs, on any host."""
-        return {"PYTHONHASHSEED": _HASH_SEED} | (NO_PEER_COPIES if self._peer_copy_trouble else {})
+        return {"PYTHONHASHSEED": _HASH_SEED} | {x.variable: x.value for x in self._workarounds}
 
     def fall_back(self, trouble: str) -> bool:
         """After a link has failed at start-up: choose a slower path, if one is left."""
-        were_on = not self._peer_copy_trouble and not NO_PEER_COPIES.items() <= os.environ.items()
-        if self.needs_trial and were_on:
-            self._peer_copy_trouble = trouble
-            return True
-        self._peer_copy_trouble = None
+        for workaround in _WORKAROUNDS if self.needs_trial else ():
+            is_set = os.environ.get(workaround.variable) == workaround.value
+            # A broken NVLS stops NCCL from connecting. It is no cause of a failed transfer.
+            is_beside_the_point = workaround is _NO_NVLS and trouble.startswith(TRANSFER_TEST)
+            if not (is_set or is_beside_the_point or workaround in self._workarounds):
+                self._workarounds[workaround] = trouble
+                return True
+        self._workarounds.clear()
         if len(self.transports) == 1:
             return False
         failed, self.transports = self.transports[0], self.transports[1:]
@@ -112,17 +142,17 @@ class Launcher(ABC):
 
     def end_trial(self) -> None:
         self.needs_trial = False
-        if trouble := self._peer_copy_trouble:
+        for workaround in self._workarounds:
             # For good: NCCL reads it once, and the workers of any later pool must agree with us.
-            os.environ.update(NO_PEER_COPIES)
-            self._note(
-                f"direct copies between the GPUs do not work here ({trouble}), so NCCL goes "
-                "through the host's memory. Set NCCL_P2P_DISABLE=1 to start faster."
-            )
+            os.environ[workaround.variable] = workaround.value
+        if self._workarounds:  # The last one is what has helped.
+            workaround, trouble = [*self._workarounds.items()][-1]
+            self._note(workaround.note.format(trouble=trouble))
 
     def paths_left(self) -> int:
         """Falls with each `fall_back` and `end_trial`."""
-        return len(self.transports) + self.needs_trial * (1 + (not self._peer_copy_trouble))
+        untried = len(_WORKAROUNDS) - len(self._workarounds)
+        return len(self.transports) + self.needs_trial * (1 + untried)
 
     def _note(self, note: str) -> None:
         self.notes.append(note)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.pool.launch import Meeting
+from abreast.pool.launch import TRANSFER_TEST, Meeting
 from abreast.pool.worker import Worker
 from abreast.transport.groups import Group, LinkBroken
 
@@ -32,8 +32,13 @@ def run(meeting: Meeting, patience: float, worker: Worker) -> None:
     verdicts = [_right(group, rank, pattern) for pattern in patterns]
     _wait_for_gpu(device, patience)
     if not all(verdicts):
-        raise LinkBroken("a test between the GPUs gave wrong values")
-    group.close()
+        raise LinkBroken(f"{TRANSFER_TEST} gave wrong values")
+    worker.held[__name__] = group
+
+
+def close(worker: Worker) -> None:
+    """After all ranks have ended `run`. An earlier abort would drop data that is still leaving."""
+    worker.held.pop(__name__).close()
 
 
 def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:
@@ -56,5 +61,5 @@ def _wait_for_gpu(device: torch.device, patience: float) -> None:
     deadline = time.monotonic() + patience
     while not torch.cuda.current_stream(device).query():
         if time.monotonic() > deadline:
-            raise LinkBroken(f"a test between the GPUs hung for {patience:g} s")
+            raise LinkBroken(f"{TRANSFER_TEST} hung for {patience:g} s")
         time.sleep(0.005)

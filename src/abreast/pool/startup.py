@@ -77,3 +77,5 @@ def _try_nccl(worker_set: WorkerSet, session: Session) -> None:
     request = partial(nccl_trial.run, worker_set.meeting, nccl_trial.PATIENCE_SECONDS)
     session.send(dict.fromkeys(worker_set.processes, request))
     session.values()
+    session.send(dict.fromkeys(worker_set.processes, nccl_trial.close))
+    session.values()

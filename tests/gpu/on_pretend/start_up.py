@@ -51,6 +51,18 @@ def test_corrupt_peer_copies_and_little_shared_memory():
     assert "NCCL_P2P_DISABLE" not in os.environ
 
 
+def test_broken_nvls():
+    with pytest.warns(AbreastWarning, match="NCCL_NVLS_ENABLE=0") as warned:
+        Twins(2).assert_trains()
+    assert len(warned) == 1
+    assert "NCCL_P2P_DISABLE" not in os.environ
+
+
+def test_a_slow_link():
+    Twins(2).assert_trains()
+    assert "NCCL_P2P_DISABLE" not in os.environ
+
+
 def test_communicators_of_passing_teams(monkeypatch):
     def use(*teams):
         for team in teams:

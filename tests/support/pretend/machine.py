@@ -5,6 +5,8 @@ That variable holds JSON, such as `{"cards": [{}, {"model": "T4"}], "peer_copies
 cards           for each: `model`, a key of `MODELS`; `free`, the bytes that process 4242 has left;
                 `error`, what creating a context fails with, or "hang"
 peer_copies     "hang" or "corrupt", unless NCCL_P2P_DISABLE=1
+nvls            "broken": no communicator can be made, unless NCCL_NVLS_ENABLE=0
+link            "slow": rank 0 gets its data late, and never if a peer aborts first
 shared_memory   "small": NCCL fails where it cannot use peer copies
 """
 

@@ -29,6 +29,7 @@ _KILLS_THE_PROCESS = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONI
 _GLANCE = datetime.timedelta(milliseconds=50)
 _TO_NOTICE_A_DEATH = datetime.timedelta(seconds=5)
 _ALWAYS = datetime.timedelta(days=20)
+_SLOW_LINK_SECONDS = 0.1
 
 live_communicators = set()
 _gloo_groups = []  # Never freed: their destructors wait for collectives that may never end.
@@ -81,6 +82,8 @@ class Work:
             return
         end = self._end.value if self._arrived() else math.inf
         self._waited = True
+        if SETTINGS.get("link") == "slow" and self._group.rank == 0:
+            end = max(end, time.monotonic()) + _SLOW_LINK_SECONDS
         for tensor, copy in self._results:
             if end == math.inf or self._group.flaw == "corrupt":
                 ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)
@@ -111,8 +114,11 @@ class ProcessGroupNCCL:
     def __init__(self, store, rank, size, options):
         assert all(os.environ.get(name) == "0" for name in _KILLS_THE_PROCESS)
         self._watchdog_nap = 4e-3 * int(os.getenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "15000"))
-        self._rank, self.device = rank, torch.device("cuda", torch.cuda.current_device())
+        self.rank, self.device = rank, torch.device("cuda", torch.cuda.current_device())
         self.aborted, self.failed_at, self._holds, self._lock = False, None, [], threading.Lock()
+        self._store = store
+        if SETTINGS.get("nvls") == "broken" and os.environ.get("NCCL_NVLS_ENABLE") != "0":
+            raise RuntimeError("NCCL error: unhandled cuda error: Cuda failure 'invalid argument'")
         card = f"{os.getenv('NCCL_HOSTID')}/{torch.cuda.get_device_properties(self.device).uuid}"
         store.set(f"rank {rank}", f"{card} {os.getpid()} {_uses_peer_copies()}")
         members = [store.get(f"rank {each}").decode().split() for each in range(size)]
@@ -136,6 +142,8 @@ class ProcessGroupNCCL:
                 _gloo_groups.append(self.gloo)
 
     def has_lost_a_peer(self):
+        if SETTINGS.get("link") == "slow" and self._store.check(["aborted"]):
+            return True
         return any(map(_is_dead, self._pids))
 
     def hold(self, end, results):
@@ -159,6 +167,8 @@ class ProcessGroupNCCL:
 
     def abort(self):
         """Ends this communicator's kernels, and then waits for all else that is queued."""
+        if SETTINGS.get("link") == "slow":
+            self._store.set("aborted", "")
         with self._lock:
             self.aborted = True
             for hold in self._holds:
@@ -187,11 +197,11 @@ class ProcessGroupNCCL:
 
     def broadcast(self, tensor, root):
         pairs = self._copies(tensor)
-        return self._work(self.gloo.broadcast(pairs[0][1], root), pairs * (self._rank != root))
+        return self._work(self.gloo.broadcast(pairs[0][1], root), pairs * (self.rank != root))
 
     def reduce(self, tensor, root):
         pairs = self._copies(tensor)
-        return self._work(self.gloo.reduce(pairs[0][1], root), pairs * (self._rank == root))
+        return self._work(self.gloo.reduce(pairs[0][1], root), pairs * (self.rank == root))
 
     def _allgather_base(self, output, given):
         (_, own), pair = self._copies(given, output)
