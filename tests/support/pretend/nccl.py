@@ -60,6 +60,7 @@ def _is_dead(pid):
 class Work:
     def __init__(self, group, transfer, results):
         self._group, self._results = group, results
+        self._outputs = [tensor for tensor, _ in results]  # Torch's keeps them for `result()`.
         start = math.inf if group.flaw == "hang" else driver.busy_until(group.device.index)
         self._end = ctypes.c_double(start)
         latest = dist.AllreduceOptions()
