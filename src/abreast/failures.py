@@ -76,6 +76,8 @@ class Remedy(enum.Enum):
     COPY_TENSOR = "keep a copy of a tensor of the model, which the call writes to"
     AWAIT_WEIGHTS = "wait for all weights before the call starts"
     RESEND_WEIGHTS = "send weights that were edited unseen"
+    WATCH_MORE = "watch the Python state that newly seen code can read, and send it"
+    TRACE = "record which functions run, since a worker may lack some state that one of them reads"
     RESEND_ALL = "send the whole model again, and take Python values from home"
 
 

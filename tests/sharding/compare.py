@@ -40,6 +40,9 @@ class Witness:
         self.view, self.steps, self.not_as_written = view, 0, []
         self.parts, self.joins = {}, []
 
+    def note_query(self, op, args, kwargs):
+        pass
+
     def note(self, call, described, result, writes):
         steps, self.steps = self.view.collective_steps - self.steps, self.view.collective_steps
         parts, self.parts = self.parts if call.on_parts else {}, {}

@@ -27,9 +27,10 @@ from abreast.checks.audit import Audit, without_regions
 from abreast.checks.schedule import Schedule
 from abreast.errors import definition, user_line
 from abreast.failures import NotShipped, Raised, Refusal
+from abreast.mirror.origins import Origin, origin_of
 from abreast.mirror.settings import autocast_dtype
-from abreast.mirror.snapshot import Snapshot, Tracker
-from abreast.mirror.walk import is_users
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Tracker
 from abreast.pool import Pool
 from abreast.recent import Recent
 from abreast.runtime.arguments import Arguments, Given
@@ -173,8 +174,9 @@ class Dispatcher:
                 arguments,
                 backend,
             )
-            for code in filter(is_users, arguments.code()):
-                self._tracker.follow(code)
+            for code in arguments.code():
+                if origin_of(code) is not Origin.PLATFORM:
+                    self._tracker.follow(code)
             while True:
                 try:
                     return self._split(job, key, kind, earlier)

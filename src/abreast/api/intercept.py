@@ -1,12 +1,14 @@
 """Catches a module's calls without touching its class, its state or its copies.
 
-Each module gets a few entries in its own `__dict__`. One of them is `__getstate__`, which leaves
-them all out, so that copies and pickles are plain models.
+Each module gets a few entries in its own `__dict__`. Copies and pickles leave them out, and so are
+plain models. A module that was given a copy of that dict does have them, and each entry passes such
+a clone's calls on to the clone's own method.
 """
 
 import contextlib
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from abreast import torch_private
 from abreast.api.parallel import CallSite, Parallel, parallel_of
+from abreast.clones import clone_in_use
 from abreast.errors import warn
 from abreast.regions.compiled import Tracing
 from abreast.runtime.turns import await_turn, exclusive, this_thread
@@ -40,34 +43,40 @@ class _Entry(Ours):
         module = self._module()
         return getattr(type(module), self._name).__get__(module)
 
+    def _method_of_a_clone(self) -> Callable[..., Any] | None:
+        """The method that was meant, if this entry is being called on a clone of its module."""
+        clone = clone_in_use(sys._getframe(2), self._name, self, self._module())
+        return None if clone is None else getattr(type(clone), self._name).__get__(clone)
+
 
 def _strip(attributes: dict[str, Any]) -> None:
     for name in [name for name, value in attributes.items() if isinstance(value, _Entry)]:
         del attributes[name]
 
 
-class _PlainState(_Entry):
-    def __call__(self) -> Any:
-        # During another thread's split call, the module's `__dict__` has entries of that call's.
-        with exclusive() if await_turn() else contextlib.nullcontext():
-            state = self._plain()()
-        if isinstance(state, dict):
-            state = dict(state)
-            _strip(state)
-        return state
-
-
-class _PlainReplica(_Entry):
-    def __call__(self) -> Any:
-        replica = self._plain()()
-        _strip(vars(replica))
-        return replica
+def _reduce_without_entries(module: nn.Module, protocol: int) -> object:
+    """How any module is pickled or copied: as usual, but without our entries."""
+    is_intercepted = isinstance(vars(module).get(torch_private.CALL), Ours)
+    # During another thread's split call, the module's `__dict__` has entries of that call's.
+    with exclusive() if is_intercepted and await_turn() else contextlib.nullcontext():
+        recipe = super(nn.Module, module).__reduce_ex__(protocol)
+    if isinstance(recipe, str) or len(recipe) < 3:
+        return recipe
+    state = recipe[2]
+    has_slots = type(state) is tuple and len(state) == 2
+    attributes = state[0] if has_slots else state
+    if type(attributes) is not dict:
+        return recipe
+    _strip(attributes := dict(attributes))
+    return *recipe[:2], (attributes, state[1]) if has_slots else attributes, *recipe[3:]
 
 
 class _Moving(_Entry):
     """`to`, `cpu`, `half` and the like."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if method := self._method_of_a_clone():
+            return method(*args, **kwargs)
         if (parallel := parallel_of(self._module())) and not this_thread.undivided:
             parallel.let_go()
         return self._plain()(*args, **kwargs)
@@ -77,6 +86,8 @@ class _Passthrough(_Entry):
     """The forward of torch's DataParallel around a model that is parallel already."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if method := self._method_of_a_clone():
+            return method(*args, **kwargs)
         wrapper = self._module()
         return (wrapper.module if parallel_of(wrapper.module) else self._plain())(*args, **kwargs)
 
@@ -113,6 +124,11 @@ class _NamedMethod(_Method):
         super().__init__(module, name, site)
         self.__self__, self.__name__, self.__func__ = module, name, getattr(type(module), name)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (method := self._method_of_a_clone()):
+            return method(*args, **kwargs)
+        return _Method.__call__(self, *args, **kwargs)
+
 
 @torch_private.at_trace_time
 def _exporting() -> bool:
@@ -144,9 +160,12 @@ class _Call(_Method):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Every part of a model passes here in every step, so that case takes the shortest way.
-        if not is_dynamo_compiling() and this_thread.undivided:
+        if not is_dynamo_compiling():
             module = self._module()
-            if calls_only_forward(module):
+            called = sys._getframe(1).f_locals.get("self")  # In torch's `Module.__call__`.
+            if called is not module and (method := self._method_of_a_clone()):
+                return method(*args, **kwargs)
+            if this_thread.undivided and calls_only_forward(module):
                 return module.forward(*args, **kwargs)
         return _Method.__call__(self, *args, **kwargs)
 
@@ -181,27 +200,22 @@ class _BetweenHooks(_Entry):
         super().__init__(module, "forward")
         self._site, self._backend = site, backend
         own = vars(module).get("forward")
-        self._own: Any = own._own if isinstance(own, _BetweenHooks) else own
+        self.covered: Any = own.covered if isinstance(own, _BetweenHooks) else own
         vars(module)["forward"] = self
 
     def step_aside(self) -> None:
         attributes = vars(self._module())
         if attributes.get("forward") is self:
             del attributes["forward"]
-            if self._own is not None:
-                attributes["forward"] = self._own
+            if self.covered is not None:
+                attributes["forward"] = self.covered
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.step_aside()
-        whole = self._own or self._plain()
+        whole = self.covered or self._plain()
         if this_thread.undivided:
             return whole(*args, **kwargs)
         return self._site.call(self._module(), whole, args, kwargs, self._backend)
-
-
-def _keep_copies_plain(module: nn.Module) -> None:
-    vars(module)["__getstate__"] = _PlainState(module, "__getstate__")
-    vars(module)[torch_private.REPLICATE] = _PlainReplica(module, torch_private.REPLICATE)
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -210,7 +224,7 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 def install(model: nn.Module, parallel: Parallel, name: str) -> None:
     """Intercept the calls of a module and of all its parts."""
-    _follow_new_parts()
+    _prepare_torch()
     computing_weights: set[nn.Module] = set()
     for path, module in model.named_modules(prefix=name):
         if isinstance(module, ParametrizationList):
@@ -219,7 +233,6 @@ def install(model: nn.Module, parallel: Parallel, name: str) -> None:
             continue
         if parallel_of(module) is not parallel:
             _strip(vars(module))
-            _keep_copies_plain(module)
             entry = _Call(module, torch_private.CALL, CallSite(parallel, path, "forward"))
             vars(module)[torch_private.CALL] = entry
             vars(module)[torch_private.APPLY] = _Moving(module, torch_private.APPLY)
@@ -255,10 +268,8 @@ def _recompile(module: nn.Module) -> None:
 
 def _bypass(wrapper: nn.Module) -> None:
     if torch_private.is_compile_wrapper(wrapper):
-        _keep_copies_plain(wrapper)
         vars(wrapper)[torch_private.CALL] = _CompiledCall(wrapper, torch_private.CALL)
     elif type(wrapper).forward is nn.DataParallel.forward:
-        _keep_copies_plain(wrapper)
         vars(wrapper)["forward"] = _Passthrough(wrapper, "forward")
 
 
@@ -273,5 +284,7 @@ def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
 
 
 @functools.cache
-def _follow_new_parts() -> None:
+def _prepare_torch() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_part)
+    # On the class, since an entry could not tell which of several clones is being pickled.
+    nn.Module.__reduce_ex__ = _reduce_without_entries  # type: ignore[method-assign,assignment]

@@ -29,7 +29,8 @@ from abreast.checks.whole_masks import check_masks
 from abreast.diagnostics.report import compute_share
 from abreast.diagnostics.verification import Difference, Verification
 from abreast.mirror.settings import Generators, autocast_dtype
-from abreast.mirror.snapshot import Snapshot, Tracker
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Tracker
 from abreast.pool.session import is_oom
 from abreast.runtime.graph import nodes_behind
 from abreast.runtime.state import forms_of

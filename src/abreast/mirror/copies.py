@@ -1,25 +1,34 @@
 """Keeps each worker's copy of a module equal to the controller's snapshot of it.
 
-A change of numbers, strings or tensors is sent as a patch; any other change sends the module's
-objects again. Tensors are shared one by one, so a model and its parts use the same copies.
+A change of tensors or of plain data is sent as a patch; any other change sends the module's objects
+again. Either way the worker answers with fingerprints of what it then holds, which have to equal
+home's. Tensors are shared one by one, so a model and its parts use the same copies.
 """
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress, count
+from operator import is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from abreast.failures import Refusal
 from abreast.mirror import shipping
+from abreast.mirror.fingerprint import fingerprints
+from abreast.mirror.holders import Elements
 from abreast.mirror.settings import Surroundings
-from abreast.mirror.snapshot import Lineage, Place, Snapshot, is_atom
+from abreast.mirror.snapshot import Place, Snapshot, is_atom
+from abreast.mirror.tracker import Lineage
 from abreast.pool import Failure, Session, Worker
 from abreast.pool.worker_set import WorkerSet
 from abreast.sharding.placement import ATTRIBUTE
 from abreast.transport import Spec, Weight
+
+
+class CannotCopy(Exception):
+    """The workers cannot be given an equal copy. Its text completes "it is not split because"."""
 
 
 @dataclass
@@ -30,13 +39,30 @@ class _Shared:
     ranks: set[int] = field(default_factory=set)
 
 
-@dataclass
-class _Copy:
-    """What the controller knows of the workers' copies of one lineage."""
+class _Held(NamedTuple):
+    """What one worker's copy is equal to."""
 
+    snapshot: Snapshot
+    weights: list[Weight]
+
+
+@dataclass
+class _Copies:
+    """What the controller knows of some workers' copies of one lineage."""
+
+    workers: weakref.ref[WorkerSet]
     forms: object = None
     weights: list[Weight] = field(default_factory=list)
-    held: dict[int, tuple[Any, list[Weight]]] = field(default_factory=dict)
+    held: dict[int, _Held] = field(default_factory=dict)
+
+
+class _Shipment(NamedTuple):
+    """The objects for one worker."""
+
+    data: bytes
+    is_patch: bool
+    holders: Sequence[int]
+    """The indices of the holders that it sets."""
 
 
 def _form(tensor: Tensor, private: bool) -> object:
@@ -90,67 +116,95 @@ def update(
         private: The tensors that a forward may write to, of which each worker needs its own.
         forms: Stays the same for as long as the tensors keep their memory and attributes.
     """
-    if lineage.key not in worker_set.memory:
-        worker_set.memory[lineage.key] = _Copy()
+    copies = lineage.on_workers
+    if not isinstance(copies, _Copies) or copies.workers() is not worker_set:
+        copies = lineage.on_workers = _Copies(weakref.ref(worker_set))
         forget_with(lineage, worker_set, lineage.key)
-    copy = worker_set.memory[lineage.key]
 
     def share() -> list[_Shared]:
         own = {*private}
-        return [_share(worker_set, tensor, at in own) for at, tensor in enumerate(snapshot.tensors)]
+        shared = [_share(worker_set, x, at in own) for at, x in enumerate(snapshot.tensors)]
+        if (weights := [each.weight for each in shared]) != copies.weights:
+            copies.weights = weights
+        return shared
 
-    if forms != copy.forms:
-        weights = [each.weight for each in share()]
-        copy.forms, copy.weights = forms, copy.weights if weights == copy.weights else weights
-    held = [copy.held.get(rank) for rank in session.team[1:]]
+    if forms != copies.forms:
+        share()
+        copies.forms = forms
     behind = [
         rank
-        for rank, known in zip(session.team[1:], held, strict=True)
-        if known is None or known[0]() is not snapshot or known[1] is not copy.weights
+        for rank in session.team[1:]
+        if (held := copies.held.get(rank)) is None
+        or held.snapshot is not snapshot
+        or held.weights is not copies.weights
     ]
     if not behind:
-        return copy.weights, {}
-    shared = share()
-    if (weights := [each.weight for each in shared]) != copy.weights:
-        copy.weights = weights
-    pinned = {each.weight for each, at in zip(shared, snapshot.places, strict=True) if not at}
-    patchable = [at for at in behind if at in copy.held and pinned <= set(copy.held[at][1])]
-    objects = None if patchable == behind else _dump(snapshot, lineage)
-    edits = [(at, key, snapshot.contents[at].get(key)) for at, key in lineage.edited]
-    edits.sort(key=lambda edit: (edit[0], edit[1] if type(edit[1]) is int else 0))
-    session.send(
-        {
-            rank: _Update(
-                lineage.key,
-                [each.weight.key for each in shared],
-                [
-                    _Attach.of(tensor, each.weight)
-                    for tensor, each in zip(snapshot.tensors, shared, strict=True)
-                    if rank not in each.ranks
-                ],
-                None if rank in patchable else objects,
-                [(at, key, None if isinstance(v, Tensor) else v) for at, key, v in edits],
-                snapshot.places,
-                Surroundings.here(),
-            )
-            for rank in behind
-        }
-    )
-    failures = {rank: vote.failure for rank, vote in session.votes().items() if vote.failure}
+        return copies.weights, {}
+    shared, shipments = share(), dict[int, _Shipment]()
+    made: dict[int, _Shipment] = {}  # Workers that hold the same get the same.
     for rank in behind:
-        copy.held.pop(rank, None)
-        if rank not in failures:
-            copy.held[rank] = weakref.ref(snapshot), copy.weights
-            for each in shared:
-                each.ranks.add(rank)
-    return copy.weights, failures
+        if id(held := copies.held.get(rank)) not in made:
+            made[id(held)] = _shipment(snapshot, lineage, copies.weights, held)
+        shipments[rank] = made[id(held)]
+    session.send(
+        {rank: _Update.of(lineage, snapshot, shared, rank, shipments[rank]) for rank in behind}
+    )
+    expected = {
+        id(each): fingerprints(snapshot, each.holders, lineage.walk) for each in made.values()
+    }
+    now, failures, differing = _Held(snapshot, copies.weights), {}, []
+    for rank, vote in session.votes().items():
+        copies.held.pop(rank, None)
+        if vote.failure:
+            failures[rank] = vote.failure
+            continue
+        for each in shared:
+            each.ranks.add(rank)
+        pairs = zip(shipments[rank].holders, vote.value, expected[id(shipments[rank])], strict=True)
+        if wrong := [index for index, theirs, own in pairs if theirs != own]:
+            differing += wrong
+        else:
+            copies.held[rank] = now
+    if differing and not failures:
+        name = lineage.walk.labels[differing[0]]
+        raise CannotCopy(f"a worker's copy of `{name}` differs from the one on home")
+    return copies.weights, failures
 
 
-def _dump(snapshot: Snapshot, lineage: Lineage) -> bytes:
+def _shipment(
+    snapshot: Snapshot, lineage: Lineage, weights: list[Weight], held: _Held | None
+) -> _Shipment:
+    walk = lineage.walk
     try:
-        return shipping.dump(snapshot, lineage.walk)
+        if held is not None and (keys := _to_patch(held, snapshot, weights)) is not None:
+            data = shipping.dump_patch(held.snapshot, snapshot, walk, keys)
+            return _Shipment(data, True, [*keys])
+        return _Shipment(shipping.dump(snapshot, walk), False, range(len(snapshot.holders)))
     except Exception as error:
-        raise Refusal(f"it cannot be pickled for the workers ({error})") from None
+        raise CannotCopy(f"it cannot be pickled for the workers ({error})") from None
+
+
+def _to_patch(
+    held: _Held, snapshot: Snapshot, weights: list[Weight]
+) -> dict[int, list[Any]] | None:
+    """The holders that a patch has to set, each with the keys of its newly shared tensors.
+
+    None if no patch will do: a replay needs an earlier snapshot, or a tensor cannot be swapped.
+    """
+    known = held.snapshot
+    if len(known.holders) > len(snapshot.holders):
+        return None
+    changed = compress(count(), map(is_not, known.contents, snapshot.contents))
+    added = range(len(known.holders), len(snapshot.holders))
+    keys: dict[int, list[Any]] = {index: [] for index in (*changed, *added)}
+    had = {*held.weights}
+    for weight, places in zip(weights, snapshot.places, strict=True):
+        if weight not in had:
+            if not places or any(type(snapshot.holders[at.holder]) is Elements for at in places):
+                return None
+            for place in places:
+                keys.setdefault(place.holder, []).append(place.key)
+    return keys
 
 
 @dataclass
@@ -181,39 +235,52 @@ class _Attach:
 
 @dataclass
 class _Update:
-    key: Any
+    """Bring one worker's copy up to date. It answers with its fingerprints."""
+
+    key: Hashable
     weights: Sequence[int]
     new: Sequence[_Attach]
-    objects: bytes | None
-    edits: Sequence[tuple[int, Any, Any]]
+    data: bytes
+    is_patch: bool
+    holders: Sequence[int]
     places: list[list[Place]]
     surroundings: Surroundings
 
-    def __call__(self, worker: Worker) -> None:
+    @classmethod
+    def of(
+        cls,
+        lineage: Lineage,
+        snapshot: Snapshot,
+        shared: Sequence[_Shared],
+        rank: int,
+        shipment: _Shipment,
+    ) -> "_Update":
+        pairs = zip(snapshot.tensors, shared, strict=True)
+        return cls(
+            lineage.key,
+            [each.weight.key for each in shared],
+            [_Attach.of(tensor, each.weight) for tensor, each in pairs if rank not in each.ranks],
+            shipment.data,
+            shipment.is_patch,
+            shipment.holders,
+            snapshot.places,
+            Surroundings.here(),
+        )
+
+    def __call__(self, worker: Worker) -> list[int]:
         self.surroundings.adopt()
         for attach in self.new:
             attach(worker)
         tensors = [worker.held["weight", key] for key in self.weights]
-        if self.objects is None:
-            snapshot = activate(worker.held[self.key])
+        if self.is_patch:
+            snapshot = shipping.load_patch(worker.held[self.key].activate(), self.data, tensors)
         else:
-            snapshot = shipping.load(self.objects, tensors)
-        for index, key, value in self.edits:
-            snapshot.holders[index].put(key, value)
-        for tensor, places in zip(tensors, self.places, strict=True):
-            for index, key, weak in places:
-                if weak or snapshot.holders[index].read().get(key) is not tensor:
-                    snapshot.holders[index].put(key, weakref.ref(tensor) if weak else tensor)
-        snapshot = worker.held[self.key] = snapshot.after(snapshot.changes())
+            snapshot = shipping.load(self.data, tensors)
+        worker.held[self.key] = snapshot
         if [*map(id, tensors)] != [*map(id, snapshot.tensors)] or self.places != snapshot.places:
             snapshot.tensors, snapshot.places = tensors, self.places
         if self.new:
             for module in snapshot.modules:
                 if isinstance(module, nn.RNNBase):
                     module.flatten_parameters()
-
-
-def activate(snapshot: Snapshot) -> Snapshot:
-    """On a worker: put this copy's values back into the classes and globals that copies share."""
-    snapshot.revert(snapshot.changed_variables())
-    return snapshot
+        return fingerprints(snapshot, self.holders)

@@ -1,15 +1,15 @@
-"""The mutable places of a model, behind one interface: read, write, and a cheap mark."""
+"""The mutable places that a forward can reach, behind one interface: read, write, and a mark."""
 
 import collections
 import gc
 import random
+import types
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from operator import attrgetter, call
-from types import FunctionType
+from collections.abc import Callable, Collection, Container
+from functools import cached_property, partial
+from itertools import chain, compress
 from typing import Any
 
 import cloudpickle
@@ -17,16 +17,27 @@ import numpy as np
 import torch
 
 from abreast import torch_private
-from abreast.torch_private import Ours
+from abreast.torch_private import Ours, dict_version
 
 Contents = dict[Any, Any]
+"""A holder's values, by name or by position."""
+
+CLASS = "__class__"
+"""The key under which an object's class is listed among its attributes."""
 
 
 class Holder(ABC):
-    """One mutable place that a forward can reach, such as a list or an object's attributes."""
+    """One mutable place, such as a list or the attributes of an object."""
 
     named = True
-    """Whether its entries have keys of their own, so that each can be set alone."""
+    """Its values have keys of their own, so that each can be set alone. Others go by position."""
+    per_process = False
+    """On a worker it is shared between all models, so its contents are put back for each call."""
+
+    @property
+    def target(self) -> object:
+        """The object whose contents these are."""
+        return self
 
     @abstractmethod
     def read(self) -> Contents: ...
@@ -34,243 +45,286 @@ class Holder(ABC):
     @abstractmethod
     def write(self, contents: Contents) -> None: ...
 
-    @abstractmethod
-    def mark(self) -> Any:
+    def mark(self) -> object:
         """Something that stays equal for as long as the contents stay the same objects."""
+        return [*map(id, self.read().values())]
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Any, value: object) -> None:
         self.write({**self.read(), key: value})
 
+    def remove(self, key: Any) -> None:
+        self.write({name: value for name, value in self.read().items() if name != key})
 
-class Entries(Holder):
-    """A dict."""
+    def follows(self, key: Any) -> bool:
+        """Whether the object under this key is watched and copied too."""
+        return True
+
+
+class _OfContainer(Holder):
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.container,)
+
+    @property
+    def target(self) -> object:
+        return self.container
+
+
+class Entries(_OfContainer):
+    """A dict whose keys are numbers, strings and the like."""
 
     def __init__(self, container: dict[Any, Any]) -> None:
-        self.container = container
+        super().__init__(container)
         # A subclass's own methods may do anything, but an OrderedDict breaks without its own.
         ordered = isinstance(container, collections.OrderedDict)
         self._base: Any = collections.OrderedDict if ordered else dict
-
-    def __reduce__(self) -> Any:
-        return Entries, (self.container,)
 
     def read(self) -> Contents:
         return dict(self._base.items(self.container))
 
     def write(self, contents: Contents) -> None:
         self._base.clear(self.container)
-        for key, value in contents.items():
-            self.put(key, value)
+        if self._base is dict:
+            dict.update(self.container, contents)
+        else:
+            for key, value in contents.items():
+                self.put(key, value)
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Any, value: object) -> None:
         self._base.__setitem__(self.container, key, value)
 
-    def mark(self) -> Any:
+    def remove(self, key: Any) -> None:
+        self._base.pop(self.container, key, None)
+
+    def mark(self) -> object:
         return [*self._base.keys(self.container), *map(id, self._base.values(self.container))]
 
 
-class Attributes(Holder):
-    """An object's `__dict__`."""
-
-    def __init__(self, owner: Any, weak: bool = False) -> None:
-        # The called module keeps its snapshot. Held weakly, it is freed as soon as it is dropped.
-        self.weak = weak
-        self._owner: Any = weakref.ref(owner) if weak else lambda: owner
-
-    def __reduce__(self) -> Any:
-        return Attributes, (self.owner,)
-
-    @property
-    def owner(self) -> Any:
-        return self._owner()
-
-    def read(self) -> Contents:
-        return {name: v for name, v in vars(self._owner()).items() if is_state(name, v)}
-
-    def write(self, contents: Contents) -> None:
-        attributes = vars(self._owner())
-        for name in self.read().keys() - contents.keys():
-            del attributes[name]
-        attributes.update(contents)
-
-    def put(self, key: Any, value: Any) -> None:
-        vars(self._owner())[key] = value
-
-    def mark(self) -> Any:
-        return [*map(id, vars(self._owner()).values())]
-
-
-def is_state(name: str, value: Any) -> bool:
-    return not issubclass(type(value), Ours) and name != torch_private.COMPILED_CALL
-
-
-class Items(Holder):
-    """A list, a deque or a set."""
+class Pairs(_OfContainer):
+    """A dict whose keys are objects, such as weights. Its keys and values alternate by position."""
 
     named = False
 
-    def __init__(self, container: Any) -> None:
-        self.container = container
+    def read(self) -> Contents:
+        return dict(enumerate(chain.from_iterable(Entries(self.container).read().items())))
+
+    def write(self, contents: Contents) -> None:
+        items = [*contents.values()]
+        Entries(self.container).write(dict(zip(items[::2], items[1::2], strict=True)))
+
+
+class Items(_OfContainer):
+    """A list or a deque."""
+
+    named = False
 
     def read(self) -> Contents:
         return dict(enumerate(self.container))
 
     def write(self, contents: Contents) -> None:
-        self.container.clear()
-        add = self.container.update if isinstance(self.container, set) else self.container.extend
-        add(contents.values())
+        if isinstance(self.container, list):
+            list.__setitem__(self.container, slice(None), contents.values())
+        else:
+            self.container.clear()
+            self.container.extend(contents.values())
 
-    def mark(self) -> Any:
+    def mark(self) -> object:
         return [*map(id, self.container)]
 
 
-class Variable(Holder):
-    """One name that a worker shares between all its models, so it is set before every call."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self.owner, self.name = owner, name
-
-    @abstractmethod
-    def get(self) -> Any:
-        """Raises `KeyError`, `AttributeError` or `ValueError` while it is not set."""
-
-    @abstractmethod
-    def unset(self) -> None: ...
-
-    def read(self) -> Contents:
-        try:
-            return {self.name: self.get()}
-        except (KeyError, AttributeError, ValueError):
-            return {}
-
-    def write(self, contents: Contents) -> None:
-        if contents:
-            self.put(self.name, contents[self.name])
-        elif self.read():
-            self.unset()
-
-    def mark(self) -> Any:
-        return [*map(id, self.read().values())]
-
-    def reader(self) -> Callable[[], object]:
-        """Gives the same object for as long as the variable stays the same, and does so quickly."""
-        return lambda: self.read().get(self.name, self)
-
-
-class Global(Variable):
-    """A global as one function sees it: a worker's copy of a function has globals of its own."""
-
-    def get(self) -> Any:
-        return self.owner.__globals__[self.name]
-
-    def reader(self) -> Callable[[], object]:
-        return partial(self.owner.__globals__.get, self.name, self)
-
-    def put(self, key: Any, value: Any) -> None:
-        self.owner.__globals__[self.name] = value
-
-    def unset(self) -> None:
-        del self.owner.__globals__[self.name]
-
-
-class Cell(Variable):
-    """A variable that a function closes over."""
-
-    def _cell(self) -> Any:
-        return self.owner.__closure__[self.owner.__code__.co_freevars.index(self.name)]
-
-    def get(self) -> Any:
-        return self._cell().cell_contents
-
-    def put(self, key: Any, value: Any) -> None:
-        self._cell().cell_contents = value
-
-    def unset(self) -> None:
-        del self._cell().cell_contents
-
-
-class ClassAttribute(Variable):
-    """An attribute of a class or of a Python module."""
-
-    def get(self) -> Any:
-        return vars(self.owner)[self.name]
-
-    def reader(self) -> Callable[[], object]:
-        return partial(vars(self.owner).get, self.name, self)
-
-    def put(self, key: Any, value: Any) -> None:
-        if self.read().get(self.name, self) is not value:
-            setattr(self.owner, self.name, value)
-
-    def unset(self) -> None:
-        delattr(self.owner, self.name)
-
-
-class Field(Variable):
-    """One of an object's `__slots__`."""
-
-    def get(self) -> Any:
-        return object.__getattribute__(self.owner, self.name)
-
-    def put(self, key: Any, value: Any) -> None:
-        object.__setattr__(self.owner, self.name, value)
-
-    def unset(self) -> None:
-        object.__delattr__(self.owner, self.name)
-
-
-class Code(Holder):
-    """Shows that a class, a function or `nn.functional` was patched, or a module's class replaced.
-
-    A worker's copy watches nothing.
-    """
+class Elements(_OfContainer):
+    """A set. The positions of its elements mean nothing in another process."""
 
     named = False
 
-    def __init__(
-        self,
-        classes: Collection[type] = (),
-        functions: Sequence[FunctionType] = (),
-        modules: Sequence[torch.nn.Module] = (),
-    ) -> None:
-        classes = {*classes} - {torch.nn.Module}  # Dynamo patches that one.
-        of_classes = gc.get_referents(*map(vars, classes))  # The dicts behind the proxies.
-        self._tables: list[dict[str, Any]] = [*of_classes, *map(vars, functions)]
-        self._library = vars(torch.nn.functional) if self._tables else {}
-        self._known: tuple[object, object] = None, None
-        self._functions, self._modules = functions, [*map(weakref.ref, modules)]
-        self._methods = [
-            (table, name)
-            for table in of_classes
-            for name, member in table.items()
-            if type(member) is FunctionType
-        ]
-
-    def __reduce__(self) -> Any:
-        return Code, ()
-
     def read(self) -> Contents:
-        return {"read": object()}
+        return dict(enumerate(sorted(self.container, key=id)))
 
     def write(self, contents: Contents) -> None:
-        pass
+        # What stays is left in place, so that the set keeps its order as far as it can.
+        set.intersection_update(self.container, contents.values())
+        set.update(self.container, contents.values())
 
-    def mark(self) -> Any:
-        tables = *self._tables, self._library
-        stamp = [*map(torch_private.dict_version, tables)], [*map(len, tables)]
-        if stamp != self._known[0]:
-            self._known = stamp, self._members()
-        code = [*map(attrgetter("__code__"), self._functions)]
-        return self._known[1], code, [*map(type, map(call, self._modules))]
 
-    def _members(self) -> object:
-        # Python adds names of its own, as when an instance is first pickled. So does Dynamo.
-        tag = torch_private.DYNAMO_TAG
-        sizes = [
-            len(t) - ("__slotnames__" in t) - ("__annotations__" in t) - (tag in t)
-            for t in self._tables
-        ]
-        return sizes, [table.get(name) for table, name in self._methods], [*self._library.values()]
+class Attributes(Holder):
+    """An object's class and its `__dict__`.
+
+    Args:
+        followed: The names under which more than numbers and strings is watched. None means all.
+        hidden: The keys that are left out.
+        weak: The called module keeps its snapshot. Held weakly, it is freed when it is dropped.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        followed: Container[str] | None = None,
+        hidden: Collection[str] = (),
+        weak: bool = False,
+    ) -> None:
+        self.followed, self._hidden, self.weak = followed, hidden, weak
+        self._owner: Callable[[], Any] = weakref.ref(owner) if weak else lambda: owner
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Attributes, (self._owner(), self.followed, self._hidden)
+
+    @property
+    def target(self) -> Any:
+        return self._owner()
+
+    def read(self) -> Contents:
+        owner = self._owner()
+        contents = {CLASS: type(owner), **vars(owner)}
+        for name in [*compress(contents, map(_is_ours, map(type, contents.values())))]:
+            if (covered := contents[name].covered) is None:
+                del contents[name]
+            else:
+                contents[name] = covered
+        for name in (torch_private.COMPILED_CALL, *self._hidden):
+            contents.pop(name, None)
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        present = [*self.read()]
+        is_in_order = present == [*contents][: len(present)]
+        for name in () if is_in_order else present:
+            self.remove(name)
+        for name, value in contents.items():
+            self.put(name, value)
+
+    def put(self, key: str, value: object) -> None:
+        if key != CLASS:
+            vars(self._owner())[key] = value
+        elif type(self._owner()) is not value:
+            object.__setattr__(self._owner(), CLASS, value)
+
+    def remove(self, key: str) -> None:
+        vars(self._owner()).pop(key, None)
+
+    def mark(self) -> object:
+        owner = self._owner()
+        return type(owner), [*vars(owner)], [*map(id, vars(owner).values())]
+
+    def follows(self, key: str) -> bool:
+        return self.followed is None or key == CLASS or key in self.followed
+
+
+_is_ours = partial(type.__subclasscheck__, Ours)
+
+
+class Namespace(Holder):
+    """Some names in a Python module, a class or a function, also those that are not set yet.
+
+    Args:
+        is_platform: The owner is torch's or Python's own, which rebind their functions at will.
+    """
+
+    per_process = True
+
+    def __init__(self, owner: Any, names: frozenset[str], is_platform: bool = False) -> None:
+        self.owner, self.names, self.is_platform = owner, names, is_platform
+        self.table = self._find_table()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.owner, self.names, self.is_platform)
+
+    def _find_table(self) -> dict[str, object]:
+        return table_of(self.owner)
+
+    def read(self) -> Contents:
+        return {name: self.table[name] for name in sorted(self.table.keys() & self.names)}
+
+    def write(self, contents: Contents) -> None:
+        for name in self.read().keys() - contents.keys():
+            self.remove(name)
+        for name, value in contents.items():
+            self.put(name, value)
+
+    def put(self, key: str, value: object) -> None:
+        if not isinstance(self.owner, type):
+            self.table[key] = value
+        elif self.table.get(key, self) is not value:
+            setattr(self.owner, key, value)  # Python caches the attributes of classes.
+
+    def remove(self, key: str) -> None:
+        if not isinstance(self.owner, type):
+            self.table.pop(key, None)
+        elif key in self.table:
+            delattr(self.owner, key)
+
+    def mark(self) -> object:
+        return dict_version(self.table) if self.table else None
+
+
+class Globals(Namespace):
+    """The globals of the script's functions. On a worker those belong to no module."""
+
+    def _find_table(self) -> dict[str, object]:
+        return self.owner.__globals__
+
+
+def table_of(owner: object) -> dict[str, object]:
+    """The dict of a Python module, a class or a function."""
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
+
+
+class Fields(Holder):
+    """Attributes outside any dict: an object's `__slots__`, or a function's code and defaults."""
+
+    def __init__(self, owner: object, names: tuple[str, ...]) -> None:
+        self.owner, self.names = owner, names
+        self.per_process = isinstance(owner, types.FunctionType)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.owner, self.names)
+
+    @cached_property
+    def readers(self) -> list[Callable[[], object]]:
+        """One for each value, which gives it at the least cost. It raises while that is not set."""
+        return [*map(self._reader, self.names)]
+
+    def _reader(self, name: str) -> Callable[[], object]:
+        return partial(getattr if self.per_process else object.__getattribute__, self.owner, name)
+
+    def read(self) -> Contents:
+        contents = {}
+        for name, reader in zip(self.names, self.readers, strict=True):
+            try:
+                contents[name] = reader()
+            except (AttributeError, ValueError):
+                continue
+        return contents
+
+    def write(self, contents: Contents) -> None:
+        for name in self.read().keys() - contents.keys():
+            self.remove(name)
+        for name, value in contents.items():
+            self.put(name, value)
+
+    def put(self, key: str, value: object) -> None:
+        object.__setattr__(self.owner, key, value)
+
+    def remove(self, key: str) -> None:
+        object.__delattr__(self.owner, key)
+
+
+class Closure(Fields):
+    """Some of the variables that a function closes over."""
+
+    def _cell(self, name: str) -> types.CellType:
+        function: Any = self.owner
+        return function.__closure__[function.__code__.co_freevars.index(name)]
+
+    def _reader(self, name: str) -> Callable[[], object]:
+        return partial(getattr, self._cell(name), "cell_contents")
+
+    def put(self, key: str, value: object) -> None:
+        self._cell(key).cell_contents = value
+
+    def remove(self, key: str) -> None:
+        del self._cell(key).cell_contents
 
 
 class Sealed(Holder):
@@ -286,12 +340,16 @@ class Sealed(Holder):
         random.Random,
     )
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
+
+    @property
+    def target(self) -> object:
+        return self.value
 
     def read(self) -> Contents:
         value = self.value
-        state: Any = None
+        state: object = None
         if isinstance(value, np.ndarray):
             state = value.copy()
         elif isinstance(value, np.random.Generator):
@@ -300,7 +358,7 @@ class Sealed(Holder):
             state = value.get_state()
         elif isinstance(value, random.Random):
             state = value.getstate()
-        return {"state": state, "read": object()}
+        return {"state": state, "read": object()}  # No two readings are the same objects.
 
     def write(self, contents: Contents) -> None:
         value, state = self.value, contents["state"]
@@ -313,7 +371,7 @@ class Sealed(Holder):
         elif isinstance(value, random.Random):
             value.setstate(state)
 
-    def mark(self) -> Any:
+    def mark(self) -> object:
         value = self.value
         if isinstance(value, torch.Generator):
             value = value.get_state().numpy()

@@ -1,35 +1,54 @@
-"""Pickles a model for a worker: its objects as they are, without its tensors or its hooks."""
+"""Pickles a snapshot for a worker, whole or as a patch. Tensors travel separately."""
 
 import contextlib
+import functools
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import NotShipped
-from abreast.mirror import registries
-from abreast.mirror.holders import ClassAttribute, Contents, Variable, is_state
-from abreast.mirror.snapshot import Snapshot
-from abreast.mirror.walk import LOCKS, Walk, is_importable, is_user_module, is_users
+from abreast.mirror import triton_kernels
+from abreast.mirror.holders import (
+    CLASS,
+    Attributes,
+    Contents,
+    Elements,
+    Fields,
+    Holder,
+    Namespace,
+    Sealed,
+)
+from abreast.mirror.origins import Origin, can_be_imported, is_importable, module_of, origin_of
+from abreast.mirror.reach import LOCKS
+from abreast.mirror.snapshot import Snapshot, edits, is_atom
+from abreast.mirror.walk import Walk
 
-_FUNCTION_DETAILS = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
+_FUNCTION_DETAILS = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
 
 
 class Withheld:
-    """Stands in for an object that stayed at home, and objects to any use."""
+    """Takes the place of an object that stayed at home, and objects to any use."""
 
     def __init__(self, name: str) -> None:
         object.__setattr__(self, "_withheld_name", name)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __reduce__(self) -> tuple[object, ...]:
+        return Withheld, (self._withheld_name,)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotShipped(self._withheld_name)
 
     def __getattr__(self, name: str) -> Any:
@@ -45,39 +64,221 @@ class Withheld:
 class Uncompiled(nn.Module):
     """Takes the place of a `torch.compile` wrapper. The controller says what a replica compiles."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return next(self.children())(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(next(self.children()), name)
 
 
-def _blank(cls: type) -> Any:
+class Delta(NamedTuple):
+    """How one holder's contents change."""
+
+    keys: int | list[Any]
+    """All its keys in order, or else how many of the old ones stay in front of any new ones."""
+    values: Contents
+    """Those that are new."""
+
+    @classmethod
+    def between(cls, before: Contents, after: Contents, also: Iterable[Any]) -> "Delta":
+        changed = {*edits(before, after), *also} & after.keys()
+        keys, common = [*after], min(len(before), len(after))
+        if keys[:common] != [*before][:common]:
+            return cls(keys, {key: after[key] for key in changed})
+        added = keys[common:]
+        return cls(common, {key: after[key] for key in (*changed.difference(added), *added)})
+
+    def applied_to(self, before: Contents) -> Contents:
+        if isinstance(self.keys, list):
+            return {key: (self.values if key in self.values else before)[key] for key in self.keys}
+        if self.keys < len(before):
+            before = dict([*before.items()][: self.keys])
+        return before | self.values
+
+
+# On the controller
+
+
+def _withheld_from(snapshot: Snapshot, walk: Walk) -> dict[int, str]:
+    """By id: the objects that a worker is not sent, and the names that they go by."""
+
+    def candidates() -> Iterator[tuple[str, object]]:
+        yield from walk.unfollowed_members()
+        for holder, contents in zip(snapshot.holders, snapshot.contents, strict=True):
+            if isinstance(holder, Attributes) and holder.followed is not None:
+                yield from ((key, x) for key, x in contents.items() if not holder.follows(key))
+        for module in snapshot.modules:
+            for name in torch_private.CALL_HOOKS:
+                yield from ((f"a hook in {name}", hook) for hook in vars(module)[name].values())
+
+    tensors = {*map(id, snapshot.tensors)}
+    return walk.withheld | {
+        id(value): name
+        for name, value in candidates()
+        if walk.withholds(value) or (issubclass(type(value), Tensor) and id(value) not in tensors)
+    }
+
+
+def dump(snapshot: Snapshot, walk: Walk) -> bytes:
+    """All objects. The contents go along, since another thread may have changed the objects."""
+    pairs = zip(snapshot.holders, snapshot.contents, strict=True)
+    contents = [None if isinstance(holder, Sealed) else held for holder, held in pairs]
+    whole = snapshot.holders, snapshot.module_holders, contents
+    with contextlib.ExitStack() as stack:
+        for name in walk.user_modules() & sys.modules.keys() - {"__main__"}:
+            is_registered = name in cloudpickle.list_registry_pickle_by_value()
+            if not (can_be_imported(name) or is_registered):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return _Pickler.dumps(whole, snapshot, walk, _withheld_from(snapshot, walk), {})
+
+
+def dump_patch(
+    known: Snapshot, snapshot: Snapshot, walk: Walk, keys: Mapping[int, Iterable[Any]]
+) -> bytes:
+    """What leads from a snapshot that a worker has to a later one of the same lineage.
+
+    Args:
+        keys: The holders to send, each with the keys to send although they have not changed.
+    """
+    deltas = {}
+    for index, also in keys.items():
+        holder, contents = snapshot.holders[index], snapshot.contents[index]
+        is_whole = index >= len(known.holders) or isinstance(holder, Elements)
+        delta = Delta.between({} if is_whole else known.contents[index], contents, also)
+        if isinstance(holder, Attributes):
+            for key, value in delta.values.items():
+                if not (holder.follows(key) or is_atom(value)):
+                    delta.values[key] = Withheld(key)
+        deltas[index] = tuple(delta)
+    patch = snapshot.holders[len(known.holders) :], deltas
+    return _Pickler.dumps(patch, snapshot, walk, walk.withheld, known.watched)
+
+
+class _Pickler(cloudpickle.Pickler):
+    _walk: Walk
+    _positions: Mapping[int, int]
+    _withheld: Mapping[int, str]
+    _known: Mapping[int, int]
+
+    @classmethod
+    def dumps(
+        cls,
+        value: object,
+        snapshot: Snapshot,
+        walk: Walk,
+        withheld: Mapping[int, str],
+        known: Mapping[int, int],
+    ) -> bytes:
+        """`known` gives, by id, the holders of the objects that the worker has already."""
+        pickler = cls(file := io.BytesIO())
+        pickler._walk, pickler._withheld, pickler._known = walk, withheld, known
+        pickler._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+        pickler.dump(value)
+        return file.getvalue()
+
+    def persistent_id(self, value: object) -> int | str | None:
+        """A tensor's position, a holder's index as a negative number, or a withheld name."""
+        if type(value) in tree.ATOM_TYPES:
+            return None
+        if (key := id(value)) in self._positions:
+            return self._positions[key]
+        if key in self._known:
+            return ~self._known[key]
+        if issubclass(type(value), nn.Module) and key not in self._walk.instances:
+            # Nothing keeps a copy of this module up to date. A deep copy of a parametrized layer
+            # leads to one: its class refers to the original.
+            return self._withheld.get(key, type(value).__name__)
+        return self._withheld.get(key)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._walk.sentinels:
+            return getattr, self._walk.sentinels[id(value)]
+        if id(value) in self._walk.instances:
+            return _reduce_instance(value)
+        if kind is weakref.ref:
+            known = id(value()) in self._walk.instances or id(value()) in self._positions
+            return _refer_weakly, (value() if known else None,)
+        if kind is types.FunctionType and not self._goes_by_name(value):
+            return self._reduce_function(value)
+        if kind is types.CodeType:
+            return marshal.loads, (marshal.dumps(value),)  # Cloudpickle drops the file's name.
+        if issubclass(kind, types.ModuleType) and kind is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)  # Such as `torch.backends.cudnn`.
+        if issubclass(kind, type) and (place := _under_another_name(value)):
+            return getattr, place
+        if kind in LOCKS:
+            return _new_lock, (list(LOCKS).index(kind),)
+        if triton_kernels.is_kernel(value):
+            return triton_kernels.reduce(value)
+        if issubclass(kind, Tensor) and not value.is_cpu:
+            raise pickle.PicklingError(f"a tensor on {value.device} is kept out of reach")
+        return super().reducer_override(value)
+
+    def _goes_by_name(self, function: types.FunctionType) -> bool:
+        """A patch that `wraps` a library's function has its name, but a worker has the original."""
+        if not is_importable(function):
+            return False
+        own_name = function.__globals__.get("__name__"), function.__code__.co_qualname
+        is_renamed = own_name != (function.__module__, function.__qualname__)
+        return not (is_renamed and self._walk.is_open(function))
+
+    def _reduce_function(self, function: types.FunctionType) -> object:
+        """By value, but with its module's globals, of which cloudpickle would make a copy."""
+        if (module := module_of(function.__globals__)) is None:
+            return self._dynamic_function_reduce(function)
+        details = {name: getattr(function, name) for name in _FUNCTION_DETAILS}
+        state = details, function.__closure__
+        return _function_in, (function.__code__, module.__name__), state, None, None, _fill_function
+
+
+def _under_another_name(cls: type) -> tuple[types.ModuleType, str] | None:
+    """Where a library keeps a class that is not found under its own name."""
+    module = sys.modules.get(cls.__module__)
+    if module is None or is_importable(cls) or origin_of(cls) is Origin.USER:
+        return None
+    return next(((module, name) for name, each in vars(module).items() if each is cls), None)
+
+
+def _reduce_instance(value: Any) -> tuple[object, ...]:
+    """Not through `__getstate__`: the worker must get the very containers that are watched."""
+    if not isinstance(value, nn.Module):
+        return _blank, (type(value),), tree.fields_of(value), None, None, tree.fill
+    attributes = Attributes(value).read()
+    cls = attributes.pop(CLASS)
+    if torch_private.compiled_original(value) is not None:
+        cls = Uncompiled
+        attributes.pop("forward", None)
+    return _blank, (cls,), attributes, None, None, _set_attributes
+
+
+# On a worker
+
+
+def _blank(cls: type) -> object:
     base: Any = tree.plain_base(cls) or object
     return base.__new__(cls)
 
 
-def _set_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+def _set_attributes(module: nn.Module, attributes: dict[str, object]) -> None:
     vars(module).update(attributes)
 
 
-def _refer_weakly(target: Any) -> Any:
+def _refer_weakly(target: object) -> object:
     return weakref.ref(set() if target is None else target)  # The set dies at once.
 
 
-def _is_made_by_a_package(function: types.FunctionType) -> bool:
-    """A closure or wrapper. Cloudpickle would copy its globals, which are its package's own."""
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    at_home = module is not None and vars(module) is function.__globals__
-    return at_home and not is_user_module(module) and not is_importable(function)
+def _new_lock(kind: int) -> object:
+    return list(LOCKS.values())[kind]()
 
 
-def _package_function(code: types.CodeType, module: str) -> Any:
+def _function_in(code: types.CodeType, module: str) -> types.FunctionType:
     cells = tuple(types.CellType() for _ in code.co_freevars)
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill_function(function: Any, state: tuple[dict[str, Any], Any]) -> None:
+def _fill_function(function: types.FunctionType, state: tuple[dict[str, object], Any]) -> None:
     details, cells = state
     for name, value in details.items():
         setattr(function, name, value)
@@ -86,118 +287,64 @@ def _fill_function(function: Any, state: tuple[dict[str, Any], Any]) -> None:
             cell.cell_contents = given.cell_contents
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, snapshot: Snapshot, walk: Walk) -> None:
-        super().__init__(file)
-        self._walk = walk
-        self._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
-
-    def persistent_id(self, value: Any) -> int | str | None:
-        if issubclass(type(value), nn.Module) and id(value) not in self._walk.instances:
-            # Nothing keeps a copy of this module up to date. A deep copy of a parametrized layer
-            # leads to one: its class refers to the original.
-            return self._walk.withheld.get(id(value), type(value).__name__)
-        position = self._positions.get(id(value))
-        return self._walk.withheld.get(id(value)) if position is None else position
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._walk.instances:
-            # Not through `__getstate__`: the worker must get the very containers that are watched.
-            if not isinstance(value, nn.Module):
-                fields, children = tree.fields_of(value)
-                return _blank, (type(value),), (fields, children), None, None, tree.fill
-            cls = type(value) if torch_private.compiled_original(value) is None else Uncompiled
-            attributes = {name: v for name, v in vars(value).items() if is_state(name, v)}
-            if cls is Uncompiled:
-                attributes.pop("forward", None)
-            return _blank, (cls,), attributes, None, None, _set_attributes
-        if type(value) is weakref.ref:
-            known = id(value()) in self._walk.instances or id(value()) in self._positions
-            return _refer_weakly, (value() if known else None,)
-        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
-            return importlib.import_module, (value.__name__,)  # Such as `torch.backends.cudnn`.
-        if isinstance(value, types.FunctionType) and _is_made_by_a_package(value):
-            place = value.__code__, value.__globals__["__name__"]
-            details = {name: getattr(value, name) for name in _FUNCTION_DETAILS}
-            return (
-                _package_function,
-                place,
-                (details, value.__closure__),
-                None,
-                None,
-                _fill_function,
-            )
-        if isinstance(value, type) and not is_importable(value) and not is_users(value):
-            exports = vars(sys.modules[value.__module__]).items()
-            if name := next((name for name, each in exports if each is value), None):
-                return getattr, (sys.modules[value.__module__], name)  # It goes by another name.
-        if (
-            isinstance(value, types.FunctionType)
-            and value.__globals__.get("__name__") == "__main__"
-        ):
-            return self._dynamic_function_reduce(value)  # Even one that `wraps` a library's name.
-        if type(value) in LOCKS:
-            return _new_lock, (list(LOCKS).index(type(value)),)
-        if isinstance(value, Tensor) and not value.is_cpu:
-            raise pickle.PicklingError(f"a tensor on {value.device} is kept out of reach")
-        return super().reducer_override(value)
-
-
-def _new_lock(kind: int) -> Any:
-    return list(LOCKS.values())[kind]()
-
-
-def _cannot_be_imported(module: types.ModuleType | None) -> bool:
-    """It was generated, or loaded from a path, so its code has to travel with the model."""
-    if module is None or module.__name__ == "__main__":
-        return False
-    path = getattr(sys.modules.get(module.__name__.rpartition(".")[0]), "__path__", None)
-    found = any(finder.find_spec(module.__name__, path) for finder in sys.meta_path)
-    return not found and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-
-
-def dump(snapshot: Snapshot, walk: Walk) -> bytes:
-    file = io.BytesIO()
-    holders = snapshot.holders
-    variables = {
-        at: snapshot.contents[at] for at, h in enumerate(holders) if isinstance(h, Variable)
-    }
-    tables = registries.collect(vars(cls).get("forward") for cls in walk.installed)
-    with contextlib.ExitStack() as stack:
-        for module in filter(_cannot_be_imported, map(sys.modules.get, walk.user_modules)):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(file, snapshot, walk).dump((holders, walk.modules, variables, tables))
-    return file.getvalue()
-
-
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, data: bytes, tensors: Sequence[Tensor], holders: Sequence[Holder]) -> None:
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+        self._tensors, self._holders = tensors, holders
 
-    def persistent_load(self, reference: int | str) -> Any:
-        return Withheld(reference) if isinstance(reference, str) else self._tensors[reference]
-
-
-_unpatched: dict[tuple[object, str], tuple[Variable, Contents]] = {}
-"""On a worker: what the libraries had in the places that a script has patched."""
+    def persistent_load(self, reference: int | str) -> object:
+        if isinstance(reference, str):
+            return Withheld(reference)
+        return self._tensors[reference] if reference >= 0 else self._holders[~reference].target
 
 
-def _is_a_librarys(owner: object) -> bool:
-    return owner is nn.functional or (isinstance(owner, type) and not is_users(owner))
+_as_imported: dict[tuple[int, str], tuple[Namespace, Contents]] = {}
+"""What this worker's modules and classes had under the names that a copy has overwritten."""
+
+
+@functools.cache
+def _give_the_script_a_module() -> None:
+    """Code that imports `__main__` must not get the script that this worker was started with."""
+    sys.modules["__main__"] = types.ModuleType("__main__")
 
 
 def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    _give_the_script_a_module()
     # Once the script has undone a patch, the library's own function is sent by its name.
-    for holder, contents in _unpatched.values():
-        holder.write(contents)
-    holders, modules, variables, tables = _Unpickler(data, tensors).load()
-    registries.adopt(tables)
-    for index, contents in variables.items():
-        if type(holder := holders[index]) is ClassAttribute and _is_a_librarys(holder.owner):
-            _unpatched.setdefault((holder.owner, holder.name), (holder, holder.read()))
-        # In a module that it imports, a worker's own file or connection serves better than none.
-        if not any(type(value) is Withheld for value in contents.values()):
-            holders[index].write(contents)
+    for (_, name), (holder, original) in _as_imported.items():
+        if original:
+            holder.put(name, original[name])
+        else:
+            holder.remove(name)
+    _as_imported.clear()
+    holders, modules, contents = _Unpickler(data, tensors, ()).load()
+    for holder, held in zip(holders, contents, strict=True):
+        if held is not None:
+            _write(holder, held)
     return Snapshot(holders, modules)
+
+
+def _write(holder: Holder, contents: Contents) -> None:
+    if type(holder) is Namespace:
+        now = holder.read()
+        is_imported = isinstance(holder.owner, types.ModuleType) or is_importable(holder.owner)
+        for name in edits(now, contents) if is_imported else ():
+            original = {name: now[name]} if name in now else {}
+            _as_imported.setdefault((id(holder.table), name), (holder, original))
+    elif isinstance(holder, Fields) and "__code__" in contents:
+        own = holder.read()["__code__"]
+        if own == contents["__code__"]:  # Python and Dynamo keep what they know of it.
+            contents["__code__"] = own
+    holder.write(contents)
+
+
+def load_patch(known: Snapshot, data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    new_holders, deltas = _Unpickler(data, tensors, known.holders).load()
+    holders, changes = (*known.holders, *new_holders), {}
+    for index, delta in deltas.items():
+        is_known = index < len(known.holders)
+        holders[index].write(Delta(*delta).applied_to(known.contents[index] if is_known else {}))
+        if is_known:
+            changes[index] = holders[index].read()
+    snapshot = known.after(changes)
+    return Snapshot(holders, known.module_holders, earlier=snapshot) if new_holders else snapshot

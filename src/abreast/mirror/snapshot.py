@@ -5,270 +5,316 @@ checked before every call (what must the replicas follow?) and after it (what di
 """
 
 import copy
-import itertools
+import pathlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, compress, repeat
 from operator import call, is_, is_not, ne
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from abreast.mirror.holders import Attributes, Contents, Entries, Holder, Items, Variable
-from abreast.mirror.walk import Walk
+from abreast.mirror.holders import (
+    CLASS,
+    Attributes,
+    Contents,
+    Entries,
+    Fields,
+    Holder,
+    Items,
+    Namespace,
+    Sealed,
+)
+from abreast.mirror.writers import Writers, other_threads_run
 from abreast.torch_private import dict_version
-from abreast.tree import ATOMS
+from abreast.tree import ATOM_TYPES
 
 Changes = dict[int, Contents]
-"""By holder: what it holds instead."""
+"""By the index of a holder: what it holds instead."""
 
-_lineages = itertools.count()
+_ABSENT = object()
 
 
 class Place(NamedTuple):
+    """Where a tensor lies."""
+
     holder: int
     key: Any
     weak: bool = False
-    """It holds a weak reference to the tensor. An RNN checks its weights against those."""
+    """The holder has a weak reference to the tensor. An RNN checks its weights against those."""
 
 
 class Snapshot:
-    """The contents of a model's holders, to notice what changes and to put it back."""
+    """The contents of some holders, to notice what changes and to put it back.
 
-    def __init__(self, holders: Sequence[Holder], modules: Sequence[int]) -> None:
+    Args:
+        modules: The indices of the holders of the modules' attributes. The called module is first.
+        earlier: A snapshot of the first of these holders. Only the others are read now.
+    """
+
+    def __init__(
+        self,
+        holders: Sequence[Holder],
+        modules: Sequence[int] = (),
+        earlier: "Snapshot | None" = None,
+    ) -> None:
         self.holders, self.module_holders = holders, modules
-        self._parts: list[Any] = [_container(holders[index]) for index in modules[1:]]
-        self.contents = [holder.read() for holder in holders]
-        self.tensors: list[Tensor] = []
-        self.places: list[list[Place]] = []
+        new = holders[len(earlier.holders) :] if earlier else holders
+        self._marks: list[object] = [*(earlier._marks if earlier else ())]
+        self._marks += [holder.mark() for holder in new]
+        self.contents: list[Contents] = [*(earlier.contents if earlier else ())]
+        self.contents += [holder.read() for holder in new]
+        self.tensors: list[Tensor] = earlier.tensors if earlier else []
+        self.places: list[list[Place]] = earlier.places if earlier else []
         """For each tensor: where it can be swapped. Empty if it also sits where it cannot."""
-        self._variables = {
-            at: each for at, each in enumerate(holders) if isinstance(each, Variable)
-        }
-        self._readers = [each.reader() for each in self._variables.values()]
-        self.watched = {id(_container(holder)) for holder in holders}
-        """The ids of the containers and objects that the holders stand for."""
-        self._marks = [holder.mark() for holder in holders]
-        # Most holders are dicts, which a few loops in C can check together. For those that are
-        # seldom written to, their version is enough.
-        tables = {
-            at: table for at, each in enumerate(holders) if (table := _table(each)) is not None
-        }
-        self._owners = {
-            at: _container(each) for at, each in enumerate(holders) if _is_quiet_object(each)
-        }
-        self._quiet = {at: tables.pop(at) for at in [*tables] if _is_quiet(tables[at])}
-        self._versioned = [*self._owners, *self._quiet]
-        self._scanned, self._tables = [*tables], [*tables.values()]
-        self._singly = sorted(
-            {*range(len(holders))} - {*self._versioned, *tables, *self._variables}
+        self.writers: Writers = earlier.writers if earlier else Writers()
+        self.watched = {id(holder.target): at for at, holder in enumerate(holders)}
+        """By the id of each watched container or object: the index of its last holder."""
+        self._parts: list[Any] = [holders[index].target for index in modules[1:]]
+        self._own, self._per_process = (
+            _Scan({at: each for at, each in enumerate(holders) if each.per_process is shared})
+            for shared in (False, True)
         )
-        self._take_stock()
+        self._own.take_stock(self.contents)
+        self._per_process.take_stock(self.contents)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [self.holders[self.module_holders[0]].target, *self._parts]  # type: ignore[list-item]
+
+    def changes(self) -> Changes:
+        """The holders that hold something else now, whoever has written to them."""
+        return self._changes_in(self._own) | self._changes_in(self._per_process)
+
+    def own_changes(self, *, repeated: bool = False) -> Changes:
+        """The changes, without what other threads are known to have written.
+
+        Args:
+            repeated: They are from a call that has run split before, which showed what it writes.
+        """
+        confirmed = repeated and other_threads_run()
+        return self.writers.of_the_call(
+            self.holders, self.contents, self.changes(), confirmed=confirmed
+        )
+
+    def _changes_in(self, scan: "_Scan") -> Changes:
+        changes: Changes = {}
+        if not (suspects := scan.suspects()):
+            return changes
+        for index in sorted(suspects):
+            holder, before = self.holders[index], self.contents[index]
+            if holder.mark() != self._marks[index] and not is_same(now := holder.read(), before):
+                changes[index] = now
+        scan.acquit(suspects - changes.keys())
+        return changes
+
+    def edits(self, index: int, contents: Contents) -> list[Any]:
+        """The keys of a holder that were set, replaced or deleted."""
+        return edits(self.contents[index], contents)
+
+    def only_observes(self, index: int, contents: Contents) -> bool:
+        """Whether a change is to a list of weak references, which keeps no state of the model's."""
+        values = chain(contents.values(), self.contents[index].values())
+        return not self.holders[index].named and all(type(v) is weakref.ref for v in values)
+
+    def apply(self, changes: Changes) -> None:
+        for index, contents in changes.items():
+            _change(self.holders[index], self.contents[index], contents)
+
+    def revert(self, changes: Changes) -> None:
+        for index, contents in changes.items():
+            _change(self.holders[index], contents, self.contents[index])
+
+    def roll_back(self, *, repeated: bool = False) -> None:
+        """Undo all that has been written since, but not by another thread."""
+        self.revert(self.own_changes(repeated=repeated))
+
+    def activate(self) -> "Snapshot":
+        """On a worker: put this copy's values back into the namespaces that all copies share."""
+        self.revert(self._changes_in(self._per_process))
+        return self
+
+    @contextmanager
+    def reinstated(self) -> Iterator[None]:
+        """The model as it was at this snapshot, for a while."""
+        since = self.own_changes()
+        self.revert(since)
+        try:
+            yield
+        finally:
+            self.roll_back()
+            self.apply(since)
+
+    def after(self, changes: Changes) -> "Snapshot":
+        """The next snapshot of the same holders, once these changes have been made."""
+        later = copy.copy(self)
+        later.contents, later._marks = [*self.contents], [*self._marks]
+        for index, contents in changes.items():
+            holder, later.contents[index] = self.holders[index], contents
+            # A new mark would hide what another thread has written since the contents were read.
+            later._marks[index] = holder.mark() if isinstance(holder, Sealed) else _ABSENT
+        later._own, later._per_process = (
+            scan.after(later.contents, changes) for scan in (self._own, self._per_process)
+        )
+        return later
+
+
+def is_same(one: Contents, other: Contents) -> bool:
+    """Whether two readings have the same objects under the same keys, in the same order."""
+    return [*one] == [*other] and all(map(is_, one.values(), other.values()))
+
+
+def edits(before: Contents, after: Contents) -> list[Any]:
+    """The keys that were set, replaced or deleted."""
+    old_values = map(before.get, after, repeat(_ABSENT))
+    keys = [*compress(after, map(is_not, after.values(), old_values))]
+    if not before.keys() <= after.keys():
+        keys += [key for key in before if key not in after]
+    return keys
+
+
+def _change(holder: Holder, before: Contents, after: Contents) -> None:
+    """Make a holder's edits one by one, so that other keys keep what a thread has put there."""
+    if not holder.named:
+        holder.write(after)
+        return
+    for key in edits(before, after):
+        if key in after:
+            holder.put(key, after[key])
+        else:
+            holder.remove(key)
+    now = holder.read()
+    if [*now] != [*after] and now.keys() == after.keys():
+        holder.write({key: now[key] for key in after})
+
+
+class _Scan:
+    """Finds, with a few loops in C, which of many holders may have changed.
+
+    Most holders are dicts that are seldom written to, and for those a version is enough. The
+    values of the others are compared with the snapshot's, all in one list.
+    """
+
+    def __init__(self, holders: Mapping[int, Holder]) -> None:
+        self._holders = holders
+        self._owners: dict[int, object] = {}
+        self._quiet: dict[int, dict[Any, Any]] = {}
+        self._containers: dict[int, Any] = {}
+        self._fields: dict[int, Fields] = {}
+        self._others: set[int] = set()
+        for index, holder in holders.items():
+            kind, target = type(holder), holder.target
+            if isinstance(holder, Namespace) and holder.table:
+                self._quiet[index] = holder.table
+            elif isinstance(holder, Attributes) and not holder.weak and _is_quiet(vars(target)):
+                self._owners[index] = target
+            elif kind is Entries and _is_quiet(target):
+                self._quiet[index] = holder.container  # type: ignore[attr-defined]
+            elif kind in (Entries, Items) and type(target) in (dict, OrderedDict, list):
+                self._containers[index] = target
+            elif isinstance(holder, Fields):
+                self._fields[index] = holder
+            else:
+                self._others.add(index)
+        self._versioned = [*self._owners, *self._quiet]
+        self._readers = [each for holder in self._fields.values() for each in holder.readers]
+        self._reader_indices = [at for at, holder in self._fields.items() for _ in holder.names]
+
+    def take_stock(self, contents: Sequence[Contents]) -> None:
+        """Note what the holders are expected to hold."""
+        self._versions = self._latest = self._versions_now()
+        self._classes = [*map(type, self._owners.values())]
+        self._expect(contents)
+
+    def after(self, contents: Sequence[Contents], changed: Iterable[int]) -> "_Scan":
+        """The same scan, for contents in which these holders have changed."""
+        if not (mine := self._holders.keys() & changed):
+            return self
+        later = copy.copy(self)
+        pairs = zip(self._versioned, self._versions, strict=True)
+        later._versions = [None if index in mine else version for index, version in pairs]
+        later._classes = [contents[at].get(CLASS, type(x)) for at, x in self._owners.items()]
+        later._expect(contents)
+        return later
+
+    def _expect(self, contents: Sequence[Contents]) -> None:
+        self._empty = {at: each for at, each in self._containers.items() if not contents[at]}
+        self._filled = {at: each for at, each in self._containers.items() if contents[at]}
+        self._sizes = [len(contents[index]) for index in self._filled]
+        self._live: list[Iterable[object]] = []
+        self._items: list[object] = []
+        for index, container in self._filled.items():
+            self._live.append(container)
+            if type(container) is not list:
+                self._live.append(container.values())
+                self._items += contents[index]
+            self._items += contents[index].values()
+        self._values = [
+            contents[index].get(name, _ABSENT)
+            for index, holder in self._fields.items()
+            for name in holder.names
+        ]
 
     def _versions_now(self) -> list[object]:
         # An object's dict is looked up anew, since it can be replaced.
         return [*map(dict_version, chain(map(vars, self._owners.values()), self._quiet.values()))]
 
-    def _take_stock(self) -> None:
-        self._versions = self._versions_now()
-        self._values = [self.contents[at].get(v.name, v) for at, v in self._variables.items()]
-        self._filled = [table for table in self._tables if table]
-        self._empty = [table for table in self._tables if not table]
-        self._live = [*map(dict.values, self._filled), *self._filled]
-        self._sizes, self._items = [*map(len, self._filled)], [*chain.from_iterable(self._live)]
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        return [self.holders[self.module_holders[0]].owner, *self._parts]  # type: ignore[attr-defined]
-
-    def changes(self) -> Changes:
-        holders, marks = self.holders, self._marks
-        tables_hold = (
-            [*map(len, self._filled)] == self._sizes
-            and all(map(is_, chain.from_iterable(self._live), self._items))
-            and not any(self._empty)
-        )
-        versions = self._versions_now()
-        written = itertools.compress(self._versioned, map(ne, versions, self._versions))
-        scanned = () if tables_hold else self._scanned
-        candidates = sorted([*self._singly, *written, *scanned, *self.changed_variables()])
-        now = {at: holders[at].read() for at in candidates if holders[at].mark() != marks[at]}
-        changes = {
-            index: contents
-            for index, contents in now.items()
-            if list(contents) != list(self.contents[index]) or self.edits(index, contents)
-        }
-        if not changes:  # What was written to has been put back, or was an entry of our own.
-            self._versions = versions
-            if not tables_hold:
-                self._take_stock()
-        return changes
-
-    def changed_variables(self) -> list[int]:
-        now = map(call, self._readers)
-        return [*itertools.compress(self._variables, map(is_not, now, self._values))]
-
-    def edits(self, index: int, contents: Contents) -> list[Any]:
-        """The keys that were set, replaced or deleted."""
-        before = self.contents[index]
-        changed = [key for key, value in contents.items() if before.get(key, self) is not value]
-        return changed + [key for key in before if key not in contents]
-
-    def only_observes(self, index: int, contents: Contents) -> bool:
-        """A list of weak references keeps nothing, so it is not the model's state."""
-        values = (*contents.values(), *self.contents[index].values())
-        return not self.holders[index].named and all(type(v) is weakref.ref for v in values)
-
-    def apply(self, changes: Changes) -> None:
-        for index, contents in changes.items():
-            self.holders[index].write(contents)
-
-    def revert(self, changes: Iterable[int]) -> None:
-        self.apply({index: self.contents[index] for index in changes})
-
-    @contextmanager
-    def reinstated(self) -> Iterator[None]:
-        """The model as it was at this snapshot, for a while."""
-        since = self.changes()
-        self.revert(since)
+    def suspects(self) -> set[int]:
+        """The indices of the holders that may have changed."""
+        found, self._latest = {*self._others}, self._versions_now()
+        if self._latest != self._versions:
+            found.update(compress(self._versioned, map(ne, self._latest, self._versions)))
+        if [*map(type, self._owners.values())] != self._classes:
+            found.update(self._owners)
+        if any(self._empty.values()):
+            found.update(compress(self._empty, self._empty.values()))
+        if [*map(len, self._filled.values())] != self._sizes or not all(
+            map(is_, chain.from_iterable(self._live), self._items)
+        ):
+            found.update(self._filled)
         try:
-            yield
-        finally:
-            self.revert(self.changes())
-            self.apply(since)
+            values = map(call, self._readers)
+            found.update(compress(self._reader_indices, map(is_not, values, self._values)))
+        except (AttributeError, ValueError):  # A slot or a variable is not set.
+            found.update(self._fields)
+        return found
 
-    def after(self, changes: Changes) -> "Snapshot":
-        """The next snapshot, for changes that leave the same holders in the model."""
-        later = copy.copy(self)
-        later.contents = [changes.get(at, held) for at, held in enumerate(self.contents)]
-        later._marks = [*self._marks]
-        for at in changes:
-            later._marks[at] = self.holders[at].mark()
-        later._take_stock()
-        return later
-
-    def differences(self, other: "Snapshot") -> list[int]:
-        """The holders whose contents differ in another snapshot of the same lineage."""
-        pairs = enumerate(zip(self.contents, other.contents, strict=True))
-        return [at for at, (own, theirs) in pairs if own is not theirs and self.edits(at, theirs)]
+    def acquit(self, indices: set[int]) -> None:
+        """After `suspects`: these were written to, but hold what they are expected to."""
+        if self._latest != self._versions:
+            differing = compress(range(len(self._latest)), map(ne, self._latest, self._versions))
+            for position in [*differing]:
+                if self._versioned[position] in indices:
+                    self._versions[position] = self._latest[position]
 
 
-def _container(holder: Holder) -> object:
-    if isinstance(holder, Attributes):
-        return holder.owner
-    return getattr(holder, "container", holder)
+def _is_quiet(table: Any) -> bool:
+    """Whether a dict's version is enough to watch it.
+
+    Each call swaps the weights, and the version does not show the order of an `OrderedDict`.
+    """
+    if type(table) is not dict or not table:
+        return False
+    return not any(issubclass(kind, nn.Parameter) for kind in {*map(type, table.values())})
 
 
-def _is_quiet(table: dict[Any, Any]) -> bool:
-    """Each call swaps the weights. And the version does not show the order of an `OrderedDict`."""
-    has_weights = any(issubclass(type(value), nn.Parameter) for value in table.values())
-    return type(table) is dict and bool(table) and not has_weights
-
-
-def _is_quiet_object(holder: Holder) -> bool:
-    return isinstance(holder, Attributes) and not holder.weak and _is_quiet(vars(holder.owner))
-
-
-def _table(holder: Holder) -> dict[Any, Any] | None:
-    if isinstance(holder, Entries) and type(holder.container) in (dict, OrderedDict):
-        return holder.container
-    return None
-
-
-class Lineage:
-    """A run of snapshots with the same holders. A worker patches its copy from one to the next."""
-
-    def __init__(self, walk: Walk) -> None:
-        self.walk = walk
-        self.key = "mirror", next(_lineages)
-        self.edited: set[tuple[int, Any]] = set()
-
-
-def is_atom(value: Any) -> bool:
-    if type(value) in (tuple, torch.Size):
+def is_atom(value: object) -> bool:
+    """Whether a value cannot change, and means the same in every process."""
+    if type(value) is tuple or type(value) is torch.Size:
         return all(map(is_atom, value))
-    return type(value) in ATOMS
+    return type(value) in ATOM_TYPES or issubclass(type(value), np.generic | pathlib.PurePath)
 
 
-class Tracker:
-    """Follows one module on the controller."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = set(names)
-        self._given: dict[int, object] = {}
-        self._snapshot: Snapshot | None = None
-        self.lineage: Lineage
-
-    def learn(self, name: str) -> bool:
-        """Follow a name that was found to be needed after all. False if that is nothing new."""
-        if name in self._names:
-            return False
-        self._names.add(name)
-        self._snapshot = None
-        return True
-
-    def reset(self) -> None:
-        """Start a new lineage, so that workers are sent all objects again."""
-        self._snapshot = None
-
-    def follow(self, given: object) -> None:
-        """Follow what a function or a class of the user's can reach, since a call is passed it."""
-        if id(given) not in self._given:
-            self._given[id(given)], self._snapshot = given, None
-
-    def current(self, module: nn.Module) -> Snapshot:
-        snapshot = self._snapshot
-        if snapshot is not None and (changes := snapshot.changes()):
-            snapshot = self._patched(snapshot, changes)
-        if snapshot is None:
-            self.lineage = Lineage(Walk(module, self._names, self._given.values()))
-            snapshot = Snapshot(self.lineage.walk.holders, self.lineage.walk.modules)
-            self._find_tensors(snapshot)
-        self._snapshot = snapshot
-        return snapshot
-
-    def _patched(self, snapshot: Snapshot, changes: Changes) -> Snapshot | None:
-        """The next snapshot, if only numbers, strings and tensors were set."""
-        edited, tensors_moved = set(), False
-        for index, contents in changes.items():
-            if snapshot.only_observes(index, contents):
-                continue
-            before, holder = snapshot.contents[index], snapshot.holders[index]
-            same_order = list(contents)[: len(before)] == list(before)
-            if not same_order or not (holder.named or isinstance(holder, Items)):
-                return None
-            for key in snapshot.edits(index, contents):
-                values = contents[key], before.get(key)
-                if not is_atom(contents[key]) and not self.lineage.walk.follows(index, key):
-                    continue
-                if not is_atom(key) or not all(isinstance(v, Tensor) or is_atom(v) for v in values):
-                    return None
-                tensors_moved |= any(isinstance(value, Tensor) for value in values)
-                edited.add((index, key))
-        self.lineage.edited |= edited
-        later = snapshot.after(changes)
-        if tensors_moved:
-            self._find_tensors(later)
-        return later
-
-    def _find_tensors(self, snapshot: Snapshot) -> None:
-        walk = self.lineage.walk
-        found: dict[int, tuple[Tensor, list[Place]]] = {}
-        observed = []
-        for index, contents in enumerate(snapshot.contents):
-            if not (snapshot.holders[index].named or isinstance(snapshot.holders[index], Items)):
-                continue
-            for key, value in contents.items():
-                if isinstance(value, Tensor) and walk.follows(index, key):
-                    found.setdefault(id(value), (value, []))[1].append(Place(index, key))
-                elif type(value) is weakref.ref:
-                    observed.append((id(value()), Place(index, key, weak=True)))
-        for target, place in observed:
-            if target in found:
-                found[target][1].append(place)
-        found.update((id(tensor), (tensor, [])) for tensor in walk.pinned)
-        snapshot.tensors = [tensor for tensor, _ in found.values()]
-        snapshot.places = [places for _, places in found.values()]
+def is_plain_data(value: object, depth: int = 8) -> bool:
+    """Whether a value is an atom, or builtin containers with nothing but atoms in them."""
+    if type(value) is dict:
+        return is_plain_data([*value, *value.values()], depth)
+    if type(value) is list or type(value) is tuple or type(value) is set:
+        return ATOM_TYPES.issuperset(map(type, value)) or (
+            depth > 0 and all(is_plain_data(item, depth - 1) for item in value)
+        )
+    return is_atom(value)

@@ -1,27 +1,17 @@
-"""Finds everything that a module's forward can reach: attributes, closures, globals, classes.
+"""Finds the Python state of a whole model, and decides what of it stays at home.
 
-In the user's own code only the names that reachable code mentions are followed. A `train_model`
-method, the loader it reads and the history it keeps are neither watched nor sent to workers.
+It is the union of two things. One is all that the functions which have run can read, wherever they
+are installed. The other is what the source of the user's own files mentions, so that a branch which
+has not run yet is covered too. A `train_model` method, the loader that it reads and the history
+that it keeps are in neither, and so are not watched or sent to workers.
 """
 
-import builtins
-import collections
-import dis
 import enum
-import functools
 import inspect
-import io
-import logging
-import re
-import socket
-import sys
-import threading
 import types
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
@@ -29,355 +19,351 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from abreast import torch_private
-from abreast.errors import is_user_file
-from abreast.mirror import holders
-from abreast.mirror.holders import Holder
-from abreast.tree import ATOMS, plain_base, slot_names
-
-MAX_HOLDERS = 200_000
-LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+from abreast.mirror import holders, sendable
+from abreast.mirror.origins import (
+    Mentions,
+    Origin,
+    Scope,
+    is_importable,
+    mentions,
+    origin_of,
+    origin_of_scope,
+    package_of,
+)
+from abreast.mirror.reach import (
+    CONSTANTS,
+    MAX_HOLDERS,
+    SPECIAL_METHODS,
+    Names,
+    Reach,
+    is_a_layers,
+    name_of,
+)
+from abreast.mirror.snapshot import is_atom
+from abreast.mirror.tracing import Code
 
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
-_CONSTANTS = (
-    *(*ATOMS, *LOCKS, enum.Enum, re.Pattern, logging.Logger, np.dtype, np.ufunc, weakref.ref),
-    *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
-)
-_RESOURCES = (
-    *(io.IOBase, socket.socket, threading.Thread, Iterator, *weakref.ProxyTypes),
-    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-    *(torch.utils.data.DataLoader, torch.utils.data.Dataset),
-)
-_TRAINERS = {"Trainer", "Accelerator", "Fabric"}
-"""Frameworks leave these on a model, and through them it reaches the whole program."""
-_CACHED_FUNCTION = type(functools.cache(print))
-_DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter"}
-_once_patched: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
-"""Workers keep a patch until they are told otherwise, so these names are followed for good."""
+_ENTRY_POINTS = ("forward", "backward", "setup_context")
+"""The methods of a package's modules and autograd Functions that are taken to run."""
 
 
-def is_importable(value: Any) -> bool:
-    """Whether a worker gets this function or class by importing it."""
-    module = getattr(value, "__module__", None)
-    found: Any = None if module in (None, "__main__") else sys.modules.get(module or "")
-    for part in getattr(value, "__qualname__", "?").split("."):
-        found = getattr(found, part, None)
-    return found is value
+class UserNames(set[str]):
+    """The names that the user's own code mentions."""
+
+    everything = False
+    """That code also reads attributes under names that it computes."""
+
+    def __contains__(self, name: object) -> bool:
+        return self.everything or super().__contains__(name)
 
 
-def is_user_module(module: Any) -> bool:
-    path = getattr(module, "__file__", None)
-    return is_user_file(path) if path else getattr(module, "__name__", "") == "__main__"
+class Walk(Reach):
+    """The holders that one module's calls can reach.
 
-
-def _is_user_class(cls: type) -> bool:
-    if any(isinstance(member, types.MethodDescriptorType) for member in vars(cls).values()):
-        return False  # It is from an extension, whatever module it names.
-    return cls.__module__ not in sys.modules or is_user_module(sys.modules[cls.__module__])
-
-
-def is_users(code: Any) -> bool:
-    """Whether a function or a class is from the user's own files."""
-    if isinstance(code, type):
-        return _is_user_class(code)
-    module = sys.modules.get(code.__globals__.get("__name__", ""))
-    return is_user_file(code.__code__.co_filename) and is_user_module(module)
-
-
-def _stays_at_home(value: Any) -> bool:
-    """Whether a value has state that can be neither copied to a worker nor put back."""
-    cls = type(value)  # A weak proxy would answer `isinstance` for its target.
-    if issubclass(
-        cls, (*_CONSTANTS, Tensor, nn.Module, type, types.FunctionType, types.ModuleType)
-    ):
-        return False
-    if cls in (dict, list, tuple, set, collections.OrderedDict):
-        return False
-    if issubclass(cls, _RESOURCES):
-        return True
-    if cls is _CACHED_FUNCTION:  # Its cache cannot be looked into.
-        return is_user_file(
-            getattr(getattr(inspect.unwrap(value), "__code__", None), "co_filename", "<frozen ")
-        )
-    if any(base.__name__ in _TRAINERS and not _is_user_class(base) for base in cls.__mro__):
-        return True
-    if plain_base(cls) or issubclass(cls, dict | set | collections.deque) or _fixed_parts(value):
-        return False
-    try:
-        holders.Sealed(value).mark()
-    except Exception:
-        return True
-    return False
-
-
-def _package(value: Any) -> str:
-    return str(getattr(value, "__module__", "")).partition(".")[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """All names and name-like strings in a function, and those among them that are globals."""
-    strings = (value for value in code.co_consts if isinstance(value, str))
-    names = {*code.co_names, *filter(str.isidentifier, strings)}
-    found = {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names |= _names_in(inner)[0]
-            found |= _names_in(inner)[1]
-    return frozenset(names), frozenset(found)
-
-
-class Walk:
-    """The holders that a module's methods of these `names` can reach, and what stays at home.
-
-    `given` are the user's functions and classes that are passed to those methods.
+    Args:
+        names: The methods that are called, and other attributes that are known to be needed.
+        given: The functions and classes that are passed to those methods.
+        ran: The functions that have run in earlier calls.
+        copies_packages: If false, workers keep their own globals in all installed packages.
     """
 
-    def __init__(self, root: nn.Module, names: Iterable[str], given: Iterable[object] = ()) -> None:
-        self.holders: list[Holder] = []
+    def __init__(
+        self,
+        root: nn.Module,
+        names: Iterable[str],
+        given: Iterable[object] = (),
+        ran: Iterable[Code] = (),
+        copies_packages: bool = True,
+    ) -> None:
+        super().__init__(root)
         self.modules: list[int] = []
         """The holder of each module's attributes. The root's is first."""
         self.instances: set[int] = set()
         """The objects that are watched attribute by attribute, and so are sent that way."""
-        self.by_name: set[int] = set()
-        """The holders of which only the entries in `names` are followed."""
-        self.names: set[str] = set()
         self.pinned: list[Tensor] = []
         """Tensors that sit where they cannot be swapped, as in a tuple."""
         self.withheld: dict[int, str] = {}
-        """By id: what stays at home, and the name under which it was found."""
+        """By id: what cannot be sent, and the name under which it was found."""
         self.resources: list[tuple[int, Any, str]] = []
         """The holder, key and name of each file or the like. Not even home's replica may use them,
         since a call that is rolled back would use them twice."""
+        self.sentinels: dict[int, tuple[object, str]] = {}
+        """By id: the owner and name of each object in a library of which only identity matters."""
+        self.not_copied: list[str] = []
+        """The names of the variables in installed packages of which each worker keeps its own."""
         self.exposed: set[int] = set()
         """The ids of the modules that can be reached in more ways than through one parent."""
         self.own_hooks: dict[int, str] = {}
         """By id: the hooks that are part of the model, and the package that each is from."""
         self.obstacle: str | None = None
-        self._seen: dict[int, Any] = {}
-        self._queue: collections.deque[Callable[[], None]] = collections.deque()
-        self._waiting: dict[str, list[tuple[Any, Callable[[], None]]]] = {}
-        self._classes: set[type] = set()
-        self._library_classes: set[type] = set()
-        self.user_modules: set[str] = set()
-        """The names of the Python modules that the user's functions and classes are from."""
-        self._root_id = id(root)
-        classes = {base for cls in set(map(type, root.modules())) for base in cls.__mro__}
-        self.installed = {c for c in classes if not _is_user_class(c) and _package(c) != "torch"}
-        """The model's classes that come from installed packages."""
-        self._makers = set(map(_package, self.installed))
+        self._copies_packages = copies_packages
+        self._user_names = UserNames()
+        self._waiting: dict[str, list[int]] = {}
+        """By name: the holders whose attribute is followed once the user's code mentions it."""
+        self._member_resources: list[tuple[Names, str]] = []
+        self._own_modules = {*map(id, root.modules())}
+        self._home = next((x.device for x in root.parameters()), torch.device("cpu"))
+        classes = {base for cls in {*map(type, root.modules())} for base in cls.__mro__}
+        self._makers = {package_of(cls) for cls in classes if origin_of(cls) is Origin.PACKAGE}
 
         self._visit(root, type(root).__name__)
-        self._learn(["forward", *names])
-        self._queue.extend(functools.partial(self._visit, each, "an argument") for each in given)
-        self._patched_methods(nn.functional)
-        while self._queue and len(self.holders) < MAX_HOLDERS:
-            self._queue.popleft()()
-        modules = [x for x in self._seen.values() if issubclass(type(x), nn.Module)]
-        functions = [x for x in self._seen.values() if type(x) is types.FunctionType]
-        own = {base for cls in self._classes for base in cls.__mro__ if _is_user_class(base)}
-        self.holders.append(holders.Code(own | self._library_classes, functions, modules))
+        self._learn_from_user(["forward", *torch_private.MODULE_ATTRIBUTES, *names])
+        self._class_once(Tensor)
+        for each in given:
+            self._later(each, "an argument")
+        for code in ran:
+            self.note_run(code)
+        self.finish()
+
+    def finish(self) -> None:
+        first = len(self.holders)
+        super().finish()
+        for names, name in self._member_resources:
+            found = (at for at in range(first, len(self.holders)) if self._holds(at, names))
+            self.resources.append((next(found), name, name))
         if self._queue:
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"
-        for name, waiting in self._waiting.items():
-            for value, _ in waiting:
-                if id(value) not in self._seen and not issubclass(type(value), (*_CONSTANTS, type)):
-                    self.withheld[id(value)] = name
         self._queue.clear()
-        self._waiting.clear()
-        self._seen.clear()
+        self._member_resources.clear()
 
-    def follows(self, index: int, key: Any) -> bool:
-        return index not in self.by_name or self._is_known(key)
+    def _holds(self, index: int, names: Names) -> bool:
+        holder = self.holders[index]
+        return isinstance(holder, holders.Namespace) and holder.table is names.table
 
-    def _is_known(self, name: str) -> bool:
-        return name in self.names or not self.names.isdisjoint(_DYNAMIC_ACCESS)
+    def follow_data(self, value: object, label: str) -> None:
+        """Add the holders for some lists and dicts that have been put into the model."""
+        self._later(value, label)
+        while self._queue:
+            self._queue.popleft()()
 
-    def _learn(self, names: Iterable[str]) -> None:
-        self.names.update(names)
-        for name in [name for name in self._waiting if self._is_known(name)]:
-            self._queue.extend(action for _, action in self._waiting.pop(name))
+    def withholds(self, value: object) -> bool:
+        """Whether workers get a placeholder for this value of a holder's. Not for tensors."""
+        if id(value) in self.withheld:
+            return True
+        is_sent_as_it_is = is_atom(value) or issubclass(type(value), (*CONSTANTS, type, Tensor))
+        return not (is_sent_as_it_is or id(value) in self._seen)
 
-    def _once_named(self, name: str, value: Any, action: Callable[[], None]) -> None:
-        if self._is_known(name):
-            self._queue.append(action)
-        else:
-            self._waiting.setdefault(name, []).append((value, action))
+    def unfollowed_members(self) -> Iterator[tuple[str, object]]:
+        """What the user's classes, files and functions hold under names that no code mentions."""
+        for names in self._namespaces.values():
+            if names.origin is Origin.USER and names.by_attribute:
+                for name, value in [*names.table.items()]:
+                    is_special = name.startswith(("__", "_abc_"))
+                    is_method = isinstance(value, types.FunctionType) and name != "__wrapped__"
+                    if name not in names.considered and (is_method or not is_special):
+                        yield name, value
 
-    def _hold(self, holder: Holder, name: str = "") -> None:
-        index = len(self.holders)
-        self.holders.append(holder)
-        for key, value in holder.read().items():
-            if not issubclass(type(value), ATOMS):
-                self._follow(index, key, value, name)
+    def user_modules(self) -> set[str]:
+        """The names of the Python modules that the user's functions and classes are from."""
+        own = (each for each in self._namespaces.values() if each.origin is Origin.USER)
+        return {
+            name_of(names)
+            if names.holder is holders.Globals or isinstance(names.owner, types.ModuleType)
+            else names.owner.__module__
+            for names in own
+        }
 
-    def _follow(self, index: int, key: Any, value: Any, name: str = "") -> None:
-        label = key if isinstance(key, str) and not name else name
-        if _stays_at_home(value):
+    # Values
+
+    def _follow(self, index: int, key: object, value: object, label: str) -> None:
+        if sendable.stays_at_home(value):
             self.withheld[id(value)] = label
             self.resources.append((index, key, label))
-        elif isinstance(value, Tensor):  # The snapshot finds these where they lie.
-            self._seen[id(value)] = value
-        else:
-            self._queue.append(functools.partial(self._visit, value, label))
+        elif not isinstance(value, Tensor):  # The snapshot finds tensors where they lie.
+            self._later(value, label)
 
-    def _visit(self, value: Any, name: str) -> None:
-        if _stays_at_home(value):  # It sits where no stand-in can take its place.
-            self.obstacle = f"it can reach `{name}`, which cannot be sent to a worker"
+    def _visit(self, value: Any, label: str) -> None:
+        if sendable.stays_at_home(value):  # It sits where nothing can take its place.
+            self.obstacle = f"it can reach `{label}`, which cannot be sent to a worker"
             return
         if isinstance(value, Tensor):
             self.pinned.append(value)
-        if type(value) is weakref.ref and not isinstance(value(), Tensor | None):
-            self._queue.append(functools.partial(self._visit, value(), name))
-        if isinstance(value, nn.Module) and id(value) in self._seen:
+        elif isinstance(value, nn.Module) and id(value) in self._seen:
             self.exposed.add(id(value))
-        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        if isinstance(value, types.FunctionType):
-            self._function(value)
-        elif isinstance(value, type):
-            self._class(value, constructed=True)
-        elif isinstance(value, types.ModuleType):
-            if is_user_module(value):
-                self._members(value, ())
-        elif isinstance(value, nn.Module):
-            self._module(value)
-        elif (parts := _fixed_parts(value)) is not None:
-            self._queue.extend(functools.partial(self._visit, part, name) for part in parts)
-        elif not isinstance(value, Tensor):
-            self._object(value, name)
+        elif isinstance(value, type) and origin_of(value) is Origin.USER:
+            self._learn_from_user(["__init__", "__new__", "__post_init__"])
+        super()._visit(value, label)
 
-    def _object(self, value: Any, name: str) -> None:
-        cls = type(value)
-        if isinstance(value, dict):
-            self._hold(holders.Entries(value), name)
-        elif isinstance(value, list | set | collections.deque):
-            self._hold(holders.Items(value), name)
-        elif plain_base(cls) is None:
-            self.holders.append(holders.Sealed(value))
-        if plain_base(cls) not in (None, cls) or cls is types.SimpleNamespace:
-            self._instance(value)
+    def _instance(
+        self, value: object, label: str, skipped: Container[str] = (), hidden: tuple[str, ...] = ()
+    ) -> None:
+        if not isinstance(value, enum.Enum):
+            self.instances.add(id(value))
+        super()._instance(value, label, skipped, hidden)
 
-    def _instance(self, value: Any, special: Iterable[str] = ()) -> None:
-        cls = type(value)
-        self.instances.add(id(value))
-        self._class(cls, constructed=False)
-        for name in slot_names(cls):
-            self._hold(holders.Field(value, name))
-        if not hasattr(value, "__dict__"):
-            return
-        index, holder = len(self.holders), holders.Attributes(value, id(value) == self._root_id)
-        self.holders.append(holder)
-        if all(_is_user_class(base) or base in (nn.Module, object) for base in cls.__mro__):
-            self.by_name.add(index)
-        for key, item in holder.read().items():
-            if key not in special and not issubclass(type(item), ATOMS):
-                follow = functools.partial(self._follow, index, key, item)
-                if index in self.by_name:
-                    self._once_named(key, item, follow)
-                else:
-                    follow()
+    def _followed_names(self, value: object) -> Container[str] | None:
+        """A library's code is not read ahead, so what its classes keep is all followed."""
+        bases = (base for base in type(value).__mro__ if base not in (nn.Module, object))
+        is_users = all(origin_of(base) is Origin.USER for base in bases)
+        return self._user_names if is_users else None
+
+    def _attribute(self, index: int, key: str, value: object) -> None:
+        if self.holders[index].follows(key):
+            self._follow(index, key, value, key)
+        else:
+            self._waiting.setdefault(key, []).append(index)
 
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             self.obstacle = "it is or holds a TorchScript module, whose calls cannot be watched"
-            return
-        attributes = vars(module)
-        unread = {*torch_private.BOOKKEEPING}
-        if torch_private.compiled_original(module) is not None:
-            unread = {*attributes} - {*torch_private.CALL_HOOKS, *torch_private.REGISTRIES}
-        self._instance(module, {*unread, *torch_private.CALL_HOOKS, *torch_private.REGISTRIES})
+        else:
+            super()._module(module)
+
+    def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
         self.modules.append(len(self.holders) - 1)
-        for name in unread:
-            if (value := attributes.get(name)) and not isinstance(value, (*ATOMS, set)):
+        for name in names:
+            value = vars(module).get(name)
+            if value and not isinstance(value, (*CONSTANTS, set)):
                 self.withheld[id(value)] = name
-        for name in torch_private.REGISTRIES:
-            self._visit(attributes[name], "")
-        for name in torch_private.CALL_HOOKS:
-            self.holders.append(holders.Entries(attributes[name]))
-            for hook in attributes[name].values():
-                if "forward" in name and self._belongs_to_the_model(hook):
-                    self.own_hooks[id(hook)] = _package(hook)
-                    self._visit(hook, name)
-                    self._learn([getattr(hook, "name", "")])
-                else:
-                    self._waiting.setdefault(f"a hook in {name}", []).append((hook, lambda: None))
 
-    def _belongs_to_the_model(self, hook: Any) -> bool:
-        """It only computes a weight, or comes from an installed package that the model is from."""
-        return isinstance(hook, _WEIGHT_HOOKS) or _package(hook) in self._makers
+    def _hook(self, hook: object, table: str) -> None:
+        """A hook is the model's own if it computes a weight, or is from the model's package."""
+        is_own = isinstance(hook, _WEIGHT_HOOKS) or package_of(hook) in self._makers
+        if is_own and "forward" in table:
+            self.own_hooks[id(hook)] = package_of(hook)
+            self._later(hook, table)
+            self._learn_from_user([getattr(hook, "name", "")])
 
-    def _class(self, cls: type, constructed: bool) -> None:
-        if constructed:
-            self._learn(["__init__", "__new__", "__post_init__"] if _is_user_class(cls) else [])
-        if cls in self._classes or issubclass(cls, enum.Enum):
-            return
-        self._classes.add(cls)
+    # Names
+
+    def _learn_from_user(self, names: Iterable[str], is_dynamic: bool = False) -> None:
+        new = {*names}.difference(self._user_names)
+        self._user_names |= new
+        self._known_names |= new
+        self._mentioned += new
+        if is_dynamic and not self._user_names.everything:
+            self._user_names.everything, new = True, {*self._waiting}
+        for name in sorted(new & self._waiting.keys()):
+            for index in self._waiting.pop(name):
+                value = self.holders[index].read().get(name)
+                if not is_atom(value):
+                    self._follow(index, name, value, name)
+
+    def _note_mentions(self, code: types.CodeType, found: Mentions, origin: Origin) -> None:
+        if origin is Origin.USER:
+            self._learn_from_user((*found.names, code.co_name), found.is_dynamic)
+        super()._note_mentions(code, found, origin)
+
+    def _class(self, cls: type) -> None:
+        super()._class(cls)
         # A library calls what the user overrides, without the user's code naming it.
-        inherited = {n for base in cls.__mro__ if not _is_user_class(base) for n in vars(base)}
-        for base in cls.__mro__:
-            if _is_user_class(base):
-                self.user_modules.add(base.__module__)
-                self._members(base, inherited - {"__init__"})
-            elif issubclass(base, nn.Module) and base not in self._library_classes:
-                self._library_classes.add(base)
-                self._patched_methods(base)
+        own = [base for base in cls.__mro__ if origin_of(base) is Origin.USER]
+        inherited = {name for base in cls.__mro__ if base not in own for name in vars(base)}
+        for base in own:
+            self._names_of(base).wanted |= (inherited & vars(base).keys()) - {"__init__", "__new__"}
+        if issubclass(cls, nn.Module | torch.autograd.Function):
+            self._learn(_ENTRY_POINTS)
+            for name in _ENTRY_POINTS:
+                self._expect(inspect.getattr_static(cls, name, None))
 
-    def _patched_methods(self, cls: type | types.ModuleType) -> None:
-        """A worker imports a library's class afresh, without what was put on it since."""
-        names = _once_patched.setdefault(cls, set())
-        for name, member in vars(cls).items():
-            if isinstance(member, types.FunctionType) and is_users(member):
-                names.add(name)
-        for name in sorted(names):
-            self._hold(holders.ClassAttribute(cls, name))
+    def _wanted(self, names: Names) -> set[str]:
+        if names.origin is not Origin.USER:
+            return super()._wanted(names)
+        # A library's code mentions names such as `update` and `train`. The user's methods of those
+        # names are not followed for that, or they would lead to the loader and the optimizer.
+        asked, table = {*names.wanted}, names.table
+        return {
+            name
+            for name in super()._wanted(names)
+            if name in asked
+            or name in self._user_names
+            or name in SPECIAL_METHODS
+            or is_atom(table.get(name))
+        }
 
-    def _members(self, owner: Any, always: Iterable[str]) -> None:
-        for name, value in list(vars(owner).items()):
-            special = name.startswith(("__", "_abc_"))
-            if special and (name == "__wrapped__" or not isinstance(value, types.FunctionType)):
-                continue
-            hold = functools.partial(self._hold, holders.ClassAttribute(owner, name))
-            if name in always or (special and name != "__init__"):
-                self._queue.append(hold)
-            else:
-                self._once_named(name, value, hold)
+    def _under_any_name(self, names: Names) -> Iterable[str]:
+        if names.origin is Origin.USER and not self._user_names.everything:
+            return [name for name, value in [*names.table.items()] if is_atom(value)]
+        return super()._under_any_name(names)
+
+    def _admits(self, names: Names, name: str, value: object) -> bool:
+        if names.origin is Origin.USER:
+            is_enum = isinstance(names.owner, enum.EnumType)  # Its members cannot be set again.
+            return not (is_enum and isinstance(value, names.owner | enum.property))
+        if sendable.is_sentinel(value) and not isinstance(names.owner, types.FunctionType):
+            # Code that is not watched may compare with it, so a worker keeps its own.
+            self.sentinels.setdefault(id(value), (names.owner, name))
+        if names.origin is Origin.PLATFORM:
+            return sendable.is_a_patch_of_the_platform(name, value) and self._can_copy([value])
+        if self._copies_packages and (isinstance(value, Iterator) or self._can_copy([value])):
+            return True
+        if not isinstance(value, types.FunctionType | type | types.ModuleType):
+            self.not_copied.append(f"{name_of(names)}.{name}")
+        return False
+
+    def _can_copy(self, values: Iterable[object]) -> bool:
+        return sendable.can_be_copied(values, self._own_modules, self._home)
+
+    def _member(self, names: Names, name: str, value: object) -> None:
+        if sendable.stays_at_home(value):
+            self.withheld[id(value)] = name
+            self._member_resources.append((names, name))
+        elif not isinstance(value, Tensor):
+            self._later(value, name)
+
+    # Functions
+
+    def note_run(self, ran: Code) -> None:
+        super().note_run(ran)
+        if origin_of_scope(ran.scope) is not Origin.PLATFORM:
+            self._expect_callees(ran.code, ran.scope)
 
     def _function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        innermost = getattr(inspect.unwrap(function), "__code__", code)
-        if is_user_file(code.co_filename):
-            self.user_modules.add(function.__globals__.get("__name__", ""))
-            names, global_names = _names_in(code)
-            self._learn(names)
-            for name in sorted(global_names):
-                if name in function.__globals__ or not hasattr(builtins, name):
-                    self._hold(holders.Global(function, name))
-            for name in "__defaults__", "__kwdefaults__":
-                if getattr(function, name):
-                    self._hold(holders.Field(function, name), function.__name__)
-            self._members(function, ())
-        elif is_importable(function) and not is_user_file(innermost.co_filename):
+        if origin_of(function) is Origin.USER:
+            self._expect(function)
+        elif not is_importable(function):  # It is copied with its closure, whether it runs or not.
+            self._open(function)
+        super()._function(function)
+
+    def _expect(self, member: object, calls_too: bool = True) -> None:
+        """Take a function to run, and also the functions of packages that it names.
+
+        That way what they write is known before they first do, also in a late branch.
+        """
+        for function in _functions_in(member):
+            code, scope, origin = function.__code__, function.__globals__, origin_of(function)
+            if origin is not Origin.PLATFORM or is_a_layers(scope):
+                is_new = not self.has_read(code)
+                self._read(code, scope, origin)
+                if calls_too and origin is not Origin.PLATFORM and is_new:
+                    self._expect_callees(code, scope)
+
+    def _expect_callees(self, code: types.CodeType, scope: Scope) -> None:
+        for callee in _named_by(mentions(code), scope):
+            self._expect(callee, calls_too=False)
+
+    def _open(self, function: types.FunctionType) -> None:
+        origin = origin_of(function)
+        if origin is not Origin.USER and is_importable(function):
+            inner = inspect.unwrap(function)
+            wraps_users = isinstance(inner, types.FunctionType) and origin_of(inner) is Origin.USER
+            can_copy = self._copies_packages and self._can_copy(sendable.held_by(function))
+            if not (wraps_users or can_copy):
+                return
+        super()._open(function)
+
+    def is_open(self, function: types.FunctionType) -> bool:
+        """Whether a function's code, defaults and closure are watched."""
+        return id(function) in self._opened
+
+
+def _functions_in(member: object) -> Iterator[types.FunctionType]:
+    """A function, and those that it wraps."""
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    for _ in range(16):
+        if not isinstance(member, types.FunctionType):
             return
-        for name in code.co_freevars:
-            if name != "__class__":
-                self._hold(holders.Cell(function, name))
+        yield member
+        member = vars(member).get("__wrapped__")
 
 
-def _fixed_parts(value: Any) -> Iterator[Any] | None:
-    """What an immutable container or a wrapper around a function holds."""
-    if isinstance(value, tuple | frozenset):
-        return iter(value)
-    if isinstance(value, types.MethodType):
-        return iter((value.__self__, value.__func__))
-    if isinstance(value, types.BuiltinFunctionType):  # Such as `history.append`.
-        return iter(() if isinstance(value.__self__, types.ModuleType) else (value.__self__,))
-    if isinstance(value, functools.partial):
-        return iter((value.func, *value.args, value.keywords))
-    if isinstance(value, staticmethod | classmethod):
-        return iter((value.__func__,))
-    if isinstance(value, property):
-        return iter((value.fget, value.fset))
-    if isinstance(value, functools.cached_property):
-        return iter((value.func,))
-    return None
+def _named_by(found: Mentions, scope: Scope) -> Iterator[types.FunctionType]:
+    """The functions of installed packages that some code names, directly or in their module."""
+    for name in sorted(found.global_names & scope.keys()):
+        values: Iterable[object] = [scope[name]]
+        if isinstance(module := scope[name], types.ModuleType):
+            values = [vars(module)[each] for each in sorted(found.names & vars(module).keys())]
+        for value in values:
+            if isinstance(value, types.FunctionType) and origin_of(value) is Origin.PACKAGE:
+                yield value

@@ -1,6 +1,7 @@
 """Runs a region under `torch.compile`. Dynamo cannot trace the view, so all else stays eager."""
 
 import functools
+import sys
 import types
 import weakref
 import zlib
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from abreast import torch_private
+from abreast.clones import clone_in_use
 from abreast.failures import Remedy, Retry
 from abreast.sharding import outside
 from abreast.torch_private import Backend, Ours
@@ -29,12 +31,16 @@ class Tracing:
 class Forward(Ours):
     """Takes the place of a module's `forward` during a call, and hands it to `Regions`."""
 
-    def __init__(self, call: Callable[..., Any], index: int, forward: Callable[..., Any]) -> None:
-        self._call, self._index, self.__wrapped__ = call, index, forward
+    def __init__(self, call: Callable[..., Any], index: int, module: nn.Module) -> None:
+        self._call, self._index, self._module = call, index, module
+        self.__wrapped__, self.covered = module.forward, vars(module).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if Tracing.inside_replica:
             return self.__wrapped__(*args, **kwargs)
+        clone = clone_in_use(sys._getframe(1), "forward", self, self._module)
+        if clone is not None and self.covered is None:
+            return type(clone).forward(clone, *args, **kwargs)
         return self._call(self._index, self.__wrapped__, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:

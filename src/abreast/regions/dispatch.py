@@ -2,15 +2,16 @@
 
 The view costs some microseconds for each torch call. A module that read no values, and needed other
 replicas only for BatchNorm, is recorded in one call and watched in the next (see `proof`). From
-then on it is trusted, for those shapes and for as long as the model's Python state stays the same.
+then on it is trusted, for those shapes and for as long as its `guard` holds.
 Regions are also what `torch.compile` compiles.
 """
 
+import contextlib
 import enum
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +19,16 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.failures import Remedy, Retry
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracing import Tracer
 from abreast.regions import compiled, proof
+from abreast.regions.effects import Effects
+from abreast.regions.guard import ModelState
 from abreast.regions.handover import Handover
 from abreast.regions.inlining import Inlining
 from abreast.regions.module_call import Arguments, Keywords, ModuleCall
 from abreast.regions.proof import Region
-from abreast.regions.table import NoRegion, Table
+from abreast.regions.table import Entry, Table
 from abreast.regions.trace import Recorder, form_of
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
@@ -33,8 +38,9 @@ from abreast.torch_private import Backend
 CALLS_OF_ONE_MODULE = 4
 """After so many calls within one call, as in decoding, a module runs under the view."""
 
+_NOTHING = contextlib.nullcontext()
 # A local shape and a placement fix the whole shape, so all replicas tell the same calls apart.
-_FORM = attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
+_FORM = operator.attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
 
 
 class Stage(enum.Enum):
@@ -43,9 +49,6 @@ class Stage(enum.Enum):
     OFF = "runs all modules under the view"
     PROVE = "records and watches modules, and runs the trusted ones natively"
     USE = "runs the trusted ones natively"
-
-
-_UNTRIED = NoRegion.NEW, NoRegion.UNLESS_UNCUT
 
 
 class _Signature(NamedTuple):
@@ -77,8 +80,8 @@ class Regions:
     """Decides, during one call and its backward passes, which module calls run natively.
 
     Args:
-        modules: The called module first, then all that it can reach.
-        excluded: Modules that must not be regions, by index.
+        excluded: Modules that must not be regions, by their indices among the snapshot's.
+        exposed: Modules that can be reached in more ways than through a parent, by index.
         backends: Modules that the user has compiled, by index.
     """
 
@@ -87,13 +90,16 @@ class Regions:
         view: View,
         table: Table,
         stage: Stage,
-        modules: Sequence[nn.Module],
+        snapshot: Snapshot,
         excluded: Collection[int],
+        exposed: Collection[int],
         backends: Mapping[int, Backend],
-        python: proof.PythonState,
     ) -> None:
-        self._view, self._table, self._stage, self._modules = view, table, stage, modules
-        self._excluded, self._backends, self._python = excluded, backends, python
+        self._view, self._table, self._stage, self.modules = view, table, stage, snapshot.modules
+        self._excluded, self._backends = excluded, backends
+        self._snapshot, self._exposed = snapshot, exposed
+        self._tracer: Tracer | None = None
+        self._context: proof.Context
         self._hooks_before = 0
         self._calls: Counter[int] = Counter()
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
@@ -104,18 +110,28 @@ class Regions:
         self._under_view: list[tuple[int, Region]] = []
         """The regions that were recorded in this call, or that gave way to a recording."""
         self.ran_natively = False
+        self.stale: set[int] = set()
+        """The modules whose regions were proven for another Python state than this call's."""
         self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
 
-    def begin(self) -> Iterable[int]:
-        """Before a pass that runs the model's code. Returns the modules that `call` has to see."""
+    def begin(self, tracer: Tracer | None) -> Iterable[int]:
+        """Before a pass that runs the model's code. Returns the modules that `call` has to see.
+
+        A forward that proves regions has to be traced.
+        """
+        self._tracer = tracer
         view, self._hooks_before = self._view, torch_private.hooks_registered()
         if self._stage is not Stage.PROVE:
             chosen: Iterable[int] = +self._table.outermost if self._stage is Stage.USE else ()
         else:
             self._table.was_filled = True
-            view.recorder = None if view.in_backward else Recorder(view)
-            banned, numbered = view.settings.lessons.no_regions, enumerate(self._modules)
+            if not view.in_backward:
+                assert tracer is not None
+                effects, model = Effects(self._snapshot, self._exposed), ModelState(self._snapshot)
+                self._context = proof.Context(view, tracer, effects, model, self._table.guards)
+                view.recorder = Recorder(view)
+            banned, numbered = view.settings.lessons.no_regions, enumerate(self.modules)
             chosen = [at for at, module in numbered if module_key(module, at) not in banned]
         return [at for at in chosen if at not in self._excluded]
 
@@ -132,7 +148,7 @@ class Regions:
             torch_private.push_mode(view)
 
     def _has_hooks(self, at: int) -> bool:
-        _, *parts = self._modules[at].modules()
+        _, *parts = self.modules[at].modules()
         return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, parts))
 
     def _dispatch(
@@ -144,7 +160,7 @@ class Regions:
         if handover and (short := handover.shortened(at, forward, args, kwargs)):
             shortcut = _Shortcut(short, (handover.last, self._key(short)))
             region, fills = self._table.followers.get(shortcut.key, (None, ()))
-            if region and self._may_run(region, short):
+            if region and region.guard.holds() and self._may_run(region, short):
                 short = short.cut(view) if region.cuts else short
                 filled = short.containers(fills)
                 result, left = self._natively(short, region, filled, proven=True)
@@ -177,17 +193,22 @@ class Regions:
         if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
         signature, *_ = key = self._key(call)
-        entry = table.entries.get(key, NoRegion.NEW)
-        if entry in _UNTRIED and self._stage is Stage.PROVE:
-            return self._record(call, signature, key, cuts=entry is NoRegion.NEW)
+        entry = table.entries.get(key)
+        region = entry.current() if entry else None
+        if entry and entry.regions and region is None:
+            self.stale.add(call.at)
+        is_open = region is None and (entry is None or entry.may_be_recorded)
+        is_open = is_open and table.is_worth_recording(call.at)
+        if is_open and self._stage is Stage.PROVE:
+            return self._record(call, signature, table.entry(key))
         if call.at in self._backends:
             loose = signature.sizeless(), *key[1:]
-            if entry is NoRegion.NEW:
-                entry, proven = table.any_length.get(loose, entry), False
-            elif isinstance(entry, Region):
-                table.any_length[loose] = entry
-        self.unsettled |= entry in _UNTRIED
-        region = entry if isinstance(entry, Region) and self._may_run(entry, call) else None
+            if entry is None and (known := table.any_length.get(loose)) and known.guard.holds():
+                region, proven, is_open = known, False, False
+            elif region is not None and not region.reads_batch_size:
+                table.any_length[loose] = region
+        self.unsettled |= is_open
+        region = region if region and self._may_run(region, call) else None
         cuts = region is not None and region.cuts
         if region and self._local_since == view.collective_steps and not region.gave_way:
             self._under_view.append((call.at, region))
@@ -209,14 +230,12 @@ class Regions:
 
     def _recomputed(self, call: ModuleCall) -> Any:
         cuts, region = self._decisions.get(self._signature(call), (False, None))
-        return self._run(call, region if region and region.flags.hold() else None, cuts=cuts)
+        return self._run(call, region if region and region.guard.holds() else None, cuts=cuts)
 
     def _may_run(self, region: Region, call: ModuleCall) -> bool:
         view = self._view
         if region.steps is not None and self._stage is not Stage.PROVE:
             self.unsettled = True
-            return False
-        if not region.flags.hold():
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
@@ -232,26 +251,29 @@ class Regions:
         with self._view:
             return call.run()
 
-    def _record(self, call: ModuleCall, signature: _Signature, key: Hashable, *, cuts: bool) -> Any:
+    def _record(self, call: ModuleCall, signature: _Signature, entry: Entry) -> Any:
         view, self.unsettled = self._view, True
         before = view.collective_steps
-        call = call.cut(view) if cuts else call
+        call = call.cut(view) if entry.cuts else call
         cuts = view.collective_steps != before
         self._decisions[signature] = cuts, None
-        module, is_compiled = self._modules[call.at], call.at in self._backends
+        module, is_compiled = self.modules[call.at], call.at in self._backends
         outer, self._local_since = self._local_since, view.collective_steps
         first_part = len(self._under_view)
         try:
             result, was_local, region = proof.record(
-                view, module, call, self._python, cuts=cuts, compiled=is_compiled
+                self._context, module, call, cuts=cuts, compiled=is_compiled
             )
         finally:
             self._local_since = outer
         if region:
             region.replaces = self._under_view[first_part:]
             self._under_view.append((call.at, region))
-        failure = NoRegion.UNLESS_UNCUT if cuts and not was_local else NoRegion.EVER
-        self._table.put(key, region or failure)
+            self._table.add(call.at, entry, region)
+        elif cuts and not was_local:  # It may have needed one of the arguments whole.
+            entry.cuts = False
+        else:
+            entry.may_be_recorded = False
         return result
 
     def _natively(
@@ -260,7 +282,8 @@ class Regions:
         """The result, and the tensors in it and in the containers that the region has `filled`."""
         view, at, self.ran_natively = self._view, call.at, True
         call = call.distributed(view, region.distributes) if region.distributes else call
-        view.note(at)
+        view.note_region(at, call.flat.tensors)
+        region.runs += 1
         view.collective_steps += 1  # The module around it has no record of what it did.
         if view.before_use is not None:
             view.before_use(region.weights)
@@ -271,8 +294,9 @@ class Regions:
         first_node = torch_private.next_node_number()
         is_compiled = self._stage is Stage.USE and at in self._backends and region.steps is None
         if is_compiled:
-            module, backend = self._modules[at], self._backends[at]
-            result = compiled.run(module, backend, call.args, call.kwargs, proven)
+            module, backend = self.modules[at], self._backends[at]
+            with self._untraced():
+                result = compiled.run(module, backend, call.args, call.kwargs, proven)
         elif region.joins:
             with RecordedJoins(view, region.joins, self._mismatch(at)):
                 result = self._eagerly(call, region)
@@ -296,29 +320,36 @@ class Regions:
                 setattr(tensor, ATTRIBUTE, placement)
             if view.recorder is not None:
                 view.recorder.renumber(tensor)
+        view.flow.number_all(left.tensors)
         return result, left.tensors
+
+    def _untraced(self) -> contextlib.AbstractContextManager[None]:
+        """A proven region runs no new code, and Dynamo must not see the tracer."""
+        return self._tracer.paused() if self._tracer else _NOTHING
 
     def _eagerly(self, call: ModuleCall, region: Region) -> Any:
         if region.steps is None:
             # A script may add hooks between a forward and its recomputation.
             inlines = region.inlines and not self._view.in_backward
-            return self._inlined(call.run, call.at) if inlines else call.run()
-        has_effects = proof.watch_effects(self._view, self._modules[call.at], call, self._python)
-        first_node = torch_private.next_node_number()
-        watch = functools.partial(proof.watch, region, call, self._mismatch(call.at))
-        result = self._inlined(watch, call.at, always=True) if region.inlines else watch()
-        if has_effects():
-            raise self._mismatch(call.at)
+            with self._untraced():
+                return self._inlined(call.run, call.at) if inlines else call.run()
+        at, first_node = call.at, torch_private.next_node_number()
+        run = (
+            functools.partial(self._inlined, at=at, always=True)
+            if region.inlines
+            else operator.call
+        )
+        result = proof.watch(self._context, self.modules[at], region, run, call, self._mismatch(at))
         region.steps, region.nodes = None, torch_private.next_node_number() - first_node
         return result
 
     def _inlined(self, run: Callable[[], Any], at: int, *, always: bool = False) -> Any:
         if at not in (inlinings := self._table.inlinings):
-            inlinings[at] = Inlining(self._modules[at])
+            inlinings[at] = Inlining(self.modules[at])
         return inlinings[at].run(run, lambda: self._mismatch(at), always=always)
 
     def _mismatch(self, at: int) -> Retry:
-        return Retry(Remedy.NO_REGION, module_key(self._modules[at], at))
+        return Retry(Remedy.NO_REGION, module_key(self.modules[at], at))
 
 
 def _rescaled(

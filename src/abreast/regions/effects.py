@@ -1,4 +1,4 @@
-"""What one module's call does to the model's Python state.
+"""Whether one module's call changes the model's Python state.
 
 The snapshot is compared only after the whole call. By then the caller may have taken back what a
 part left for it, as in `self.part.lengths.pop()`. In a region that would be a local length.
@@ -9,7 +9,8 @@ from functools import cached_property
 
 from torch import nn
 
-from abreast.mirror.holders import Code, Entries
+from abreast.mirror.holders import Entries, Fields
+from abreast.mirror.reach import FUNCTION_FIELDS
 from abreast.mirror.snapshot import Snapshot, is_atom
 from abreast.torch_private import CALL_HOOKS, REGISTRIES
 
@@ -23,7 +24,6 @@ class Effects:
 
     def __init__(self, snapshot: Snapshot, exposed: Collection[int]) -> None:
         self._snapshot, self._exposed = snapshot, exposed
-        self.followed: Collection[int] = snapshot.watched
 
     def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
         """Before these modules run. Returns a test of whether they have left a change."""
@@ -34,15 +34,9 @@ class Effects:
             for at, mark in zip(watched, before, strict=True)
         )
 
-    @cached_property
-    def _module_holders(self) -> dict[int, int]:
-        return dict(
-            zip(map(id, self._snapshot.modules), self._snapshot.module_holders, strict=True)
-        )
-
     def _attributes_of(self, modules: Iterable[nn.Module]) -> set[int]:
-        parts = {id(part) for module in modules for part in module.modules()}
-        return {self._module_holders[key] for key in parts if key in self._module_holders}
+        parts, watched = {id(part) for x in modules for part in x.modules()}, self._snapshot.watched
+        return {watched[key] for key in parts if key in watched}
 
     @cached_property
     def _common(self) -> set[int]:
@@ -52,7 +46,7 @@ class Effects:
         loose = {
             at
             for at, holder in enumerate(holders)
-            if type(holder) is not Code
+            if not (isinstance(holder, Fields) and holder.names == FUNCTION_FIELDS)
             and not (isinstance(holder, Entries) and id(holder.container) in tables)
         }
         exposed = self._attributes_of(modules[at] for at in self._exposed)
@@ -62,6 +56,9 @@ class Effects:
         """Numbers go by their values: one that is set again is a new object only on a worker."""
         snapshot = self._snapshot
         then, now = snapshot.contents[index], snapshot.holders[index].read()
+        now = snapshot.writers.of_the_call(snapshot.holders, snapshot.contents, {index: now}).get(
+            index, then
+        )
         pairs = ((then.get(key, self), now.get(key, self)) for key in snapshot.edits(index, now))
         return not snapshot.only_observes(index, now) and not all(
             type(old) is type(new) and is_atom(old) and is_atom(new) and old == new

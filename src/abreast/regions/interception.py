@@ -7,14 +7,15 @@ which the mode cannot see runs whole: its arguments are gathered, and nothing in
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
+from abreast.mirror.tracing import Tracer
 from abreast.regions.compiled import Forward
 from abreast.regions.dispatch import Regions, module_key
 from abreast.regions.module_call import Arguments, Keywords
@@ -26,7 +27,6 @@ class Modules:
     """The modules of one call.
 
     Args:
-        modules: The called module first, then all that it can reach.
         stored: Gives the tensors that the call has stored in the model so far.
     """
 
@@ -34,24 +34,28 @@ class Modules:
         self,
         view: View,
         regions: Regions,
-        modules: Sequence[nn.Module],
         stored: Callable[[], list[Tensor]],
     ) -> None:
-        self._view, self._regions, self._modules, self._stored = view, regions, modules, stored
+        self._view, self._regions, self._modules, self._stored = (
+            view,
+            regions,
+            regions.modules,
+            stored,
+        )
         self._whole = view.settings.lessons.whole_modules
         blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
         view.blame = lambda what: blame()(what)  # type: ignore[misc]
 
     @contextlib.contextmanager
-    def intercepted(self) -> Iterator[None]:
+    def intercepted(self, tracer: Tracer | None) -> Iterator[None]:
         modules = self._modules
-        chosen = dict.fromkeys(self._regions.begin(), self._regions.call)
+        chosen = dict.fromkeys(self._regions.begin(tracer), self._regions.call)
         for at, module in enumerate(modules) if self._whole else ():
             if module_key(module, at) in self._whole:
                 chosen[at] = self._call_whole
         own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
         for at, call in chosen.items():
-            vars(modules[at])["forward"] = Forward(call, at, modules[at].forward)
+            vars(modules[at])["forward"] = Forward(call, at, modules[at])
         try:
             yield
         finally:

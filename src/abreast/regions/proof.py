@@ -1,9 +1,10 @@
 """How a module becomes a region: one call is recorded under the view, and the next is watched."""
 
 import random
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,15 @@ from torch import Tensor, nn
 
 from abreast import tree
 from abreast.failures import Remedy, Retry
+from abreast.mirror.origins import Origin, origin_of_scope
+from abreast.mirror.reach import is_a_layers
+from abreast.mirror.tracing import Code, Trace, Tracer
+from abreast.regions import handlers
+from abreast.regions.effects import Effects
+from abreast.regions.guard import Guard, ModelState
 from abreast.regions.inlining import watch_writes
 from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data
-from abreast.regions.trace import Flags, Form, Recorder, Step, Watcher, form_of
+from abreast.regions.trace import Form, Recorder, Step, Watcher, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
 from abreast.sharding.view import View
@@ -21,6 +28,7 @@ from abreast.torch_private import storage_key
 
 LEAST_OPS = 4
 """Entering a region costs about as much as the view does for this many ops."""
+_SEEDING = {"manual_seed", "manual_seed_all", "seed", "set_state", "set_rng_state", "fork_rng"}
 _EXPAND = op_of(Tensor.expand)
 
 
@@ -54,10 +62,14 @@ class Region:
     draws: bool
     inexact: bool
     """It draws, or normalises with its own statistics, so an exact run cannot use it."""
-    flags: Flags
+    guard: Guard
+    functions: Mapping[int, Code]
+    """Those that ran in it, by the ids of their code."""
+    reads_batch_size: bool
     inlines: bool
     """Whether its parts can be inlined."""
     nodes: int = 0
+    runs: int = 0
     gave_way: bool = False
     """It has run under the view once more, so that a module around it could be recorded."""
     replaces: list[tuple[int, "Region"]] = field(default_factory=list)
@@ -65,14 +77,15 @@ class Region:
     is_in_use: bool = False
 
 
-class PythonState(Protocol):
-    """What a proof has to know of the model's Python state."""
+class Context(NamedTuple):
+    """What the proofs of one pass have in common."""
 
-    followed: Collection[int]
-    """The ids of the containers and objects that every replica has."""
-
-    def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
-        """Before these modules run. Returns a test of whether they have left a change."""
+    view: View
+    tracer: Tracer
+    effects: Effects
+    model: ModelState
+    guards: dict[Hashable, Guard]
+    """The guards that were made earlier, for regions of other shapes."""
 
 
 class Recording(NamedTuple):
@@ -85,27 +98,26 @@ class Recording(NamedTuple):
 
 
 def record(
-    view: View,
-    module: nn.Module,
-    call: ModuleCall,
-    python: PythonState,
-    *,
-    cuts: bool,
-    compiled: bool,
+    context: Context, module: nn.Module, call: ModuleCall, *, cuts: bool, compiled: bool
 ) -> Recording:
     """Run a call under the view, and describe it as a region if it can be one."""
-    recorder, given = view.recorder, call.flat.tensors
+    view, given = context.view, call.flat.tensors
+    recorder = view.recorder
     assert isinstance(recorder, Recorder)
-    contents, flags = tree.Contents(call.flat), Flags(module, python.followed)
-    has_effects, has_written = watch_effects(view, module, call, python), watch_writes(module)
+    contents, size_reads = tree.Contents(call.flat), recorder.size_reads
+    has_effects, has_written = _watch_effects(context, module, call), watch_writes(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
     collective_steps, python_draws = view.collective_steps, _python_draws()
     draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
     first_step, first_join = len(recorder.steps), len(recorder.joins)
     first_weight, first_write = len(recorder.weights), len(recorder.written)
 
-    with view:
-        result = call.run()
+    recorder.catches[sys._getframe()] = False
+    try:
+        with context.tracer.collecting() as trace, view:
+            result = call.run()
+    finally:
+        catches_errors = recorder.catches.pop(sys._getframe())
 
     if cuts and any_has_attributes(view, given):  # The caller would not see one on a part.
         raise Retry(Remedy.NO_CUTS)
@@ -118,7 +130,10 @@ def record(
         return Recording(result, was_local=False)
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
     is_sharded = distributes or any(map(shard_of, given))
-    if not (worth_it and is_sharded and flags.hold()) or has_effects():
+    if not (worth_it and is_sharded) or catches_errors or not context.tracer.is_tracing:
+        return Recording(result, was_local=True)
+    ran, has_drawn = _models_code(trace), view.draws.on_shards_so_far != draws
+    if trace.has_output or _needs_the_view(ran.values(), has_drawn) or has_effects():
         return Recording(result, was_local=True)
     filled = call.containers(fills := contents.changed())
     left, inside = left_by(result, call, filled), tree.flatten_each(filled)
@@ -133,6 +148,8 @@ def record(
     written = [n for n, x in enumerate(given) if storage_key(x) in storages]
     # An argument that is handed back or written to has to stay whole.
     if not cut.keys().isdisjoint((*exit_numbers, *(entry[n] for n in written))):
+        return Recording(result, was_local=True)
+    if (guard := _guard_for(context, module, call, ran)) is None:
         return Recording(result, was_local=True)
     region = Region(
         cuts=cuts,
@@ -149,12 +166,44 @@ def record(
         weights=[*{id(x): x for x in recorder.weights[first_weight:]}.values()],
         written=written,
         joins=joins,
-        draws=view.draws.on_shards_so_far != draws,
+        draws=has_drawn,
         inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
-        flags=flags,
+        guard=guard,
+        functions=ran,
+        reads_batch_size=recorder.size_reads != size_reads,
         inlines=not has_written(),
     )
     return Recording(result, True, region)
+
+
+def _models_code(trace: Trace) -> dict[int, Code]:
+    """The functions that ran, without ours and without torch's inner workings."""
+    return {
+        key: ran
+        for key, ran in trace.ran.items()
+        if origin_of_scope(ran.scope) is not Origin.PLATFORM or is_a_layers(ran.scope)
+    }
+
+
+def _needs_the_view(ran: Collection[Code], has_drawn: bool) -> bool:
+    """Natively, code that seeds a generator would draw the same numbers on every replica."""
+    seeds = has_drawn and any(not _SEEDING.isdisjoint(each.code.co_names) for each in ran)
+    return seeds or handlers.has_a_swallowing_context(ran)
+
+
+def _guard_for(
+    context: Context, module: nn.Module, call: ModuleCall, ran: Mapping[int, Code]
+) -> Guard | None:
+    classes = {*map(type, call.flat.containers.values())}
+    key = call.at, frozenset(ran), *map(id, call.flat.others), frozenset(classes)
+    if key not in context.guards or not context.guards[key].holds():
+        with context.tracer.paused():
+            given = module, *call.flat.others, *classes
+            guard = Guard(context.model, given, ran.values())
+        if guard.covers_activations:
+            return None
+        context.guards[key] = guard
+    return context.guards[key]
 
 
 def _cuts_at_entry(
@@ -191,8 +240,30 @@ def _on_its_part(step: Step, cut: Mapping[int, Shard], rank: int) -> Step:
     return step._replace(forms=[(torch.Size(shard.local_shape(form[0], rank)), *form[1:])])
 
 
-def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
-    """Run a call natively, and raise `mismatch` as soon as it leaves the region's record."""
+def watch(
+    context: Context,
+    module: nn.Module,
+    region: Region,
+    run: Callable[[Callable[[], Any]], Any],
+    call: ModuleCall,
+    mismatch: BaseException,
+) -> Any:
+    """Run a call natively for the first time, and raise `mismatch` unless it is as recorded.
+
+    Args:
+        run: Calls the function that it is given, in the way that later native runs will.
+    """
+    has_effects = _watch_effects(context, module, call)
+    with context.tracer.collecting() as trace:
+        result = run(lambda: _against_the_record(region, call, mismatch))
+    new = (ran for key, ran in trace.ran.items() if key not in region.functions)
+    runs_new_code = any(origin_of_scope(ran.scope) is not Origin.PLATFORM for ran in new)
+    if runs_new_code or trace.has_output or has_effects() or not region.guard.holds():
+        raise mismatch
+    return result
+
+
+def _against_the_record(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
     assert region.steps is not None
     known = dict(zip(region.entry, call.flat.tensors, strict=True))
     contents = tree.Contents(call.flat)
@@ -205,13 +276,17 @@ def watch(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
     return result
 
 
-def watch_effects(
-    view: View, module: nn.Module, call: ModuleCall, python: PythonState
-) -> Callable[[], bool]:
+def _watch_effects(context: Context, module: nn.Module, call: ModuleCall) -> Callable[[], bool]:
     """Before a call. Returns a test of whether it has changed the model or marked an argument."""
     given = [other for other in call.flat.others if isinstance(other, nn.Module)]
-    in_the_model = python.watch([module, *given])
-    return lambda: in_the_model() or any_has_attributes(view, call.flat.tensors)
+    with context.tracer.paused():
+        in_the_model = context.effects.watch([module, *given])
+
+    def has_effects() -> bool:
+        with context.tracer.paused():
+            return in_the_model() or any_has_attributes(context.view, call.flat.tensors)
+
+    return has_effects
 
 
 def left_by(result: object, call: ModuleCall, filled: Sequence[object]) -> tree.Flat:

@@ -6,25 +6,29 @@ record before it runs. If the two agree, the batch's size made no difference to 
 """
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from operator import attrgetter, is_
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from abreast.errors import PACKAGE, enter_model
+from abreast.mirror.origins import Origin, origin_of_scope
+from abreast.regions import handlers
 from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.ops.pointwise import cast, pointwise
-from abreast.sharding.placement import ATTRIBUTE, Shard
+from abreast.sharding.placement import ATTRIBUTE, Shard, shard_of
 from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.view import View
-from abreast.torch_private import MODULE_ATTRIBUTES, dict_version, storage_key
-from abreast.tree import ATOM_TYPES
+from abreast.torch_private import storage_key
 
 _SHAPE_FROM_VALUES = {"nonzero", "argwhere", "masked_select", "repeat_interleave", "one_hot"}
-_COLLECTIONS = list, dict, set, deque
+_BETWEEN_A_CALL_AND_THE_VIEW = ("torch.overrides", "torch._tensor")
+_SIZES = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "stride"}
 
 Form = tuple[torch.Size, torch.dtype, torch.device, bool]
 """A tensor's, with whether it needs a gradient."""
@@ -52,61 +56,6 @@ def _compared(op: Op, constants: list[object]) -> list[object]:
     return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
 
 
-class Flags:
-    """The numbers and flags on a module, its parts and their configs, and in their collections.
-
-    Code around it may set one for a while, which no snapshot sees, and a script may set one between
-    a forward and its recomputation.
-
-    Args:
-        followed: The ids of the objects that workers have too. Any other, such as a list of losses
-            that no forward reads, changes on home alone.
-    """
-
-    def __init__(self, module: nn.Module, followed: Collection[int]) -> None:
-        own = [*map(vars, module.modules())]
-        held = [(name, v) for table in own for name, v in table.items() if id(v) in followed]
-        configs = [getattr(v, "__dict__", {}) for _, v in held]
-        # Each call writes to the module's own attributes and to its tables of weights.
-        self._busy = _Atoms([own[0], *(v for _, v in held if type(v) is dict)])
-        self._quiet = _Atoms([*own[1:], *configs])
-        self._versions: list[object] = []
-        users = (v for name, v in held if name not in MODULE_ATTRIBUTES)
-        self._collections = [own[0], *(v for v in users if isinstance(v, _COLLECTIONS))]
-        self._members, self._names = _atoms_in(self._collections), self._count_names()
-
-    def hold(self) -> bool:
-        versions = [*map(dict_version, self._quiet.tables)]
-        if versions != self._versions:
-            if not self._quiet.hold() or self._count_names() != self._names:
-                return False
-            self._versions = versions
-        return self._busy.hold() and _atoms_in(self._collections) == self._members
-
-    def _count_names(self) -> int:
-        """A part has a `forward` of its own only in the calls that prove it."""
-        return sum(len(table) - ("forward" in table) for table in self._quiet.tables)
-
-
-def _atoms_in(collections: Sequence[Iterable[object]]) -> list[list[object]]:
-    return [[x for x in each if type(x) in ATOM_TYPES] for each in collections]
-
-
-class _Atoms:
-    """The numbers, strings and flags in some dicts."""
-
-    def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
-        self.tables = [*{id(table): table for table in tables if table}.values()]
-        found = [(t, k, v) for t in self.tables for k, v in t.items() if type(v) in ATOM_TYPES]
-        self._owners, self._names, self._values = ([each[n] for each in found] for n in range(3))
-
-    def hold(self) -> bool:
-        now = [*map(dict.get, self._owners, self._names)]
-        if all(map(is_, now, self._values)):
-            return True
-        return all(type(a) is type(b) and a == b for a, b in zip(now, self._values, strict=True))
-
-
 class Recorder:
     """The local ops of a call under the view."""
 
@@ -120,6 +69,10 @@ class Recorder:
         """The replicas' counts at each BatchNorm."""
         self.parts: dict[int, Tensor] = {}
         """By the ids of replicated tensors: the parts that were cut from them since the last op."""
+        self.size_reads = 0
+        """How often the model's code has asked for a size that depends on the batch's."""
+        self.catches: dict[FrameType, bool] = {}
+        """By the frame of each open recording: whether its module may catch an op's error."""
         self._numbers: dict[int, int] = {}
         self._count = itertools.count(1)
 
@@ -135,10 +88,36 @@ class Recorder:
         """For a new tensor: its id may have been that of a dead one."""
         self._numbers.pop(id(tensor), None)
 
+    def note_query(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if (
+            op.name not in _SIZES
+            or (shard := shard_of(next(iter((*args, *kwargs.values()))))) is None
+        ):
+            return
+        dim = args[1] if len(args) > 1 else kwargs.get("dim")
+        if op.name == "size" and isinstance(dim, int) and dim % args[0].dim() != shard.dim:
+            return
+        asking = sys._getframe(2)  # Frame 1 is the view's.
+        while asking.f_back and asking.f_globals.get("__name__") in _BETWEEN_A_CALL_AND_THE_VIEW:
+            asking = asking.f_back
+        # Torch's own layers only check sizes.
+        self.size_reads += origin_of_scope(asking.f_globals) is not Origin.PLATFORM
+
+    def _note_handlers(self) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        is_caught = False
+        while frame is not None and frame.f_code is not enter_model.__code__:
+            if frame.f_code.co_exceptiontable and not frame.f_code.co_filename.startswith(PACKAGE):
+                is_caught = is_caught or handlers.is_in_try(frame)
+            elif is_caught and frame in self.catches:
+                self.catches[frame] = True
+            frame = frame.f_back
+
     def note(
         self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
     ) -> None:
         view = self._view
+        self._note_handlers()
         if not call.as_written or _may_read_values(call):
             view.collective_steps += 1
         given, results = [*map(self.number, call.tensors)], operands(result)

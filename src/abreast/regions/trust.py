@@ -4,24 +4,37 @@ Each replica keeps its own table of regions. The tables stay alike because every
 same stage for each call, and all start again from nothing whenever the epoch changes.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from torch import nn
 
 from abreast import torch_private
-from abreast.mirror.holders import Attributes, Entries, Holder
-from abreast.mirror.snapshot import Lineage, Snapshot
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Lineage
 from abreast.recent import Recent
 from abreast.regions.dispatch import Stage
 from abreast.regions.table import Table
 from abreast.torch_private import Backend
 
 PROOFS_PER_SHAPE = 6
+LONGEST_WAIT = 100
 PROOFS_FOR_COMPILING = 16
 """So many calls may run several times to prove their regions at once, and then one call in 50."""
 REGION_BYTES = 64 << 20
 """A region waits for all its weights before it starts, so a large one hides no broadcast."""
+
+
+@dataclass
+class _Progress:
+    """How far the regions for one set of shapes have come."""
+
+    proofs_left: int = 0
+    """So many more calls may prove regions."""
+    wait: int = 0
+    """So many calls have to lack a region before proofs start again."""
+    patience: int = 0
+    """The next wait. It grows with each new start, and shrinks with each call that lacks none."""
 
 
 class Trust:
@@ -33,17 +46,15 @@ class Trust:
         self.excluded: frozenset[int] = frozenset()
         self.exposed: frozenset[int] = frozenset()
         self.backends: dict[int, Backend] = {}
-        self._calls: Recent[int] = Recent(256)
-        """By the arguments' shapes: how far their proof has come."""
+        self._progress: Recent[_Progress] = Recent(256)
+        """By the shapes of the arguments."""
         self._extra_proofs = 0
-        self._known: tuple[Lineage, Snapshot, object] | None = None
-        self._changes: Counter[int] = Counter()
-        self._restless: set[int] = set()
-        """The holders that change so often that no region may reach them."""
+        self._disagreed: set[Hashable] = set()
+        self._known: tuple[Lineage, object] | None = None
 
     def end(self) -> None:
         self.epoch, self.table = self.epoch + 1, Table()
-        self._calls.clear()
+        self._progress.clear()
 
     def enter(
         self,
@@ -53,17 +64,13 @@ class Trust:
         backend: Backend | None,
         broadcasts: bool,
     ) -> None:
-        """Before a call. Regions hold for one Python state and one `context`, such as the team."""
-        known, self._known = self._known, (lineage, snapshot, context)
+        """Before a call. Regions hold for one lineage and one `context`, such as the team."""
+        known, self._known = self._known, (lineage, context)
         if known is None or known[0] is not lineage:
-            self._restless, self._changes = set(), Counter()
             self._survey(snapshot.modules, backend, broadcasts)
             numbered, exposed = enumerate(snapshot.modules), lineage.walk.exposed
             self.exposed = frozenset(at for at, module in numbered if id(module) in exposed)
-            self.end()
-        elif known[2] != context or (
-            known[1] is not snapshot and self.is_shaken_by(known[1].differences(snapshot))
-        ):
+        if known != self._known:
             self.end()
 
     def _survey(
@@ -84,51 +91,43 @@ class Trust:
             or (sizes[at] > limit and [*module.children()])
         )
 
-    def is_shaken_by(self, changed: Sequence[int]) -> bool:
-        """Whether changes to these holders may matter to a region.
-
-        A module whose attributes keep changing, as with a counter, is given up with those around
-        it, so that the others can stay regions.
-        """
-        assert self._known is not None
-        lineage, snapshot, _ = self._known
-        new = [index for index in changed if index not in self._restless]
-        self._changes.update(new)
-        for index in (index for index in new if self._changes[index] > 2):
-            holder, modules = snapshot.holders[index], snapshot.modules
-            owner = next((module for module in modules if _belongs_to(holder, module)), None)
-            if owner is not None and id(owner) not in lineage.walk.exposed:
-                self._restless.add(index)
-                self.excluded |= {
-                    at for at, each in enumerate(modules) if owner in {*each.modules()}
-                }
-        return bool(new)
-
     def stage(self, shapes: Hashable, *, first: bool, trial: bool, proving: bool) -> Stage:
         """Shapes are worth a proof once they come again. With a compiler it cannot wait."""
         if not self.enabled:
             return Stage.OFF
-        if trial or self.backends:
+        if proving or trial:
             return Stage.PROVE if proving else Stage.USE
-        calls = self._calls.at(shapes, lambda: int(first))
-        return Stage.OFF if calls == 0 else Stage.PROVE if calls <= PROOFS_PER_SHAPE else Stage.USE
+        is_new = shapes not in self._progress
+        progress = self._progress.at(shapes, _Progress)
+        if is_new and not self.backends:
+            progress.proofs_left = PROOFS_PER_SHAPE
+            if not first:
+                return Stage.OFF
+        return Stage.PROVE if progress.proofs_left else Stage.USE
 
     def note_call(self, shapes: Hashable, stage: Stage, unsettled: bool) -> None:
-        if (calls := self._calls.get(shapes)) is None:
+        """`unsettled` says that another call which proves regions could find more."""
+        if (progress := self._progress.get(shapes)) is None or stage is Stage.OFF:
             return
-        if stage is Stage.PROVE and not unsettled:
-            self._calls[shapes] = PROOFS_PER_SHAPE + 1
-        else:  # A branch that is new since the proof gets its chance now and then.
-            self._calls[shapes] = 1 if unsettled and calls % 100 == 99 else calls + 1
+        if stage is Stage.PROVE:
+            progress.proofs_left = max(progress.proofs_left - 1, 0) if unsettled else 0
+            progress.wait = LONGEST_WAIT if unsettled else progress.patience
+        elif not unsettled:
+            progress.wait = progress.patience = max(progress.patience - 1, 0)
+        elif progress.wait:
+            progress.wait -= 1
+        else:  # A branch or a setting is new since the proof.
+            progress.proofs_left = PROOFS_PER_SHAPE
+            progress.patience = min(2 * progress.patience + 10, LONGEST_WAIT)
+
+    def has_disagreed_before(self, module: Hashable) -> bool:
+        """Note that the replicas went different ways when this module's guard failed on home."""
+        before = module in self._disagreed
+        self._disagreed.add(module)
+        return before
 
     def affords_proof(self, calls: int) -> bool:
         """A compiled model whose regions never settle must not run every forward several times."""
         affords = bool(self.backends) and self._extra_proofs < PROOFS_FOR_COMPILING + calls // 50
         self._extra_proofs += affords
         return affords
-
-
-def _belongs_to(holder: Holder, module: nn.Module) -> bool:
-    if isinstance(holder, Attributes):
-        return holder.owner is module
-    return isinstance(holder, Entries) and holder.container is vars(module)["_buffers"]

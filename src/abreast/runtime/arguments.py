@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import Refusal
-from abreast.mirror.walk import is_importable
+from abreast.mirror.origins import is_importable
 from abreast.sharding.placement import ATTRIBUTE
 
 Given = tuple[tuple[Any, ...], dict[str, Any]]
@@ -72,7 +72,7 @@ class Arguments:
                 what = type(other).__name__
                 raise Refusal(f"an argument is a {what}, whose effects a worker cannot share")
 
-    def code(self) -> Iterator[object]:
+    def code(self) -> Iterator[types.FunctionType | type]:
         """The functions and classes among them, whose code a forward may run."""
         yield from (
             other for other in self.flat.others if isinstance(other, types.FunctionType | type)

@@ -5,6 +5,8 @@ bring the workers' copies up to date ─ scatter ─ forward on each ─ collect
 
 from __future__ import annotations
 
+import functools
+import logging
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -16,10 +18,11 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WALL, Timing
-from abreast.failures import OutOfRoom, Refusal, Remedy, Retry
+from abreast.failures import Interruption, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror import copies
-from abreast.pool.session import is_oom
-from abreast.regions.dispatch import Stage
+from abreast.mirror.tracker import Discovery
+from abreast.pool.session import RemoteTraceback, is_oom
+from abreast.regions.dispatch import Stage, module_key
 from abreast.runtime.batch import cuts_along
 from abreast.runtime.exchange import Exchange, Held, out_of_room_on_home
 from abreast.runtime.replica import Orders, Outcome, Replica, Reply
@@ -32,6 +35,8 @@ from abreast.transport.freshness import Weights
 
 if TYPE_CHECKING:
     from abreast.runtime.call import SplitCall
+
+log = logging.getLogger("abreast")
 
 
 @dataclass
@@ -87,11 +92,21 @@ def _update_copies(call: SplitCall, exchange: Exchange) -> list[Weights]:
             )
     except OSError as error:
         raise Refusal(f"its weights cannot be shared with the workers ({error})") from None
+    except copies.CannotCopy as error:
+        raise _without_a_copy(call, str(error)) from None
     for rank, failure in failures.items():
         if is_oom(raised := exchange.error_of(rank, failure)):
             raise OutOfRoom([rank], raised, for_weights=True)
-        raise Refusal(f"a worker cannot rebuild it ({failure.summary})")
+        raise _without_a_copy(call, f"a worker cannot rebuild it ({failure.summary})")
     return plan.weights_for(state, weights)
+
+
+def _without_a_copy(call: SplitCall, reason: str) -> Retry | Refusal:
+    """The trouble may be with a package's own state, which the call may well not depend on."""
+    log.debug("%s has no copy on the workers: %s", call.job.name, reason)
+    tracker = call.job.tracker
+    is_current = call.lineage is tracker.lineage
+    return Retry(Remedy.WATCH_MORE) if is_current and tracker.leave_packages() else Refusal(reason)
 
 
 def _orders(
@@ -112,6 +127,7 @@ def _orders(
     if live or call.cuts[0] != rows:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
         call.cuts = rows, cuts_along(call.cut_down or learnt, tensors, rows)
+    is_new_path = live and plan.paths.may_be_new(job.tracker.epoch, job.arguments.flat.outline)
     settings = Settings(
         rows,
         plan.lessons,
@@ -134,6 +150,7 @@ def _orders(
         streams_weights=plan.streams_weights,
         defers=plan.defers and not call.trial,
         quiet=call.is_rolled_back or not live,
+        traced=live and (is_new_path or call.trial or stage is Stage.PROVE),
         rowwise=bool(call.cut_down),
     )
 
@@ -181,21 +198,30 @@ def _forward(
         tensors=for_worker,
     )
 
+    discover = functools.partial(Discovery, job.tracker, call.lineage, call.snapshot)
+
     def own_part() -> tuple[Reply, tuple[Replica, list[Tensor], dict[int, object], Outcome]]:
         """It comes after the requests, so that the workers need not wait for its set-up."""
         at_home = [x if on_host else x.to(job.home) for x, on_host in parts(0)]
         inputs = [label.put_on(x) for label, x in zip(given.labels, at_home, strict=True)]
         own_arguments, originals = given.with_tensors(inputs)
-        replica = Replica(call.snapshot, state, plan.trust.table, orders, 0, job.home)
+        call.replica = replica = Replica(
+            call.snapshot, state, plan.trust.table, orders, 0, job.home, discover
+        )
         replica.first_use = [] if plan.first_use is None else None
         reply, outcome = replica.forward(phase, own_arguments, inputs, Arrivals(), originals)
         return reply, (replica, inputs, originals, outcome)
 
-    (replica, inputs, originals, (results, collection, staying)), enclosures = exchange.vote(
-        own_part
-    )
-    if replica.regions.ran_natively and plan.trust.is_shaken_by([*results.changes]):
-        raise Retry(Remedy.PROVE_REGIONS)  # A region may have read or made that change.
+    try:
+        own, enclosures = exchange.vote(own_part)
+    except Interruption as failure:
+        if (replica := call.replica) is not None:
+            replica.ask_who_wrote(exchange.session)
+            if live and (retry := _second_chance(call, replica, orders, failure)):
+                raise retry from None
+        raise
+    replica, inputs, originals, (results, collection, staying) = own
+    results.changes = replica.ask_who_wrote(exchange.session)
     with torch.no_grad(), out_of_room_on_home():
         positions = [at for at in range(len(results.tensors)) if at not in staying]
         outputs = dict(zip(positions, collection.finish(enclosures), strict=True))
@@ -219,6 +245,25 @@ def _forward(
         originals,
         orders.cuts,
     )
+
+
+def _second_chance(
+    call: SplitCall, replica: Replica, orders: Orders, failure: Interruption
+) -> Retry | None:
+    """Another remedy than a failure asks for, if Python state may be what has caused it."""
+    if replica.discovery and replica.discovery.has_found_state:
+        return Retry(Remedy.WATCH_MORE)
+    if isinstance(failure, Raised) and not orders.traced:
+        is_a_workers = isinstance(failure.error.__cause__, RemoteTraceback)
+        return Retry(Remedy.TRACE) if is_a_workers else None
+    if isinstance(failure, Retry) and failure.remedy is Remedy.RESEND_ALL:
+        # A guard may cover something that keeps changing on home alone, such as a library's cache.
+        for at in replica.regions.stale:
+            if call.plan.trust.has_disagreed_before(
+                key := module_key(replica.regions.modules[at], at)
+            ):
+                return Retry(Remedy.NO_REGION, key)
+    return None
 
 
 def _values(tensor: Tensor) -> Tensor:

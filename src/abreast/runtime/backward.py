@@ -24,7 +24,8 @@ from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Ret
 from abreast.mirror import copies
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.shipping import Withheld
-from abreast.mirror.snapshot import Changes, is_atom
+from abreast.mirror.snapshot import Changes, is_atom, is_plain_data
+from abreast.mirror.writers import WHOLE
 from abreast.pool import WorkerLost
 from abreast.pool.session import Request
 from abreast.runtime import saved
@@ -278,6 +279,7 @@ class Passes:
             is_void: Is asked after the vote whether the pass must not count.
         """
         self._call_key = self._timing.key if timed else -1
+        self.replica.forget_writes()
         job, state = self.call.job, self.replica.state
         with torch.no_grad(), out_of_room_on_home():
             backup = state.back_up()
@@ -290,18 +292,19 @@ class Passes:
                     exchange.sharing_cores(),
                     nullcontext() if question.has_effects else Generators.preserved(job.home),
                 ):
-                    answer, made = self._run(exchange, question, backup, changes)
+                    answer = self._run(exchange, question, backup, changes)
             if is_void is not None and is_void():
                 raise _NoticedLate
         except (WorkerLost, OutOfRoom, Retry, Refusal, _NoticedLate):
+            self.replica.undo_writes()
             state.restore(backup)
             raise
         self._timing.laps_due += len(self._rows) + 1
         self._timing.has_backward = True
         if question.has_effects:
-            for index, contents in made.items():
-                self.replica.snapshot.holders[index].write(contents)
+            self.replica.keep_writes()
         else:
+            self.replica.undo_writes()
             state.restore(backup)
         return answer
 
@@ -338,7 +341,7 @@ class Passes:
 
     def _run(
         self, exchange: Exchange, question: Question, backup: list[Tensor], changes: bytes
-    ) -> tuple[Answer, Changes]:
+    ) -> Answer:
         call, replica, state = self.call, self.replica, self.replica.state
         home, plan, transport, task = (
             call.job.home,
@@ -392,7 +395,7 @@ class Passes:
         plan.edits_before_backward |= exchange.saw_edits
         reduction = transport.reduce(exchange.team, sums)
 
-        def own_part() -> tuple[Reply, tuple[Gradients, Collection, Changes]]:
+        def own_part() -> tuple[Reply, tuple[Gradients, Collection]]:
             try:
                 with edited(replica.snapshot, own_edits), shown_to(replica, changes):
                     return replica.backward(phase, task, seeds(0), reduction, rebound)
@@ -400,10 +403,11 @@ class Passes:
                 reduction.drain()
 
         try:
-            (found, collection, made), enclosures = exchange.vote(own_part)
+            (found, collection), enclosures = exchange.vote(own_part)
         finally:
             if exchange.session.settled:
                 reduction.wait()
+                replica.ask_who_wrote(exchange.session)
         plan.schedules.put(key, tuple(replica.link.taken))
         gradients: dict[int, Tensor] = {}
         with torch.no_grad(), out_of_room_on_home():
@@ -424,7 +428,7 @@ class Passes:
             plan.unreduced = frozenset(missing | sparse)
         nested = [{at: gradients.pop(key) for at, key in each.items()} for each in found.nested]
         gradients.update({at: gradients.pop(piece) for at, piece in found.outer.items()})
-        return Answer(gradients, found.new_seeds, found.new_results, nested), made
+        return Answer(gradients, found.new_seeds, found.new_results, nested)
 
     def _changes_since_forward(
         self,
@@ -441,8 +445,11 @@ class Passes:
             snapshot.changes().items() if replica.view.findings.runs_python else ()
         ):
             holder, committed = snapshot.holders[index], self.committed.get(index, {})
-            if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
+            if not holder.named and is_plain_data([*contents.values()]):
+                edits.append((index, WHOLE, contents))
                 continue
+            if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
+                continue  # If the backward reads it, the digest shows that.
             for key in snapshot.edits(index, contents):
                 if key not in contents or not is_atom(key):
                     continue
@@ -450,7 +457,7 @@ class Passes:
                     committed.get(key, self) is contents[key]
                 ):  # The forward's own, with its placement.
                     own.append((index, key, replica.left[index][key]))
-                elif is_atom(contents[key]):
+                elif is_plain_data(contents[key]):
                     edits.append((index, key, contents[key]))
                 elif holder.named:
                     own.append((index, key, Withheld(str(key))))

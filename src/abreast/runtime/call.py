@@ -18,11 +18,13 @@ from abreast.devices.health import device_error
 from abreast.errors import warn
 from abreast.failures import Interruption, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror.settings import Generators, Modes, Surroundings
-from abreast.mirror.snapshot import Lineage, Snapshot
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Lineage
 from abreast.pool import WorkerLost
 from abreast.runtime.attempt import Attempt, attempt_once
 from abreast.runtime.exchange import out_of_room_on_home
 from abreast.runtime.plan import Job, Plan
+from abreast.runtime.replica import Replica
 from abreast.runtime.state import State
 from abreast.sharding.placement import Shard
 
@@ -59,6 +61,8 @@ class SplitCall:
         self.snapshot: Snapshot
         self.lineage: Lineage
         self.state: State
+        self.replica: Replica | None = None
+        """Home's, in the attempt that has not been committed or rolled back yet."""
         self.backup: list[Tensor] = []
         self._versions: list[int] = []
         self.proving = 0
@@ -76,6 +80,8 @@ class SplitCall:
         job, plan, proofs = self.job, self.plan, 0
         for _ in range(MAX_ATTEMPTS):
             self.snapshot, self.lineage = snapshot, job.tracker.lineage
+            if obstacle := self.lineage.walk.obstacle:  # A retry may have walked further.
+                raise Refusal(obstacle)
             self.state = plan.state_for(snapshot)
             if rows is None or not rows.keys() <= {*job.pool.ranks}:
                 rows = self.deal()
@@ -140,6 +146,7 @@ class SplitCall:
             except Interruption as failure:
                 raise self.unrepeatable(str(failure)) from None
             finally:
+                self.replica = None
                 state.restore(now)
 
     def unrepeatable(self, reason: str) -> RuntimeError:
@@ -149,6 +156,9 @@ class SplitCall:
         return [*map(torch_private.raw_version, self.state.stand_ins.all.values())]
 
     def roll_back(self) -> None:
+        if (replica := self.replica) is not None:
+            self.replica = None
+            replica.undo_writes()
         self.state.restore(self.backup)
         self.generators.restore(self.job.home)
         self.modes.restore(self.job.home)
@@ -200,6 +210,8 @@ class SplitCall:
     def book(self, attempt: Attempt) -> None:
         """Tell the balancer and the report of a committed attempt."""
         job, balancer, rows = self.job, self.plan.balancer, attempt.rows
+        self.replica = None
+        attempt.replica.forget_writes()
         balancer.memory.fits(rows, self.elements / self.total)
         balancer.started(attempt.timing, self.elements)
         if job.options.shares is not None and (full := balancer.newly_full(rows)):

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from abreast.balancing.ledger import Ledger
 from abreast.balancing.shares import Balancer
 from abreast.failures import SET_ORDER_FIX, Refusal, Remedy, Retry
-from abreast.mirror.snapshot import Snapshot, Tracker
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Tracker
 from abreast.pool import Pool
 from abreast.recent import Recent
 from abreast.regions.trust import Trust
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.batch import Batch
+from abreast.runtime.paths import Paths
 from abreast.runtime.replica import Orders, Replica
 from abreast.runtime.state import Layout, State
 from abreast.sharding.settings import Lessons
@@ -80,6 +82,7 @@ class Plan:
         self.key = "plan", next(_keys)
         self.lessons, self.balancer = Lessons(), Balancer(shares)
         self.batch, self.trust = Batch(dim), Trust()
+        self.paths = Paths()
         self.calls = self.next_audit = 0
         self.audit_note: str | None = None
         self.audit_was_cut_down = False
@@ -169,6 +172,7 @@ class Plan:
             Remedy.GATHER_KERNEL: lessons.kernels,  # type: ignore[dict-item]
             Remedy.NO_REGION: lessons.no_regions,
         }
+        fix = None
         new, reason = True, "it runs code outside torch's Python API on a part of the batch"
         if remedy in tables:
             new = subject not in tables[remedy]
@@ -192,14 +196,29 @@ class Plan:
                 arena.move_out(tensor.untyped_storage())  # The write may be a resize.
             new = subject in self._lay_out(job.tracker.current(job.module)).volatile_positions
             reason = "it writes to a tensor that shares its memory with another of the model's"
+        elif remedy is Remedy.TRACE:
+            self.paths.trace_next()
         elif remedy is Remedy.RESEND_ALL:
             new, self._resent, lessons.values_from_home = not self._resent, True, True
             reason = "its replicas make different calls, or pass different numbers to them"
+            fix = _why_replicas_differ(job)
             job.tracker.reset()
+            self.paths.trace_next()
         self.trust.end()
         if not new:
-            fix = SET_ORDER_FIX if remedy is Remedy.RESEND_ALL else None
             raise Refusal(reason, retry.where, fix)
 
     def note_success(self) -> None:
         self._resent = False
+
+
+def _why_replicas_differ(job: Job) -> str:
+    """The likely causes, for a call whose replicas went different ways although all was sent."""
+    names = job.tracker.lineage.walk.not_copied
+    if not names:
+        return SET_ORDER_FIX
+    listed = ", ".join(f"`{name}`" for name in names[:8])
+    return (
+        f"It can read {listed}, which cannot be sent to a worker: pass what it needs from there "
+        f"as an argument or an attribute. {SET_ORDER_FIX}"
+    )

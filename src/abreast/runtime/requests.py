@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abreast.mirror.copies import activate
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.pool import Worker
 from abreast.regions.table import Table
-from abreast.runtime import arguments
+from abreast.runtime import arguments, writes
 from abreast.runtime.replica import Edit, Orders, Phase, Replica, Reply, edited, withholding
 from abreast.runtime.routes import Collection, Part
 from abreast.runtime.state import State
@@ -60,6 +59,7 @@ def _pass(
     worker: Worker, common: Common, state: State
 ) -> Iterator[tuple[Phase, list[Tensor], Arrivals]]:
     """Take part in the transfers that the controller has started, whatever fails afterwards."""
+    worker.held.pop(writes.LATEST, None)
     setup: Setup = _unpickled(common.setup)
     parcel: Parcel = _unpickled(common.parcel)
     transport, count = worker.transport, len(state.volatile)
@@ -80,6 +80,16 @@ def _pass(
             Generators._make(common.generators).restore(worker.device)
         with setup.modes.entered(setup.home, worker.device, for_good=True):
             yield phase, tensors, arrivals
+
+
+@contextlib.contextmanager
+def _reporting_writes(worker: Worker, replica: Replica) -> Iterator[None]:
+    """Keep what a pass has written, however it ends, in case home asks."""
+    try:
+        yield
+    finally:
+        if replica.writes is not None:
+            worker.held[writes.LATEST] = replica.writes.places, replica.view.ops_run
 
 
 def _own_orders(data: bytes) -> Orders:
@@ -112,8 +122,9 @@ class Forward:
             orders = _own_orders(self.orders)
             given, inputs = arguments.unpickle(self.arguments, values)
             rank = worker.team.index(worker.rank)
-            replica = Replica(activate(snapshot), state, table, orders, rank, worker.device)
-            reply, (results, _, staying) = replica.forward(phase, given, inputs, arrivals)
+            replica = Replica(snapshot.activate(), state, table, orders, rank, worker.device)
+            with _reporting_writes(worker, replica):
+                reply, (results, _, staying) = replica.forward(phase, given, inputs, arrivals)
         if staying:
             parts = {at: Part(results.tensors[at].detach(), results.spreads[at]) for at in staying}
             held["results", common.key] = parts
@@ -163,7 +174,8 @@ class Backward:
                 rest = iter(values)
                 seeds = [next(rest) if sent else None for sent in given]
                 rebound = dict(zip(self.rebound, rest, strict=True))
-                reply, _ = replica.backward(phase, task, seeds, reduction, rebound)
+                with _reporting_writes(worker, replica):
+                    reply, _ = replica.backward(phase, task, seeds, reduction, rebound)
             if task.accumulates and not (task.retain_graph or replica.view.findings.runs_python):
                 # All nodes behind these have run, and so have freed what they had saved.
                 worker.remains[key] = [replica.graph.points[at].edge for at in task.seeded]

@@ -1,5 +1,6 @@
 """What a replica's forward returned, and what it stored in the model."""
 
+import re
 import types
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from abreast import tree
 from abreast.failures import Refusal, Remedy, Retry, sets_up
-from abreast.mirror.holders import Code, Sealed
+from abreast.mirror.holders import CLASS, Entries, Sealed
+from abreast.mirror.origins import is_importable
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.runtime.arguments import is_the_same_everywhere
 from abreast.runtime.routes import Spread, Whole
@@ -25,7 +27,10 @@ def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
     for index, contents in changes.items():
         holder = snapshot.holders[index]
         if not isinstance(holder, Sealed):
-            yield from (contents[key] for key in snapshot.edits(index, contents) if key in contents)
+            keys = [key for key in snapshot.edits(index, contents) if key in contents]
+            if isinstance(holder, Entries) and tree.flatten(keys).tensors:
+                raise sets_up("starts to use tensors as the keys of a dict")
+            yield from map(contents.__getitem__, keys)
         elif not isinstance(holder.value, Sealed.RESTORABLE):
             raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
 
@@ -36,6 +41,7 @@ class Results:
     Args:
         inputs: The stand-ins for the call's arguments.
         kept: The ids of other objects that were there before the call.
+        changes: What it stored, or at least all of that which holds tensors.
     """
 
     def __init__(
@@ -49,19 +55,21 @@ class Results:
         changes: Changes,
     ) -> None:
         self.value, self.changes = value, changes
-        if any(type(snapshot.holders[index]) is Code for index in changes):
-            raise sets_up("changes a class")
+        if any(CLASS in snapshot.edits(index, contents) for index, contents in changes.items()):
+            raise sets_up("changes the class of an object")
         stored = [*stored_values(snapshot, changes)]
         try:
             flat = tree.flatten((value, stored), snapshot.watched)
             in_model = tree.flatten(stored, snapshot.watched) if stored else None
         except tree.TooDeep as error:
             raise Refusal(f"in what it returns, {error}") from None
+        self.stores_tensors = bool(in_model and in_model.tensors)
         if in_model and _makes_parts(in_model, snapshot, state):
             raise sets_up("creates or replaces parameters, modules or hooks")
         for other in flat.others:
             known = id(other) in snapshot.watched or id(other) in kept or type(other) is weakref.ref
-            if not (known or is_the_same_everywhere(other) or isinstance(other, torch.Generator)):
+            holds_no_batch = isinstance(other, torch.Generator | types.ModuleType | re.Pattern)
+            if not (known or holds_no_batch or is_the_same_everywhere(other)):
                 what = type(other).__name__
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
         given = {*map(id, inputs)}
@@ -79,6 +87,7 @@ class Results:
                 if shard_of(source) and storage_key(source) in of_inputs and source.numel():
                     raise Retry(Remedy.NO_CUTS)
         shards = [p if type(p) is Shard else () for p in self.spreads]
+        view.flow.use(self.tensors)
         view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
 
@@ -88,7 +97,7 @@ def _makes_parts(flat: tree.Flat, snapshot: Snapshot, state: State) -> bool:
     parts = (
         x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType)
     )
-    return any(id(part) not in snapshot.watched for part in parts)
+    return any(id(part) not in snapshot.watched and not is_importable(part) for part in parts)
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:

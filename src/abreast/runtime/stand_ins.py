@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.mirror.holders import Entries
+from abreast.mirror.holders import Entries, Holder
 from abreast.mirror.snapshot import Snapshot
 from abreast.sharding.collectives import Collective
 
@@ -85,7 +85,8 @@ class Swap:
         self._names: list[Any] = []
         self._inside: list[Tensor] = []
         self._outside: list[Tensor] = []
-        self._other_places = []
+        self._other_places: dict[Holder, dict[int, Tensor]] = {}
+        """For each other holder: the stand-ins, by the ids of the tensors that they replace."""
         for at, stand_in in stand_ins.items():
             for index, key, weak in snapshot.places[at]:
                 holder = snapshot.holders[index]
@@ -95,26 +96,22 @@ class Swap:
                     self._inside.append(stand_in)
                     self._outside.append(snapshot.tensors[at])
                 else:
-                    inside = weakref.ref(stand_in) if weak else stand_in
-                    self._other_places.append((holder, key, snapshot.tensors[at], inside))
+                    self._other_places.setdefault(holder, {})[id(snapshot.tensors[at])] = stand_in
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        others = []
-        for holder, key, original, inside in self._other_places:
-            found = holder.read().get(key)
-            if (found() if type(found) is weakref.ref else found) is original:
-                others.append((holder, key, found, inside))
+        swapped: list[tuple[Holder, dict[int, tuple[object, object]]]] = []
         try:
             self._replace(self._outside, self._inside)
-            for holder, key, _, inside in others:
-                holder.put(key, inside)
+            for holder, stand_ins in self._other_places.items():
+                pairs = _swaps_in(holder, stand_ins)
+                swapped.append((holder, {id(new): (new, old) for old, new in pairs.values()}))
+                _exchange(holder, pairs)
             yield
         finally:
             self._replace(self._inside, self._outside)
-            for holder, key, outside, inside in others:
-                if holder.read().get(key) is inside:
-                    holder.put(key, outside)
+            for holder, pairs in swapped:
+                _exchange(holder, pairs)
 
     def _replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
         tables, names = self._tables, self._names
@@ -124,6 +121,28 @@ class Swap:
         for table, name, one, other in zip(tables, names, old, new, strict=True):
             if table.get(name) is one:  # Or else something has been put in its place.
                 table[name] = other
+
+
+def _swaps_in(holder: Holder, stand_ins: Mapping[int, Tensor]) -> dict[int, tuple[object, object]]:
+    """By id: each of a holder's values that is, or refers weakly to, a tensor with a stand-in."""
+    pairs: dict[int, tuple[object, object]] = {}
+    for value in holder.read().values():
+        if type(value) is weakref.ref and id(value()) in stand_ins:
+            pairs[id(value)] = value, weakref.ref(stand_ins[id(value())])
+        elif id(value) in stand_ins:
+            pairs[id(value)] = value, stand_ins[id(value)]
+    return pairs
+
+
+def _exchange(holder: Holder, pairs: Mapping[int, tuple[object, object]]) -> None:
+    """Put the second of each pair wherever the first is."""
+    contents = holder.read()
+    new = {key: pairs[id(value)][1] for key, value in contents.items() if id(value) in pairs}
+    if not holder.named:
+        holder.write(contents | new)
+        return
+    for key, value in new.items():
+        holder.put(key, value)
 
 
 def is_bundle(node: object) -> bool:

@@ -8,6 +8,7 @@ else bypasses the mode leaves tensors without a placement, which the view does n
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,6 +79,7 @@ class _Patches:
         self._patches = [
             (owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches
         ]
+        self.places = [(owner, name) for owner, name, _ in patches]
         self._are_on = False
 
     def switch(self, on: bool) -> None:
@@ -110,6 +112,13 @@ def _patches() -> tuple[_Patches, _Patches]:
         *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
     )
     return per_call, core
+
+
+def patched_names(owner: object) -> set[str]:
+    """The names in a module or a class of torch's or Python's that a pass may replace."""
+    found = {name for patches in _patches() for each, name in patches.places if each is owner}
+    others = (torch, "batch_norm"), (warnings, "warn")  # By a region, and by the tracer.
+    return found | {name for each, name in others if each is owner}
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from abreast.sharding.aliases import Aliases
 from abreast.sharding.call import Call, operands, scan
 from abreast.sharding.collectives import Link
 from abreast.sharding.draws import Draws
+from abreast.sharding.flow import Flow
 from abreast.sharding.placement import (
     ATTRIBUTE,
     CONSTANT,
@@ -38,7 +39,7 @@ from abreast.sharding.placement import (
     shard_of,
 )
 from abreast.sharding.replicated import run_gathered, run_replicated
-from abreast.sharding.rules import OPS, Function, op_of
+from abreast.sharding.rules import OPS, Function, Op, op_of
 from abreast.sharding.settings import Findings, Settings
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -53,6 +54,8 @@ class Recorder(Protocol):
     def note(
         self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
     ) -> None: ...
+
+    def note_query(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None: ...
 
     def renumber(self, tensor: Tensor) -> None: ...
 
@@ -106,7 +109,7 @@ class View(TorchFunctionMode):
         """A hash of the values that Python has read, which its later branches may depend on."""
         self.op_name, self.ops_run = "an output", 0
         self._constants: list[object] = []
-        self._weights_used: list[int | None] = []
+        self.flow = Flow(self.state)
         self._digest = self._turn = 0
         self._first_node = torch_private.next_node_number()
         self._names_devices = self.device_type != "cpu" or settings.home.type != "cpu"
@@ -117,6 +120,8 @@ class View(TorchFunctionMode):
     ) -> Any:
         op, kwargs = OPS.get(func) or op_of(func), kwargs or _NO_KEYWORDS
         if op.query is not None:
+            if self.recorder is not None:
+                self.recorder.note_query(op, args, kwargs)
             return op.query(self, func, args, kwargs)
         tensors: list[Tensor] = []
         constants = self._constants
@@ -134,8 +139,7 @@ class View(TorchFunctionMode):
             elif placement is not CONSTANT:
                 sharded = True
             elif isinstance(tensor, Parameter):
-                self._weights_used.append(position := self.state.get(id(tensor)))
-                if self.used is not None and position is not None:
+                if self.used is not None and (position := self.state.get(id(tensor))) is not None:
                     self.used.append(position)
                 if op.rule is None and tensor.requires_grad:
                     self.require_leaves()
@@ -153,10 +157,15 @@ class View(TorchFunctionMode):
         described = constants[start:] if self.recorder is not None else None
 
         result: Any = NotImplemented
-        if op.rule is not None and (sharded or op.always) and "out" not in kwargs:
-            result = op.rule(call)
-        if result is NotImplemented:
-            result = run_gathered(call) if sharded else run_replicated(call, kind)
+        try:
+            if op.rule is not None and (sharded or op.always) and "out" not in kwargs:
+                result = op.rule(call)
+            if result is NotImplemented:
+                result = run_gathered(call) if sharded else run_replicated(call, kind)
+        except Exception:  # The model may catch it, and then all replicas have to.
+            self.note("an error")
+            raise
+        self.flow.note(op.name, tensors, result)
 
         if targets:
             self.aliases.after_write(self, targets)
@@ -171,7 +180,7 @@ class View(TorchFunctionMode):
     def begin(self) -> None:
         """Before each pass, on the thread that runs it."""
         self._first_node, self._digest = torch_private.next_node_number(), 0
-        self._constants, self._weights_used = [], []
+        self._constants, self.flow = [], Flow(self.state)
 
     def end(self) -> None:
         self.draws.rejoin()
@@ -179,16 +188,21 @@ class View(TorchFunctionMode):
         self.before_use = self.time_repeated = self.used = None
 
     def digest(self) -> int:
-        """A hash of the ops so far, with their constants and weights. All replicas must agree."""
-        path = repr((self._constants, self._weights_used))
+        """A hash of the ops so far, with their constants and operands. All replicas must agree."""
+        path = repr((self._constants, self.flow.operands))
         self._digest = zlib.crc32(path.encode(), self._digest)
         self._constants.clear()
-        self._weights_used.clear()
+        self.flow.operands.clear()
         return self._digest
 
     def note(self, fact: object) -> None:
         """Add something to the digest that the replicas have to agree on."""
         self._constants.append(fact)
+
+    def note_region(self, index: int, given: Sequence[Tensor]) -> None:
+        """Add a module that runs with the view off to the digest."""
+        self._constants.append(index)
+        self.flow.use(given)
 
     def require_leaves(self) -> None:
         """Before anything for which it may matter that a weight is a leaf of the graph."""

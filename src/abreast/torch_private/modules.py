@@ -10,7 +10,6 @@ CALL = "_call_impl"
 """`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
 COMPILED_CALL = "_compiled_call_impl"
 APPLY = "_apply"
-REPLICATE = "_replicate_for_data_parallel"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -21,6 +20,9 @@ _PLAIN_CALL, _hooks = nn.Module._call_impl, nn.modules.module
 
 class Ours:
     """The base of what abreast keeps in a module's `__dict__`. It is not part of the model."""
+
+    covered: object = None
+    """The model's own attribute of the same name, if it has one."""
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,92 @@
+"""A checksum of a holder's contents that is the same in every process with an equal copy.
+
+It covers values, their order, which places hold the same object, and the code of functions.
+"""
+
+import enum
+import marshal
+import types
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from abreast.mirror.holders import Contents, Elements, Sealed
+from abreast.mirror.snapshot import Snapshot, is_atom
+from abreast.mirror.walk import Walk
+
+_BUILTIN_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_WITHOUT_SHARING = 2
+"""The last version of `marshal` that writes equal values as equal bytes."""
+
+
+def fingerprints(snapshot: Snapshot, indices: Iterable[int], walk: Walk | None = None) -> list[int]:
+    """One for each of these holders. Home passes its `walk`, which knows what was not sent."""
+    describer = _Describer(snapshot, walk)
+    return [zlib.crc32(_as_bytes(describer.of_holder(index))) for index in indices]
+
+
+def _as_bytes(description: object) -> bytes:
+    return marshal.dumps(description, _WITHOUT_SHARING)  # type: ignore[arg-type]
+
+
+class _Describer:
+    """Turns values into builtins, with positions in the snapshot in place of identities."""
+
+    def __init__(self, snapshot: Snapshot, walk: Walk | None) -> None:
+        self._snapshot, self._walk = snapshot, walk
+        self._tensors = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+        self._constants = self if walk is None else _Describer(snapshot, None)
+        """Describes the constants in code, which no walk looks at."""
+
+    def of_holder(self, index: int) -> object:
+        holder, contents = self._snapshot.holders[index], self._snapshot.contents[index]
+        if isinstance(holder, Sealed):
+            return holder.mark() if type(holder.value) is np.ndarray and _has_numbers(holder) else 0
+        if isinstance(holder, Elements):
+            return sorted(map(_as_bytes, self._all(contents.values())))
+        if not holder.named:
+            return self._all(contents.values())
+        followed: Contents = contents
+        if getattr(holder, "followed", None) is not None:
+            followed = {k: v for k, v in contents.items() if holder.follows(k) or is_atom(v)}
+        return self._all(followed), self._all(followed.values())
+
+    def _all(self, values: Iterable[object]) -> list[object]:
+        items = [*values]
+        return (
+            items if _BUILTIN_ATOMS.issuperset(map(type, items)) else [*map(self._describe, items)]
+        )
+
+    def _describe(self, value: object) -> object:
+        kind = type(value)
+        if kind in _BUILTIN_ATOMS:
+            return value
+        if issubclass(kind, Tensor):
+            return (
+                ("tensor", at) if (at := self._tensors.get(id(value))) is not None else ("object",)
+            )
+        if (index := self._snapshot.watched.get(id(value))) is not None:
+            return "holder", index
+        if self._walk is not None and self._walk.withholds(value):
+            return ("object",)
+        if isinstance(value, tuple) and issubclass(kind, tuple):
+            return self._all(tuple.__iter__(value))
+        if isinstance(value, frozenset) and kind is frozenset:
+            return "set", sorted(map(_as_bytes, self._all(value)))
+        if isinstance(value, types.CodeType) and kind is types.CodeType:
+            return value.co_code, value.co_names, self._constants._all(value.co_consts)
+        if issubclass(kind, np.generic):
+            return "number", value.tobytes()  # type: ignore[attr-defined]
+        if is_atom(value):
+            return "atom", str(value)
+        if issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):
+            return "named", value.__name__  # type: ignore[attr-defined]
+        if issubclass(kind, enum.Enum):
+            return "member", value.name  # type: ignore[attr-defined]
+        return ("object",)
+
+
+def _has_numbers(holder: Sealed) -> bool:
+    return not holder.value.dtype.hasobject  # type: ignore[attr-defined]

@@ -1,0 +1,142 @@
+"""Whose code a function, class or module is, and which names that code mentions."""
+
+import dis
+import enum
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from abreast.errors import is_user_file
+
+Scope = dict[str, object]
+"""The globals of a function."""
+
+
+class Origin(enum.Enum):
+    """Where code comes from. It decides how the state that the code reads is found and copied."""
+
+    USER = "the script, a notebook, or a file that is not installed"
+    PACKAGE = "an installed package, which may well be the user's own"
+    PLATFORM = "Python, torch and what they are built on, whose inner state belongs to a process"
+
+
+_PLATFORM_PACKAGES = {"abreast", "torch", "torchgen", "functorch", "triton", "numpy", "sympy"}
+_PLATFORM_PACKAGES |= {"cloudpickle", "typing_extensions"}
+
+# A module moves to the end of `sys.modules` once it is imported. So those before `site` were
+# imported by Python's own start-up, as debuggers are, and each worker sets them up for itself.
+_IMPORTED_AT_START_UP = {
+    *itertools.takewhile("site".__ne__, [*sys.modules] if "site" in sys.modules else ())
+} - {"__main__"}
+
+_DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
+
+
+def origin_of_scope(scope: Mapping[str, object]) -> Origin:
+    """The origin of the code that has these globals."""
+    name, path = str(scope.get("__name__")), scope.get("__file__")
+    if name == "__main__":
+        return Origin.USER
+    package = name.partition(".")[0]
+    if name in _IMPORTED_AT_START_UP or name.startswith("namedtuple_"):
+        return Origin.PLATFORM
+    if package in _PLATFORM_PACKAGES:
+        return Origin.PLATFORM
+    if isinstance(path, str) and is_user_file(path):
+        return Origin.USER
+    if package in sys.stdlib_module_names:
+        return Origin.PLATFORM
+    if path is None and package != name and package in sys.modules:  # Part of an extension.
+        return origin_of_scope(vars(sys.modules[package]))
+    return Origin.USER if path is None else Origin.PACKAGE
+
+
+def origin_of(value: types.FunctionType | type | types.ModuleType) -> Origin:
+    if isinstance(value, types.FunctionType):
+        return origin_of_scope(value.__globals__)
+    if isinstance(value, types.ModuleType):
+        return origin_of_scope(vars(value))
+    if types.MethodDescriptorType in map(type, vars(value).values()):
+        return Origin.PLATFORM  # The class is from an extension, whatever module it names.
+    module = sys.modules.get(value.__module__)
+    return Origin.USER if module is None else origin_of_scope(getattr(module, "__dict__", {}))
+
+
+def package_of(value: object) -> str:
+    """The name of the top-level package that a class, a function or an instance is from."""
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def is_importable(value: object) -> bool:
+    """Whether this function or class is found under its own name, outside the script."""
+    module = getattr(value, "__module__", None)
+    found: object = None if module in (None, "__main__") else sys.modules.get(module or "")
+    for part in getattr(value, "__qualname__", "?").split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def module_of(scope: Scope) -> types.ModuleType | None:
+    """The module that has these globals, if a worker gets its own by importing it."""
+    name = str(scope.get("__name__"))
+    module = sys.modules.get(name)
+    if module is None or name == "__main__" or getattr(module, "__dict__", None) is not scope:
+        return None
+    return module if can_be_imported(name) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_found(name: str, search_path: tuple[str, ...]) -> bool:
+    parent = sys.modules.get(name.rpartition(".")[0])
+    path = getattr(parent, "__path__", None)
+    return any(finder.find_spec(name, path) for finder in sys.meta_path)
+
+
+def can_be_imported(name: str) -> bool:
+    """False for a module of the user's that was generated, or loaded from a path."""
+    is_users = origin_of(sys.modules[name]) is Origin.USER
+    return not is_users or _is_found(name, tuple(sys.path))
+
+
+class Mentions(NamedTuple):
+    """What the source of a function mentions, with the functions that are nested in it."""
+
+    names: frozenset[str]
+    """All names, and all strings that could be names."""
+    global_names: frozenset[str]
+    modules: frozenset[str]
+    """What may be the names of modules that it imports. A relative one starts with its dots."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it may read an attribute or a global under a name that it computes."""
+        return not self.names.isdisjoint(_DYNAMIC_ACCESS)
+
+
+@functools.lru_cache(maxsize=4096)
+def mentions(code: types.CodeType) -> Mentions:
+    strings = {value for value in code.co_consts if isinstance(value, str)}
+    names = {*code.co_names, *filter(str.isidentifier, strings)}
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    modules: set[str] = set()
+    for at, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            level, members = (each.argval for each in instructions[at - 2 : at])
+            module = "." * level + instruction.argval
+            prefix = module if module.endswith(".") else f"{module}."
+            modules |= {module, *(prefix + member for member in members or ())}
+    if not names.isdisjoint(("import_module", "__import__", "modules")):
+        modules |= strings
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            nested = mentions(inner)
+            names |= nested.names
+            global_names |= nested.global_names
+            modules |= nested.modules
+    if "globals" in names:
+        global_names |= names
+    return Mentions(frozenset(names), frozenset(global_names), frozenset(modules))

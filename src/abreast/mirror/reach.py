@@ -1,0 +1,475 @@
+"""Follows all that the functions which ran can read, from one object to the next.
+
+A function reads its globals, its closure and its default arguments. From those and from its
+arguments it gets at containers, objects, classes and Python modules. Containers and objects are
+watched in full. Of a class or a Python module only the names that some function mentions are, which
+covers the names that are not set yet.
+"""
+
+import builtins
+import collections
+import contextlib
+import enum
+import functools
+import importlib.util
+import inspect
+import logging
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.mirror import holders, triton_kernels
+from abreast.mirror.holders import Holder
+from abreast.mirror.origins import (
+    Mentions,
+    Origin,
+    Scope,
+    is_importable,
+    mentions,
+    module_of,
+    origin_of,
+    origin_of_scope,
+)
+from abreast.mirror.snapshot import is_atom
+from abreast.mirror.tracing import Code
+from abreast.sharding import outside
+from abreast.tree import ATOMS, plain_base, slot_names
+
+MAX_HOLDERS = 200_000
+LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+CONSTANTS = (
+    *(*ATOMS, *LOCKS, enum.Enum, re.Pattern, logging.Logger, np.dtype, np.ufunc, weakref.ref),
+    *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.CodeType, types.WrapperDescriptorType),
+)
+"""Objects that hold nothing to follow, and of which a worker gets an equal one."""
+
+FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+
+_CONSTRUCTION = {"__init__", "__new__", "__post_init__"}
+_NOT_IN_A_FORWARD = {"__class__", "__dir__", "__init_subclass__", "__subclasshook__", "__sizeof__"}
+_NOT_IN_A_FORWARD |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+SPECIAL_METHODS = frozenset(
+    {
+        name
+        for cls in (int, list, dict, property, Tensor, nn.Module, contextlib.ExitStack, Iterator)
+        for name in dir(cls)
+        if name.startswith("__") and callable(getattr(cls, name, None))
+    }
+    - _CONSTRUCTION
+    - _NOT_IN_A_FORWARD
+) | {"__missing__"}
+"""Python calls these without any code naming them."""
+
+_PER_PROCESS_MODULES = (
+    *("sys", "torch._", "torch.ops", "torch.classes"),
+    *("torch.cuda", "torch.backends", "torch.distributed", "torch.version"),
+)
+_IMMUTABLE_TYPE = 1 << 8
+
+
+@dataclass
+class Names:
+    """What has been looked at in one Python module, class or function."""
+
+    owner: Any
+    origin: Origin
+    holder: type[holders.Namespace] = holders.Namespace
+    by_attribute: bool = False
+    """Code can get at the owner itself, and so may read any name that it mentions from it."""
+    cursor: int = 0
+    """How many of the mentioned names have been considered."""
+    wanted: set[str] = field(default_factory=set)
+    """More names that have yet to be considered."""
+    considered: set[str] = field(default_factory=set)
+    new: set[str] = field(default_factory=set)
+    """The names that are followed, and have no holder yet."""
+
+    @functools.cached_property
+    def table(self) -> Scope:
+        is_globals = self.holder is holders.Globals
+        return self.owner.__globals__ if is_globals else holders.table_of(self.owner)
+
+
+class Reach:
+    """Collects holders. A subclass says where to start, and what must not be followed.
+
+    Args:
+        root: The module that is called. Nothing here keeps it alive.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self.holders: list[Holder] = []
+        self.labels: list[str] = []
+        """For each holder: the name under which it was found, for messages."""
+        self._root_id = id(root)
+        self._seen: dict[int, object] = {}
+        self._queue: collections.deque[Callable[[], None]] = collections.deque()
+        self._namespaces: dict[tuple[type, int], Names] = {}
+        self._mentioned: list[str] = []
+        """The names that the code mentions, in the order in which they were found."""
+        self._known_names: set[str] = set()
+        self._is_dynamic = False
+        self._read_codes: dict[int, types.CodeType] = {}
+        self._unread: dict[int, list[types.FunctionType]] = {}
+        """By the id of their code: the functions that were found, but are not known to run."""
+        self._opened: set[int] = set()
+        self._classes: set[type] = set()
+        self._importers: list[tuple[Mentions, Scope]] = []
+        self._ownerless: dict[int, set[str]] = {}
+        """By the id of some globals that have no holder yet: the names that are read from them."""
+
+    # What a subclass decides
+
+    def _admits(self, names: Names, name: str, value: object) -> bool:
+        """Whether to watch a name that is set in a Python module, a class or a function."""
+        return True
+
+    def _followed_names(self, value: object) -> Container[str] | None:
+        """The attributes of an object that are followed. None means all."""
+        return None
+
+    def _opaque(self, value: object, label: str) -> None:
+        """Deal with an object that has no attributes or items to look at."""
+        self.add(holders.Sealed(value), label)
+
+    def _follow(self, index: int, key: object, value: object, label: str) -> None:
+        """Go on to a value that a holder has under this key."""
+        self._later(value, label)
+
+    # The search
+
+    def finish(self) -> None:
+        """Follow everything that is pending."""
+        while len(self.holders) < MAX_HOLDERS:
+            if self._queue:
+                self._queue.popleft()()
+                continue
+            for names in [*self._namespaces.values()]:
+                self._consider(names)
+            if not self._queue:
+                break
+        for names in self._namespaces.values():
+            is_platform = names.origin is Origin.PLATFORM
+            # Most of torch's modules are found only because some attribute has their name.
+            is_unused = is_platform and names.new.isdisjoint(names.table)
+            if names.new and not (is_unused and isinstance(names.owner, types.ModuleType)):
+                holder = names.holder(names.owner, frozenset(names.new), is_platform)
+                self.add(holder, name_of(names))
+                names.new = set()
+
+    def add(self, holder: Holder, label: str) -> int:
+        self.holders.append(holder)
+        self.labels.append(label)
+        return len(self.holders) - 1
+
+    def _later(self, value: object, label: str) -> None:
+        if not is_atom(value):
+            self._queue.append(functools.partial(self._visit, value, label))
+
+    def _hold(self, holder: Holder, label: str, *, by_key: bool = False) -> None:
+        """Add a holder, and follow its values. They go by `label`, or else by their own keys."""
+        index = self.add(holder, label)
+        for key, value in holder.read().items():
+            if not is_atom(value):
+                self._follow(index, key, value, key if by_key else label)
+
+    def _visit(self, value: Any, label: str) -> None:
+        kind = type(value)  # A weak proxy would answer `isinstance` for its target.
+        if kind is weakref.ref and not isinstance(value(), Tensor | None):
+            self._later(value(), label)
+        if issubclass(kind, enum.Enum) and origin_of(kind) is Origin.USER:
+            pass  # Its members may have attributes, and its class may have methods.
+        elif issubclass(kind, (*CONSTANTS, Tensor)):
+            return
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = None if id(value) == self._root_id else value
+        if kind is types.FunctionType:
+            self._function(value)
+        elif issubclass(kind, type):
+            self._class_once(value)
+        elif issubclass(kind, types.ModuleType):
+            self._python_module(value)
+        elif issubclass(kind, nn.Module):
+            self._module(value)
+        elif (parts := fixed_parts(value)) is not None:
+            for part in parts:
+                self._later(part, label)
+        else:
+            self._object(value, label)
+
+    def _object(self, value: object, label: str) -> None:
+        kind = type(value)
+        if isinstance(value, dict):
+            has_plain_keys = all(map(is_atom, dict.keys(value)))
+            self._hold((holders.Entries if has_plain_keys else holders.Pairs)(value), label)
+        elif isinstance(value, list | collections.deque):
+            self._hold(holders.Items(value), label)
+        elif isinstance(value, set):
+            self._hold(holders.Elements(value), label)
+        elif plain_base(kind) is None and not isinstance(value, enum.Enum):
+            self._opaque(value, label)
+        has_attributes = plain_base(kind) not in (None, kind) or kind is types.SimpleNamespace
+        if has_attributes or isinstance(value, enum.Enum):
+            self._instance(value, label)
+
+    def _instance(
+        self, value: object, label: str, skipped: Container[str] = (), hidden: tuple[str, ...] = ()
+    ) -> None:
+        """Watch an object's attributes, and follow all but the `skipped` ones."""
+        self._class_once(type(value))
+        if slots := slot_names(type(value)):
+            self._hold(holders.Fields(value, tuple(slots)), label, by_key=True)
+        if not hasattr(value, "__dict__"):
+            return
+        is_root = id(value) == self._root_id
+        holder = holders.Attributes(value, self._followed_names(value), hidden, weak=is_root)
+        index = self.add(holder, label)
+        for key, item in holder.read().items():
+            if key not in skipped and key != holders.CLASS and not is_atom(item):
+                self._attribute(index, key, item)
+
+    def _attribute(self, index: int, key: str, value: object) -> None:
+        if self.holders[index].follows(key):
+            self._follow(index, key, value, key)
+
+    def _module(self, module: nn.Module) -> None:
+        """Hooks are watched but not followed, and neither is what a compiler's wrapper keeps."""
+        attributes, tables = vars(module), (*torch_private.CALL_HOOKS, *torch_private.REGISTRIES)
+        skipped, hidden = {*torch_private.BOOKKEEPING, *tables}, tuple[str, ...]()
+        if torch_private.compiled_original(module) is not None:
+            skipped, hidden = {*attributes}, (holders.CLASS, "forward")
+        self._instance(module, type(module).__name__, skipped, hidden)
+        self._skipped_attributes(module, skipped - {*tables})
+        for name in torch_private.REGISTRIES:
+            self._seen[id(attributes[name])] = attributes[name]
+            self._hold(holders.Entries(attributes[name]), type(module).__name__, by_key=True)
+        for name in torch_private.CALL_HOOKS:
+            self.add(holders.Entries(attributes[name]), name)
+            for hook in attributes[name].values():
+                self._hook(hook, name)
+
+    def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
+        """Is called right after a module's attributes got their holder."""
+
+    def _hook(self, hook: object, table: str) -> None:
+        self._later(hook, table)
+
+    # Classes and Python modules
+
+    def _names_of(self, owner: Any, holder: type[holders.Namespace] = holders.Namespace) -> Names:
+        key = holder, id(owner.__globals__ if holder is holders.Globals else owner)
+        if key not in self._namespaces:
+            self._namespaces[key] = Names(owner, origin_of(owner), holder)
+        return self._namespaces[key]
+
+    def _class_once(self, cls: type) -> None:
+        if cls not in self._classes:
+            self._classes.add(cls)
+            self._class(cls)
+
+    def _class(self, cls: type) -> None:
+        for base in (*cls.__mro__, *type(cls).__mro__):
+            if not base.__flags__ & _IMMUTABLE_TYPE:
+                names = self._names_of(base)
+                names.by_attribute = True
+                names.wanted |= SPECIAL_METHODS
+
+    def _python_module(self, module: types.ModuleType) -> None:
+        name = str(vars(module).get("__name__"))
+        origin = origin_of(module)
+        if origin is Origin.PLATFORM and name.startswith(_PER_PROCESS_MODULES):
+            return
+        if origin is Origin.USER or sys.modules.get(name) is module:
+            self._names_of(module).by_attribute = True
+
+    def _learn(self, names: Iterable[str]) -> None:
+        new = {*names} - self._known_names
+        self._known_names |= new
+        self._mentioned += new
+
+    def _wanted(self, names: Names) -> set[str]:
+        """The names that have become of interest since the last time."""
+        wanted, names.wanted = names.wanted, set()
+        if names.by_attribute:
+            wanted.update(self._mentioned[names.cursor :])
+            names.cursor = len(self._mentioned)
+            if self._is_dynamic and names.origin is not Origin.PLATFORM:
+                wanted.update(self._under_any_name(names))
+        return wanted - names.considered
+
+    def _under_any_name(self, names: Names) -> Iterable[str]:
+        """What is followed for code that computes names. In a package that is only its settings."""
+        if len(names.considered) > len(names.table) and names.considered >= names.table.keys():
+            return ()
+        is_users = names.origin is Origin.USER
+        return [name for name, value in [*names.table.items()] if is_users or is_atom(value)]
+
+    def _consider(self, names: Names) -> None:
+        wanted = self._wanted(names)
+        names.considered |= wanted
+        wanted = (
+            {name for name in wanted if not name.startswith(("__", "_abc_"))}
+            | (wanted & SPECIAL_METHODS)
+            | (wanted & _CONSTRUCTION if names.origin is not Origin.PLATFORM else set())
+        )
+        wanted -= outside.patched_names(names.owner)
+        for name in sorted(wanted & names.table.keys()):
+            value = names.table[name]
+            if isinstance(value, types.ModuleType) and _is_part_of(value, names.owner, name):
+                wanted.remove(name)  # It appears whenever a process first imports it.
+                self._later(value, name)
+            elif not self._admits(names, name, value):
+                wanted.remove(name)
+            elif not is_atom(value):
+                self._member(names, name, value)
+        names.new |= wanted
+
+    def _member(self, names: Names, name: str, value: object) -> None:
+        """Go on to a value in a Python module, a class or a function."""
+        self._later(value, name)
+
+    # Functions
+
+    def note_run(self, ran: Code) -> None:
+        """Follow what this function can read."""
+        origin = origin_of_scope(ran.scope)
+        if origin is not Origin.PLATFORM or is_a_layers(ran.scope):
+            self._read(ran.code, ran.scope, origin)
+
+    def note_import(self) -> None:
+        """A module has been loaded. It may be one that a function imports when it runs."""
+        for importer in self._importers:
+            self._follow_imports(*importer)
+
+    def _follow_imports(self, found: Mentions, scope: Scope) -> None:
+        for module in _imported_by(found, scope):
+            self._later(module, module.__name__)
+
+    def has_read(self, code: types.CodeType) -> bool:
+        return id(code) in self._read_codes
+
+    def _function(self, function: types.FunctionType) -> None:
+        # A decorator from torch, such as `no_grad`, leads to the function that it wraps.
+        for code in {function.__code__, getattr(inspect.unwrap(function), "__code__", None)}:
+            if code is not None and self.has_read(code):
+                self._open(function)
+            else:
+                self._unread.setdefault(id(code), []).append(function)
+
+    def _read(self, code: types.CodeType, scope: Scope, origin: Origin) -> None:
+        if self.has_read(code):
+            return
+        found = mentions(code)
+        self._read_codes[id(code)] = code
+        self._read_codes.update((id(inner), inner) for inner in _nested(code))
+        self._note_mentions(code, found, origin)
+        self._read_globals(scope, found.global_names)
+        if found.modules:
+            self._importers.append((found, scope))
+            self._follow_imports(found, scope)
+        for each in (code, *_nested(code)):
+            for function in self._unread.pop(id(each), ()):
+                self._open(function)
+
+    def _note_mentions(self, code: types.CodeType, found: Mentions, origin: Origin) -> None:
+        self._learn((*found.names, code.co_name))
+        self._is_dynamic |= found.is_dynamic and origin is not Origin.PLATFORM
+
+    def _read_globals(self, scope: Scope, global_names: frozenset[str]) -> None:
+        if (module := module_of(scope)) is not None:
+            self._names_of(module).wanted |= global_names
+        elif names := self._namespaces.get((holders.Globals, id(scope))):
+            names.wanted |= global_names
+        else:  # No function with these globals has been found yet, and only one can lead to them.
+            self._ownerless.setdefault(id(scope), set()).update(global_names)
+        self._names_of(builtins).wanted |= global_names - scope.keys()
+
+    def _open(self, function: types.FunctionType) -> None:
+        """Watch what a function that runs holds itself: its code, defaults and closure."""
+        if id(function) in self._opened or _is_the_platforms_own(function):
+            return
+        self._opened.add(id(function))
+        code, origin, label = function.__code__, origin_of(function), function.__name__
+        variables = tuple(name for name in code.co_freevars if name != "__class__")
+        if origin is not Origin.PLATFORM:
+            if module_of(scope := function.__globals__) is None:
+                names = self._names_of(function, holders.Globals)
+                names.wanted |= mentions(code).global_names | self._ownerless.pop(id(scope), set())
+            self._hold(holders.Fields(function, FUNCTION_FIELDS), label)
+            if origin is Origin.USER or vars(function).keys() - {"__wrapped__"}:
+                self._names_of(function).by_attribute = True
+        if variables:
+            self._hold(holders.Closure(function, variables), label, by_key=True)
+
+
+def is_a_layers(scope: Scope) -> bool:
+    """Whether these are the globals of torch's layers or functions, which scripts often patch."""
+    return str(scope.get("__name__")).startswith(("torch.nn.modules.", "torch.nn.functional"))
+
+
+def name_of(names: Names) -> str:
+    is_globals = names.holder is holders.Globals
+    return str(names.table.get("__name__") if is_globals else names.owner.__name__)
+
+
+def _is_the_platforms_own(function: types.FunctionType) -> bool:
+    """Whether every process has this very function, and it wraps nobody else's."""
+    layers = (x for x in (function, inspect.unwrap(function)) if type(x) is types.FunctionType)
+    return is_importable(function) and all(origin_of(each) is Origin.PLATFORM for each in layers)
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield inner
+            yield from _nested(inner)
+
+
+def _is_part_of(module: types.ModuleType, owner: object, name: str) -> bool:
+    return vars(module).get("__name__") == f"{getattr(owner, '__name__', '')}.{name}"
+
+
+def _imported_by(found: Mentions, scope: Scope) -> Iterator[types.ModuleType]:
+    """The modules that a function imports when it runs, as far as they are loaded."""
+    for written in sorted(found.modules):
+        try:
+            name = importlib.util.resolve_name(written, str(scope.get("__package__") or ""))
+        except ImportError:
+            continue
+        while name:  # `import a.b` gives `a`.
+            if isinstance(module := sys.modules.get(name), types.ModuleType):
+                yield module
+            name = name.rpartition(".")[0]
+
+
+def fixed_parts(value: Any) -> Iterable[object] | None:
+    """What an immutable container or a wrapper around a function holds. None for other objects."""
+    kind = type(value)
+    if issubclass(kind, tuple | frozenset):
+        return value
+    if kind is types.MethodType:
+        return value.__self__, value.__func__
+    if issubclass(kind, types.BuiltinFunctionType):  # Such as `history.append`.
+        return () if isinstance(value.__self__, types.ModuleType) else (value.__self__,)
+    if issubclass(kind, functools.partial):
+        return value.func, *value.args, value.keywords
+    if issubclass(kind, staticmethod | classmethod):
+        return (value.__func__,)
+    if issubclass(kind, property):
+        return value.fget, value.fset
+    if issubclass(kind, functools.cached_property):
+        return (value.func,)
+    if triton_kernels.is_kernel(value):
+        return (value.fn,)
+    return None

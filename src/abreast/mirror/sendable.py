@@ -1,0 +1,170 @@
+"""Which values can be copied to a worker.
+
+What the model holds has to be copied or else withheld. A library's globals are different: each
+worker has its own from importing the library. So those that cannot be copied are left alone, and
+the digest of each pass shows whether it mattered.
+"""
+
+import collections
+import functools
+import inspect
+import io
+import pickle
+import socket
+import threading
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.mirror import holders, triton_kernels
+from abreast.mirror.origins import Origin, is_importable, origin_of
+from abreast.mirror.reach import CONSTANTS, fixed_parts
+from abreast.mirror.snapshot import is_atom
+from abreast.tree import fields_of, plain_base
+
+MOST_OBJECTS = 5000
+"""In one of a library's globals. More than that is a cache or a registry, and no setting."""
+
+CACHED_FUNCTION = type(functools.cache(print))
+_RESOURCES = (
+    *(io.IOBase, socket.socket, threading.Thread, Iterator, *weakref.ProxyTypes),
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    *(torch.utils.data.DataLoader, torch.utils.data.Dataset),
+)
+_TRAINERS = {"Trainer", "Accelerator", "Fabric"}
+"""Frameworks leave these on a model, and through them it reaches the whole program."""
+_CODE = (type, types.FunctionType, types.ModuleType)
+
+
+def is_resource(value: object) -> bool:
+    """Whether a value is a file, an iterator, an optimizer or the like, which exists only once."""
+    kind = type(value)  # A weak proxy would answer `isinstance` for its target.
+    if issubclass(kind, (*CONSTANTS, Tensor, nn.Module, *_CODE)):
+        return False
+    if kind in (dict, list, tuple, set, collections.OrderedDict):
+        return False
+    return issubclass(kind, _RESOURCES) or any(
+        base.__name__ in _TRAINERS and origin_of(base) is not Origin.USER for base in kind.__mro__
+    )
+
+
+def stays_at_home(value: Any) -> bool:
+    """Whether a value has state that can be neither copied to a worker nor put back."""
+    kind = type(value)
+    if issubclass(kind, (*CONSTANTS, Tensor, nn.Module, *_CODE)) or kind in (dict, list, tuple):
+        return False
+    if is_resource(value):
+        return True
+    if kind is CACHED_FUNCTION:  # Its cache cannot be copied.
+        inner = inspect.unwrap(value)
+        return isinstance(inner, types.FunctionType) and origin_of(inner) is Origin.USER
+    is_container = issubclass(kind, dict | set | collections.deque)
+    if plain_base(kind) or is_container or fixed_parts(value) is not None:
+        return False
+    try:
+        holders.Sealed(value).mark()
+    except Exception:
+        return True
+    return False
+
+
+def is_found_by_name(value: object) -> bool:
+    """Whether a function or a class is pickled as a name that leads back to it."""
+    if is_importable(value):
+        return True
+    if not isinstance(value, types.BuiltinFunctionType):
+        return False
+    try:
+        return bool(pickle.loads(pickle.dumps(value)) == value)
+    except Exception:
+        return False
+
+
+def is_sentinel(value: object) -> bool:
+    """Whether a library's object holds nothing, as `dataclasses.MISSING` does."""
+    kind = type(value)
+    if kind is object:
+        return True
+    is_plain = plain_base(kind) is object and origin_of(kind) is not Origin.USER
+    return is_plain and not fields_of(value)[1] and not callable(value)
+
+
+def is_a_patch_of_the_platform(name: str, value: object) -> bool:
+    """Whether a value in one of torch's or Python's own namespaces could come from the script.
+
+    Their containers and private variables are the inner state of this process.
+    """
+    if is_atom(value):
+        return not name.startswith("_")
+    if isinstance(value, staticmethod | classmethod):
+        value = value.__func__
+        return isinstance(value, types.FunctionType) and origin_of(value) is not Origin.PLATFORM
+    if isinstance(value, types.ModuleType) or is_found_by_name(value):
+        return True
+    if isinstance(value, functools.partial | types.SimpleNamespace):
+        return True
+    maker: Any = value if isinstance(value, _CODE) else type(value)
+    return origin_of(maker) is not Origin.PLATFORM
+
+
+def can_be_copied(values: Iterable[object], modules: Collection[int], home: torch.device) -> bool:
+    """Whether all that these values hold can be watched, and rebuilt on a worker.
+
+    Args:
+        modules: The ids of the model's own modules. A library's list of other models is not copied.
+    """
+    pending: list[Any] = [*values]
+    seen: dict[int, object] = {}
+    while pending:
+        if is_atom(value := pending.pop()) or id(value) in seen or id(value) in modules:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Tensor):
+            is_here = value.is_cpu or value.device == home
+            if not (is_here and value.layout == torch.strided and torch_private.is_plain(value)):
+                return False
+        elif (parts := _parts_to_copy(value)) is None or len(seen) > MOST_OBJECTS:
+            return False
+        else:
+            pending += parts
+    return True
+
+
+def _parts_to_copy(value: Any) -> Iterable[object] | None:
+    """What has to be copied along with a value. None if it cannot be copied itself."""
+    kind = type(value)
+    if kind is weakref.ref or issubclass(kind, nn.Module) or is_resource(value):
+        return None
+    if issubclass(kind, (*CONSTANTS, types.ModuleType, *holders.Sealed.RESTORABLE)):
+        return ()
+    if issubclass(kind, (*_CODE, types.BuiltinFunctionType)) and is_found_by_name(value):
+        return ()
+    if issubclass(kind, type):
+        return () if origin_of(value) is Origin.USER else None
+    if kind is types.FunctionType:  # One of the user's is followed as the model's own code is.
+        return () if origin_of(value) is Origin.USER else held_by(value)
+    if triton_kernels.is_kernel(value) or issubclass(kind, functools.cached_property):
+        return None
+    if issubclass(kind, types.BuiltinFunctionType) and not fixed_parts(value):
+        return None
+    if (parts := fixed_parts(value)) is not None:
+        return kind, *parts
+    if kind is object or kind in (set, collections.deque):
+        return () if kind is object else [*value]
+    if kind in (collections.defaultdict, collections.Counter):
+        return *value, *value.values(), getattr(value, "default_factory", None)
+    if plain_base(kind) is None:
+        return None
+    fields, children = fields_of(value)
+    return kind, *(fields.keys or ()), *children
+
+
+def held_by(function: types.FunctionType) -> list[object]:
+    """A function's default arguments, its attributes, and what it closes over."""
+    closure = holders.Closure(function, function.__code__.co_freevars).read().values()
+    return [function.__defaults__, function.__kwdefaults__, *vars(function).values(), *closure]

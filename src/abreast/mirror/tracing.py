@@ -1,0 +1,186 @@
+"""Records which Python functions a pass runs, and whether they print.
+
+Source alone does not show which functions a forward reaches: they may come from a registry, a
+decorator or an operator. Tracing makes Python about half again as slow, so only some passes are
+traced: those that prove regions, and those that may take a new path.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol, TextIO
+
+from abreast.errors import PACKAGE
+from abreast.mirror.origins import Scope
+
+_IMPORT = "<frozen importlib._bootstrap>"
+_LOAD_MODULE = sys.modules["_frozen_importlib"]._load_unlocked.__code__
+_LOGGING = os.path.dirname(logging.__file__) + os.sep
+_OUR_PLUMBING = tuple(PACKAGE + part for part in ("transport", "pool", "tree.py"))
+_NOT_THE_MODELS = (_IMPORT, _LOGGING, warnings.__file__, *_OUR_PLUMBING)
+"""Nothing is recorded inside a call of these files, such as a module's body or a log handler."""
+
+
+class Code(NamedTuple):
+    """A function as a frame shows it. The function object itself is not known."""
+
+    code: CodeType
+    scope: Scope
+
+
+@dataclass
+class Trace:
+    """What has happened within some call."""
+
+    ran: dict[int, Code] = field(default_factory=dict)
+    """By the id of the code object."""
+    has_output: bool = False
+    """It has printed, logged or warned."""
+
+
+class Listener(Protocol):
+    """Is told of new code while a pass is still running."""
+
+    def before_call(self, code: Code) -> None:
+        """A function is about to run for the first time in this pass."""
+
+    def importing(self) -> AbstractContextManager[object]:
+        """Surrounds an import that loads a module."""
+
+
+class Tracer:
+    """Traces the thread that runs one pass. A debugger's own trace function keeps working."""
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self._listener, self._trace = listener, Trace()
+        self._announced: set[int] = set()
+        self._skipped: contextlib.ExitStack | None = None
+        """Is open while the thread is inside a call that is not recorded."""
+        self._is_importing = False
+        self._previous: Any = None
+        self._thread = 0
+        self._hook = self._on_call  # One object, so that `sys.gettrace` can be compared with it.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._previous, self._thread = sys.gettrace(), threading.get_ident()
+        with (
+            contextlib.redirect_stdout(_Stream(sys.stdout, self)),
+            contextlib.redirect_stderr(_Stream(sys.stderr, self)),
+            self._noting_warnings(),
+        ):
+            # A collection runs finalizers and callbacks that have nothing to do with the model.
+            was_collecting = gc.isenabled()
+            gc.disable()
+            sys.settrace(self._hook)
+            try:
+                yield
+            finally:
+                if self.is_tracing:
+                    sys.settrace(self._previous)
+                if was_collecting:
+                    gc.enable()
+
+    @property
+    def is_tracing(self) -> bool:
+        """False once a `breakpoint()` in the model has taken the trace function over."""
+        return sys.gettrace() is self._hook
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        if not self.is_tracing:
+            yield
+            return
+        sys.settrace(self._previous)
+        try:
+            yield
+        finally:
+            if sys.gettrace() is self._previous:
+                sys.settrace(self._hook)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[Trace]:
+        """The trace of what runs inside this block. Blocks may nest."""
+        outer, self._trace = self._trace, (inner := Trace())
+        try:
+            yield inner
+        finally:
+            outer.ran.update(inner.ran)
+            outer.has_output |= inner.has_output
+            self._trace = outer
+
+    def note_output(self) -> None:
+        self._trace.has_output |= threading.get_ident() == self._thread
+
+    @contextlib.contextmanager
+    def _noting_warnings(self) -> Iterator[None]:
+        usual = warnings.warn
+
+        def warn(message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+            self.note_output()
+            usual(message, category, max(stacklevel, 1) + 1, **options)
+
+        warnings.warn = warn  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            warnings.warn = usual
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if self._skipped is not None:
+            if code is _LOAD_MODULE and self._listener and not self._is_importing:
+                self._is_importing = True
+                self._skipped.enter_context(self._listener.importing())
+        elif id(code) not in self._trace.ran:
+            if code.co_filename.startswith(_NOT_THE_MODELS):
+                return self._skip(frame)
+            self._trace.ran[id(code)] = found = Code(code, frame.f_globals)
+            if self._listener and id(code) not in self._announced:
+                self._announced.add(id(code))
+                self._listener.before_call(found)
+        if self._previous is None:
+            return None
+        on_line = self._previous(frame, event, argument)
+        sys.settrace(self._hook)  # Coverage's tracer puts itself back when it is called.
+        return on_line
+
+    def _skip(self, frame: FrameType) -> Callable[..., object]:
+        self._skipped = stack = contextlib.ExitStack()
+        self._trace.has_output |= frame.f_code.co_filename.startswith(_LOGGING)
+
+        def until_it_returns(frame: FrameType, event: str, argument: object) -> object:
+            if event == "return":
+                self._skipped, self._is_importing = None, False
+                stack.close()
+            return until_it_returns
+
+        frame.f_trace_lines = False
+        return until_it_returns
+
+
+class _Stream:
+    """Takes the place of `sys.stdout` or `sys.stderr`, and tells a tracer of each write."""
+
+    def __init__(self, stream: TextIO, tracer: Tracer) -> None:
+        self._stream, self._tracer = stream, tracer
+
+    def write(self, text: str) -> int:
+        self._tracer.note_output()
+        with self._tracer.paused():  # In a notebook, a write runs much of Jupyter.
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._tracer.paused():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)

@@ -1,0 +1,220 @@
+"""Follows the Python state of one module on the controller, from call to call."""
+
+import contextlib
+import itertools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.mirror.holders import Contents, Elements, Entries, Holder, Sealed
+from abreast.mirror.origins import Origin, origin_of, origin_of_scope
+from abreast.mirror.reach import is_a_layers
+from abreast.mirror.snapshot import Changes, Place, Snapshot, is_atom, is_plain_data, is_same
+from abreast.mirror.tracing import Code
+from abreast.mirror.walk import Walk
+from abreast.tree import ATOM_TYPES
+
+CHANGES_OF_A_SETTING = 3
+"""A value that has changed more often than this is a counter or a log, and picks no new path."""
+SPARE_HOLDERS = 1000
+"""Lists and dicts that the model has dropped stay watched until there may be this many."""
+
+_lineages = itertools.count()
+
+
+class Lineage:
+    """A run of snapshots from one walk. A worker patches its copy from one to the next."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.key = "mirror", next(_lineages)
+        self.most_holders = 2 * len(walk.holders) + SPARE_HOLDERS
+        self.changes: Counter[tuple[int, Any]] = Counter()
+        """How often each place has changed."""
+        self.on_workers: object = None
+        """What `copies` knows of the workers' copies."""
+
+
+class Tracker:
+    """Gives the module's current snapshot, and walks it again when its structure has changed."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self._given: dict[int, object] = {}
+        self._ran: dict[int, Code] = {}
+        self._copies_packages = True
+        self._snapshot: Snapshot | None = None
+        self.lineage: Lineage
+        self.epoch = 0
+        """Grows with each change that may send the forward down a new path."""
+
+    def learn(self, name: str) -> bool:
+        """Follow a name that was found to be needed after all. False if that is nothing new."""
+        if name in self._names:
+            return False
+        self._names.add(name)
+        self.reset()
+        return True
+
+    def follow(self, given: object) -> None:
+        """Follow what a function or a class can reach, since a call is passed it."""
+        if id(given) not in self._given:
+            self._given[id(given)] = given
+            self.reset()
+
+    def note_run(self, code: Code) -> None:
+        """Have later walks follow what this function can read."""
+        self._ran[id(code.code)] = code
+
+    def leave_packages(self) -> bool:
+        """Let workers keep their own state in installed packages. False if they do already."""
+        were_copied, self._copies_packages = self._copies_packages, False
+        self.reset()
+        return were_copied
+
+    def reset(self) -> None:
+        """Start a new lineage, so that workers are sent all objects again."""
+        self._snapshot = None
+
+    def current(self, module: nn.Module) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is not None and (changes := snapshot.changes()):
+            snapshot = self._patched(snapshot, changes)
+        if snapshot is None:
+            given, ran = self._given.values(), self._ran.values()
+            walk = Walk(module, self._names, given, ran, self._copies_packages)
+            self.lineage, self.epoch = Lineage(walk), self.epoch + 1
+            snapshot = Snapshot((*walk.holders,), (*walk.modules,))
+            _find_tensors(snapshot, walk)
+        self._snapshot = snapshot
+        return snapshot
+
+    def _patched(self, snapshot: Snapshot, changes: Changes) -> Snapshot | None:
+        """The next snapshot, if only tensors and plain data have been set or dropped."""
+        lineage, walk, tensors_moved = self.lineage, self.lineage.walk, False
+        for index, contents in changes.items():
+            holder, before = snapshot.holders[index], snapshot.contents[index]
+            if isinstance(holder, Sealed):
+                return None
+            if snapshot.only_observes(index, contents):
+                continue
+            keys = snapshot.edits(index, contents)
+            if isinstance(holder, Entries) and not all(map(is_atom, keys)):
+                return None
+            if isinstance(holder, Elements):  # It is sent whole.
+                keys = [*before, *contents]
+            old, new = (_followed(holder, each, keys) for each in (before, contents))
+            if not all(isinstance(x, Tensor) or is_plain_data(x) for x in (*old, *new)):
+                return None
+            tensors_moved |= any(isinstance(x, Tensor) for x in (*old, *new))
+            for value in new:
+                if not isinstance(value, Tensor):
+                    walk.follow_data(value, walk.labels[index])
+            self._count(index, keys if holder.named else [None])
+        if len(walk.holders) > lineage.most_holders:
+            return None
+        later = snapshot.after(changes)
+        if len(walk.holders) > len(later.holders):
+            later = Snapshot((*walk.holders,), later.module_holders, earlier=later)
+        if tensors_moved:
+            _find_tensors(later, walk)
+        return later
+
+    def _count(self, index: int, keys: list[Any]) -> None:
+        changes = self.lineage.changes
+        is_dict = isinstance(self.lineage.walk.holders[index], Entries)
+        # A log in a dict has a new key each time.
+        places = [(index, None)] if is_dict else [(index, key) for key in keys]
+        changes.update(places)
+        self.epoch += any(changes[place] <= CHANGES_OF_A_SETTING for place in places)
+
+
+def _followed(holder: Holder, contents: Contents, keys: list[Any]) -> list[object]:
+    """The values under these keys that are more than atoms, as far as they are followed."""
+    if ATOM_TYPES.issuperset(map(type, map(contents.get, keys))):
+        return []
+    return [contents[key] for key in keys if key in contents and holder.follows(key)]
+
+
+def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
+    found: dict[int, tuple[Tensor, list[Place]]] = {}
+    observed = []
+    for index, (holder, contents) in enumerate(
+        zip(snapshot.holders, snapshot.contents, strict=True)
+    ):
+        if isinstance(holder, Sealed) or ATOM_TYPES.issuperset(map(type, contents.values())):
+            continue
+        for key, value in contents.items():
+            if isinstance(value, Tensor) and holder.follows(key):
+                found.setdefault(id(value), (value, []))[1].append(Place(index, key))
+            elif type(value) is weakref.ref:
+                observed.append((id(value()), Place(index, key, weak=True)))
+    for target, place in observed:
+        if target in found:
+            found[target][1].append(place)
+    found.update((id(tensor), (tensor, [])) for tensor in walk.pinned)
+    snapshot.tensors = [tensor for tensor, _ in found.values()]
+    snapshot.places = [places for _, places in found.values()]
+
+
+class Discovery:
+    """Listens to one traced pass on home, for functions that the snapshot does not cover.
+
+    What such a function can read is put under watch just before it runs, so that its writes can be
+    undone. The pass itself proves nothing, since the workers may not have had that state.
+    """
+
+    def __init__(self, tracker: Tracker, lineage: Lineage, snapshot: Snapshot) -> None:
+        self._tracker, self._walk, self._snapshot = tracker, lineage.walk, snapshot
+        self._found: list[Snapshot] = []
+
+    @property
+    def has_found_state(self) -> bool:
+        return bool(self._found)
+
+    def before_call(self, code: Code) -> None:
+        if self._walk.has_read(code.code):
+            return
+        if origin_of_scope(code.scope) is not Origin.PLATFORM:
+            self._tracker.note_run(code)
+            with self._extending():
+                self._walk.note_run(code)
+        elif is_a_layers(code.scope):  # It writes nothing, and the digest shows what it has read.
+            self._tracker.note_run(code)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """A module stays imported after a rollback, so what it has registered has to stay too."""
+        known, watching = {*sys.modules}, [self._snapshot, *self._found]
+        before = [snapshot.changes() for snapshot in watching]
+        yield
+        for snapshot, earlier in zip(watching, before, strict=True):
+            for index, contents in snapshot.changes().items():
+                if index not in earlier or not is_same(contents, earlier[index]):
+                    snapshot.writers.spare(index)
+        new = (sys.modules[name] for name in sys.modules.keys() - known)
+        if any(origin_of(x) is not Origin.PLATFORM for x in new if type(x) is type(sys)):
+            with self._extending():
+                self._walk.note_import()
+
+    @contextlib.contextmanager
+    def _extending(self) -> Iterator[None]:
+        walk = self._walk
+        first, resources = len(walk.holders), len(walk.resources)
+        with torch_private.without_modes():
+            yield
+            walk.finish()
+            del walk.resources[resources:]  # The snapshots of this lineage lack their holders.
+            if len(walk.holders) > first:
+                self._found.append(Snapshot(walk.holders[first:]))
+                self._tracker.reset()
+
+    def roll_back(self) -> None:
+        """Undo what the pass has written to the state that was found."""
+        for snapshot in reversed(self._found):
+            snapshot.roll_back()

@@ -1,0 +1,197 @@
+"""A region's guard: all the Python state that its code can read, as it was when it was proven.
+
+It is checked at each entry, and not once for each call of the model, since the region's caller may
+set a flag for one block and take it back. The functions that ran in the region say what is in it.
+"""
+
+import contextvars
+import copy
+import gc
+import os
+import threading
+import types
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from operator import eq, is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from abreast import torch_private
+from abreast.mirror import sendable
+from abreast.mirror.holders import Attributes, Contents, Holder, Namespace, Sealed
+from abreast.mirror.origins import Origin
+from abreast.mirror.reach import Names, Reach
+from abreast.mirror.shipping import Withheld
+from abreast.mirror.snapshot import Snapshot, is_atom, is_plain_data
+from abreast.mirror.tracing import Code
+from abreast.sharding.placement import placement_of
+
+Probe = Callable[[], bool]
+"""Tests that something which has no holder is as it was."""
+
+
+class ModelState:
+    """What the guards of one pass have to know of the model's snapshot."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+
+    @cached_property
+    def names(self) -> Mapping[int, set[str]]:
+        """By the id of the dict of a Python module, class or function: the watched names."""
+        found: dict[int, set[str]] = {}
+        for holder in self.snapshot.holders:
+            if isinstance(holder, Namespace):
+                found.setdefault(id(holder.table), set()).update(holder.names)
+        return found
+
+
+class Guard:
+    """Is made at the end of a call that has changed no state.
+
+    Args:
+        given: The module, and the functions, classes and other modules that its call starts from.
+        ran: The functions that ran in that call.
+    """
+
+    def __init__(self, model: ModelState, given: Iterable[object], ran: Iterable[Code]) -> None:
+        reach = _RegionReach(model, given, ran)
+        self._snapshot, self._probes = Snapshot(reach.holders), reach.probes
+        self.covers_activations = any(map(placement_of, reach.tensors))
+        """The code can reach tensors of this one call, so the guard will never hold again."""
+
+    def holds(self) -> bool:
+        snapshot = self._snapshot
+        for index, contents in snapshot.changes().items():
+            holder, before = snapshot.holders[index], snapshot.contents[index]
+            if not (
+                _reads_the_same(holder, before, contents) or snapshot.only_observes(index, contents)
+            ):
+                return False
+        return all(probe() for probe in self._probes)
+
+
+def _reads_the_same(holder: Holder, before: Contents, now: Contents) -> bool:
+    """Whether other objects are as good. What is set again is a new object only on a worker."""
+    return [*before] == [*now] and all(
+        _is_equal(before[key], value)
+        or not (holder.follows(key) or is_atom(value) or is_atom(before[key]))
+        for key, value in now.items()
+    )
+
+
+def _is_equal(one: object, other: object) -> bool:
+    if one is other or type(one) is type(other) is Withheld:
+        return True
+    # `repr` tells 1 from 1.0 and True, also inside a list.
+    return is_plain_data(one) and is_plain_data(other) and repr(one) == repr(other)
+
+
+class _RegionReach(Reach):
+    """It leaves out what the script changes on home alone, so that all replicas' guards agree."""
+
+    def __init__(self, model: ModelState, given: Iterable[object], ran: Iterable[Code]) -> None:
+        super().__init__(model.snapshot.modules[0])
+        self._model = model
+        self.probes: list[Probe] = []
+        self.tensors: list[Tensor] = []
+        for each in (*given, Tensor):
+            self._later(each, "")
+        for code in ran:
+            self.note_run(code)
+        self.finish()
+        if self.tensors:
+            self.probes.append(_attributes_of(self.tensors))
+        if not self._known_names.isdisjoint(("environ", "getenv")):
+            variables = vars(os.environ)["_data"]  # A hundred times faster to compare.
+            self.probes.append(partial(eq, variables, dict(variables)))
+
+    def _followed_names(self, value: object) -> Container[str] | None:
+        snapshot = self._model.snapshot
+        index = snapshot.watched.get(id(value))
+        holder = None if index is None else snapshot.holders[index]
+        return holder.followed if isinstance(holder, Attributes) else None
+
+    def _wanted(self, names: Names) -> set[str]:
+        wanted = super()._wanted(names)
+        if names.origin is Origin.USER:
+            wanted &= self._model.names.get(id(names.table), wanted)
+        return wanted
+
+    def _admits(self, names: Names, name: str, value: object) -> bool:
+        is_platform = names.origin is Origin.PLATFORM
+        return (
+            not is_platform or callable(value) or sendable.is_a_patch_of_the_platform(name, value)
+        )
+
+    def _visit(self, value: Any, label: str) -> None:
+        if issubclass(type(value), Tensor):
+            self.tensors.append(value)
+        elif not sendable.is_resource(value):
+            super()._visit(value, label)
+
+    def _hook(self, hook: object, table: str) -> None:
+        if "forward" in table:
+            self._later(hook, table)
+
+    def _opaque(self, value: Any, label: str) -> None:
+        if isinstance(value, contextvars.ContextVar):
+            self._watch(lambda: [value.get(None)])
+        elif isinstance(value, threading.local):
+            self._watch(lambda: [*vars(value), *vars(value).values()])
+        elif isinstance(value, types.MappingProxyType):
+            self._later(gc.get_referents(value)[0], label)
+        elif isinstance(value, sendable.CACHED_FUNCTION):
+            self._watch_cache(value)
+        elif isinstance(value, Sealed.RESTORABLE) or id(value) in self._model.snapshot.watched:
+            super()._opaque(value, label)
+
+    def _watch(self, read: Callable[[], list[object]]) -> None:
+        # A copy, since a caller often sets a new list for each call, and fills it with tensors.
+        before = [copy.deepcopy(each) if is_plain_data(each) else each for each in read()]
+        self.probes.append(
+            lambda: len(now := read()) == len(before) and all(map(_is_equal, before, now))
+        )
+        for value in before:
+            if not is_plain_data(value):
+                self._later(value, "")
+
+    def _watch_cache(self, function: Callable[..., object]) -> None:
+        """What a cached function has returned has to stay in its cache. More may be added."""
+        results = {id(each): each for each in _cached_by(function)}
+        self.probes.append(lambda: results.keys() <= {*map(id, _cached_by(function))})
+        for value in results.values():
+            if not isinstance(value, nn.Module):
+                self._later(value, "")
+
+
+def _cached_by(function: Any) -> list[object]:
+    """The keys and results in a cache of `functools`, which shows them only to the collector."""
+    own = (vars(function), type(function), function.__wrapped__)
+    held = [each for each in gc.get_referents(function) if not any(each is x for x in own)]
+    if function.cache_parameters()["maxsize"] is not None:  # Its dict has only the list's links.
+        return [each for each in held if not (type(each) is dict and _has_links(each))]
+    return [*chain.from_iterable(each.values() for each in held if type(each) is dict)]
+
+
+def _has_links(table: dict[object, object]) -> bool:
+    return all(type(each).__name__ == "_lru_list_elem" for each in table.values())
+
+
+def _attributes_of(tensors: Sequence[Tensor]) -> Probe:
+    """A tensor's own attributes are Python state too."""
+
+    def read() -> list[object]:
+        return [*chain.from_iterable(map(dict.values, map(vars, tensors)))]
+
+    def read_without_the_compilers() -> list[object]:
+        return [x for each in tensors for x in torch_private.own_attributes(vars(each)).values()]
+
+    before = read_without_the_compilers()
+
+    def is_as_before(now: list[object]) -> bool:
+        return len(now) == len(before) and all(map(is_, now, before))
+
+    return lambda: is_as_before(read()) or is_as_before(read_without_the_compilers())

@@ -1,0 +1,36 @@
+"""Decides which calls are traced, because they may run functions that no earlier call has.
+
+Nothing rests on this for what such a function reads: the digest shows if a worker has read
+something else, and the call is then repeated with a trace. This is for what it writes.
+"""
+
+from collections.abc import Iterable
+
+from abreast.recent import Recent
+
+FREE_TRACES, CALLS_PER_TRACE = 32, 16
+"""Tracing takes time. After so many traced calls, only one in so many is."""
+
+
+class Paths:
+    """The states and arguments with which one kind of call has been traced."""
+
+    def __init__(self) -> None:
+        self._traced: Recent[None] = Recent(64)
+        self._calls = self._traces = 0
+        self._is_due = False
+
+    def trace_next(self) -> None:
+        self._is_due = True
+
+    def may_be_new(self, epoch: int, outline: Iterable[object]) -> bool:
+        """Whether to trace an attempt, given the tracker's epoch and its arguments' outline."""
+        # Numbers are left out: most that vary from call to call are lengths or counters.
+        key = epoch, *[item for item in outline if type(item) not in (int, float)]
+        self._calls += 1
+        is_affordable = self._traces < FREE_TRACES + self._calls // CALLS_PER_TRACE
+        if not (self._is_due or (is_affordable and key not in self._traced)):
+            return False
+        self._traced.put(key, None)
+        self._traces, self._is_due = self._traces + 1, False
+        return True

@@ -1,0 +1,63 @@
+"""Numbers a pass's tensors, so that its digest shows which result goes into which op.
+
+Two replicas can call the same ops with the same constants and still compute different things, as
+when they loop over a set in different orders.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from abreast.sharding.call import operands
+
+_MAY_RETURN_THEIR_OPERAND = frozenset(
+    {"contiguous", "to", "type", "type_as", "cpu", "cuda", "as_tensor", "asarray", "pin_memory"}
+    | {"broadcast_tensors", "sum_to_size", "resolve_conj", "resolve_neg", "coalesce"}
+)
+"""Whether these do depends on a replica's strides, sizes or device. So they keep the number."""
+
+
+class Flow:
+    """The model's own tensors go by their positions, and the others by negative numbers.
+
+    Args:
+        state: By id, the positions of the model's tensors.
+    """
+
+    def __init__(self, state: Mapping[int, int]) -> None:
+        self._state, self._count = state, 0
+        # The reference tells a tensor from a dead one that had the same id.
+        self._numbers: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
+        self.operands: list[int | None] = []
+        """The number of each operand so far. None stands for a tensor that no op has made."""
+
+    def note(self, name: str, given: Sequence[Tensor], result: object) -> None:
+        """Add an op's operands, and number its results."""
+        if name in _MAY_RETURN_THEIR_OPERAND:
+            for tensor, number in zip(operands(result), self._numbers_of(given), strict=False):
+                self._numbers[id(tensor)] = weakref.ref(tensor), number
+            return
+        self.operands += self._numbers_of(given)
+        if type(result) is Tensor:
+            self._count -= 1
+            self._numbers[id(result)] = weakref.ref(result), self._count
+        else:
+            self.number_all(operands(result))
+
+    def use(self, tensors: Iterable[Tensor]) -> None:
+        """Add tensors that are read by something else than an op, or that leave the call."""
+        self.operands += self._numbers_of(tensors)
+
+    def number_all(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._count -= 1
+            self._numbers[id(tensor)] = weakref.ref(tensor), self._count
+
+    def _numbers_of(self, tensors: Iterable[Tensor]) -> list[int | None]:
+        found = []
+        for tensor in tensors:
+            known = self._numbers.get(id(tensor))
+            is_known = known is not None and known[0]() is tensor
+            found.append(known[1] if known and is_known else self._state.get(id(tensor)))
+        return found
