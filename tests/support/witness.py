@@ -44,3 +44,9 @@ def take_work(log):
         work[process] += count
     log.write_text("")
     return work
+
+
+def is_under_the_view():
+    """False in a region, and in a plain run. The default device is a mode too."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ == "View" for mode in modes)

@@ -39,6 +39,9 @@ class _Entry(Ours):
         # For a class that copies its `__dict__` by hand: the copy gets its own plain method.
         return getattr, (self._module(), self._name)
 
+    def belongs_to(self, module: nn.Module) -> bool:
+        return self._module() is module
+
     def _plain(self) -> Callable[..., Any]:
         module = self._module()
         return getattr(type(module), self._name).__get__(module)

@@ -121,7 +121,9 @@ class Parallel:
 
 def parallel_of(module: nn.Module) -> Parallel | None:
     entry = vars(module).get(torch_private.CALL)
-    parallel: Parallel | None = getattr(getattr(entry, "site", None), "parallel", None)
+    site = getattr(entry, "site", None)
+    is_own = site is not None and entry.belongs_to(module)  # type: ignore[union-attr]
+    parallel: Parallel | None = site.parallel if site and is_own else None
     return None if parallel is None or parallel.released else parallel
 
 

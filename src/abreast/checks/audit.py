@@ -30,11 +30,12 @@ from abreast.checks.whole_masks import check_masks
 from abreast.errors import warn
 from abreast.failures import SET_ORDER_FIX, OutOfRoom, Raised, Refusal, Remedy, Retry
 from abreast.mirror.settings import Generators
+from abreast.mirror.writers import other_threads_run
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.call import SplitCall
-from abreast.runtime.other_threads import SparingCall, has_other_threads
+from abreast.runtime.other_threads import SparingCall
 from abreast.runtime.plan import Job, Plan
 from abreast.sharding import masks
 
@@ -80,7 +81,7 @@ class _SteadyCall(SparingCall):
 
 def check_masks_for_now() -> contextlib.AbstractContextManager[None]:
     """Have split calls use the masks of a check."""
-    return masks.using(masks.Masks.FIXED if has_other_threads() else masks.Masks.SEEDED)
+    return masks.using(masks.Masks.FIXED if other_threads_run() else masks.Masks.SEEDED)
 
 
 @contextlib.contextmanager

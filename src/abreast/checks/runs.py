@@ -90,7 +90,7 @@ def finish_split(call: SparingCall, attempt: Attempt) -> tuple[Run, BaseExceptio
     except Raised as raised:
         return run, raised.error
     finally:
-        _undo_writes(call)
+        snapshot.roll_back(repeated=True)
     sketches = {inputs.get(point, point): comparison.sketch(x) for point, x in gradients.items()}
     return run._replace(gradients=sketches), None
 
@@ -116,7 +116,7 @@ def run_whole(
         stack.callback(torch.clear_autocast_cache)
         stack.callback(call.roll_back)
         stack.callback(state.unbind)
-        stack.callback(_undo_writes, call)
+        stack.callback(snapshot.roll_back, repeated=True)
         for context in (
             undivided(),
             torch_private.eagerly(),
@@ -133,9 +133,8 @@ def run_whole(
                 raise
             raise Raised(error) from None
         middle, disturbed = clock(), call.disturbed()
-        changes = {
-            at: c for at, c in snapshot.changes().items() if not snapshot.only_observes(at, c)
-        }
+        written = snapshot.own_changes(repeated=True)
+        changes = {at: x for at, x in written.items() if not snapshot.only_observes(at, x)}
         flat, volatile = _flatten(call, value, changes), state.back_up()
         outside = {*map(id, (*inputs, *weights.values(), *state.originals))}
         roots = [
@@ -160,10 +159,6 @@ def run_whole(
     results = [x.detach() for x in flat.tensors]
     run = Run(flat.outline, results, volatile, gradients, _count_tensors(call, value))
     return WholeRun(run, times, trouble, disturbed)
-
-
-def _undo_writes(call: SplitCall) -> None:
-    call.snapshot.revert(call.snapshot.changes())
 
 
 def _count_tensors(call: SplitCall, value: object) -> int:

@@ -288,7 +288,7 @@ def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
         with Generators.preserved(parallel.settings.devices[0]):
             yield
     finally:
-        snapshot.revert(snapshot.changes())
+        snapshot.roll_back()
         for leaf, (memory, values, gradient, trained) in zip(leaves, before, strict=True):
             if forms_of([leaf]) != forms_of([memory]):
                 leaf.data = memory

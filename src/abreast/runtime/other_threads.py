@@ -13,13 +13,13 @@ Without other threads, and in a call whose first attempt works, none of this run
 
 import contextlib
 import sys
-import threading
 from collections.abc import Mapping
 
 from abreast.failures import Refusal, Remedy, Retry
 from abreast.mirror.private_draws import PRIVATE_DRAWS
 from abreast.mirror.settings import GENERATORS, Generators
 from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.writers import other_threads_run
 from abreast.pool import Worker, WorkerLost
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
@@ -40,12 +40,6 @@ _STOP_ALL_ALIKE = frozenset(
     }
 )
 """After these, the workers have got as far as home. After other failures home may be ahead."""
-
-
-def has_other_threads() -> bool:
-    """Whether the script has a thread beside this one."""
-    this = threading.current_thread()
-    return any(x is not this and not x.name.startswith("abreast-") for x in threading.enumerate())
 
 
 def _states_on(worker: Worker) -> tuple[Generators | None, Generators]:
@@ -80,12 +74,12 @@ class SparingCall(SplitCall):
     @property
     def spared(self) -> frozenset[str]:
         """The generators that a rollback leaves alone, as far as the workers have been asked."""
-        return GENERATORS - self._drawn_from if has_other_threads() else frozenset()
+        return GENERATORS - self._drawn_from if other_threads_run() else frozenset()
 
     def __enter__(self) -> "SparingCall":
         """Until the block ends, the call may take generators for itself."""
         self._exits = contextlib.ExitStack()
-        if self._contested and has_other_threads():
+        if self._contested and other_threads_run():
             self._take_for_itself(frozenset(self._contested))
             self.generators = Generators.here(self.job.home)
         return self
@@ -126,7 +120,7 @@ class SparingCall(SplitCall):
         """Learn which generators the last pass drew from. If in doubt, it drew from all."""
         if self._drawn_from == GENERATORS:
             return
-        answers = self._workers_states() if has_other_threads() else []
+        answers = self._workers_states() if other_threads_run() else []
         if not answers:
             self._drawn_from = GENERATORS
             return
