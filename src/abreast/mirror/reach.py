@@ -293,6 +293,10 @@ class Reach:
         if origin is Origin.USER or sys.modules.get(name) is module:
             self._names_of(module).by_attribute = True
 
+    def mentions(self, name: str) -> bool:
+        """Whether any of the code that has been read has this name in it."""
+        return name in self._known_names
+
     def _learn(self, names: Iterable[str]) -> None:
         new = {*names} - self._known_names
         self._known_names |= new

@@ -91,6 +91,7 @@ class Tracker:
             self.lineage, self.epoch = Lineage(walk), self.epoch + 1
             snapshot = Snapshot((*walk.holders,), (*walk.modules,))
             _find_tensors(snapshot, walk)
+            _look_for_ids(snapshot, walk, range(len(snapshot.holders)))
         self._snapshot = snapshot
         return snapshot
 
@@ -123,6 +124,7 @@ class Tracker:
             later = Snapshot((*walk.holders,), later.module_holders, earlier=later)
         if tensors_moved:
             _find_tensors(later, walk)
+        _look_for_ids(later, walk, [*changes, *range(len(snapshot.holders), len(later.holders))])
         return later
 
     def _count(self, index: int, keys: list[Any]) -> None:
@@ -160,6 +162,18 @@ def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
     found.update((id(tensor), (tensor, [])) for tensor in walk.pinned)
     snapshot.tensors = [tensor for tensor, _ in found.values()]
     snapshot.places = [places for _, places in found.values()]
+
+
+def _look_for_ids(snapshot: Snapshot, walk: Walk, indices: Iterable[int]) -> None:
+    """A split call sees stand-ins for the weights, so a table by `id(weight)` would miss them."""
+    if not walk.mentions("id"):
+        return
+    weights = {id(tensor) for tensor in snapshot.tensors if tensor.requires_grad}
+    for index in indices:
+        contents, label = snapshot.contents[index], walk.labels[index]
+        numbers = (x for x in itertools.chain(contents, contents.values()) if type(x) is int)
+        if walk.mentions(label) and not weights.isdisjoint(numbers):
+            walk.obstacle = f"`{label}` holds the id of a weight, and not the weight or its name"
 
 
 class Discovery:

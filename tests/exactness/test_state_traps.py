@@ -71,7 +71,7 @@ WRITES = {
         "SEEN",
     ),
     "a late branch": (
-        "SEEN = []\nclass Log:\n    def add(self, h): note(h)\ndef note(h): SEEN.append(h.detach())",
+        "SEEN = []\nclass Log:\n    def add(self, h): note(h)\ndef note(h): SEEN.append(h.data)",
         "return Log().add(h) or h if self.late else h",
         "SEEN",
     ),
@@ -226,7 +226,7 @@ PATCHES = {
     "a function of math": (math, "sqrt", math.log1p),
     "a function of torch": (torch, "tanh", centred),
     "a method of tensors": (torch.Tensor, "relu", centred),
-    "an alias": (nn.functional, "gelu", nn.functional.silu),
+    "an alias": (nn.functional, "silu", nn.functional.relu),
 }
 
 
@@ -238,7 +238,7 @@ def test_a_patch_of_python_or_torch(parity, patch):
 
     @parity
     def script(wrap):
-        model = wrap(Net(forward, act=nn.GELU()))
+        model = wrap(Net(forward, act=nn.SiLU()))
         with pytest.MonkeyPatch.context() as patches:
             yield from run(model, lambda step: step == LATE and patches.setattr(*PATCHES[patch]))
         yield model(batch())
