@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast.api import dispatch, lookup
@@ -57,7 +58,15 @@ def in_containers(model):
     return {"out": [out, out.argmax(1)], "mean": out.mean().item(), "none": None}
 
 
-@pytest.mark.parametrize("step", [with_its_own_backward, under_autocast, in_containers])
+def partly_checkpointed(model):
+    hidden = model[1](model[0](nn.functional.dropout(X)))
+    return model[4](checkpoint(model[2], hidden, use_reentrant=False)) + model(X)
+
+
+STEPS = [with_its_own_backward, under_autocast, in_containers, partly_checkpointed]
+
+
+@pytest.mark.parametrize("step", STEPS)
 def test_steps(model, step):
     result = abreast.verify(model, step)
     assert result, result

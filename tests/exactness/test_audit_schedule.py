@@ -170,7 +170,9 @@ def too_large_for_home(m, x):
     h = m.f(x)
     if local_rows(h) > 6:
         raise torch.OutOfMemoryError("pretended")
-    return h * (2 if os.getpid() == m.faulty else 1)
+    with torch._C.DisableTorchFunction():  # The digest does not see this.
+        h.data.mul_(2 if os.getpid() == m.faulty else 1)
+    return h
 
 
 def test_a_batch_that_does_not_fit_is_audited_on_each_worker_in_turn(setup, monkeypatch, tmp_path):
@@ -194,3 +196,25 @@ def test_a_batch_that_does_not_fit_is_audited_on_each_worker_in_turn(setup, monk
     later = work[2:]
     assert all(len(each) == 2 and each.total() == 2 * 4 for each in later)
     assert len({worker for each in later for worker in each}) == count
+
+    # The worker that has just passed goes wrong. The others pass their audits after that.
+    model.faulty = next(worker for worker in later[-1] if worker != os.getpid())
+    since = 2 * count + 1
+    with pytest.raises(abreast.NotSplittable, match=f"may be wrong from call {since} to"):
+        [score(model(x)).backward() for _ in range(2 * count)]
+
+
+def test_batchnorm_on_two_rows_is_not_held_against_a_batch_that_does_not_fit():
+    def forward(m, x):
+        if local_rows(h := m.f(x)) > 2:
+            raise torch.OutOfMemoryError("pretended")
+        return h.float().square().mean()
+
+    torch.manual_seed(0)
+    layers = [x for _ in range(4) for x in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
+    model = Net(forward, f=nn.Sequential(*layers, nn.Linear(16, 4)))
+    abreast.parallelize(model, "cpu*2", shares=[1, 1], strict=True)
+    for rows in torch.randn(2, 4, 16):
+        with torch.autocast("cpu"):
+            model(rows)
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 2

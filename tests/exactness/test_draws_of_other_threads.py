@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -102,4 +103,13 @@ def test_dropout_is_audited_beside_a_thread_that_draws(setup):
         model(torch.ones(12, 4)).sum().backward()
     assert len({*drawn}) == len(drawn)
     assert abreast.report(model).to_dict()["calls"][0]["audit"] is None
+    assert_all_calls_were_split(model)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_timing_the_whole_call_repeats_no_draw(setup, name):
+    with fresh_start(setup.home), drawing(DRAWS[name]) as drawn:
+        model = Net(lambda m, x: time.sleep(0.01) or F.dropout(m.f(x)), f=mlp())
+        abreast.parallelize(model, setup.devices)(torch.ones(12, 4))
+    assert len({*drawn}) == len(drawn)
     assert_all_calls_were_split(model)

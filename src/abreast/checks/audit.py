@@ -15,11 +15,11 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import tree
 from abreast.checks import comparison, explanation, runs
@@ -29,7 +29,6 @@ from abreast.checks.schedule import Schedule
 from abreast.checks.whole_masks import check_masks
 from abreast.errors import warn
 from abreast.failures import SET_ORDER_FIX, OutOfRoom, Raised, Refusal, Remedy, Retry
-from abreast.mirror.settings import Generators
 from abreast.mirror.writers import other_threads_run
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
@@ -38,6 +37,7 @@ from abreast.runtime.call import SplitCall
 from abreast.runtime.other_threads import SparingCall
 from abreast.runtime.plan import Job, Plan
 from abreast.sharding import masks
+from abreast.sharding.draws import generator_of
 
 RETIMED_BELOW_SECONDS = 0.25
 """A first run is slow for its cold caches, so a short one is timed again."""
@@ -49,7 +49,7 @@ _DISTURBED = "another thread draws from a generator that the forward draws from"
 
 
 class Verdict(NamedTuple):
-    """What came of an audit that found no difference. It is empty if nothing was shared."""
+    """What came of an audit that found no difference. It is empty if the runs showed nothing."""
 
     times: WholeTimes | None = None
     left_out: str | None = None
@@ -115,12 +115,14 @@ class Audit:
         self._job, self._plan, self._schedule = job, plan, schedule
         self._number, self._has_regions, self._contested = number, has_regions, contested
         self._ran_all_regions = False
+        self._workers: Sequence[int] = ()
+        """Those of the latest split run."""
 
     def run(self) -> Verdict:
         """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
         verdict = Verdict()
         try:
-            verdict = self._against_one_device()
+            verdict, workers = self._against_one_device(), self._workers
             if self._has_regions and not self._ran_all_regions:
                 self._check_regions()
         finally:
@@ -129,7 +131,7 @@ class Audit:
             if self._job.home.type == "cuda":
                 torch.cuda.empty_cache()
         if verdict.times is not None:
-            self._schedule.passed_at = self._number
+            self._schedule.passed_at |= dict.fromkeys(workers, self._number)
         return verdict
 
     def _against_one_device(self) -> Verdict:
@@ -214,7 +216,7 @@ class Audit:
             view, ran_regions = attempt.replica.view, attempt.replica.regions.ran_natively
             if not view.findings.shared:
                 return Verdict()
-            disturbed = call.disturbed()
+            disturbed, self._workers = call.disturbed(), [*attempt.rows][1:]
             split, trouble = runs.finish_split(call, attempt)
         finally:
             call.roll_back()
@@ -239,6 +241,8 @@ class Audit:
             return Verdict(self._timed(call, first.times, is_stochastic))
         if disturbed or first.disturbed:
             return Verdict(left_out=_DISTURBED)
+        if call.cut_down and mismatch.field == "gradients" and _normalises_too_few_rows(call):
+            return Verdict()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
         if not call.cut_down:
@@ -258,8 +262,8 @@ class Audit:
         is_short = times.forward + times.backward < RETIMED_BELOW_SECONDS
         if not (call.job.options.measures and (is_short or had_check_masks)):
             return times
-        if had_check_masks:  # Real masks take longer, and may move a generator that is spared.
-            with Generators.preserved(call.job.home):
+        if had_check_masks:  # Real masks take longer.
+            with _scratch_stream(call.job.home):
                 return runs.run_whole(call).times
         again = runs.run_whole(call).times
         return WholeTimes(call.elements, *map(min, times[1:], again[1:]))
@@ -296,6 +300,7 @@ class Audit:
         job = self._job
         with _SteadyCall(job, self._plan, self._contested) as call:
             attempt = call.run(job.tracker.current(job.module))
+            self._workers = [*attempt.rows][1:]
             try:
                 return call, runs.finish_split(call, attempt)[0]
             finally:
@@ -303,7 +308,8 @@ class Audit:
 
     def _since(self) -> str | None:
         """Which of the calls so far may have had wrong numbers, if any."""
-        first, last = (self._schedule.passed_at or 0) + 1, self._number - 1
+        passed = [self._schedule.passed_at.get(worker, 0) for worker in self._workers]
+        first, last = min(passed, default=0) + 1, self._number - 1
         if not self._plan.calls or first > last:
             return None
         return f"The numbers may be wrong from call {first} to call {last}"
@@ -311,6 +317,18 @@ class Audit:
     def _warn(self, finding: str, remedy: str) -> None:
         if since := self._since():
             warn(f"an audit of {self._job.name} found that {finding}. {since}. {remedy}.")
+
+
+@contextlib.contextmanager
+def _scratch_stream(device: torch.device) -> Iterator[None]:
+    """Draws in the block use up none of the script's numbers, and another thread repeats none."""
+    generator = generator_of(device)
+    state = generator.get_state()
+    generator.seed()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 class _NoRoom(Exception):
@@ -325,6 +343,12 @@ def _noticing_no_room() -> Iterator[None]:
         if isinstance(error, OutOfRoom) or is_oom(error):
             raise _NoRoom from None
         raise
+
+
+def _normalises_too_few_rows(call: SplitCall) -> bool:
+    """BatchNorm turns any two rows into 1 and -1, so the gradients before it are only rounding."""
+    layers = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+    return call.batch_size < 4 and any(isinstance(x, layers) for x in call.job.module.modules())
 
 
 def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:

@@ -29,8 +29,8 @@ class Schedule:
     """The audits of one kind of call. `Plan.next_audit` holds one that is due at a certain call."""
 
     def __init__(self) -> None:
-        self.passed_at: int | None = None
-        """The last call that passed an audit, counted as the report counts calls."""
+        self.passed_at: dict[int, int] = {}
+        """By worker: the last call whose audit it has passed, as the report counts calls."""
         self.whole_batch_fits = True
         self.turn = 0
         """Counts the audits of a part of the batch, which take the workers in turn."""

@@ -91,7 +91,8 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
         else:  # One device draws other numbers than a steady step, so that takes two comparisons.
             with check_masks_for_now():
                 parallel.rehearse(Manner.EXACT)
-                exact = _run(model, step, parallel, CheckMasks() if facts.is_stochastic else None)
+                with CheckMasks() if facts.is_stochastic else contextlib.nullcontext():
+                    exact = _run(model, step, parallel)
                 found, eps = _against_a_plain_copy(
                     model, step, parallel, exact, has_masks=facts.is_stochastic
                 )

@@ -227,8 +227,8 @@ class _TakePart(torch.autograd.Function):
     """A replica's part of a whole tensor, which keeps the order in memory in both directions.
 
     Later draws are dealt out in that order. And a plain slice would hand the kernel a contiguous
-    gradient where one device hands it a transposed one. Torch 2.11 caches the backward plan of
-    cuDNN's attention without the gradient's strides, so from then on one of the two is misread.
+    gradient where one device hands it a transposed one. Some releases of torch cache the backward
+    plan of cuDNN's attention without the gradient's strides, and would misread one of the two.
     """
 
     @staticmethod
