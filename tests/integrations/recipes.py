@@ -286,6 +286,7 @@ RECIPES = {
     "sft_in_bfloat16": partial(bfloat16, kind="SFT"),
     "dpo": partial(float32, kind="DPO"),
     "dpo_with_lora": partial(float32, kind="DPO", lora=True),
+    "dpo_with_adapters": partial(float32, kind="DPO", lora="before"),
     "dpo_in_bfloat16": partial(bfloat16, kind="DPO", lora=True),
     "grpo": partial(float32, kind="GRPO", gradient_accumulation_steps=2),
     "grpo_with_lora": partial(float32, kind="GRPO", lora=True, generation_batch_size=16, beta=0.1),
