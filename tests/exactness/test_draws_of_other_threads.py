@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import abreast
+from abreast.failures import Remedy, Retry
+from abreast.runtime.plan import Plan
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp
 
@@ -111,5 +113,25 @@ def test_timing_the_whole_call_repeats_no_draw(setup, name):
     with fresh_start(setup.home), drawing(DRAWS[name]) as drawn:
         model = Net(lambda m, x: time.sleep(0.01) or F.dropout(m.f(x)), f=mlp())
         abreast.parallelize(model, setup.devices)(torch.ones(12, 4))
+    assert len({*drawn}) == len(drawn)
+    assert_all_calls_were_split(model)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_retry_does_not_make_a_thread_repeat_its_draws(setup, monkeypatch, name):
+    failures, note_attempt = [Retry(Remedy.WATCH_MORE)], Plan.note_attempt
+
+    def fail_once(plan, replica):
+        if failures:
+            raise failures.pop()
+        note_attempt(plan, replica)
+
+    with fresh_start(setup.home):
+        model = shared(Net(lambda m, x: time.sleep(0.01) or m.f(x), f=mlp()), setup)
+        model(x := torch.ones(12, 4))
+        monkeypatch.setattr(Plan, "note_attempt", fail_once)
+        with drawing(DRAWS[name]) as drawn:
+            model(x)
+    assert not failures
     assert len({*drawn}) == len(drawn)
     assert_all_calls_were_split(model)

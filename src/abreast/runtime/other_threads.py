@@ -24,6 +24,7 @@ from abreast.pool import Worker, WorkerLost
 from abreast.runtime.attempt import Attempt
 from abreast.runtime.call import SplitCall
 from abreast.runtime.plan import Job, Plan
+from abreast.sharding.draws import Draws
 
 _STOP_ALL_ALIKE = frozenset(
     {
@@ -39,12 +40,12 @@ _STOP_ALL_ALIKE = frozenset(
         Remedy.RESEND_WEIGHTS,
     }
 )
-"""After these, the workers have got as far as home. After other failures home may be ahead."""
+"""After these, the workers have got as far as home even if they have not finished the pass."""
 
 
-def _states_on(worker: Worker) -> tuple[Generators | None, Generators]:
-    """A worker's generators at the start of its last pass, and now."""
-    return Generators.last_restored(), Generators.here(worker.device)
+def _states_on(worker: Worker) -> tuple[Generators | None, Generators, bool]:
+    """A worker's generators at the start of its last pass and now, and whether that pass ended."""
+    return Generators.last_restored(), Generators.here(worker.device), Draws.last_pass_finished
 
 
 class SparingCall(SplitCall):
@@ -141,13 +142,14 @@ class SparingCall(SplitCall):
             isinstance(failure, Retry) and failure.remedy in _STOP_ALL_ALIKE
         )
         had_workers = len(self.cuts[0]) > 1 and pool.worker_set and pool.worker_set.ready
-        if not (stopped_alike and had_workers):
+        if not (had_workers and isinstance(failure, Retry | Refusal | None)):
             return []
         with contextlib.suppress(WorkerLost):
             with pool.session(pool.ranks) as (_, session):
                 session.send(dict.fromkeys(session.team[1:], _states_on))
                 answers = session.values().values()
-            return [(start, end) for start, end in answers if start is not None]
+            if stopped_alike or any(x == self.generators and ended for x, _, ended in answers):
+                return [(start, end) for start, end, _ in answers if start is not None]
         return []
 
     def _take_for_itself(self, names: frozenset[str]) -> None:

@@ -17,6 +17,7 @@ values from home, and such draws with them.
 
 import functools
 import os
+import sys
 import threading
 import types
 import zlib
@@ -96,6 +97,9 @@ def _draw_seed(generator: torch.Generator) -> int:
 
 class Draws:
     """One replica's random streams during a call."""
+
+    last_pass_finished = False
+    """Whether this process's latest pass ran to its end, and so made all its draws."""
 
     def __init__(self, rank: int, device: torch.device, *, exact: bool, alike: bool) -> None:
         self._rank, self._device, self._exact, self._alike = rank, device, exact, alike
@@ -182,6 +186,7 @@ class Draws:
 
     def rejoin(self) -> None:
         """Give the script its own generators back, advanced by the seeds that were drawn."""
+        Draws.last_pass_finished = sys.exception() is None  # Every pass ends here, in a `finally`.
         for generator in self._generators if self._before else ():
             if (state := self._before.get(generator.initial_seed())) is not None:
                 generator.set_state(state)
