@@ -36,8 +36,6 @@ class Values:
     def _evidence(self, at: int) -> Tensor:
         """The bytes that stand for a tensor's present values."""
         tensor, in_place = self.tensors[at], self._bytes[at]
-        if not tensor.is_cpu:
-            return torch.empty(0, dtype=torch.uint8, device="cpu")
         if in_place is not None:
             return in_place
         if _is_copied(tensor):

@@ -50,9 +50,10 @@ def test_the_waits_and_launches_of_a_steady_step():
     # has to read a checksum of weights that look unchanged: in backward, or with frozen ones.
     assert (small.waits, large.waits, frozen.waits) == (3, 3, 4)
     assert steady_step(4, norms=5).waits == 3
+    # Five launches record the arguments and compare them in the backward.
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
-    assert small.launches - 8 == large.launches - 80 == 20
-    assert frozen.launches == 33
+    assert small.launches - 8 == large.launches - 80 == 25
+    assert frozen.launches == 38
 
 
 def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
