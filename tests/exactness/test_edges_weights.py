@@ -187,3 +187,15 @@ def test_two_forwards_before_their_backwards_with_spectral_norm(parity):
         for _ in STEPS:
             (loss := model(batch()).sum() - model(batch()).square().sum()).backward()
             yield loss
+
+
+def test_a_weight_that_is_passed_as_an_argument_is_that_weight_inside(parity):
+    def forward(net, x, w):
+        return (net.a(x) * (2 if w is net.a.weight else 1)) @ w, w
+
+    @parity
+    def script(wrap):
+        model, other = wrap(Net(forward)), nn.Parameter(torch.randn(4, 4))
+        for w in (model.b.weight, model.a.weight, other) * 2:
+            out, same = model(batch(), w)
+            yield out.square().sum().backward(), same is w, other.grad

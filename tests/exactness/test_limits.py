@@ -55,13 +55,6 @@ def test_two_uses_of_a_large_unread_output_raise(both):
     assert torch.from_dlpack(to_dlpack(large.detach().clone())).shape == large.shape
 
 
-def test_a_weight_that_is_passed_as_an_argument_is_another_object_inside(both):
-    plain, split = both(lambda net, x, w: net.a(x) * (2 if w is net.a.weight else 1))
-    x = batch()
-    split(x, split.b.weight)
-    torch.testing.assert_close(2 * split(x, split.a.weight), plain(x, plain.a.weight))
-
-
 class Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, net):

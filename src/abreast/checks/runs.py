@@ -106,8 +106,9 @@ def run_whole(
     inputs = [
         label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs
     ]
-    (args, kwargs), _ = given.with_tensors(inputs)
     weights = {at: torch_private.alias(x) for at, x in state.trained.items()}
+    of_model = [weights.get(at, x) for at, x in enumerate(state.originals)]
+    (args, kwargs), _ = given.with_tensors(inputs, of_model)
     swap = Swap(snapshot, weights)
     leaves = weights | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
     hidden = withholding(call.lineage.walk.resources)

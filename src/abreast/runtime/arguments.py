@@ -28,6 +28,8 @@ class Label(NamedTuple):
     cls: type[Tensor]
     attributes: dict[str, Any]
     requires_grad: bool
+    weight: int | None = None
+    """If it is one of the model's parameters: its position among the model's tensors."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Label":
@@ -79,8 +81,22 @@ class Arguments:
         )
         yield from {*map(type, self.flat.containers.values())} - {tuple, list, dict}
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[Given, dict[int, object]]:
-        """A copy for one attempt, and the originals of its containers by the copies' ids."""
+    def find_weights(self, of_model: Sequence[Tensor]) -> None:
+        """Notes which arguments are parameters of the model, as `is` shows on one device."""
+        for at, tensor in enumerate(self.tensors):
+            if isinstance(tensor, nn.Parameter):
+                position = next((n for n, x in enumerate(of_model) if x is tensor), None)
+                self.labels[at] = self.labels[at]._replace(weight=position)
+
+    def with_tensors(
+        self, tensors: Sequence[Tensor], of_model: Sequence[Tensor]
+    ) -> tuple[Given, dict[int, object]]:
+        """A copy for one attempt, and the originals of its containers by the copies' ids.
+
+        Args:
+            of_model: What the attempt uses for each of the model's tensors.
+        """
+        tensors = _with_weights(self.labels, tensors, of_model)
         done: dict[int, Any] = dict(zip(map(id, self.tensors), tensors, strict=True))
         try:
             copy = tree.replace(self.given, _copy_array, copy=True, done=done)
@@ -100,11 +116,20 @@ class Arguments:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
 
 
-def unpickle(data: bytes, values: Sequence[Tensor]) -> tuple[Given, list[Tensor]]:
+def unpickle(
+    data: bytes, values: Sequence[Tensor], of_model: Sequence[Tensor]
+) -> tuple[Given, list[Tensor]]:
     """On a worker: the arguments around these values, and their tensors."""
     labels, rest = pickle.loads(data)
     tensors = [label.put_on(each) for label, each in zip(labels, values, strict=True)]
-    return unpickled_around(rest, tensors), tensors
+    return unpickled_around(rest, _with_weights(labels, tensors, of_model)), tensors
+
+
+def _with_weights(
+    labels: Sequence[Label], tensors: Sequence[Tensor], of_model: Sequence[Tensor]
+) -> list[Tensor]:
+    pairs = zip(labels, tensors, strict=True)
+    return [x if label.weight is None else of_model[label.weight] for label, x in pairs]
 
 
 def fingerprint(given: Given) -> object:

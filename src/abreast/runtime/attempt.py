@@ -164,6 +164,7 @@ def _forward(
     live: bool,
 ) -> Attempt:
     job, plan, state, given = call.job, call.plan, call.state, call.job.arguments
+    given.find_weights(state.originals)
     sizes = tuple(timing.rows.values())
     shapes = sizes, *[x.shape for x in given.tensors]
     orders, values = _orders(call, exchange, sizes, shapes, live), [*map(_values, given.tensors)]
@@ -204,7 +205,7 @@ def _forward(
         """It comes after the requests, so that the workers need not wait for its set-up."""
         at_home = [x if on_host else x.to(job.home) for x, on_host in parts(0)]
         inputs = [label.put_on(x) for label, x in zip(given.labels, at_home, strict=True)]
-        own_arguments, originals = given.with_tensors(inputs)
+        own_arguments, originals = given.with_tensors(inputs, state.tensors)
         call.replica = replica = Replica(
             call.snapshot, state, plan.trust.table, orders, 0, job.home, discover
         )

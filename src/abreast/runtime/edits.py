@@ -43,9 +43,13 @@ class Edits:
         self._outputs = _likely_saved(attempt)
         kept.record([memory_of(outputs[at]) for at in self._outputs])
         tensors, own = kept.values.tensors, self._on_home(attempt)
-        # An argument that had to move to home is a copy there on one device too.
+        # An argument that had to move to home is a copy there on one device too, and edits of
+        # weights are followed with the model.
+        weights = {at for at, label in enumerate(kept.arguments.labels) if label.weight is not None}
         self._versions = {
-            at: version(x) for at, x in enumerate(tensors) if x.device == own[at].device
+            at: version(x)
+            for at, x in enumerate(tensors)
+            if x.device == own[at].device and at not in weights
         }
         counters = {
             at: torch_private.version_counter(x)

@@ -49,7 +49,10 @@ class Kept:
         """Runs the forward again, on the arguments as they were at the call."""
         arguments = self.arguments
         tensors: Sequence[Tensor] = [
-            label.put_on(self._as_it_was(call, at)) for at, label in enumerate(arguments.labels)
+            label.put_on(self._as_it_was(call, at))
+            if label.weight is None
+            else arguments.tensors[at]
+            for at, label in enumerate(arguments.labels)
         ]
         done: dict[int, Any] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
         given = tree.replace(self._given, lambda leaf: leaf, done=done)

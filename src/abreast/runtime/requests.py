@@ -120,7 +120,7 @@ class Forward:
             raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
         with _pass(worker, common, state) as (phase, values, arrivals):
             orders = _own_orders(self.orders)
-            given, inputs = arguments.unpickle(self.arguments, values)
+            given, inputs = arguments.unpickle(self.arguments, values, state.tensors)
             rank = worker.team.index(worker.rank)
             replica = Replica(snapshot.activate(), state, table, orders, rank, worker.device)
             with _reporting_writes(worker, replica):
