@@ -56,7 +56,7 @@ CASES = {
 """The factor of each row: in the first steps, and later."""
 
 
-@pytest.mark.parametrize("name", [*CASES][:-1])
+@pytest.mark.parametrize("name", CASES)
 def test_a_kernel_meets_other_data_than_it_was_proven_on(parity, name):
     @parity
     def script(wrap):

@@ -51,6 +51,26 @@ def run_if_proven(call: Call) -> Any:
     return place_results(call.func(*call.args, **call.kwargs), proof, call.tensors)
 
 
+def show_whole_gradients(view: "View", result: Any, given: Sequence[Tensor]) -> None:
+    """Has a gathered operator's backward see one device's gradients, and not a replica's terms.
+
+    It makes a difference if that backward is not linear, as when it clips.
+    """
+    link, size = view.link, view.size
+
+    def summed(terms: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(x if x is None else collectives.all_reduce(x, link) for x in terms)
+
+    def shared_out(wholes: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(x if x is None else x / size for x in wholes)
+
+    older = {x.grad_fn for x in given}
+    for node in dict.fromkeys(x.grad_fn for x in operands(result)):
+        if node is not None and node not in older:
+            node.register_prehook(summed)
+            node.register_hook(shared_out)
+
+
 def place_results(result: Any, proof: Sequence[int | None], given: Sequence[Tensor]) -> Any:
     lead = next(filter(None, map(shard_of, given)))
     for tensor, dim in zip(operands(result), proof, strict=True):

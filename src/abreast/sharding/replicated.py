@@ -37,6 +37,8 @@ def run_gathered(call: Call) -> Any:
     args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
     whole = Call(view, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
     result, originals = run_replicated(whole, DATA), {}
+    if is_custom:
+        kernels.show_whole_gradients(view, result, whole.tensors)
     for key, copy in copies.items():
         tensor, shard = shards[key]
         if key in written or torch_private.version(copy) != versions[key]:
