@@ -59,7 +59,7 @@ def _strip(attributes: dict[str, Any]) -> None:
 
 def _reduce_without_entries(module: nn.Module, protocol: int) -> object:
     """How any module is pickled or copied: as usual, but without our entries."""
-    is_intercepted = isinstance(vars(module).get(torch_private.CALL), Ours)
+    is_intercepted = torch_private.CALL in vars(module)
     # During another thread's split call, the module's `__dict__` has entries of that call's.
     with exclusive() if is_intercepted and await_turn() else contextlib.nullcontext():
         recipe = super(nn.Module, module).__reduce_ex__(protocol)
