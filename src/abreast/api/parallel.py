@@ -25,7 +25,7 @@ from abreast.failures import Refusal
 from abreast.pool import Pool
 from abreast.pool.session import is_oom
 from abreast.runtime.plan import Options
-from abreast.runtime.turns import await_turn, exclusive, this_thread
+from abreast.runtime.turns import await_turn, run_exclusively, this_thread
 from abreast.torch_private import Backend
 
 Arguments = tuple[Any, ...]
@@ -185,8 +185,9 @@ class CallSite:
         if isinstance(earlier, WasWhole):
             outcome = earlier.refusal
         elif (known is None or earlier) and await_turn():
-            with exclusive():
-                outcome = self._split(module, args, kwargs, backend, moves, earlier)
+            outcome = run_exclusively(
+                lambda: self._split(module, args, kwargs, backend, moves, earlier)
+            )
         drew: WasSplit | WasWhole | None = None
         if isinstance(outcome, Split):
             parallel.ledger.leave()

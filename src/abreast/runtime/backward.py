@@ -19,8 +19,9 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.balancing.clock import Stopwatch
 from abreast.balancing.ledger import WALL
+from abreast.devices.health import device_error
 from abreast.errors import warn
-from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Retry
 from abreast.mirror import copies
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.shipping import Withheld
@@ -43,8 +44,8 @@ from abreast.runtime.routes import Collection, Whole, dual, part_of
 from abreast.transport import Spec
 
 CHECKED_AT_ONCE = 3
-"""For its first passes a plan waits to learn whether weights were edited since the forward. Once
-they were, it always does."""
+"""For its first passes a plan waits to learn whether a call's tensors were edited since the
+forward. Once they were, it always does."""
 _UNPREPARED = (
     "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
     "prepares for that"
@@ -169,13 +170,6 @@ class Passes:
                     "sent to a worker, or was replaced after the forward."
                 ) from None
             except (Retry, Refusal) as failure:
-                if isinstance(failure, Retry) and failure.remedy is Remedy.RESEND_WEIGHTS:
-                    call.plan.edits_before_backward = True
-                    raise RuntimeError(
-                        f"abreast: weights of {name} were edited through `.data` between a forward "
-                        "and its backward, and the workers learnt of it too late. No gradient of "
-                        "this call was stored. Repeat the step: such edits are now followed."
-                    ) from None
                 if retries:
                     why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
                     where = f" ({failure.where})" if failure.where else ""
@@ -295,9 +289,13 @@ class Passes:
                     answer = self._run(exchange, question, backup, changes)
             if is_void is not None and is_void():
                 raise _NoticedLate
-        except (WorkerLost, OutOfRoom, Retry, Refusal, _NoticedLate):
+        except Raised:
+            raise  # The buffers stay as the model's own error has left them.
+        except BaseException:
             self.replica.undo_writes()
-            state.restore(backup)
+            # After Ctrl-C or a lost worker they may hold the garbage of an aborted collective.
+            if device_error(job.home) is None:
+                state.restore(backup)
             raise
         self._timing.laps_due += len(self._rows) + 1
         self._timing.has_backward = True
@@ -389,10 +387,11 @@ class Passes:
             surroundings=Surroundings.here() if replica.view.findings.runs_python else None,
             generators=Generators.here(home) if replica.view.findings.runs_python else None,
             weights=self._weights,
-            may_wait=plan.backward_passes <= CHECKED_AT_ONCE or plan.edits_before_backward,
+            # A backward cannot be run again for weights that were edited since the forward. The
+            # wait is short: that forward has left the GPU's queue empty.
+            may_wait=True,
             tensors=for_worker,
         )
-        plan.edits_before_backward |= exchange.saw_edits
         reduction = transport.reduce(exchange.team, sums)
 
         def own_part() -> tuple[Reply, tuple[Gradients, Collection]]:

@@ -23,7 +23,7 @@ from abreast.runtime.kept import Kept
 from abreast.runtime.replica import Reply
 from abreast.runtime.requests import Fetch
 from abreast.runtime.routes import Collection, Part
-from abreast.runtime.turns import exclusive
+from abreast.runtime.turns import run_exclusively
 from abreast.sharding.placement import shape_of, strides_like
 from abreast.transport.freshness import optimizer_steps
 from abreast.transport.link import Link
@@ -53,8 +53,11 @@ class Remainder:
         }
 
     def read(self, position: int) -> Tensor:
+        return run_exclusively(lambda: self._fetch_or_replay(position))
+
+    def _fetch_or_replay(self, position: int) -> Tensor:
         call = self._call
-        with exclusive(), torch_private.with_modes(), torch.no_grad():
+        with torch_private.with_modes(), torch.no_grad():
             while position not in self._read:
                 if self._held.lost:
                     # A fused optimizer moves no version, so its steps are counted too.
@@ -145,7 +148,7 @@ class Deferred(Tensor):
     def fetched(self) -> Tensor:
         if self._fetched is None:
             self._fetched = self._read()
-            del self._read
+            vars(self).pop("_read", None)  # A signal handler may have read it meanwhile.
         return self._fetched
 
     @classmethod

@@ -60,8 +60,6 @@ class Exchange:
         self._schedule: deque[AllGather | None] = deque()
         self._sent: list[Callable[[], object]] = []
         self._weights_were_fresh: Callable[[], bool] = lambda: True
-        self.saw_edits = False
-        """Whether this pass has had to send weights that were edited through `.data`."""
 
     @staticmethod
     @contextlib.contextmanager
@@ -109,7 +107,7 @@ class Exchange:
         if self.workers:
             with torch.no_grad(), out_of_room_on_home():
                 parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
-                packed, self._weights_were_fresh, self.saw_edits = transport.outdated(
+                packed, self._weights_were_fresh = transport.outdated(
                     team, weights, may_wait=may_wait
                 )
             home, requests = self.pool.devices[0], {}

@@ -22,10 +22,10 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.pool import interrupts
 from abreast.runtime import node_hooks
-from abreast.runtime.backward import Passes, Question
+from abreast.runtime.backward import Answer, Passes, Question
 from abreast.runtime.graph import is_only_result
 from abreast.runtime.missing import skip_missing_gradients, skip_missing_gradients_of
-from abreast.runtime.turns import exclusive
+from abreast.runtime.turns import run_exclusively
 
 
 class _Output(NamedTuple):
@@ -195,14 +195,18 @@ class Chain:
 
     def _answer(self, sweep: _Sweep, question: Question) -> dict[int, Tensor]:
         job = self._passes.call.job
-        with (
-            exclusive(),
-            interrupts.heeded(),
-            torch_private.in_profile(f"abreast: {job.name} backward"),
-            torch.no_grad(),
-        ):
-            gradients, new_seeds, new_results, nested = self._passes.answer(question)
-            job.ledger.leave()
+
+        def run_pass() -> Answer:
+            with (
+                interrupts.heeded(),
+                torch_private.in_profile(f"abreast: {job.name} backward"),
+                torch.no_grad(),
+            ):
+                answer = self._passes.answer(question)
+                job.ledger.leave()
+            return answer
+
+        gradients, new_seeds, new_results, nested = run_exclusively(run_pass)
         for pieces in nested:  # As a reentrant checkpoint does, so that hooks fire for each.
             weights = [self._inputs[at] for at in pieces]
             torch.autograd.backward(weights, [*pieces.values()], retain_graph=False)

@@ -1,8 +1,9 @@
 """Decides which buckets of weights a collective transport must send again.
 
 A version bump or an optimizer step means "send". But `.data` edits and fused kernels move no
-version, so for the rest a checksum on the device decides. On a GPU it is read only at the vote,
-when the whole pass is queued behind it, so the device never runs dry for it.
+version, so for the rest a checksum on the device decides. A forward on a GPU reads it only at the
+vote, when the whole pass is queued behind it, and is repeated if it shows an edit. A backward reads
+it before it starts.
 """
 
 from __future__ import annotations
@@ -163,9 +164,9 @@ def outdated(team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outda
 
     if not (on_host or may_wait):
         return Outdated(send, lambda: not edited())
-    for position, record in (edits := edited()):
+    for position, record in edited():
         take(position, record)
-    return Outdated(dict(sorted(send.items())), lambda: True, bool(edits))
+    return Outdated(dict(sorted(send.items())), lambda: True)
 
 
 def _on(device: torch.device | str, tensor: Tensor) -> Tensor:

@@ -69,8 +69,6 @@ class Outdated(NamedTuple):
     """By the position of their bucket."""
     complete: Callable[[], bool]
     """A test to make at the vote: was that all of them?"""
-    has_edits: bool = False
-    """Whether some are among them that only a checksum has shown to be edited."""
 
 
 class Arrivals:

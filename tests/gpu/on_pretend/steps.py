@@ -177,8 +177,8 @@ def test_a_call_is_seeded_once_for_all_its_draws():
     assert max(each.callcount for each in seedings) == 1
 
 
-@pytest.mark.parametrize(("steps_without", "calls"), [(0, 8), (4, 13)])
-def test_a_weight_edited_between_forward_and_backward_is_an_error_at_most_once(
+@pytest.mark.parametrize(("steps_without", "calls"), [(0, 8), (4, 12)])
+def test_a_weight_edited_between_forward_and_backward_is_followed(
     steps_without, calls, monkeypatch
 ):
     monkeypatch.setattr(freshness, "_SENT_UNASKED", 3)
@@ -193,10 +193,6 @@ def test_a_weight_edited_between_forward_and_backward_is_an_error_at_most_once(
         model.body[0][2].weight.data.mul_(1.5)
         return torch.autograd.grad(loss, model.body[0][0].weight)[0].cpu()
 
-    if steps_without:
-        with pytest.raises(RuntimeError, match=r"edited through `\.data`"):
-            gradient(twins.model)
-        twins.plain.load_state_dict(twins.model.state_dict())
     for _ in range(8):
         torch.testing.assert_close(gradient(twins.model), gradient(twins.plain))
     call = abreast.report(twins.model).to_dict()["calls"][0]
