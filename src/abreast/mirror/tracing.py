@@ -84,7 +84,7 @@ class Tracer:
             try:
                 yield
             finally:
-                if self.is_tracing:
+                if sys.gettrace() in (self._hook, None):  # Python drops one that has raised.
                     sys.settrace(self._previous)
                 if was_collecting:
                     gc.enable()

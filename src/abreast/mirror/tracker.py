@@ -220,13 +220,18 @@ class Discovery:
     def _extending(self) -> Iterator[None]:
         walk = self._walk
         first, resources = len(walk.holders), len(walk.resources)
-        with torch_private.without_modes():
-            yield
-            walk.finish()
+        try:
+            with torch_private.without_modes():
+                yield
+                walk.finish()
+                if len(walk.holders) > first:
+                    self._tracker.reset()
+                    self._found.append(Snapshot(walk.holders[first:]))
+        except BaseException:  # After Ctrl-C, say, the walk has read code that it does not cover.
+            self._tracker.reset()
+            raise
+        finally:
             del walk.resources[resources:]  # The snapshots of this lineage lack their holders.
-            if len(walk.holders) > first:
-                self._found.append(Snapshot(walk.holders[first:]))
-                self._tracker.reset()
 
     def roll_back(self) -> None:
         """Undo what the pass has written to the state that was found."""

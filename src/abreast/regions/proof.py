@@ -125,8 +125,10 @@ def record(
     cut = {number: shard for step in steps for number, shard in step.cuts.items()}
     distributes = None if compiled and cut else _cuts_at_entry(call, entry, steps, cut)
     collective_steps += sum(len(step.cuts) for step in steps)  # The view has counted each cut.
-    is_local = (view.collective_steps, _python_draws()) == (collective_steps, python_draws)
-    if distributes is None or not is_local:
+    if distributes is None or view.collective_steps != collective_steps:
+        return Recording(result, was_local=False)
+    # On home it may be another thread that has drawn, so the last replica decides.
+    if view.link.meet("has drawn", _python_draws() != python_draws)[-1]:
         return Recording(result, was_local=False)
     worth_it = not joins if compiled else len(steps) >= LEAST_OPS
     is_sharded = distributes or any(map(shard_of, given))

@@ -84,7 +84,6 @@ class Plan:
         self.batch, self.trust = Batch(dim), Trust()
         self.paths = Paths()
         self.calls = self.next_audit = 0
-        self.audit_note: str | None = None
         self.audit_was_cut_down = False
         self.state: State | None = None
         self.first_use: list[int] | None = None
