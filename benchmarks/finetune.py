@@ -1,8 +1,11 @@
 """Downloads a language model and fine-tunes it in float32, and generates, beside one device."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Iterator
 from pydoc_data.topics import topics
+from types import FrameType
 
 import torch
 import transformers
@@ -11,6 +14,23 @@ import abreast
 
 STEPS, ROWS, TOKENS = 20, 6, 48
 TOLERANCE = 1e-3
+
+
+@contextlib.contextmanager
+def noting_regions() -> Iterator[list[bool]]:
+    """Note for each module's `forward` whether it starts with no function mode on, as in a region."""
+    found: list[bool] = []
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        is_forward = event == "call" and frame.f_code.co_name == "forward"
+        if is_forward and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            found.append(not torch.overrides._get_current_function_mode_stack())
+
+    sys.setprofile(note)
+    try:
+        yield found
+    finally:
+        sys.setprofile(None)
 
 
 def train(name: str, devices: list[torch.device], dropout: bool) -> tuple[list[float], list[str]]:
@@ -38,14 +58,19 @@ def train(name: str, devices: list[torch.device], dropout: bool) -> tuple[list[f
         batch = batch.to(devices[0])
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
         optimizer.zero_grad()
-        loss = model(**batch, labels=labels).loss
+        with noting_regions() as in_region:
+            loss = model(**batch, labels=labels).loss
         loss.backward()
         optimizer.step()
         curve.append(loss.item())
     prompts = tokenizer(paragraphs[:ROWS], truncation=True, max_length=8, return_tensors="pt")
     output = model.eval().generate(**prompts.to(devices[0]), max_new_tokens=20, pad_token_id=0)
     if len(devices) > 1:
-        print(abreast.report(model), end="\n\n")
+        print(abreast.report(model))
+        print(
+            f"In the last step, {sum(in_region)} of {len(in_region)} module calls were in regions."
+        )
+        assert dropout or sum(in_region) > 0.8 * len(in_region)
         assert all(
             call["split_calls"] == call["calls"]
             for call in abreast.report(model).to_dict()["calls"]

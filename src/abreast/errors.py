@@ -25,7 +25,7 @@ class NotSplittable(RuntimeError):
 
 
 class DeviceFault(RuntimeError):
-    """A kernel has failed on a worker's GPU, or a step may have used results that never arrived."""
+    """A kernel has failed on a worker's GPU."""
 
 
 class AbreastWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""What is outside the promise. Each test pins one line of that list in docs/splitting.md."""
+"""What abreast cannot see or follow. Each test pins a line of "Limits" in docs/splitting.md."""
 
 import os
 

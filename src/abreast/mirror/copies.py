@@ -6,7 +6,7 @@ home's. Tensors are shared one by one, so a model and its parts use the same cop
 """
 
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import is_not
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from abreast.mirror import shipping
 from abreast.mirror.fingerprint import fingerprints
-from abreast.mirror.holders import Elements
+from abreast.mirror.holders import Contents, Elements, Extended
 from abreast.mirror.settings import Surroundings
 from abreast.mirror.snapshot import Place, Snapshot, is_atom
 from abreast.mirror.tracker import Lineage
@@ -61,8 +61,8 @@ class _Shipment(NamedTuple):
 
     data: bytes
     is_patch: bool
-    holders: Sequence[int]
-    """The indices of the holders that it sets."""
+    holders: Mapping[int, int]
+    """By index, the holders that it sets: how many of their first items it leaves as they are."""
 
 
 def _form(tensor: Tensor, private: bool) -> object:
@@ -178,10 +178,21 @@ def _shipment(
     try:
         if held is not None and (keys := _to_patch(held, snapshot, weights)) is not None:
             data = shipping.dump_patch(held.snapshot, snapshot, walk, keys)
-            return _Shipment(data, True, [*keys])
-        return _Shipment(shipping.dump(snapshot, walk), False, range(len(snapshot.holders)))
+            earlier, now = held.snapshot.contents, snapshot.contents
+            kept = {
+                at: 0 if keys[at] else _items_kept(earlier[at : at + 1], now[at]) for at in keys
+            }
+            return _Shipment(data, True, kept)
+        everything = dict.fromkeys(range(len(snapshot.holders)), 0)
+        return _Shipment(shipping.dump(snapshot, walk), False, everything)
     except Exception as error:
         raise CannotCopy(f"it cannot be pickled for the workers ({error})") from None
+
+
+def _items_kept(earlier: Sequence[Contents], now: Contents) -> int:
+    """How many items a holder had before it grew. 0 if it is new or has changed in another way."""
+    has_grown = earlier and isinstance(now, Extended) and now.extends(earlier[0])
+    return len(earlier[0]) if has_grown else 0
 
 
 def _to_patch(
@@ -242,7 +253,7 @@ class _Update:
     new: Sequence[_Attach]
     data: bytes
     is_patch: bool
-    holders: Sequence[int]
+    holders: Mapping[int, int]
     places: list[list[Place]]
     surroundings: Surroundings
 

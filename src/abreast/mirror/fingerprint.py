@@ -7,12 +7,12 @@ import enum
 import marshal
 import types
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from torch import Tensor
 
-from abreast.mirror.holders import Contents, Elements, Sealed
+from abreast.mirror.holders import Contents, Elements, Sealed, last_items
 from abreast.mirror.snapshot import Snapshot, is_atom
 from abreast.mirror.walk import Walk
 
@@ -21,10 +21,17 @@ _WITHOUT_SHARING = 2
 """The last version of `marshal` that writes equal values as equal bytes."""
 
 
-def fingerprints(snapshot: Snapshot, indices: Iterable[int], walk: Walk | None = None) -> list[int]:
-    """One for each of these holders. Home passes its `walk`, which knows what was not sent."""
+def fingerprints(
+    snapshot: Snapshot, holders: Mapping[int, int], walk: Walk | None = None
+) -> list[int]:
+    """Compute a fingerprint for each of some holders.
+
+    Args:
+        holders: By index: how many of the holder's first items have been proven before.
+        walk: On home, the walk, which knows what was not sent.
+    """
     describer = _Describer(snapshot, walk)
-    return [zlib.crc32(_as_bytes(describer.of_holder(index))) for index in indices]
+    return [zlib.crc32(_as_bytes(describer.of_holder(*each))) for each in holders.items()]
 
 
 def _as_bytes(description: object) -> bytes:
@@ -40,8 +47,10 @@ class _Describer:
         self._constants = self if walk is None else _Describer(snapshot, None)
         """Describes the constants in code, which no walk looks at."""
 
-    def of_holder(self, index: int) -> object:
+    def of_holder(self, index: int, proven: int) -> object:
         holder, contents = self._snapshot.holders[index], self._snapshot.contents[index]
+        if proven:
+            contents = last_items(contents, max(len(contents) - proven, 0))
         if isinstance(holder, Sealed):
             return holder.mark() if type(holder.value) is np.ndarray and _has_numbers(holder) else 0
         if isinstance(holder, Elements):

@@ -9,7 +9,8 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import chain, compress, islice
+from operator import is_
 from typing import Any
 
 import cloudpickle
@@ -24,6 +25,27 @@ Contents = dict[Any, Any]
 
 CLASS = "__class__"
 """The key under which an object's class is listed among its attributes."""
+
+
+class Extended(dict[Any, Any]):
+    """Contents that are an earlier reading with more at its end, as those of a growing log are.
+
+    Comparing, patching and proving them then takes time only for what has been added.
+    """
+
+    def __init__(self, base: Contents, added: Contents) -> None:
+        super().__init__(base)
+        self.update(added)
+        self.added = added
+        self._base: Contents | None = base
+        if isinstance(base, Extended):
+            base._base = None  # Or the latest reading would keep all earlier ones alive.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (), None, None, iter(self.items())
+
+    def extends(self, earlier: Contents) -> bool:
+        return self._base is earlier
 
 
 class Holder(ABC):
@@ -41,6 +63,10 @@ class Holder(ABC):
 
     @abstractmethod
     def read(self) -> Contents: ...
+
+    def read_since(self, earlier: Contents) -> Contents:
+        """Like `read`, but `Extended` if the holder has only grown since that reading."""
+        return self.read()
 
     @abstractmethod
     def write(self, contents: Contents) -> None: ...
@@ -82,7 +108,15 @@ class Entries(_OfContainer):
         self._base: Any = collections.OrderedDict if ordered else dict
 
     def read(self) -> Contents:
+        if type(self.container) is dict:
+            return self.container.copy()
         return dict(self._base.items(self.container))
+
+    def read_since(self, earlier: Contents) -> Contents:
+        now = self.read()
+        if _starts_with(now, earlier) and _starts_with(now.values(), earlier.values()):
+            return Extended(earlier, last_items(now, len(now) - len(earlier)))
+        return now
 
     def write(self, contents: Contents) -> None:
         self._base.clear(self.container)
@@ -123,6 +157,12 @@ class Items(_OfContainer):
     def read(self) -> Contents:
         return dict(enumerate(self.container))
 
+    def read_since(self, earlier: Contents) -> Contents:
+        items, known = [*self.container], len(earlier)
+        if _starts_with(items, earlier.values()):
+            return Extended(earlier, dict(enumerate(items[known:], known)))
+        return dict(enumerate(items))
+
     def write(self, contents: Contents) -> None:
         if isinstance(self.container, list):
             list.__setitem__(self.container, slice(None), contents.values())
@@ -132,6 +172,15 @@ class Items(_OfContainer):
 
     def mark(self) -> object:
         return [*map(id, self.container)]
+
+
+def _starts_with(items: Collection[object], start: Collection[object]) -> bool:
+    """Whether `items` has the very objects of `start`, and then some more."""
+    return len(items) > len(start) and all(map(is_, items, start))
+
+
+def last_items(contents: Contents, count: int) -> Contents:
+    return dict(reversed([*islice(reversed(contents.items()), count)]))
 
 
 class Elements(_OfContainer):

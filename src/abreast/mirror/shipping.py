@@ -23,6 +23,7 @@ from abreast.mirror.holders import (
     Attributes,
     Contents,
     Elements,
+    Extended,
     Fields,
     Holder,
     Namespace,
@@ -81,7 +82,9 @@ class Delta(NamedTuple):
 
     @classmethod
     def between(cls, before: Contents, after: Contents, also: Iterable[Any]) -> "Delta":
-        changed = {*edits(before, after), *also} & after.keys()
+        changed = {key for key in (*edits(before, after), *also) if key in after}
+        if isinstance(after, Extended) and after.extends(before):
+            return cls(len(before), {key: after[key] for key in (*after.added, *changed)})
         keys, common = [*after], min(len(before), len(after))
         if keys[:common] != [*before][:common]:
             return cls(keys, {key: after[key] for key in changed})
@@ -343,8 +346,9 @@ def load_patch(known: Snapshot, data: bytes, tensors: Sequence[Tensor]) -> Snaps
     holders, changes = (*known.holders, *new_holders), {}
     for index, delta in deltas.items():
         is_known = index < len(known.holders)
-        holders[index].write(Delta(*delta).applied_to(known.contents[index] if is_known else {}))
+        before = known.contents[index] if is_known else {}
+        holders[index].write(Delta(*delta).applied_to(before))
         if is_known:
-            changes[index] = holders[index].read()
+            changes[index] = holders[index].read_since(before)
     snapshot = known.after(changes)
     return Snapshot(holders, known.module_holders, earlier=snapshot) if new_holders else snapshot

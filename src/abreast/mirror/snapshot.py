@@ -23,6 +23,7 @@ from abreast.mirror.holders import (
     Attributes,
     Contents,
     Entries,
+    Extended,
     Fields,
     Holder,
     Items,
@@ -107,7 +108,10 @@ class Snapshot:
             return changes
         for index in sorted(suspects):
             holder, before = self.holders[index], self.contents[index]
-            if holder.mark() != self._marks[index] and not is_same(now := holder.read(), before):
+            mark = self._marks[index]
+            if mark is not _ABSENT and holder.mark() == mark:
+                continue
+            if not is_same(now := holder.read_since(before), before):
                 changes[index] = now
         scan.acquit(suspects - changes.keys())
         return changes
@@ -165,11 +169,15 @@ class Snapshot:
 
 def is_same(one: Contents, other: Contents) -> bool:
     """Whether two readings have the same objects under the same keys, in the same order."""
+    if len(one) != len(other):
+        return False
     return [*one] == [*other] and all(map(is_, one.values(), other.values()))
 
 
 def edits(before: Contents, after: Contents) -> list[Any]:
     """The keys that were set, replaced or deleted."""
+    if isinstance(after, Extended) and after.extends(before):
+        return [*after.added]
     old_values = map(before.get, after, repeat(_ABSENT))
     keys = [*compress(after, map(is_not, after.values(), old_values))]
     if not before.keys() <= after.keys():

@@ -75,6 +75,8 @@ class Guard:
 
 def _reads_the_same(holder: Holder, before: Contents, now: Contents) -> bool:
     """Whether other objects are as good. What is set again is a new object only on a worker."""
+    if len(before) != len(now):
+        return False
     return [*before] == [*now] and all(
         _is_equal(before[key], value)
         or not (holder.follows(key) or is_atom(value) or is_atom(before[key]))
