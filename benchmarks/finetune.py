@@ -18,7 +18,7 @@ TOLERANCE = 1e-3
 
 @contextlib.contextmanager
 def noting_regions() -> Iterator[list[bool]]:
-    """Note for each module's `forward` whether it starts with no function mode on, as in a region."""
+    """Note for each module's `forward` whether no function mode is on, as in a region."""
     found: list[bool] = []
 
     def note(frame: FrameType, event: str, _: object) -> None:

@@ -176,4 +176,5 @@ def test_a_backward_that_starts_at_a_joined_loss(parity, monkeypatch, name):
             (scale * loss + other).backward()
             yield loss
 
-    assert sums == ([] if name == "alone" else ["sum"])
+    # The hook has to see the whole gradient, which takes a sum of its own.
+    assert sums == ["sum"] * {"alone": 0, "and used again": 1}.get(name, 2)

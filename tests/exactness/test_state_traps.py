@@ -639,3 +639,19 @@ def test_a_debuggers_trace_function_sees_the_forward_and_stays(setup):
         kept, _ = sys.gettrace(), sys.settrace(usual)
     assert kept is trace
     assert sum(seen) >= 3  # Both runs of the audit, and the call.
+
+
+DOUBLING_METACLASS = """
+class Doubling(type):
+    def __setattr__(cls, name, value):
+        super().__setattr__(name, 2 * value)
+class Config(metaclass=Doubling):
+    scale = 1.0
+"""
+
+
+def test_a_metaclass_that_changes_what_is_assigned_does_so_once(parity, make_module):
+    @parity
+    def script(wrap):
+        module = package(make_module, DOUBLING_METACLASS, "return h * Config.scale")
+        yield from run(wrap(module.Net()), lambda step: setattr(module.Config, "scale", step + 1))

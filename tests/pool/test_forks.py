@@ -83,10 +83,11 @@ def test_children_in_a_row_share_one_copy_which_the_parent_lets_go(setup):
         memory = psutil.Process(pid).memory_info()
         return memory.rss - memory.shared
 
-    model = abreast.parallelize(nn.Linear(4, 1 << 21), setup.devices, shares=setup.shares)
-    size, x = model.weight.nbytes, torch.randn(2, 4)
+    model = abreast.parallelize(nn.Linear(32, 1 << 20), setup.devices, shares=setup.shares)
+    size, x = model.weight.nbytes, torch.randn(2, 32)
     with torch.no_grad():
         model(x), model(x)
+        gc.collect()  # A collection in a child would make its own copy of many pages.
         before = private_bytes()
         with child(lambda: True) as first, child(lambda: True) as second:
             model(x)

@@ -295,16 +295,23 @@ class Namespace(Holder):
         if not isinstance(self.owner, type):
             self.table[key] = value
         elif self.table.get(key, self) is not value:
-            setattr(self.owner, key, value)  # Python caches the attributes of classes.
+            # Python caches the attributes of classes, so their dicts must not be written to.
+            _builtin_method(self.owner, "__setattr__")(self.owner, key, value)
 
     def remove(self, key: str) -> None:
         if not isinstance(self.owner, type):
             self.table.pop(key, None)
         elif key in self.table:
-            delattr(self.owner, key)
+            _builtin_method(self.owner, "__delattr__")(self.owner, key)
 
     def mark(self) -> object:
         return dict_version(self.table) if self.table else None
+
+
+def _builtin_method(cls: type, name: str) -> Callable[..., None]:
+    """Look up a method of a class's metaclass, past overrides that might store another value."""
+    found = (vars(metaclass).get(name) for metaclass in type.mro(type(cls)))
+    return next(each for each in found if isinstance(each, types.WrapperDescriptorType))
 
 
 class Globals(Namespace):
