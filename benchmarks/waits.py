@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.runtime.graph import Graph
+from abreast.runtime.replica.graph import Graph
 from abreast.transport.waiter import DeviceWaiter
 
 STEPS = 60

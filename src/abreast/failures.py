@@ -1,18 +1,20 @@
 """Every way in which a split call can stop early, and who catches it.
 
-    failure      raised by                         caught by             which then
-    Refusal      anything that rules a split out   api.dispatch          runs the call whole
-    Retry        the view, a region, the vote      runtime.call          learns, and runs it again
-    NotShipped   a worker's stand-in for an object api.dispatch          sends it, or refuses
-    OutOfRoom    the vote                          runtime.call          moves rows, or raises
-    Raised       the vote                          api.dispatch          runs it whole, to get one
-                                                                         device's own error
-    Abandoned    pool.session, in a meeting        the replica's phase   votes without a result
-    LinkBroken   transport.groups                  pool.pool             restarts the workers
-    WorkerLost   pool.pool, after that restart     runtime.call          runs the call again
+    failure         raised by                       caught by        which then
+    Refusal         anything that rules out a split the dispatcher   runs the call whole
+    Raised          the vote                        the dispatcher   runs it whole, to get one
+                                                                     device's own error
+    Retry           the view, a region, the vote    `retry`          applies the remedy, and repeats
+    NotShipped      a `Withheld` object             `retry`          sends the object, or refuses
+    OutOfRoom       the vote                        `retry`          moves rows, or raises
+    WorkerLost      the pool, after a restart       `retry`          repeats the pass
+    LinkBroken      `transport.groups`              the pool         restarts the workers
+    Abandoned       a meeting of the replicas       the vote         counts a vote with no result
+    HandlerOverdue  `pool.signal_handlers`          `runtime.turns`  runs the script's signal
+                                                                     handlers, and repeats
 
-A call is rolled back before any of them leaves `runtime.call`. In a backward pass it is too late to
-run whole, so `runtime.backward` repeats the forward instead, or raises an ordinary error.
+A forward is rolled back before any of them leaves `forward_pass`. In a backward pass it is too late
+to run the call whole, so `SplitGraph` replays the forward instead, or raises an ordinary error.
 
 None derives from `Exception`, so that no `except Exception` in a model's code swallows one.
 """
@@ -21,7 +23,11 @@ import enum
 from collections.abc import Hashable, Sequence
 
 
-class Interruption(BaseException):
+class Setback(BaseException):
+    """The base of the failures that `retry` may recover from."""
+
+
+class Interruption(Setback):
     """The base of the failures after which the workers are still of use."""
 
 
@@ -71,11 +77,13 @@ class Remedy(enum.Enum):
     NO_REGION = "run a module under the view, not as a region"
     NO_REGIONS = "run all modules under the view"
     PROVE_REGIONS = "prove the regions anew"
+    PROVE_FIRST = "prove a compiled model's regions in extra attempts, before one is committed"
     NO_CUTS = "cut no argument before an op asks for it"
     NO_BUNDLES = "give each weight a leaf as its stand-in"
-    COPY_TENSOR = "keep a copy of a tensor of the model, which the call writes to"
+    MAKE_WRITABLE = "treat a weight that the call writes to as a writable one"
     AWAIT_WEIGHTS = "wait for all weights before the call starts"
     RESEND_WEIGHTS = "send weights that were edited unseen"
+    CHECK_EDITS_FIRST = "look for edits of the call's tensors before its backward, and not after"
     WATCH_MORE = "watch the Python state that newly seen code can read, and send it"
     TRACE = "record which functions run, since a worker may lack some state that one of them reads"
     RESEND_ALL = "send the whole model again, and take Python values from home"
@@ -90,7 +98,11 @@ class Retry(Interruption):
 
 
 class NotShipped(Interruption):
-    """A forward used something that stayed at home. Its argument is that thing's name."""
+    """The model's code has used an object that stayed at home."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
 
 
 class OutOfRoom(Interruption):

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast.api import dispatch, lookup
+from abreast.api import lookup
+from abreast.dispatch import dispatcher
 
 X = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 
@@ -31,7 +32,7 @@ def model(setup):
 
 
 def test_a_model_too_small_to_pay_is_split_with_exact_draws_and_statistics(model, monkeypatch):
-    monkeypatch.setattr(dispatch, "TOO_QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr(dispatcher, "TOO_QUICK_SECONDS", float("inf"))
     for _ in range(3):
         loss_of(model).backward()
     assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 0

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast.api import dispatch
 from abreast.checks import audit, schedule
-from abreast.runtime.exchange import Exchange
+from abreast.dispatch import dispatcher
+from abreast.runtime.controller.exchange import Exchange
 from tests.support.training import Net, mlp, score, train
 from tests.support.witness import local_rows
 
@@ -98,7 +98,7 @@ def test_the_digest_finds_a_worker_that_differs_between_audits(parity):
 
 
 def test_the_kinds_of_call_that_are_remembered_are_bounded(setup, monkeypatch):
-    monkeypatch.setattr(dispatch, "KINDS_KEPT", 3)
+    monkeypatch.setattr(dispatcher, "KINDS_KEPT", 3)
     model = Net(lambda m, x, **_: m.f(x), f=mlp().to(setup.home))
     abreast.parallelize(model, setup.devices, shares=setup.shares)
     for kind in range(5):
@@ -107,7 +107,7 @@ def test_the_kinds_of_call_that_are_remembered_are_bounded(setup, monkeypatch):
 
 
 def test_a_tiny_call_stays_whole_unless_nothing_may_depend_on_the_clock(setup, monkeypatch):
-    monkeypatch.setattr(dispatch, "TOO_QUICK_SECONDS", 3600)
+    monkeypatch.setattr(dispatcher, "TOO_QUICK_SECONDS", 3600)
     x = torch.randn(13, 4, device=setup.home)
     for deterministic in (False, True):
         model = abreast.parallelize(mlp().to(setup.home), setup.devices)

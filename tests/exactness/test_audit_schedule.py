@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast.api import dispatch
 from abreast.checks import schedule
+from abreast.dispatch import dispatcher
 from abreast.errors import AbreastWarning
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp, score, train
@@ -178,7 +178,7 @@ def too_large_for_home(m, x):
 def test_a_batch_that_does_not_fit_is_audited_on_each_worker_in_turn(setup, monkeypatch, tmp_path):
     monkeypatch.setattr(schedule, "SECOND_AUDIT", 2)
     monkeypatch.setattr(schedule, "SHARE_OF_TIME", 1e9)
-    count, log, audit = len(setup.devices), tmp_path / "work", dispatch.Audit.run
+    count, log, audit = len(setup.devices), tmp_path / "work", dispatcher.Audit.run
     model = watch(Net(too_large_for_home, f=nn.Linear(4, 1), faulty=None), log)
     abreast.parallelize(model, setup.devices, shares=[1] * count, strict=True)
     x, work = torch.randn(4 * count - 1, 4, device=setup.home), []
@@ -189,7 +189,7 @@ def test_a_batch_that_does_not_fit_is_audited_on_each_worker_in_turn(setup, monk
         work.append(take_work(log))
         return verdict
 
-    monkeypatch.setattr(dispatch.Audit, "run", noting_its_work)
+    monkeypatch.setattr(dispatcher.Audit, "run", noting_its_work)
     for _ in range(2 * count):
         score(model(x)).backward()
     assert abreast.report(model).to_dict()["calls"][0]["audit"] is None

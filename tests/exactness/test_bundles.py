@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast.runtime.plan import Plan
+from abreast.runtime.controller.plan import Plan
 from tests.exactness.edges import LATE, STEPS, Net, batch
 from tests.support.parity import fresh_start
 from tests.support.training import score, train
@@ -22,7 +22,7 @@ def bundled(monkeypatch):
     counts, note = [], Plan.note_attempt
 
     def noting(plan, replica):
-        counts.append(sum(map(len, replica.state.layout.bundles)))
+        counts.append(sum(map(len, replica.weights.layout.bundles)))
         note(plan, replica)
 
     monkeypatch.setattr(Plan, "note_attempt", noting)

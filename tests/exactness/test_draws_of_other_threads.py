@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import abreast
 from abreast.failures import Remedy, Retry
-from abreast.runtime.plan import Plan
+from abreast.runtime.controller.plan import Plan
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp
 

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast.runtime import values
+from abreast.runtime.controller import values
 from tests.exactness.edges import Net, batch, outcome
 from tests.support.parity import fresh_start
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from abreast.regions import trust
-from abreast.sharding.outside import current_view
+from abreast.sharding.opaque.outside import current_view
 from tests.exactness.test_transformers import MODELS
 from tests.support.training import Net, mlp, score, train
 

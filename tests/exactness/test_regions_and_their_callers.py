@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast.runtime.plan import Plan
+from abreast.runtime.controller.plan import Plan
 from tests.exactness.test_regions import STEADY, assert_native, noted
 from tests.support.training import Net, mlp, score, train
 

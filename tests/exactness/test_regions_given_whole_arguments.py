@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast.runtime.call import SplitCall
+from abreast.runtime.controller.call import SplitCall
 from tests.exactness.test_regions import STEADY, assert_native, noted
 from tests.support.training import Net, mlp, score, train
 

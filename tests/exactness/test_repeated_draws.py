@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast.api import dispatch
 from abreast.balancing.shares import Balancer
+from abreast.dispatch import dispatcher
 from abreast.errors import AbreastWarning
 from abreast.sharding import draws
 from tests.support.parity import fresh_start
@@ -75,7 +75,7 @@ def test_gradient_caching(setup, tmp_path, name):
 
 @pytest.mark.parametrize("what", ["shares", "verdicts"])
 def test_a_repetition_ignores_what_has_been_measured_since(setup, monkeypatch, what):
-    monkeypatch.setattr(dispatch, "TOO_QUICK_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "TOO_QUICK_SECONDS", 0)
     rows, verdicts = itertools.cycle([3, 7, 5, 9]), itertools.cycle([True, False, True, True])
     if what == "shares":
         monkeypatch.setattr(Balancer, "rows", lambda *_, **__: {0: (n := next(rows)), 1: 12 - n})

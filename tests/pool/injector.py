@@ -6,8 +6,8 @@ import os
 import signal
 
 from abreast.mirror import copies
-from abreast.runtime.inbox import Inbox
-from abreast.runtime.replica import Replica
+from abreast.parameters.reducer import Reducer
+from abreast.runtime.replica.replica import Replica
 from abreast.transport.link import Link
 
 FAULTS = {
@@ -24,7 +24,7 @@ PHASES = {
     "forward": lambda worker: (Replica, "forward", 0),
     "join": lambda worker: (Link, "_follow", 0),
     "collection": lambda worker: (Replica, "_collect", 0),
-    "buckets": lambda worker: (Inbox, "_launch", 0),
+    "buckets": lambda worker: (Reducer, "_launch", 0),
     "backward": lambda worker: (Replica, "backward", 0),
     "join in backward": lambda worker: (Link, "_follow", 1),
 }

@@ -68,12 +68,14 @@ def test_a_device_with_no_room_to_connect_is_dropped_and_the_transport_kept(own_
 
 
 def leave_home_waiting(open_store, worker):
-    worker.held["group"] = Group(open_store(), 1, 2, CPU, one_host=True, check=lambda: None)
+    worker.tables["test"]["group"] = Group(
+        open_store(), 1, 2, CPU, one_host=True, check=lambda: None
+    )
     raise LinkBroken("a bucket is missing") from torch.OutOfMemoryError("no room")
 
 
 def note_after_the_vote(worker):
-    notes = worker.held.setdefault("notes", [])
+    notes = worker.tables["test"].setdefault("notes", [])
     worker.after_vote.append(lambda: notes.append(os.getpid()))
     return list(notes)
 

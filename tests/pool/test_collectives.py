@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from abreast.errors import AbreastWarning
-from abreast.runtime.inbox import Inbox
-from abreast.runtime.replica import Replica
+from abreast.parameters.reducer import Reducer
+from abreast.runtime.replica.replica import Replica
 from abreast.transport import buckets, collective, shared
 from abreast.transport.link import Link
 from abreast.transport.packing import ALL_GATHER_BYTES
@@ -29,7 +29,7 @@ COLLECTIVES = {
     "backward sum": (Link, "all_gather", "sum", (Link, "_follow")),
     "backward BatchNorm": (Link, "all_gather", "sums", (Link, "_follow")),
     "backward collection": (Link, "all_to_all", "('to home'", (Link, "_follow")),
-    "backward buckets": (Inbox, "_launch", "", None),
+    "backward buckets": (Reducer, "_launch", "", None),
 }
 
 
@@ -86,11 +86,11 @@ class Trap:
 
 
 def _set_trap(description, worker):
-    worker.held["trap"] = Trap(*description)
+    worker.tables["test"]["trap"] = Trap(*description)
 
 
 def _remove_trap(worker):
-    return worker.held.pop("trap").remove()
+    return worker.tables["test"].pop("trap").remove()
 
 
 def on_worker(pool, request):

@@ -15,7 +15,7 @@ from tests.support.training import mlp, train
 
 
 def _count_held(worker):
-    return len(worker.held)
+    return sum(map(len, worker.tables.values()))
 
 
 def held(pool):

@@ -14,8 +14,8 @@ from torch import nn
 import abreast
 from abreast.pool import Session
 from abreast.pool.worker_set import WorkerSet
-from abreast.runtime.replica import Replica
-from abreast.runtime.routes import Collection
+from abreast.runtime.replica.collect import Collector
+from abreast.runtime.replica.replica import Replica
 from abreast.sharding.view import View
 from abreast.transport.link import Link
 from tests.pool import injector
@@ -143,7 +143,7 @@ def test_a_handler_that_raises_during_a_restart_or_a_fetch(setup, pool, monkeypa
     abreast.parallelize(model, setup.devices, shares=setup.shares)(x)
     with handled_by(handler):
         _, large = model(x)
-        signal_at(monkeypatch, Collection, "finish")
+        signal_at(monkeypatch, Collector, "finish")
         with pytest.raises(OSError, match="the script's error"):
             large.detach()
         torch.testing.assert_close(large.detach(), expected)

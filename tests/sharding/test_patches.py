@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from abreast.sharding import outside
+from abreast.sharding.opaque import outside
 
 
 class Doubled(torch.autograd.Function):

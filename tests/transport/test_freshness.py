@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from abreast.transport import Spec, Weight, freshness
+from abreast.parameters import freshness
+from abreast.transport import SharedTensor, Spec
 from abreast.transport.buckets import Bucket
 from tests.support.setups import Setup
 
@@ -42,11 +43,12 @@ def values(shape, dtype):
 
 
 def is_noticed(tensors, edit):
-    weights = freshness.Weights(Bucket(tensors), tensors, [Weight(Spec.of(x)) for x in tensors])
-    freshness.outdated((0, 1), [weights], may_wait=True)
-    assert not freshness.outdated((0, 1), [weights], may_wait=True).packed
+    shared = [SharedTensor(Spec.of(x)) for x in tensors]
+    weights = freshness.BroadcastBucket(Bucket(tensors), tensors, shared, {})
+    freshness.changed_buckets((0, 1), [weights], may_wait=True)
+    assert not freshness.changed_buckets((0, 1), [weights], may_wait=True).packed
     edit()
-    return bool(freshness.outdated((0, 1), [weights], may_wait=True).packed)
+    return bool(freshness.changed_buckets((0, 1), [weights], may_wait=True).packed)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.transport import buckets, collective, freshness
+from abreast.parameters import freshness
+from abreast.transport import buckets, collective
 from abreast.transport.groups import Group
 from tests.support.setups import GLOO
 from tests.support.training import Net, score, train

@@ -13,7 +13,7 @@ from abreast import torch_private
 from abreast.pool import pool_for
 from abreast.transport import Spec
 from abreast.transport.link import Link
-from abreast.transport.packing import settle
+from abreast.transport.packing import own_copy
 from tests.support.setups import SETUPS
 from tests.support.training import mlp, train
 
@@ -38,7 +38,7 @@ def setup(request, monkeypatch):
 
 def _echo(posted, worker):
     pairs = zip(worker.transport.receive(worker.team, posted), posted.specs, strict=True)
-    torch.save([settle(*pair, worker.device) for pair in pairs], file := io.BytesIO())
+    torch.save([own_copy(*pair, worker.device) for pair in pairs], file := io.BytesIO())
     return file.getvalue()
 
 

@@ -1,7 +1,6 @@
 """What the user calls, and how a module's calls come to be split."""
 
 from abreast.api.data_parallel import DataParallel
-from abreast.api.parallel import Parallel
 from abreast.api.wrap import (
     lookup,
     on_parallelize,
@@ -10,6 +9,7 @@ from abreast.api.wrap import (
     release,
     shutdown,
 )
+from abreast.dispatch.call_site import Parallel
 
 __all__ = [
     "DataParallel",

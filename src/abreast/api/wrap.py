@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from abreast import pool, torch_private
-from abreast.api import intercept
-from abreast.api.moves import move_home
-from abreast.api.parallel import Choices, Parallel, parallel_of
 from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
+from abreast.dispatch import intercept
+from abreast.dispatch.call_site import Choices, Parallel, parallel_of
+from abreast.dispatch.moves import move_home
 from abreast.errors import warn
-from abreast.runtime import deferred
-from abreast.runtime.plan import Options
+from abreast.runtime.controller import deferred
+from abreast.runtime.controller.plan import Options
 from abreast.runtime.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)

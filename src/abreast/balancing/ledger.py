@@ -109,7 +109,7 @@ class Ledger:
         record.whole_calls += 1
         if record.whole_calls > 16 and record.whole_calls % 64:
             return None
-        book(0, finished_laps())
+        record_laps(0, finished_laps())
         return self.timing(record.name, {}).key
 
     def note_split(self, rows: dict[int, int], gathers: Mapping[Line, int]) -> None:
@@ -151,7 +151,7 @@ class Timing:
     """Zero when every phase that was run has been heard of, from every replica."""
 
 
-def book(rank: int, laps: Iterable[Lap]) -> None:
+def record_laps(rank: int, laps: Iterable[Lap]) -> None:
     for lap in laps:
         timing = _timings.get(lap.call)
         ledger = timing and timing.ledger()

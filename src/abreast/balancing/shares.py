@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from abreast.balancing.ledger import Timing
+from abreast.retries import BackOff
 
 WARM_UP = 2
 """The first calls also pay for caches and allocations, so they are not measured."""
@@ -75,8 +76,10 @@ class _Verdict:
     split_calls: int = 0
     moves: int = 0
     pays: bool | None = None
-    lasts: int = VERDICT_LASTS
-    age: int = 0
+    lasts: BackOff = field(default_factory=lambda: BackOff(VERDICT_LASTS, factor=4))
+
+    def __post_init__(self) -> None:
+        self.lasts.start()
 
 
 class Balancer:
@@ -112,11 +115,9 @@ class Balancer:
     def pays(self, elements: int) -> bool:
         """False while calls of this size are known to be faster on one device."""
         verdict = self._verdict(elements)
-        verdict.age += 1
-        if (
-            verdict.pays is not None and verdict.age > verdict.lasts
-        ):  # The machine may have changed.
-            self._verdicts[elements.bit_length() // 2] = _Verdict(lasts=4 * verdict.lasts)
+        is_recent = verdict.lasts.skip_call()
+        if verdict.pays is not None and not is_recent:  # The machine may have changed since.
+            self._verdicts[elements.bit_length() // 2] = _Verdict(lasts=verdict.lasts)
             self._weights = {at: self._weights[at] or share for at, share in self._start.items()}
             return True
         return verdict.pays is not False

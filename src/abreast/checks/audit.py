@@ -25,17 +25,27 @@ from abreast import tree
 from abreast.checks import comparison, explanation, runs
 from abreast.checks.comparison import Run
 from abreast.checks.runs import WholeTimes
-from abreast.checks.schedule import Schedule
+from abreast.checks.schedule import AuditSchedule
 from abreast.checks.whole_masks import check_masks
 from abreast.errors import warn
-from abreast.failures import SET_ORDER_FIX, OutOfRoom, Raised, Refusal, Remedy, Retry
+from abreast.failures import (
+    SET_ORDER_FIX,
+    NotShipped,
+    OutOfRoom,
+    Raised,
+    Refusal,
+    Remedy,
+    Retry,
+    Setback,
+)
 from abreast.mirror.writers import other_threads_run
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
+from abreast.retries import retry
 from abreast.runtime.arguments import Arguments
-from abreast.runtime.call import SplitCall
-from abreast.runtime.other_threads import SparingCall
-from abreast.runtime.plan import Job, Plan
+from abreast.runtime.controller.call import Mode, Rows, SplitCall
+from abreast.runtime.controller.forward import Attempt, forward_pass
+from abreast.runtime.controller.plan import CallContext, Plan
 from abreast.sharding import masks
 from abreast.sharding.draws import generator_of
 
@@ -48,7 +58,7 @@ _TOO_LARGE = "the whole batch does not fit on one device"
 _DISTURBED = "another thread draws from a generator that the forward draws from"
 
 
-class Verdict(NamedTuple):
+class AuditResult(NamedTuple):
     """What came of an audit that found no difference. It is empty if the runs showed nothing."""
 
     times: WholeTimes | None = None
@@ -60,23 +70,15 @@ class Verdict(NamedTuple):
 class _Subject(NamedTuple):
     """A call to run split and whole."""
 
-    job: Job
+    context: CallContext
     plan: Plan
     cut_down: dict[int, int] | None = None
     """The dimensions along which its arguments have been cut down."""
-    rows: dict[int, int] | None = None
+    rows: Rows | None = None
 
 
 class _Differs(Refusal):
     """The split run and the whole one gave other numbers."""
-
-
-class _SteadyCall(SparingCall):
-    """A call that runs as any other does, and is then rolled back."""
-
-    @property
-    def is_rolled_back(self) -> bool:
-        return True
 
 
 def check_masks_for_now() -> contextlib.AbstractContextManager[None]:
@@ -100,78 +102,76 @@ class Audit:
     Args:
         number: The call's number, as the report counts calls.
         has_regions: The last call of this kind ran a region.
-        contested: See `SparingCall`.
     """
 
     def __init__(
         self,
-        job: Job,
+        context: CallContext,
         plan: Plan,
-        schedule: Schedule,
+        schedule: AuditSchedule,
         number: int,
         has_regions: bool,
-        contested: set[str],
     ) -> None:
-        self._job, self._plan, self._schedule = job, plan, schedule
-        self._number, self._has_regions, self._contested = number, has_regions, contested
+        self._context, self._plan, self._schedule = context, plan, schedule
+        self._number, self._has_regions = number, has_regions
         self._ran_all_regions = False
         self._workers: Sequence[int] = ()
         """Those of the latest split run."""
 
-    def run(self) -> Verdict:
+    def run(self) -> AuditResult:
         """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
-        verdict = Verdict()
+        result = AuditResult()
         try:
-            verdict, workers = self._against_one_device(), self._workers
+            result, workers = self._against_one_device(), self._workers
             if self._has_regions and not self._ran_all_regions:
                 self._check_regions()
         finally:
-            if not verdict.was_cut_down:  # Otherwise the call itself needs that memory.
+            if not result.was_cut_down:  # Otherwise the call itself needs that memory.
                 heap.return_freed_memory()
-            if self._job.home.type == "cuda":
+            if self._context.home.type == "cuda":
                 torch.cuda.empty_cache()
-        if verdict.times is not None:
+        if result.times is not None:
             self._schedule.passed_at |= dict.fromkeys(workers, self._number)
-        return verdict
+        return result
 
-    def _against_one_device(self) -> Verdict:
-        job, plan, schedule = self._job, self._plan, self._schedule
-        weights = sum(map(Tensor.numel, job.tracker.current(job.module).tensors))
-        is_large = weights * plan.batch.size(job.arguments.tensors) >= CUT_DOWN_FROM
+    def _against_one_device(self) -> AuditResult:
+        context, plan, schedule = self._context, self._plan, self._schedule
+        weights = sum(map(Tensor.numel, context.current_snapshot().tensors))
+        is_large = weights * plan.batch.size(context.arguments.tensors) >= CUT_DOWN_FROM
         starts_cut_down = not schedule.whole_batch_fits or (is_large and not plan.calls)
         on_few_rows = self._on_few_rows() if starts_cut_down else None
-        if isinstance(on_few_rows, Verdict):
+        if isinstance(on_few_rows, AuditResult):
             return on_few_rows
         # A statistic of few rows may be nothing but rounding, so the whole batch decides.
         if on_few_rows or schedule.whole_batch_fits:
             with contextlib.suppress(_NoRoom), _noticing_no_room():
-                return self._repeated(_Subject(job, plan))
+                return self._repeated(_Subject(context, plan))
             schedule.whole_batch_fits = False
         if not starts_cut_down:
             on_few_rows = self._on_few_rows()
         if isinstance(on_few_rows, _Differs):
             raise on_few_rows
-        return on_few_rows or Verdict(left_out=_TOO_LARGE)
+        return on_few_rows or AuditResult(left_out=_TOO_LARGE)
 
-    def _on_few_rows(self) -> Verdict | _Differs | None:
+    def _on_few_rows(self) -> AuditResult | _Differs | None:
         """None if the forward does not take a part of its batch, or if that does not fit either."""
         if (subject := self._first_rows()) is None:
             return None
         try:
             with _noticing_no_room():
-                verdict = self._repeated(subject)
+                result = self._repeated(subject)
         except _Differs as differs:
             return _Differs(differs.reason, fix=differs.fix)  # Without the frames of both runs.
         except (Refusal, Raised, _NoRoom):
             return None
-        return verdict._replace(was_cut_down=True) if verdict.times else None
+        return result._replace(was_cut_down=True) if result.times else None
 
     def _first_rows(self) -> _Subject | None:
         """The call on as many rows as home's share."""
-        job, plan, given = self._job, self._plan, self._job.arguments
+        context, plan, given = self._context, self._plan, self._context.arguments
         if not all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors):
             return None
-        call = SplitCall(job, plan)
+        call = SplitCall(context, plan)
         shares = call.deal()
         if not 2 <= (count := shares[0]) < call.batch_size:
             return None
@@ -188,45 +188,50 @@ class Audit:
             if at in dims
         }
         fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
-        job = dataclasses.replace(job, arguments=Arguments(fewer, lambda _: given.on_host))
+        context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_host))
         if plan.calls:  # Another team would end the regions of the plan that is in use.
             lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
-            plan = Plan([1] * len(job.pool.devices), job.options.dim)
+            plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
             plan.lessons, plan.batch = lessons, batch
-        return _Subject(job, plan, dims, rows)
+        return _Subject(context, plan, dims, rows)
 
-    def _repeated(self, subject: _Subject) -> Verdict:
-        job, plan, cut_down, rows = subject
-        while True:
-            try:
-                with (
-                    check_masks_for_now(),
-                    SparingCall(job, plan, self._contested, trial=True, cut_down=cut_down) as call,
-                ):
-                    return self._compare(call, rows)
-            except WorkerLost:
-                continue
-            except Retry as retry:
-                plan.learn(retry, job)
+    def _repeated(self, subject: _Subject) -> AuditResult:
+        """Compare the two runs, and start again whenever one of them has to be repeated."""
+        context, plan, cut_down, rows = subject
 
-    def _compare(self, call: SparingCall, rows: dict[int, int] | None) -> Verdict:
-        job, plan = call.job, call.plan
-        attempt = call.run(job.tracker.current(job.module), rows)
+        def attempt() -> AuditResult:
+            with check_masks_for_now():
+                call = SplitCall(context, plan, Mode.EXACT, rows, cut_down)
+                with call.generators:
+                    return self._compare(call)
+
+        def recover(failure: Setback) -> bool:
+            if isinstance(failure, Retry | NotShipped):
+                plan.learn(failure, context)
+            return isinstance(failure, Retry | NotShipped | WorkerLost)
+
+        return retry(attempt, recover)
+
+    def _compare(self, call: SplitCall) -> AuditResult:
+        context, plan = call.context, call.plan
+        attempt = _split_forward(call)
         try:
             view, ran_regions = attempt.replica.view, attempt.replica.regions.ran_natively
             if not view.findings.shared:
-                return Verdict()
-            disturbed, self._workers = call.disturbed(), [*attempt.rows][1:]
+                return AuditResult()
+            disturbed, self._workers = call.generators.disturbed(), [*attempt.rows][1:]
             split, trouble = runs.finish_split(call, attempt)
         finally:
             call.roll_back()
         is_stochastic = view.draws.is_stochastic
-        self._ran_all_regions = job.options.sync_batchnorm and not (is_stochastic or call.cut_down)
+        self._ran_all_regions = context.options.sync_batchnorm and not (
+            is_stochastic or call.cut_down
+        )
         del attempt, view
-        job.pool.settle()
+        context.pool.synchronize()
         run_whole = functools.partial(runs.run_whole, call)
         if is_stochastic:
-            run_whole = functools.partial(run_whole, lambda: check_masks(job.module))
+            run_whole = functools.partial(run_whole, lambda: check_masks(context.module))
         first = run_whole()
         whole = first.run
         if trouble is not None and first.trouble is None:
@@ -238,11 +243,11 @@ class Audit:
             whole, split, eps, lambda: run_whole(mode=comparison.Jitter).run
         )
         if mismatch is None:
-            return Verdict(self._timed(call, first.times, is_stochastic))
+            return AuditResult(self._timed(call, first.times, is_stochastic))
         if disturbed or first.disturbed:
-            return Verdict(left_out=_DISTURBED)
+            return AuditResult(left_out=_DISTURBED)
         if call.cut_down and mismatch.field == "gradients" and _normalises_too_few_rows(call):
-            return Verdict()
+            return AuditResult()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
         if not call.cut_down:
@@ -257,20 +262,20 @@ class Audit:
         has_a_set = explanation.loops_over_a_set(run_whole)
         raise _Differs(reason, fix=SET_ORDER_FIX if has_a_set else None)
 
-    def _timed(self, call: SparingCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
+    def _timed(self, call: SplitCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
         """How long home alone needs, if the balancer is going to ask."""
         is_short = times.forward + times.backward < RETIMED_BELOW_SECONDS
-        if not (call.job.options.measures and (is_short or had_check_masks)):
+        if not (call.context.options.measures and (is_short or had_check_masks)):
             return times
         if had_check_masks:  # Real masks take longer.
-            with _scratch_stream(call.job.home):
+            with _scratch_stream(call.context.home):
                 return runs.run_whole(call).times
         again = runs.run_whole(call).times
         return WholeTimes(call.elements, *map(min, times[1:], again[1:]))
 
     def _check_regions(self) -> None:
         """Compare the split call with itself under the view. The same seed gives the same masks."""
-        job, plan = self._job, self._plan
+        context, plan = self._context, self._plan
         if plan.trust.backends:  # A compiler draws and rounds in its own way.
             return
 
@@ -280,7 +285,10 @@ class Audit:
 
         defers, plan.defers = plan.defers, False
         try:
-            with contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised), _noticing_no_room():
+            with (
+                contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised, NotShipped),
+                _noticing_no_room(),
+            ):
                 call, native = self._run_steady()
                 expected = under_the_view()
                 eps = comparison.precision(call, expected)
@@ -292,14 +300,14 @@ class Audit:
                     details = explanation.describe(call, mismatch, expected, native)
                     finding = f"its {mismatch.field} differ when regions run natively: {details}"
                     self._warn(finding, "Its regions are given up")
-                    plan.learn(Retry(Remedy.NO_REGIONS), job)
+                    plan.learn(Retry(Remedy.NO_REGIONS), context)
         finally:
             plan.defers = defers
 
-    def _run_steady(self) -> tuple[SparingCall, Run]:
-        job = self._job
-        with _SteadyCall(job, self._plan, self._contested) as call:
-            attempt = call.run(job.tracker.current(job.module))
+    def _run_steady(self) -> tuple[SplitCall, Run]:
+        call = SplitCall(self._context, self._plan, Mode.DRY_RUN)
+        with call.generators:
+            attempt = _split_forward(call)
             self._workers = [*attempt.rows][1:]
             try:
                 return call, runs.finish_split(call, attempt)[0]
@@ -316,7 +324,12 @@ class Audit:
 
     def _warn(self, finding: str, remedy: str) -> None:
         if since := self._since():
-            warn(f"an audit of {self._job.name} found that {finding}. {since}. {remedy}.")
+            warn(f"an audit of {self._context.name} found that {finding}. {since}. {remedy}.")
+
+
+def _split_forward(call: SplitCall) -> Attempt:
+    call.use(call.context.current_snapshot())
+    return retry(functools.partial(forward_pass, call), call.recover)
 
 
 @contextlib.contextmanager
@@ -348,7 +361,7 @@ def _noticing_no_room() -> Iterator[None]:
 def _normalises_too_few_rows(call: SplitCall) -> bool:
     """BatchNorm turns any two rows into 1 and -1, so the gradients before it are only rounding."""
     layers = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-    return call.batch_size < 4 and any(isinstance(x, layers) for x in call.job.module.modules())
+    return call.batch_size < 4 and any(isinstance(x, layers) for x in call.context.module.modules())
 
 
 def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
-from abreast.runtime.call import SplitCall
+from abreast.runtime.controller.call import SplitCall
 
 NOISE_MARGIN = 10
 """A difference counts once it is this many times what a run on jittered numbers shows."""
@@ -44,10 +44,12 @@ def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KIND
 
 def precision(call: SplitCall, run: Run) -> float:
     """The rounding error of the coarsest arithmetic that a call is known to have used."""
-    tensors = (*call.state.trained.values(), *call.job.arguments.tensors, *run.results)
+    tensors = (*call.weights.trained.values(), *call.context.arguments.tensors, *run.results)
     dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return max(rounding(dtype, call.job.home, kinds_in(call.job.module)) for dtype in floats)
+    return max(
+        rounding(dtype, call.context.home, kinds_in(call.context.module)) for dtype in floats
+    )
 
 
 def kinds_in(model: nn.Module) -> list[str]:

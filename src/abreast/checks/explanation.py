@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast.checks import comparison
 from abreast.checks.comparison import Mismatch, Run
 from abreast.errors import PACKAGE
-from abreast.runtime.call import SplitCall
+from abreast.runtime.controller.call import SplitCall
 
 _LIBRARIES = (PACKAGE, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib")), *torch.__path__)
 
@@ -54,7 +54,7 @@ def _size(one: Tensor, other: Tensor, distance: float, allowed: float) -> str:
 
 
 def _name(call: SplitCall, position: int) -> str:
-    module, tensor = call.job.module, call.state.originals[position]
+    module, tensor = call.context.module, call.weights.originals[position]
     named = (*module.named_parameters(), *module.named_buffers())
     names = (f"`{name}`" for name, each in named if each is tensor)
     return next(names, f"a tensor of shape {[*tensor.shape]}")
@@ -64,8 +64,8 @@ def _worst_buffer(
     call: SplitCall, bucket: int, expected: Run, found: Run
 ) -> tuple[str, Tensor, Tensor]:
     """Buffers are compared a bucket at a time. This finds the one in it that differs most."""
-    members = call.state.layout.volatile[bucket]
-    sizes = [call.state.originals[at].numel() for at in members]
+    members = call.weights.layout.writable[bucket]
+    sizes = [call.weights.originals[at].numel() for at in members]
     parts = [run.buffers[bucket].split(sizes) for run in (expected, found)]
     at, one, other = max(
         zip(members, *parts, strict=True), key=lambda each: comparison.apart(each[1], each[2], 0)[0]

@@ -19,7 +19,7 @@ from torch.autograd.function import FunctionMeta
 from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
-from abreast.runtime.stand_ins import StandIns
+from abreast.parameters.stand_ins import StandIns
 
 PROBES: dict[str, Callable[[], bool]] = {}
 

@@ -15,18 +15,18 @@ from abreast.checks.comparison import Run
 from abreast.errors import DeviceFault, enter_model
 from abreast.failures import NotShipped, Raised
 from abreast.mirror.settings import Generators
+from abreast.mirror.shipping import withholding
 from abreast.mirror.snapshot import Changes
+from abreast.parameters.stand_ins import Swap
 from abreast.pool.session import is_oom
-from abreast.runtime.attempt import Attempt
-from abreast.runtime.backward import Passes, Question
-from abreast.runtime.call import SplitCall
-from abreast.runtime.commit import outer_results
-from abreast.runtime.other_threads import SparingCall
-from abreast.runtime.replica import edited, withholding, without_warnings
-from abreast.runtime.results import stored_values
-from abreast.runtime.stand_ins import Swap
+from abreast.runtime.controller.backward import BackwardRequest, SavedForward, backward_pass
+from abreast.runtime.controller.call import SplitCall
+from abreast.runtime.controller.commit import outer_results
+from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.replica.replica import without_warnings
+from abreast.runtime.replica.results import stored_values
 from abreast.runtime.turns import undivided
-from abreast.sharding.kernels import seed_for
+from abreast.sharding.opaque.kernels import grad_output_for
 
 MakeContext = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -56,88 +56,97 @@ def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
     return tree.flatten((value, stored), call.snapshot.watched, repeats=True)
 
 
-def finish_split(call: SparingCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
+def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
     """Run the backward of a split forward. Also returns the error that the backward raised."""
-    replica, snapshot, state = attempt.replica, call.snapshot, call.state
+    replica, snapshot, weights = attempt.replica, call.snapshot, call.weights
     value, changes = outer_results(call, attempt, attempt.outputs)
     flat = _flatten(call, value, changes)
     run = Run(
         flat.outline,
         [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
-        state.back_up(),
+        weights.back_up(),
         {},
         _count_tensors(call, value),
     )
-    points = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
-    seeds: dict[int, Tensor] = {}
+    endpoints = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
+    grad_outputs: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
-        if (point := points.get(id(output))) in replica.graph.points:
-            seeds[point] = seeds.get(point, 0) + _seed(output, position)
+        if (endpoint := endpoints.get(id(output))) in replica.graph.endpoints:
+            grad_outputs[endpoint] = grad_outputs.get(endpoint, 0) + _seed(output, position)
     inputs = {
-        point: -1 - at for at, point in enumerate(replica.inputs) if point in replica.graph.points
+        endpoint: -1 - at
+        for at, endpoint in enumerate(replica.inputs)
+        if endpoint in replica.graph.endpoints
     }
-    if not seeds or not (inputs or state.trained):
+    if not grad_outputs or not (inputs or weights.trained):
         return run, None
-    passes = Passes(call, attempt)
-    passes.committed = attempt.results.changes if replica.left else {}
-    snapshot.apply(passes.committed)
+    saved = SavedForward.of(attempt, attempt.results.changes if replica.stored else {})
+    snapshot.apply(saved.committed)
     try:
-        question = Question(
-            seeds, (), [*state.trained, *inputs], True, False, False, has_effects=False
+        request = BackwardRequest(
+            grad_outputs, (), [*weights.trained, *inputs], True, False, False, has_effects=False
         )
-        with Generators.sparing(call.spared):
-            gradients = passes.attempt(question, timed=False).gradients
+        with Generators.sparing(call.generators.spared):
+            gradients = backward_pass(call, saved, request, timed=False).gradients
     except Raised as raised:
         return run, raised.error
     finally:
         snapshot.roll_back(repeated=True)
-    sketches = {inputs.get(point, point): comparison.sketch(x) for point, x in gradients.items()}
+    sketches = {
+        inputs.get(endpoint, endpoint): comparison.sketch(x) for endpoint, x in gradients.items()
+    }
     return run._replace(gradients=sketches), None
 
 
 def run_whole(
-    call: SparingCall,
+    call: SplitCall,
     masks: MakeContext = contextlib.nullcontext,
     mode: MakeContext = contextlib.nullcontext,
 ) -> WholeRun:
     """Run a call on home alone. `mode` surrounds its forward, and `masks` both of its passes."""
-    job, snapshot, state, given = call.job, call.snapshot, call.state, call.job.arguments
+    context, snapshot, weights, given = (
+        call.context,
+        call.snapshot,
+        call.weights,
+        call.context.arguments,
+    )
     pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
     inputs = [
-        label.put_on(x.detach() if stays else x.detach().to(job.home)) for x, stays, label in pairs
+        label.put_on(x.detach() if stays else x.detach().to(context.home))
+        for x, stays, label in pairs
     ]
-    weights = {at: torch_private.alias(x) for at, x in state.trained.items()}
-    of_model = [weights.get(at, x) for at, x in enumerate(state.originals)]
+    stand_ins = {at: torch_private.alias(x) for at, x in weights.trained.items()}
+    of_model = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
     (args, kwargs), _ = given.with_tensors(inputs, of_model)
-    swap = Swap(snapshot, weights)
-    leaves = weights | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
+    swap = Swap(snapshot, stand_ins)
+    leaves = stand_ins | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
     hidden = withholding(call.lineage.walk.resources)
-    clock, trouble = _clock(job.home), None
+    clock, trouble = _clock(context.home), None
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         stack.callback(call.roll_back)
-        stack.callback(state.unbind)
+        stack.callback(weights.undo_rebinding)
         stack.callback(snapshot.roll_back, repeated=True)
-        for context in (
+        for manager in (
             undivided(),
             torch_private.eagerly(),
             contextlib.redirect_stdout(io.StringIO()),
             without_warnings(bool(call.cut_down)),
         ):
-            stack.enter_context(context)
+            stack.enter_context(manager)
         start = clock()
         try:
-            with edited(snapshot, hidden), swap.applied(), masks(), mode():
-                value = enter_model(getattr(job.module, job.method), *args, **kwargs)
+            with snapshot.overridden(hidden), swap.applied(), masks(), mode():
+                value = enter_model(getattr(context.module, context.method), *args, **kwargs)
         except Exception as error:
             if is_oom(error) or isinstance(error, DeviceFault):
                 raise
             raise Raised(error) from None
-        middle, disturbed = clock(), call.disturbed()
+        middle, disturbed = clock(), call.generators.disturbed()
         written = snapshot.own_changes(repeated=True)
         changes = {at: x for at, x in written.items() if not snapshot.only_observes(at, x)}
-        flat, volatile = _flatten(call, value, changes), state.back_up()
-        outside = {*map(id, (*inputs, *weights.values(), *state.originals))}
+        flat, writable = _flatten(call, value, changes), weights.back_up()
+        outside = {*map(id, (*inputs, *stand_ins.values(), *weights.originals))}
         roots = [
             (x, _seed(x, at))
             for at, x in enumerate(flat.tensors)
@@ -146,9 +155,9 @@ def run_whole(
         seeded = clock()
         if roots and leaves:
             try:
-                with edited(snapshot, hidden), swap.applied(), masks():
-                    ends, seeds = zip(*roots, strict=True)
-                    torch_private.run_backward(ends, seeds, None, retain_graph=False)
+                with snapshot.overridden(hidden), swap.applied(), masks():
+                    ends, grad_outputs = zip(*roots, strict=True)
+                    torch_private.run_backward(ends, grad_outputs, None, retain_graph=False)
             except (Exception, NotShipped) as error:
                 if is_oom(error):
                     raise
@@ -158,7 +167,7 @@ def run_whole(
             at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
         }
     results = [x.detach() for x in flat.tensors]
-    run = Run(flat.outline, results, volatile, gradients, _count_tensors(call, value))
+    run = Run(flat.outline, results, writable, gradients, _count_tensors(call, value))
     return WholeRun(run, times, trouble, disturbed)
 
 
@@ -168,7 +177,7 @@ def _count_tensors(call: SplitCall, value: object) -> int:
 
 def _seed(output: Tensor, position: int) -> Tensor:
     """Scaled, so that a large output does not drown a loss beside it."""
-    return seed_for(output, position) / max(output.numel(), 1) ** 0.5
+    return grad_output_for(output, position) / max(output.numel(), 1) ** 0.5
 
 
 def _clock(device: torch.device) -> Callable[[], float]:

@@ -13,7 +13,8 @@ import time
 import weakref
 from collections.abc import Hashable
 
-from abreast.runtime.plan import Plan
+from abreast.retries import BackOff
+from abreast.runtime.controller.plan import Plan
 
 SECOND_AUDIT = 100
 """The call that is audited second. Audits by the clock are at least as many calls apart."""
@@ -22,10 +23,10 @@ SHARE_OF_TIME = 0.004
 BACK_OFF = 8
 """After each audit for a change, the next such one waits for this many times as many calls."""
 
-_schedules: "weakref.WeakSet[Schedule]" = weakref.WeakSet()
+_schedules: "weakref.WeakSet[AuditSchedule]" = weakref.WeakSet()
 
 
-class Schedule:
+class AuditSchedule:
     """The audits of one kind of call. `Plan.next_audit` holds one that is due at a certain call."""
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class Schedule:
         """Counts the audits of a part of the batch, which take the workers in turn."""
         self._circumstances: Hashable = None
         self._calls = 0
-        self._patience = 1
+        self._after_change = BackOff(1, factor=BACK_OFF)
         self._ended = self._seconds = self._last_asked = 0.0
         self._not_before = 0.0
         _schedules.add(self)
@@ -47,7 +48,7 @@ class Schedule:
         since = plan.calls - self._calls
         if plan.calls >= plan.next_audit:
             return True
-        if circumstances != self._circumstances and since >= self._patience:
+        if circumstances != self._circumstances and since >= self._after_change.next_wait:
             return True
         if since < SECOND_AUDIT or now < self._not_before:
             return False
@@ -58,9 +59,9 @@ class Schedule:
     def note_audit(self, plan: Plan, before: Hashable, after: Hashable, seconds: float) -> None:
         """`before` and `after` are the circumstances at the two ends of the audit."""
         if self._circumstances is not None and before != self._circumstances:
-            self._patience *= BACK_OFF
+            self._after_change.start()
         elif plan.calls - self._calls >= SECOND_AUDIT:  # Things have been calm for a while.
-            self._patience = max(self._patience // BACK_OFF, 1)
+            self._after_change.relax()
         self._circumstances, self._calls = after, plan.calls
         self._ended, self._seconds, self._not_before = time.monotonic(), seconds, 0.0
         plan.next_audit = SECOND_AUDIT - 1 if plan.calls < SECOND_AUDIT - 1 else sys.maxsize

@@ -15,7 +15,7 @@ from torch import nn
 
 from abreast.api import Parallel, lookup
 from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import CallRecord, Event, Ledger, book
+from abreast.balancing.ledger import CallRecord, Event, Ledger, record_laps
 from abreast.balancing.memory import peak_bytes
 from abreast.diagnostics import report_advice
 from abreast.runtime.turns import exclusive
@@ -88,7 +88,7 @@ def report(model: nn.Module) -> Report:
             "abreast.parallelize() returned: a copy or a loaded pickle of it is a plain model."
         )
     with exclusive():
-        book(0, finished_laps())
+        record_laps(0, finished_laps())
         peaks = peak_bytes(parallel.pool, parallel.settings.devices[0])
     ledger = parallel.ledger
     elapsed = (

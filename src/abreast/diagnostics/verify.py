@@ -19,24 +19,24 @@ from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.api import Parallel, lookup, parallelize, release
-from abreast.api.rehearsal import Manner, Rehearsal
 from abreast.api.wrap import unwrapped
 from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import Ledger, book
+from abreast.balancing.ledger import Ledger, record_laps
 from abreast.checks import comparison
 from abreast.checks.audit import check_masks_for_now
 from abreast.checks.whole_masks import check_masks
 from abreast.diagnostics.report import compute_share
 from abreast.diagnostics.verification import Difference, Verification
+from abreast.dispatch.rehearsal import Manner, Rehearsal
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracker import Tracker
+from abreast.parameters.weights import forms_of
 from abreast.pool.session import is_oom
-from abreast.runtime.graph import nodes_behind
-from abreast.runtime.state import forms_of
+from abreast.runtime.replica.graph import nodes_behind
 from abreast.runtime.turns import exclusive
-from abreast.sharding.kernels import seed_for
 from abreast.sharding.masks import CheckMasks
+from abreast.sharding.opaque.kernels import grad_output_for
 
 M = TypeVar("M", bound=nn.Module)
 Numbers = dict[str, object]
@@ -82,8 +82,8 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
         steady, facts = _run_steady(model, step, parallel)
         if not _count_calls(ledger):
             raise ValueError(_NOT_CALLED)
-        parallel.pool.settle()
-        book(0, finished_laps())
+        parallel.pool.synchronize()
+        record_laps(0, finished_laps())
         shared, lines = _shared(ledger), [*_describe_calls(ledger)]
         if not (facts.is_stochastic or facts.has_local_statistics):
             found, eps = _against_a_plain_copy(model, step, parallel, steady, has_masks=False)
@@ -117,7 +117,7 @@ def _run_steady(
         facts = parallel.rehearse(Manner.STEADY)
         numbers = _run(model, step, parallel)
         # One is not enough: a call with new shapes does not look for regions yet.
-        calm_runs = 0 if facts.unsettled else calm_runs + 1
+        calm_runs = 0 if facts.could_prove_more else calm_runs + 1
         if calm_runs == 2:
             break
     return numbers, facts
@@ -330,7 +330,7 @@ def _backward(roots: list[Tensor], model: nn.Module) -> None:
     try:
         for leaf, _ in others:
             leaf.grad = None
-        seeds = [seed_for(x, at) / max(x.numel(), 1) ** 0.5 for at, x in enumerate(roots)]
+        seeds = [grad_output_for(x, at) / max(x.numel(), 1) ** 0.5 for at, x in enumerate(roots)]
         torch.autograd.backward(roots, seeds)
     finally:
         for leaf, gradient in others:

@@ -6,7 +6,7 @@ home's. Tensors are shared one by one, so a model and its parts use the same cop
 """
 
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import is_not
@@ -21,29 +21,27 @@ from abreast.mirror.holders import Contents, Elements, Extended
 from abreast.mirror.settings import Surroundings
 from abreast.mirror.snapshot import Place, Snapshot, is_atom
 from abreast.mirror.tracker import Lineage
-from abreast.pool import Failure, Session, Worker
+from abreast.pool import Failure, Session, Worker, WorkerTable
 from abreast.pool.worker_set import WorkerSet
 from abreast.sharding.placement import ATTRIBUTE
-from abreast.transport import Spec, Weight
+from abreast.transport import SharedTensor, Spec
+from abreast.transport.interface import Address
+
+SNAPSHOTS = WorkerTable[Snapshot]("snapshots")
+"""By the key of a lineage."""
+TENSORS = WorkerTable[Tensor]("tensors")
+"""By the key of a `SharedTensor`."""
 
 
 class CannotCopy(Exception):
     """The workers cannot be given an equal copy. Its text completes "it is not split because"."""
 
 
-@dataclass
-class _Shared:
-    weight: Weight
-    form: Any
-    watcher: Any
-    ranks: set[int] = field(default_factory=set)
-
-
-class _Held(NamedTuple):
+class _Copy(NamedTuple):
     """What one worker's copy is equal to."""
 
     snapshot: Snapshot
-    weights: list[Weight]
+    shared: list[SharedTensor]
 
 
 @dataclass
@@ -51,9 +49,7 @@ class _Copies:
     """What the controller knows of some workers' copies of one lineage."""
 
     workers: weakref.ref[WorkerSet]
-    forms: object = None
-    weights: list[Weight] = field(default_factory=list)
-    held: dict[int, _Held] = field(default_factory=dict)
+    by_rank: dict[int, _Copy] = field(default_factory=dict)
 
 
 class _Shipment(NamedTuple):
@@ -65,12 +61,8 @@ class _Shipment(NamedTuple):
     """By index, the holders that it sets: how many of their first items it leaves as they are."""
 
 
-def _form(tensor: Tensor, private: bool) -> object:
-    memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    return id(tensor), memory, _attributes(tensor), [*vars(tensor)], private
-
-
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def plain_attributes(tensor: Tensor) -> dict[str, object]:
+    """Return those of a tensor's Python attributes that a worker's copy gets too."""
     return {name: value for name, value in vars(tensor).items() if is_atom(value)}
 
 
@@ -78,73 +70,36 @@ def on_host(tensor: Tensor, home: torch.device) -> bool:
     return tensor.is_cpu and home.type != "cpu"
 
 
-def forget_with(owner: Any, worker_set: WorkerSet, key: Any) -> None:
-    def forget() -> None:
-        worker_set.memory.pop(key, None)
-        worker_set.forget(key)
-
-    weakref.finalize(owner, forget).atexit = False
-
-
-def _share(worker_set: WorkerSet, tensor: Tensor, private: bool) -> _Shared:
-    key = "tensor", id(tensor)
-    known: _Shared | None = worker_set.memory.get(key)
-    if known is not None and known.form == _form(tensor, private):
-        return known
-    weight = Weight(Spec.of(tensor, on_host(tensor, worker_set.transport.device)))
-    if not private:
-        worker_set.transport.share(tensor, weight)
-    forget_with(weight, worker_set, ("weight", weight.key))
-    # The storage is watched too: its address may be given to the next one.
-    watched = tensor, tensor.untyped_storage()
-    watcher = [weakref.ref(each, lambda _: worker_set.memory.pop(key, None)) for each in watched]
-    shared = worker_set.memory[key] = _Shared(weight, _form(tensor, private), watcher)
-    return shared
-
-
 def update(
     worker_set: WorkerSet,
     session: Session,
     snapshot: Snapshot,
     lineage: Lineage,
-    private: Collection[int],
-    forms: object,
-) -> tuple[list[Weight], dict[int, Failure]]:
+    shared: list[SharedTensor],
+) -> dict[int, Failure]:
     """Bring the team's copies up to date, but for the values of tensors. Returns who failed.
 
     Args:
-        private: The tensors that a forward may write to, of which each worker needs its own.
-        forms: Stays the same for as long as the tensors keep their memory and attributes.
+        shared: For each of the snapshot's tensors, the record of the workers' copies.
     """
     copies = lineage.on_workers
     if not isinstance(copies, _Copies) or copies.workers() is not worker_set:
         copies = lineage.on_workers = _Copies(weakref.ref(worker_set))
-        forget_with(lineage, worker_set, lineage.key)
-
-    def share() -> list[_Shared]:
-        own = {*private}
-        shared = [_share(worker_set, x, at in own) for at, x in enumerate(snapshot.tensors)]
-        if (weights := [each.weight for each in shared]) != copies.weights:
-            copies.weights = weights
-        return shared
-
-    if forms != copies.forms:
-        share()
-        copies.forms = forms
+        worker_set.forget_with(lineage, SNAPSHOTS, lineage.key)
     behind = [
         rank
         for rank in session.team[1:]
-        if (held := copies.held.get(rank)) is None
+        if (held := copies.by_rank.get(rank)) is None
         or held.snapshot is not snapshot
-        or held.weights is not copies.weights
+        or not (held.shared is shared or held.shared == shared)
     ]
     if not behind:
-        return copies.weights, {}
-    shared, shipments = share(), dict[int, _Shipment]()
+        return {}
+    shipments: dict[int, _Shipment] = {}
     made: dict[int, _Shipment] = {}  # Workers that hold the same get the same.
     for rank in behind:
-        if id(held := copies.held.get(rank)) not in made:
-            made[id(held)] = _shipment(snapshot, lineage, copies.weights, held)
+        if id(held := copies.by_rank.get(rank)) not in made:
+            made[id(held)] = _shipment(snapshot, lineage, shared, held)
         shipments[rank] = made[id(held)]
     session.send(
         {rank: _Update.of(lineage, snapshot, shared, rank, shipments[rank]) for rank in behind}
@@ -152,9 +107,9 @@ def update(
     expected = {
         id(each): fingerprints(snapshot, each.holders, lineage.walk) for each in made.values()
     }
-    now, failures, differing = _Held(snapshot, copies.weights), {}, []
+    now, failures, differing = _Copy(snapshot, shared), {}, []
     for rank, vote in session.votes().items():
-        copies.held.pop(rank, None)
+        copies.by_rank.pop(rank, None)
         if vote.failure:
             failures[rank] = vote.failure
             continue
@@ -164,19 +119,19 @@ def update(
         if wrong := [index for index, theirs, own in pairs if theirs != own]:
             differing += wrong
         else:
-            copies.held[rank] = now
+            copies.by_rank[rank] = now
     if differing and not failures:
         name = lineage.walk.labels[differing[0]]
         raise CannotCopy(f"a worker's copy of `{name}` differs from the one on home")
-    return copies.weights, failures
+    return failures
 
 
 def _shipment(
-    snapshot: Snapshot, lineage: Lineage, weights: list[Weight], held: _Held | None
+    snapshot: Snapshot, lineage: Lineage, shared: list[SharedTensor], held: _Copy | None
 ) -> _Shipment:
     walk = lineage.walk
     try:
-        if held is not None and (keys := _to_patch(held, snapshot, weights)) is not None:
+        if held is not None and (keys := _to_patch(held, snapshot, shared)) is not None:
             data = shipping.dump_patch(held.snapshot, snapshot, walk, keys)
             earlier, now = held.snapshot.contents, snapshot.contents
             kept = {
@@ -196,7 +151,7 @@ def _items_kept(earlier: Sequence[Contents], now: Contents) -> int:
 
 
 def _to_patch(
-    held: _Held, snapshot: Snapshot, weights: list[Weight]
+    held: _Copy, snapshot: Snapshot, shared: list[SharedTensor]
 ) -> dict[int, list[Any]] | None:
     """The holders that a patch has to set, each with the keys of its newly shared tensors.
 
@@ -208,8 +163,8 @@ def _to_patch(
     changed = compress(count(), map(is_not, known.contents, snapshot.contents))
     added = range(len(known.holders), len(snapshot.holders))
     keys: dict[int, list[Any]] = {index: [] for index in (*changed, *added)}
-    had = {*held.weights}
-    for weight, places in zip(weights, snapshot.places, strict=True):
+    had = {*held.shared}
+    for weight, places in zip(shared, snapshot.places, strict=True):
         if weight not in had:
             if not places or any(type(snapshot.holders[at.holder]) is Elements for at in places):
                 return None
@@ -222,33 +177,30 @@ def _to_patch(
 class _Attach:
     key: int
     spec: Spec
-    address: Any
+    address: Address | None
     is_parameter: bool
     attributes: dict[str, Any]
 
     @classmethod
-    def of(cls, tensor: Tensor, weight: Weight) -> "_Attach":
+    def of(cls, tensor: Tensor, weight: SharedTensor) -> "_Attach":
         is_parameter = isinstance(tensor, nn.Parameter)
         withheld = {name: shipping.Withheld(name) for name in vars(tensor) if name != ATTRIBUTE}
-        attributes = withheld | _attributes(tensor)
+        attributes = withheld | plain_attributes(tensor)
         return cls(weight.key, weight.spec, weight.address, is_parameter, attributes)
 
     def __call__(self, worker: Worker) -> None:
-        if self.address is None:
-            tensor = self.spec.empty(worker.device)
-        else:
-            tensor = worker.transport.attach(self.spec, self.address)
+        tensor = worker.transport.attach(self.spec, self.address)
         if self.is_parameter:
             tensor = nn.Parameter(tensor, requires_grad=False)
         vars(tensor).update(self.attributes)
-        worker.held.setdefault(("weight", self.key), tensor)
+        TENSORS.on(worker).setdefault(self.key, tensor)
 
 
 @dataclass
 class _Update:
     """Bring one worker's copy up to date. It answers with its fingerprints."""
 
-    key: Hashable
+    key: int
     weights: Sequence[int]
     new: Sequence[_Attach]
     data: bytes
@@ -262,15 +214,15 @@ class _Update:
         cls,
         lineage: Lineage,
         snapshot: Snapshot,
-        shared: Sequence[_Shared],
+        shared: Sequence[SharedTensor],
         rank: int,
         shipment: _Shipment,
     ) -> "_Update":
         pairs = zip(snapshot.tensors, shared, strict=True)
         return cls(
             lineage.key,
-            [each.weight.key for each in shared],
-            [_Attach.of(tensor, each.weight) for tensor, each in pairs if rank not in each.ranks],
+            [each.key for each in shared],
+            [_Attach.of(tensor, each) for tensor, each in pairs if rank not in each.ranks],
             shipment.data,
             shipment.is_patch,
             shipment.holders,
@@ -282,12 +234,14 @@ class _Update:
         self.surroundings.adopt()
         for attach in self.new:
             attach(worker)
-        tensors = [worker.held["weight", key] for key in self.weights]
+        tensors = [TENSORS.on(worker)[key] for key in self.weights]
         if self.is_patch:
-            snapshot = shipping.load_patch(worker.held[self.key].activate(), self.data, tensors)
+            snapshot = shipping.load_patch(
+                SNAPSHOTS.on(worker)[self.key].activate(), self.data, tensors
+            )
         else:
             snapshot = shipping.load(self.data, tensors)
-        worker.held[self.key] = snapshot
+        SNAPSHOTS.on(worker)[self.key] = snapshot
         if [*map(id, tensors)] != [*map(id, snapshot.tensors)] or self.places != snapshot.places:
             snapshot.tensors, snapshot.places = tensors, self.places
         if self.new:

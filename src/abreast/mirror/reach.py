@@ -41,7 +41,7 @@ from abreast.mirror.origins import (
 )
 from abreast.mirror.snapshot import is_atom
 from abreast.mirror.tracing import Code
-from abreast.sharding import outside
+from abreast.sharding.opaque import outside
 from abreast.tree import ATOMS, plain_base, slot_names
 
 MAX_HOLDERS = 200_000

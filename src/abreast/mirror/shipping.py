@@ -31,7 +31,7 @@ from abreast.mirror.holders import (
 )
 from abreast.mirror.origins import Origin, can_be_imported, is_importable, module_of, origin_of
 from abreast.mirror.reach import LOCKS
-from abreast.mirror.snapshot import Snapshot, edits, is_atom
+from abreast.mirror.snapshot import Override, Snapshot, edits, is_atom
 from abreast.mirror.walk import Walk
 
 _FUNCTION_DETAILS = (
@@ -60,6 +60,11 @@ class Withheld:
     __call__ = __getitem__ = __setitem__ = __setattr__ = __iter__ = __len__ = __bool__ = _refuse
     __contains__ = __enter__ = __exit__ = __next__ = __index__ = __float__ = __array__ = _refuse
     __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __matmul__ = _refuse
+
+
+def withholding(places: Iterable[tuple[int, object, str]]) -> list[Override]:
+    """Make overrides that put a `Withheld` in each place, given as a holder, a key and a name."""
+    return [(index, key, Withheld(name)) for index, key, name in places]
 
 
 class Uncompiled(nn.Module):

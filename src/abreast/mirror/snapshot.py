@@ -9,7 +9,7 @@ import pathlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, compress, repeat
 from operator import call, is_, is_not, ne
 from typing import Any, NamedTuple
@@ -30,12 +30,15 @@ from abreast.mirror.holders import (
     Namespace,
     Sealed,
 )
-from abreast.mirror.writers import Writers, other_threads_run
+from abreast.mirror.writers import WHOLE, Writers, other_threads_run
 from abreast.torch_private import dict_version
 from abreast.tree import ATOM_TYPES
 
 Changes = dict[int, Contents]
 """By the index of a holder: what it holds instead."""
+
+Override = tuple[int, object, Any]
+"""The index of a holder, a key, and what to put there. For a list or a set the key is `WHOLE`."""
 
 _ABSENT = object()
 
@@ -153,6 +156,21 @@ class Snapshot:
             self.roll_back()
             self.apply(since)
 
+    @contextmanager
+    def overridden(self, overrides: Iterable[Override]) -> Iterator[None]:
+        """Put other values in some of the model's places, for the length of a block."""
+        with ExitStack() as stack:
+            for index, key, value in overrides:
+                holder = self.holders[index]
+                before = holder.read()
+                if key is WHOLE and not holder.named:
+                    stack.callback(holder.write, before)
+                    holder.write(value)
+                else:
+                    stack.callback(_put_back, holder, key, value, before)
+                    holder.put(key, value)
+            yield
+
     def after(self, changes: Changes) -> "Snapshot":
         """The next snapshot of the same holders, once these changes have been made."""
         later = copy.copy(self)
@@ -165,6 +183,16 @@ class Snapshot:
             scan.after(later.contents, changes) for scan in (self._own, self._per_process)
         )
         return later
+
+
+def _put_back(holder: Holder, key: object, value: object, before: Contents) -> None:
+    """End an override, unless the model's code has since put something else under that key."""
+    if holder.read().get(key, holder) is not value:
+        return
+    if key in before:
+        holder.put(key, before[key])
+    else:
+        holder.remove(key)
 
 
 def is_same(one: Contents, other: Contents) -> bool:

@@ -32,7 +32,7 @@ class Lineage:
 
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
-        self.key = "mirror", next(_lineages)
+        self.key = next(_lineages)
         self.most_holders = 2 * len(walk.holders) + SPARE_HOLDERS
         self.changes: Counter[tuple[int, Any]] = Counter()
         """How often each place has changed."""
@@ -50,6 +50,8 @@ class Tracker:
         self._copies_packages = True
         self._snapshot: Snapshot | None = None
         self.lineage: Lineage
+        self.walks = 0
+        """Counts the lineages so far."""
         self.epoch = 0
         """Grows with each change that may send the forward down a new path."""
 
@@ -88,7 +90,9 @@ class Tracker:
         if snapshot is None:
             given, ran = self._given.values(), self._ran.values()
             walk = Walk(module, self._names, given, ran, self._copies_packages)
-            self.lineage, self.epoch = Lineage(walk), self.epoch + 1
+            self.lineage = Lineage(walk)
+            self.walks += 1
+            self.epoch += 1
             snapshot = Snapshot((*walk.holders,), (*walk.modules,))
             _find_tensors(snapshot, walk)
             _look_for_ids(snapshot, walk, range(len(snapshot.holders)))

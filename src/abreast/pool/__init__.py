@@ -3,7 +3,7 @@
 from abreast.pool.pool import Pool, pool_for, shutdown
 from abreast.pool.probe import probe
 from abreast.pool.session import Abandoned, Failure, Session, WorkerLost
-from abreast.pool.worker import Worker
+from abreast.pool.worker import Worker, WorkerTable
 
 __all__ = [
     "Abandoned",
@@ -12,6 +12,7 @@ __all__ = [
     "Session",
     "Worker",
     "WorkerLost",
+    "WorkerTable",
     "pool_for",
     "probe",
     "shutdown",

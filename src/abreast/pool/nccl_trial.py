@@ -13,13 +13,14 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.pool.launch import TRANSFER_TEST, Meeting
-from abreast.pool.worker import Worker
+from abreast.pool.worker import Worker, WorkerTable
 from abreast.transport.groups import Group, LinkBroken
 
 PATIENCE_SECONDS = 10.0
 """For the GPUs to finish what takes them milliseconds."""
 
 _SIZES = (16, 1 << 18)  # NCCL has different protocols for short and long messages.
+_GROUP = WorkerTable[Group]("NCCL trial")
 
 
 def run(meeting: Meeting, patience: float, worker: Worker) -> None:
@@ -33,12 +34,12 @@ def run(meeting: Meeting, patience: float, worker: Worker) -> None:
     _wait_for_gpu(device, patience)
     if not all(verdicts):
         raise LinkBroken(f"{TRANSFER_TEST} gave wrong values")
-    worker.held[__name__] = group
+    _GROUP.on(worker)[0] = group
 
 
 def close(worker: Worker) -> None:
     """After all ranks have ended `run`. An earlier abort would drop data that is still leaving."""
-    worker.held.pop(__name__).close()
+    _GROUP.on(worker).pop(0).close()
 
 
 def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:

@@ -104,7 +104,9 @@ class Pool:
                 try:
                     yield worker_set, session
                 except (Exception, Interruption):
-                    if session.settled:  # The workers have voted, so their collectives will end.
+                    if (
+                        session.all_have_voted
+                    ):  # The workers have voted, so their collectives will end.
                         worker_set.synchronize()
                         reusable = True
                     raise
@@ -121,7 +123,7 @@ class Pool:
             finally:
                 self._last_session = time.monotonic()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait until the workers' devices have run all that is queued. May raise `DeviceFault`."""
         with self._lock, contextlib.suppress(WorkerLost):
             self.raise_fault()

@@ -10,7 +10,7 @@ from torch import Tensor
 from abreast.pool.session import Session
 from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Peers, Spec, Transport
-from abreast.transport.buckets import Bucket, Slab
+from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.link import Link
 from abreast.transport.packing import to_bytes
 
@@ -42,7 +42,7 @@ def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel])
     ]
     wrong["gather"] = any(_differs(part.view(own.dtype), rank) for part, rank in others)
     reduction = transport.reduce(team, parcels)
-    reduction.add(Slab([own]), [own])
+    reduction.add(GradBucket([own]), [own])
     reduction.wait()
     wrong["sum"] = transport.rank == 0 and _differs(reduction.totals(0)[0], *team)
     return [name for name, flawed in wrong.items() if flawed]

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from abreast.failures import Setback
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
@@ -35,7 +36,7 @@ class Abandoned(BaseException):
     """Another replica failed or went another way. No `except Exception` may swallow this."""
 
 
-class WorkerLost(BaseException):
+class WorkerLost(Setback):
     """A worker died, froze or gave up. The pool is stopped by the time this leaves a session."""
 
     def __init__(self, rank: int, cause: str) -> None:
@@ -144,7 +145,7 @@ class Session:
         self._abandoned = False
 
     @property
-    def settled(self) -> bool:
+    def all_have_voted(self) -> bool:
         """Whether every worker is idle again."""
         return not self._owing
 

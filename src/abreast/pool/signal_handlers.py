@@ -26,14 +26,13 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import compress
 from types import FrameType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from abreast import torch_private
 from abreast.errors import PACKAGE, enter_model
 
-T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
 FIRST_DELAY_SECONDS = 1.0
@@ -72,7 +71,7 @@ class _Postponement:
         self.arrivals: list[_Arrival] = []
         self.deadline = math.inf
         self.repeatable = False
-        """Whether the main thread is inside `run_repeatably`, which catches `HandlerOverdue`."""
+        """Whether the main thread is inside `interruptible`, which catches `HandlerOverdue`."""
         self.interrupted = False
         self.nudges = 0
         self._is_timed = False
@@ -196,31 +195,38 @@ def postponed() -> Iterator[None]:
         postponement.end()
 
 
-def run_repeatably(action: Callable[[], T]) -> T:
-    """Inside `postponed`: run `action`, and interrupt and repeat it if a handler is overdue.
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside `postponed`: end the block early, with no exception, if a handler is overdue.
 
-    `action` must undo its effects when any exception leaves the model's code or a wait for workers.
+    The block must undo its effects when any exception leaves the model's code or a wait for
+    workers. After an early end the caller calls `run_overdue`, and then repeats the block.
     """
     global interruptions
     postponement = _current
     if postponement is None or postponement.repeatable or not _on_main_thread():
-        return action()
-    while True:
-        try:
-            postponement.repeatable = True
-            return action()
-        except HandlerOverdue:
-            interruptions += 1
-        finally:
-            postponement.repeatable = postponement.interrupted = False
-        now = time.monotonic()
-        overdue = {each.key for each in postponement.arrivals if each.deadline <= now}
-        try:
-            postponement.end()
-        finally:
-            postponement.begin()  # A handler may have installed others.
-        for key in overdue:
-            _delays[key] = _BACK_OFF * _delays.get(key, FIRST_DELAY_SECONDS)
+        yield
+        return
+    try:
+        postponement.repeatable = True
+        yield
+    except HandlerOverdue:
+        interruptions += 1
+    finally:
+        postponement.repeatable = postponement.interrupted = False
+
+
+def run_overdue() -> None:
+    """Run the handlers that have interrupted a call. If none raises, they wait longer next time."""
+    postponement, now = _current, time.monotonic()
+    assert postponement is not None
+    overdue = {each.key for each in postponement.arrivals if each.deadline <= now}
+    try:
+        postponement.end()
+    finally:
+        postponement.begin()  # A handler may have installed others.
+    for key in overdue:
+        _delays[key] = _BACK_OFF * _delays.get(key, FIRST_DELAY_SECONDS)
 
 
 def interrupt_if_overdue() -> None:

@@ -7,8 +7,9 @@ import select
 import socket
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import torch
 
@@ -22,6 +23,10 @@ from abreast.pool.session import LOST_DEVICE, LOST_LINK, Abandoned, Failure, Mee
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
+T = TypeVar("T")
+TableKey = tuple[str, int]
+"""The name of a `WorkerTable`, and the number of one of its entries."""
+
 
 class Worker:
     """All that a request can reach in its worker."""
@@ -33,11 +38,11 @@ class Worker:
     def __init__(self, channel: Channel, pulse: int) -> None:
         self._channel, self._pulse = channel, pulse
         self.device = torch.device("cpu")
-        self.held: dict[Any, Any] = {}
-        """What the controller keeps here, until it says to forget the key."""
-        self.remains: dict[Any, list[Any]] = {}
-        """By the same keys: what takes no memory to speak of, but long to free. So that waits
-        until after the next vote."""
+        self.tables: defaultdict[str, dict[int, object]] = defaultdict(dict)
+        """What the controller keeps here. Each is used through its `WorkerTable`."""
+        self.slow_to_free: dict[TableKey, list[object]] = {}
+        """Parts of the tables' entries that take little memory but long to free, such as autograd
+        nodes. When such an entry is forgotten, these are freed only after the next vote."""
         self.after_vote: list[Callable[[], object]] = []
         """Run and cleared right after the vote on this request has been sent."""
         self.starting = False
@@ -64,6 +69,17 @@ class Worker:
         """After a failed kernel every CUDA call fails, and only a new process helps."""
         if error := device_error(self.device):
             self.give_up(f"{LOST_DEVICE} ({one_line(error).partition(': ')[2]})")
+
+
+class WorkerTable(Generic[T]):
+    """Objects of one type that each worker keeps by number, until the controller forgets them."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def on(self, worker: Worker) -> dict[int, T]:
+        """Return one worker's entries."""
+        return cast("dict[int, T]", worker.tables[self.name])
 
 
 def do_nothing(worker: Worker) -> None:
@@ -127,10 +143,10 @@ def serve(connection: socket.socket, pulse: int) -> None:
 
 def _serve_one(channel: Channel, worker: Worker) -> None:
     forget, worker.team, request = channel.receive()
-    for key in forget:
-        worker.held.pop(key, None)
-        if (remains := worker.remains.pop(key, None)) and request is not None:
-            worker.after_vote.append(remains.clear)
+    for table, number in forget:
+        worker.tables[table].pop(number, None)
+        if (parts := worker.slow_to_free.pop((table, number), None)) and request is not None:
+            worker.after_vote.append(parts.clear)
     if request is None:
         gc.collect()  # We are idle, and a replica is as full of cycles as its model.
         heap.return_freed_memory()

@@ -5,10 +5,11 @@ import os
 import select
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from abreast.devices import DeviceAssignment
 from abreast.pool import interrupts, signal_handlers, worker
@@ -16,7 +17,10 @@ from abreast.pool.channel import GLANCE_SECONDS, Channel
 from abreast.pool.launch import Launcher
 from abreast.pool.process import WorkerProcess
 from abreast.pool.session import LOST_LINK, Request, Session, WorkerLost
+from abreast.pool.worker import TableKey, WorkerTable
 from abreast.transport import Team, Transport
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 60.0
 MOST_TEAMS = 3
@@ -52,8 +56,8 @@ class WorkerSet:
         self.everyone: Team = (0, *ranks)
         self.ready = self.stopped = self.uses_nccl = False
         self.notes: list[str] = []
-        self.memory: dict[Any, Any] = {}
-        """For the layers above: what they know about these workers, which ends with them."""
+        self.on_stop: list[Callable[[], object]] = []
+        """Are called when these workers have been stopped, to drop what was kept for them."""
         self.processes: dict[int, WorkerProcess] = {}
         self.assignments: dict[int, DeviceAssignment] = {}
         self.unusable: dict[int, str] = {}
@@ -66,7 +70,7 @@ class WorkerSet:
         self._freed: set[Team] = set()
         self._lock = threading.RLock()
         started = self.everyone if launcher.needs_trial else ranks
-        self._garbage: dict[int, deque[Any]] = {rank: deque() for rank in started}
+        self._garbage: dict[int, deque[TableKey]] = {rank: deque() for rank in started}
         self._silence = dict.fromkeys(started, 0.0)
         self._checked, self._watched = time.monotonic(), 0.0
         self._deadline: tuple[float, float] | None = None
@@ -134,8 +138,12 @@ class WorkerSet:
             if self.loss:
                 raise self.loss.copy()
 
-    def forget(self, key: Any) -> None:
-        """Have the workers drop something they hold. Safe in a finalizer, on any thread."""
+    def forget_with(self, owner: object, table: WorkerTable[T], number: int) -> None:
+        """Have the workers drop an entry of a table once `owner` has been freed."""
+        weakref.finalize(owner, self._forget, (table.name, number)).atexit = False
+
+    def _forget(self, key: TableKey) -> None:
+        """Queue a key for the next request. This is safe in a finalizer, on any thread."""
         if not self.stopped:
             for garbage in self._garbage.values():
                 garbage.append(key)
@@ -254,7 +262,8 @@ class WorkerSet:
                 self.transport.close()
                 del self.transport
             self._launcher.close()
-            self.memory.clear()
+            while self.on_stop:
+                self.on_stop.pop()()
 
     def disown(self) -> None:
         self.stopped = True

@@ -15,7 +15,7 @@ from torch import nn
 from abreast import torch_private
 from abreast.clones import clone_in_use
 from abreast.failures import Remedy, Retry
-from abreast.sharding import outside
+from abreast.sharding.opaque import outside
 from abreast.torch_private import Backend, Ours
 
 _TRUSTED_COMPILATIONS = 6
@@ -28,7 +28,7 @@ class Tracing:
     inside_replica = False
 
 
-class Forward(Ours):
+class InterceptedForward(Ours):
     """Takes the place of a module's `forward` during a call, and hands it to `Regions`."""
 
     def __init__(self, call: Callable[..., Any], index: int, module: nn.Module) -> None:

@@ -28,7 +28,7 @@ from abreast.regions.handover import Handover
 from abreast.regions.inlining import Inlining
 from abreast.regions.module_call import Arguments, Keywords, ModuleCall
 from abreast.regions.proof import Region
-from abreast.regions.table import Entry, Table
+from abreast.regions.table import Entry, RegionTable
 from abreast.regions.trace import Recorder, form_of
 from abreast.sharding.ops.batchnorm import RecordedJoins
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
@@ -88,7 +88,7 @@ class Regions:
     def __init__(
         self,
         view: View,
-        table: Table,
+        table: RegionTable,
         stage: Stage,
         snapshot: Snapshot,
         excluded: Collection[int],
@@ -112,7 +112,7 @@ class Regions:
         self.ran_natively = False
         self.stale: set[int] = set()
         """The modules whose regions were proven for another Python state than this call's."""
-        self.unsettled = bool(backends) and stage is Stage.USE and not table.was_filled
+        self.could_prove_more = bool(backends) and stage is Stage.USE and not table.was_filled
         """Another call with `Stage.PROVE` could find more regions."""
 
     def begin(self, tracer: Tracer | None) -> Iterable[int]:
@@ -207,7 +207,7 @@ class Regions:
                 region, proven, is_open = known, False, False
             elif region is not None and not region.reads_batch_size:
                 table.any_length[loose] = region
-        self.unsettled |= is_open
+        self.could_prove_more |= is_open
         region = region if region and self._may_run(region, call) else None
         cuts = region is not None and region.cuts
         if region and self._local_since == view.collective_steps and not region.gave_way:
@@ -235,7 +235,7 @@ class Regions:
     def _may_run(self, region: Region, call: ModuleCall) -> bool:
         view = self._view
         if region.steps is not None and self._stage is not Stage.PROVE:
-            self.unsettled = True
+            self.could_prove_more = True
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
@@ -252,7 +252,7 @@ class Regions:
             return call.run()
 
     def _record(self, call: ModuleCall, signature: _Signature, entry: Entry) -> Any:
-        view, self.unsettled = self._view, True
+        view, self.could_prove_more = self._view, True
         before = view.collective_steps
         call = call.cut(view) if entry.cuts else call
         cuts = view.collective_steps != before

@@ -21,7 +21,7 @@ from abreast import torch_private
 from abreast.torch_private import CALL_HOOKS, REGISTRIES, dict_version
 
 T = TypeVar("T")
-Table = dict[str, Any]
+RegionTable = dict[str, Any]
 
 LEAST_PARTS = 3
 """With fewer, changing their dicts takes as long as it saves."""
@@ -47,7 +47,7 @@ def watch_writes(module: nn.Module) -> Callable[[], bool]:
     return _watch([table for part in parts for table in (vars(part), *_registries(part))])
 
 
-def _watch(tables: Sequence[Table]) -> Callable[[], bool]:
+def _watch(tables: Sequence[RegionTable]) -> Callable[[], bool]:
     """Versions also show a write that has been taken back, as `functional_call` makes them."""
     versions, hooks = [*map(dict_version, tables)], torch_private.hooks_registered()
     return lambda: (
@@ -55,7 +55,7 @@ def _watch(tables: Sequence[Table]) -> Callable[[], bool]:
     )
 
 
-def _registries(part: nn.Module) -> list[Table]:
+def _registries(part: nn.Module) -> list[RegionTable]:
     """Where its `__getattr__` looks, in that order. Empty if its class has another way."""
     kind: Any = type(part)
     is_usual = (
@@ -73,13 +73,13 @@ class Inlining:
         _, *self._parts = module.modules()
         self._seen: object = None
         """The parts' own dicts, as the last run found them."""
-        self._copies: list[Table] = []
-        self._written: list[Table] = []
-        self._tables: list[Table] = []
+        self._copies: list[RegionTable] = []
+        self._written: list[RegionTable] = []
+        self._tables: list[RegionTable] = []
         self._names: list[str] = []
         self._values: list[object] = []
         """These three have an item for each attribute that the copies have from a registry."""
-        self._hooks: list[Table] = []
+        self._hooks: list[RegionTable] = []
         """Those of the parts that are called directly, and so had none."""
 
     def run(

@@ -16,7 +16,7 @@ from abreast import torch_private, tree
 from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
 from abreast.mirror.tracing import Tracer
-from abreast.regions.compiled import Forward
+from abreast.regions.compiled import InterceptedForward
 from abreast.regions.dispatch import Regions, module_key
 from abreast.regions.module_call import Arguments, Keywords
 from abreast.sharding.placement import Shard
@@ -55,13 +55,15 @@ class Modules:
                 chosen[at] = self._call_whole
         own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
         for at, call in chosen.items():
-            vars(modules[at])["forward"] = Forward(call, at, modules[at])
+            vars(modules[at])["forward"] = InterceptedForward(call, at, modules[at])
         try:
             yield
         finally:
             self._view.recorder = None
             for attributes, forward in own:
-                if type(attributes.get("forward")) is not Forward:  # The model has set its own.
+                if (
+                    type(attributes.get("forward")) is not InterceptedForward
+                ):  # The model has set its own.
                     continue
                 if forward is None:
                     del attributes["forward"]

@@ -35,7 +35,7 @@ class Entry:
         return None
 
 
-class Table:
+class RegionTable:
     """A replica's regions for one kind of call. All replicas fill theirs alike."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ same stage for each call, and all start again from nothing whenever the epoch ch
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -14,11 +14,12 @@ from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracker import Lineage
 from abreast.recent import Recent
 from abreast.regions.dispatch import Stage
-from abreast.regions.table import Table
+from abreast.regions.table import RegionTable
+from abreast.retries import BackOff
 from abreast.torch_private import Backend
 
 PROOFS_PER_SHAPE = 6
-LONGEST_WAIT = 100
+FIRST_WAIT, LONGEST_WAIT = 10, 100
 PROOFS_FOR_COMPILING = 16
 """So many calls may run several times to prove their regions at once, and then one call in 50."""
 REGION_BYTES = 64 << 20
@@ -31,17 +32,17 @@ class _Progress:
 
     proofs_left: int = 0
     """So many more calls may prove regions."""
-    wait: int = 0
+    pause: BackOff = field(default_factory=lambda: BackOff(FIRST_WAIT, 2, LONGEST_WAIT))
     """So many calls have to lack a region before proofs start again."""
-    patience: int = 0
-    """The next wait. It grows with each new start, and shrinks with each call that lacks none."""
+    has_started_again: bool = False
+    """A first change of branch or setting is proven at once, and later ones after a pause."""
 
 
 class Trust:
     """For one kind of call. Modules go by their indices in the snapshot."""
 
     def __init__(self) -> None:
-        self.epoch, self.table = 0, Table()
+        self.epoch, self.table = 0, RegionTable()
         self.enabled = True
         self.excluded: frozenset[int] = frozenset()
         self.exposed: frozenset[int] = frozenset()
@@ -53,7 +54,7 @@ class Trust:
         self._known: tuple[Lineage, object] | None = None
 
     def end(self) -> None:
-        self.epoch, self.table = self.epoch + 1, Table()
+        self.epoch, self.table = self.epoch + 1, RegionTable()
         self._progress.clear()
 
     def enter(
@@ -91,12 +92,10 @@ class Trust:
             or (sizes[at] > limit and [*module.children()])
         )
 
-    def stage(self, shapes: Hashable, *, first: bool, trial: bool, proving: bool) -> Stage:
+    def stage(self, shapes: Hashable, *, first: bool) -> Stage:
         """Shapes are worth a proof once they come again. With a compiler it cannot wait."""
         if not self.enabled:
             return Stage.OFF
-        if proving or trial:
-            return Stage.PROVE if proving else Stage.USE
         is_new = shapes not in self._progress
         progress = self._progress.at(shapes, _Progress)
         if is_new and not self.backends:
@@ -105,20 +104,20 @@ class Trust:
                 return Stage.OFF
         return Stage.PROVE if progress.proofs_left else Stage.USE
 
-    def note_call(self, shapes: Hashable, stage: Stage, unsettled: bool) -> None:
-        """`unsettled` says that another call which proves regions could find more."""
+    def note_call(self, shapes: Hashable, stage: Stage, could_prove_more: bool) -> None:
+        """`could_prove_more` says that another call which proves regions could find more."""
         if (progress := self._progress.get(shapes)) is None or stage is Stage.OFF:
             return
         if stage is Stage.PROVE:
-            progress.proofs_left = max(progress.proofs_left - 1, 0) if unsettled else 0
-            progress.wait = LONGEST_WAIT if unsettled else progress.patience
-        elif not unsettled:
-            progress.wait = progress.patience = max(progress.patience - 1, 0)
-        elif progress.wait:
-            progress.wait -= 1
-        else:  # A branch or a setting is new since the proof.
-            progress.proofs_left = PROOFS_PER_SHAPE
-            progress.patience = min(2 * progress.patience + 10, LONGEST_WAIT)
+            progress.proofs_left = max(progress.proofs_left - 1, 0) if could_prove_more else 0
+            progress.pause.calls_left = LONGEST_WAIT if could_prove_more else 0
+            if progress.has_started_again and not could_prove_more:
+                progress.pause.start()
+        elif not could_prove_more:
+            if not progress.pause.skip_call():
+                progress.pause.relax()
+        elif not progress.pause.skip_call():  # A branch or a setting is new since the proof.
+            progress.proofs_left, progress.has_started_again = PROOFS_PER_SHAPE, True
 
     def has_disagreed_before(self, module: Hashable) -> bool:
         """Note that the replicas went different ways when this module's guard failed on home."""

@@ -1,14 +1,11 @@
 """Runs a call on several replicas, as one differentiable operation.
 
-on the controller   call       a forward: each `attempt` at it, until one can `commit`; start here
-                    plan       what is known of a kind of call, such as where its `batch` lies
-                    backward   a backward pass; `tape` ties it into the user's autograd graph
-                    exchange   what both do alike: the workers' state, and the vote
-                    deferred   large outputs that stay on their replicas
-on a worker         requests   its side of each
-on every replica    replica    a forward under the view, and a backward on its `graph`
-                    state      the model's tensors as a replica uses them
-                    stand_ins  what it differentiates in their place; `inbox` takes the gradients
-                    arguments  a call's arguments; `results`, what it returned and stored
-                    routes     tensors on their way from home, and to it
+The code is grouped by the process that runs it:
+
+controller/  the script's process. `forward_pass` and `backward_pass` are the place to start
+worker       a worker's side of each pass
+replica/     what home and every worker do alike: run the model's code under the view
+messages     what the controller sends, and what each replica answers
+arguments    a call's arguments, and each replica's copy of them
+turns        one split call at a time in a process
 """

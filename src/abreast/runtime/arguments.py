@@ -204,3 +204,11 @@ def is_the_same_everywhere(value: object) -> bool:
     return not isinstance(value, nn.Module) and (
         isinstance(value, slice | type) or is_importable(value)
     )
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """Return a plain tensor with the same memory and version counter, and no history."""
+    if type(tensor) is Tensor:
+        return tensor.detach()
+    with torch.no_grad():
+        return torch_private.leaf_of(Tensor, tensor.view_as(tensor), False)

@@ -51,13 +51,11 @@ def run_exclusively(action: Callable[[], T]) -> T:
 
     If a signal handler cannot wait any longer, `action` is unwound, and repeated after the handler.
     """
-
-    def in_turn() -> T:  # The handlers run without the lock, since they may wait for a thread.
-        with exclusive():
-            return action()
-
     with signal_handlers.postponed():
-        return signal_handlers.run_repeatably(in_turn)
+        while True:
+            with signal_handlers.interruptible(), exclusive():
+                return action()
+            signal_handlers.run_overdue()  # Without the lock, since one may wait for a thread.
 
 
 def await_turn() -> bool:

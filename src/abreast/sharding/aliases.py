@@ -82,7 +82,7 @@ class Aliases:
         for target in targets:
             key = storage_key(target)
             if key in self._weights:
-                raise Retry(Remedy.COPY_TENSOR, self._weights[key], user_line())
+                raise Retry(Remedy.MAKE_WRITABLE, self._weights[key], user_line())
             if key in self._read_only:
                 raise Refusal(f"it changes {self._read_only[key][0]} in place", user_line())
             if key in self._cut and shard_of(target):

@@ -65,14 +65,30 @@ class Shard(NamedTuple):
 
 
 class Replicate(enum.Enum):
-    """Every replica holds the whole tensor, and of its gradient each holds one term of a sum."""
+    """Every replica holds the whole tensor. The members say what it was computed from."""
 
     DATA = "computed from the call's arguments, so a heavy op shards it"
     CONSTANT = "computed from weights and constants alone, so it is rarely worth sharding"
 
 
-DATA, CONSTANT = Replicate.DATA, Replicate.CONSTANT
+class Partial(enum.Enum):
+    """Every replica holds a term, and the tensor is their sum."""
+
+    SUM = "as the gradient of a replicated tensor is"
+
+
+DATA, CONSTANT, PARTIAL = Replicate.DATA, Replicate.CONSTANT, Partial.SUM
 Placement = Shard | Replicate
+"""The placement of a tensor under the view, where a rule adds up partial results at once."""
+AnyPlacement = Shard | Replicate | Partial
+"""The placement of a gradient, or of a tensor on its way to or from home."""
+
+
+def gradient_placement(placement: AnyPlacement) -> AnyPlacement:
+    """Return the placement of the gradient of a tensor that has this placement."""
+    if isinstance(placement, Shard):
+        return placement
+    return PARTIAL if isinstance(placement, Replicate) else DATA
 
 
 def placement_of(tensor: Tensor) -> Placement | None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding import collectives, kernels
+from abreast.sharding import collectives
 from abreast.sharding.call import Call, map_result, operands
 from abreast.sharding.draws import may_draw
+from abreast.sharding.opaque import kernels
 from abreast.sharding.placement import DATA, Replicate, shape_of, shard_of
 from abreast.sharding.rules import RESHAPES_IN_PLACE
 from abreast.torch_private import storage_key

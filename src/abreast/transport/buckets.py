@@ -11,16 +11,30 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.transport.packing import Spec, dense_strides
 
-BUCKET_BYTES = 8 << 20
+BUCKET_BYTES, LARGEST_BUCKET_BYTES = 8 << 20, 64 << 20
+BUCKETS_PER_MODEL = 14
+"""More buckets overlap better with a pass, but each costs the host a collective and a checksum."""
 _DATA = attrgetter("data")
 
 
+def bucket_bytes(total: int) -> int:
+    """Choose the size of the buckets for weights of so many bytes in all."""
+    return min(max(total // BUCKETS_PER_MODEL, BUCKET_BYTES), LARGEST_BUCKET_BYTES)
+
+
 def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> list[list[int]]:
-    """Positions, in buckets of one dtype and device. A large tensor is alone and needs no copy."""
+    """Sort positions into buckets of one dtype and device, each of at most `limit` bytes.
+
+    A large tensor gets a bucket of its own, and so travels without a copy. The small tensors before
+    and after it stay together.
+    """
     buckets: list[list[int]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
     for at in order:
         tensor = tensors[at]
+        if tensor.nbytes > limit / 2:
+            buckets.append([at])
+            continue
         members, size = filling.get((tensor.dtype, tensor.device), ([], 0))
         if not members or size + tensor.nbytes > limit:
             members, size = [], 0
@@ -86,7 +100,7 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, dense_strides(tensor, tensor.shape)).copy_(tensor)
 
 
-class Slab:
+class GradBucket:
     """Flat memory for the gradients of one bucket of weights, with a view for each.
 
     Making hundreds of views takes longer than filling them, so the memory is used again in the next

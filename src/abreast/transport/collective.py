@@ -18,18 +18,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.transport import freshness
 from abreast.transport.arena import Arena
-from abreast.transport.buckets import Bucket, Slab
+from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.groups import Group, LinkBroken, abort_all, close_all
 from abreast.transport.interface import (
     Arrivals,
-    Outdated,
     Parcel,
     Reduction,
     Team,
     Transport,
-    Weight,
 )
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import (
@@ -128,17 +125,6 @@ class CollectiveTransport(Transport):
             # After an abort, kernels that are already queued may read it as indices.
             make = torch.zeros if self._nccl else torch.empty
             return make(size, dtype=torch.uint8, device=self.wire)
-
-    def share(self, tensor: Tensor, weight: Weight) -> None:
-        pass
-
-    def attach(self, spec: Spec, address: Any) -> Tensor:
-        return spec.empty(self.device)
-
-    def outdated(
-        self, team: Team, buckets: Sequence[freshness.Weights], *, may_wait: bool
-    ) -> Outdated:
-        return freshness.outdated(team, buckets, may_wait=may_wait)
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         if not buckets:
@@ -291,12 +277,12 @@ class _Reduce(Reduction):
     def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
         self._group, self._specs = group, specs
         self._started: list[tuple[Any, Tensor]] = []
-        self._added: list[tuple[Slab, Tensor]] = []
+        self._added: list[tuple[GradBucket, Tensor]] = []
 
-    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
-        flat = slab.filled(gradients)
+    def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
+        flat = grad_bucket.filled(gradients)
         self._start(flat.to(self._group.wire))
-        self._added.append((slab, flat))
+        self._added.append((grad_bucket, flat))
 
     def _start(self, flat: Tensor) -> None:
         real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
@@ -316,5 +302,5 @@ class _Reduce(Reduction):
                 self._group.wait(work)
 
     def totals(self, position: int) -> Sequence[Tensor]:
-        (slab, flat), on_wire = self._added[position], self._started[position][1]
-        return slab.gradients_in(flat if on_wire is flat else flat.copy_(on_wire))
+        (grad_bucket, flat), on_wire = self._added[position], self._started[position][1]
+        return grad_bucket.gradients_in(flat if on_wire is flat else flat.copy_(on_wire))

@@ -4,27 +4,24 @@ Messages travel separately, over the pool's channels. A transport describes a tr
 `Parcel`, which the controller puts into its message; both ends then make the matching calls.
 
     what                 controller, before and after its message    worker
-    weights              share, outdated | broadcast                 attach | broadcast
-    arguments, seeds     post            | scatter                   receive
+    weights              share, refresh  | broadcast                 attach | broadcast
+    arguments, gradients post            | scatter                   receive
     weights' gradients   expect          | reduce                    reduce
     within a pass        all_gather and all_to_all, alike on all replicas (see `link`)
 """
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from abreast.transport.arena import Extent
-from abreast.transport.buckets import Bucket, Slab
+from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.packing import Spec
-
-if TYPE_CHECKING:
-    from abreast.transport.freshness import Weights
 
 Team = tuple[int, ...]
 """The ranks that take part in a call, in order. The first is always 0, the controller."""
@@ -41,16 +38,26 @@ class Parcel(NamedTuple):
     in_collective: bool = False
 
 
+class Address(NamedTuple):
+    """Where a tensor lies in shared memory."""
+
+    extent: Extent
+    offset: int
+    stride: tuple[int, ...]
+
+
 @dataclass(eq=False)
-class Weight:
-    """The controller's record of a tensor that workers keep a copy or a view of."""
+class SharedTensor:
+    """The controller's record of a tensor of which workers keep a copy or a view."""
 
     spec: Spec
     key: int = field(default_factory=lambda: next(_keys))
-    address: Any = None
-    """What a worker needs beside the spec to attach to it."""
-    record: Any = None
-    """The transport's own notes on it."""
+    ranks: set[int] = field(default_factory=set)
+    """The workers that have made their copy or view."""
+    address: Address | None = None
+    """None unless workers map the tensor."""
+    mapped_copy: Tensor | None = None
+    """If the tensor cannot move into shared memory: the copy there, which workers map instead."""
 
 
 class Peers(Protocol):
@@ -60,15 +67,6 @@ class Peers(Protocol):
 
     def meet(self, tag: Hashable, note: Any) -> list[Any]:
         """Wait for all to arrive with the same tag and return their notes, or abandon the call."""
-
-
-class Outdated(NamedTuple):
-    """The weights that workers need before a pass."""
-
-    packed: Mapping[int, Tensor]
-    """By the position of their bucket."""
-    complete: Callable[[], bool]
-    """A test to make at the vote: was that all of them?"""
 
 
 class Arrivals:
@@ -84,7 +82,7 @@ class Reduction(ABC):
     """Sums buckets of gradients onto the controller while the backward pass still runs."""
 
     @abstractmethod
-    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
+    def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
         """Hand over this replica's terms of the next bucket. A single one may be written to."""
 
     @abstractmethod
@@ -104,6 +102,8 @@ class Transport(ABC):
     """One process's end of the connections between a pool's replicas."""
 
     name: str
+    broadcasts_weights = True
+    """False if workers map the controller's weights, and so have no copies to update."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self.rank = rank
@@ -123,17 +123,15 @@ class Transport(ABC):
     def interrupt(self) -> None:  # noqa: B027
         """From any thread: unblock the device after a worker was lost."""
 
-    @abstractmethod
-    def share(self, tensor: Tensor, weight: Weight) -> None:
-        """Make a tensor available to `attach`. Its memory may move, but not its identity."""
+    def share(self, tensor: Tensor, shared: SharedTensor) -> None:  # noqa: B027
+        """Make a tensor available to `attach`. That may move its memory."""
 
-    @abstractmethod
-    def attach(self, spec: Spec, address: Any) -> Tensor:
-        """A worker's view of a shared tensor, or room for its copy."""
+    def attach(self, spec: Spec, address: Address | None) -> Tensor:
+        """On a worker: map a shared tensor, or allocate room for its copy."""
+        return spec.empty(self.device)
 
-    @abstractmethod
-    def outdated(self, team: Team, buckets: Sequence["Weights"], *, may_wait: bool) -> Outdated:
-        """With `may_wait`, the answer is complete at once, after a wait for the device."""
+    def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:  # noqa: B027
+        """Before each pass, unless the transport broadcasts weights: update what workers map."""
 
     @abstractmethod
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
@@ -149,7 +147,7 @@ class Transport(ABC):
 
     @abstractmethod
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        """Views that hold until the next parcel. `settle` makes them the receiver's own."""
+        """Views that hold until the next parcel. `own_copy` makes them the receiver's own."""
 
     @abstractmethod
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:

@@ -24,17 +24,19 @@ from abreast.transport.packing import from_note, to_note
 T = TypeVar("T")
 
 
-class AllGather(NamedTuple):
+class ScheduledAllGather(NamedTuple):
     tag: Hashable
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-Schedule = tuple[AllGather | None, ...]
+Schedule = tuple[ScheduledAllGather | None, ...]
 """A pass's collectives in order. None stands for a meeting."""
 
 
-def leave_schedule(transport: Transport, team: Team, rest: deque[AllGather | None]) -> None:
+def leave_schedule(
+    transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
+) -> None:
     """Take part with zeros in what is scheduled before the next meeting, and forget the rest."""
     steps = [*itertools.takewhile(bool, rest)]
     rest.clear()
@@ -43,7 +45,9 @@ def leave_schedule(transport: Transport, team: Team, rest: deque[AllGather | Non
 
 
 @contextlib.contextmanager
-def finishing(transport: Transport, team: Team, rest: deque[AllGather | None]) -> Iterator[None]:
+def finishing(
+    transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
+) -> Iterator[None]:
     """Around all that a replica does in a pass: however it ends, nobody is left waiting."""
     try:
         yield
@@ -58,11 +62,11 @@ class Link:
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.taken: list[AllGather | None] = []
+        self.taken: list[ScheduledAllGather | None] = []
         """The collectives of the latest pass."""
         self._transport: Transport
         self._peers: Peers
-        self._rest: deque[AllGather | None]
+        self._rest: deque[ScheduledAllGather | None]
         self._waiting: Callable[[], None] = _nothing
 
     @contextlib.contextmanager
@@ -70,7 +74,7 @@ class Link:
         self,
         transport: Transport,
         peers: Peers,
-        rest: deque[AllGather | None],
+        rest: deque[ScheduledAllGather | None],
         waiting: Callable[[], None] | None = None,
     ) -> Iterator[None]:
         """`rest` is the schedule, and is used up. `waiting` is called at both ends of each wait."""
@@ -82,7 +86,7 @@ class Link:
             self._waiting = _nothing
             del self._transport, self._peers
 
-    def _follow(self, step: AllGather | None) -> bool:
+    def _follow(self, step: ScheduledAllGather | None) -> bool:
         scheduled = bool(self._rest) and self._rest[0] == step
         if scheduled:
             self._rest.popleft()
@@ -104,7 +108,10 @@ class Link:
         return notes
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
-        step, transport = AllGather(tag, tuple(tensor.shape), tensor.dtype), self._transport
+        step, transport = (
+            ScheduledAllGather(tag, tuple(tensor.shape), tensor.dtype),
+            self._transport,
+        )
         if transport.needs_meeting(tensor):
             notes = self.meet(step, to_note(tensor))
             transport.bytes_moved += 2 * len(notes[0]) * (self.size - 1)

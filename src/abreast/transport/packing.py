@@ -132,7 +132,7 @@ def unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
     ]
 
 
-def settle(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
+def own_copy(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
     """A copy on the receiver's device that owns its memory and its version counter."""
     if spec.on_host:
         return tensor.to("cpu", copy=True)

@@ -1,7 +1,7 @@
 """The transport for CPU replicas on one host: all map the same weights, so none are sent."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,15 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.transport.arena import Arena, Extent
-from abreast.transport.buckets import Bucket, Slab
-from abreast.transport.freshness import Weights
+from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.interface import (
+    Address,
     Arrivals,
-    Outdated,
     Parcel,
     Reduction,
+    SharedTensor,
     Team,
     Transport,
-    Weight,
 )
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import SMALL_BYTES, Spec, fill, from_note, to_note, total_bytes
@@ -28,15 +27,16 @@ class SharedTransport(Transport):
     """Tensors travel through blocks of the controller's shared memory, or with messages."""
 
     name = "shared"
+    broadcasts_weights = False
 
     def __init__(self, rank: int, arena: Arena) -> None:
         super().__init__(rank, torch.device("cpu"))
         self._arena = arena
         self._outgoing, self._incoming = Mailboxes(arena), Mailboxes(arena)
         self._board: tuple[Tensor, Extent] | None = None
-        self._copied = False
+        self._has_mapped_copies = False
 
-    def share(self, tensor: Tensor, weight: Weight) -> None:
+    def share(self, tensor: Tensor, shared: SharedTensor) -> None:
         storage = tensor.untyped_storage()
         extent = self._arena.extent_of(storage)
         # Memory that cannot be resized is also someone else's: NumPy's, a file's, a process's.
@@ -46,26 +46,27 @@ class SharedTransport(Transport):
             block.untyped_storage().copy_(storage)
             torch_private.swap_memory(storage, block.untyped_storage())
         if extent is not None:
-            weight.address = extent, tensor.storage_offset(), tensor.stride()
+            shared.address = Address(extent, int(tensor.storage_offset()), tensor.stride())
         else:
-            block, extent = self._arena.allocate(weight.spec.nbytes)
-            weight.address = extent, 0, weight.spec.stride
-            self._copied = True
-            weight.record = _view(block, weight.spec, 0, weight.spec.stride)
+            block, extent = self._arena.allocate(shared.spec.nbytes)
+            shared.address = Address(extent, 0, shared.spec.stride)
+            shared.mapped_copy = _view(block, shared.spec, 0, shared.spec.stride)
+            self._has_mapped_copies = True
 
-    def attach(self, spec: Spec, address: Any) -> Tensor:
-        extent, offset, stride = address
-        return _view(self._arena.open(extent), spec, offset, stride)
+    def attach(self, spec: Spec, address: Address | None) -> Tensor:
+        if address is None:
+            return super().attach(spec, address)
+        return _view(self._arena.open(address.extent), spec, address.offset, address.stride)
 
-    def outdated(self, team: Team, buckets: Sequence[Weights], *, may_wait: bool) -> Outdated:
+    def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:
         self._arena.drop_fork_copy()  # Training goes on, so the forks in a row are over.
-        for bucket in buckets if self._copied else ():
-            for tensor, weight in zip(bucket.bucket.memory, bucket.weights, strict=True):
-                # It could not move, so workers map a copy. A backward sends a rebound one itself.
-                if weight.record is not None and weight.spec.shape == tensor.shape:
-                    weight.record.copy_(tensor)
-                    self.bytes_moved += weight.spec.nbytes
-        return Outdated({}, lambda: True)
+        if not self._has_mapped_copies:
+            return
+        for tensor, shared in tensors:
+            # A tensor whose `.data` was replaced since the forward is sent by the backward itself.
+            if shared.mapped_copy is not None and shared.spec.shape == tensor.shape:
+                shared.mapped_copy.copy_(tensor)
+                self.bytes_moved += shared.spec.nbytes
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         return Arrivals()
@@ -148,13 +149,13 @@ class _Reduce(Reduction):
 
     def __init__(self, rank: int, boxes: dict[int, list[Tensor]]) -> None:
         self._rank, self._boxes = rank, boxes
-        self._added: list[tuple[Slab, Sequence[Tensor]]] = []
+        self._added: list[tuple[GradBucket, Sequence[Tensor]]] = []
 
-    def add(self, slab: Slab, gradients: Sequence[Tensor]) -> None:
+    def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
         if self._rank:
             box = self._boxes[self._rank][len(self._added)]
-            torch_private.copy_all(slab.views_of(box), gradients)
-        self._added.append((slab, () if self._rank else gradients))
+            torch_private.copy_all(grad_bucket.views_of(box), gradients)
+        self._added.append((grad_bucket, () if self._rank else gradients))
 
     def drain(self) -> None:
         pass
@@ -163,11 +164,11 @@ class _Reduce(Reduction):
         pass
 
     def totals(self, position: int) -> Sequence[Tensor]:
-        slab, totals = self._added[position]
-        terms = [slab.views_of(boxes[position]) for boxes in self._boxes.values()]
+        grad_bucket, totals = self._added[position]
+        terms = [grad_bucket.views_of(boxes[position]) for boxes in self._boxes.values()]
         if terms and len(totals) > 1:
             totals = torch_private.sums(totals, terms.pop(0))
-            self._added[position] = slab, ()
+            self._added[position] = grad_bucket, ()
         for each in terms:
             torch_private.add_all(totals, each)
         return totals

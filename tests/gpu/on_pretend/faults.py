@@ -58,11 +58,11 @@ def fail_a_kernel_later(worker):
 
 def test_settling_brings_a_failed_kernel_to_light(twins):
     twins.on_worker(partial(keep_busy, 0.5))
-    twins.pool.settle()
+    twins.pool.synchronize()
     assert twins.on_worker(is_idle)
     twins.on_worker(fail_a_kernel_later)
     with pytest.raises(DeviceFault, match=BAD_LABEL):
-        twins.pool.settle()
+        twins.pool.synchronize()
 
 
 def is_idle(worker):
@@ -204,7 +204,7 @@ def two_groups(open_store, rank, check=lambda: None):
 
 
 def keep_two_groups(open_store, worker):
-    worker.held["groups"] = two_groups(open_store, 1)
+    worker.tables["test"]["groups"] = two_groups(open_store, 1)
 
 
 def test_kernels_that_wait_for_a_dead_peer_are_all_ended(twins, monkeypatch):

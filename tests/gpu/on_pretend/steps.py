@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast.transport import freshness
+from abreast.parameters import freshness
 from abreast.transport.groups import Group
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend import driver

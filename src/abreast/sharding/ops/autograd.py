@@ -9,7 +9,7 @@ from torch import Tensor
 from abreast.errors import user_line
 from abreast.failures import Refusal, sets_up
 from abreast.sharding.call import Call, operands
-from abreast.sharding.functions import as_held, as_seen, hook_under
+from abreast.sharding.opaque.functions import as_held, as_seen, hook_under
 from abreast.sharding.placement import DATA, place, shape_of, shard_of
 from abreast.sharding.rules import Function, Rule, op_of
 

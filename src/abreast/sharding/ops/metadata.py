@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast.sharding.call import Call
-from abreast.sharding.nodes import NodeProxy
+from abreast.sharding.opaque.nodes import NodeProxy
 from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_like
 from abreast.sharding.rules import Function, op_of, query, rule
 from abreast.sharding.view import View

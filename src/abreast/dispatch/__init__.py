@@ -1,0 +1,9 @@
+"""Decides for each call of a parallelized module whether it is split or runs whole.
+
+intercept   catches a module's calls; a call enters here
+call_site   runs one call split or whole, and tells the user why
+dispatcher  tries to split a call, and remembers for each kind of call how that went
+repeats     splits a call as before, when the script repeats it for the same random numbers
+moves       brings the model and its arguments to home
+rehearsal   how `verify` has calls run
+"""

@@ -1,0 +1,29 @@
+"""The model's tensors on all replicas: where they lie, and how values and gradients travel.
+
+store      one for each pool: lays tensors out in buckets, and shares them with workers; start here
+weights    one model's tensors as a replica uses them
+stand_ins  the tensors that a replica differentiates in place of the originals
+freshness  decides which buckets have to be broadcast again
+reducer    hands gradients to the transport, a bucket at a time
+
+[Note: weight tensors]
+Here a *weight* is any tensor that the model holds: a parameter, a buffer or a plain attribute. It
+goes by its position in the model's snapshot, which is the same on every replica. A weight has up to
+four forms:
+
+    original      The script's own tensor, on home. It owns its storage, so a layer that is saved
+                  alone makes a small file. Only an original gets a `.grad`.
+    worker copy   A worker's tensor for an original. On the shared transport it maps the original's
+                  memory. On the others it is a copy, which a broadcast keeps up to date.
+                  `SharedTensor` is the controller's record of these copies.
+    stand-in      A tensor with the memory of an original or a worker copy, and an autograd history
+                  of its own. During a pass it takes the place of each weight that needs a gradient.
+    bucket slice  The weight's values or its gradient in a flat buffer, on the way between replicas.
+
+And it is treated in one of two ways:
+
+    writable      A forward may write to it, as BatchNorm does to its statistics. Home backs it up
+                  before each pass, and sends it with each pass.
+    read-only     It is broadcast only when it has changed. A write to it stops the pass, which is
+                  then repeated with that weight as a writable one.
+"""

@@ -1,0 +1,165 @@
+"""Lays the tensors of a pool's models out in buckets, and shares them with the workers."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast.mirror import copies
+from abreast.mirror.snapshot import Snapshot
+from abreast.parameters.freshness import BroadcastBucket, LastBroadcasts
+from abreast.parameters.weights import Layout, Weights
+from abreast.pool import Pool
+from abreast.pool.worker_set import WorkerSet
+from abreast.torch_private import storage_key
+from abreast.transport import SharedTensor, Spec, arena, buckets
+
+SMALL_BUFFER_BYTES = 64 << 10
+
+_layout_keys = itertools.count()
+
+
+class OnWorkers(NamedTuple):
+    """The copies that one generation of workers has of a model's weights."""
+
+    workers: weakref.ref[WorkerSet]
+    shared: list[SharedTensor]
+    """One for each weight."""
+    buckets: list[BroadcastBucket]
+    """One for each bucket of read-only weights."""
+
+
+class _Sharing(NamedTuple):
+    """How one original is shared with the workers."""
+
+    shared: SharedTensor
+    form: object
+    """The original's memory and attributes at the time. With others it has to be shared anew."""
+    watchers: Sequence[object]
+    """Weak references that drop this entry when the original or its storage is freed."""
+
+
+class ParameterStore:
+    """Owns what a pool knows about its models' tensors. See [Note: weight tensors].
+
+    What decides the buckets is kept here, for each tensor. So training, evaluation and `generate`
+    have the same buckets, which also outlast changes of Python state and restarts of the workers.
+    """
+
+    def __init__(self) -> None:
+        self._written = WeakIdKeyDictionary()
+        """The parameters and large buffers that some forward has written to."""
+        self._order_of_use = WeakIdKeyDictionary()
+        """For each parameter: a number that is higher for one that a forward first used later."""
+        self._uses = itertools.count()
+        self._sharings: dict[int, _Sharing] = {}
+        """By the id of an original, for the present generation of workers."""
+        self._workers: weakref.ref[WorkerSet] | None = None
+        self._last_broadcasts: LastBroadcasts = weakref.WeakKeyDictionary()
+
+    def note_use(self, parameters: Iterable[Tensor]) -> bool:
+        """Record the order in which a forward used some parameters. False if all were known."""
+        new = [each for each in parameters if each not in self._order_of_use]
+        for parameter in new:
+            self._order_of_use.setdefault(parameter, next(self._uses))
+        return bool(new)
+
+    def note_write(self, tensor: Tensor) -> None:
+        """Make a tensor writable in all later layouts."""
+        self._written[tensor] = True
+        if not isinstance(tensor, nn.Parameter):
+            arena.move_out(tensor.untyped_storage())  # The write may be a resize.
+
+    def lay_out(self, snapshot: Snapshot, may_bundle: Collection[int]) -> Layout:
+        """Sort a snapshot's tensors into buckets.
+
+        Args:
+            may_bundle: The ids of the weights whose stand-ins need not be leaves.
+        """
+        tensors = snapshot.tensors
+        writable = self._writable(tensors)
+        read_only = [at for at in range(len(tensors)) if at not in writable]
+        frozen = [at for at in read_only if not tensors[at].requires_grad]
+        trained = [at for at in read_only if tensors[at].requires_grad]
+        # A forward can start on the first buckets while the others are still being broadcast.
+        trained.sort(key=lambda at: self._order_of_use.get(tensors[at], float("inf")))
+        broadcast = []
+        for group in frozen, trained:
+            limit = buckets.bucket_bytes(sum(tensors[at].nbytes for at in group))
+            broadcast += buckets.partition(tensors, group, limit)
+        bundled = {at for at in trained if id(tensors[at]) in may_bundle and snapshot.places[at]}
+        bundles = ([at for at in bucket if at in bundled] for bucket in broadcast)
+        return Layout(
+            key=next(_layout_keys),
+            trained=[tensor.requires_grad for tensor in tensors],
+            writable=buckets.partition(tensors, sorted(writable), float("inf")),
+            read_only=broadcast,
+            bundles=[members for members in bundles if len(members) > 1],
+        )
+
+    def _writable(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Find the positions of the tensors that a forward may write to."""
+        users = Counter(map(storage_key, tensors))
+        found = set()
+        for at, tensor in enumerate(tensors):
+            # BatchNorm and many other ops write to small buffers without saying so.
+            is_buffer = not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
+            is_small_buffer = is_buffer and tensor.nbytes <= SMALL_BUFFER_BYTES
+            can_be_restored = users[storage_key(tensor)] == 1 and buckets.is_dense(tensor)
+            if can_be_restored and (is_small_buffer or tensor in self._written):
+                found.add(at)
+        return found
+
+    def share(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
+        """Give each weight a `SharedTensor`. An original that has one already keeps it."""
+        if self._workers is None or self._workers() is not workers:
+            self._workers, self._sharings = weakref.ref(workers), {}
+            workers.on_stop.append(self._sharings.clear)
+        writable = {*weights.writable_positions}
+        shared = [
+            self._share(original, workers, is_writable=at in writable)
+            for at, original in enumerate(weights.originals)
+        ]
+        weights.note_move()
+        broadcast = [
+            BroadcastBucket(
+                bucket,
+                [weights.originals[at] for at in members],
+                [shared[at] for at in members],
+                self._last_broadcasts,
+            )
+            for bucket, members in zip(weights.read_only, weights.layout.read_only, strict=True)
+        ]
+        return OnWorkers(weakref.ref(workers), shared, broadcast)
+
+    def _share(self, original: Tensor, workers: WorkerSet, *, is_writable: bool) -> SharedTensor:
+        sharings, key = self._sharings, id(original)
+        known = sharings.get(key)
+        if known is not None and known.form == _form(original, is_writable):
+            return known.shared
+        shared = SharedTensor(Spec.of(original, copies.on_host(original, workers.transport.device)))
+        if not is_writable:  # Of a writable tensor each worker needs a private copy.
+            workers.transport.share(original, shared)
+        workers.forget_with(shared, copies.TENSORS, shared.key)
+        # The storage is watched too, since its address may be given to another storage.
+        watched = original, original.untyped_storage()
+        watchers = [weakref.ref(each, lambda _: sharings.pop(key, None)) for each in watched]
+        sharings[key] = _Sharing(shared, _form(original, is_writable), watchers)
+        return shared
+
+
+def _form(tensor: Tensor, is_writable: bool) -> object:
+    memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return memory, copies.plain_attributes(tensor), [*vars(tensor)], is_writable
+
+
+_stores: weakref.WeakKeyDictionary[Pool, ParameterStore] = weakref.WeakKeyDictionary()
+
+
+def store_of(pool: Pool) -> ParameterStore:
+    """Return the store of a pool, which all models on its devices have in common."""
+    return _stores.setdefault(pool, ParameterStore())

@@ -1,0 +1,393 @@
+"""The controller's side of a backward pass through a split call."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.balancing.ledger import Timing
+from abreast.devices.health import device_error
+from abreast.failures import Raised, Remedy, Retry
+from abreast.mirror import copies
+from abreast.mirror.settings import Generators, Modes, Surroundings
+from abreast.mirror.shipping import Withheld
+from abreast.mirror.snapshot import Changes, Override, is_atom, is_plain_data
+from abreast.mirror.writers import WHOLE
+from abreast.parameters.freshness import BroadcastBucket
+from abreast.pool import WorkerLost, signal_handlers
+from abreast.runtime import worker
+from abreast.runtime.controller.call import Rows, SplitCall
+from abreast.runtime.controller.exchange import (
+    UNTIMED,
+    Exchange,
+    RemoteHandle,
+    out_of_room_on_home,
+)
+from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.plan import Reductions
+from abreast.runtime.messages import (
+    BackwardMessage,
+    BackwardOrders,
+    BackwardWork,
+    NamedPlace,
+    PassHeader,
+    PassSetup,
+    pickled,
+)
+from abreast.runtime.replica.collect import part_of
+from abreast.runtime.replica.containers import showing_changes
+from abreast.runtime.replica.replica import BackwardOutcome, PassContext, Replica
+from abreast.sharding.placement import PARTIAL, AnyPlacement, gradient_placement
+from abreast.transport import Spec
+from abreast.transport.interface import Reduction
+
+log = logging.getLogger("abreast")
+
+
+class BackwardRequest(NamedTuple):
+    """What autograd asks of a split call. Tensors go by their numbers as endpoints of its graph."""
+
+    grad_outputs: Mapping[int, Tensor]
+    overridden: Sequence[int]
+    """The outputs whose `grad_output` already includes what flows in from inside the call."""
+    wanted: Sequence[int]
+    accumulates: bool
+    """It comes from a plain `backward()`, and not from `autograd.grad`."""
+    retain_graph: bool
+    create_graph: bool
+    has_effects: bool = True
+    """False for an extra pass, which must leave no trace of the model's own backward code."""
+
+
+class BackwardResult(NamedTuple):
+    """The answer to a `BackwardRequest`."""
+
+    gradients: dict[int, Tensor]
+    new_grad_outputs: dict[int, int]
+    new_results: dict[int, int]
+    """With `create_graph`, these two give the new endpoint of each `grad_output` and gradient."""
+    nested: Sequence[Mapping[int, Tensor]]
+    """For each backward that ran inside this one: its gradients of the weights that have hooks."""
+
+
+@dataclass
+class SavedForward:
+    """What a backward pass needs of its forward. Unlike an `Attempt`, it keeps no output alive."""
+
+    replica: Replica
+    rows: Rows
+    timing: Timing
+    buckets: Sequence[BroadcastBucket]
+    worker_graphs: RemoteHandle
+    committed: Changes
+    """What the forward has stored in the model, if the backward may run code that reads it."""
+    interruptions: int = field(default_factory=lambda: signal_handlers.interruptions)
+
+    @classmethod
+    def of(cls, attempt: Attempt, committed: Changes) -> "SavedForward":
+        replica, rows, graphs = attempt.replica, attempt.rows, attempt.worker_graphs
+        return cls(replica, rows, attempt.timing, attempt.buckets, graphs, committed)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the graphs are gone, with their workers or in an interrupted backward."""
+        return self.worker_graphs.is_lost or self.interruptions != signal_handlers.interruptions
+
+
+class _ChangesSinceForward(NamedTuple):
+    """What the script has changed between a forward and its backward, which replicas must see."""
+
+    rebound: dict[int, Tensor]
+    """By position: what it has assigned to the `.data` of weights."""
+    in_arguments: bytes
+    for_home: list[Override]
+    for_workers: list[Override]
+    withheld: list[NamedPlace]
+    """Where it has put something in the model that workers cannot be sent."""
+
+
+def backward_pass(
+    call: SplitCall,
+    saved: SavedForward,
+    request: BackwardRequest,
+    *,
+    timed: bool = True,
+    argument_changes: bytes = b"",
+    was_edited: Callable[[], bool] | None = None,
+) -> BackwardResult:
+    """Make one attempt at a backward pass.
+
+    scatter the outputs' gradients ─ backward on each ─ reduce ─ vote ─ ordinary gradients on home
+
+    Args:
+        argument_changes: What the script has changed in the containers among the arguments.
+        was_edited: Tells after the vote whether a GPU has found an edit of the call's tensors.
+    """
+    context, replica = call.context, saved.replica
+    log.debug("backward of %s on rows %s", context.name, saved.rows)
+    with _undone_unless_it_counts(call, replica, request) as backup:
+        with (
+            Exchange.opened(context.pool, tuple(saved.rows), context.ledger) as exchange,
+            exchange.timed(saved.timing.key if timed else UNTIMED, "backward"),
+            exchange.sharing_cores(),
+        ):
+            if saved.is_lost:
+                raise WorkerLost(0, "was restarted")
+            orders = _orders(call, replica, request)
+            grad_outputs = _placed(replica, orders, request)
+            changes = _changes_since_forward(saved, argument_changes)
+            pass_context, reduction = _scatter(
+                call, saved, exchange, orders, grad_outputs, changes, backup
+            )
+            with exchange.running_on_home(), _as_the_script_left_it(replica, changes, reduction):
+                own = [part_of(whole, placement, 0) for whole, placement in grad_outputs]
+                outcome = replica.backward(pass_context, orders, own, reduction, changes.rebound)
+                exchange.own_ballot = outcome.ballot
+            payloads = _vote(exchange, replica, reduction)
+            gradients = _summed_gradients(orders, outcome, reduction, payloads)
+            _learn(call, saved, request, orders, outcome, gradients)
+        if was_edited is not None and was_edited():
+            raise Retry(Remedy.CHECK_EDITS_FIRST)
+    saved.timing.laps_due += len(saved.rows) + 1
+    saved.timing.has_backward = True
+    return _result(outcome, gradients)
+
+
+@contextlib.contextmanager
+def _undone_unless_it_counts(
+    call: SplitCall, replica: Replica, request: BackwardRequest
+) -> Iterator[list[Tensor]]:
+    """Undo what the model's own backward code does, if the pass fails or must have no effects.
+
+    Yields the backup of the writable weights.
+    """
+    home, weights = call.context.home, replica.weights
+    replica.forget_writes()
+    with torch.no_grad(), out_of_room_on_home():
+        backup = weights.back_up()
+    try:
+        with contextlib.nullcontext() if request.has_effects else Generators.preserved(home):
+            yield backup
+    except Raised:
+        raise  # The buffers stay as the model's own error has left them.
+    except BaseException:
+        replica.undo_writes()
+        # After Ctrl-C or a lost worker, buffers may hold the garbage of an aborted collective.
+        if device_error(home) is None:
+            weights.restore(backup)
+        raise
+    if request.has_effects:
+        replica.keep_writes()
+    else:
+        replica.undo_writes()
+        weights.restore(backup)
+
+
+def _orders(call: SplitCall, replica: Replica, request: BackwardRequest) -> BackwardOrders:
+    """Decide how the replicas run this pass."""
+    plan, weights, grad_outputs = call.plan, replica.weights, request.grad_outputs
+    unreduced = plan.unreduced if plan.weights is weights else frozenset()
+    wanted = tuple(request.wanted)
+
+    def sort_into_buckets() -> Reductions:
+        """Gradients arrive in the opposite order to that in which the forward used the weights."""
+        reduced = (weights.trained.keys() & wanted) - unreduced
+        last_first = reversed((*weights.layout.writable, *weights.layout.read_only))
+        buckets = (tuple(at for at in reversed(each) if at in reduced) for each in last_first)
+        return tuple(filter(None, buckets)), tuple(at for at in wanted if at not in reduced)
+
+    buckets, others = plan.reductions.at((weights.layout.key, wanted, unreduced), sort_into_buckets)
+    accumulates = request.accumulates and not request.create_graph
+    runs_python = replica.view.findings.runs_python
+    past_sum, tracked, hooked = [], [], []
+    if accumulates and not (request.overridden or runs_python):  # No hook can miss the sum's node.
+        past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
+    if request.create_graph:
+        tracked = [at for at, gradient in grad_outputs.items() if gradient.requires_grad]
+    if accumulates and request.has_effects and runs_python:
+        hooked = [at for at, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
+    return BackwardOrders(
+        roots=tuple(grad_outputs),
+        overridden=tuple(request.overridden),
+        past_sum=tuple(past_sum),
+        tracked=tuple(tracked),
+        buckets=buckets,
+        others=others,
+        hooked=tuple(at for at in hooked if at in wanted),
+        accumulates=accumulates,
+        retain_graph=request.retain_graph or request.create_graph,
+        create_graph=request.create_graph,
+    )
+
+
+def _placed(
+    replica: Replica, orders: BackwardOrders, request: BackwardRequest
+) -> list[tuple[Tensor, AnyPlacement]]:
+    """Pair each whole `grad_output` with the placement that it gets on the replicas."""
+    pairs: list[tuple[Tensor, AnyPlacement]] = []
+    for root, gradient in request.grad_outputs.items():
+        # A pass that starts past a sum starts at a `Partial` tensor, whose gradient is replicated.
+        of_root = PARTIAL if root in orders.past_sum else replica.graph.placement(root)
+        pairs.append((gradient.detach().to_dense(), gradient_placement(of_root)))
+    return pairs
+
+
+def _changes_since_forward(saved: SavedForward, in_arguments: bytes) -> _ChangesSinceForward:
+    """Find what the script has changed. On one device the backward would read it as it is now."""
+    replica, snapshot, weights = saved.replica, saved.replica.snapshot, saved.replica.weights
+    rebound = {at: weights.originals[at].data for at in weights.rebound()}
+    found = _ChangesSinceForward(rebound, in_arguments, [], [], [])
+    if not replica.view.findings.runs_python:
+        return found
+    for index, contents in snapshot.changes().items():
+        holder, committed = snapshot.holders[index], saved.committed.get(index, {})
+        if not holder.named and is_plain_data([*contents.values()]):
+            found.for_workers.append((index, WHOLE, contents))
+            continue
+        if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
+            continue  # If the backward reads this list, the digest shows that workers lack it.
+        for key in snapshot.edits(index, contents):
+            if key not in contents or not is_atom(key):
+                continue
+            if key in committed and committed[key] is contents[key]:
+                # The forward stored it, and each replica has to see its own part again.
+                found.for_home.append((index, key, replica.stored[index][key]))
+            elif is_plain_data(contents[key]):
+                found.for_workers.append((index, key, contents[key]))
+            elif holder.named:
+                found.for_home.append((index, key, Withheld(str(key))))
+                found.withheld.append((index, key, str(key)))
+    return found
+
+
+def _schedule_key(saved: SavedForward, orders: BackwardOrders) -> tuple[object, ...]:
+    """Backward passes with the same key are expected to make the same collectives."""
+    counts = map(len, (orders.roots, orders.past_sum, orders.others, orders.buckets))
+    return "backward", tuple(saved.rows.values()), *counts
+
+
+def _scatter(
+    call: SplitCall,
+    saved: SavedForward,
+    exchange: Exchange,
+    orders: BackwardOrders,
+    grad_outputs: Sequence[tuple[Tensor, AnyPlacement]],
+    changes: _ChangesSinceForward,
+    backup: Sequence[Tensor],
+) -> tuple[PassContext, Reduction]:
+    """Start the backward on the workers, and the reduction of the weights' gradients onto home."""
+    home, plan, replica = call.context.home, call.plan, saved.replica
+    specs = tuple(bucket.spec for bucket in replica.weights.grad_buckets(orders.buckets))
+    sums = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
+    sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
+    plan.backward_passes += 1
+
+    def message(position: int, header: PassHeader) -> BackwardMessage:
+        return BackwardMessage(
+            header=header,
+            call_key=saved.worker_graphs.key,
+            work=pickled(BackwardWork(orders, sent, sums[exchange.team[position]])),
+            rebound=[*changes.rebound],
+            overrides=changes.for_workers,
+            withheld=changes.withheld,
+            argument_changes=changes.in_arguments,
+        )
+
+    def tensors(position: int) -> list[tuple[Tensor, Spec]]:
+        parts = [part_of(whole, placement, position) for whole, placement in grad_outputs]
+        listed = *backup, *(x for x in parts if x is not None), *changes.rebound.values()
+        return [(x, Spec.of(x, copies.on_host(x, home))) for x in listed]
+
+    runs_python = replica.view.findings.runs_python
+    setup = PassSetup(
+        measures=call.context.options.measures,
+        schedule=plan.schedules.get(_schedule_key(saved, orders), ()),
+        modes=Modes.here(home),
+        surroundings=Surroundings.here() if runs_python else None,
+        home=home,
+        logs=log.isEnabledFor(logging.DEBUG),
+    )
+    generators = Generators.here(home) if runs_python else None
+    # A backward cannot be repeated for weights that were edited since the forward, so it waits for
+    # their checksum. That wait is short, since the forward has left the GPU's queue empty.
+    pass_context = exchange.scatter(
+        worker.backward, message, tensors, setup, generators, saved.buckets, may_wait=True
+    )
+    return pass_context, exchange.transport.reduce(exchange.team, sums)
+
+
+@contextlib.contextmanager
+def _as_the_script_left_it(
+    replica: Replica, changes: _ChangesSinceForward, reduction: Reduction
+) -> Iterator[None]:
+    """Show home's replica the script's changes. Afterwards it joins all remaining reductions."""
+    try:
+        if replica.view.findings.runs_python:
+            with (
+                replica.snapshot.overridden(changes.for_home),
+                showing_changes(replica, changes.in_arguments),
+            ):
+                yield
+        else:
+            yield
+    finally:
+        reduction.drain()
+
+
+def _vote(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[int, bytes]:
+    """Count the votes, and wait for the reduction. Returns the workers' payloads."""
+    try:
+        return exchange.count_votes()
+    finally:
+        if exchange.session.all_have_voted:
+            log.debug("waiting for the reduction")
+            reduction.wait()
+            replica.ask_who_wrote(exchange.session)
+
+
+def _summed_gradients(
+    orders: BackwardOrders,
+    outcome: BackwardOutcome,
+    reduction: Reduction,
+    payloads: Mapping[int, bytes],
+) -> dict[int, Tensor]:
+    """Put together the whole gradients on home, by endpoint."""
+    found, gradients = outcome.gradients, dict[int, Tensor]()
+    with torch.no_grad(), out_of_room_on_home():
+        for position, members in enumerate(orders.buckets):
+            totals = zip(members, reduction.totals(position), strict=True)
+            gradients.update(itertools.compress(totals, found.reduced[position]))
+        for at, gradient in zip(found.others, outcome.collector.finish(payloads), strict=True):
+            gradients[at] = gradients[at] + gradient if at in gradients else gradient
+    return gradients
+
+
+def _learn(
+    call: SplitCall,
+    saved: SavedForward,
+    request: BackwardRequest,
+    orders: BackwardOrders,
+    outcome: BackwardOutcome,
+    gradients: Mapping[int, Tensor],
+) -> None:
+    """Tell the plan which collectives this pass made, and which weights got no dense gradient."""
+    plan, replica = call.plan, saved.replica
+    plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.taken))
+    if plan.weights is replica.weights and request.accumulates and request.has_effects:
+        sparse = {at for at in outcome.gradients.others if gradients[at].is_sparse}
+        missing = (replica.weights.trained.keys() - gradients.keys()).intersection(request.wanted)
+        plan.unreduced = frozenset(missing | sparse)
+
+
+def _result(outcome: BackwardOutcome, gradients: dict[int, Tensor]) -> BackwardResult:
+    """Separate what each nested backward gave the hooked weights from this backward's own part."""
+    found = outcome.gradients
+    nested = [{at: gradients.pop(key) for at, key in keys.items()} for keys in found.nested]
+    gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
+    return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested)

@@ -1,0 +1,222 @@
+"""What the attempts at one split forward have in common, and how one follows from a failed one.
+
+Nothing that the script can see changes before the commit: an attempt that fails is rolled back.
+"""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.balancing.clock import finished_laps
+from abreast.balancing.ledger import record_laps
+from abreast.devices.health import device_error
+from abreast.failures import NotShipped, OutOfRoom, Refusal, Remedy, Retry, Setback
+from abreast.mirror.settings import Modes, Surroundings
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tracker import Lineage
+from abreast.parameters.weights import Weights
+from abreast.pool import WorkerLost
+from abreast.runtime.controller.exchange import out_of_room_on_home
+from abreast.runtime.controller.generators import CallGenerators
+from abreast.runtime.controller.plan import CallContext, Plan
+from abreast.runtime.replica.replica import Replica
+from abreast.sharding.placement import Shard
+
+Rows = dict[int, int]
+"""How many rows of the batch each device gets, by rank. Home is first."""
+
+ROWS_WHEN_UNKNOWN = 60
+"""Where no argument shows the batch's size, shares are counted in so many units for each device."""
+PROOFS_IN_A_ROW, ROUNDS_OF_PROOFS = 5, 2
+"""Limits for the attempts in `Mode.PROOF`, within one call."""
+
+
+class Mode(enum.Enum):
+    """What an attempt at a forward is for."""
+
+    NORMAL = "the script's call, which is committed"
+    EXACT = "a check, with one device's random draws and BatchNorm whatever the options say"
+    DRY_RUN = "a check that runs as the script's call does, and is rolled back"
+    PROOF = "an extra run that proves the regions of a compiled model, and is rolled back"
+    REPLAY = "a repetition of a committed call, for its backward or for an output that was lost"
+
+
+class SplitCall:
+    """One call that is being split. `retry(partial(forward_pass, call), call.recover)` runs it.
+
+    It outlives its commit, with the snapshot and the generators that it began with, for a replay.
+
+    Args:
+        purpose: The mode of the attempt that the caller wants.
+        rows: The rows to try first. By default the plan's balancer deals them.
+        cut_down: If an audit has cut the batch down: the dimension of each argument, by position.
+    """
+
+    def __init__(
+        self,
+        context: CallContext,
+        plan: Plan,
+        purpose: Mode = Mode.NORMAL,
+        rows: Rows | None = None,
+        cut_down: Mapping[int, int] | None = None,
+    ) -> None:
+        self.context, self.plan, self.purpose, self.cut_down = context, plan, purpose, cut_down
+        self.modes, self.surroundings = Modes.here(context.home), Surroundings.here()
+        self.generators = CallGenerators(context.pool, context.contested_generators)
+        tensors = context.arguments.tensors
+        self.batch_size = plan.batch.size(tensors)
+        self.total_rows = self.batch_size
+        if self.batch_size <= 1:
+            self.total_rows = ROWS_WHEN_UNKNOWN * len(context.pool.devices)
+        self.elements = max(sum(map(Tensor.numel, tensors)), 1)
+        """The size of the arguments, by which the balancer compares calls."""
+
+        # The rest belongs to the latest attempt.
+        self.mode = purpose
+        self.rows: Rows = rows or {}
+        """Empty if the next attempt has to deal them."""
+        self.cuts: tuple[tuple[int, ...], Sequence[Shard | None]] = (), ()
+        """The sizes that the arguments were cut for, and each argument's placement."""
+        self.snapshot: Snapshot
+        self.lineage: Lineage
+        self.weights: Weights
+        self.backup: list[Tensor] = []
+        """The values of the writable weights before the call."""
+        self.replica: Replica | None = None
+        """Home's, until the attempt is committed or rolled back."""
+        self._versions: list[int] = []
+        self._proofs_left = self._rounds_of_proofs = 0
+
+    def use(self, snapshot: Snapshot) -> None:
+        """Have the next attempts run on this snapshot, which is the tracker's current one."""
+        self.snapshot, self.lineage = snapshot, self.context.tracker.lineage
+
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
+        """Surround an attempt: deal its rows, back up the weights, and roll back if it fails."""
+        if self.mode is not Mode.REPLAY:
+            self.mode = Mode.PROOF if self._proofs_left else self.purpose
+            self.weights = self.plan.weights_for(self.snapshot)
+        if not self.rows or not self.rows.keys() <= {*self.context.pool.ranks}:
+            self.rows = self.deal()
+        if self.mode is not Mode.REPLAY:
+            with out_of_room_on_home():
+                self.backup = self.weights.back_up()
+        try:
+            yield
+        except BaseException:
+            self.plan.trust.end()  # The replicas have stopped at different points.
+            if device_error(self.context.home) is None:
+                self.roll_back()
+            raise
+
+    def deal(self) -> Rows:
+        """Ask the balancer how many rows each device gets."""
+        record_laps(0, finished_laps())
+        ranks, measures = self.context.pool.ranks, self.context.options.measures
+        rows = self.plan.balancer.rows(self.total_rows, self.elements, ranks, measures=measures)
+        return rows or {0: self.total_rows}
+
+    def conclude(self, could_prove_more: bool) -> None:
+        """End an attempt that has worked. Raises `Retry` if regions have to be proven first.
+
+        Eager regions are proven in later calls. A compiled model cannot wait for those, since only
+        its regions are compiled.
+        """
+        if self.mode is Mode.REPLAY:
+            return
+        if self.mode is Mode.PROOF:
+            self._proofs_left = self._proofs_left - 1 if could_prove_more else 0
+        elif could_prove_more and self._may_start_proofs():
+            self._proofs_left = PROOFS_IN_A_ROW
+            self._rounds_of_proofs += 1
+        else:
+            self._versions = self._weight_versions()
+            if self.mode is not Mode.NORMAL:  # A check's backward would change their generators.
+                self.generators.ask_workers()
+            return
+        self.roll_back()
+        raise Retry(Remedy.PROVE_FIRST)
+
+    def _may_start_proofs(self) -> bool:
+        return (
+            self.purpose is not Mode.EXACT
+            and self._rounds_of_proofs < ROUNDS_OF_PROOFS
+            and self.plan.trust.affords_proof(self.plan.calls)
+        )
+
+    def roll_back(self) -> None:
+        """Undo the latest attempt: its writes to Python state and weights, and its random draws."""
+        if (replica := self.replica) is not None:
+            self.replica = None
+            replica.undo_writes()
+        self.weights.restore(self.backup)
+        self.modes.restore(self.context.home)
+        self.generators.roll_back()
+
+    def recover(self, failure: Setback) -> bool:
+        """Prepare the next attempt. Returns False if this failure rules out a split."""
+        if isinstance(failure, OutOfRoom):
+            self.make_room(failure, self.rows)
+        elif isinstance(failure, WorkerLost):
+            if failure.out_of_memory and len(self.rows) > 1:
+                error = torch.OutOfMemoryError(failure.cause)
+                self.make_room(OutOfRoom([failure.rank], error), self.rows)
+        elif isinstance(failure, Retry | NotShipped):
+            self._learn(failure)
+        else:
+            return False
+        return True
+
+    def _learn(self, failure: Retry | NotShipped) -> None:
+        remedy = failure.remedy if isinstance(failure, Retry) else None
+        if remedy is Remedy.PROVE_FIRST:
+            return
+        if remedy is Remedy.NO_CUTS and self.cut_down:
+            raise Refusal("it needs an argument whole") from None
+        context = self.context
+        self.plan.learn(failure, context)  # That ends the regions, which a compiled model needs.
+        is_compiled = self.plan.trust.backends and self.purpose is not Mode.EXACT
+        self._proofs_left = PROOFS_IN_A_ROW if is_compiled else 0
+        self.use(context.current_snapshot())
+        if found := context.obstacles.find(self.snapshot, self.lineage.walk):
+            raise found.refusal
+
+    def make_room(self, failure: OutOfRoom, rows: Rows) -> None:
+        """Have the next attempt move rows off the full devices. Raises if nothing else fits."""
+        balancer, pool = self.plan.balancer, self.context.pool
+        if self.purpose is Mode.EXACT:
+            raise failure.error
+        pool.synchronize()  # A bad label among the rows that move must not reach another device.
+        for rank in failure.ranks:
+            count = 1 if failure.for_weights else rows[rank]
+            balancer.memory.fails(rank, count, self.elements / self.total_rows)
+        self.rows = {}
+        if balancer.rows(self.total_rows, self.elements, pool.ranks, measures=False) is not None:
+            return
+        balancer.memory.failed.clear()  # Memory may be freed before the next call.
+        tried = ", ".join(f"{count} on {pool.launcher.label(rank)}" for rank, count in rows.items())
+        known = balancer.memory.largest_batch
+        fitted = (
+            f"The largest batch known to fit is {known}." if known else "No batch has fitted yet."
+        )
+        raise torch.OutOfMemoryError(
+            f"abreast: a batch of {self.total_rows} does not fit on these devices, however it is "
+            f"shared. The last try was {tried}. {fitted} "
+            "Use a smaller batch, and accumulate gradients to keep its effective size."
+        ) from failure.error
+
+    def weights_have_changed(self) -> bool:
+        """Whether the script has edited a weight since this call, which rules out a replay."""
+        return self._weight_versions() != self._versions or bool(self.weights.rebound())
+
+    def _weight_versions(self) -> list[int]:
+        return [*map(torch_private.raw_version, self.weights.stand_ins.all.values())]
+
+    def cannot_replay(self, reason: str) -> RuntimeError:
+        name = self.context.name
+        return RuntimeError(f"abreast: a call of {name} has to be repeated, but {reason}.")

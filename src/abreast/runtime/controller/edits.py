@@ -1,0 +1,203 @@
+"""Finds the script's edits of a call's arguments and outputs between its forward and its backward.
+
+On one device the backward reads the very memory that the script holds. Replicas have copies.
+
+    edit                         one device, if the tensor was saved   here
+    in place                     raises                                home's version counter moves
+    through `.data` or NumPy     uses the new values                   home repeats the call alone
+
+A hook or a hand-written backward may also hold a tensor that autograd has not saved. It then uses
+the new values after either kind of edit, and so home repeats the call after either.
+
+An edit of a tensor that the backward does not read, such as a staging buffer, changes nothing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from abreast import torch_private
+from abreast.runtime.arguments import memory_of
+from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.saved_arguments import SavedArguments
+from abreast.runtime.controller.saved_tensors import has_copy_of, held_by_backward
+from abreast.runtime.replica.replica import Replica
+from abreast.sharding.placement import Shard
+from abreast.torch_private import version
+
+WATCHED_OUTPUTS, WATCHED_OUTPUT_BYTES = 4, 1 << 20
+"""Limits for the outputs that only a later op may have saved. Watching one keeps it alive."""
+
+
+class Edits:
+    """Watches the tensors of one committed call.
+
+    Those whose values it compares go by position in `arguments.values`: the arguments, and then
+    some of the outputs.
+    """
+
+    def __init__(
+        self, arguments: SavedArguments, attempt: Attempt, outputs: Mapping[int, Tensor]
+    ) -> None:
+        self.arguments, self._count, inner = (
+            arguments,
+            len(arguments.tensors),
+            attempt.results.tensors,
+        )
+        self._outputs = _likely_saved(attempt)
+        arguments.record([memory_of(outputs[at]) for at in self._outputs])
+        tensors, own = arguments.values.tensors, self._on_home(attempt)
+        # An argument that had to move to home is a copy there on one device too, and edits of
+        # weights are followed with the model.
+        weights = {
+            at for at, label in enumerate(arguments.given.labels) if label.weight is not None
+        }
+        self._versions = {
+            at: version(x)
+            for at, x in enumerate(tensors)
+            if x.device == own[at].device and at not in weights
+        }
+        counters = {
+            at: torch_private.version_counter(x)
+            for at, x in outputs.items()
+            if inner[at].dim() and inner[at].layout == torch.strided
+        }
+        self._counters = {at: (x, version(x)) for at, x in counters.items()}
+        self.has_marked_outputs = self.has_waited_for_an_edit = self._saves_an_array = False
+        self.follow(attempt)
+
+    def _on_home(self, attempt: Attempt) -> list[Tensor]:
+        """What home's replica has in place of each compared tensor."""
+        return [*attempt.inputs, *map(attempt.results.tensors.__getitem__, self._outputs)]
+
+    def follow(self, attempt: Attempt) -> None:
+        """Notes the tensors of home's replica, after the forward and after each replay."""
+        inner, findings = attempt.results.tensors, attempt.replica.view.findings
+        self._runs_python = findings.runs_python
+        self._memory = [
+            None if x.is_sparse else StorageWeakRef(x.untyped_storage())
+            for x in self._on_home(attempt)
+        ]
+        self._inner_counters = {
+            at: torch_private.version_counter(inner[at]) for at in self._counters
+        }
+        # A gather copies, and so does a reshape of a part whose rows are not adjacent.
+        shards = findings.first, *attempt.cuts, *findings.split_arguments.values()
+        self._may_have_copied = bool(findings.gather_count) or any(
+            type(shard) is Shard and (shard.dim or shard.outer > 1) for shard in shards
+        )
+
+    def mark_outputs(self) -> None:
+        """Passes in-place edits of outputs on to home's graph, which raises if it has saved one."""
+        for at, (counter, before) in self._counters.items():
+            if version(counter) != before and at in self._inner_counters:
+                increment_version(self._inner_counters.pop(at))
+                self.has_marked_outputs = True
+
+    def find(self, *, may_wait: bool) -> tuple[list[int], Callable[[], bool] | None]:
+        """The tensors whose new values the backward may use with no error from a version counter.
+
+        Unless it `may_wait` for a GPU, a function beside them tells later if it missed any.
+        """
+        values = self.arguments.values
+        unmoved = {at for at in self._versions if not self._has_new_version(at)}
+        differs, later = values.compare(unmoved)
+        if later is not None and may_wait and later():
+            differs = self.has_waited_for_an_edit = True
+        found = {*filter(values.has_changed, unmoved if differs else ())}
+        found.update(filter(self._is_rebound, self._versions))
+        if self._runs_python:
+            moved = ((at, self._memory[at]) for at in self._versions.keys() - unmoved)
+            found.update(at for at, memory in moved if memory is None or not memory.expired())
+        return sorted(found), None if may_wait or differs else later
+
+    def _has_new_version(self, at: int) -> bool:
+        return version(self.arguments.values.tensors[at]) != self._versions[at]
+
+    def _is_rebound(self, at: int) -> bool:
+        """Whether the script has assigned to an argument's `.data`."""
+        if at >= self._count or self._memory[at] is None:
+            return False
+        now, then = self.arguments.given.tensors[at], self.arguments.tensors[at]
+        if type(now) is not Tensor and not torch_private.is_plain(now):
+            return False
+        return now.data_ptr() != then.data_ptr() or now.shape != then.shape
+
+    def read_by_backward(self, edited: Sequence[int], replica: Replica) -> str | None:
+        """Names what one device's backward may read of the edited tensors and arrays, if any."""
+        containers, self._saves_an_array = self.arguments.containers, False
+        arrays = containers.changed_arrays() if containers else ()
+        if not (edited or arrays):
+            return None
+        held = held_by_backward(replica)
+        borrowed = [x for x in held if _borrows_its_memory(x)]
+        for array in (each for each in arrays if each.dtype.kind in "biufc"):
+            if has_copy_of(torch.from_numpy(array.copy()), borrowed):
+                self._saves_an_array = True
+                return "an array among the arguments"
+        for at in edited:
+            if self._is_among(held, at):
+                return "an argument" if at < self._count else "an output"
+        return None
+
+    def _is_among(self, held: Sequence[Tensor], at: int) -> bool:
+        if (memory := self._memory[at]) is None:
+            return any(x.is_sparse for x in held)
+        if any(StorageWeakRef(x.untyped_storage()) == memory for x in held if not x.is_sparse):
+            return True
+        if not self._may_have_copied or self._has_new_version(at):
+            return False
+        old = self.arguments.values.old(at)
+        return old is None or has_copy_of(old, held)
+
+    def can_repeat(self, edited: Sequence[int]) -> bool:
+        """Whether a replay can be given the old values, and then the new ones."""
+        values = self.arguments.values
+        changed = (at for at in edited if at < self._count and values.has_changed(at))
+        return not self._saves_an_array and all(values.old(at) is not None for at in changed)
+
+    def apply(self, edited: Sequence[int], attempt: Attempt) -> None:
+        """Makes the same edits to the tensors of a replay that home has run alone."""
+        values, own = self.arguments.values, self._on_home(attempt)
+        for at in edited if len(attempt.rows) == 1 else ():
+            if values.has_changed(at):
+                own[at].data.copy_(values.tensors[at])
+                if self._has_new_version(at):
+                    increment_version(own[at])
+            if self._is_rebound(at):
+                own[at].data = memory_of(self.arguments.given.tensors[at])
+
+
+def _likely_saved(attempt: Attempt) -> list[int]:
+    """The outputs that are worth comparing: no op inside the call can have saved the newest one."""
+    inner, replica = attempt.results.tensors, attempt.replica
+    graph, endpoints = replica.graph, replica.outputs
+    candidates = [
+        at
+        for at, whole in attempt.outputs.items()
+        if whole.dim() and not whole.is_sparse and 0 not in whole.stride()
+    ]
+    if not candidates:
+        return []
+    newest = max((endpoint for endpoint in endpoints if endpoint in graph.endpoints), key=graph.age)
+    room, found = WATCHED_OUTPUT_BYTES, []
+    for at in reversed(candidates):
+        size, base = attempt.outputs[at].nbytes, torch_private.base_of(inner[at])
+        if torch_private.saves_its_result((inner[at] if base is None else base).grad_fn):
+            found.append(at)
+        elif (
+            size <= room
+            and len(found) < WATCHED_OUTPUTS
+            and (endpoints[at] != newest or replica.view.findings.runs_python)
+        ):
+            found.append(at)
+            room -= size
+    return found
+
+
+def _borrows_its_memory(tensor: Tensor) -> bool:
+    """Whether a tensor may have been made by `torch.from_numpy`."""
+    return tensor.is_cpu and not tensor.is_sparse and not tensor.untyped_storage().resizable()

@@ -1,0 +1,214 @@
+"""Sends the messages and tensors of one pass to a team of workers, and counts their votes."""
+
+import contextlib
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast.balancing.clock import Stopwatch, finished_laps
+from abreast.balancing.ledger import WALL, Ledger, record_laps
+from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
+from abreast.mirror.settings import Generators
+from abreast.parameters import freshness
+from abreast.parameters.freshness import BroadcastBucket
+from abreast.pool import Abandoned, Failure, Pool, Session, Worker, WorkerTable, signal_handlers
+from abreast.pool.session import is_oom
+from abreast.pool.worker_set import WorkerSet
+from abreast.runtime.controller import cores
+from abreast.runtime.messages import Ballot, PassHeader, PassSetup, pickled
+from abreast.runtime.replica.replica import PassContext
+from abreast.transport import Spec, Team
+from abreast.transport.arena import own_arena
+from abreast.transport.link import ScheduledAllGather, finishing
+from abreast.transport.shared import SharedTransport
+
+T = TypeVar("T")
+
+log = logging.getLogger("abreast")
+
+UNTIMED = -1
+"""The timing key of a pass that the balancer and the report are not told of."""
+
+
+class RemoteHandle:
+    """Has the workers keep an entry of one of their tables for as long as this object lives."""
+
+    def __init__(self, worker_set: WorkerSet | None, table: WorkerTable[T], key: int) -> None:
+        self.key, self._worker_set = key, worker_set
+        if worker_set:
+            worker_set.forget_with(self, table, key)
+
+    @property
+    def is_lost(self) -> bool:
+        return self._worker_set is not None and self._worker_set.stopped
+
+
+class Exchange:
+    """One pass of a team: `scatter`, then `running_on_home`, then `count_votes`.
+
+    Replicas go by their positions in the team here. A team of home alone has no workers.
+    """
+
+    def __init__(self, pool: Pool, worker_set: WorkerSet | None, session: Session) -> None:
+        self.pool, self.worker_set, self.session = pool, worker_set, session
+        self.team, self.workers, self.transport = session.team, session.team[1:], session.transport
+        self.own_ballot: Ballot | None = None
+        """Home's vote. Whoever runs home's part sets it."""
+        self._home_threads = torch.get_num_threads()
+        self._timing_key = UNTIMED
+        self._schedule: deque[ScheduledAllGather | None] = deque()
+        self._transfers: list[Callable[[], object]] = []
+        """Each waits until something that home is sending has gone."""
+        self._outdated = freshness.Outdated({})
+        self._errors: dict[int, BaseException] = {}
+
+    @staticmethod
+    @contextlib.contextmanager
+    def opened(pool: Pool, team: Team, ledger: Ledger) -> Iterator["Exchange"]:
+        """Borrow the pool's workers. Leaving the block waits for the pass's last collective."""
+        if len(team) == 1:
+            no_workers = Session(None, SharedTransport(0, own_arena()), team)  # type: ignore[arg-type]
+            yield Exchange(pool, None, no_workers)
+            return
+        with pool.session(team) as (worker_set, session):
+            before, ledger.transport = session.transport.bytes_moved, session.transport.name
+            try:
+                yield Exchange(pool, worker_set, session)
+            finally:
+                ledger.bytes_moved += session.transport.bytes_moved - before
+
+    def timed(self, key: int, name: str) -> Stopwatch:
+        """Time the pass with its waits. The replicas time their parts under the same key."""
+        self._timing_key = key
+        return Stopwatch(self.pool.devices[0], key, WALL + name)
+
+    def sharing_cores(self) -> contextlib.AbstractContextManager[None]:
+        """Limit home to its part of the processor, if it is a CPU replica."""
+        on_cpu = self.pool.devices[0].type == "cpu"
+        return cores.limited(self._threads(0)) if on_cpu else contextlib.nullcontext()
+
+    def _threads(self, rank: int) -> int:
+        return self.pool.launcher.threads(rank, self.team, self._home_threads)
+
+    def scatter(
+        self,
+        run: Callable[[T, Worker], Ballot],
+        message: Callable[[int, PassHeader], T],
+        tensors: Callable[[int], Sequence[tuple[Tensor, Spec]]],
+        setup: PassSetup,
+        generators: Generators | None,
+        buckets: Sequence[BroadcastBucket],
+        *,
+        may_wait: bool,
+    ) -> PassContext:
+        """Start the pass on each worker, and start to send it its tensors and outdated weights.
+
+        Returns the context for home's own part.
+
+        Args:
+            run: The function of `runtime.worker` that each worker calls with its message.
+            message: Makes the message for the worker at a position.
+            tensors: Lists the tensors for the worker at a position.
+            may_wait: Wait for the weights' checksum now. Otherwise it is read at the vote.
+        """
+        transport, team = self.transport, self.team
+        if self.workers:
+            with torch.no_grad(), out_of_room_on_home():
+                parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
+                self._outdated = freshness.outdated(transport, team, buckets, may_wait=may_wait)
+            packed, requests = self._outdated.packed, {}
+            log.debug("scattering to workers %s, with %d buckets", self.workers, len(packed))
+            for at, rank in enumerate(self.workers, 1):
+                header = PassHeader(
+                    timing_key=self._timing_key,
+                    setup=pickled(setup),
+                    generators=generators,
+                    threads=self._threads(rank),
+                    broadcast=tuple(packed),
+                    parcel=pickled(parcels[rank]),
+                )
+                requests[rank] = functools.partial(run, message(at, header))
+            self.session.send(requests)
+            self._transfers = [transport.scatter(team), transport.broadcast(team, packed).wait]
+            self._schedule.extend(setup.schedule)
+        return PassContext(
+            transport, self.session, self._schedule, self._timing_key, setup.measures
+        )
+
+    @contextlib.contextmanager
+    def running_on_home(self) -> Iterator[None]:
+        """Surround home's part. A failure in it is kept back until the workers have voted too."""
+        try:
+            with finishing(self.transport, self.team, self._schedule):
+                yield
+        except Abandoned:
+            pass  # Another replica has failed or gone another way, as its vote will show.
+        except (Exception, Interruption) as error:
+            self._errors[0] = error
+
+    def count_votes(self) -> dict[int, bytes]:
+        """Wait for the workers' votes, and raise unless all replicas have run the same ops.
+
+        Returns the payloads of the workers' ballots, by position.
+        """
+        errors, own = self._errors, self.own_ballot
+        try:
+            signal_handlers.raise_if_interrupted()
+            ballots = self._receive_ballots()
+            while self._transfers:
+                self._transfers.pop()()
+            if not self._outdated.was_complete():
+                raise Retry(Remedy.RESEND_WEIGHTS)
+            if errors:
+                raise _root_cause(errors)
+        finally:  # An exception holds its frames, and they hold activations.
+            errors.clear()
+        digests = {ballot and ballot.digest for ballot in ballots.values()}
+        if own is None or digests - {own.digest}:
+            raise Retry(Remedy.RESEND_ALL)
+        log.debug("all replicas agree")
+        payloads = {at: ballot.payload for at, ballot in ballots.items() if ballot}
+        self.transport.bytes_moved += sum(map(len, payloads.values()))
+        return payloads
+
+    def _receive_ballots(self) -> dict[int, Ballot | None]:
+        """Return each worker's ballot by position, or None if it has not finished the pass."""
+        log.debug("waiting for the votes of workers %s", self.workers)
+        ballots: dict[int, Ballot | None] = {}
+        for rank, vote in self.session.votes().items():
+            ballot = ballots[self.team.index(rank)] = vote.value
+            if vote.failure:
+                self._errors[rank] = self.error_of(rank, vote.failure)
+            elif ballot:
+                record_laps(rank, ballot.laps)
+        record_laps(0, finished_laps())
+        return ballots
+
+    def error_of(self, rank: int, failure: Failure) -> BaseException:
+        return failure.exception(self.pool.launcher.label(rank))
+
+
+@contextlib.contextmanager
+def out_of_room_on_home() -> Iterator[None]:
+    """Raise `OutOfRoom` if home runs out of memory while no worker is waiting for it."""
+    try:
+        yield
+    except Exception as error:
+        if is_oom(error):
+            raise OutOfRoom([0], error.with_traceback(None)) from None
+        raise
+
+
+def _root_cause(errors: Mapping[int, BaseException]) -> BaseException:
+    """Pick the failure to act on. A replica that fails sends zeros, which may fail the others."""
+    if full := [rank for rank, error in errors.items() if is_oom(error)]:
+        return OutOfRoom(full, errors[full[0]].with_traceback(None))
+    for error in errors.values():
+        if isinstance(error, Interruption):
+            return error
+    return Raised(next(iter(errors.values())))

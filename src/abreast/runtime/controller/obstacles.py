@@ -1,0 +1,86 @@
+"""What rules a split out before it is tried."""
+
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from abreast import torch_private
+from abreast.errors import definition
+from abreast.failures import Refusal, sets_up
+from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.walk import Walk
+
+
+class Obstacle(NamedTuple):
+    """A reason for a refusal that may be gone by the next call, such as a hook."""
+
+    refusal: Refusal
+    still_holds: Callable[[], bool]
+
+
+class Obstacles:
+    """Looks at each snapshot of one module once."""
+
+    def __init__(self, home: torch.device) -> None:
+        self._home = home
+        self._seen: Snapshot | None = None
+        self._hooks: list[tuple[nn.Module, dict[int, Callable[..., object]], int]] = []
+
+    def find(self, snapshot: Snapshot, walk: Walk) -> Obstacle | None:
+        """Find an obstacle that may be gone by the next call. A lasting one raises `Refusal`."""
+        if walk.obstacle:
+            raise Refusal(walk.obstacle)
+        if self._seen is None or self._seen.tensors is not snapshot.tensors:
+            _check_tensors(snapshot, self._home)
+        if self._seen is None or self._seen.holders is not snapshot.holders:
+            self._hooks = _hooks_on_parts(snapshot)
+        self._seen = snapshot
+        if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
+            reason = "a global module hook must see each part's whole batch"
+            return Obstacle(Refusal(reason), torch_private.has_global_hooks)
+        # The model's own hooks run on every replica, unless a caller awaits what they collect.
+        waiting = _packages_in_a_forward() - {"torch"} if self._hooks else set()
+        for module, table, key in self._hooks:
+            if walk.own_hooks.get(id(table[key]), "") in {"", *waiting}:
+                reason = f"a hook on a {type(module).__name__} inside it must see the whole batch"
+                own = id(table[key]) in walk.own_hooks
+                refusal = Refusal(reason, definition(table[key]))
+                return Obstacle(refusal, lambda: key in table and not own)  # noqa: B023
+        return None
+
+
+def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
+    if any(map(nn.parameter.is_lazy, snapshot.tensors)):
+        raise sets_up("has lazy layers that are not set up yet")
+    for tensor in snapshot.tensors:
+        if tensor.layout != torch.strided or not torch_private.is_plain(tensor):
+            raise Refusal(f"it holds a {type(tensor).__name__} that is not a plain dense tensor")
+        if not tensor.is_cpu and tensor.device != home:
+            raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
+
+
+def _hooks_on_parts(
+    snapshot: Snapshot,
+) -> list[tuple[nn.Module, dict[int, Callable[..., object]], int]]:
+    """The hooks of the modules that the root may call. Its own hooks run around the split call."""
+    root, *parts = snapshot.modules
+    return [
+        (module, table, key)
+        for module in filter(torch_private.has_hooks, parts)
+        if not any(inner is root for inner in module.modules())
+        for table in (vars(module)[name] for name in torch_private.CALL_HOOKS)
+        for key in table
+    ]
+
+
+def _packages_in_a_forward() -> set[str]:
+    """The packages that have a method of a module on the stack."""
+    return {
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_varnames[:1] == ("self",)
+        and isinstance(frame.f_locals.get("self"), nn.Module)
+    }

@@ -1,0 +1,250 @@
+"""Outputs that overlap in memory on one device, such as `h[:, :-1]` and `h[:, 1:]`.
+
+Each output comes home as a tensor of its own, so those that overlap are put into one buffer again.
+They still have a history each, and `SharedMemory` reports an edit that needs a common one.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import gt
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.failures import Refusal
+from abreast.runtime.controller.deferred import Deferred
+from abreast.runtime.replica.results import fills_its_storage
+from abreast.sharding.aliases import Aliases
+from abreast.sharding.placement import Shard, shape_of, shard_of
+from abreast.torch_private import storage_key, version
+from abreast.transport.packing import to_bytes
+
+
+class Geometry(NamedTuple):
+    """Where a tensor lies in its storage. The fields are the arguments of `as_strided`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def end(self) -> int:
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((size - 1) * stride for size, stride in steps) + 1
+
+
+@functools.lru_cache(maxsize=256)
+def _overlap(one: Geometry, other: Geometry) -> bool:
+    """NumPy solves this from the geometry alone, and reads none of the memory."""
+    if 0 in one.shape or 0 in other.shape:
+        return False
+    byte, at_offset = np.zeros(1, np.uint8), np.lib.stride_tricks.as_strided
+    first, second = (
+        at_offset(at_offset(byte, (each.end,), (1,))[each.offset :], each.shape, each.strides)
+        for each in (one, other)
+    )
+    return bool(np.shares_memory(first, second))
+
+
+def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
+    pairs = itertools.combinations(places, 2)
+    return sorted({at for pair in pairs if _overlap(*map(places.__getitem__, pair)) for at in pair})
+
+
+def rejoin(
+    outputs: dict[int, Tensor], inner: Sequence[Tensor], aliases: Aliases, skipped: Collection[int]
+) -> None:
+    """Replaces the outputs that overlap on one device with views of a common buffer.
+
+    Args:
+        inner: Home's part of each output.
+        skipped: The outputs that will be made as views of others.
+    """
+    groups: dict[int, list[int]] = {}
+    for at, local in enumerate(inner):
+        source = aliases.source(local)
+        if at not in skipped and shard_of(source) and source.layout == torch.strided:
+            groups.setdefault(storage_key(source), []).append(at)
+    for members in (group for group in groups.values() if len(group) > 1):
+        places, is_certain = _places({at: inner[at] for at in members}, aliases)
+        joined = _overlapping(places)
+        if not joined:
+            continue
+        wholes = {at: x.fetched() if isinstance(x := outputs[at], Deferred) else x for at in joined}
+        buffer = wholes[joined[0]].new_empty(max(places[at].end for at in joined))
+        for at, whole in wholes.items():
+            outputs[at] = buffer.as_strided(*places[at]).detach()
+            # An expanded dimension cannot be written to, and one position of it says all.
+            once = tuple(slice(None if stride else 1) for stride in places[at].strides)
+            outputs[at][once] = whole[once]
+        if not is_certain and not all(_same_bits(outputs[at], x) for at, x in wholes.items()):
+            raise _not_located()
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(to_bytes(one), to_bytes(other))
+
+
+def _not_located() -> Refusal:
+    return Refusal(
+        "it returns tensors that overlap in memory, and one has only a few of the rows",
+        fix="Return a clone of that one.",
+    )
+
+
+def _places(members: Mapping[int, Tensor], aliases: Aliases) -> tuple[dict[int, Geometry], bool]:
+    """Where one device would have some outputs in their storage, and whether that is certain."""
+    sources = [*map(aliases.source, members.values())]
+    if (layout := _rows_in_storage(sources)) is None:
+        return {}, True
+    places, is_certain, (row, shard) = {}, True, layout
+    for (at, local), source in zip(members.items(), sources, strict=True):
+        if local.dtype != sources[0].dtype or local.is_conj() or local.is_neg():
+            continue
+        if source is not local:  # It is a view of a gathered copy, which has one device's layout.
+            if fills_its_storage(source):
+                places[at] = Geometry.of(local)
+        elif (place := _place_of_shard(local, row, shard)) is not None:
+            places[at] = place
+            is_certain &= _shows_its_step(local, row)
+        elif _must_share_rows(local, sources, shard):
+            raise _not_located()
+    return places, is_certain
+
+
+def _shows_its_step(local: Tensor, row: int) -> bool:
+    """With fewer than two rows, home's part may have other strides than the whole view has."""
+    shard = shard_of(local)
+    assert shard is not None
+    size, span = local.shape[shard.dim], local.stride(shard.dim) * local.shape[shard.dim]
+    return not any(shard.sizes[1:]) or (size > 1 and span >= 2 * row and span % row == 0)
+
+
+def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
+    """For views of one storage: the stride of its rows, and how many each replica has."""
+    for local in (*map(torch_private.base_of, shards), *shards):
+        shard = shard_of(local)
+        if local is not None and shard and shard.outer == 1 and shard.sizes[0] > 1:
+            row, size = local.stride(shard.dim), local.untyped_storage().nbytes()
+            if fills_its_storage(local) or row * shard.sizes[0] * local.element_size() == size:
+                return row, shard
+    # A base that a region has made has no placement, and under `inference_mode` there is none.
+    found = {(x.stride(shard.dim), shard.at(0)) for x in shards if (shard := shard_of(x))}
+    (row, shard), *others = found
+    if others or shard.outer != 1 or shard.sizes[0] < 2 or not (block := row * shard.sizes[0]):
+        return None
+    strides = (stride for x in shards for stride in x.stride())
+    are_aligned = all(stride <= row or stride % block == 0 for stride in strides)
+    return (
+        (row, shard)
+        if are_aligned and all(x.storage_offset() % block < row for x in shards)
+        else None
+    )
+
+
+def _place_of_shard(local: Tensor, row: int, rows: Shard) -> Geometry | None:
+    """The geometry of the whole view of which `local` is home's part, or None if that is unclear.
+
+    Home's storage is blocks of its own rows, and one device's is blocks of all rows.
+    """
+    shard = shard_of(local)
+    assert shard is not None
+    if shard.outer != 1:
+        return None
+    block, whole_block = row * rows.sizes[0], row * rows.length
+
+    def grown(position: int) -> int:
+        return position // block * whole_block + position % block
+
+    offset, step = int(local.storage_offset()), local.stride(shard.dim)
+    strides = [each if dim == shard.dim else grown(each) for dim, each in enumerate(local.stride())]
+    if shard.sizes[0]:
+        return Geometry(tuple(shape_of(local)), tuple(strides), grown(offset))
+    if step != row or any(map(gt, shard.sizes, rows.sizes)):
+        return None
+    # Home has none of this slice. It is taken to reach the end of its first replica's rows.
+    first = next((rank for rank, size in enumerate(shard.sizes) if size), 0)
+    start = rows.start(first + 1) - shard.sizes[first]
+    offset = grown(offset - offset % block) + start * row + offset % row
+    return Geometry(tuple(shape_of(local)), tuple(strides), offset)
+
+
+def _must_share_rows(local: Tensor, others: Iterable[Tensor], rows: Shard) -> bool:
+    """Whether a view and another one together have more rows than some replica holds."""
+    shard = shard_of(local)
+    assert shard is not None
+    if sum(shard.sizes) >= sum(rows.sizes):  # It is no slice of the batch.
+        return False
+    return any(
+        own and own + theirs > total
+        for other in others
+        if other is not local and (placement := shard_of(other)) is not None
+        for own, theirs, total in zip(shard.sizes, placement.sizes, rows.sizes, strict=True)
+    )
+
+
+class SharedMemory:
+    """Tensors that overlap in memory, but have a history each.
+
+    Autograd records an in-place edit of one of them in that one's history alone. One device would
+    record it in all of theirs.
+
+    Args:
+        members: Outputs by their endpoints, and arguments by negative numbers.
+    """
+
+    def __init__(self, members: Mapping[int, Tensor]) -> None:
+        self._counter = counter = torch_private.version_counter(next(iter(members.values())))
+        self._version = start = version(counter)
+        self._nodes = {key: _node_of(x) for key, x in members.items()}
+        self._innocent = innocent = set[int]()
+        """Those that were dropped before any edit."""
+
+        def dropped(key: int, _: object) -> None:
+            if version(counter) == start:
+                innocent.add(key)
+
+        self._members = {
+            key: weakref.ref(x, functools.partial(dropped, key)) for key, x in members.items()
+        }
+
+    def misses_an_edit(self, seeded: Collection[int]) -> bool:
+        """Whether a gradient at these endpoints would bypass an edit that autograd has recorded."""
+        if version(self._counter) == self._version:
+            return False
+        edited = {
+            key
+            for key, member in self._members.items()
+            if key not in self._innocent
+            and ((x := member()) is None or _node_of(x) != self._nodes[key])
+        }
+        used = {key for key in self._members if key in seeded or key < 0}
+        return any(edited - {key} for key in used)
+
+
+def shared_memory(outputs: Mapping[int, Tensor], arguments: Sequence[Tensor]) -> list[SharedMemory]:
+    """Group a call's outputs, given by endpoint, and the arguments that have a history."""
+    groups: dict[int, dict[int, Tensor]] = {}
+    given = ((-1 - at, x) for at, x in enumerate(arguments) if x.grad_fn is not None)
+    for key, tensor in (*outputs.items(), *given):
+        if not isinstance(tensor, Deferred):
+            groups.setdefault(storage_key(tensor), {})[key] = tensor
+    found = []
+    for group in (each for each in groups.values() if len(each) > 1):
+        keys = _overlapping({key: Geometry.of(x) for key, x in group.items()})
+        if keys and keys[-1] >= 0:
+            found.append(SharedMemory({key: group[key] for key in keys}))
+    return found
+
+
+def _node_of(tensor: Tensor) -> int | None:
+    return None if tensor.grad_fn is None else torch_private.node_number(tensor.grad_fn)

@@ -1,0 +1,81 @@
+"""A committed call's arguments as they were, for as long as the call may have to be replayed.
+
+The script is free to refill its tensors, arrays and containers once the call has returned.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from abreast import tree
+from abreast.runtime.arguments import Arguments, memory_of
+from abreast.runtime.controller.call import Rows, SplitCall
+from abreast.runtime.controller.forward import Attempt, replay
+from abreast.runtime.controller.values import COPIED_BYTES, Values
+from abreast.runtime.replica.containers import Containers
+
+_NO_ARGUMENTS = Arguments(((), {}), lambda _: [])
+_NO_VALUES = Values(())
+
+
+class SavedArguments:
+    """The record of one call's arguments. `record` completes it, before the call returns."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.given = arguments
+        self.tensors = [*map(memory_of, arguments.tensors)]
+        self.values = _NO_VALUES
+        flat = arguments.flat
+        # The first three containers are `(args, kwargs)` and those two, which the script lacks.
+        has_containers = len(flat.containers) > 3 or flat.others
+        self.containers = Containers(flat) if has_containers else None
+        self._copy = arguments.given
+        if self.containers is not None:
+            done: dict[int, Any] = {**self.containers.copies}
+            self._copy = tree.replace(arguments.given, lambda leaf: leaf, copy=True, done=done)
+
+    def record(self, outputs: Sequence[Tensor]) -> None:
+        """Records the arguments' values, and after them those of some outputs, all in one copy."""
+        self.values = Values([*self.tensors, *outputs])
+
+    def changes(self) -> bytes:
+        """What the script has changed in the containers and arrays since the call."""
+        return self.containers.changes() if self.containers else b""
+
+    def replay(self, call: SplitCall, rows: Rows | None) -> Attempt:
+        """Runs the forward again, on the arguments as they were at the call."""
+        arguments = self.given
+        tensors: Sequence[Tensor] = [
+            label.put_on(self._as_it_was(call, at))
+            if label.weight is None
+            else arguments.tensors[at]
+            for at, label in enumerate(arguments.labels)
+        ]
+        done: dict[int, Any] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
+        given = tree.replace(self._copy, lambda leaf: leaf, done=done)
+        context = call.context
+        call.context = dataclasses.replace(
+            context, arguments=Arguments(given, lambda _: arguments.on_host)
+        )
+        try:
+            return replay(call, rows)
+        finally:
+            call.context = context
+
+    def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
+        if self.values is _NO_VALUES or not self.values.has_changed(at):
+            return self.tensors[at]
+        if (old := self.values.old(at)) is None:
+            raise call.cannot_replay(
+                "the script has since overwritten an argument, and no copy is kept of one that is "
+                f"sparse or has more than {COPIED_BYTES >> 20} MiB. Repeat the step, and refill "
+                "that tensor only after the backward"
+            )
+        return old
+
+
+def hand_over(call: SplitCall) -> None:
+    """Take the arguments from a committed call, so that only its `SavedArguments` keeps them."""
+    call.context = dataclasses.replace(call.context, arguments=_NO_ARGUMENTS)

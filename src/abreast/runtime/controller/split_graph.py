@@ -1,0 +1,250 @@
+"""Keeps the replicas' graphs of a committed call, and runs the backward passes through them.
+
+It is too late to refuse the call by then. So if a pass fails, for a lost worker or for lack of
+memory, the forward is replayed and the pass is repeated. Anything else becomes an ordinary error.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast.errors import warn
+from abreast.failures import NotShipped, OutOfRoom, Raised, Refusal, Remedy, Retry, Setback
+from abreast.retries import retry
+from abreast.runtime import worker
+from abreast.runtime.controller import saved_tensors
+from abreast.runtime.controller.backward import (
+    BackwardRequest,
+    BackwardResult,
+    SavedForward,
+    backward_pass,
+)
+from abreast.runtime.controller.call import Rows, SplitCall
+from abreast.runtime.controller.edits import Edits
+from abreast.runtime.controller.exchange import RemoteHandle
+from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.overlaps import SharedMemory
+
+CHECKED_AT_ONCE = 3
+"""In its first passes a plan waits for the GPU to tell whether a call's tensors were edited since
+the forward. Later ones ask after the pass, unless there has ever been such an edit."""
+_QUICK_SEARCH = 32
+"""A search of so many nodes reaches the logits behind a loss, and costs a step next to nothing."""
+
+_UNPREPARED = (
+    "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
+    "prepares for that"
+)
+_EDITED = (
+    "abreast: {what} of {name} was edited after the forward, perhaps through `.data` or NumPy, and "
+    "the backward reads it. Edit it after the backward, or edit a clone."
+)
+_REPEATED = (
+    "{what} of {name} was edited after the forward, perhaps through `.data` or NumPy, and the "
+    "backward may read it. So the call was repeated on {home} alone. Edit it after the backward, "
+    "or edit a clone."
+)
+_VIEW_EDITED = (
+    "abreast: an output of {name} shares its memory with another tensor, and one of the two was "
+    "edited in place. A split call cannot carry that edit into the other's gradient. Edit a clone, "
+    "or use the op's out-of-place form."
+)
+_SECOND_TIME = (
+    "abreast: Trying to backward through the graph a second time, but the first backward has freed "
+    "the call of {name}. Pass retain_graph=True to the first one."
+)
+
+
+class SplitGraph:
+    """The graphs that all replicas keep of one committed call."""
+
+    _last_with_batch: Callable[[], "SplitGraph | None"] = staticmethod(lambda: None)
+    """The last one that has kept its batch after a backward, since some output was not used."""
+
+    def __init__(self, call: SplitCall, attempt: Attempt) -> None:
+        self.call, self.saved = call, SavedForward.of(attempt, {})
+        self.shared_memory: Sequence[SharedMemory] = ()
+        self._edits: Edits | None = None
+        """None once the graph has been used up."""
+        self._made_graphs: list[BackwardRequest] = []
+        """The passes with `create_graph`. They add to the graphs, so a replay repeats them."""
+        self._unused: dict[int, weakref.ref[Tensor]] = {}
+        """By endpoint: the outputs whose history no pass has freed."""
+        self._freed: set[int] = set()
+        """The endpoints whose whole history a pass has freed."""
+
+    def watch(self, edits: Edits, outputs: Mapping[int, Tensor]) -> None:
+        """Start to follow what the script does with the committed call's tensors."""
+        self._edits, replica = edits, self.saved.replica
+        self._unused = {
+            endpoint: weakref.ref(outputs[at])
+            for at, endpoint in enumerate(replica.outputs)
+            if endpoint in replica.graph.endpoints
+        }
+
+    def backward(self, request: BackwardRequest) -> BackwardResult:
+        """Run a backward pass, with as many replays of the forward as that takes."""
+        name, endpoints = self.call.context.name, self.saved.replica.graph.endpoints
+        if not endpoints.keys() >= request.grad_outputs.keys() and not self._edits:
+            raise RuntimeError(_SECOND_TIME.format(name=name))
+        if any(group.misses_an_edit(request.grad_outputs) for group in self.shared_memory):
+            raise RuntimeError(_VIEW_EDITED.format(name=name))
+        needs_replay, has_run_alone = self.saved.is_lost, False
+        rows: Rows | None = self.saved.rows
+
+        def attempt() -> BackwardResult:
+            if needs_replay:
+                self._replay(rows)
+            return self._backward_after_edits(request)
+
+        def recover(failure: Setback) -> bool:
+            nonlocal needs_replay, has_run_alone, rows
+            needs_replay, rows = True, self._rows_after(failure, has_run_alone)
+            has_run_alone |= _is_unprepared(failure)
+            return True
+
+        result = retry(attempt, recover)
+        if request.create_graph:
+            pairs = request.grad_outputs.items()
+            leaves = {at: x.detach().requires_grad_(x.requires_grad) for at, x in pairs}
+            self._made_graphs.append(request._replace(grad_outputs=leaves, has_effects=False))
+        elif not request.retain_graph:
+            self._note_freed(request)
+        return result
+
+    # Recovery
+
+    def _rows_after(self, failure: Setback, has_run_alone: bool) -> Rows | None:
+        """Choose the rows of the replay that follows a failed pass. None has them dealt anew."""
+        call, name, rows = self.call, self.call.context.name, self.saved.rows
+        home_alone = {0: call.total_rows}
+        if isinstance(failure, OutOfRoom):
+            call.make_room(failure, rows)
+            return None
+        if isinstance(failure, Raised):
+            # A rule may have saved an edited output that one device does not save, and then raise
+            # where one device would not. Only home alone can tell.
+            is_doubtful = self._edits and self._edits.has_marked_outputs
+            if is_doubtful and len(rows) > 1 and not self._depends_on_rows():
+                return home_alone
+            raise failure.error from failure.error.__cause__
+        if isinstance(failure, NotShipped):
+            raise RuntimeError(
+                f"abreast: the backward of {name} uses `{failure.name}`, which cannot be "
+                "sent to a worker, or was replaced after the forward."
+            ) from None
+        if isinstance(failure, Retry | Refusal) and _is_unprepared(failure):
+            if has_run_alone:
+                why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
+                where = f" ({failure.where})" if failure.where else ""
+                message = f"abreast: the backward of {name} cannot be split: {why}{where}."
+                raise RuntimeError(message) from None
+            call.plan.next_audit = 0  # An audit of the next call finds the lasting remedy.
+            return home_alone
+        if isinstance(failure, Retry):
+            call.plan.edits_before_backward = True
+        return rows
+
+    def _depends_on_rows(self) -> bool:
+        """Whether other shares would give other numbers, as with dropout or local BatchNorm."""
+        view = self.saved.replica.view
+        return bool(view.draws.on_shards_so_far or view.inexact_steps)
+
+    def _replay(self, rows: Rows | None) -> Attempt:
+        """Build the replicas' graphs again."""
+        call, before = self.call, self.saved.rows
+        if self._edits is None:
+            raise call.cannot_replay(
+                "an earlier backward has freed its arguments. Pass retain_graph=True to that one"
+            )
+        keeps_its_rows = rows == before and before.keys() <= {*call.context.pool.ranks}
+        if self._depends_on_rows() and not keeps_its_rows:
+            error = call.cannot_replay("its random numbers or statistics depend on its shares")
+            if rows is None:
+                raise torch.OutOfMemoryError(f"{error} Memory ran out; the next call moves rows.")
+            raise error
+        self.saved.replica.graph.endpoints.clear()  # Frees the old activations before the new come.
+        attempt = self._edits.arguments.replay(call, rows)
+        self.saved = SavedForward.of(attempt, self.saved.committed)
+        self._edits.follow(attempt)
+        for request in self._made_graphs:
+            backward_pass(call, self.saved, request)
+        return attempt
+
+    def _backward_after_edits(self, request: BackwardRequest) -> BackwardResult:
+        """Run one pass, which reads the arguments and outputs as the script has left them."""
+        call, plan, edits = self.call, self.call.plan, self._edits
+        if edits is None:
+            return backward_pass(call, self.saved, request)
+        may_wait = plan.backward_passes < CHECKED_AT_ONCE or plan.edits_before_backward
+        edited, was_edited = edits.find(may_wait=may_wait)
+        plan.edits_before_backward |= edits.has_waited_for_an_edit
+        if what := edits.read_by_backward(edited, self.saved.replica):
+            self._replay_on_home(edits, edited, what)
+        edits.mark_outputs()
+        runs_python = self.saved.replica.view.findings.runs_python
+        changes = edits.arguments.changes() if runs_python else b""
+        result = backward_pass(
+            call, self.saved, request, argument_changes=changes, was_edited=was_edited
+        )
+        if what:
+            warn(_REPEATED.format(what=what, name=call.context.name, home=call.context.home))
+        return result
+
+    def _replay_on_home(self, edits: Edits, edited: Sequence[int], what: str) -> None:
+        """Replay the forward on home alone, and make the script's edits to that replay's tensors.
+
+        Which ops see such an edit depends on which of them made copies, and a shard is copied where
+        the whole tensor is not. Home alone runs what one device runs.
+        """
+        error = RuntimeError(_EDITED.format(what=what, name=self.call.context.name))
+        if not edits.can_repeat(edited) or (self._depends_on_rows() and len(self.saved.rows) > 1):
+            raise error
+        edits.apply(edited, self._replay({0: self.call.total_rows}))
+        if len(self.saved.rows) > 1:  # The batch has not fitted on home.
+            raise error
+
+    # Freeing the batch
+
+    def _note_freed(self, request: BackwardRequest) -> None:
+        """Let go of the batch once no backward pass can follow, as one device does."""
+        for endpoint in request.grad_outputs:
+            self._unused.pop(endpoint, None)
+        if request.accumulates:  # `autograd.grad` frees only the nodes that it needs.
+            self._freed.update(request.grad_outputs)
+        self._free_batch(_QUICK_SEARCH, waits_for_dead_outputs=True)
+        # A loss that was computed from a second output may get its backward next. Whether there is
+        # such a loss cannot be seen, so the batch stays until another call's backward has run.
+        if self._edits is not None:
+            previous = SplitGraph._last_with_batch()
+            SplitGraph._last_with_batch = weakref.ref(self)
+            if previous is not None and previous is not self:
+                previous._free_batch(math.inf, waits_for_dead_outputs=False)
+
+    def _free_batch(self, search_limit: float, *, waits_for_dead_outputs: bool) -> None:
+        """Drop the references to the call's arguments, unless an output may still need them."""
+        replica, graph = self.saved.replica, self.saved.replica.graph
+        if self._edits is None or not graph.endpoints:
+            return
+        unused = graph.not_behind(self._freed, self._unused, search_limit)
+        if any(waits_for_dead_outputs or self._unused[at]() is not None for at in unused):
+            return
+        holds_batch = replica.arguments or not graph.endpoints.keys().isdisjoint(replica.inputs)
+        self._edits = replica.arguments = None
+        if holds_batch and unused:
+            saved_tensors.free_unsaved_inputs(replica)
+        elif holds_batch and self._freed and not self._made_graphs:
+            graph.endpoints.clear()
+            # The workers drop their graphs when the old handle is freed.
+            key = self.saved.worker_graphs.key
+            self.saved.worker_graphs = RemoteHandle(None, worker.GRAPHS, key)
+
+
+def _is_unprepared(failure: Setback) -> bool:
+    """Whether the backward has done something that only home alone can do without preparation."""
+    if isinstance(failure, Retry):
+        return failure.remedy is not Remedy.CHECK_EDITS_FIRST
+    return isinstance(failure, Refusal)

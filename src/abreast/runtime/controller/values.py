@@ -1,0 +1,101 @@
+"""Records of tensors' values, which show edits that move no version counter.
+
+A write through `.data` or NumPy is invisible to autograd, so only the values can reveal it.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.parameters.freshness import checksum, concatenated, read_later
+from abreast.sharding.collectives import from_bytes
+from abreast.transport.packing import to_bytes
+
+COPIED_BYTES = 16 << 20
+"""A tensor of up to this size is recorded as a copy, and a larger one as a checksum."""
+
+
+class Values:
+    """The values that some tensors have now. Recording them takes one kernel on each device."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._bytes = [*map(_bytes_in_place, tensors)]
+        self._members: dict[torch.device, list[int]] = {}
+        for at, tensor in enumerate(tensors):
+            self._members.setdefault(tensor.device, []).append(at)
+        self._records: dict[torch.device, Tensor] = {}
+        self._sizes: dict[int, int] = {}
+        for device, members in self._members.items():
+            parts = [*map(self._evidence, members)]
+            self._sizes.update(zip(members, map(Tensor.numel, parts), strict=True))
+            self._records[device] = torch.cat(parts)
+
+    def _evidence(self, at: int) -> Tensor:
+        """The bytes that stand for a tensor's present values."""
+        tensor, in_place = self.tensors[at], self._bytes[at]
+        if in_place is not None:
+            return in_place
+        if _is_copied(tensor):
+            return to_bytes(tensor)
+        dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
+        return concatenated([part for each in dense for part in checksum(to_bytes(each))])
+
+    def _record(self, at: int) -> Tensor:
+        device = self.tensors[at].device
+        start = sum(self._sizes[other] for other in self._members[device] if other < at)
+        return self._records[device][start : start + self._sizes[at]]
+
+    def compare(self, positions: Collection[int]) -> tuple[bool, Callable[[], bool] | None]:
+        """Compares these tensors with their records, without waiting for a device.
+
+        Returns whether one on the host has changed, and a function that answers for the rest.
+        """
+        on_host, later = False, []
+        for device, members in self._members.items():
+            if not (chosen := [at for at in members if at in positions]):
+                continue
+            now, then = concatenated([*map(self._evidence, chosen)]), self._records[device]
+            if len(chosen) < len(members):
+                then = concatenated([*map(self._record, chosen)])
+            if then.is_cpu or now.shape != then.shape:
+                on_host |= not _equal(now, then)
+            else:
+                later.append(read_later((now != then).any()))
+        return on_host, (lambda: any(read() for read in later)) if later else None
+
+    def has_changed(self, at: int) -> bool:
+        """Whether one tensor differs from its record. Waits for its device."""
+        return not _equal(self._evidence(at), self._record(at))
+
+    def old(self, at: int) -> Tensor | None:
+        """A new tensor with the recorded values, or None if only a checksum was kept."""
+        tensor = self.tensors[at]
+        if not _is_copied(tensor):
+            return None
+        values = from_bytes(self._record(at), tensor.shape, tensor)
+        if 0 in tensor.stride():
+            return values.clone()
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
+
+
+def _is_copied(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and tensor.nbytes <= COPIED_BYTES
+
+
+def _bytes_in_place(tensor: Tensor) -> Tensor | None:
+    """A view of a small, contiguous tensor's bytes. Every step reads them twice."""
+    is_plain = _is_copied(tensor) and tensor.is_contiguous() and not tensor.is_complex()
+    if not is_plain or tensor.is_neg() or not (count := tensor.numel()):
+        return None
+    return tensor.as_strided((count,), (1,)).view(torch.uint8)
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    """Compares bytes. `torch.equal` takes as long for a byte as for a word, so large ones go so."""
+    pair = one, other
+    if one.numel() > 4096 and not any(x.numel() % 8 or x.storage_offset() % 8 for x in pair):
+        one, other = one.view(torch.int64), other.view(torch.int64)
+    return torch.equal(one, other)

@@ -1,0 +1,163 @@
+"""What the controller sends to the workers for a pass, and what each replica answers."""
+
+import functools
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from abreast.balancing.clock import Lap
+from abreast.mirror.settings import Generators, Modes, Surroundings
+from abreast.mirror.snapshot import Override
+from abreast.regions.dispatch import Stage
+from abreast.sharding.placement import Shard
+from abreast.sharding.settings import Settings
+from abreast.torch_private import Backend
+from abreast.transport import Parcel
+from abreast.transport.link import Schedule
+
+# Most parts of a message are the same in every step, and a lookup is far quicker than pickling.
+pickled = functools.lru_cache(maxsize=256)(pickle.dumps)
+unpickled = functools.lru_cache(maxsize=32)(pickle.loads)
+
+NamedPlace = tuple[int, object, str]
+"""The index of a holder in the snapshot, a key in that holder, and a name for messages."""
+
+
+class ForwardOrders(NamedTuple):
+    """What the controller has decided about a forward. Every replica gets the same."""
+
+    method: str
+    settings: Settings
+    cuts: Sequence[Shard | None]
+    """For each tensor among the arguments: how it was sharded before it was sent, if it was."""
+    stage: Stage
+    no_regions: frozenset[int]
+    """The modules that must not be regions, by their indices in the snapshot."""
+    exposed: frozenset[int]
+    """The modules that can be reached in more ways than through one parent."""
+    backends: Mapping[int, Backend]
+    """The modules that the user has compiled."""
+    withheld: Sequence[NamedPlace]
+    """Where the model holds objects that workers lack. Home must not use them either."""
+    streams_weights: bool
+    """The forward may start while weights are still arriving."""
+    defers: bool
+    """Large outputs may stay on the replicas."""
+    quiet: bool
+    """Home prints nothing, since this attempt is not the one that the script has asked for."""
+    traced: bool
+    """Home records which functions run. To prove regions, all replicas do."""
+    rowwise: bool
+    """An audit has cut the batch down, so the forward must stop before it picks any row."""
+
+
+class BackwardOrders(NamedTuple):
+    """What the controller has decided about a backward. Every replica gets the same.
+
+    Tensors go by their numbers as endpoints of the replicas' graphs (see `replica.graph`).
+    """
+
+    roots: Sequence[int]
+    """The endpoints that are given a `grad_output`."""
+    overridden: Sequence[int]
+    """The roots whose `grad_output` already includes what flows in from inside the call."""
+    past_sum: Sequence[int]
+    """The roots that are all-reduced sums, as a loss is. The pass starts at each replica's term
+    instead, with the same `grad_output`, and so saves the collective of that sum's backward."""
+    tracked: Sequence[int]
+    """The roots whose `grad_output` needs a gradient itself."""
+    buckets: tuple[tuple[int, ...], ...]
+    """The weights whose gradients are reduced while the pass runs, in that order."""
+    others: Sequence[int]
+    """All other endpoints whose gradients are wanted."""
+    hooked: Sequence[int]
+    """The weights with hooks, which get the gradient of each nested backward separately."""
+    accumulates: bool
+    """It is a plain `backward()`, the only kind that a reentrant checkpoint allows."""
+    retain_graph: bool
+    create_graph: bool
+
+
+class PassSetup(NamedTuple):
+    """What a worker needs for any pass, and what seldom differs from the step before."""
+
+    measures: bool
+    """Whether waits for other replicas have to be timed separately, which takes events on a GPU."""
+    schedule: Schedule
+    """The collectives that the last such pass has made."""
+    modes: Modes
+    surroundings: Surroundings | None
+    """None for a backward that runs no code of the model's."""
+    home: torch.device
+    logs: bool
+    """The script has set the `abreast` logger to `DEBUG`."""
+
+
+class PassHeader(NamedTuple):
+    """The part that the messages for a forward and a backward have in common."""
+
+    timing_key: int
+    setup: bytes
+    """A pickled `PassSetup`."""
+    generators: Generators | None
+    threads: int
+    broadcast: tuple[int, ...]
+    """The buckets of read-only weights that are being broadcast."""
+    parcel: bytes
+    """A pickled `Parcel`: the writable weights, and then the message's own tensors."""
+
+
+class ForwardMessage(NamedTuple):
+    """Has a worker run the model's forward on its shard of the batch."""
+
+    header: PassHeader
+    call_key: int
+    """The worker keeps the graph and the deferred outputs of this call under this key."""
+    snapshot_key: int
+    plan_key: int
+    regions_epoch: int
+    """The worker forgets the plan's regions when this changes."""
+    layout: bytes
+    orders: bytes
+    arguments: bytes
+    """These three are pickled. The arguments lack their tensors, which are in the parcel."""
+
+
+class BackwardWork(NamedTuple):
+    """The part of a `BackwardMessage` that is the same in every steady step."""
+
+    orders: BackwardOrders
+    sent: tuple[bool, ...]
+    """For each root: whether the parcel has a `grad_output` for it. If not, that is zero."""
+    sums: Parcel
+    """Where the worker's gradients of the weights go."""
+
+
+class BackwardMessage(NamedTuple):
+    """Has a worker run a backward pass on a graph that it has kept."""
+
+    header: PassHeader
+    call_key: int
+    work: bytes
+    """A pickled `BackwardWork`."""
+    rebound: Sequence[int]
+    """The weights whose `.data` was replaced since the forward. The parcel ends with those."""
+    overrides: Sequence[Override]
+    """What the script has changed in the model's Python state since the forward."""
+    withheld: Sequence[NamedPlace]
+    """Where it has put something that cannot be sent."""
+    argument_changes: bytes
+    """What it has changed in the containers among the arguments."""
+
+
+class Ballot(NamedTuple):
+    """A replica's vote on a pass that it has finished."""
+
+    digest: int = 0
+    """A hash of the ops that it ran. All replicas have to agree on it."""
+    payload: bytes = b""
+    """A worker's parts of small outputs, if they travel with the vote."""
+    laps: Sequence[Lap] = ()
+    """The times of a worker's earlier passes that its device has finished since its last vote."""

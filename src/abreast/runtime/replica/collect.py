@@ -1,0 +1,124 @@
+"""Brings tensors from the replicas to home, and takes a replica's part of one of home's."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.sharding.placement import PARTIAL, AnyPlacement, Replicate, Shard, assemble
+from abreast.transport.link import Link
+from abreast.transport.packing import (
+    ALL_GATHER_BYTES,
+    SMALL_BYTES,
+    Spec,
+    from_note,
+    pack,
+    to_note,
+    total_bytes,
+    unpack,
+)
+
+
+def part_of(tensor: Tensor, placement: AnyPlacement, rank: int) -> Tensor | None:
+    """What a replica gets of one of home's tensors. None stands for zeros."""
+    if isinstance(placement, Shard):
+        return placement.take(tensor, rank)
+    return tensor if isinstance(placement, Replicate) or rank == 0 else None
+
+
+class LocalTensor(NamedTuple):
+    local: Tensor
+    placement: AnyPlacement
+
+
+class Collector:
+    """Brings tensors home. Every replica makes one at the same endpoint, from its own parts.
+
+    Small ones take the quickest way. With `in_ballot`, a worker's parts go with its vote
+    as its `payload`. Otherwise they take an all-gather, which a schedule spares the meeting.
+    """
+
+    def __init__(
+        self, link: Link, parts: Sequence[LocalTensor], device: torch.device, in_ballot: bool
+    ) -> None:
+        self._parts, self.payload = parts, b""
+        self._received: Sequence[Tensor] | None = None
+        self._travelling = [
+            dense
+            for part in parts
+            if not isinstance(part.placement, Replicate)
+            for dense in (_densified(part, link) if part.local.is_sparse else (part,))
+        ]
+        forms = [(x.shape, x.dtype, placement) for x, placement in self._travelling]
+        self._specs, totals = _layout(tuple(forms), link.size)
+        if not (largest := max(totals)):
+            return
+        size = totals[link.rank]
+        is_small = largest <= (SMALL_BYTES if in_ballot else ALL_GATHER_BYTES)
+        if is_small and not in_ballot:  # Rounded up, so that the schedule fits other lengths too.
+            size = 1 << (largest - 1).bit_length()
+        own = torch.empty(size, dtype=torch.uint8, device=device)
+        if link.rank:
+            pack(own, self._specs[link.rank], [x for x, _ in self._travelling])
+        if not is_small:
+            outgoing = [own, *[own[:0]] * (link.size - 1)]
+            incoming = [0] * link.size if link.rank else totals
+            self._received = link.all_to_all(("to home", totals), outgoing, incoming)
+        elif in_ballot:
+            self.payload = to_note(own) if link.rank else b""
+        else:
+            self._received = link.all_gather("to home", own).unbind()
+
+    def finish(self, payloads: Mapping[int, bytes]) -> list[Tensor]:
+        """On home, after the vote: the whole tensors. The payloads go by position in the team."""
+        columns = []
+        for rank, specs in enumerate(self._specs[1:] if self._travelling else (), 1):
+            data = from_note(payloads[rank]) if self._received is None else self._received[rank]
+            columns.append(unpack(data, specs))
+        whole = map(_joined, self._travelling, *columns)
+        tensors = []
+        for local, placement in self._parts:
+            if isinstance(placement, Replicate):
+                tensors.append(local.detach())
+            elif placement is PARTIAL and local.is_sparse:
+                indices, values = next(whole), next(whole)
+                tensors.append(
+                    torch.sparse_coo_tensor(indices, values, local.shape, check_invariants=False)
+                )
+            else:
+                tensors.append(next(whole))
+        return tensors
+
+
+def _densified(part: LocalTensor, link: Link) -> list[LocalTensor]:
+    """The terms of a sparse gradient add up when their indices and values are concatenated."""
+    if isinstance(part.placement, Shard):
+        return [LocalTensor(part.local.to_dense(), part.placement)]
+    indices, values = torch_private.sparse_parts(part.local)
+    counts = tuple(link.meet("sparse", len(values)))
+    return [LocalTensor(indices, Shard(1, 1, counts)), LocalTensor(values, Shard(0, 1, counts))]
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(
+    forms: Sequence[tuple[torch.Size, torch.dtype, AnyPlacement]], replicas: int
+) -> tuple[list[list[Spec]], tuple[int, ...]]:
+    """For each replica: the specs of the parts that it sends, and their bytes. Home sends none."""
+    specs: list[list[Spec]] = [[] for _ in range(replicas)]
+    for rank in range(1, replicas):
+        for shape, dtype, placement in forms:
+            own = placement.local_shape(shape, rank) if type(placement) is Shard else shape
+            specs[rank].append(Spec.contiguous(own, dtype))
+    return specs, tuple(map(total_bytes, specs))
+
+
+def _joined(part: LocalTensor, *others: Tensor) -> Tensor:
+    own, placement = part
+    if others and others[0].device != own.device:
+        others = tuple(each.to(own.device) for each in others)
+    if isinstance(placement, Shard):
+        return assemble((own, *others), placement, own)
+    return sum(others, own.detach())

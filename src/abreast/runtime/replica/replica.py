@@ -1,0 +1,416 @@
+"""One replica's part of a call. The controller and every worker run this same code."""
+
+import contextlib
+import functools
+import io
+import logging
+import sys
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import abreast.sharding.ops  # noqa: F401  Importing the rules registers them.
+from abreast import torch_private, tree
+from abreast.balancing.clock import Stopwatch, finished_laps
+from abreast.errors import enter_model, user_line
+from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.mirror.shipping import withholding
+from abreast.mirror.snapshot import Changes, Snapshot
+from abreast.mirror.tracing import Tracer
+from abreast.mirror.tracker import Discovery
+from abreast.parameters.weights import Weights
+from abreast.pool import Session
+from abreast.regions.dispatch import Regions, Stage
+from abreast.regions.interception import Modules
+from abreast.regions.table import RegionTable
+from abreast.runtime import arguments
+from abreast.runtime.messages import BackwardOrders, Ballot, ForwardOrders
+from abreast.runtime.replica.collect import Collector, LocalTensor
+from abreast.runtime.replica.graph import Gradients, Graph
+from abreast.runtime.replica.results import Results, stored_values
+from abreast.runtime.replica.writes import Writes
+from abreast.runtime.turns import undivided
+from abreast.sharding.opaque import outside
+from abreast.sharding.placement import DATA, place, placement_of, shard_of, unplace
+from abreast.sharding.rowwise import RowwiseView
+from abreast.sharding.view import View
+from abreast.transport import Arrivals, Peers, Transport
+from abreast.transport.interface import Reduction
+from abreast.transport.link import Link, ScheduledAllGather
+
+log = logging.getLogger("abreast")
+
+_awaiting_backward: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+"""The replicas whose compiled regions have run forward, but not yet backward."""
+
+
+class PassContext(NamedTuple):
+    """One replica's connections for one pass, and how that pass is timed."""
+
+    transport: Transport
+    peers: Peers
+    schedule: deque[ScheduledAllGather | None]
+    """The collectives that are expected. They are taken off as the pass makes them."""
+    timing_key: int
+    measures: bool
+    """Whether waits for other replicas have to be timed separately, which takes events on a GPU."""
+
+
+class ForwardOutcome(NamedTuple):
+    """What a replica's forward has given."""
+
+    ballot: Ballot
+    results: Results
+    collector: Collector
+    """The outputs on their way home."""
+    deferred: list[int]
+    """The positions of the outputs that stay on the replicas."""
+
+
+class BackwardOutcome(NamedTuple):
+    """What a replica's backward has given."""
+
+    ballot: Ballot
+    gradients: Gradients
+    collector: Collector
+    """The gradients that are in no bucket, on their way home."""
+
+
+class Replica:
+    """Runs one forward under the view, and keeps its graph for the backward passes.
+
+    Args:
+        rank: This replica's position in the call's team. Home is 0.
+        discover: On home, makes the listener for a traced pass.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        weights: Weights,
+        region_table: RegionTable,
+        orders: ForwardOrders,
+        rank: int,
+        device: torch.device,
+        discover: Callable[[], Discovery] | None = None,
+    ) -> None:
+        self.snapshot, self.weights, self._orders = snapshot, weights, orders
+        self._discover = discover
+        self.link = Link(rank, len(orders.settings.rows))
+        view_class = RowwiseView if orders.rowwise else View
+        self.view = view_class(
+            orders.settings, self.link, device, weights.positions, weights.read_only_storages
+        )
+        if isinstance(self.view, RowwiseView):
+            self.view.own_storages = weights.storages
+        self.regions = Regions(
+            self.view,
+            region_table,
+            orders.stage,
+            snapshot,
+            orders.no_regions,
+            orders.exposed,
+            orders.backends,
+        )
+        stored_tensors = functools.partial(_stored_tensors, snapshot)
+        self._modules = Modules(self.view, self.regions, stored_tensors)
+        self._module = self.regions.modules[0]  # A pending backward keeps the model alive.
+        self._arrivals: Arrivals
+
+        self.graph = Graph(weights.stand_ins, len(weights.in_pass))
+        self.inputs: list[int] = []
+        self.outputs: list[int] = []
+        """These two are the graph's endpoints for the call's tensors."""
+        self.weights_used: list[int] | None = None
+        """If set to a list, it is filled with the positions of the weights as ops use them."""
+        self.rebound: dict[int, Tensor] = {}
+        """By position: what the forward has assigned to the `.data` of writable weights."""
+
+        # These two are kept only if the backward may run code of the model's, which can read them.
+        self.stored: Changes = {}
+        """What the forward has stored in the model."""
+        self.arguments: tuple[arguments.Given, object] | None = None
+        """This replica's copy of the arguments, with its fingerprint."""
+
+        # These two belong to the latest pass.
+        self.discovery: Discovery | None = None
+        self.writes: Writes | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether any output needs a gradient."""
+        return not self.graph.endpoints.keys().isdisjoint(self.outputs)
+
+    def forward(
+        self,
+        context: PassContext,
+        given: arguments.Given,
+        inputs: Sequence[Tensor],
+        arrivals: Arrivals,
+        known_objects: Iterable[int] = (),
+    ) -> ForwardOutcome:
+        """Run the model's method, and start to send its outputs home.
+
+        The model's objects are left as they were found. What was stored in them is in the results.
+
+        Args:
+            given: This replica's copy of the arguments.
+            inputs: The tensors in that copy.
+            arrivals: The weights that may still be on their way.
+            known_objects: The ids of other objects in that copy, which the method may return.
+        """
+        view, orders, snapshot = self.view, self._orders, self.snapshot
+        log.debug("forward: running %s on rows %s", orders.method, orders.settings.rows)
+        with self._pass(context, "forward") as watch:
+            self._place_inputs(inputs)
+            self._prepare_weights(arrivals)
+            view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
+            fingerprint = arguments.fingerprint(given)
+            tracer = self._new_tracer()
+            try:
+                with self._running_model_code(tracer), _tracing(tracer):
+                    method = getattr(self._module, orders.method)
+                    with view:
+                        value = enter_model(method, *given[0], **given[1])
+            finally:
+                self.writes = writes = self._take_back_writes(snapshot)
+                self.rebound = self.weights.undo_rebinding()
+                has_set_attributes = self.weights.undo_attributes()
+            if self.discovery and self.discovery.has_found_state:
+                raise Retry(Remedy.WATCH_MORE)
+            if has_set_attributes:
+                raise sets_up("sets an attribute on a weight or a buffer")
+            if arguments.fingerprint(given) != fingerprint:
+                raise Refusal("it changes a container or an array that it was given")
+            view.before_use = None
+            results = Results(
+                view, snapshot, self.weights, inputs, {*known_objects}, value, writes.certain
+            )
+            if view.findings.runs_python:
+                self.arguments, self.stored = (given, fingerprint), writes.changes()
+            self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
+            self.graph.close()
+            deferred = results.worth_deferring() if orders.defers else []
+            pairs = enumerate(zip(results.tensors, results.placements, strict=True))
+            leaving = [LocalTensor(*pair) for at, pair in pairs if at not in deferred]
+            collector = self._collect(context, leaving)
+        return ForwardOutcome(self._ballot(collector), results, collector, deferred)
+
+    def backward(
+        self,
+        context: PassContext,
+        orders: BackwardOrders,
+        grad_outputs: Sequence[Tensor | None],
+        reduction: Reduction,
+        rebound: Mapping[int, Tensor],
+    ) -> BackwardOutcome:
+        """Run a backward pass, and hand the weights' gradients to `reduction` as they come.
+
+        What the model's own backward code stores is taken back, until `keep_writes`.
+
+        Args:
+            rebound: By position: what the script has assigned to the `.data` of weights.
+        """
+        view = self.view
+        view.in_backward = True
+        _awaiting_backward.discard(self)
+        log.debug("backward: running, with %d buckets to reduce", len(orders.buckets))
+        with self._pass(context, "backward"):
+            with contextlib.ExitStack() as stack:
+                for at, values in rebound.items():
+                    weight = self.weights.in_pass[at]
+                    stack.callback(setattr, weight, "data", weight.data)
+                    weight.data = values
+                tracer = self._new_tracer()
+                if view.findings.runs_python:
+                    stack.enter_context(self._noting_backward_writes())
+                    stack.enter_context(self._running_model_code(tracer))
+                stack.enter_context(_tracing(tracer))
+                buckets = self.weights.grad_buckets(orders.buckets)
+                gradients = self.graph.run(orders, grad_outputs, buckets, reduction)
+            if self.arguments and arguments.fingerprint(self.arguments[0]) != self.arguments[1]:
+                raise Refusal(
+                    "its backward changes a container or an array that the call was given"
+                )
+            view.note(hash((*map(tuple, gradients.reduced), *gradients.others)))
+            collector = self._collect(context, [*gradients.others.values()])
+        return BackwardOutcome(self._ballot(collector), gradients, collector)
+
+    # The parts of a pass
+
+    @contextlib.contextmanager
+    def _pass(self, context: PassContext, name: str) -> Iterator[Stopwatch]:
+        """Open the link and the view for one pass, and time it."""
+        watch = Stopwatch(self.view.device, context.timing_key, name)
+        on_wait = watch.mark if context.measures or self.view.device_type == "cpu" else None
+        self.view.begin()
+        try:
+            with (
+                watch,
+                self.link.opened(context.transport, context.peers, context.schedule, on_wait),
+                undivided(),
+                # The model's code may call `autograd.grad`, which must not wait for the GPU's only
+                # backward thread: this pass may be running on it.
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                yield watch
+        finally:
+            self.view.end()
+            torch.clear_autocast_cache()  # It is keyed by stand-ins, whose values will change.
+
+    def _place_inputs(self, inputs: Sequence[Tensor]) -> None:
+        """Tell the view and the graph of the tensors among the arguments."""
+        view, weights = self.view, self.weights
+        view.arguments = {id(tensor): at for at, tensor in enumerate(inputs)}
+        view.flow.number_all(inputs)
+        with_history = [weights.in_pass[at] for at in weights.with_history]
+        if self._orders.settings.history:
+            with_history += [tensor for tensor in inputs if tensor.requires_grad]
+        view.has_history = [*map(id, with_history)]
+        for tensor, cut in zip(inputs, self._orders.cuts, strict=True):
+            view.aliases.forbid_writes(place(tensor, cut or DATA), "an argument")
+            self.inputs.append(self.graph.add(tensor, cut or DATA))
+            if cut:
+                view.note_sharding(cut)
+
+    def _prepare_weights(self, arrivals: Arrivals) -> None:
+        """Wait for the weights, or have each op wait for those that it uses."""
+        view, orders = self.view, self._orders
+        if not orders.streams_weights:
+            arrivals.wait()
+        self._arrivals = arrivals
+        view.before_use = self._await_weights if arrivals.pending else None
+        view.used, view.has_bundles = self.weights_used, bool(self.weights.layout.bundles)
+        if orders.backends:
+            view.require_leaves()
+            if view.device_type == "cuda":
+                self._begin_compiled_step()
+
+    def _await_weights(self, operands: Iterable[Tensor]) -> None:
+        last_bucket = max([self.weights.bucket_of.get(id(x), -1) for x in operands], default=-1)
+        if last_bucket >= 0:
+            self._arrivals.wait(last_bucket)
+            if not self._arrivals.pending:
+                self.view.before_use = None
+
+    def _begin_compiled_step(self) -> None:
+        """Tell CUDA graphs that a step begins, so that they may reuse their outputs' memory.
+
+        Otherwise torch would take each region for a step. Like torch, this begins no step while a
+        backward is pending.
+        """
+        if not _awaiting_backward:
+            torch.compiler.cudagraph_mark_step_begin()
+        if torch.is_grad_enabled():
+            _awaiting_backward.add(self)
+
+    def _new_tracer(self) -> Tracer | None:
+        """Make a tracer, if this pass has to record which Python functions it runs."""
+        orders, in_backward = self._orders, self.view.in_backward
+        self.forget_writes()
+        is_compiled_backward = in_backward and orders.backends  # That is not the model's code.
+        if self._discover and orders.traced and not is_compiled_backward:
+            self.discovery = self._discover()
+            return Tracer(self.discovery)
+        return Tracer() if orders.stage is Stage.PROVE and not in_backward else None
+
+    @contextlib.contextmanager
+    def _running_model_code(self, tracer: Tracer | None) -> Iterator[None]:
+        """Put the stand-ins, the patches of torch and the regions in place."""
+        is_worker = self.link.rank > 0
+        is_quiet = self._orders.quiet or is_worker  # Home prints what one device would print.
+        with (
+            contextlib.redirect_stdout(io.StringIO() if is_quiet else sys.stdout),
+            without_warnings(self._orders.rowwise),
+            self.snapshot.overridden(withholding(() if is_worker else self._orders.withheld)),
+            self.weights.swap.applied(),
+            outside.patched(keep_core=is_worker),
+            self._modules.intercepted(tracer),
+            torch_private.eagerly(),
+        ):
+            yield
+
+    def _collect(self, context: PassContext, parts: Sequence[LocalTensor]) -> Collector:
+        log.debug("collecting %d tensors on home", len(parts))
+        in_ballot = context.transport.name == "shared"
+        with torch.no_grad():
+            return Collector(self.link, parts, self.view.device, in_ballot)
+
+    def _ballot(self, collector: Collector) -> Ballot:
+        self.view.note(len(self.link.taken))
+        laps = finished_laps() if self.link.rank else ()
+        return Ballot(self.view.digest(), collector.payload, laps)
+
+    # What a pass writes to the model's Python state
+
+    def _take_back_writes(self, since: Snapshot) -> Writes:
+        return Writes(since, None if self.link.rank else self._holds_a_tensor_of_the_call)
+
+    def _holds_a_tensor_of_the_call(self, value: object) -> bool:
+        try:
+            tensors = tree.flatten(value, self.snapshot.watched).tensors
+        except tree.TooDeep:
+            return True
+        stand_ins = {*map(id, self.weights.stand_ins.all.values())} if tensors else ()
+        return any(placement_of(x) or id(x) in stand_ins for x in tensors)
+
+    @contextlib.contextmanager
+    def _noting_backward_writes(self) -> Iterator[None]:
+        """Take back what the model's backward code stores, and gather the shards in it."""
+        changes = self.snapshot.changes()
+        start = self.snapshot.after(changes) if changes else self.snapshot
+        try:
+            yield
+        finally:
+            self.writes = self._take_back_writes(start)
+        if not self.writes.certain:
+            return
+        values = [*stored_values(start, self.writes.certain)]
+        for tensor in tree.flatten(values, start.watched).tensors:
+            if shard_of(tensor):
+                tensor.data = self.view.gather(tensor, fresh=True).detach()
+            unplace(tensor)
+
+    def ask_who_wrote(self, session: Session) -> Changes:
+        """On home, after the vote: return the latest pass's writes, without other threads'."""
+        if self.writes is None:
+            return {}
+        self.writes.ask_workers(session, self.view.ops_run)
+        return self.writes.changes()
+
+    def undo_writes(self) -> None:
+        """On home: take back the remaining writes of a pass that does not count."""
+        if self.writes:
+            self.writes.undo()
+        if self.discovery:
+            self.discovery.roll_back()
+        self.forget_writes()
+
+    def keep_writes(self) -> None:
+        """On home: make the writes of the latest backward pass again, since it counts."""
+        if self.writes:
+            self.writes.redo()
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        self.writes = self.discovery = None
+
+
+def _tracing(tracer: Tracer | None) -> contextlib.AbstractContextManager[None]:
+    return tracer.running() if tracer else contextlib.nullcontext()
+
+
+def _stored_tensors(snapshot: Snapshot) -> list[Tensor]:
+    """List the tensors that the running call has stored in the model so far."""
+    values = [*stored_values(snapshot, snapshot.own_changes())]
+    return tree.flatten(values, snapshot.watched).tensors
+
+
+def without_warnings(is_cut_down: bool) -> contextlib.AbstractContextManager[object]:
+    """Silence a forward on a batch that an audit has cut down: it is not the user's batch."""
+    return warnings.catch_warnings(action="ignore") if is_cut_down else contextlib.nullcontext()

@@ -1,0 +1,167 @@
+"""What a replica's forward returned, and what it stored in the model."""
+
+import re
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import tree
+from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.mirror.holders import CLASS, Entries, Sealed
+from abreast.mirror.origins import is_importable
+from abreast.mirror.snapshot import Changes, Snapshot
+from abreast.parameters.weights import Weights
+from abreast.runtime.arguments import is_the_same_everywhere
+from abreast.runtime.replica.collect import LocalTensor
+from abreast.sharding.placement import ATTRIBUTE, DATA, AnyPlacement, Shard, shape_of, shard_of
+from abreast.sharding.view import View
+from abreast.torch_private import storage_key
+from abreast.transport.buckets import is_dense
+
+LARGE_BYTES = 1 << 20
+"""Beside a loss, a sharded output of this size stays on its replicas until it is read."""
+
+
+def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
+    for index, contents in changes.items():
+        holder = snapshot.holders[index]
+        if not isinstance(holder, Sealed):
+            keys = [key for key in snapshot.edits(index, contents) if key in contents]
+            if isinstance(holder, Entries) and tree.flatten(keys).tensors:
+                raise sets_up("starts to use tensors as the keys of a dict")
+            yield from map(contents.__getitem__, keys)
+        elif not isinstance(holder.value, Sealed.RESTORABLE):
+            raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
+
+
+class Results:
+    """The tensors that leave a call, in an order that all replicas agree on.
+
+    Args:
+        inputs: The stand-ins for the call's arguments.
+        kept: The ids of other objects that were there before the call.
+        changes: What it stored, or at least all of that which holds tensors.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        snapshot: Snapshot,
+        weights: Weights,
+        inputs: Sequence[Tensor],
+        kept: Collection[int],
+        value: object,
+        changes: Changes,
+    ) -> None:
+        self.value, self.changes = value, changes
+        if any(CLASS in snapshot.edits(index, contents) for index, contents in changes.items()):
+            raise sets_up("changes the class of an object")
+        stored = [*stored_values(snapshot, changes)]
+        try:
+            flat = tree.flatten((value, stored), snapshot.watched)
+            in_model = tree.flatten(stored, snapshot.watched) if stored else None
+        except tree.TooDeep as error:
+            raise Refusal(f"in what it returns, {error}") from None
+        self.stores_tensors = bool(in_model and in_model.tensors)
+        if in_model and _makes_parts(in_model, snapshot, weights):
+            raise sets_up("creates or replaces parameters, modules or hooks")
+        for other in flat.others:
+            known = id(other) in snapshot.watched or id(other) in kept or type(other) is weakref.ref
+            holds_no_batch = isinstance(other, torch.Generator | types.ModuleType | re.Pattern)
+            if not (known or holds_no_batch or is_the_same_everywhere(other)):
+                what = type(other).__name__
+                raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
+        given = {*map(id, inputs)}
+        self.tensors = [
+            x for x in flat.tensors if id(x) not in weights.positions and id(x) not in given
+        ]
+        self.storages = [*map(storage_key, self.tensors)]
+        placements = map(view.placement, self.tensors)
+        self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
+        for tensor in self.tensors:
+            if len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
+                raise Refusal("it returns a tensor with another tensor as an attribute")
+        # Home has to return a view of the argument itself, which takes the whole of it.
+        of_inputs = {*map(storage_key, inputs)}
+        if view.aliases.has_loans or not of_inputs.isdisjoint(self.storages):
+            for source in map(view.aliases.source, self.tensors):
+                if shard_of(source) and storage_key(source) in of_inputs and source.numel():
+                    raise Retry(Remedy.NO_CUTS)
+        shards = [p if type(p) is Shard else () for p in self.placements]
+        view.flow.use(self.tensors)
+        view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
+
+    def worth_deferring(self) -> list[int]:
+        """Find the large outputs beside a loss, such as logits, which most steps never read."""
+        has_loss = any(not x.dim() and x.is_floating_point() for x in self.tensors)
+        if not has_loss or self.stores_tensors:
+            return []
+        return [
+            at
+            for at, (x, placement) in enumerate(zip(self.tensors, self.placements, strict=True))
+            if type(placement) is Shard
+            and type(x) is Tensor
+            and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
+        ]
+
+    def local_parts(self, positions: Iterable[int]) -> dict[int, LocalTensor]:
+        """Return this replica's parts of some outputs, without their history."""
+        return {at: LocalTensor(self.tensors[at].detach(), self.placements[at]) for at in positions}
+
+
+def _makes_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:
+    if any(isinstance(x, nn.Parameter) and id(x) not in weights.positions for x in flat.tensors):
+        return True
+    parts = (
+        x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType)
+    )
+    return any(id(part) not in snapshot.watched and not is_importable(part) for part in parts)
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name != ATTRIBUTE}
+
+
+def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Tensor:
+    """One device would have returned a view of `base`, in the form that `like` has of its own."""
+    source = base if like.requires_grad else base.detach()
+    with torch.enable_grad():
+        return source.as_strided(shape, like.stride(), offset)
+
+
+def is_view_of_whole_rows(view: Tensor, base: Tensor) -> bool:
+    """Whether two shards lie in memory as their whole tensors would, but for having fewer rows."""
+    for tensor in view, base:
+        shard = shard_of(tensor)
+        if shard is None or shard.outer != 1 or tensor.shape[shard.dim] < 2:
+            return False
+        if tensor.stride(shard.dim) * tensor.shape[shard.dim] != base.numel():
+            return False
+    pairs = zip(shard_of(view).sizes, shard_of(base).sizes, strict=True)  # type: ignore[union-attr]
+    steps = [x.stride(shard_of(x).dim) for x in (view, base)]  # type: ignore[union-attr]
+    same_rows = all(one * steps[0] == other * steps[1] for one, other in pairs)
+    return same_rows and view.storage_offset() < steps[0]
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and tensor.nbytes == tensor.untyped_storage().nbytes()
+        and is_dense(tensor)
+    )
+
+
+def comes_from(view: Tensor, base: Tensor, *, strictly: bool = False) -> bool:
+    """For two tensors with the same memory: whether the view's gradient passes the other."""
+    if not view.requires_grad:
+        return base.requires_grad or not strictly
+    node = view.grad_fn
+    while node is not None and len(node.next_functions) == 1:
+        node, number = node.next_functions[0]
+        if node is base.grad_fn and number == base.output_nr:
+            return node is not None
+    return False

@@ -1,0 +1,200 @@
+"""A worker's side of each pass. The controller sends one of these functions with its message."""
+
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.mirror.copies import SNAPSHOTS
+from abreast.mirror.shipping import withholding
+from abreast.mirror.snapshot import Snapshot
+from abreast.parameters.weights import Layout, Weights
+from abreast.pool import Worker, WorkerTable
+from abreast.regions.table import RegionTable
+from abreast.runtime import arguments
+from abreast.runtime.messages import (
+    BackwardMessage,
+    BackwardWork,
+    Ballot,
+    ForwardMessage,
+    ForwardOrders,
+    PassHeader,
+    PassSetup,
+    unpickled,
+)
+from abreast.runtime.replica.collect import Collector, LocalTensor
+from abreast.runtime.replica.containers import showing_changes
+from abreast.runtime.replica.replica import PassContext, Replica
+from abreast.runtime.replica.writes import LATEST_WRITES
+from abreast.transport import Arrivals, Parcel
+from abreast.transport.groups import LinkBroken
+from abreast.transport.link import Link, finishing
+from abreast.transport.packing import own_copy
+
+log = logging.getLogger("abreast")
+
+
+class _PlanOnWorker(NamedTuple):
+    """What a worker keeps from one call of a kind to the next."""
+
+    weights: Weights
+    regions: RegionTable
+    regions_epoch: int
+
+
+PLANS = WorkerTable[_PlanOnWorker]("plans")
+GRAPHS = WorkerTable[Replica]("graphs")
+"""By the key of a call: the replica that waits for its backward."""
+DEFERRED = WorkerTable[dict[int, LocalTensor]]("deferred outputs")
+"""By the key of a call: its outputs that have not been sent home, by position."""
+
+
+def forward(message: ForwardMessage, worker: Worker) -> Ballot:
+    """Run the model's forward on this worker's shard."""
+    snapshot = SNAPSHOTS.on(worker)[message.snapshot_key]
+    try:
+        weights, regions, _ = _updated_plan(worker, message, snapshot)
+    except Exception as error:  # Without its buckets, the worker cannot join the broadcast.
+        raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
+    with _joining_pass(worker, message.header, weights) as (context, values, arrivals):
+        orders = _own_orders(message.orders)
+        given, inputs = arguments.unpickle(message.arguments, values, weights.in_pass)
+        position = worker.team.index(worker.rank)
+        replica = Replica(snapshot.activate(), weights, regions, orders, position, worker.device)
+        with _reporting_writes(worker, replica):
+            outcome = replica.forward(context, given, inputs, arrivals)
+    if outcome.deferred:
+        DEFERRED.on(worker)[message.call_key] = outcome.results.local_parts(outcome.deferred)
+    if replica.has_graph:
+        GRAPHS.on(worker)[message.call_key] = replica
+    return outcome.ballot
+
+
+def backward(message: BackwardMessage, worker: Worker) -> Ballot:
+    """Run a backward pass on a graph that this worker has kept."""
+    replica = GRAPHS.on(worker)[message.call_key]
+    work: BackwardWork = unpickled(message.work)
+    snapshot, orders, reduction = replica.snapshot, work.orders, None
+    runs_python = replica.view.findings.runs_python
+    try:
+        with (
+            _joining_pass(worker, message.header, replica.weights) as (context, values, arrivals),
+            contextlib.ExitStack() as stack,
+        ):
+            reduction = worker.transport.reduce(worker.team, {worker.rank: work.sums})
+            arrivals.wait()
+            if runs_python:  # That code has to find the Python state as it is on home now.
+                stack.enter_context(showing_changes(replica, message.argument_changes))
+                stack.enter_context(snapshot.reinstated())
+                snapshot.apply(replica.stored)
+                overrides = [*message.overrides, *withholding(message.withheld)]
+                stack.enter_context(snapshot.overridden(overrides))
+            received = iter(values)
+            grad_outputs = [next(received) if sent else None for sent in work.sent]
+            rebound = dict(zip(message.rebound, received, strict=True))
+            with _reporting_writes(worker, replica):
+                outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
+        if orders.accumulates and not (orders.retain_graph or runs_python):
+            # All nodes behind the roots have run, and so have freed the tensors that they saved.
+            edges: list[object] = [replica.graph.endpoints[at].edge for at in orders.roots]
+            worker.slow_to_free[GRAPHS.name, message.call_key] = edges
+        return outcome.ballot
+    finally:  # The other replicas wait for every bucket, whatever has failed here.
+        reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: work.sums})
+        reduction.drain()
+        worker.after_vote.append(reduction.wait)
+
+
+def send_home(call_key: int, position: int, worker: Worker) -> Ballot:
+    """Send home this worker's part of a deferred output."""
+    log.debug("fetch: sending output %d home", position)
+    outputs = DEFERRED.on(worker)[call_key]
+    link = Link(worker.team.index(worker.rank), len(worker.team))
+    with link.opened(worker.transport, worker, deque()):
+        Collector(link, [outputs[position]], worker.device, in_ballot=False)
+    del outputs[position]
+    return Ballot()
+
+
+def _updated_plan(worker: Worker, message: ForwardMessage, snapshot: Snapshot) -> _PlanOnWorker:
+    """Return what this worker keeps for a kind of call, after renewing what is out of date."""
+    layout: Layout = unpickled(message.layout)
+    known = PLANS.on(worker).get(message.plan_key)
+    if known and known.weights.layout.key == layout.key and known.weights.match(snapshot):
+        weights = known.weights
+    else:
+        weights = Weights(snapshot, layout, known.weights if known else None)
+    epoch = message.regions_epoch
+    regions = known.regions if known and known.regions_epoch == epoch else RegionTable()
+    plan = PLANS.on(worker)[message.plan_key] = _PlanOnWorker(weights, regions, epoch)
+    return plan
+
+
+@contextlib.contextmanager
+def _joining_pass(
+    worker: Worker, header: PassHeader, weights: Weights
+) -> Iterator[tuple[PassContext, list[Tensor], Arrivals]]:
+    """Receive a pass's tensors, and take over home's modes and generators.
+
+    Yields the pass's context, the message's own tensors, and the weights that are on their way.
+    However the block ends, this worker takes part in the collectives that the others wait in.
+    """
+    LATEST_WRITES.on(worker).clear()
+    setup: PassSetup = unpickled(header.setup)
+    parcel: Parcel = unpickled(header.parcel)
+    if setup.logs != log.isEnabledFor(logging.DEBUG):
+        _set_logging(worker, setup.logs)
+    log.debug("receiving %d tensors and %d buckets", len(parcel.specs), len(header.broadcast))
+    transport, writable = worker.transport, len(weights.writable)
+    context = PassContext(
+        transport, worker, deque(setup.schedule), header.timing_key, setup.measures
+    )
+    received = transport.receive(worker.team, parcel)
+    buckets = {at: weights.read_only[at] for at in header.broadcast}
+    arrivals = transport.broadcast(worker.team, buckets)
+    worker.after_vote.append(arrivals.wait)
+    with finishing(transport, worker.team, context.schedule):
+        weights.restore(received[:writable])
+        pairs = zip(received[writable:], parcel.specs[writable:], strict=True)
+        tensors = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]
+        del received, pairs
+        if torch.get_num_threads() != header.threads:
+            torch.set_num_threads(header.threads)
+        if setup.surroundings:
+            setup.surroundings.adopt()
+        if header.generators:
+            header.generators.restore(worker.device)
+        with setup.modes.entered(setup.home, worker.device, for_good=True):
+            yield context, tensors, arrivals
+    log.debug("voting")
+
+
+def _set_logging(worker: Worker, enabled: bool) -> None:
+    """Follow the script's level of logging. A worker lacks its handlers, and uses stderr."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"DEBUG:abreast:worker {worker.rank}: %(message)s"))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.DEBUG if enabled else logging.WARNING)
+
+
+@contextlib.contextmanager
+def _reporting_writes(worker: Worker, replica: Replica) -> Iterator[None]:
+    """Keep what a pass has written, however it ends, in case home asks for it."""
+    try:
+        yield
+    finally:
+        if replica.writes is not None:
+            LATEST_WRITES.on(worker)[0] = replica.writes.places, replica.view.ops_run
+
+
+def _own_orders(data: bytes) -> ForwardOrders:
+    """Unpickle the orders. The proofs of kernels are copied, since a call adds to them."""
+    orders: ForwardOrders = unpickled(data)
+    lessons = orders.settings.lessons
+    lessons = replace(lessons, kernel_proofs={**lessons.kernel_proofs})
+    return orders._replace(settings=orders.settings._replace(lessons=lessons))

@@ -1,0 +1,1 @@
+"""Code that a torch function mode cannot see into."""

@@ -1,0 +1,138 @@
+"""Brings under the view the code that a torch function mode does not see.
+
+A few of torch's entry points bypass modes: `autograd.Function.apply`, the recomputation of a
+checkpoint, TorchScript, and some constructors. For the length of a call they are patched. Whatever
+else bypasses the mode leaves tensors without a placement, which the view does not accept.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionMeta
+
+from abreast import torch_private
+from abreast.sharding.call import Call
+from abreast.sharding.opaque import encoder, functions
+from abreast.sharding.rules import op_of
+from abreast.sharding.view import View
+
+_ABSENT = object()
+
+
+def current_view() -> View | None:
+    """The view that this thread's torch calls go through, if any. Inside a rule there is none."""
+    return next((mode for mode in torch_private.active_modes() if isinstance(mode, View)), None)
+
+
+def _made_visible(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def through_the_mode(*args: Any, **kwargs: Any) -> Any:
+        if not torch_private.active_modes():
+            return original(*args, **kwargs)
+        return torch.overrides.handle_torch_function(original, (), *args, **kwargs)
+
+    return through_the_mode
+
+
+def _from_numpy(call: Call) -> object:
+    array, view = call.args[0], call.view
+    view.collective_steps += 1
+    if not isinstance(array, np.ndarray) or array.flags.writeable:
+        return view.replicated(call.func(array))
+    tensor = call.func(array.copy())  # The view hands out read-only arrays of gathered tensors.
+    view.aliases.forbid_writes(tensor, "a NumPy view of a tensor")
+    return view.replicated(tensor)
+
+
+op_of(torch.from_numpy).rule, op_of(torch.from_numpy).always = _from_numpy, True
+
+
+def _look_up(cls: type, name: str) -> Any:
+    """`apply` can be bound beforehand, or be written in C, but it has to look `forward` up."""
+    found = type.__getattribute__(cls, name)
+    if name in ("forward", "setup_context") and (view := current_view()) is not None:
+        return functions.under_the_view(view, cls, name, found)
+    return found
+
+
+def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
+    def init(frame: object, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if (view := current_view()) is not None:
+            given = torch_private.checkpoint_arguments(sys._getframe(1))
+            recompute = functions.recomputed_under(view, recompute, given)
+        original(frame, recompute, *args, **kwargs)
+
+    return init
+
+
+class _Patches:
+    """Replacements for attributes of torch's, each given as its owner, its name and its value."""
+
+    def __init__(self, *patches: tuple[Any, str, Any]) -> None:
+        self._patches = [
+            (owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches
+        ]
+        self.places = [(owner, name) for owner, name, _ in patches]
+        self._are_on = False
+
+    def switch(self, on: bool) -> None:
+        for owner, name, new, old in self._patches if on != self._are_on else ():
+            if on or old is not _ABSENT:
+                setattr(owner, name, new if on else old)
+            else:
+                delattr(owner, name)
+        self._are_on = on
+
+
+@functools.cache
+def _patches() -> tuple[_Patches, _Patches]:
+    """The patches that must end with each call, and those in torch's core classes, which may stay.
+
+    `from torch import from_numpy` would bind a patch for good, and the snapshot of a model watches
+    the classes of its layers.
+    """
+    frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
+    per_call = _Patches(
+        (torch, "from_numpy", _made_visible(torch.from_numpy)),
+        (layers, "forward", encoder.zeroing_its_padding(layers.forward)),
+    )
+    hidden: list[tuple[type, str]] = [(Tensor, "set_"), (Tensor, "as_subclass")]
+    if hasattr(torch.jit, "ScriptFunction"):
+        hidden.append((torch.jit.ScriptFunction, "__call__"))
+    core = _Patches(
+        (FunctionMeta, "__getattribute__", _look_up),
+        (frame, "__init__", _checkpoint_init(frame.__init__)),
+        *((owner, name, _made_visible(getattr(owner, name))) for owner, name in hidden),
+    )
+    return per_call, core
+
+
+def patched_names(owner: object) -> set[str]:
+    """The names in a module or a class of torch's or Python's that a pass may replace."""
+    found = {name for patches in _patches() for each, name in patches.places if each is owner}
+    others = (torch, "batch_norm"), (warnings, "warn")  # By a region, and by the tracer.
+    return found | {name for each, name in others if each is owner}
+
+
+@contextlib.contextmanager
+def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
+    """Not reentrant. `on=False` lifts the patches for Dynamo, which knows torch's by identity.
+
+    A write to `Tensor` empties Python's attribute caches for every tensor, so a worker uses
+    `keep_core` to leave those patches in. They do nothing without a view.
+    """
+    per_call, core = _patches()
+    per_call.switch(on)
+    core.switch(on)
+    try:
+        yield
+    finally:
+        per_call.switch(not on)
+        core.switch(keep_core or not on)
