@@ -6,11 +6,11 @@ home's. Tensors are shared one by one, so a model and its parts use the same cop
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class _Shipment(NamedTuple):
     data: bytes
     is_patch: bool
     holders: Mapping[int, int]
-    """By index, the holders that it sets: how many of their first items it leaves as they are."""
+    """For each holder that it sets, by index: how many leading items stay as they are."""
 
 
 def plain_attributes(tensor: Tensor) -> dict[str, object]:
@@ -67,6 +67,7 @@ def plain_attributes(tensor: Tensor) -> dict[str, object]:
 
 
 def on_host(tensor: Tensor, home: torch.device) -> bool:
+    """Whether a tensor is on the CPU although home is not, and so stays there on workers too."""
     return tensor.is_cpu and home.type != "cpu"
 
 
@@ -77,7 +78,7 @@ def update(
     lineage: Lineage,
     shared: list[SharedTensor],
 ) -> dict[int, Failure]:
-    """Bring the team's copies up to date, but for the values of tensors. Returns who failed.
+    """Update the team's copies, except for the values of tensors. Returns failures by rank.
 
     Args:
         shared: For each of the snapshot's tensors, the record of the workers' copies.
@@ -96,18 +97,22 @@ def update(
     if not behind:
         return {}
     shipments: dict[int, _Shipment] = {}
-    made: dict[int, _Shipment] = {}  # Workers that hold the same get the same.
+    made: dict[int, _Shipment] = {}  # Workers with the same copy share one shipment.
     for rank in behind:
-        if id(held := copies.by_rank.get(rank)) not in made:
+        held = copies.by_rank.get(rank)
+        if id(held) not in made:
             made[id(held)] = _shipment(snapshot, lineage, shared, held)
         shipments[rank] = made[id(held)]
     session.send(
         {rank: _Update.of(lineage, snapshot, shared, rank, shipments[rank]) for rank in behind}
     )
+    # Home computes its fingerprints while the workers are busy.
     expected = {
         id(each): fingerprints(snapshot, each.holders, lineage.walk) for each in made.values()
     }
-    now, failures, differing = _Copy(snapshot, shared), {}, []
+    now = _Copy(snapshot, shared)
+    failures: dict[int, Failure] = {}
+    differing: list[int] = []
     for rank, vote in session.votes().items():
         copies.by_rank.pop(rank, None)
         if vote.failure:
@@ -129,6 +134,7 @@ def update(
 def _shipment(
     snapshot: Snapshot, lineage: Lineage, shared: list[SharedTensor], held: _Copy | None
 ) -> _Shipment:
+    """Pickle a patch for a worker that has the copy `held`, or else all objects."""
     walk = lineage.walk
     try:
         if held is not None and (keys := _to_patch(held, snapshot, shared)) is not None:
@@ -145,24 +151,28 @@ def _shipment(
 
 
 def _items_kept(earlier: Sequence[Contents], now: Contents) -> int:
-    """How many items a holder had before it grew. 0 if it is new or has changed in another way."""
+    """Count the items that a holder had before it grew: 0 if it is new or has changed otherwise.
+
+    `earlier` has the holder's previous contents, or is empty if there are none.
+    """
     has_grown = earlier and isinstance(now, Extended) and now.extends(earlier[0])
     return len(earlier[0]) if has_grown else 0
 
 
 def _to_patch(
     held: _Copy, snapshot: Snapshot, shared: list[SharedTensor]
-) -> dict[int, list[Any]] | None:
-    """The holders that a patch has to set, each with the keys of its newly shared tensors.
+) -> dict[int, list[Hashable]] | None:
+    """Find the holders that a patch has to set, each with the keys of its newly shared tensors.
 
-    None if no patch will do: a replay needs an earlier snapshot, or a tensor cannot be swapped.
+    Returns None if no patch will do: a replay needs an earlier snapshot, or a new tensor is in a
+    place where it cannot be swapped.
     """
     known = held.snapshot
     if len(known.holders) > len(snapshot.holders):
         return None
     changed = compress(count(), map(is_not, known.contents, snapshot.contents))
     added = range(len(known.holders), len(snapshot.holders))
-    keys: dict[int, list[Any]] = {index: [] for index in (*changed, *added)}
+    keys: dict[int, list[Hashable]] = {index: [] for index in (*changed, *added)}
     had = {*held.shared}
     for weight, places in zip(shared, snapshot.places, strict=True):
         if weight not in had:
@@ -175,11 +185,13 @@ def _to_patch(
 
 @dataclass
 class _Attach:
+    """Tells a worker to make its copy of one weight."""
+
     key: int
     spec: Spec
     address: Address | None
     is_parameter: bool
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
     @classmethod
     def of(cls, tensor: Tensor, weight: SharedTensor) -> "_Attach":
@@ -198,7 +210,7 @@ class _Attach:
 
 @dataclass
 class _Update:
-    """Bring one worker's copy up to date. It answers with its fingerprints."""
+    """A message that updates one worker's copy. The worker answers with its fingerprints."""
 
     key: int
     weights: Sequence[int]
@@ -244,7 +256,7 @@ class _Update:
         SNAPSHOTS.on(worker)[self.key] = snapshot
         if [*map(id, tensors)] != [*map(id, snapshot.tensors)] or self.places != snapshot.places:
             snapshot.tensors, snapshot.places = tensors, self.places
-        if self.new:
+        if self.new:  # cuDNN wants the weights of an RNN in one buffer.
             for module in snapshot.modules:
                 if isinstance(module, nn.RNNBase):
                     module.flatten_parameters()

@@ -27,7 +27,7 @@ def fingerprints(
     """Compute a fingerprint for each of some holders.
 
     Args:
-        holders: By index: how many of the holder's first items have been proven before.
+        holders: By index: how many of the holder's first items have been compared before.
         walk: On home, the walk, which knows what was not sent.
     """
     describer = _Describer(snapshot, walk)
@@ -47,10 +47,11 @@ class _Describer:
         self._constants = self if walk is None else _Describer(snapshot, None)
         """Describes the constants in code, which no walk looks at."""
 
-    def of_holder(self, index: int, proven: int) -> object:
+    def of_holder(self, index: int, skipped: int) -> object:
+        """Describe a holder's contents, without its first `skipped` items."""
         holder, contents = self._snapshot.holders[index], self._snapshot.contents[index]
-        if proven:
-            contents = last_items(contents, max(len(contents) - proven, 0))
+        if skipped:
+            contents = last_items(contents, max(len(contents) - skipped, 0))
         if isinstance(holder, Sealed):
             return holder.mark() if type(holder.value) is np.ndarray and _has_numbers(holder) else 0
         if isinstance(holder, Elements):
@@ -69,13 +70,13 @@ class _Describer:
         )
 
     def _describe(self, value: object) -> object:
+        """Describe one value. `("object",)` stands for anything that cannot be compared."""
         kind = type(value)
         if kind in _BUILTIN_ATOMS:
             return value
         if issubclass(kind, Tensor):
-            return (
-                ("tensor", at) if (at := self._tensors.get(id(value))) is not None else ("object",)
-            )
+            at = self._tensors.get(id(value))
+            return ("object",) if at is None else ("tensor", at)
         if (index := self._snapshot.watched.get(id(value))) is not None:
             return "holder", index
         if self._walk is not None and self._walk.withholds(value):

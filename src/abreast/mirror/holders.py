@@ -1,4 +1,9 @@
-"""The mutable places that a forward can reach, behind one interface: read, write, and a mark."""
+"""Holders: the mutable places that a forward can read, behind one interface.
+
+A holder reads its place as a dict of *contents*, and can write such a dict back. Contents are
+shallow: a list inside a dict has a holder of its own. Holders bypass the methods that a subclass
+overrides wherever they can, since those may have effects of their own.
+"""
 
 import collections
 import gc
@@ -27,10 +32,10 @@ CLASS = "__class__"
 """The key under which an object's class is listed among its attributes."""
 
 
-class Extended(dict[Any, Any]):
+class Extended(Contents):
     """Contents that are an earlier reading with more at its end, as those of a growing log are.
 
-    Comparing, patching and proving them then takes time only for what has been added.
+    Comparing, patching and fingerprinting them then takes time only for what has been added.
     """
 
     def __init__(self, base: Contents, added: Contents) -> None:
@@ -39,12 +44,13 @@ class Extended(dict[Any, Any]):
         self.added = added
         self._base: Contents | None = base
         if isinstance(base, Extended):
-            base._base = None  # Or the latest reading would keep all earlier ones alive.
+            base._base = None  # Otherwise the latest reading would keep all earlier ones alive.
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict, (), None, None, iter(self.items())
 
     def extends(self, earlier: Contents) -> bool:
+        """Whether these contents were made by adding to that very reading."""
         return self._base is earlier
 
 
@@ -52,9 +58,9 @@ class Holder(ABC):
     """One mutable place, such as a list or the attributes of an object."""
 
     named = True
-    """Its values have keys of their own, so that each can be set alone. Others go by position."""
+    """Whether each value has a key of its own and can be set alone. If not, keys are positions."""
     per_process = False
-    """On a worker it is shared between all models, so its contents are put back for each call."""
+    """Whether all models on a worker share this place, so that each call has to set it again."""
 
     @property
     def target(self) -> object:
@@ -65,14 +71,14 @@ class Holder(ABC):
     def read(self) -> Contents: ...
 
     def read_since(self, earlier: Contents) -> Contents:
-        """Like `read`, but `Extended` if the holder has only grown since that reading."""
+        """Read the contents, as `Extended` if the holder has only grown since `earlier`."""
         return self.read()
 
     @abstractmethod
     def write(self, contents: Contents) -> None: ...
 
     def mark(self) -> object:
-        """Something that stays equal for as long as the contents stay the same objects."""
+        """Return a cheap summary that stays equal while the contents stay the same objects."""
         return [*map(id, self.read().values())]
 
     def put(self, key: Any, value: object) -> None:
@@ -87,6 +93,8 @@ class Holder(ABC):
 
 
 class _OfContainer(Holder):
+    """A holder of the items in a builtin container."""
+
     def __init__(self, container: Any) -> None:
         self.container = container
 
@@ -101,9 +109,10 @@ class _OfContainer(Holder):
 class Entries(_OfContainer):
     """A dict whose keys are numbers, strings and the like."""
 
-    def __init__(self, container: dict[Any, Any]) -> None:
+    def __init__(self, container: Contents) -> None:
         super().__init__(container)
-        # A subclass's own methods may do anything, but an OrderedDict breaks without its own.
+        # A subclass's methods may do anything, so the base's are used. An OrderedDict needs its
+        # own, since those of `dict` would corrupt its order.
         ordered = isinstance(container, collections.OrderedDict)
         self._base: Any = collections.OrderedDict if ordered else dict
 
@@ -180,6 +189,7 @@ def _starts_with(items: Collection[object], start: Collection[object]) -> bool:
 
 
 def last_items(contents: Contents, count: int) -> Contents:
+    """Return the last `count` items, without going through the others."""
     return dict(reversed([*islice(reversed(contents.items()), count)]))
 
 
@@ -201,9 +211,10 @@ class Attributes(Holder):
     """An object's class and its `__dict__`.
 
     Args:
-        followed: The names under which more than numbers and strings is watched. None means all.
+        followed: The names whose values are followed. None means all.
         hidden: The keys that are left out.
-        weak: The called module keeps its snapshot. Held weakly, it is freed when it is dropped.
+        weak: Hold the object weakly. The called module keeps its own snapshot, and would
+            otherwise be in a cycle and not be freed as soon as the script drops it.
     """
 
     def __init__(
@@ -214,7 +225,7 @@ class Attributes(Holder):
         weak: bool = False,
     ) -> None:
         self.followed, self._hidden, self.weak = followed, hidden, weak
-        self._owner: Callable[[], Any] = weakref.ref(owner) if weak else lambda: owner
+        self._owner: Callable[[], object] = weakref.ref(owner) if weak else lambda: owner
 
     def __reduce__(self) -> tuple[object, ...]:
         return Attributes, (self._owner(), self.followed, self._hidden)
@@ -226,6 +237,7 @@ class Attributes(Holder):
     def read(self) -> Contents:
         owner = self._owner()
         contents = {CLASS: type(owner), **vars(owner)}
+        # A wrapper of ours, such as an intercepted `forward`, is read as what it covers.
         for name in [*compress(contents, map(_is_ours, map(type, contents.values())))]:
             if (covered := contents[name].covered) is None:
                 del contents[name]
@@ -238,8 +250,9 @@ class Attributes(Holder):
     def write(self, contents: Contents) -> None:
         present = [*self.read()]
         is_in_order = present == [*contents][: len(present)]
-        for name in () if is_in_order else present:
-            self.remove(name)
+        if not is_in_order:
+            for name in present:
+                self.remove(name)
         for name, value in contents.items():
             self.put(name, value)
 
@@ -322,11 +335,11 @@ class Globals(Namespace):
 
 
 def table_of(owner: object) -> dict[str, object]:
-    """The dict of a Python module, a class or a function."""
+    """Return the dict of a Python module, a function or a class, and not a read-only proxy."""
     return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
-class Fields(Holder):
+class Slots(Holder):
     """Attributes outside any dict: an object's `__slots__`, or a function's code and defaults."""
 
     def __init__(self, owner: object, names: tuple[str, ...]) -> None:
@@ -338,7 +351,7 @@ class Fields(Holder):
 
     @cached_property
     def readers(self) -> list[Callable[[], object]]:
-        """One for each value, which gives it at the least cost. It raises while that is not set."""
+        """For each name, a callable in C that gives its value, or raises if that is not set."""
         return [*map(self._reader, self.names)]
 
     def _reader(self, name: str) -> Callable[[], object]:
@@ -366,7 +379,7 @@ class Fields(Holder):
         object.__delattr__(self.owner, key)
 
 
-class Closure(Fields):
+class Closure(Slots):
     """Some of the variables that a function closes over."""
 
     def _cell(self, name: str) -> types.CellType:
@@ -384,7 +397,11 @@ class Closure(Fields):
 
 
 class Sealed(Holder):
-    """An object that cannot be looked into. Its value is compared, and put back where possible."""
+    """An object that cannot be looked into, such as a NumPy array or a random generator.
+
+    A checksum of its value shows whether it has changed. Only the `RESTORABLE` types can be put
+    back.
+    """
 
     named = False
 
@@ -414,7 +431,8 @@ class Sealed(Holder):
             state = value.get_state()
         elif isinstance(value, random.Random):
             state = value.getstate()
-        return {"state": state, "read": object()}  # No two readings are the same objects.
+        # The new object makes any two readings differ, so only `mark` decides.
+        return {"state": state, "read": object()}
 
     def write(self, contents: Contents) -> None:
         value, state = self.value, contents["state"]

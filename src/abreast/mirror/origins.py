@@ -36,7 +36,7 @@ _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
 
 
 def origin_of_scope(scope: Mapping[str, object]) -> Origin:
-    """The origin of the code that has these globals."""
+    """Find the origin of the code that has these globals."""
     name, path = str(scope.get("__name__")), scope.get("__file__")
     if name == "__main__":
         return Origin.USER
@@ -55,6 +55,7 @@ def origin_of_scope(scope: Mapping[str, object]) -> Origin:
 
 
 def origin_of(value: types.FunctionType | type | types.ModuleType) -> Origin:
+    """Find the origin of a function, a class or a Python module."""
     if isinstance(value, types.FunctionType):
         return origin_of_scope(value.__globals__)
     if isinstance(value, types.ModuleType):
@@ -66,7 +67,7 @@ def origin_of(value: types.FunctionType | type | types.ModuleType) -> Origin:
 
 
 def package_of(value: object) -> str:
-    """The name of the top-level package that a class, a function or an instance is from."""
+    """Name the top-level package that a class, a function or an instance is from."""
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
@@ -80,7 +81,7 @@ def is_importable(value: object) -> bool:
 
 
 def module_of(scope: Scope) -> types.ModuleType | None:
-    """The module that has these globals, if a worker gets its own by importing it."""
+    """Find the module that has these globals, if a worker can import it. Else returns None."""
     name = str(scope.get("__name__"))
     module = sys.modules.get(name)
     if module is None or name == "__main__" or getattr(module, "__dict__", None) is not scope:
@@ -96,7 +97,7 @@ def _is_found(name: str, search_path: tuple[str, ...]) -> bool:
 
 
 def can_be_imported(name: str) -> bool:
-    """False for a module of the user's that was generated, or loaded from a path."""
+    """Whether a worker can import a loaded module, unlike one that was generated or run by path."""
     is_users = origin_of(sys.modules[name]) is Origin.USER
     return not is_users or _is_found(name, tuple(sys.path))
 
@@ -108,7 +109,7 @@ class Mentions(NamedTuple):
     """All names, and all strings that could be names."""
     global_names: frozenset[str]
     modules: frozenset[str]
-    """What may be the names of modules that it imports. A relative one starts with its dots."""
+    """The modules that it may import. A relative name starts with its dots."""
 
     @property
     def is_dynamic(self) -> bool:
@@ -118,6 +119,7 @@ class Mentions(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def mentions(code: types.CodeType) -> Mentions:
+    """Read from a function's bytecode which names and modules it mentions."""
     strings = {value for value in code.co_consts if isinstance(value, str)}
     names = {*code.co_names, *filter(str.isidentifier, strings)}
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]

@@ -1,7 +1,7 @@
-"""Gives one thread the global generator of `random` or NumPy to itself, for a while.
+"""Gives one thread exclusive use of the global generator of `random` or NumPy, for a while.
 
-Neither can be patched by name, since code may have bound `random.random` long before. A thread that
-has a generator to itself draws the numbers that it would draw alone, as a worker does.
+That thread then draws the numbers that it would draw alone, as a worker does. Patching the
+functions by name would not do, since code may have bound `random.random` long before.
 """
 
 import contextlib
@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 _PATIENCE_SECONDS = 10
-"""A thread waits this long for NumPy's generator. Its holder may be waiting for that thread."""
-_GLOBAL_RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
+"""The longest wait for NumPy's generator. Its owner may itself be waiting for this thread."""
+_NUMPY: Any = np.random  # We use it in ways that its type stubs do not allow.
+_GLOBAL_RANDOM: object = random.random.__self__  # type: ignore[attr-defined]
 
 
 class _GatedLock:
@@ -37,32 +38,31 @@ class _GatedLock:
         self._lock.release()
 
 
-def _draw_under(lock: Any) -> None:
+def _draw_under(lock: object) -> None:
     """Have NumPy's global generator hold this lock during each draw.
 
-    It takes the lock from each bit generator that it is given, and then forgets its spare normal.
+    NumPy takes the lock from the bit generator that it is given, so it is given a fake one. That
+    also discards its spare normal number, which is why the state is set again.
     """
-    numpy: Any = np.random
-    bits = numpy.get_bit_generator()
+    bits = _NUMPY.get_bit_generator()
     is_reentrant = hasattr(bits.lock, "_is_owned")  # In older releases `set_state` would block.
     with bits.lock if is_reentrant else contextlib.nullcontext():
-        state = numpy.get_state(legacy=False)
-        numpy.set_bit_generator(SimpleNamespace(capsule=bits.capsule, lock=lock))
-        numpy.mtrand._rand._bit_generator = bits
-        numpy.set_state(state)
+        state = _NUMPY.get_state(legacy=False)
+        _NUMPY.set_bit_generator(SimpleNamespace(capsule=bits.capsule, lock=lock))
+        _NUMPY.mtrand._rand._bit_generator = bits
+        _NUMPY.set_state(state)
 
 
 @contextlib.contextmanager
 def _private_numpy() -> Iterator[None]:
-    """Other threads wait with their draws until the block ends."""
-    numpy: Any = np.random
-    gated = _GatedLock(numpy.get_bit_generator().lock)
+    """Make other threads wait with their draws from NumPy until the block ends."""
+    gated = _GatedLock(_NUMPY.get_bit_generator().lock)
     _draw_under(gated)
     try:
         yield
     finally:
         gated.gate.set()
-        _draw_under(numpy.get_bit_generator().lock)
+        _draw_under(_NUMPY.get_bit_generator().lock)
 
 
 class _StateSwapper:
@@ -83,7 +83,7 @@ class _StateSwapper:
         if event.endswith("call"):
             self._depth += 1
             if self._depth == 1:
-                # Once this thread has the GIL anew, no other can demand it for some milliseconds.
+                # Take the GIL anew, so that no other thread can demand it during the swap.
                 time.sleep(0)
                 self._others = random.getstate()
                 random.setstate(self.state)
@@ -96,7 +96,7 @@ class _StateSwapper:
 
 @contextlib.contextmanager
 def _private_python() -> Iterator[None]:
-    """This thread draws from a copy of the state, since `random` has no lock to stop others at."""
+    """Have this thread draw from a copy of the state, since `random` has no lock to wait at."""
     if sys.getprofile() is not None:  # A profiler is running, and Python has room for only one.
         yield
         return
@@ -108,7 +108,8 @@ def _private_python() -> Iterator[None]:
         sys.setprofile(None)
         if random.getstate() == swapper.start:
             random.setstate(swapper.state)
-        elif swapper.state != swapper.start:  # Going on from either would repeat the other's draws.
+        # Both have drawn, so either state would repeat some draws.
+        elif swapper.state != swapper.start:
             random.seed(hash((swapper.state[1], random.getrandbits(64))))
 
 

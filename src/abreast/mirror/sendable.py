@@ -1,8 +1,8 @@
-"""Which values can be copied to a worker.
+"""Decides which values can be copied to a worker.
 
 What the model holds has to be copied or else withheld. A library's globals are different: each
-worker has its own from importing the library. So those that cannot be copied are left alone, and
-the digest of each pass shows whether it mattered.
+worker has its own from importing the library. So those that cannot be copied are left alone. If
+that matters, the replicas run different ops, and the digests in their votes differ.
 """
 
 import collections
@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from abreast import torch_private
 from abreast.mirror import holders, triton_kernels
 from abreast.mirror.origins import Origin, is_importable, origin_of
-from abreast.mirror.reach import CONSTANTS, fixed_parts
+from abreast.mirror.search import CONSTANTS, fixed_parts
 from abreast.mirror.snapshot import is_atom
 from abreast.tree import fields_of, plain_base
 
 MOST_OBJECTS = 5000
-"""In one of a library's globals. More than that is a cache or a registry, and no setting."""
+"""A library's global with more objects than this is taken for a cache, and is not copied."""
 
 CACHED_FUNCTION = type(functools.cache(print))
 _RESOURCES = (
@@ -53,14 +53,14 @@ def is_resource(value: object) -> bool:
     )
 
 
-def stays_at_home(value: Any) -> bool:
+def stays_at_home(value: object) -> bool:
     """Whether a value has state that can be neither copied to a worker nor put back."""
     kind = type(value)
     if issubclass(kind, (*CONSTANTS, Tensor, nn.Module, *_CODE)) or kind in (dict, list, tuple):
         return False
     if is_resource(value):
         return True
-    if kind is CACHED_FUNCTION:  # Its cache cannot be copied.
+    if kind is CACHED_FUNCTION and callable(value):  # Its cache cannot be copied.
         inner = inspect.unwrap(value)
         return isinstance(inner, types.FunctionType) and origin_of(inner) is Origin.USER
     is_container = issubclass(kind, dict | set | collections.deque)
@@ -94,10 +94,10 @@ def is_sentinel(value: object) -> bool:
     return is_plain and not fields_of(value)[1] and not callable(value)
 
 
-def is_a_patch_of_the_platform(name: str, value: object) -> bool:
+def may_be_a_patch(name: str, value: object) -> bool:
     """Whether a value in one of torch's or Python's own namespaces could come from the script.
 
-    Their containers and private variables are the inner state of this process.
+    Containers and private variables in those namespaces are the inner state of this process.
     """
     if is_atom(value):
         return not name.startswith("_")
@@ -108,7 +108,7 @@ def is_a_patch_of_the_platform(name: str, value: object) -> bool:
         return True
     if isinstance(value, functools.partial | types.SimpleNamespace):
         return True
-    maker: Any = value if isinstance(value, _CODE) else type(value)
+    maker = value if isinstance(value, _CODE) else type(value)
     return origin_of(maker) is not Origin.PLATFORM
 
 
@@ -118,7 +118,7 @@ def can_be_copied(values: Iterable[object], modules: Collection[int], home: torc
     Args:
         modules: The ids of the model's own modules. A library's list of other models is not copied.
     """
-    pending: list[Any] = [*values]
+    pending: list[object] = [*values]
     seen: dict[int, object] = {}
     while pending:
         if is_atom(value := pending.pop()) or id(value) in seen or id(value) in modules:
@@ -136,7 +136,7 @@ def can_be_copied(values: Iterable[object], modules: Collection[int], home: torc
 
 
 def _parts_to_copy(value: Any) -> Iterable[object] | None:
-    """What has to be copied along with a value. None if it cannot be copied itself."""
+    """Return what has to be copied along with a value, or None if it cannot be copied itself."""
     kind = type(value)
     if kind is weakref.ref or issubclass(kind, nn.Module) or is_resource(value):
         return None
@@ -146,7 +146,7 @@ def _parts_to_copy(value: Any) -> Iterable[object] | None:
         return ()
     if issubclass(kind, type):
         return () if origin_of(value) is Origin.USER else None
-    if kind is types.FunctionType:  # One of the user's is followed as the model's own code is.
+    if kind is types.FunctionType:  # The walk follows the user's functions by itself.
         return () if origin_of(value) is Origin.USER else held_by(value)
     if triton_kernels.is_kernel(value) or issubclass(kind, functools.cached_property):
         return None
@@ -154,8 +154,10 @@ def _parts_to_copy(value: Any) -> Iterable[object] | None:
         return None
     if (parts := fixed_parts(value)) is not None:
         return kind, *parts
-    if kind is object or kind in (set, collections.deque):
-        return () if kind is object else [*value]
+    if kind is object:
+        return ()
+    if kind in (set, collections.deque):
+        return [*value]
     if kind in (collections.defaultdict, collections.Counter):
         return *value, *value.values(), getattr(value, "default_factory", None)
     if plain_base(kind) is None:
@@ -165,6 +167,6 @@ def _parts_to_copy(value: Any) -> Iterable[object] | None:
 
 
 def held_by(function: types.FunctionType) -> list[object]:
-    """A function's default arguments, its attributes, and what it closes over."""
+    """List a function's default arguments, its attributes, and what it closes over."""
     closure = holders.Closure(function, function.__code__.co_freevars).read().values()
     return [function.__defaults__, function.__kwdefaults__, *vars(function).values(), *closure]

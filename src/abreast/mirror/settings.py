@@ -24,14 +24,16 @@ class Modes(NamedTuple):
     grad: bool
     inference: bool
     autocast: torch.dtype | None
-    """On the home device, which for each replica means its own."""
+    """The autocast dtype on home's device, or None. Each replica applies it to its own device."""
     host_autocast: torch.dtype | None
     default_dtype: torch.dtype
     default_device: torch.device | None
-    backends: tuple[Any, ...]
+    backends: tuple[object, ...]
+    """The values of `torch_private.BACKEND_FLAGS`, such as whether TF32 is allowed."""
 
     @classmethod
     def here(cls, home: torch.device) -> "Modes":
+        """Read the switches of this thread and process."""
         return cls(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -46,10 +48,14 @@ class Modes(NamedTuple):
     def entered(
         self, home: torch.device, device: torch.device, *, for_good: bool = False
     ) -> Iterator[None]:
-        """`for_good` leaves the switches that are global to the process as they are set here."""
+        """Set these switches for the length of a block, on the replica that has `device`.
+
+        Args:
+            for_good: Leave the switches that are global to the process set after the block.
+        """
         before = Modes.here(device)
         if before == self:
-            with torch.set_grad_enabled(self.grad):  # The model's code may leave it otherwise.
+            with torch.set_grad_enabled(self.grad):  # The model's code may not restore grad mode.
                 yield
             return
         with contextlib.ExitStack() as stack:
@@ -68,7 +74,7 @@ class Modes(NamedTuple):
             yield
 
     def restore(self, home: torch.device) -> None:
-        """Undo the switches that the model's code has flipped for good."""
+        """Set these switches again, after the model's code has flipped some and left them so."""
         torch.set_grad_enabled(self.grad)
         for kind, dtype in {"cpu": self.host_autocast, home.type: self.autocast}.items():
             torch.set_autocast_enabled(kind, dtype is not None)
@@ -77,6 +83,7 @@ class Modes(NamedTuple):
         self.set_globals()
 
     def set_globals(self) -> None:
+        """Set the switches that are global to the process."""
         torch.set_default_dtype(self.default_dtype)
         for (read, write), value in zip(torch_private.BACKEND_FLAGS, self.backends, strict=True):
             if read() != value:
@@ -84,6 +91,7 @@ class Modes(NamedTuple):
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:
+    """Return the dtype of autocast on a type of device, or None if it is off."""
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
@@ -93,7 +101,7 @@ _PER_PROCESS = (b"CUDA_", b"NCCL_", b"TORCH_NCCL_")
 
 
 class Surroundings(NamedTuple):
-    """What the controller's process has changed about itself."""
+    """The controller's import path, working directory and changed environment variables."""
 
     path: tuple[str, ...]
     directory: str | None
@@ -107,37 +115,44 @@ class Surroundings(NamedTuple):
         return cls(tuple(sys.path), directory, tuple(_changed_environment().items()))
 
     def adopt(self) -> None:
+        """Give this worker's process these surroundings."""
         global _adopted
         if self == _adopted:
             return
         # Another host may have its packages elsewhere.
         sys.path[:] = dict.fromkeys((*self.path, *_PATH_AT_IMPORT))
         if self.directory:
-            with contextlib.suppress(OSError):  # Another host may not have it.
+            with contextlib.suppress(OSError):  # Another host may lack the directory.
                 os.chdir(self.directory)
-        for name in dict(_adopted.environment if _adopted else ()).keys() - dict(self.environment):
-            os.environb.pop(name, None)
+        if _adopted:
+            for name in dict(_adopted.environment).keys() - dict(self.environment):
+                os.environb.pop(name, None)
         os.environb.update(self.environment)
         _adopted = self
 
 
 _adopted: Surroundings | None = None
-_changed: dict[bytes, bytes] = {}
+_changed_variables: dict[bytes, bytes] = {}
 _last_seen: dict[bytes, bytes] = {}
 
 
 def _changed_environment() -> dict[bytes, bytes]:
-    global _changed, _last_seen
-    now = getattr(os.environb, "_data", None) or dict(os.environb)  # 100 times faster to compare.
+    """Return the variables that the script has set since the import, except per-process ones.
+
+    A variable that was set back stays listed, since workers still have its changed value.
+    """
+    global _changed_variables, _last_seen
+    # This runs in each call, and the raw dict compares a hundred times faster.
+    now = getattr(os.environb, "_data", None) or dict(os.environb)
     if now != _last_seen:
         _last_seen = dict(now)
-        _changed = {
+        _changed_variables = {
             name: value
             for name, value in now.items()
-            if (_ENVIRONMENT_AT_IMPORT.get(name) != value or name in _changed)
+            if (_ENVIRONMENT_AT_IMPORT.get(name) != value or name in _changed_variables)
             and not name.startswith(_PER_PROCESS)
         }
-    return _changed
+    return _changed_variables
 
 
 _unpickled = functools.lru_cache(maxsize=2)(pickle.loads)
@@ -145,7 +160,7 @@ _last_pickled: dict[str, tuple[object, bytes]] = {}
 
 
 def _pickled(name: str, mark: object, state: Callable[[], object]) -> bytes:
-    """A generator's state, which is pickled anew only when its `mark` has changed."""
+    """Pickle a generator's state, or reuse the last pickle if its `mark` is unchanged."""
     last = _last_pickled.get(name)
     if last is None or last[0] != mark:
         last = _last_pickled[name] = mark, pickle.dumps(state())
@@ -159,12 +174,12 @@ def _python_state() -> bytes:
 
 def _numpy_state() -> bytes:
     state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":  # Others have arrays that `!=` cannot compare.
+    if state["bit_generator"] != "MT19937":  # Other states have arrays that `!=` cannot compare.
         return pickle.dumps(state)
     key, position = state["state"]["key"], state["state"]["pos"]
     mark = key.tobytes(), position, state["has_gauss"], state["gauss"]
 
-    def with_a_list() -> object:  # That is faster to send and set than an array.
+    def with_a_list() -> object:  # A list is faster to send and set than an array.
         return state | {"state": {"key": key.tolist(), "pos": position}}
 
     return _pickled("numpy", mark, with_a_list)
@@ -174,14 +189,14 @@ GENERATORS = frozenset({"host", "device", "python", "numpy"})
 """The names of the generators, which are fields of `Generators`."""
 
 
-class _ThisThread(threading.local):
+class _GeneratorsOfThread(threading.local):
     spared: frozenset[str] = frozenset()
     """The generators that `Generators.restore` leaves alone."""
     restored: "Generators | None" = None
     """The states that were restored last. On a worker, those that its last pass started from."""
 
 
-_this_thread = _ThisThread()
+_this_thread = _GeneratorsOfThread()
 
 
 class Generators(NamedTuple):
@@ -196,6 +211,7 @@ class Generators(NamedTuple):
 
     @classmethod
     def here(cls, device: torch.device) -> "Generators":
+        """Read the generators' states in this process."""
         return cls(
             state_of(torch.default_generator),
             state_of(generator_of(device)) if device.type == "cuda" else None,
@@ -209,7 +225,7 @@ class Generators(NamedTuple):
         return _this_thread.restored
 
     def differences(self, other: "Generators") -> frozenset[str]:
-        """The names of the generators that are in another state in `other`."""
+        """Name the generators that are in another state in `other`."""
         return frozenset(name for name in GENERATORS if self._state(name) != other._state(name))
 
     def _state(self, name: str) -> object:
@@ -217,7 +233,9 @@ class Generators(NamedTuple):
         return repr(pickle.loads(state)) if name in ("python", "numpy") else state
 
     def restore(self, device: torch.device) -> None:
-        spared, _this_thread.restored = _this_thread.spared, self
+        """Set the generators to these states, except those that this thread is `sparing`."""
+        spared = _this_thread.spared
+        _this_thread.restored = self
         masks.this_thread.masks = masks.Masks[self.masks.decode()]
         if "host" not in spared:
             torch.default_generator.set_state(_as_tensor(self.host))
@@ -231,6 +249,7 @@ class Generators(NamedTuple):
     @staticmethod
     @contextlib.contextmanager
     def preserved(device: torch.device) -> Iterator["Generators"]:
+        """Undo the draws that a block makes."""
         before = Generators.here(device)
         try:
             yield before
@@ -240,7 +259,7 @@ class Generators(NamedTuple):
     @staticmethod
     @contextlib.contextmanager
     def sparing(names: frozenset[str]) -> Iterator[None]:
-        """In the block, `restore` leaves these generators as they are."""
+        """Have `restore` leave these generators alone, for the length of a block."""
         before, _this_thread.spared = _this_thread.spared, names
         try:
             yield

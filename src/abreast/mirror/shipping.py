@@ -9,7 +9,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -24,13 +24,13 @@ from abreast.mirror.holders import (
     Contents,
     Elements,
     Extended,
-    Fields,
     Holder,
     Namespace,
     Sealed,
+    Slots,
 )
 from abreast.mirror.origins import Origin, can_be_imported, is_importable, module_of, origin_of
-from abreast.mirror.reach import LOCKS
+from abreast.mirror.search import LOCKS
 from abreast.mirror.snapshot import Override, Snapshot, edits, is_atom
 from abreast.mirror.walk import Walk
 
@@ -41,7 +41,9 @@ _FUNCTION_DETAILS = (
 
 
 class Withheld:
-    """Takes the place of an object that stayed at home, and objects to any use."""
+    """A placeholder for an object that stayed at home. Using it raises `NotShipped`."""
+
+    _withheld_name: str
 
     def __init__(self, name: str) -> None:
         object.__setattr__(self, "_withheld_name", name)
@@ -52,7 +54,7 @@ class Withheld:
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotShipped(self._withheld_name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         self._refuse()
@@ -73,20 +75,21 @@ class Uncompiled(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> object:
         return next(self.children())(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         return getattr(next(self.children()), name)
 
 
 class Delta(NamedTuple):
     """How one holder's contents change."""
 
-    keys: int | list[Any]
+    keys: int | list[Hashable]
     """All its keys in order, or else how many of the old ones stay in front of any new ones."""
     values: Contents
-    """Those that are new."""
+    """The values that are new, by key."""
 
     @classmethod
-    def between(cls, before: Contents, after: Contents, also: Iterable[Any]) -> "Delta":
+    def between(cls, before: Contents, after: Contents, also: Iterable[Hashable]) -> "Delta":
+        """Describe the change from `before` to `after`, and include the keys in `also` anyway."""
         changed = {key for key in (*edits(before, after), *also) if key in after}
         if isinstance(after, Extended) and after.extends(before):
             return cls(len(before), {key: after[key] for key in (*after.added, *changed)})
@@ -108,7 +111,7 @@ class Delta(NamedTuple):
 
 
 def _withheld_from(snapshot: Snapshot, walk: Walk) -> dict[int, str]:
-    """By id: the objects that a worker is not sent, and the names that they go by."""
+    """Find the objects that a worker is not sent. Returns their names by their ids."""
 
     def candidates() -> Iterator[tuple[str, object]]:
         yield from walk.unfollowed_members()
@@ -128,23 +131,27 @@ def _withheld_from(snapshot: Snapshot, walk: Walk) -> dict[int, str]:
 
 
 def dump(snapshot: Snapshot, walk: Walk) -> bytes:
-    """All objects. The contents go along, since another thread may have changed the objects."""
+    """Pickle all objects of a snapshot.
+
+    The contents go along, since another thread may have changed the objects since the snapshot.
+    """
     pairs = zip(snapshot.holders, snapshot.contents, strict=True)
     contents = [None if isinstance(holder, Sealed) else held for holder, held in pairs]
     whole = snapshot.holders, snapshot.module_holders, contents
     with contextlib.ExitStack() as stack:
+        # The user's modules that a worker cannot import have to be pickled by value.
         for name in walk.user_modules() & sys.modules.keys() - {"__main__"}:
             is_registered = name in cloudpickle.list_registry_pickle_by_value()
             if not (can_be_imported(name) or is_registered):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        return _Pickler.dumps(whole, snapshot, walk, _withheld_from(snapshot, walk), {})
+        return _SnapshotPickler.dumps(whole, snapshot, walk, _withheld_from(snapshot, walk), {})
 
 
 def dump_patch(
-    known: Snapshot, snapshot: Snapshot, walk: Walk, keys: Mapping[int, Iterable[Any]]
+    known: Snapshot, snapshot: Snapshot, walk: Walk, keys: Mapping[int, Iterable[Hashable]]
 ) -> bytes:
-    """What leads from a snapshot that a worker has to a later one of the same lineage.
+    """Pickle the changes from the snapshot that a worker has to a later one of its lineage.
 
     Args:
         keys: The holders to send, each with the keys to send although they have not changed.
@@ -160,10 +167,12 @@ def dump_patch(
                     delta.values[key] = Withheld(key)
         deltas[index] = tuple(delta)
     patch = snapshot.holders[len(known.holders) :], deltas
-    return _Pickler.dumps(patch, snapshot, walk, walk.withheld, known.watched)
+    return _SnapshotPickler.dumps(patch, snapshot, walk, walk.withheld, known.watched)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _SnapshotPickler(cloudpickle.Pickler):
+    """Pickles a model's objects, with references in place of tensors and withheld objects."""
+
     _walk: Walk
     _positions: Mapping[int, int]
     _withheld: Mapping[int, str]
@@ -178,7 +187,7 @@ class _Pickler(cloudpickle.Pickler):
         withheld: Mapping[int, str],
         known: Mapping[int, int],
     ) -> bytes:
-        """`known` gives, by id, the holders of the objects that the worker has already."""
+        """Pickle a value. `known` has, by id, the holder of each object that the worker has."""
         pickler = cls(file := io.BytesIO())
         pickler._walk, pickler._withheld, pickler._known = walk, withheld, known
         pickler._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
@@ -186,7 +195,7 @@ class _Pickler(cloudpickle.Pickler):
         return file.getvalue()
 
     def persistent_id(self, value: object) -> int | str | None:
-        """A tensor's position, a holder's index as a negative number, or a withheld name."""
+        """Return a tensor's position, the complement of a holder's index, or a withheld name."""
         if type(value) in tree.ATOM_TYPES:
             return None
         if (key := id(value)) in self._positions:
@@ -199,7 +208,8 @@ class _Pickler(cloudpickle.Pickler):
             return self._withheld.get(key, type(value).__name__)
         return self._withheld.get(key)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
+        """Reduce the objects that cloudpickle would copy wrongly or not at all."""
         kind = type(value)
         if id(value) in self._walk.sentinels:
             return getattr, self._walk.sentinels[id(value)]
@@ -225,15 +235,19 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _goes_by_name(self, function: types.FunctionType) -> bool:
-        """A patch that `wraps` a library's function has its name, but a worker has the original."""
+        """Whether a worker would find this very function under its name.
+
+        A patch that `wraps` a library's function has that name, but a worker has the original
+        there.
+        """
         if not is_importable(function):
             return False
         own_name = function.__globals__.get("__name__"), function.__code__.co_qualname
         is_renamed = own_name != (function.__module__, function.__qualname__)
-        return not (is_renamed and self._walk.is_open(function))
+        return not (is_renamed and self._walk.watches_function(function))
 
     def _reduce_function(self, function: types.FunctionType) -> object:
-        """By value, but with its module's globals, of which cloudpickle would make a copy."""
+        """Pickle a function by value, but with its module's real globals and not a copy."""
         if (module := module_of(function.__globals__)) is None:
             return self._dynamic_function_reduce(function)
         details = {name: getattr(function, name) for name in _FUNCTION_DETAILS}
@@ -242,15 +256,18 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _under_another_name(cls: type) -> tuple[types.ModuleType, str] | None:
-    """Where a library keeps a class that is not found under its own name."""
+    """Find where a library keeps a class that is not found under its own name."""
     module = sys.modules.get(cls.__module__)
     if module is None or is_importable(cls) or origin_of(cls) is Origin.USER:
         return None
     return next(((module, name) for name, each in vars(module).items() if each is cls), None)
 
 
-def _reduce_instance(value: Any) -> tuple[object, ...]:
-    """Not through `__getstate__`: the worker must get the very containers that are watched."""
+def _reduce_instance(value: object) -> tuple[object, ...]:
+    """Pickle an object by its attributes, and not through its `__getstate__`.
+
+    That method may return copies, and the worker must get the very containers that are watched.
+    """
     if not isinstance(value, nn.Module):
         return _blank, (type(value),), tree.fields_of(value), None, None, tree.fill
     attributes = Attributes(value).read()
@@ -286,7 +303,9 @@ def _function_in(code: types.CodeType, module: str) -> types.FunctionType:
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill_function(function: types.FunctionType, state: tuple[dict[str, object], Any]) -> None:
+def _fill_function(
+    function: types.FunctionType, state: tuple[dict[str, object], Sequence[types.CellType] | None]
+) -> None:
     details, cells = state
     for name, value in details.items():
         setattr(function, name, value)
@@ -295,7 +314,9 @@ def _fill_function(function: types.FunctionType, state: tuple[dict[str, object],
             cell.cell_contents = given.cell_contents
 
 
-class _Unpickler(pickle.Unpickler):
+class _SnapshotUnpickler(pickle.Unpickler):
+    """Resolves the references that `_SnapshotPickler.persistent_id` has written."""
+
     def __init__(self, data: bytes, tensors: Sequence[Tensor], holders: Sequence[Holder]) -> None:
         super().__init__(io.BytesIO(data))
         self._tensors, self._holders = tensors, holders
@@ -312,20 +333,22 @@ _as_imported: dict[tuple[int, str], tuple[Namespace, Contents]] = {}
 
 @functools.cache
 def _give_the_script_a_module() -> None:
-    """Code that imports `__main__` must not get the script that this worker was started with."""
+    """Replace `__main__`, so that code which imports it does not get the worker's own script."""
     sys.modules["__main__"] = types.ModuleType("__main__")
 
 
 def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
+    """Rebuild a snapshot from what `dump` has pickled."""
     _give_the_script_a_module()
-    # Once the script has undone a patch, the library's own function is sent by its name.
+    # Undo the patches of earlier copies first. If the script has undone one, the library's own
+    # function is sent by name, and has to be found under that name.
     for (_, name), (holder, original) in _as_imported.items():
         if original:
             holder.put(name, original[name])
         else:
             holder.remove(name)
     _as_imported.clear()
-    holders, modules, contents = _Unpickler(data, tensors, ()).load()
+    holders, modules, contents = _SnapshotUnpickler(data, tensors, ()).load()
     for holder, held in zip(holders, contents, strict=True):
         if held is not None:
             _write(holder, held)
@@ -333,22 +356,25 @@ def load(data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
 
 
 def _write(holder: Holder, contents: Contents) -> None:
+    """Write contents to a holder, and note what this overwrites in an imported namespace."""
     if type(holder) is Namespace:
         now = holder.read()
-        is_imported = isinstance(holder.owner, types.ModuleType) or is_importable(holder.owner)
-        for name in edits(now, contents) if is_imported else ():
-            original = {name: now[name]} if name in now else {}
-            _as_imported.setdefault((id(holder.table), name), (holder, original))
-    elif isinstance(holder, Fields) and "__code__" in contents:
+        if isinstance(holder.owner, types.ModuleType) or is_importable(holder.owner):
+            for name in map(str, edits(now, contents)):
+                original = {name: now[name]} if name in now else {}
+                _as_imported.setdefault((id(holder.table), name), (holder, original))
+    elif isinstance(holder, Slots) and "__code__" in contents:
         own = holder.read()["__code__"]
-        if own == contents["__code__"]:  # Python and Dynamo keep what they know of it.
+        if own == contents["__code__"]:  # Python and Dynamo cache by the code's identity.
             contents["__code__"] = own
     holder.write(contents)
 
 
 def load_patch(known: Snapshot, data: bytes, tensors: Sequence[Tensor]) -> Snapshot:
-    new_holders, deltas = _Unpickler(data, tensors, known.holders).load()
-    holders, changes = (*known.holders, *new_holders), {}
+    """Apply what `dump_patch` has pickled, and return the next snapshot."""
+    new_holders, deltas = _SnapshotUnpickler(data, tensors, known.holders).load()
+    holders = (*known.holders, *new_holders)
+    changes = {}
     for index, delta in deltas.items():
         is_known = index < len(known.holders)
         before = known.contents[index] if is_known else {}

@@ -8,7 +8,7 @@ import copy
 import pathlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, compress, repeat
 from operator import call, is_, is_not, ne
@@ -24,18 +24,18 @@ from abreast.mirror.holders import (
     Contents,
     Entries,
     Extended,
-    Fields,
     Holder,
     Items,
     Namespace,
     Sealed,
+    Slots,
 )
 from abreast.mirror.writers import WHOLE, Writers, other_threads_run
 from abreast.torch_private import dict_version
 from abreast.tree import ATOM_TYPES
 
 Changes = dict[int, Contents]
-"""By the index of a holder: what it holds instead."""
+"""By the index of a holder: its contents now, where they differ from the snapshot's."""
 
 Override = tuple[int, object, Any]
 """The index of a holder, a key, and what to put there. For a list or a set the key is `WHOLE`."""
@@ -44,12 +44,12 @@ _ABSENT = object()
 
 
 class Place(NamedTuple):
-    """Where a tensor lies."""
+    """Where a tensor is stored: the index of a holder, and a key in its contents."""
 
     holder: int
-    key: Any
+    key: Hashable
     weak: bool = False
-    """The holder has a weak reference to the tensor. An RNN checks its weights against those."""
+    """Whether the reference is weak. An RNN checks its weights against such references."""
 
 
 class Snapshot:
@@ -68,37 +68,38 @@ class Snapshot:
     ) -> None:
         self.holders, self.module_holders = holders, modules
         new = holders[len(earlier.holders) :] if earlier else holders
-        self._marks: list[object] = [*(earlier._marks if earlier else ())]
+        self._marks: list[object] = [*earlier._marks] if earlier else []
+        """For each holder: its `mark()` when it was read, or `_ABSENT` if that is not known."""
         self._marks += [holder.mark() for holder in new]
-        self.contents: list[Contents] = [*(earlier.contents if earlier else ())]
+        self.contents: list[Contents] = [*earlier.contents] if earlier else []
         self.contents += [holder.read() for holder in new]
         self.tensors: list[Tensor] = earlier.tensors if earlier else []
+        """The model's weights, each once. A weight goes by its position in this list."""
         self.places: list[list[Place]] = earlier.places if earlier else []
-        """For each tensor: where it can be swapped. Empty if it also sits where it cannot."""
+        """For each tensor: where it can be swapped. Empty if it is also in a tuple or the like."""
         self.writers: Writers = earlier.writers if earlier else Writers()
         self.watched = {id(holder.target): at for at, holder in enumerate(holders)}
         """By the id of each watched container or object: the index of its last holder."""
         self._parts: list[Any] = [holders[index].target for index in modules[1:]]
-        self._own, self._per_process = (
-            _Scan({at: each for at, each in enumerate(holders) if each.per_process is shared})
-            for shared in (False, True)
-        )
-        self._own.take_stock(self.contents)
-        self._per_process.take_stock(self.contents)
+        self._per_model = _Scan({at: x for at, x in enumerate(holders) if not x.per_process})
+        self._per_process = _Scan({at: x for at, x in enumerate(holders) if x.per_process})
+        self._per_model.reset_baseline(self.contents)
+        self._per_process.reset_baseline(self.contents)
 
     @property
     def modules(self) -> list[nn.Module]:
+        """The model's modules, with the called one first. The snapshot holds that one weakly."""
         return [self.holders[self.module_holders[0]].target, *self._parts]  # type: ignore[list-item]
 
     def changes(self) -> Changes:
-        """The holders that hold something else now, whoever has written to them."""
-        return self._changes_in(self._own) | self._changes_in(self._per_process)
+        """Find the holders whose contents have changed, whoever has written to them."""
+        return self._changes_in(self._per_model) | self._changes_in(self._per_process)
 
     def own_changes(self, *, repeated: bool = False) -> Changes:
-        """The changes, without what other threads are known to have written.
+        """Find the changes, without what other threads are known to have written.
 
         Args:
-            repeated: They are from a call that has run split before, which showed what it writes.
+            repeated: The call has run split before, and has shown then which places it writes to.
         """
         confirmed = repeated and other_threads_run()
         return self.writers.of_the_call(
@@ -107,47 +108,53 @@ class Snapshot:
 
     def _changes_in(self, scan: "_Scan") -> Changes:
         changes: Changes = {}
-        if not (suspects := scan.suspects()):
+        if not (candidates := scan.candidates()):
             return changes
-        for index in sorted(suspects):
+        for index in sorted(candidates):
             holder, before = self.holders[index], self.contents[index]
             mark = self._marks[index]
             if mark is not _ABSENT and holder.mark() == mark:
                 continue
             if not is_same(now := holder.read_since(before), before):
                 changes[index] = now
-        scan.acquit(suspects - changes.keys())
+        scan.mark_unchanged(candidates - changes.keys())
         return changes
 
-    def edits(self, index: int, contents: Contents) -> list[Any]:
-        """The keys of a holder that were set, replaced or deleted."""
+    def edits(self, index: int, contents: Contents) -> list[Hashable]:
+        """List the keys of a holder that were set, replaced or deleted."""
         return edits(self.contents[index], contents)
 
     def only_observes(self, index: int, contents: Contents) -> bool:
-        """Whether a change is to a list of weak references, which keeps no state of the model's."""
+        """Whether a changed holder is a list or set of weak references, which is no state."""
         values = chain(contents.values(), self.contents[index].values())
         return not self.holders[index].named and all(type(v) is weakref.ref for v in values)
 
     def apply(self, changes: Changes) -> None:
+        """Write changes to the holders. The snapshot itself stays as it is."""
         for index, contents in changes.items():
-            _change(self.holders[index], self.contents[index], contents)
+            _write_edits(self.holders[index], self.contents[index], contents)
 
     def revert(self, changes: Changes) -> None:
+        """Undo changes in the holders."""
         for index, contents in changes.items():
-            _change(self.holders[index], contents, self.contents[index])
+            _write_edits(self.holders[index], contents, self.contents[index])
 
     def roll_back(self, *, repeated: bool = False) -> None:
-        """Undo all that has been written since, but not by another thread."""
+        """Undo all that has been written since the snapshot, except by other threads."""
         self.revert(self.own_changes(repeated=repeated))
 
     def activate(self) -> "Snapshot":
-        """On a worker: put this copy's values back into the namespaces that all copies share."""
+        """Put this snapshot's values back into the globals and classes that a worker shares.
+
+        A worker may hold copies of several models, and each may have been sent other values for
+        those.
+        """
         self.revert(self._changes_in(self._per_process))
         return self
 
     @contextmanager
     def reinstated(self) -> Iterator[None]:
-        """The model as it was at this snapshot, for a while."""
+        """Set the model back to this snapshot, for the length of a block."""
         since = self.own_changes()
         self.revert(since)
         try:
@@ -172,16 +179,16 @@ class Snapshot:
             yield
 
     def after(self, changes: Changes) -> "Snapshot":
-        """The next snapshot of the same holders, once these changes have been made."""
+        """Return the next snapshot of the same holders, with these changes made."""
         later = copy.copy(self)
         later.contents, later._marks = [*self.contents], [*self._marks]
         for index, contents in changes.items():
-            holder, later.contents[index] = self.holders[index], contents
+            holder = self.holders[index]
+            later.contents[index] = contents
             # A new mark would hide what another thread has written since the contents were read.
             later._marks[index] = holder.mark() if isinstance(holder, Sealed) else _ABSENT
-        later._own, later._per_process = (
-            scan.after(later.contents, changes) for scan in (self._own, self._per_process)
-        )
+        later._per_model = self._per_model.after(later.contents, changes)
+        later._per_process = self._per_process.after(later.contents, changes)
         return later
 
 
@@ -202,8 +209,8 @@ def is_same(one: Contents, other: Contents) -> bool:
     return [*one] == [*other] and all(map(is_, one.values(), other.values()))
 
 
-def edits(before: Contents, after: Contents) -> list[Any]:
-    """The keys that were set, replaced or deleted."""
+def edits(before: Contents, after: Contents) -> list[Hashable]:
+    """List the keys that were set, replaced or deleted."""
     if isinstance(after, Extended) and after.extends(before):
         return [*after.added]
     old_values = map(before.get, after, repeat(_ABSENT))
@@ -213,8 +220,8 @@ def edits(before: Contents, after: Contents) -> list[Any]:
     return keys
 
 
-def _change(holder: Holder, before: Contents, after: Contents) -> None:
-    """Make a holder's edits one by one, so that other keys keep what a thread has put there."""
+def _write_edits(holder: Holder, before: Contents, after: Contents) -> None:
+    """Change a holder key by key, so that other keys keep what another thread has put there."""
     if not holder.named:
         holder.write(after)
         return
@@ -224,6 +231,7 @@ def _change(holder: Holder, before: Contents, after: Contents) -> None:
         else:
             holder.remove(key)
     now = holder.read()
+    # A key that was put back has moved to the end, and the order of a dict can matter.
     if [*now] != [*after] and now.keys() == after.keys():
         holder.write({key: now[key] for key in after})
 
@@ -231,43 +239,52 @@ def _change(holder: Holder, before: Contents, after: Contents) -> None:
 class _Scan:
     """Finds, with a few loops in C, which of many holders may have changed.
 
-    Most holders are dicts that are seldom written to, and for those a version is enough. The
-    values of the others are compared with the snapshot's, all in one list.
+    This runs twice in each call and at each region's entry, so it cannot afford Python code for
+    each holder. Most holders are dicts that are seldom written to, and for those CPython's version
+    tag is enough. The values of the others are compared with the snapshot's, all in one list.
     """
 
     def __init__(self, holders: Mapping[int, Holder]) -> None:
         self._holders = holders
         self._owners: dict[int, object] = {}
-        self._quiet: dict[int, dict[Any, Any]] = {}
+        """Objects that are checked by their class and the version of their `__dict__`."""
+        self._tables: dict[int, Contents] = {}
+        """Dicts that are checked by their version."""
         self._containers: dict[int, Any] = {}
-        self._fields: dict[int, Fields] = {}
+        """Dicts and lists that are checked item by item."""
+        self._fields: dict[int, Slots] = {}
         self._others: set[int] = set()
+        """Holders that have no quick check, and so are always candidates."""
         for index, holder in holders.items():
             kind, target = type(holder), holder.target
             if isinstance(holder, Namespace) and holder.table:
-                self._quiet[index] = holder.table
-            elif isinstance(holder, Attributes) and not holder.weak and _is_quiet(vars(target)):
+                self._tables[index] = holder.table
+            elif (
+                isinstance(holder, Attributes)
+                and not holder.weak
+                and _version_is_enough(vars(target))
+            ):
                 self._owners[index] = target
-            elif kind is Entries and _is_quiet(target):
-                self._quiet[index] = holder.container  # type: ignore[attr-defined]
+            elif type(holder) is Entries and _version_is_enough(target):
+                self._tables[index] = holder.container
             elif kind in (Entries, Items) and type(target) in (dict, OrderedDict, list):
                 self._containers[index] = target
-            elif isinstance(holder, Fields):
+            elif isinstance(holder, Slots):
                 self._fields[index] = holder
             else:
                 self._others.add(index)
-        self._versioned = [*self._owners, *self._quiet]
+        self._versioned = [*self._owners, *self._tables]
         self._readers = [each for holder in self._fields.values() for each in holder.readers]
         self._reader_indices = [at for at, holder in self._fields.items() for _ in holder.names]
 
-    def take_stock(self, contents: Sequence[Contents]) -> None:
+    def reset_baseline(self, contents: Sequence[Contents]) -> None:
         """Note what the holders are expected to hold."""
         self._versions = self._latest = self._versions_now()
         self._classes = [*map(type, self._owners.values())]
         self._expect(contents)
 
     def after(self, contents: Sequence[Contents], changed: Iterable[int]) -> "_Scan":
-        """The same scan, for contents in which these holders have changed."""
+        """Return a copy of this scan that expects new contents in the `changed` holders."""
         if not (mine := self._holders.keys() & changed):
             return self
         later = copy.copy(self)
@@ -278,6 +295,7 @@ class _Scan:
         return later
 
     def _expect(self, contents: Sequence[Contents]) -> None:
+        """Lay out the expected items in flat lists, beside live views of the containers."""
         self._empty = {at: each for at, each in self._containers.items() if not contents[at]}
         self._filled = {at: each for at, each in self._containers.items() if contents[at]}
         self._sizes = [len(contents[index]) for index in self._filled]
@@ -297,11 +315,12 @@ class _Scan:
 
     def _versions_now(self) -> list[object]:
         # An object's dict is looked up anew, since it can be replaced.
-        return [*map(dict_version, chain(map(vars, self._owners.values()), self._quiet.values()))]
+        return [*map(dict_version, chain(map(vars, self._owners.values()), self._tables.values()))]
 
-    def suspects(self) -> set[int]:
-        """The indices of the holders that may have changed."""
-        found, self._latest = {*self._others}, self._versions_now()
+    def candidates(self) -> set[int]:
+        """Find the indices of the holders that may have changed."""
+        found = {*self._others}
+        self._latest = self._versions_now()
         if self._latest != self._versions:
             found.update(compress(self._versioned, map(ne, self._latest, self._versions)))
         if [*map(type, self._owners.values())] != self._classes:
@@ -319,8 +338,8 @@ class _Scan:
             found.update(self._fields)
         return found
 
-    def acquit(self, indices: set[int]) -> None:
-        """After `suspects`: these were written to, but hold what they are expected to."""
+    def mark_unchanged(self, indices: set[int]) -> None:
+        """Accept the new versions of some candidates, whose contents have proved to be the same."""
         if self._latest != self._versions:
             differing = compress(range(len(self._latest)), map(ne, self._latest, self._versions))
             for position in [*differing]:
@@ -328,10 +347,11 @@ class _Scan:
                     self._versions[position] = self._latest[position]
 
 
-def _is_quiet(table: Any) -> bool:
-    """Whether a dict's version is enough to watch it.
+def _version_is_enough(table: object) -> bool:
+    """Whether a dict is best watched by its version.
 
-    Each call swaps the weights, and the version does not show the order of an `OrderedDict`.
+    That is not so for a dict of parameters, whose version changes as each call swaps the stand-ins
+    in. Nor does the version show the order of an `OrderedDict`.
     """
     if type(table) is not dict or not table:
         return False

@@ -43,17 +43,17 @@ class Trace:
     ran: dict[int, Code] = field(default_factory=dict)
     """By the id of the code object."""
     has_output: bool = False
-    """It has printed, logged or warned."""
+    """Whether the call has printed, logged or warned."""
 
 
 class Listener(Protocol):
     """Is told of new code while a pass is still running."""
 
     def before_call(self, code: Code) -> None:
-        """A function is about to run for the first time in this pass."""
+        """Take note of a function that is about to run for the first time in this pass."""
 
     def importing(self) -> AbstractContextManager[object]:
-        """Surrounds an import that loads a module."""
+        """Return a context that surrounds an import which loads a module."""
 
 
 class Tracer:
@@ -63,7 +63,7 @@ class Tracer:
         self._listener, self._trace = listener, Trace()
         self._announced: set[int] = set()
         self._skipped: contextlib.ExitStack | None = None
-        """Is open while the thread is inside a call that is not recorded."""
+        """An open stack while the thread is inside a call that is not recorded, and else None."""
         self._is_importing = False
         self._previous: Any = None
         self._thread = 0
@@ -71,6 +71,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Trace this thread, and note its output, for the length of a block."""
         self._previous, self._thread = sys.gettrace(), threading.get_ident()
         with (
             contextlib.redirect_stdout(_Stream(sys.stdout, self)),
@@ -91,7 +92,7 @@ class Tracer:
 
     @property
     def is_tracing(self) -> bool:
-        """False once a `breakpoint()` in the model has taken the trace function over."""
+        """Whether the tracer is active. A `breakpoint()` in the model takes its place."""
         return sys.gettrace() is self._hook
 
     @contextlib.contextmanager
@@ -108,7 +109,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[Trace]:
-        """The trace of what runs inside this block. Blocks may nest."""
+        """Yield the trace of what runs inside this block. Blocks may nest."""
         outer, self._trace = self._trace, (inner := Trace())
         try:
             yield inner
@@ -124,7 +125,12 @@ class Tracer:
     def _noting_warnings(self) -> Iterator[None]:
         usual = warnings.warn
 
-        def warn(message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+        def warn(
+            message: Warning | str,
+            category: type[Warning] | None = None,
+            stacklevel: int = 1,
+            **options: Any,
+        ) -> None:
             self.note_output()
             usual(message, category, max(stacklevel, 1) + 1, **options)
 
@@ -135,6 +141,7 @@ class Tracer:
             warnings.warn = usual
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Record a call. This is the function that `sys.settrace` is given."""
         code = frame.f_code
         if self._skipped is not None:
             if code is _LOAD_MODULE and self._listener and not self._is_importing:
@@ -154,6 +161,7 @@ class Tracer:
         return on_line
 
     def _skip(self, frame: FrameType) -> Callable[..., object]:
+        """Stop recording until this frame returns. Returns the frame's own trace function."""
         self._skipped = stack = contextlib.ExitStack()
         self._trace.has_output |= frame.f_code.co_filename.startswith(_LOGGING)
 

@@ -1,47 +1,55 @@
-"""Follows the Python state of one module on the controller, from call to call."""
+"""Keeps the snapshot of one module current on the controller, from call to call.
+
+A *lineage* is the series of snapshots that come from one walk of the model. Within it every holder
+keeps its index, so a worker can patch its copy from one snapshot to the next. A change to more than
+tensors and plain data starts a new lineage, and the workers are then sent all objects again.
+"""
 
 import contextlib
 import itertools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
 
 from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.mirror.holders import Contents, Elements, Entries, Holder, Sealed
 from abreast.mirror.origins import Origin, origin_of, origin_of_scope
-from abreast.mirror.reach import is_a_layers
+from abreast.mirror.search import is_torch_nn
 from abreast.mirror.snapshot import Changes, Place, Snapshot, is_atom, is_plain_data, is_same
 from abreast.mirror.tracing import Code
 from abreast.mirror.walk import Walk
 from abreast.tree import ATOM_TYPES
 
 CHANGES_OF_A_SETTING = 3
-"""A value that has changed more often than this is a counter or a log, and picks no new path."""
+"""A place that changes more often than this is taken for a counter or a log, not a setting."""
 SPARE_HOLDERS = 1000
-"""Lists and dicts that the model has dropped stay watched until there may be this many."""
+"""Dropped lists and dicts stay watched, so a new walk follows at twice the holders plus this."""
 
 _lineages = itertools.count()
 
 
 class Lineage:
-    """A run of snapshots from one walk. A worker patches its copy from one to the next."""
+    """What the snapshots from one walk have in common."""
 
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.key = next(_lineages)
         self.most_holders = 2 * len(walk.holders) + SPARE_HOLDERS
-        self.changes: Counter[tuple[int, Any]] = Counter()
+        self.changes: Counter[tuple[int, Hashable]] = Counter()
         """How often each place has changed."""
         self.on_workers: object = None
         """What `copies` knows of the workers' copies."""
 
 
 class Tracker:
-    """Gives the module's current snapshot, and walks it again when its structure has changed."""
+    """Keeps a module's snapshot current, and walks the module again when its structure changes.
+
+    Args:
+        names: The methods that are called, and other attributes that are known to be needed.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
@@ -53,10 +61,10 @@ class Tracker:
         self.walks = 0
         """Counts the lineages so far."""
         self.epoch = 0
-        """Grows with each change that may send the forward down a new path."""
+        """Counts the changes that may send the forward down a new path, and so call for tracing."""
 
     def learn(self, name: str) -> bool:
-        """Follow a name that was found to be needed after all. False if that is nothing new."""
+        """Follow an attribute that a call has turned out to need. Returns whether it is new."""
         if name in self._names:
             return False
         self._names.add(name)
@@ -74,8 +82,9 @@ class Tracker:
         self._ran[id(code.code)] = code
 
     def leave_packages(self) -> bool:
-        """Let workers keep their own state in installed packages. False if they do already."""
-        were_copied, self._copies_packages = self._copies_packages, False
+        """Let workers keep their own state in installed packages. Returns whether that is new."""
+        were_copied = self._copies_packages
+        self._copies_packages = False
         self.reset()
         return were_copied
 
@@ -84,6 +93,7 @@ class Tracker:
         self._snapshot = None
 
     def current(self, module: nn.Module) -> Snapshot:
+        """Return a snapshot of the module as it is now: the last one, if nothing has changed."""
         snapshot = self._snapshot
         if snapshot is not None and (changes := snapshot.changes()):
             snapshot = self._patched(snapshot, changes)
@@ -95,13 +105,14 @@ class Tracker:
             self.epoch += 1
             snapshot = Snapshot((*walk.holders,), (*walk.modules,))
             _find_tensors(snapshot, walk)
-            _look_for_ids(snapshot, walk, range(len(snapshot.holders)))
+            _refuse_ids_of_weights(snapshot, walk, range(len(snapshot.holders)))
         self._snapshot = snapshot
         return snapshot
 
     def _patched(self, snapshot: Snapshot, changes: Changes) -> Snapshot | None:
-        """The next snapshot, if only tensors and plain data have been set or dropped."""
-        lineage, walk, tensors_moved = self.lineage, self.lineage.walk, False
+        """Make the next snapshot, or None if more than tensors and plain data has changed."""
+        lineage, walk = self.lineage, self.lineage.walk
+        tensors_moved = False
         for index, contents in changes.items():
             holder, before = snapshot.holders[index], snapshot.contents[index]
             if isinstance(holder, Sealed):
@@ -111,16 +122,16 @@ class Tracker:
             keys = snapshot.edits(index, contents)
             if isinstance(holder, Entries) and not all(map(is_atom, keys)):
                 return None
-            if isinstance(holder, Elements):  # It is sent whole.
+            if isinstance(holder, Elements):  # A set has no stable positions, so it is sent whole.
                 keys = [*before, *contents]
-            old, new = (_followed(holder, each, keys) for each in (before, contents))
+            old, new = (_followed_values(holder, each, keys) for each in (before, contents))
             if not all(isinstance(x, Tensor) or is_plain_data(x) for x in (*old, *new)):
                 return None
             tensors_moved |= any(isinstance(x, Tensor) for x in (*old, *new))
             for value in new:
                 if not isinstance(value, Tensor):
                     walk.follow_data(value, walk.labels[index])
-            self._count(index, keys if holder.named else [None])
+            self._count_changes(index, keys if holder.named else [None])
         if len(walk.holders) > lineage.most_holders:
             return None
         later = snapshot.after(changes)
@@ -128,26 +139,31 @@ class Tracker:
             later = Snapshot((*walk.holders,), later.module_holders, earlier=later)
         if tensors_moved:
             _find_tensors(later, walk)
-        _look_for_ids(later, walk, [*changes, *range(len(snapshot.holders), len(later.holders))])
+        _refuse_ids_of_weights(
+            later, walk, [*changes, *range(len(snapshot.holders), len(later.holders))]
+        )
         return later
 
-    def _count(self, index: int, keys: list[Any]) -> None:
+    def _count_changes(self, index: int, keys: list[Hashable]) -> None:
+        """Count a change to some keys of a holder, and advance `epoch` if they may be settings."""
         changes = self.lineage.changes
         is_dict = isinstance(self.lineage.walk.holders[index], Entries)
-        # A log in a dict has a new key each time.
+        # A dict counts as one place, since a log that is kept in one has a new key each time.
         places = [(index, None)] if is_dict else [(index, key) for key in keys]
         changes.update(places)
-        self.epoch += any(changes[place] <= CHANGES_OF_A_SETTING for place in places)
+        if any(changes[place] <= CHANGES_OF_A_SETTING for place in places):
+            self.epoch += 1
 
 
-def _followed(holder: Holder, contents: Contents, keys: list[Any]) -> list[object]:
-    """The values under these keys that are more than atoms, as far as they are followed."""
+def _followed_values(holder: Holder, contents: Contents, keys: list[Hashable]) -> list[object]:
+    """List the followed values under these keys, or nothing if all values are atoms."""
     if ATOM_TYPES.issuperset(map(type, map(contents.get, keys))):
         return []
     return [contents[key] for key in keys if key in contents and holder.follows(key)]
 
 
 def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
+    """Set a snapshot's `tensors` and `places` from its contents."""
     found: dict[int, tuple[Tensor, list[Place]]] = {}
     observed = []
     for index, (holder, contents) in enumerate(
@@ -168,8 +184,11 @@ def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
     snapshot.places = [places for _, places in found.values()]
 
 
-def _look_for_ids(snapshot: Snapshot, walk: Walk, indices: Iterable[int]) -> None:
-    """A split call sees stand-ins for the weights, so a table by `id(weight)` would miss them."""
+def _refuse_ids_of_weights(snapshot: Snapshot, walk: Walk, indices: Iterable[int]) -> None:
+    """Note an obstacle if one of these holders has the `id` of a trained weight.
+
+    A split call sees stand-ins for the weights, so a lookup by `id(weight)` would miss.
+    """
     if not walk.mentions("id"):
         return
     weights = {id(tensor) for tensor in snapshot.tensors if tensor.requires_grad}
@@ -184,7 +203,7 @@ class Discovery:
     """Listens to one traced pass on home, for functions that the snapshot does not cover.
 
     What such a function can read is put under watch just before it runs, so that its writes can be
-    undone. The pass itself proves nothing, since the workers may not have had that state.
+    undone. If any state is found the pass has to be repeated, since the workers may have lacked it.
     """
 
     def __init__(self, tracker: Tracker, lineage: Lineage, snapshot: Snapshot) -> None:
@@ -196,18 +215,24 @@ class Discovery:
         return bool(self._found)
 
     def before_call(self, code: Code) -> None:
+        """Extend the walk to a function that is about to run, if it is new."""
         if self._walk.has_read(code.code):
             return
         if origin_of_scope(code.scope) is not Origin.PLATFORM:
             self._tracker.note_run(code)
             with self._extending():
                 self._walk.note_run(code)
-        elif is_a_layers(code.scope):  # It writes nothing, and the digest shows what it has read.
+        # Torch's layers write no state, and the replicas' digests of their ops show whether they
+        # have read the same.
+        elif is_torch_nn(code.scope):
             self._tracker.note_run(code)
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """A module stays imported after a rollback, so what it has registered has to stay too."""
+        """Surround an import, and exempt its writes from a rollback.
+
+        A module stays imported after a rollback, so what it has registered has to stay too.
+        """
         known, watching = {*sys.modules}, [self._snapshot, *self._found]
         before = [snapshot.changes() for snapshot in watching]
         yield
@@ -222,6 +247,7 @@ class Discovery:
 
     @contextlib.contextmanager
     def _extending(self) -> Iterator[None]:
+        """Finish the walk after the block has added to it, and take a snapshot of new holders."""
         walk = self._walk
         first, resources = len(walk.holders), len(walk.resources)
         try:

@@ -22,7 +22,7 @@ def is_kernel(value: object) -> bool:
 
 
 def reduce(kernel: Any) -> tuple[object, ...]:
-    """How to pickle a kernel: by its name if a worker can import it, and else by its source."""
+    """Reduce a kernel for pickling: by name if a worker can import it, and else by its source."""
     function = kernel
     while is_kernel(function):
         function = function.fn
@@ -37,7 +37,8 @@ def reduce(kernel: Any) -> tuple[object, ...]:
     return object.__new__, (type(kernel),), attributes, None, None, _fill
 
 
-def _fill(kernel: Any, attributes: dict[str, Any]) -> None:
+def _fill(kernel: Any, attributes: dict[str, object]) -> None:
+    """Set a kernel's attributes on a worker, and renew those that belong to a process."""
     vars(kernel).update(attributes)
     if "__globals__" in attributes:
         kernel.__globals__ = kernel.fn.__globals__

@@ -1,16 +1,15 @@
-"""Finds the Python state of a whole model, and decides what of it stays at home.
+"""The walk: finds the Python state of a whole model, and decides what of it stays at home.
 
-It is the union of two things. One is all that the functions which have run can read, wherever they
-are installed. The other is what the source of the user's own files mentions, so that a branch which
-has not run yet is covered too. A `train_model` method, the loader that it reads and the history
-that it keeps are in neither, and so are not watched or sent to workers.
+That state is the union of two things. One is all that the functions which have run can read,
+wherever they are installed. The other is what the source of the user's own files mentions, so that
+a branch which has not run yet is covered too. A `train_model` method, the loader that it reads and
+the history that it keeps are in neither, and so are not watched or sent to workers.
 """
 
 import enum
 import inspect
 import types
-from collections.abc import Container, Iterable, Iterator
-from typing import Any
+from collections.abc import Container, Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +29,13 @@ from abreast.mirror.origins import (
     origin_of_scope,
     package_of,
 )
-from abreast.mirror.reach import (
+from abreast.mirror.search import (
     CONSTANTS,
     MAX_HOLDERS,
     SPECIAL_METHODS,
-    Names,
-    Reach,
-    is_a_layers,
+    NamespaceProgress,
+    StateSearch,
+    is_torch_nn,
     name_of,
 )
 from abreast.mirror.snapshot import is_atom
@@ -51,13 +50,13 @@ class UserNames(set[str]):
     """The names that the user's own code mentions."""
 
     everything = False
-    """That code also reads attributes under names that it computes."""
+    """Whether that code also reads attributes under names that it computes."""
 
     def __contains__(self, name: object) -> bool:
         return self.everything or super().__contains__(name)
 
 
-class Walk(Reach):
+class Walk(StateSearch):
     """The holders that one module's calls can reach.
 
     Args:
@@ -84,9 +83,12 @@ class Walk(Reach):
         """Tensors that sit where they cannot be swapped, as in a tuple."""
         self.withheld: dict[int, str] = {}
         """By id: what cannot be sent, and the name under which it was found."""
-        self.resources: list[tuple[int, Any, str]] = []
-        """The holder, key and name of each file or the like. Not even home's replica may use them,
-        since a call that is rolled back would use them twice."""
+        self.resources: list[tuple[int, Hashable, str]] = []
+        """The holder, key and name of each file, iterator or the like.
+
+        Not even home's replica may use these, since a call that is rolled back would use them
+        twice.
+        """
         self.sentinels: dict[int, tuple[object, str]] = {}
         """By id: the owner and name of each object in a library of which only identity matters."""
         self.not_copied: list[str] = []
@@ -96,21 +98,25 @@ class Walk(Reach):
         self.own_hooks: dict[int, str] = {}
         """By id: the hooks that are part of the model, and the package that each is from."""
         self.obstacle: str | None = None
+        """Why the model cannot be split, if the walk has found a reason."""
         self._copies_packages = copies_packages
         self._user_names = UserNames()
         self._waiting: dict[str, list[int]] = {}
         """By name: the holders whose attribute is followed once the user's code mentions it."""
-        self._member_resources: list[tuple[Names, str]] = []
+        self._member_resources: list[tuple[NamespaceProgress, str]] = []
+        """Resources in namespaces. They join `resources` once `finish` has made their holders."""
         self._own_modules = {*map(id, root.modules())}
         self._home = next((x.device for x in root.parameters()), torch.device("cpu"))
         classes = {base for cls in {*map(type, root.modules())} for base in cls.__mro__}
-        self._makers = {package_of(cls) for cls in classes if origin_of(cls) is Origin.PACKAGE}
+        self._model_packages = {
+            package_of(cls) for cls in classes if origin_of(cls) is Origin.PACKAGE
+        }
 
         self._visit(root, type(root).__name__)
         self._learn_from_user(["forward", *torch_private.MODULE_ATTRIBUTES, *names])
-        self._class_once(Tensor)
+        self._visit_class_once(Tensor)
         for each in given:
-            self._later(each, "an argument")
+            self._enqueue(each, "an argument")
         for code in ran:
             self.note_run(code)
         self.finish()
@@ -126,25 +132,25 @@ class Walk(Reach):
         self._queue.clear()
         self._member_resources.clear()
 
-    def _holds(self, index: int, names: Names) -> bool:
+    def _holds(self, index: int, names: NamespaceProgress) -> bool:
         holder = self.holders[index]
         return isinstance(holder, holders.Namespace) and holder.table is names.table
 
     def follow_data(self, value: object, label: str) -> None:
         """Add the holders for some lists and dicts that have been put into the model."""
-        self._later(value, label)
+        self._enqueue(value, label)
         while self._queue:
             self._queue.popleft()()
 
     def withholds(self, value: object) -> bool:
-        """Whether workers get a placeholder for this value of a holder's. Not for tensors."""
+        """Whether workers get a placeholder for a value that is not a tensor."""
         if id(value) in self.withheld:
             return True
         is_sent_as_it_is = is_atom(value) or issubclass(type(value), (*CONSTANTS, type, Tensor))
         return not (is_sent_as_it_is or id(value) in self._seen)
 
     def unfollowed_members(self) -> Iterator[tuple[str, object]]:
-        """What the user's classes, files and functions hold under names that no code mentions."""
+        """Yield what the user's classes, files and functions hold under unmentioned names."""
         for names in self._namespaces.values():
             if names.origin is Origin.USER and names.by_attribute:
                 for name, value in [*names.table.items()]:
@@ -154,7 +160,7 @@ class Walk(Reach):
                         yield name, value
 
     def user_modules(self) -> set[str]:
-        """The names of the Python modules that the user's functions and classes are from."""
+        """Name the Python modules that the user's functions and classes are from."""
         own = (each for each in self._namespaces.values() if each.origin is Origin.USER)
         return {
             name_of(names)
@@ -170,10 +176,10 @@ class Walk(Reach):
             self.withheld[id(value)] = label
             self.resources.append((index, key, label))
         elif not isinstance(value, Tensor):  # The snapshot finds tensors where they lie.
-            self._later(value, label)
+            self._enqueue(value, label)
 
-    def _visit(self, value: Any, label: str) -> None:
-        if sendable.stays_at_home(value):  # It sits where nothing can take its place.
+    def _visit(self, value: object, label: str) -> None:
+        if sendable.stays_at_home(value):  # No placeholder can go here, as in a tuple.
             self.obstacle = f"it can reach `{label}`, which cannot be sent to a worker"
             return
         if isinstance(value, Tensor):
@@ -184,30 +190,33 @@ class Walk(Reach):
             self._learn_from_user(["__init__", "__new__", "__post_init__"])
         super()._visit(value, label)
 
-    def _instance(
+    def _visit_instance(
         self, value: object, label: str, skipped: Container[str] = (), hidden: tuple[str, ...] = ()
     ) -> None:
         if not isinstance(value, enum.Enum):
             self.instances.add(id(value))
-        super()._instance(value, label, skipped, hidden)
+        super()._visit_instance(value, label, skipped, hidden)
 
     def _followed_names(self, value: object) -> Container[str] | None:
-        """A library's code is not read ahead, so what its classes keep is all followed."""
+        """Follow only the mentioned attributes of an object whose classes are all the user's.
+
+        A library's code is not read before it runs, so all attributes of its classes are followed.
+        """
         bases = (base for base in type(value).__mro__ if base not in (nn.Module, object))
         is_users = all(origin_of(base) is Origin.USER for base in bases)
         return self._user_names if is_users else None
 
-    def _attribute(self, index: int, key: str, value: object) -> None:
+    def _visit_attribute(self, index: int, key: str, value: object) -> None:
         if self.holders[index].follows(key):
             self._follow(index, key, value, key)
         else:
             self._waiting.setdefault(key, []).append(index)
 
-    def _module(self, module: nn.Module) -> None:
+    def _visit_module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             self.obstacle = "it is or holds a TorchScript module, whose calls cannot be watched"
         else:
-            super()._module(module)
+            super()._visit_module(module)
 
     def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
         self.modules.append(len(self.holders) - 1)
@@ -216,23 +225,25 @@ class Walk(Reach):
             if value and not isinstance(value, (*CONSTANTS, set)):
                 self.withheld[id(value)] = name
 
-    def _hook(self, hook: object, table: str) -> None:
-        """A hook is the model's own if it computes a weight, or is from the model's package."""
-        is_own = isinstance(hook, _WEIGHT_HOOKS) or package_of(hook) in self._makers
+    def _visit_hook(self, hook: object, table: str) -> None:
+        """Follow a forward hook if it computes a weight, or is from the model's own package."""
+        is_own = isinstance(hook, _WEIGHT_HOOKS) or package_of(hook) in self._model_packages
         if is_own and "forward" in table:
             self.own_hooks[id(hook)] = package_of(hook)
-            self._later(hook, table)
+            self._enqueue(hook, table)
             self._learn_from_user([getattr(hook, "name", "")])
 
-    # Names
+    # NamespaceProgress
 
     def _learn_from_user(self, names: Iterable[str], is_dynamic: bool = False) -> None:
+        """Take in names that the user's code mentions, and follow the attributes of those names."""
         new = {*names}.difference(self._user_names)
         self._user_names |= new
         self._known_names |= new
         self._mentioned += new
         if is_dynamic and not self._user_names.everything:
-            self._user_names.everything, new = True, {*self._waiting}
+            self._user_names.everything = True
+            new = {*self._waiting}
         for name in sorted(new & self._waiting.keys()):
             for index in self._waiting.pop(name):
                 value = self.holders[index].read().get(name)
@@ -244,8 +255,8 @@ class Walk(Reach):
             self._learn_from_user((*found.names, code.co_name), found.is_dynamic)
         super()._note_mentions(code, found, origin)
 
-    def _class(self, cls: type) -> None:
-        super()._class(cls)
+    def _visit_class(self, cls: type) -> None:
+        super()._visit_class(cls)
         # A library calls what the user overrides, without the user's code naming it.
         own = [base for base in cls.__mro__ if origin_of(base) is Origin.USER]
         inherited = {name for base in cls.__mro__ if base not in own for name in vars(base)}
@@ -254,9 +265,9 @@ class Walk(Reach):
         if issubclass(cls, nn.Module | torch.autograd.Function):
             self._learn(_ENTRY_POINTS)
             for name in _ENTRY_POINTS:
-                self._expect(inspect.getattr_static(cls, name, None))
+                self._assume_runs(inspect.getattr_static(cls, name, None))
 
-    def _wanted(self, names: Names) -> set[str]:
+    def _wanted(self, names: NamespaceProgress) -> set[str]:
         if names.origin is not Origin.USER:
             return super()._wanted(names)
         # A library's code mentions names such as `update` and `train`. The user's methods of those
@@ -271,20 +282,20 @@ class Walk(Reach):
             or is_atom(table.get(name))
         }
 
-    def _under_any_name(self, names: Names) -> Iterable[str]:
+    def _under_any_name(self, names: NamespaceProgress) -> Iterable[str]:
         if names.origin is Origin.USER and not self._user_names.everything:
             return [name for name, value in [*names.table.items()] if is_atom(value)]
         return super()._under_any_name(names)
 
-    def _admits(self, names: Names, name: str, value: object) -> bool:
+    def _admits(self, names: NamespaceProgress, name: str, value: object) -> bool:
         if names.origin is Origin.USER:
             is_enum = isinstance(names.owner, enum.EnumType)  # Its members cannot be set again.
             return not (is_enum and isinstance(value, names.owner | enum.property))
         if sendable.is_sentinel(value) and not isinstance(names.owner, types.FunctionType):
-            # Code that is not watched may compare with it, so a worker keeps its own.
+            # Unwatched code may compare with this object by identity, so a worker keeps its own.
             self.sentinels.setdefault(id(value), (names.owner, name))
         if names.origin is Origin.PLATFORM:
-            return sendable.is_a_patch_of_the_platform(name, value) and self._can_copy([value])
+            return sendable.may_be_a_patch(name, value) and self._can_copy([value])
         if self._copies_packages and (isinstance(value, Iterator) or self._can_copy([value])):
             return True
         if not isinstance(value, types.FunctionType | type | types.ModuleType):
@@ -294,45 +305,47 @@ class Walk(Reach):
     def _can_copy(self, values: Iterable[object]) -> bool:
         return sendable.can_be_copied(values, self._own_modules, self._home)
 
-    def _member(self, names: Names, name: str, value: object) -> None:
+    def _visit_member(self, names: NamespaceProgress, name: str, value: object) -> None:
         if sendable.stays_at_home(value):
             self.withheld[id(value)] = name
             self._member_resources.append((names, name))
         elif not isinstance(value, Tensor):
-            self._later(value, name)
+            self._enqueue(value, name)
 
     # Functions
 
     def note_run(self, ran: Code) -> None:
         super().note_run(ran)
         if origin_of_scope(ran.scope) is not Origin.PLATFORM:
-            self._expect_callees(ran.code, ran.scope)
+            self._assume_callees_run(ran.code, ran.scope)
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _visit_function(self, function: types.FunctionType) -> None:
         if origin_of(function) is Origin.USER:
-            self._expect(function)
-        elif not is_importable(function):  # It is copied with its closure, whether it runs or not.
-            self._open(function)
-        super()._function(function)
+            self._assume_runs(function)
+        elif not is_importable(function):  # Pickling copies its closure, even if it never runs.
+            self._watch_function(function)
+        super()._visit_function(function)
 
-    def _expect(self, member: object, calls_too: bool = True) -> None:
-        """Take a function to run, and also the functions of packages that it names.
+    def _assume_runs(self, member: object, calls_too: bool = True) -> None:
+        """Read a function as if it had run, and also the functions of packages that it names.
 
-        That way what they write is known before they first do, also in a late branch.
+        What they write is then watched before they first do so, even in a branch that is taken
+        late.
         """
         for function in _functions_in(member):
             code, scope, origin = function.__code__, function.__globals__, origin_of(function)
-            if origin is not Origin.PLATFORM or is_a_layers(scope):
+            if origin is not Origin.PLATFORM or is_torch_nn(scope):
                 is_new = not self.has_read(code)
                 self._read(code, scope, origin)
                 if calls_too and origin is not Origin.PLATFORM and is_new:
-                    self._expect_callees(code, scope)
+                    self._assume_callees_run(code, scope)
 
-    def _expect_callees(self, code: types.CodeType, scope: Scope) -> None:
+    def _assume_callees_run(self, code: types.CodeType, scope: Scope) -> None:
         for callee in _named_by(mentions(code), scope):
-            self._expect(callee, calls_too=False)
+            self._assume_runs(callee, calls_too=False)
 
-    def _open(self, function: types.FunctionType) -> None:
+    def _watch_function(self, function: types.FunctionType) -> None:
+        """Watch a function, unless it is a library's and its defaults or closure cannot be sent."""
         origin = origin_of(function)
         if origin is not Origin.USER and is_importable(function):
             inner = inspect.unwrap(function)
@@ -340,15 +353,15 @@ class Walk(Reach):
             can_copy = self._copies_packages and self._can_copy(sendable.held_by(function))
             if not (wraps_users or can_copy):
                 return
-        super()._open(function)
+        super()._watch_function(function)
 
-    def is_open(self, function: types.FunctionType) -> bool:
+    def watches_function(self, function: types.FunctionType) -> bool:
         """Whether a function's code, defaults and closure are watched."""
-        return id(function) in self._opened
+        return id(function) in self._watched_functions
 
 
 def _functions_in(member: object) -> Iterator[types.FunctionType]:
-    """A function, and those that it wraps."""
+    """Yield a function, and the functions that it wraps."""
     if isinstance(member, staticmethod | classmethod):
         member = member.__func__
     for _ in range(16):
@@ -359,7 +372,7 @@ def _functions_in(member: object) -> Iterator[types.FunctionType]:
 
 
 def _named_by(found: Mentions, scope: Scope) -> Iterator[types.FunctionType]:
-    """The functions of installed packages that some code names, directly or in their module."""
+    """Yield the functions of installed packages that code names, directly or in their module."""
     for name in sorted(found.global_names & scope.keys()):
         values: Iterable[object] = [scope[name]]
         if isinstance(module := scope[name], types.ModuleType):

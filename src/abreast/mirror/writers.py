@@ -6,19 +6,18 @@ thread, so what has changed on home alone is not the call's.
 """
 
 import threading
-from collections.abc import Collection, Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
 from abreast.mirror.holders import Contents, Holder, Namespace
 
-Written = Mapping[int, Collection[Any]]
+Written = Mapping[int, Collection[Hashable]]
 """By the index of a holder: the keys that were written to. A list or a set has only `WHOLE`."""
 
 WHOLE = None
 
 
 def other_threads_run() -> bool:
-    """Whether the script has another thread than this one."""
+    """Whether the script has any thread besides this one. Our own threads do not count."""
     this = threading.current_thread()
     others = (each for each in threading.enumerate() if each is not this)
     return any(not each.name.startswith("abreast-") for each in others)
@@ -28,22 +27,24 @@ class Writers:
     """What is known about who writes to the holders of one model."""
 
     def __init__(self) -> None:
-        self._by_calls: dict[int, set[Any]] = {}
-        self._by_others: dict[int, set[Any]] = {}
+        self._by_calls: dict[int, set[Hashable]] = {}
+        self._by_others: dict[int, set[Hashable]] = {}
         self._spared: set[int] = set()
 
     def are_known(self, written: Written) -> bool:
+        """Whether it is known for each of these places who writes to it."""
         return not any(
             {*keys}.difference(self._by_calls.get(index, ()), self._by_others.get(index, ()))
             for index, keys in written.items()
         )
 
     def note_own(self, written: Written) -> None:
+        """Note that the model's calls write to these places."""
         for index, keys in written.items():
             self._by_calls.setdefault(index, set()).update(keys)
 
     def note_others(self, written: Written) -> None:
-        """These places have changed on home. Those that no call writes to are another thread's."""
+        """Note that other threads write to these places, except to those that calls write to."""
         for index, keys in written.items():
             if others := {*keys}.difference(self._by_calls.get(index, ())):
                 self._by_others.setdefault(index, set()).update(others)
@@ -60,9 +61,10 @@ class Writers:
         *,
         confirmed: bool = False,
     ) -> dict[int, Contents]:
-        """These changes, without what is known to be somebody else's.
+        """Select the changes that the call may have made itself.
 
-        With `confirmed`, only what calls are known to write is kept.
+        Args:
+            confirmed: Keep only the changes to places that calls are known to write to.
         """
         own = {}
         for index in changes.keys() - self._spared:
@@ -81,8 +83,8 @@ class Writers:
         return dict(sorted(own.items()))
 
 
-def restricted(before: Contents, after: Contents, keys: Container[Any]) -> Contents | None:
-    """A holder's contents with only these keys changed. None if that leaves no change."""
+def restricted(before: Contents, after: Contents, keys: Container[Hashable]) -> Contents | None:
+    """Return a holder's contents with only these keys changed, or None if no change is left."""
     absent = object()
     edited = (key for key in before | after if key in keys)
     if all(before.get(key, absent) is after.get(key, absent) for key in edited):

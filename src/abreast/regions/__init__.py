@@ -1,14 +1,24 @@
 """Regions: modules that have been proven to need no other replica, and run with the view off.
 
+The view costs some microseconds for each torch call, and most layers treat each row by itself. Such
+a module becomes a region in two calls. The first is *recorded*: it runs under the view, which lists
+its ops. The second is *watched*: it runs *natively*, with the view off, and has to repeat those
+ops. Later calls with the same shapes run natively and unchecked, for as long as the region's guard
+shows that the Python state which its code reads is unchanged. Only regions are compiled.
+
+A module's *parts* are its submodules at any depth. `at` is a module's index in the snapshot.
+
 dispatch      decides for each module call whether it runs natively; start here
-interception  stands in front of the modules' `forward`, and runs whole those that need it
-proof         records a module under the view, and watches its first native run
-trace         the ops that those two runs compare
-effects       whether a module's call changes Python state
+interception  replaces the modules' `forward` during a pass, so that `dispatch` sees their calls
+module_call   a call's arguments, and how a region cuts them
 table         the regions that a replica has found
 trust         the controller's policy: when to prove regions, and when to forget them
-module_call   a call's arguments, and how a region cuts them
-handover      a cache that is passed from region to region
-inlining      quicker lookups and calls inside a region
+proof         records a module's call, and watches its first native run
+trace         the ops that those two runs compare
+effects       whether a call changes Python state, which a region must not do
+handlers      whether code may catch an op's error, which a region must not do
+guard         checks at each entry that the state which a region reads is unchanged
+handover      a quicker lookup for regions that pass a cache from one to the next
+inlining      quicker attribute lookups and submodule calls inside a region
 compiled      regions under `torch.compile`
 """

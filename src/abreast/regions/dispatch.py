@@ -1,9 +1,7 @@
-"""Regions: modules that run natively on their local part, with the view off.
+"""Decides for each module call whether it runs natively, is recorded, or runs under the view.
 
-The view costs some microseconds for each torch call. A module that read no values, and needed other
-replicas only for BatchNorm, is recorded in one call and watched in the next (see `proof`). From
-then on it is trusted, for those shapes and for as long as its `guard` holds.
-Regions are also what `torch.compile` compiles.
+All replicas have to decide alike, or their collectives would not match. So a decision may depend
+only on what they all know, such as whole shapes, the stage and the guards.
 """
 
 import contextlib
@@ -12,7 +10,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +24,7 @@ from abreast.regions.effects import Effects
 from abreast.regions.guard import ModelState
 from abreast.regions.handover import Handover
 from abreast.regions.inlining import Inlining
-from abreast.regions.module_call import Arguments, Keywords, ModuleCall
+from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall
 from abreast.regions.proof import Region
 from abreast.regions.table import Entry, RegionTable
 from abreast.regions.trace import Recorder, form_of
@@ -36,7 +34,7 @@ from abreast.sharding.view import View
 from abreast.torch_private import Backend
 
 CALLS_OF_ONE_MODULE = 4
-"""After so many calls within one call, as in decoding, a module runs under the view."""
+"""A module that one pass calls more often than this, as in decoding, then runs under the view."""
 
 _NOTHING = contextlib.nullcontext()
 # A local shape and a placement fix the whole shape, so all replicas tell the same calls apart.
@@ -44,7 +42,7 @@ _FORM = operator.attrgetter(ATTRIBUTE, "shape", "dtype", "requires_grad")
 
 
 class Stage(enum.Enum):
-    """What a call does about regions."""
+    """What a pass does about regions. The controller chooses the same stage for all replicas."""
 
     OFF = "runs all modules under the view"
     PROVE = "records and watches modules, and runs the trusted ones natively"
@@ -52,26 +50,35 @@ class Stage(enum.Enum):
 
 
 class _Signature(NamedTuple):
-    """What a module call is known by."""
+    """The properties of a module call that a region is proven for."""
 
     context: tuple[Hashable, ...]
-    """The module, the modes, and all in the arguments but their tensors."""
+    """The module's index, the grad and autocast modes, and the arguments without their tensors."""
     forms: tuple[tuple[Placement, torch.Size, torch.dtype, bool], ...]
+    """For each tensor argument: its placement, local shape, dtype and `requires_grad`."""
 
     def sizeless(self) -> Hashable:
-        forms = [(p.dim if type(p) is Shard else p, len(s), *rest) for p, s, *rest in self.forms]
+        """Return this signature with numbers of dimensions in place of sizes."""
+        forms = [
+            (placement.dim if type(placement) is Shard else placement, len(shape), *rest)
+            for placement, shape, *rest in self.forms
+        ]
         return self.context, *forms
 
 
 class _Shortcut(NamedTuple):
-    """A call that is given a `Handover`, and its key among the table's followers."""
+    """A call that was flattened with a `Handover`'s help, and its key in the table's successors."""
 
     call: ModuleCall
     key: Hashable
 
 
 def module_key(module: nn.Module, index: int) -> Hashable:
-    """A lesson about one of a model's own classes holds for all its instances."""
+    """Name a module for the plan's lessons, in the same way in every process.
+
+    A lesson about one of the model's own classes holds for all its instances, so the key is the
+    class's name. Torch's classes serve many purposes, so those modules, and the root, go by index.
+    """
     name = type(module).__name__  # A class that was sent by value has lost its `__qualname__`.
     return (name, index) if type(module).__module__.startswith("torch.") or not index else name
 
@@ -95,53 +102,66 @@ class Regions:
         exposed: Collection[int],
         backends: Mapping[int, Backend],
     ) -> None:
-        self._view, self._table, self._stage, self.modules = view, table, stage, snapshot.modules
+        self._view, self._table, self._stage = view, table, stage
+        self.modules = snapshot.modules
         self._excluded, self._backends = excluded, backends
         self._snapshot, self._exposed = snapshot, exposed
         self._tracer: Tracer | None = None
-        self._context: proof.Context
+        self._context: proof.ProofContext
         self._hooks_before = 0
         self._calls: Counter[int] = Counter()
+        """By module: how often it has been called so far."""
         self._decisions: dict[Hashable, tuple[bool, Region | None]] = {}
-        """What the forward did inside checkpoints, which their recomputation has to repeat."""
+        """By signature: whether the forward cut a call's arguments, and which region it ran.
+
+        A checkpoint's recomputation has to save the same tensors, so it repeats these decisions.
+        """
         self._handover: Handover | None = None
         self._local_since: int | None = None
         """While a module is recorded: the view's `collective_steps` when that began."""
         self._under_view: list[tuple[int, Region]] = []
-        """The regions that were recorded in this call, or that gave way to a recording."""
+        """The regions that this call has recorded, or has run under the view inside a recording."""
         self.ran_natively = False
         self.stale: set[int] = set()
         """The modules whose regions were proven for another Python state than this call's."""
-        self.could_prove_more = bool(backends) and stage is Stage.USE and not table.was_filled
-        """Another call with `Stage.PROVE` could find more regions."""
+        self.could_prove_more = (
+            bool(backends) and stage is Stage.USE and not table.has_tried_proving
+        )
+        """Whether another call with `Stage.PROVE` could find more regions."""
 
     def begin(self, tracer: Tracer | None) -> Iterable[int]:
-        """Before a pass that runs the model's code. Returns the modules that `call` has to see.
+        """Prepare a pass that runs the model's code. Returns the indices of modules to intercept.
 
-        A forward that proves regions has to be traced.
+        A forward that proves regions needs a tracer, since a guard is built from the code that ran.
         """
         self._tracer = tracer
-        view, self._hooks_before = self._view, torch_private.hooks_registered()
-        if self._stage is not Stage.PROVE:
-            chosen: Iterable[int] = +self._table.outermost if self._stage is Stage.USE else ()
-        else:
-            self._table.was_filled = True
+        self._hooks_before = torch_private.hooks_registered()
+        view = self._view
+        chosen: Iterable[int] = ()
+        if self._stage is Stage.USE:
+            chosen = +self._table.outermost  # The plus drops the counts that have fallen to zero.
+        elif self._stage is Stage.PROVE:
+            self._table.has_tried_proving = True
             if not view.in_backward:
                 assert tracer is not None
                 effects, model = Effects(self._snapshot, self._exposed), ModelState(self._snapshot)
-                self._context = proof.Context(view, tracer, effects, model, self._table.guards)
+                self._context = proof.ProofContext(view, tracer, effects, model, self._table.guards)
                 view.recorder = Recorder(view)
-            banned, numbered = view.settings.lessons.no_regions, enumerate(self.modules)
-            chosen = [at for at, module in numbered if module_key(module, at) not in banned]
+            banned = view.settings.lessons.no_regions
+            chosen = [
+                at for at, module in enumerate(self.modules) if module_key(module, at) not in banned
+            ]
         return [at for at in chosen if at not in self._excluded]
 
-    def call(self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def call(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+        """Run an intercepted `forward`, as a region if possible."""
         view = self._view
         if torch_private.top_mode() is not view or view.whole_depth:
             return forward(*args, **kwargs)
         if torch_private.hooks_registered() != self._hooks_before and self._has_hooks(at):
-            return forward(*args, **kwargs)  # No snapshot or proof knows a hook that is so new.
-        torch_private.pop_mode()
+            # The hook was added during this pass, so no guard knows of it.
+            return forward(*args, **kwargs)
+        torch_private.pop_mode()  # Our own look at the tensors must not go through the view.
         try:
             return self._dispatch(at, forward, args, kwargs)
         finally:
@@ -151,32 +171,32 @@ class Regions:
         _, *parts = self.modules[at].modules()
         return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, parts))
 
-    def _dispatch(
-        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
-        view, handover, self._handover = self._view, self._handover, None
+    def _dispatch(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+        """Run a module call while the view is off, trying the previous region's handover first."""
+        view = self._view
+        handover, self._handover = self._handover, None
         self._calls[at] += 1
         shortcut = None
-        if handover and (short := handover.shortened(at, forward, args, kwargs)):
-            shortcut = _Shortcut(short, (handover.last, self._key(short)))
-            region, fills = self._table.followers.get(shortcut.key, (None, ()))
-            if region and region.guard.holds() and self._may_run(region, short):
-                short = short.cut(view) if region.cuts else short
-                filled = short.containers(fills)
-                result, left = self._natively(short, region, filled, proven=True)
-                self._handover = handover.after(short, region, filled, left)
+        if handover and (short_call := handover.shallow_call(at, forward, args, kwargs)):
+            shortcut = _Shortcut(short_call, (handover.last, self._key(short_call)))
+            region, changed_containers = self._table.successors.get(shortcut.key, (None, ()))
+            if region and region.guard.holds() and self._may_run(region, short_call):
+                short_call = short_call.cut(view) if region.cuts else short_call
+                containers = short_call.containers(changed_containers)
+                result, outputs = self._run_natively(short_call, region, containers, proven=True)
+                self._handover = handover.after(short_call, region, containers, outputs)
                 return result
         call = ModuleCall.of(view, at, forward, args, kwargs)
         if call is None:
             with view:
                 return forward(*args, **kwargs)
-        return self._recomputed(call) if view.in_backward else self._looked_up(call, shortcut)
+        return self._recompute(call) if view.in_backward else self._look_up_and_run(call, shortcut)
 
     def _signature(self, call: ModuleCall) -> _Signature:
         view, flat = self._view, call.flat
         try:
             forms = tuple(map(_FORM, flat.tensors))
-        except AttributeError:  # One of the model's own tensors is among them.
+        except AttributeError:  # A weight is among the tensors, and carries no placement.
             forms = tuple(
                 (view.placement(x), x.shape, x.dtype, x.requires_grad) for x in flat.tensors
             )
@@ -185,56 +205,82 @@ class Regions:
         return _Signature((call.at, modes, *flat.outline, *others), forms)
 
     def _key(self, call: ModuleCall) -> tuple[_Signature, int, int, tuple[int, ...]]:
-        # What Python has read so far may have set state for this one call, and unset it later.
+        """Make the key of a call's entry in the table."""
+        # The count of reads is in the key, since code that has read a tensor's values may have set
+        # state for this one call, and may unset that state later.
         return self._signature(call), self._calls[call.at], self._view.values_read, self._view.rows
 
-    def _looked_up(self, call: ModuleCall, shortcut: _Shortcut | None) -> Any:
-        view, table, proven = self._view, self._table, True
+    def _look_up_and_run(self, call: ModuleCall, shortcut: _Shortcut | None) -> object:
+        """Run a call in the forward: record it, run its region, or else run it under the view."""
+        view, table = self._view, self._table
+        proven = True
         if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
-        signature, *_ = key = self._key(call)
+        key = self._key(call)
+        signature = key[0]
         entry = table.entries.get(key)
         region = entry.current() if entry else None
         if entry and entry.regions and region is None:
             self.stale.add(call.at)
-        is_open = region is None and (entry is None or entry.may_be_recorded)
-        is_open = is_open and table.is_worth_recording(call.at)
-        if is_open and self._stage is Stage.PROVE:
+        wants_proof = (
+            region is None
+            and (entry is None or entry.may_be_recorded)
+            and table.is_worth_recording(call.at)
+        )
+        if wants_proof and self._stage is Stage.PROVE:
             return self._record(call, signature, table.entry(key))
         if call.at in self._backends:
-            loose = signature.sizeless(), *key[1:]
-            if entry is None and (known := table.any_length.get(loose)) and known.guard.holds():
-                region, proven, is_open = known, False, False
+            # A compiled region may serve other lengths too, since Dynamo has guards of its own.
+            sizeless_key = signature.sizeless(), *key[1:]
+            if (
+                entry is None
+                and (known := table.any_length.get(sizeless_key))
+                and known.guard.holds()
+            ):
+                region, proven, wants_proof = known, False, False
             elif region is not None and not region.reads_batch_size:
-                table.any_length[loose] = region
-        self.could_prove_more |= is_open
-        region = region if region and self._may_run(region, call) else None
+                table.any_length[sizeless_key] = region
+        self.could_prove_more |= wants_proof
+        if region and not self._may_run(region, call):
+            region = None
         cuts = region is not None and region.cuts
-        if region and self._local_since == view.collective_steps and not region.gave_way:
+        if (
+            region
+            and self._local_since == view.collective_steps
+            and not region.was_rerun_under_view
+        ):
+            # An enclosing module is being recorded and may yet become a region, so its record
+            # needs the ops of this region too. Each region gives it that chance once.
             self._under_view.append((call.at, region))
-            region.gave_way, region = True, None
+            region.was_rerun_under_view = True
+            region = None
         if view.findings.runs_python:
             self._decisions[signature] = cuts, region
         result = self._run(call, region, cuts=cuts, proven=proven)
-        if region and region.fills and self._may_hand_over(region, call):
-            filled = call.containers(region.fills)
-            if shortcut and (fills := shortcut.call.positions_of(filled)):
-                table.followers[shortcut.key] = region, fills
-            self._handover = Handover.of(view, call, region, filled)
+        if region and region.changed_containers and self._may_hand_over(region, call):
+            containers = call.containers(region.changed_containers)
+            if shortcut and (changed_containers := shortcut.call.positions_of(containers)):
+                table.successors[shortcut.key] = region, changed_containers
+            self._handover = Handover.of(view, call, region, containers)
         return result
 
     def _may_hand_over(self, region: Region, call: ModuleCall) -> bool:
-        """A write, a compiler and a recomputation each need to know all of the arguments."""
+        """Whether the next region may skip a look into the containers that this one has changed.
+
+        Writes to arguments, the compiler and a recomputation each need the full list of tensors.
+        """
         is_eager = self._stage is Stage.USE and call.at not in self._backends
         return is_eager and not (region.written or self._view.findings.runs_python)
 
-    def _recomputed(self, call: ModuleCall) -> Any:
+    def _recompute(self, call: ModuleCall) -> object:
+        """Repeat the forward's decision for a call that a checkpoint runs again in the backward."""
         cuts, region = self._decisions.get(self._signature(call), (False, None))
         return self._run(call, region if region and region.guard.holds() else None, cuts=cuts)
 
     def _may_run(self, region: Region, call: ModuleCall) -> bool:
+        """Whether this pass may run a region natively, given that its guard holds."""
         view = self._view
-        if region.steps is not None and self._stage is not Stage.PROVE:
+        if region.steps is not None and self._stage is not Stage.PROVE:  # It is not watched yet.
             self.could_prove_more = True
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
@@ -244,15 +290,20 @@ class Regions:
 
     def _run(
         self, call: ModuleCall, region: Region | None, *, cuts: bool, proven: bool = True
-    ) -> Any:
+    ) -> object:
+        """Run a call as `region`, or under the view if that is None."""
         call = call.cut(self._view) if cuts else call
         if region is not None:
-            return self._natively(call, region, call.containers(region.fills), proven=proven)[0]
+            containers = call.containers(region.changed_containers)
+            result, _ = self._run_natively(call, region, containers, proven=proven)
+            return result
         with self._view:
             return call.run()
 
-    def _record(self, call: ModuleCall, signature: _Signature, entry: Entry) -> Any:
-        view, self.could_prove_more = self._view, True
+    def _record(self, call: ModuleCall, signature: _Signature, entry: Entry) -> object:
+        """Run a call under the view, and note in `entry` whether it can be a region."""
+        view = self._view
+        self.could_prove_more = True
         before = view.collective_steps
         call = call.cut(view) if entry.cuts else call
         cuts = view.collective_steps != before
@@ -270,21 +321,30 @@ class Regions:
             region.replaces = self._under_view[first_part:]
             self._under_view.append((call.at, region))
             self._table.add(call.at, entry, region)
-        elif cuts and not was_local:  # It may have needed one of the arguments whole.
+        elif cuts and not was_local:
+            # The module may have gathered an argument that we cut, so try again without cuts.
             entry.cuts = False
         else:
             entry.may_be_recorded = False
         return result
 
-    def _natively(
-        self, call: ModuleCall, region: Region, filled: Sequence[object], *, proven: bool
-    ) -> tuple[Any, list[Tensor]]:
-        """The result, and the tensors in it and in the containers that the region has `filled`."""
-        view, at, self.ran_natively = self._view, call.at, True
+    def _run_natively(
+        self, call: ModuleCall, region: Region, containers: Sequence[object], *, proven: bool
+    ) -> tuple[object, list[Tensor]]:
+        """Run a region with the view off, and give its outputs their recorded placements.
+
+        Returns the result, and the tensors in the result and in `containers`.
+
+        Args:
+            containers: The containers among the arguments that the region changes.
+            proven: False for a compiled region at a length that it was not proven for.
+        """
+        view, at = self._view, call.at
+        self.ran_natively = True
         call = call.distributed(view, region.distributes) if region.distributes else call
         view.note_region(at, call.flat.tensors)
         region.runs += 1
-        view.collective_steps += 1  # The module around it has no record of what it did.
+        view.collective_steps += 1  # An enclosing recording misses these ops, so it must fail.
         if view.before_use is not None:
             view.before_use(region.weights)
         if region.written:
@@ -297,68 +357,76 @@ class Regions:
             module, backend = self.modules[at], self._backends[at]
             with self._untraced():
                 result = compiled.run(module, backend, call.args, call.kwargs, proven)
-        elif region.joins:
-            with RecordedJoins(view, region.joins, self._mismatch(at)):
-                result = self._eagerly(call, region)
+        elif region.batchnorm_counts:
+            with RecordedJoins(view, region.batchnorm_counts, self._mismatch(at)):
+                result = self._run_eagerly(call, region)
         else:
-            result = self._eagerly(call, region)
-        left, placements = proof.left_by(result, call, filled), region.placements
+            result = self._run_eagerly(call, region)
+        outputs = proof.flatten_outputs(result, call, containers)
+        placements = region.placements
         same_nodes = is_compiled or torch_private.next_node_number() - first_node == region.nodes
         if not proven:
-            placements = _rescaled(region, call.flat.tensors, left.tensors)
+            placements = _rescaled(region, call.flat.tensors, outputs.tensors)
         elif (
-            left.outline != region.outline
-            or [*map(form_of, left.tensors)] != region.forms
-            # Autocast makes a node for each weight that it has not cast yet.
+            outputs.outline != region.outline
+            or [*map(form_of, outputs.tensors)] != region.forms
+            # Under autocast the count of nodes varies: each weight's first cast adds one.
             or not (same_nodes or torch.is_autocast_enabled(view.device_type))
-        ):  # State that the snapshot cannot see has sent it another way since it was watched.
+        ):  # State that no guard covers has changed the module's path since it was watched.
             raise self._mismatch(at)
         if self._stage is Stage.PROVE:
             self._table.use(at, region)
-        for tensor, placement in zip(left.tensors, placements, strict=True):
+        for tensor, placement in zip(outputs.tensors, placements, strict=True):
             if placement is not None:
                 setattr(tensor, ATTRIBUTE, placement)
             if view.recorder is not None:
                 view.recorder.renumber(tensor)
-        view.flow.number_all(left.tensors)
-        return result, left.tensors
+        view.flow.number_all(outputs.tensors)
+        return result, outputs.tensors
 
     def _untraced(self) -> contextlib.AbstractContextManager[None]:
-        """A proven region runs no new code, and Dynamo must not see the tracer."""
+        """Pause the tracer. A proven region runs no new code, and Dynamo must not see it."""
         return self._tracer.paused() if self._tracer else _NOTHING
 
-    def _eagerly(self, call: ModuleCall, region: Region) -> Any:
+    def _run_eagerly(self, call: ModuleCall, region: Region) -> object:
+        """Run a region without the compiler. Its first run is watched, to finish its proof."""
         if region.steps is None:
             # A script may add hooks between a forward and its recomputation.
             inlines = region.inlines and not self._view.in_backward
             with self._untraced():
-                return self._inlined(call.run, call.at) if inlines else call.run()
+                return self._run_inlined(call.run, call.at) if inlines else call.run()
         at, first_node = call.at, torch_private.next_node_number()
-        run = (
-            functools.partial(self._inlined, at=at, always=True)
-            if region.inlines
-            else operator.call
-        )
+        run: proof.Runner = operator.call
+        if region.inlines:
+            run = functools.partial(self._run_inlined, at=at, always=True)
         result = proof.watch(self._context, self.modules[at], region, run, call, self._mismatch(at))
-        region.steps, region.nodes = None, torch_private.next_node_number() - first_node
+        region.steps = None
+        region.nodes = torch_private.next_node_number() - first_node
         return result
 
-    def _inlined(self, run: Callable[[], Any], at: int, *, always: bool = False) -> Any:
+    def _run_inlined(self, run: Callable[[], object], at: int, *, always: bool = False) -> object:
         if at not in (inlinings := self._table.inlinings):
             inlinings[at] = Inlining(self.modules[at])
         return inlinings[at].run(run, lambda: self._mismatch(at), always=always)
 
     def _mismatch(self, at: int) -> Retry:
+        """Make the failure that repeats the pass with this module barred from being a region."""
         return Retry(Remedy.NO_REGION, module_key(self.modules[at], at))
 
 
 def _rescaled(
-    region: Region, given: Sequence[Tensor], left: Sequence[Tensor]
+    region: Region, given: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Placement | None]:
-    """The placements at the exit of a compiled region, at a length that it was not proven for."""
+    """Find the placements of a compiled region's outputs, at a length it was not proven for.
+
+    An output that was split like some argument during the proof is split like that argument now.
+    """
     pairs = zip(region.entry_placements, map(shard_of, given), strict=True)
+    # All of a `Shard` after its first field, the dimension, says how the rows are split.
     splits = {then[1:]: now[1:] for then, now in pairs if type(then) is Shard and now is not None}
     shards = [each for each in region.placements if type(each) is Shard]
-    if len(left) != len(region.placements) or any(each[1:] not in splits for each in shards):
+    if len(outputs) != len(region.placements) or any(each[1:] not in splits for each in shards):
         raise Retry(Remedy.PROVE_REGIONS)
-    return [Shard(p.dim, *splits[p[1:]]) if type(p) is Shard else p for p in region.placements]
+    return [
+        Shard(old.dim, *splits[old[1:]]) if type(old) is Shard else old for old in region.placements
+    ]

@@ -1,7 +1,8 @@
-"""Whether one module's call changes the model's Python state.
+"""Finds out whether one module's call changes the model's Python state.
 
-The snapshot is compared only after the whole call. By then the caller may have taken back what a
-part left for it, as in `self.part.lengths.pop()`. In a region that would be a local length.
+The snapshot is compared only after the whole forward. By then the caller may have removed what a
+submodule stored for it, as in `self.part.lengths.pop()`. If that submodule ran as a region, the
+caller would have read a local length and no check would notice.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -9,14 +10,14 @@ from functools import cached_property
 
 from torch import nn
 
-from abreast.mirror.holders import Entries, Fields
-from abreast.mirror.reach import FUNCTION_FIELDS
+from abreast.mirror.holders import Entries, Slots
+from abreast.mirror.search import FUNCTION_FIELDS
 from abreast.mirror.snapshot import Snapshot, is_atom
 from abreast.torch_private import CALL_HOOKS, REGISTRIES
 
 
 class Effects:
-    """Looks at all that a module may reach, in a time that does not grow with its siblings.
+    """Watches all that a module may write to, in a time that does not grow with its siblings.
 
     Args:
         exposed: The indices of the modules that can be reached in more ways than through a parent.
@@ -26,8 +27,9 @@ class Effects:
         self._snapshot, self._exposed = snapshot, exposed
 
     def watch(self, modules: Iterable[nn.Module]) -> Callable[[], bool]:
-        """Before these modules run. Returns a test of whether they have left a change."""
-        holders, watched = self._snapshot.holders, [*self._attributes_of(modules), *self._common]
+        """Return a test of whether the state that these modules can reach has changed since now."""
+        holders = self._snapshot.holders
+        watched = [*self._attributes_of(modules), *self._shared_holders]
         before = [holders[at].mark() for at in watched]
         return lambda: any(
             holders[at].mark() != mark and self._differs(at)
@@ -35,30 +37,35 @@ class Effects:
         )
 
     def _attributes_of(self, modules: Iterable[nn.Module]) -> set[int]:
-        parts, watched = {id(part) for x in modules for part in x.modules()}, self._snapshot.watched
+        """Find the indices of the holders of the attributes of these modules and their parts."""
+        parts = {id(part) for module in modules for part in module.modules()}
+        watched = self._snapshot.watched
         return {watched[key] for key in parts if key in watched}
 
     @cached_property
-    def _common(self) -> set[int]:
+    def _shared_holders(self) -> set[int]:
         """The holders that any module may reach, such as lists, configs and globals."""
         holders, modules = self._snapshot.holders, self._snapshot.modules
         tables = {id(vars(each)[name]) for each in modules for name in (*REGISTRIES, *CALL_HOOKS)}
         loose = {
             at
             for at, holder in enumerate(holders)
-            if not (isinstance(holder, Fields) and holder.names == FUNCTION_FIELDS)
+            if not (isinstance(holder, Slots) and holder.names == FUNCTION_FIELDS)
             and not (isinstance(holder, Entries) and id(holder.container) in tables)
         }
         exposed = self._attributes_of(modules[at] for at in self._exposed)
         return loose - {*self._snapshot.module_holders} | exposed
 
     def _differs(self, index: int) -> bool:
-        """Numbers go by their values: one that is set again is a new object only on a worker."""
+        """Whether the call has changed a holder.
+
+        Immutable values are compared by value. A number that is set again may be the same object on
+        home and a new one on a worker, and all replicas have to reach the same verdict.
+        """
         snapshot = self._snapshot
         then, now = snapshot.contents[index], snapshot.holders[index].read()
-        now = snapshot.writers.of_the_call(snapshot.holders, snapshot.contents, {index: now}).get(
-            index, then
-        )
+        own = snapshot.writers.of_the_call(snapshot.holders, snapshot.contents, {index: now})
+        now = own.get(index, then)
         pairs = ((then.get(key, self), now.get(key, self)) for key in snapshot.edits(index, now))
         return not snapshot.only_observes(index, now) and not all(
             type(old) is type(new) and is_atom(old) and is_atom(new) and old == new

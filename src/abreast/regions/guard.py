@@ -22,13 +22,13 @@ from abreast import torch_private
 from abreast.mirror import sendable
 from abreast.mirror.holders import Attributes, Contents, Holder, Namespace, Sealed
 from abreast.mirror.origins import Origin
-from abreast.mirror.reach import Names, Reach
+from abreast.mirror.search import NamespaceProgress, StateSearch
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Snapshot, is_atom, is_plain_data
 from abreast.mirror.tracing import Code
 from abreast.sharding.placement import placement_of
 
-Probe = Callable[[], bool]
+Check = Callable[[], bool]
 """Tests that something which has no holder is as it was."""
 
 
@@ -49,7 +49,7 @@ class ModelState:
 
 
 class Guard:
-    """Is made at the end of a call that has changed no state.
+    """The state that a region's code can read. It is built after a call that changed no state.
 
     Args:
         given: The module, and the functions, classes and other modules that its call starts from.
@@ -57,12 +57,13 @@ class Guard:
     """
 
     def __init__(self, model: ModelState, given: Iterable[object], ran: Iterable[Code]) -> None:
-        reach = _RegionReach(model, given, ran)
-        self._snapshot, self._probes = Snapshot(reach.holders), reach.probes
-        self.covers_activations = any(map(placement_of, reach.tensors))
-        """The code can reach tensors of this one call, so the guard will never hold again."""
+        search = _GuardSearch(model, given, ran)
+        self._snapshot, self._checks = Snapshot(search.holders), search.checks
+        self.covers_activations = any(map(placement_of, search.tensors))
+        """Whether the code can reach tensors of this one call, so the guard never holds again."""
 
     def holds(self) -> bool:
+        """Whether the region's code would read the same as when the guard was built."""
         snapshot = self._snapshot
         for index, contents in snapshot.changes().items():
             holder, before = snapshot.holders[index], snapshot.contents[index]
@@ -70,11 +71,15 @@ class Guard:
                 _reads_the_same(holder, before, contents) or snapshot.only_observes(index, contents)
             ):
                 return False
-        return all(probe() for probe in self._probes)
+        return all(check() for check in self._checks)
 
 
 def _reads_the_same(holder: Holder, before: Contents, now: Contents) -> bool:
-    """Whether other objects are as good. What is set again is a new object only on a worker."""
+    """Whether a holder's new objects are equal to its old ones, as far as they matter.
+
+    Identity would not do: a value that is set again may be the same object on home and a new one on
+    a worker, and the guards of all replicas have to agree.
+    """
     if len(before) != len(now):
         return False
     return [*before] == [*now] and all(
@@ -91,24 +96,27 @@ def _is_equal(one: object, other: object) -> bool:
     return is_plain_data(one) and is_plain_data(other) and repr(one) == repr(other)
 
 
-class _RegionReach(Reach):
-    """It leaves out what the script changes on home alone, so that all replicas' guards agree."""
+class _GuardSearch(StateSearch):
+    """Finds the holders and checks of one guard.
+
+    It leaves out what the script changes on home alone, so that all replicas' guards agree.
+    """
 
     def __init__(self, model: ModelState, given: Iterable[object], ran: Iterable[Code]) -> None:
         super().__init__(model.snapshot.modules[0])
         self._model = model
-        self.probes: list[Probe] = []
+        self.checks: list[Check] = []
         self.tensors: list[Tensor] = []
         for each in (*given, Tensor):
-            self._later(each, "")
+            self._enqueue(each, "")
         for code in ran:
             self.note_run(code)
         self.finish()
         if self.tensors:
-            self.probes.append(_attributes_of(self.tensors))
+            self.checks.append(_attributes_of(self.tensors))
         if not self._known_names.isdisjoint(("environ", "getenv")):
-            variables = vars(os.environ)["_data"]  # A hundred times faster to compare.
-            self.probes.append(partial(eq, variables, dict(variables)))
+            variables = vars(os.environ)["_data"]  # The raw dict compares a hundred times faster.
+            self.checks.append(partial(eq, variables, dict(variables)))
 
     def _followed_names(self, value: object) -> Container[str] | None:
         snapshot = self._model.snapshot
@@ -116,64 +124,65 @@ class _RegionReach(Reach):
         holder = None if index is None else snapshot.holders[index]
         return holder.followed if isinstance(holder, Attributes) else None
 
-    def _wanted(self, names: Names) -> set[str]:
+    def _wanted(self, names: NamespaceProgress) -> set[str]:
         wanted = super()._wanted(names)
         if names.origin is Origin.USER:
             wanted &= self._model.names.get(id(names.table), wanted)
         return wanted
 
-    def _admits(self, names: Names, name: str, value: object) -> bool:
+    def _admits(self, names: NamespaceProgress, name: str, value: object) -> bool:
         is_platform = names.origin is Origin.PLATFORM
-        return (
-            not is_platform or callable(value) or sendable.is_a_patch_of_the_platform(name, value)
-        )
+        return not is_platform or callable(value) or sendable.may_be_a_patch(name, value)
 
-    def _visit(self, value: Any, label: str) -> None:
-        if issubclass(type(value), Tensor):
+    def _visit(self, value: object, label: str) -> None:
+        # The test of the type keeps out weak proxies, which answer `isinstance` for their targets.
+        if issubclass(type(value), Tensor) and isinstance(value, Tensor):
             self.tensors.append(value)
         elif not sendable.is_resource(value):
             super()._visit(value, label)
 
-    def _hook(self, hook: object, table: str) -> None:
+    def _visit_hook(self, hook: object, table: str) -> None:
         if "forward" in table:
-            self._later(hook, table)
+            self._enqueue(hook, table)
 
-    def _opaque(self, value: Any, label: str) -> None:
+    def _visit_opaque(self, value: object, label: str) -> None:
         if isinstance(value, contextvars.ContextVar):
-            self._watch(lambda: [value.get(None)])
+            self._watch_values(lambda: [value.get(None)])
         elif isinstance(value, threading.local):
-            self._watch(lambda: [*vars(value), *vars(value).values()])
+            self._watch_values(lambda: [*vars(value), *vars(value).values()])
         elif isinstance(value, types.MappingProxyType):
-            self._later(gc.get_referents(value)[0], label)
+            self._enqueue(gc.get_referents(value)[0], label)
         elif isinstance(value, sendable.CACHED_FUNCTION):
             self._watch_cache(value)
         elif isinstance(value, Sealed.RESTORABLE) or id(value) in self._model.snapshot.watched:
-            super()._opaque(value, label)
+            super()._visit_opaque(value, label)
 
-    def _watch(self, read: Callable[[], list[object]]) -> None:
+    def _watch_values(self, read: Callable[[], list[object]]) -> None:
+        """Add a check that `read` keeps returning equal values, and follow those values."""
         # A copy, since a caller often sets a new list for each call, and fills it with tensors.
         before = [copy.deepcopy(each) if is_plain_data(each) else each for each in read()]
-        self.probes.append(
+        self.checks.append(
             lambda: len(now := read()) == len(before) and all(map(_is_equal, before, now))
         )
         for value in before:
             if not is_plain_data(value):
-                self._later(value, "")
+                self._enqueue(value, "")
 
     def _watch_cache(self, function: Callable[..., object]) -> None:
-        """What a cached function has returned has to stay in its cache. More may be added."""
+        """Add a check that a cached function keeps the results that it has. It may add more."""
         results = {id(each): each for each in _cached_by(function)}
-        self.probes.append(lambda: results.keys() <= {*map(id, _cached_by(function))})
+        self.checks.append(lambda: results.keys() <= {*map(id, _cached_by(function))})
         for value in results.values():
             if not isinstance(value, nn.Module):
-                self._later(value, "")
+                self._enqueue(value, "")
 
 
 def _cached_by(function: Any) -> list[object]:
-    """The keys and results in a cache of `functools`, which shows them only to the collector."""
+    """List what a `functools` cache holds, which it shows only to the garbage collector."""
     own = (vars(function), type(function), function.__wrapped__)
     held = [each for each in gc.get_referents(function) if not any(each is x for x in own)]
-    if function.cache_parameters()["maxsize"] is not None:  # Its dict has only the list's links.
+    # A bounded cache's dict holds only links of its LRU list.
+    if function.cache_parameters()["maxsize"] is not None:
         return [each for each in held if not (type(each) is dict and _has_links(each))]
     return [*chain.from_iterable(each.values() for each in held if type(each) is dict)]
 
@@ -182,8 +191,8 @@ def _has_links(table: dict[object, object]) -> bool:
     return all(type(each).__name__ == "_lru_list_elem" for each in table.values())
 
 
-def _attributes_of(tensors: Sequence[Tensor]) -> Probe:
-    """A tensor's own attributes are Python state too."""
+def _attributes_of(tensors: Sequence[Tensor]) -> Check:
+    """Make a check that the Python attributes of these tensors stay the same objects."""
 
     def read() -> list[object]:
         return [*chain.from_iterable(map(dict.values, map(vars, tensors)))]

@@ -21,7 +21,7 @@ _GENERATOR = 0x20
 
 @functools.lru_cache(maxsize=4096)
 def _has_handler(code: CodeType) -> bool:
-    """Whether it has an `except` clause for an op's error, or uses `contextlib.suppress`."""
+    """Whether code has an `except` clause for an op's error, or uses `contextlib.suppress`."""
     if "suppress" in code.co_names:
         return True
     instructions = [*dis.get_instructions(code)] if code.co_exceptiontable else []
@@ -39,12 +39,13 @@ def _has_handler(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _protected_ranges(code: CodeType) -> list[range]:
+    """List the bytecode ranges that have a handler, if any handler could catch an op's error."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return [range(each.start, each.end) for each in entries] if _has_handler(code) else []
 
 
 def is_in_try(frame: FrameType) -> bool:
-    """Whether this frame would catch an op's error that was raised where it stands now."""
+    """Whether this frame would catch an op's error that was raised at its current instruction."""
     return (
         any(frame.f_lasti in span for span in _protected_ranges(frame.f_code))
         and origin_of_scope(frame.f_globals) is not Origin.PLATFORM
@@ -65,6 +66,7 @@ def has_a_swallowing_context(ran: Iterable[Code]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _may_return_true(code: CodeType) -> bool:
+    """Whether code may return a true value, by which an `__exit__` swallows an error."""
     instructions = [*dis.get_instructions(code)]
     for previous, instruction in itertools.pairwise(instructions):
         if instruction.opname == "RETURN_CONST" and instruction.argval:

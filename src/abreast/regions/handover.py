@@ -1,26 +1,26 @@
-"""Containers that one region leaves to the next, as a language model's layers do with their cache.
+"""A quicker lookup for regions that pass a container on, as a language model's layers do a cache.
 
-A region is known by all that its arguments hold. But each layer would look through every layer's
-part of the cache, and so take time that is quadratic in the depth. That is not needed while nothing
-has touched the cache since the last region: what it holds then follows from which region that was.
+A region is looked up by all that its arguments hold. Each layer would thus look through every
+layer's part of the cache, in a time that is quadratic in the depth. A *handover* avoids that. It
+notes how one region has left the containers. If nothing has touched them when the next module is
+called, their contents follow from which region ran last, and so that region serves as the key.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_
-from typing import Any
 
 from torch import Tensor
 
 from abreast import tree
-from abreast.regions.module_call import Arguments, Keywords, ModuleCall
+from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall
 from abreast.regions.proof import Region
 from abreast.sharding.view import View
 from abreast.torch_private import dict_version
 
 
 class Handover:
-    """The arguments that a region has stored something in, as it left them.
+    """The arguments that a region has stored something in, as the region left them.
 
     Args:
         roots: Those arguments, each with what is inside it.
@@ -30,7 +30,7 @@ class Handover:
     def __init__(self, view: View, roots: Sequence[tuple[object, tree.Flat]], last: Region) -> None:
         self._view, self._roots = view, [id(root) for root, _ in roots]
         self._containers: dict[int, object] = {}
-        self._attributes: list[dict[str, Any]] = []
+        self._attributes: list[dict[str, object]] = []
         for _, inside in roots:
             self._containers.update(inside.containers)
             self._attributes += map(vars, inside.tensors)
@@ -45,10 +45,10 @@ class Handover:
 
     @classmethod
     def of(
-        cls, view: View, call: ModuleCall, region: Region, filled: Sequence[object]
+        cls, view: View, call: ModuleCall, region: Region, changed: Sequence[object]
     ) -> "Handover | None":
-        """After a region has run. None if a write to its containers could go unseen."""
-        ids, given = {*map(id, filled)}, call.values
+        """Note the containers that a region has `changed`. None if a write could go unseen."""
+        ids, given = {*map(id, changed)}, call.values
         containers = [x for x in given if id(x) in call.flat.containers]
         insides = zip(containers, map(tree.flatten, containers), strict=True)
         roots = [(x, inside) for x, inside in insides if not ids.isdisjoint(inside.containers)]
@@ -58,33 +58,37 @@ class Handover:
         return handover if all(each is not None for each in handover._tables) else None
 
     def after(
-        self, call: ModuleCall, region: Region, filled: Sequence[object], left: Sequence[Tensor]
+        self, call: ModuleCall, region: Region, changed: Sequence[object], outputs: Sequence[Tensor]
     ) -> "Handover | None":
-        """After a region has run that was given these very containers, and left these tensors."""
-        if not (region.fills_are_flat and self._nesting.isdisjoint(map(id, filled))):
-            return Handover.of(self._view, call, region, filled)
-        self._attributes += map(vars, left)
+        """Update the handover after the next region has run on these very containers."""
+        if not (region.stores_only_leaves and self._nesting.isdisjoint(map(id, changed))):
+            return Handover.of(self._view, call, region, changed)
+        self._attributes += map(vars, outputs)
         self._stamp(region)
         return self
 
     def _stamp(self, last: Region) -> None:
-        self.last, self._then, self._items = last, self._now(), [*chain(*self._lists)]
+        """Note the containers as they are now. Lists have no version, so their items are kept."""
+        self.last = last
+        self._stamped = self._versions()
+        self._items = [*chain(*self._lists)]
 
-    def _now(self) -> object:
+    def _versions(self) -> object:
         sizes = [*map(len, self._dicts), *map(len, self._lists)]
         return self._view.ops_run, sizes, [*map(dict_version, self._dicts)]
 
     def _is_untouched(self) -> bool:
+        """Whether no op has run since the stamp, and no container or attribute has changed."""
         return (
-            self._now() == self._then
+            self._versions() == self._stamped
             and all(map(is_, chain(*self._lists), self._items))
-            and max(map(len, self._attributes), default=0) <= 1  # That one is the placement.
+            and max(map(len, self._attributes), default=0) <= 1  # Each tensor has its placement.
         )
 
-    def shortened(
-        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
+    def shallow_call(
+        self, at: int, forward: Forward, args: Arguments, kwargs: Keywords
     ) -> ModuleCall | None:
-        """A call without a look into these containers, if it is given them untouched."""
+        """Describe a call without looking into the containers, if it is given them untouched."""
         if not self._is_untouched():
             return None
         call = ModuleCall.of(self._view, at, forward, args, kwargs, self._containers)

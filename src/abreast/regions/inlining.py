@@ -4,7 +4,7 @@
 hooks. That is a good part of a forward's time on the host. So while a region runs, each of its
 parts has a copy of its `__dict__`, in which weights and parts are ordinary attributes and a call
 goes straight to `forward`. Nothing would follow a write to the dicts involved, so a run that makes
-one is void.
+one is discarded.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -21,10 +21,10 @@ from abreast import torch_private
 from abreast.torch_private import CALL_HOOKS, REGISTRIES, dict_version
 
 T = TypeVar("T")
-RegionTable = dict[str, Any]
+_Dict = dict[str, object]
 
 LEAST_PARTS = 3
-"""With fewer, changing their dicts takes as long as it saves."""
+"""With fewer parts than this, swapping their dicts takes as long as it saves."""
 
 _set_dict = vars(nn.Module)["__dict__"].__set__
 
@@ -37,27 +37,30 @@ class _DirectCall(threading.local):
 
     __call__ = property(attrgetter("callee.forward"))
 
-    def __init__(self, usual: Callable[..., Any]) -> None:  # This runs once for each thread.
+    def __init__(self, usual: Callable[..., object]) -> None:  # This runs once for each thread.
         self.callee: object = SimpleNamespace(forward=usual)
 
 
 def watch_writes(module: nn.Module) -> Callable[[], bool]:
-    """Before a module's call. Returns a test of whether it did what rules inlining out."""
+    """Return a test of whether a module's parts have been written to, which rules inlining out."""
     _, *parts = module.modules()
     return _watch([table for part in parts for table in (vars(part), *_registries(part))])
 
 
-def _watch(tables: Sequence[RegionTable]) -> Callable[[], bool]:
-    """Versions also show a write that has been taken back, as `functional_call` makes them."""
+def _watch(tables: Sequence[_Dict]) -> Callable[[], bool]:
+    """Return a test of whether these dicts have been written to, or a hook has been registered.
+
+    A dict's version also shows a write that was undone, such as those of `functional_call`.
+    """
     versions, hooks = [*map(dict_version, tables)], torch_private.hooks_registered()
     return lambda: (
         [*map(dict_version, tables)] != versions or torch_private.hooks_registered() != hooks
     )
 
 
-def _registries(part: nn.Module) -> list[RegionTable]:
-    """Where its `__getattr__` looks, in that order. Empty if its class has another way."""
-    kind: Any = type(part)
+def _registries(part: nn.Module) -> list[_Dict]:
+    """List the dicts that a module's `__getattr__` searches. Empty if its class has another way."""
+    kind = type(part)
     is_usual = (
         kind.__getattr__ is nn.Module.__getattr__
         and kind.__getattribute__ is object.__getattribute__
@@ -67,53 +70,62 @@ def _registries(part: nn.Module) -> list[RegionTable]:
 
 
 class Inlining:
-    """For the parts of one module. It keeps their copies for as long as those stay true."""
+    """Inlines the parts of one module. It keeps the copies of their dicts while those are valid."""
 
     def __init__(self, module: nn.Module) -> None:
         _, *self._parts = module.modules()
-        self._seen: object = None
-        """The parts' own dicts, as the last run found them."""
-        self._copies: list[RegionTable] = []
-        self._written: list[RegionTable] = []
-        self._tables: list[RegionTable] = []
+        self._own_versions: object = None
+        """The versions of the parts' own dicts, and the thread, as the last run found them."""
+        self._copies: list[_Dict] = []
+        self._watched: list[_Dict] = []
+        self._tables: list[_Dict] = []
         self._names: list[str] = []
         self._values: list[object] = []
         """These three have an item for each attribute that the copies have from a registry."""
-        self._hooks: list[RegionTable] = []
-        """Those of the parts that are called directly, and so had none."""
+        self._hooks: list[_Dict] = []
+        """The hook tables of the parts that are called directly. They have to stay empty."""
 
     def run(
-        self, forward: Callable[[], T], void: Callable[[], BaseException], *, always: bool = False
+        self,
+        forward: Callable[[], T],
+        make_error: Callable[[], BaseException],
+        *,
+        always: bool = False,
     ) -> T:
-        """Raises `void()` after a write. Unless `always`, new dicts are inlined in the next run."""
+        """Call `forward` with the parts inlined. Raises `make_error()` if it writes to their dicts.
+
+        Dicts that have changed since the last run are inlined only in the next, unless `always`.
+        The loops are in C, since this runs for each region in each step.
+        """
         parts = self._parts
         if len(parts) < LEAST_PARTS or torch_private.has_global_hooks():
             return forward()
         own = [*map(vars, parts)]
         now = [*map(dict_version, own)], threading.get_ident()
-        if now != self._seen:
-            self._seen, self._copies = now, []
-            if not always:  # Code that writes to them before each run would pay for new copies.
+        if now != self._own_versions:
+            self._own_versions, self._copies = now, []
+            if not always:  # Code that writes before each run would pay for new copies each time.
                 return forward()
         found = map(dict.get, self._tables, self._names, itertools.repeat(self))
         if not self._copies or any(self._hooks) or not all(map(is_, found, self._values)):
             self._copy()
-        has_written, restoring = _watch(self._written), map(_set_dict, parts, own)
+        has_written, restoring = _watch(self._watched), map(_set_dict, parts, own)
         try:
             deque(map(_set_dict, parts, self._copies), maxlen=0)
             result = forward()
         except Exception:
-            if not has_written():  # Or else the error may come from a stale attribute.
+            if not has_written():  # After a write, the error may come from a stale attribute.
                 raise
         finally:
             deque(restoring, maxlen=0)  # One call into C, which no signal can cut short.
         if has_written():
             self._copies = []
-            raise void()
+            raise make_error()
         return result
 
     def _copy(self) -> None:
-        self._copies, self._written, self._tables, self._names, self._hooks = [], [], [], [], []
+        """Copy the parts' dicts, and add their weights and submodules as plain entries."""
+        self._copies, self._watched, self._tables, self._names, self._hooks = [], [], [], [], []
         for part in self._parts:
             copy, registries = dict(vars(part)), _registries(part)
             for table in registries:
@@ -126,5 +138,5 @@ class Inlining:
                 call.callee = part
                 self._hooks += map(copy.__getitem__, CALL_HOOKS)
             self._copies.append(copy)
-            self._written += [copy, *registries]
+            self._watched += [copy, *registries]
         self._values = [*map(dict.__getitem__, self._tables, self._names)]

@@ -1,14 +1,14 @@
-"""Stands in front of the modules' `forward` during a call.
+"""Replaces the `forward` of some modules for the length of a pass.
 
-Most modules need nothing of the kind. Some run as `regions`. And a module that hands shards to code
-which the mode cannot see runs whole: its arguments are gathered, and nothing in it is sharded.
+Most modules are left alone. Those that may be regions are handed to `Regions`. A module that passes
+shards to code which the view cannot see runs whole: its arguments are gathered, and nothing in it
+is sharded.
 """
 
 import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -18,13 +18,13 @@ from abreast.failures import Refusal, Remedy, Retry
 from abreast.mirror.tracing import Tracer
 from abreast.regions.compiled import InterceptedForward
 from abreast.regions.dispatch import Regions, module_key
-from abreast.regions.module_call import Arguments, Keywords
+from abreast.regions.module_call import Arguments, Forward, Keywords
 from abreast.sharding.placement import Shard
 from abreast.sharding.view import View
 
 
 class Modules:
-    """The modules of one call.
+    """Intercepts the modules of one call.
 
     Args:
         stored: Gives the tensors that the call has stored in the model so far.
@@ -36,23 +36,22 @@ class Modules:
         regions: Regions,
         stored: Callable[[], list[Tensor]],
     ) -> None:
-        self._view, self._regions, self._modules, self._stored = (
-            view,
-            regions,
-            regions.modules,
-            stored,
-        )
+        self._view, self._regions = view, regions
+        self._modules = regions.modules
+        self._stored = stored
         self._whole = view.settings.lessons.whole_modules
         blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
         view.blame = lambda what: blame()(what)  # type: ignore[misc]
 
     @contextlib.contextmanager
     def intercepted(self, tracer: Tracer | None) -> Iterator[None]:
+        """Put an `InterceptedForward` on the modules that need one, for the length of a block."""
         modules = self._modules
         chosen = dict.fromkeys(self._regions.begin(tracer), self._regions.call)
-        for at, module in enumerate(modules) if self._whole else ():
-            if module_key(module, at) in self._whole:
-                chosen[at] = self._call_whole
+        if self._whole:
+            for at, module in enumerate(modules):
+                if module_key(module, at) in self._whole:
+                    chosen[at] = self._call_whole
         own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
         for at, call in chosen.items():
             vars(modules[at])["forward"] = InterceptedForward(call, at, modules[at])
@@ -61,18 +60,20 @@ class Modules:
         finally:
             self._view.recorder = None
             for attributes, forward in own:
-                if (
-                    type(attributes.get("forward")) is not InterceptedForward
-                ):  # The model has set its own.
-                    continue
+                if type(attributes.get("forward")) is not InterceptedForward:
+                    continue  # The model has set a `forward` of its own during the pass.
                 if forward is None:
                     del attributes["forward"]
                 else:
                     attributes["forward"] = forward
 
     def _blame(self, what: str) -> BaseException:
-        """Code outside the mode has used a shard: the module around it has to run whole."""
-        if self._regions.ran_natively and "made outside" in what:  # It may have left a region.
+        """Choose the failure to raise when code that the view cannot see has used a shard.
+
+        The innermost calling module that does not run whole yet has to do so in the next attempt.
+        """
+        # The tensor may have leaked from a region.
+        if self._regions.ran_natively and "made outside" in what:
             return Retry(Remedy.NO_REGIONS, where=user_line())
         indices = {id(module): at for at, module in enumerate(self._modules)}
         for module in torch_private.called_modules(sys._getframe(1)):
@@ -81,18 +82,18 @@ class Modules:
                 return Retry(Remedy.GATHER_MODULE, key, user_line())
         return Refusal(what, user_line())
 
-    def _call_whole(
-        self, at: int, forward: Callable[..., Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
+    def _call_whole(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+        """Run a module on gathered arguments, so that every replica computes the whole batch."""
         view = self._view
         if view.whole_depth or view not in torch_private.active_modes():
             return forward(*args, **kwargs)
         with torch_private.without_modes():
-            view.op_name, flat = type(self._modules[at]).__name__, tree.flatten((args, kwargs))
+            view.op_name = type(self._modules[at]).__name__
+            flat = tree.flatten((args, kwargs))
             stored = [*map(view.placement, self._stored())]
             if any(type(each) is Shard for each in stored) or any(map(callable, flat.others)):
                 view.unseen("may hand a part of the batch to code outside torch's Python API")
-            copies: dict[int, Any] = {}
+            copies: dict[int, object] = {}
             for tensor in flat.tensors:
                 if type(view.placement(tensor)) is Shard:
                     copies[id(tensor)] = copy = view.gather(tensor, fresh=True)

@@ -10,8 +10,9 @@ from abreast import torch_private, tree
 from abreast.sharding.placement import DATA, Shard, placement_of, shard_of
 from abreast.sharding.view import View
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
+Forward = Callable[..., object]
+Arguments = tuple[object, ...]
+Keywords = dict[str, object]
 
 _NONE: Mapping[int, object] = {}
 
@@ -20,24 +21,25 @@ class ModuleCall(NamedTuple):
     """A module's `forward` with its arguments. `at` is the module's index in the snapshot."""
 
     at: int
-    forward: Callable[..., Any]
+    forward: Forward
     args: Arguments
     kwargs: Keywords
     flat: tree.Flat
+    """The tensors, containers and other objects in the arguments."""
     closed: Mapping[int, object]
-    """The containers that `flat` lists, but has not looked into."""
+    """By id: the containers that `flat` lists but has not looked into. See `Handover`."""
 
     @classmethod
     def of(
         cls,
         view: View,
         at: int,
-        forward: Callable[..., Any],
+        forward: Forward,
         args: Arguments,
         kwargs: Keywords,
         closed: Mapping[int, object] = _NONE,
     ) -> "ModuleCall | None":
-        """None if its arguments rule a region out."""
+        """Describe a call. Returns None if its arguments rule a region out."""
         try:
             flat = _flatten(args, kwargs, closed)
         except tree.TooDeep:
@@ -47,57 +49,68 @@ class ModuleCall(NamedTuple):
 
     @property
     def values(self) -> tuple[Any, ...]:
+        """The positional arguments, followed by the values of the keyword arguments."""
         return *self.args, *self.kwargs.values()
 
     def cut(self, view: View) -> "ModuleCall":
-        """With the replicated tensors of the batch's size, such as masks, cut as its shards are."""
+        """Return this call with its replicated tensors of the batch's size, such as masks, cut.
+
+        The view would cut such a tensor at the op that combines it with a shard. A region runs
+        without the view, so the cut has to be made before it starts.
+        """
         given = map(shard_of, self.values)
-        lead = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
-        if lead is None or not view.settings.lessons.cuts_arguments:
+        # The first argument that is sharded by plain rows along dimension 0 sets the cut.
+        batch_shard = next((shard for shard in given if shard and shard[:2] == (0, 1)), None)
+        if batch_shard is None or not view.settings.lessons.cuts_arguments:
             return self
 
         chosen = {
             id(x): x
             for x in self.flat.tensors
-            if is_plain_data(x) and x.layout == torch.strided and x.shape[:1] == (lead.length,)
+            if is_plain_data(x)
+            and x.layout == torch.strided
+            and x.shape[:1] == (batch_shard.length,)
         }
 
-        def cut(tensor: Any) -> Any:
-            if id(tensor) not in chosen:
-                return tensor
-            part = view.distribute(tensor, lead)
+        def cut(leaf: object) -> Any:
+            if id(leaf) not in chosen:
+                return leaf
+            part = view.distribute(chosen[id(leaf)], batch_shard)
             if view.recorder is not None:
                 view.recorder.renumber(part)
             return part
 
         if chosen.keys() <= {*map(id, self.values)} and not self.flat.has_repeats():
-            return self._with({key: cut(x) for key, x in chosen.items()})
+            return self._substituted({key: cut(x) for key, x in chosen.items()})
         # A mutable container stays as it is, since the module may write to it.
         mutable = {key for key, x in self.flat.containers.items() if not isinstance(x, tuple)}
         args, kwargs = tree.replace((self.args, self.kwargs), cut, closed=mutable)
         return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 
     def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
-        """With this replica's parts of some tensors, which go by their positions in `values`."""
+        """Return this call with shards in place of the tensors at some positions in `values`."""
         values = self.values
-        return self._with({id(values[n]): view.distribute(values[n], s) for n, s in shards.items()})
+        return self._substituted(
+            {id(values[n]): view.distribute(values[n], s) for n, s in shards.items()}
+        )
 
-    def _with(self, parts: Mapping[int, Tensor]) -> "ModuleCall":
-        """With others in place of some tensors, by id, that are arguments themselves."""
+    def _substituted(self, parts: Mapping[int, Tensor]) -> "ModuleCall":
+        """Return this call with some top-level tensor arguments, given by id, replaced."""
         return self._replace(
             args=tuple([parts.get(id(x), x) for x in self.args]),
             kwargs={name: parts.get(id(x), x) for name, x in self.kwargs.items()},
             flat=self.flat._replace(tensors=[parts.get(id(x), x) for x in self.flat.tensors]),
         )
 
-    def run(self) -> Any:
+    def run(self) -> object:
         return self.forward(*self.args, **self.kwargs)
 
     def containers(self, positions: Sequence[int]) -> list[object]:
+        """Return the containers at these positions in `flat.containers`."""
         return [*map([*self.flat.containers.values()].__getitem__, positions)]
 
     def positions_of(self, containers: Sequence[object]) -> list[int] | None:
-        """None unless they are all among the closed ones."""
+        """Find the positions of some containers in `flat`. Returns None unless all are closed."""
         if not all(id(each) in self.closed for each in containers):
             return None
         return [*map([*self.flat.containers].index, map(id, containers))]
@@ -120,7 +133,11 @@ def is_plain_data(tensor: Tensor) -> bool:
 
 
 def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
-    """A tensor's own attributes are Python state that no snapshot follows."""
+    """Whether any of these tensors, weights aside, has an attribute besides its placement.
+
+    Such attributes are Python state that no snapshot or guard follows.
+    """
+    # This runs at each region's entry, so the usual case is decided by loops in C.
     if max(map(len, map(vars, tensors)), default=0) <= 1:
         return False
     others = (vars(x) for x in tensors if id(x) not in view.state)

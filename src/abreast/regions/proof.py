@@ -1,4 +1,8 @@
-"""How a module becomes a region: one call is recorded under the view, and the next is watched."""
+"""How a module becomes a region: one call is recorded under the view, and the next is watched.
+
+`record` lists the conditions that a module has to meet. `watch` then runs it natively, where it
+sees local sizes, and checks that this makes no difference to its ops.
+"""
 
 import random
 import sys
@@ -13,14 +17,14 @@ from torch import Tensor, nn
 from abreast import tree
 from abreast.failures import Remedy, Retry
 from abreast.mirror.origins import Origin, origin_of_scope
-from abreast.mirror.reach import is_a_layers
+from abreast.mirror.search import is_torch_nn
 from abreast.mirror.tracing import Code, Trace, Tracer
 from abreast.regions import handlers
 from abreast.regions.effects import Effects
 from abreast.regions.guard import Guard, ModelState
 from abreast.regions.inlining import watch_writes
 from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data
-from abreast.regions.trace import Form, Recorder, Step, Watcher, form_of
+from abreast.regions.trace import Form, RecordedOp, Recorder, Watcher, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
 from abreast.sharding.view import View
@@ -31,53 +35,64 @@ LEAST_OPS = 4
 _SEEDING = {"manual_seed", "manual_seed_all", "seed", "set_state", "set_rng_state", "fork_rng"}
 _EXPAND = op_of(Tensor.expand)
 
+Runner = Callable[[Callable[[], object]], object]
+"""Calls the function that it is given, and returns its result."""
+
 
 @dataclass(eq=False)
 class Region:
-    """One module, for one signature of arguments."""
+    """What is needed to run one module natively, for one signature of arguments.
+
+    Its *outputs* are the tensors in its result and in the argument containers that it changes.
+    """
 
     cuts: bool
     """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
     distributes: Mapping[int, Shard]
-    """Replicated arguments, such as token ids, of which its ops took only this replica's part."""
-    steps: Sequence[Step] | None
-    """Its record, until it is trusted."""
+    """By position: replicated arguments, such as token ids, of which its ops use only a shard."""
+    steps: Sequence[RecordedOp] | None
+    """The recorded ops. None once a native run has been watched."""
     entry: list[int]
+    """For each tensor argument: its number in the record."""
     entry_placements: list[Placement | None]
-    """For each tensor in its arguments: its number in the record, and its placement."""
-    fills: list[int]
+    """For each tensor argument: its placement."""
+    changed_containers: list[int]
     """The positions of the containers in its arguments that it changes, such as a cache."""
-    fills_are_flat: bool
-    """It leaves only tensors and atoms in those."""
+    stores_only_leaves: bool
+    """Whether the changed containers end up with only tensors and immutable values in them."""
     outline: list[Hashable]
+    """The structure of its result and of the changed containers."""
     exit: list[int]
+    """For each output: its number in the record. The next two fields also go by output."""
     forms: list[Form]
     placements: list[Placement | None]
-    """These four describe its result and those containers, with an item for each tensor."""
     weights: list[Tensor]
+    """The weights that its ops use. They have to have arrived before it starts."""
     written: list[int]
     """The positions of the tensors in its arguments that it writes to."""
-    joins: list[tuple[int, ...]]
-    """For each BatchNorm in it: how many numbers of a channel each replica has."""
+    batchnorm_counts: list[tuple[int, ...]]
+    """For each BatchNorm in it: how many values of one channel each replica has."""
     draws: bool
     inexact: bool
-    """It draws, or normalises with its own statistics, so an exact run cannot use it."""
+    """Whether it draws or uses per-replica statistics, so that an exact run cannot use it."""
     guard: Guard
     functions: Mapping[int, Code]
-    """Those that ran in it, by the ids of their code."""
+    """The Python functions that ran in it, by the ids of their code."""
     reads_batch_size: bool
     inlines: bool
     """Whether its parts can be inlined."""
     nodes: int = 0
+    """How many autograd nodes its watched run made. Another count reveals another path."""
     runs: int = 0
-    gave_way: bool = False
-    """It has run under the view once more, so that a module around it could be recorded."""
+    was_rerun_under_view: bool = False
+    """Whether it has run under the view again, so that an enclosing module could be recorded."""
     replaces: list[tuple[int, "Region"]] = field(default_factory=list)
     """Until it is trusted: the regions inside it, with their modules' indices."""
     is_in_use: bool = False
+    """Whether the table counts it as a reason to intercept its module."""
 
 
-class Context(NamedTuple):
+class ProofContext(NamedTuple):
     """What the proofs of one pass have in common."""
 
     view: View
@@ -89,27 +104,30 @@ class Context(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What came of a call that was recorded."""
+    """The result of a recorded call, and its region if it can be one."""
 
-    result: Any
+    result: object
     was_local: bool
-    """It needed no other replica but for BatchNorm, and read no values."""
+    """Whether the call read no tensor's values, and needed other replicas only for BatchNorm."""
     region: Region | None = None
 
 
 def record(
-    context: Context, module: nn.Module, call: ModuleCall, *, cuts: bool, compiled: bool
+    context: ProofContext, module: nn.Module, call: ModuleCall, *, cuts: bool, compiled: bool
 ) -> Recording:
     """Run a call under the view, and describe it as a region if it can be one."""
     view, given = context.view, call.flat.tensors
     recorder = view.recorder
     assert isinstance(recorder, Recorder)
-    contents, size_reads = tree.Contents(call.flat), recorder.size_reads
+    # Recordings nest and share the recorder, so note where this one starts.
+    contents = tree.Contents(call.flat)
+    size_reads = recorder.size_reads
     has_effects, has_written = _watch_effects(context, module, call), watch_writes(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
-    collective_steps, python_draws = view.collective_steps, _python_draws()
+    collective_steps = view.collective_steps
+    python_draws = _python_draws()
     draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
-    first_step, first_join = len(recorder.steps), len(recorder.joins)
+    first_step, first_batchnorm = len(recorder.steps), len(recorder.joins)
     first_weight, first_write = len(recorder.weights), len(recorder.written)
 
     recorder.catches[sys._getframe()] = False
@@ -119,9 +137,11 @@ def record(
     finally:
         catches_errors = recorder.catches.pop(sys._getframe())
 
-    if cuts and any_has_attributes(view, given):  # The caller would not see one on a part.
+    # The caller would not see an attribute that was set on a cut argument.
+    if cuts and any_has_attributes(view, given):
         raise Retry(Remedy.NO_CUTS)
-    steps, joins = recorder.steps[first_step:], recorder.joins[first_join:]
+    # Was the call local?
+    steps, batchnorm_counts = recorder.steps[first_step:], recorder.joins[first_batchnorm:]
     cut = {number: shard for step in steps for number, shard in step.cuts.items()}
     distributes = None if compiled and cut else _cuts_at_entry(call, entry, steps, cut)
     collective_steps += sum(len(step.cuts) for step in steps)  # The view has counted each cut.
@@ -130,23 +150,29 @@ def record(
     # On home it may be another thread that has drawn, so the last replica decides.
     if view.link.meet("has drawn", _python_draws() != python_draws)[-1]:
         return Recording(result, was_local=False)
-    worth_it = not joins if compiled else len(steps) >= LEAST_OPS
+
+    # Would a native run pay, and would its Python code do the same?
+    worth_it = not batchnorm_counts if compiled else len(steps) >= LEAST_OPS
     is_sharded = distributes or any(map(shard_of, given))
     if not (worth_it and is_sharded) or catches_errors or not context.tracer.is_tracing:
         return Recording(result, was_local=True)
-    ran, has_drawn = _models_code(trace), view.draws.on_shards_so_far != draws
+    ran = _model_code(trace)
+    has_drawn = view.draws.on_shards_so_far != draws
     if trace.has_output or _needs_the_view(ran.values(), has_drawn) or has_effects():
         return Recording(result, was_local=True)
-    filled = call.containers(fills := contents.changed())
-    left, inside = left_by(result, call, filled), tree.flatten_each(filled)
+
+    # Can every output be found and given its placement after a native run?
+    changed_containers = contents.changed()
+    containers = call.containers(changed_containers)
+    outputs, inside = flatten_outputs(result, call, containers), tree.flatten_each(containers)
     if (
-        any(placement_of(x) is None and id(x) not in view.state for x in left.tensors)
-        or not only_modules(left.others, call.flat.containers)
-        or any_has_attributes(view, left.tensors)
+        any(placement_of(x) is None and id(x) not in view.state for x in outputs.tensors)
+        or not only_modules(outputs.others, call.flat.containers)
+        or any_has_attributes(view, outputs.tensors)
     ):
         return Recording(result, was_local=True)
     storages = {*recorder.written[first_write:]}
-    exit_numbers = [*map(recorder.number, left.tensors)]
+    exit_numbers = [*map(recorder.number, outputs.tensors)]
     written = [n for n, x in enumerate(given) if storage_key(x) in storages]
     # An argument that is handed back or written to has to stay whole.
     if not cut.keys().isdisjoint((*exit_numbers, *(entry[n] for n in written))):
@@ -156,18 +182,18 @@ def record(
     region = Region(
         cuts=cuts,
         distributes=distributes,
-        steps=[_on_its_part(step, cut, view.rank) for step in steps],
+        steps=[_localized(step, cut, view.rank) for step in steps],
         entry=entry,
         entry_placements=entry_placements,
-        fills=fills,
-        fills_are_flat=not inside.others and len(inside.containers) == len(filled),
-        outline=left.outline,
+        changed_containers=changed_containers,
+        stores_only_leaves=not inside.others and len(inside.containers) == len(containers),
+        outline=outputs.outline,
         exit=exit_numbers,
-        forms=[*map(form_of, left.tensors)],
-        placements=[*map(placement_of, left.tensors)],
+        forms=[*map(form_of, outputs.tensors)],
+        placements=[*map(placement_of, outputs.tensors)],
         weights=[*{id(x): x for x in recorder.weights[first_weight:]}.values()],
         written=written,
-        joins=joins,
+        batchnorm_counts=batchnorm_counts,
         draws=has_drawn,
         inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
         guard=guard,
@@ -178,24 +204,28 @@ def record(
     return Recording(result, True, region)
 
 
-def _models_code(trace: Trace) -> dict[int, Code]:
-    """The functions that ran, without ours and without torch's inner workings."""
+def _model_code(trace: Trace) -> dict[int, Code]:
+    """Select the functions that ran, without ours and without torch's internals."""
     return {
         key: ran
         for key, ran in trace.ran.items()
-        if origin_of_scope(ran.scope) is not Origin.PLATFORM or is_a_layers(ran.scope)
+        if origin_of_scope(ran.scope) is not Origin.PLATFORM or is_torch_nn(ran.scope)
     }
 
 
 def _needs_the_view(ran: Collection[Code], has_drawn: bool) -> bool:
-    """Natively, code that seeds a generator would draw the same numbers on every replica."""
+    """Whether these functions seed a generator and draw, or may swallow an op's error.
+
+    Natively, code that seeds a generator would draw the same numbers on every replica.
+    """
     seeds = has_drawn and any(not _SEEDING.isdisjoint(each.code.co_names) for each in ran)
     return seeds or handlers.has_a_swallowing_context(ran)
 
 
 def _guard_for(
-    context: Context, module: nn.Module, call: ModuleCall, ran: Mapping[int, Code]
+    context: ProofContext, module: nn.Module, call: ModuleCall, ran: Mapping[int, Code]
 ) -> Guard | None:
+    """Make or reuse the guard of a recorded call. Returns None if it could never hold again."""
     classes = {*map(type, call.flat.containers.values())}
     key = call.at, frozenset(ran), *map(id, call.flat.others), frozenset(classes)
     if key not in context.guards or not context.guards[key].holds():
@@ -209,12 +239,13 @@ def _guard_for(
 
 
 def _cuts_at_entry(
-    call: ModuleCall, entry: Sequence[int], steps: Sequence[Step], cut: Mapping[int, Shard]
+    call: ModuleCall, entry: Sequence[int], steps: Sequence[RecordedOp], cut: Mapping[int, Shard]
 ) -> dict[int, Shard] | None:
-    """The arguments among the tensors that ops have `cut`, by their positions in `call.values`.
+    """Find the arguments to cut before a native run, by their positions in `call.values`.
 
-    None unless a native run can have all those tensors in parts from the start. For that each must
-    be an argument itself or an expansion, and be cut alike by every op that uses it.
+    The view cuts a replicated operand when an op combines it with a shard, and `cut` lists those
+    tensors by number. A native run can cut only at its entry. So each has to be an argument or the
+    result of `expand`, and be cut alike by every op that uses it. Returns None otherwise.
     """
     if not cut:
         return {}
@@ -223,18 +254,19 @@ def _cuts_at_entry(
     given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
     direct = {numbers[id(x)]: n for n, x in given if is_plain_data(x)}
     alike = all(step.cuts.get(n) == cut.get(n) for step in steps for n in step.operands)
-    # A part without rows is dealt out in turn, and so goes to another replica in the next call.
+    # If some replica's shard is empty, the rows are dealt out in turn, so the cut differs from call
+    # to call.
     is_shared = all(0 not in shard.sizes for shard in cut.values())
     if not (cut.keys() <= direct.keys() | expansions and alike and is_shared):
         return None
     return {direct[number]: shard for number, shard in cut.items() if number in direct}
 
 
-def _on_its_part(step: Step, cut: Mapping[int, Shard], rank: int) -> Step:
-    """The step as a native run has to take it.
+def _localized(step: RecordedOp, cut: Mapping[int, Shard], rank: int) -> RecordedOp:
+    """Rewrite a recorded `expand` whose result was cut, to have the shape of this replica's shard.
 
-    `token.expand(len(x), -1)` then gives fewer rows. Only its operand and its shape decide what an
-    expansion holds, so one with the shape of this replica's part is that part.
+    Natively, `token.expand(len(x), -1)` gives the local number of rows. Only its operand and its
+    shape decide what an expansion holds, so that smaller expansion equals the shard.
     """
     if step.op is not _EXPAND or (shard := cut.get(step.results[0])) is None:
         return step
@@ -243,13 +275,13 @@ def _on_its_part(step: Step, cut: Mapping[int, Shard], rank: int) -> Step:
 
 
 def watch(
-    context: Context,
+    context: ProofContext,
     module: nn.Module,
     region: Region,
-    run: Callable[[Callable[[], Any]], Any],
+    run: Runner,
     call: ModuleCall,
     mismatch: BaseException,
-) -> Any:
+) -> object:
     """Run a call natively for the first time, and raise `mismatch` unless it is as recorded.
 
     Args:
@@ -257,7 +289,7 @@ def watch(
     """
     has_effects = _watch_effects(context, module, call)
     with context.tracer.collecting() as trace:
-        result = run(lambda: _against_the_record(region, call, mismatch))
+        result = run(lambda: _run_against_record(region, call, mismatch))
     new = (ran for key, ran in trace.ran.items() if key not in region.functions)
     runs_new_code = any(origin_of_scope(ran.scope) is not Origin.PLATFORM for ran in new)
     if runs_new_code or trace.has_output or has_effects() or not region.guard.holds():
@@ -265,21 +297,24 @@ def watch(
     return result
 
 
-def _against_the_record(region: Region, call: ModuleCall, mismatch: BaseException) -> Any:
+def _run_against_record(region: Region, call: ModuleCall, mismatch: BaseException) -> object:
+    """Run a call under a `Watcher`, and check that its outputs are the recorded ones."""
     assert region.steps is not None
     known = dict(zip(region.entry, call.flat.tensors, strict=True))
     contents = tree.Contents(call.flat)
     with (watcher := Watcher(region.steps, known, mismatch)):
         result = call.run()
     watcher.finish()
-    watcher.require(contents.changed() == region.fills)
-    left = left_by(result, call, call.containers(region.fills))
-    watcher.require(watcher.numbers(left.tensors) == region.exit)
+    watcher.require(contents.changed() == region.changed_containers)
+    outputs = flatten_outputs(result, call, call.containers(region.changed_containers))
+    watcher.require(watcher.numbers(outputs.tensors) == region.exit)
     return result
 
 
-def _watch_effects(context: Context, module: nn.Module, call: ModuleCall) -> Callable[[], bool]:
-    """Before a call. Returns a test of whether it has changed the model or marked an argument."""
+def _watch_effects(
+    context: ProofContext, module: nn.Module, call: ModuleCall
+) -> Callable[[], bool]:
+    """Return a test of whether the coming call changes the model or sets a tensor's attribute."""
     given = [other for other in call.flat.others if isinstance(other, nn.Module)]
     with context.tracer.paused():
         in_the_model = context.effects.watch([module, *given])
@@ -291,17 +326,22 @@ def _watch_effects(context: Context, module: nn.Module, call: ModuleCall) -> Cal
     return has_effects
 
 
-def left_by(result: object, call: ModuleCall, filled: Sequence[object]) -> tree.Flat:
-    """What a region leaves: its result, and the containers of its arguments that it has changed."""
-    return tree.flatten_each((result, *filled), call.flat.containers.keys() - map(id, filled))
+def flatten_outputs(result: object, call: ModuleCall, containers: Sequence[object]) -> tree.Flat:
+    """Flatten a region's result together with the argument containers that it has changed."""
+    return tree.flatten_each(
+        (result, *containers), call.flat.containers.keys() - map(id, containers)
+    )
 
 
 def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
-    """Any other object that cannot be looked into may hide a shard, or state."""
+    """Whether these opaque objects are all modules or `known`. Others may hide shards or state."""
     return all(isinstance(other, nn.Module) or id(other) in known for other in others)
 
 
 def _python_draws() -> Hashable:
-    """Changes when Python's or NumPy's generator is used: the next call may branch otherwise."""
+    """Return a value that changes whenever Python's or NumPy's global generator is used.
+
+    A module that draws from these may take another branch in its next call.
+    """
     numpy: Any = np.random.get_state(legacy=False)
     return hash(random.getstate()), repr(numpy["state"].get("pos")), numpy["has_gauss"]

@@ -10,10 +10,11 @@ from abreast.regions.proof import Region
 
 MAX_ENTRIES = 20_000
 MOST_VARIANTS = 3
-"""Regions for one signature, each for another Python state, such as a flag that is on or off."""
+"""The most regions for one signature. Each is for another Python state, such as a flag's value."""
 RUNS_THAT_PAY = 20
+"""A region that is superseded after fewer runs than this was not worth its proof."""
 WASTED_PROOFS = 3
-"""A module is given up once its state has so often changed before a proof had paid."""
+"""A module is no longer recorded after this many proofs that were not worth it."""
 
 
 @dataclass
@@ -23,12 +24,12 @@ class Entry:
     regions: list[Region] = field(default_factory=list)
     """The latest first."""
     may_be_recorded: bool = True
-    """False once a recording has shown that it is no region."""
+    """False once a recording has shown that such a call cannot be a region."""
     cuts: bool = True
     """Whether the next recording cuts replicated arguments, such as masks, at its entry."""
 
     def current(self) -> Region | None:
-        """The region that was proven for the Python state as it is now."""
+        """Find the region whose guard holds now."""
         for region in self.regions:
             if region.guard.holds():
                 return region
@@ -36,34 +37,40 @@ class Entry:
 
 
 class RegionTable:
-    """A replica's regions for one kind of call. All replicas fill theirs alike."""
+    """A replica's regions for one plan. The tables of all replicas have the same entries."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
         self.any_length: dict[Hashable, Region] = {}
         """Compiled regions that never ask for the batch's size, by a signature without sizes.
         Dynamo's guards show whether another length takes the same path through them."""
-        self.followers: dict[Hashable, tuple[Region, list[int]]] = {}
-        """Regions with their fills, by the region before them and a key without its `Handover`."""
+        self.successors: dict[Hashable, tuple[Region, list[int]]] = {}
+        """For a `Handover`: a region and the positions of the containers that it changes.
+
+        The key is the previous region, with the key of a call that has left those containers
+        closed.
+        """
         self.outermost: Counter[int] = Counter()
-        """For each module that has run as a region: how many of its regions are in use."""
+        """By module: how many of its regions are in use. Only these modules are intercepted."""
         self.inlinings: dict[int, Inlining] = {}
         self.guards: dict[Hashable, Guard] = {}
         """By a module and the functions that ran in it. Regions for other shapes share them."""
-        self.was_filled = False
+        self.has_tried_proving = False
         self._wasted: Counter[int] = Counter()
 
     def entry(self, key: Hashable) -> Entry:
+        """Return the entry for a key, and create it if it is new."""
         if len(self.entries) > MAX_ENTRIES:
             self.entries.clear()
-            self.followers.clear()
+            self.successors.clear()
         return self.entries.setdefault(key, Entry())
 
     def is_worth_recording(self, at: int) -> bool:
-        """False for a module that reads a counter, say. Its parts may still be regions."""
+        """Whether a module's regions last. They do not if it reads a step counter, say."""
         return self._wasted[at] < WASTED_PROOFS
 
     def add(self, at: int, entry: Entry, region: Region) -> None:
+        """Put a new region first in its entry, and drop the oldest if there are too many."""
         if entry.regions and entry.regions[0].runs < RUNS_THAT_PAY:
             self._wasted[at] += 1
         entry.regions.insert(0, region)
@@ -82,5 +89,6 @@ class RegionTable:
             self._retire(*region.replaces.pop())
 
     def _retire(self, at: int, region: Region) -> None:
-        self.outermost[at] -= region.is_in_use
-        region.is_in_use = False
+        if region.is_in_use:
+            self.outermost[at] -= 1
+            region.is_in_use = False

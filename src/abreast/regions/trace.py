@@ -31,10 +31,10 @@ _BETWEEN_A_CALL_AND_THE_VIEW = ("torch.overrides", "torch._tensor")
 _SIZES = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "stride"}
 
 Form = tuple[torch.Size, torch.dtype, torch.device, bool]
-"""A tensor's, with whether it needs a gradient."""
+"""A tensor's shape, dtype, device and `requires_grad`."""
 
 
-class Step(NamedTuple):
+class RecordedOp(NamedTuple):
     """One local op. Tensors go by their numbers, so that the flow of data is compared too."""
 
     op: Op
@@ -43,30 +43,34 @@ class Step(NamedTuple):
     results: list[int]
     forms: list[Form]
     cuts: dict[int, Shard]
-    """The replicated operands of which it was given only this replica's part."""
+    """By number: the replicated operands of which the op was given only this replica's shard."""
 
 
 form_of: Callable[[Tensor], Form] = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
-def _compared(op: Op, constants: list[object]) -> list[object]:
-    """Recorded sizes are those of the whole batch, so the result's shape is compared instead."""
+def _comparable(op: Op, constants: list[object]) -> list[object]:
+    """Select the constant arguments of an op that have to be equal in a native run.
+
+    Recorded sizes are those of the whole batch, so the result's shape is compared in their place.
+    """
     if op.name == "_assert":  # Its message often has a shape in it.
         return [c for c in constants if type(c) is not str]
     return [c for c in constants if type(c) is not int] if op.takes_sizes else constants
 
 
 class Recorder:
-    """The local ops of a call under the view."""
+    """Lists the local ops that the view runs, and what else a proof has to know of them."""
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self.steps: list[Step] = []
+        self.steps: list[RecordedOp] = []
         self.weights: list[Tensor] = []
+        """The weights that the ops have used, in order."""
         self.written: list[int] = []
-        """The model's tensors that were used and the storages that were written, in order."""
+        """The storages that the ops have written to, in order."""
         self.joins: list[tuple[int, ...]] = []
-        """The replicas' counts at each BatchNorm."""
+        """For each BatchNorm that has run: how many values of one channel each replica has."""
         self.parts: dict[int, Tensor] = {}
         """By the ids of replicated tensors: the parts that were cut from them since the last op."""
         self.size_reads = 0
@@ -77,7 +81,7 @@ class Recorder:
         self._count = itertools.count(1)
 
     def number(self, tensor: Tensor) -> int:
-        """Negative for the model's own tensors, which are the same objects in every call."""
+        """Return a tensor's number. For a weight that is its negated id, in every call."""
         if id(tensor) in self._view.state:
             return -id(tensor)
         if id(tensor) not in self._numbers:
@@ -85,10 +89,11 @@ class Recorder:
         return self._numbers[id(tensor)]
 
     def renumber(self, tensor: Tensor) -> None:
-        """For a new tensor: its id may have been that of a dead one."""
+        """Forget the number under a new tensor's id, which may have been that of a dead tensor."""
         self._numbers.pop(id(tensor), None)
 
-    def note_query(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def note_query(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, object]) -> None:
+        """Count a query if the model's own code asks for a size that depends on the batch's."""
         if (
             op.name not in _SIZES
             or (shard := shard_of(next(iter((*args, *kwargs.values()))))) is None
@@ -104,6 +109,7 @@ class Recorder:
         self.size_reads += origin_of_scope(asking.f_globals) is not Origin.PLATFORM
 
     def _note_handlers(self) -> None:
+        """Mark each open recording in which a `try` surrounds the op that is running."""
         frame: FrameType | None = sys._getframe(1)
         is_caught = False
         while frame is not None and frame.f_code is not enter_model.__code__:
@@ -114,12 +120,13 @@ class Recorder:
             frame = frame.f_back
 
     def note(
-        self, call: Call, constants: list[object], result: Any, written: Sequence[Tensor]
+        self, call: Call, constants: list[object], result: object, written: Sequence[Tensor]
     ) -> None:
+        """Record an op that the view has run."""
         view = self._view
         self._note_handlers()
         if not call.as_written or _may_read_values(call):
-            view.collective_steps += 1
+            view.collective_steps += 1  # This makes every open recording fail.
         given, results = [*map(self.number, call.tensors)], operands(result)
         for tensor in results:
             if not any(tensor is operand for operand in call.tensors):
@@ -128,13 +135,15 @@ class Recorder:
         cut = [x for x in call.tensors if id(x) in self.parts] if call.on_parts else []
         cuts = {self.number(x): getattr(self.parts[id(x)], ATTRIBUTE) for x in cut}
         self.parts.clear()
-        self.steps.append(Step(call.op, _compared(call.op, constants), given, numbers, forms, cuts))
+        self.steps.append(
+            RecordedOp(call.op, _comparable(call.op, constants), given, numbers, forms, cuts)
+        )
         self.weights += [x for x in call.tensors if id(x) in view.state]
         self.written += map(storage_key, written)
 
 
 def _may_read_values(call: Call) -> bool:
-    """Values can reach Python as a result's shape, and those of a later call may differ."""
+    """Whether an op may reveal its operands' values to Python, through its result's shape."""
     op, tensors = call.op, call.tensors
     if not tensors:
         return False
@@ -153,13 +162,15 @@ def _may_read_values(call: Call) -> bool:
 
 
 class Watcher(TorchFunctionMode):
-    """Raises `mismatch` as soon as a native run leaves the record.
+    """A mode that raises `mismatch` as soon as a native run departs from the record.
 
     Args:
         known: The module's arguments, by their numbers in the record.
     """
 
-    def __init__(self, steps: Sequence[Step], known: dict[int, Tensor], mismatch: BaseException):
+    def __init__(
+        self, steps: Sequence[RecordedOp], known: dict[int, Tensor], mismatch: BaseException
+    ):
         super().__init__()
         self._steps, self._mismatch = iter(steps), mismatch
         self._numbers = {id(tensor): number for number, tensor in known.items()}
@@ -167,9 +178,11 @@ class Watcher(TorchFunctionMode):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         super().__exit__(kind, error, trace)
-        # The recorded call raised nothing, so this may be the code's check of a local length.
-        is_own, self._op_error = isinstance(error, Exception) and error is not self._op_error, None
-        self.require(not is_own)
+        # The recorded call raised nothing. So an error that is not an op's may come from a check
+        # of a size in the model's code, which now sees the local length.
+        is_from_python = isinstance(error, Exception) and error is not self._op_error
+        self._op_error = None
+        self.require(not is_from_python)
 
     def numbers(self, tensors: Sequence[Tensor]) -> list[int]:
         return [self._numbers.get(id(tensor), -id(tensor)) for tensor in tensors]
@@ -182,8 +195,12 @@ class Watcher(TorchFunctionMode):
         self.require(next(self._steps, None) is None)
 
     def __torch_function__(
-        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Function,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         op, kwargs = OPS.get(func) or op_of(func), kwargs or {}
         if op.query is not None:
             return func(*args, **kwargs)
@@ -193,12 +210,12 @@ class Watcher(TorchFunctionMode):
         constants += kwargs
         scan(kwargs.values(), tensors, constants)
         step = next(self._steps, None)
-        if step is None or step[:3] != (op, _compared(op, constants), self.numbers(tensors)):
+        if step is None or step[:3] != (op, _comparable(op, constants), self.numbers(tensors)):
             raise self._mismatch
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.require(not op.takes_sizes)  # A size that is written out does not fit a part.
+            self.require(not op.takes_sizes)  # A hard-coded size may not fit a shard.
             self._op_error = error
             raise
         results = operands(result)

@@ -1,7 +1,7 @@
-"""The controller's say about regions: when they are proven, and when the trust in them ends.
+"""The controller's policy on regions: when to prove them, and when to forget them.
 
 Each replica keeps its own table of regions. The tables stay alike because every replica is told the
-same stage for each call, and all start again from nothing whenever the epoch changes.
+same stage for each call, and because all of them drop their tables at the same time.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,34 +19,41 @@ from abreast.retries import BackOff
 from abreast.torch_private import Backend
 
 PROOFS_PER_SHAPE = 6
+"""The most calls in a row that try to prove regions for one set of argument shapes."""
 FIRST_WAIT, LONGEST_WAIT = 10, 100
 PROOFS_FOR_COMPILING = 16
-"""So many calls may run several times to prove their regions at once, and then one call in 50."""
+"""How many extra passes a compiled model may spend on proofs, plus one for every 50 calls."""
 REGION_BYTES = 64 << 20
 """A region waits for all its weights before it starts, so a large one hides no broadcast."""
 
 
 @dataclass
 class _Progress:
-    """How far the regions for one set of shapes have come."""
+    """How far the proofs for one set of argument shapes have come."""
 
     proofs_left: int = 0
-    """So many more calls may prove regions."""
+    """How many more calls may prove regions."""
     pause: BackOff = field(default_factory=lambda: BackOff(FIRST_WAIT, 2, LONGEST_WAIT))
-    """So many calls have to lack a region before proofs start again."""
+    """Counts the calls that have to pass before proofs may start again."""
     has_started_again: bool = False
-    """A first change of branch or setting is proven at once, and later ones after a pause."""
+    """Whether proofs have been restarted. The first restart is immediate, and later ones wait."""
 
 
 class Trust:
-    """For one kind of call. Modules go by their indices in the snapshot."""
+    """Chooses the `Stage` of each call of one plan. Modules go by their indices in the snapshot."""
 
     def __init__(self) -> None:
-        self.epoch, self.table = 0, RegionTable()
+        self.epoch = 0
+        """Counts how often all regions were forgotten. A worker then drops its own table."""
+        self.table = RegionTable()
+        """Home's regions."""
         self.enabled = True
         self.excluded: frozenset[int] = frozenset()
+        """The modules that must not be regions."""
         self.exposed: frozenset[int] = frozenset()
+        """The modules that code can reach in more ways than through their parent."""
         self.backends: dict[int, Backend] = {}
+        """The modules that the user has compiled, and their parts."""
         self._progress: Recent[_Progress] = Recent(256)
         """By the shapes of the arguments."""
         self._extra_proofs = 0
@@ -54,7 +61,9 @@ class Trust:
         self._known: tuple[Lineage, object] | None = None
 
     def end(self) -> None:
-        self.epoch, self.table = self.epoch + 1, RegionTable()
+        """Forget all regions, on every replica."""
+        self.epoch += 1
+        self.table = RegionTable()
         self._progress.clear()
 
     def enter(
@@ -65,7 +74,13 @@ class Trust:
         backend: Backend | None,
         broadcasts: bool,
     ) -> None:
-        """Before a call. Regions hold for one lineage and one `context`, such as the team."""
+        """Prepare a call, and forget all regions if the lineage or the `context` has changed.
+
+        Args:
+            context: All else that a proof depends on, such as the team and torch's modes.
+            backend: How the user has compiled the called module, if at all.
+            broadcasts: Whether the transport copies weights to the workers during the forward.
+        """
         known, self._known = self._known, (lineage, context)
         if known is None or known[0] is not lineage:
             self._survey(snapshot.modules, backend, broadcasts)
@@ -77,10 +92,12 @@ class Trust:
     def _survey(
         self, modules: Sequence[nn.Module], backend: Backend | None, broadcasts: bool
     ) -> None:
+        """Find the modules that are compiled, and those that must not be regions."""
         indices = {id(module): at for at, module in enumerate(modules)}
         self.backends = {}
         for at, module in enumerate(modules):
-            if chosen := (torch_private.compile_backend(module) if at else backend):
+            chosen = backend if at == 0 else torch_private.compile_backend(module)
+            if chosen:
                 parts = (indices.get(id(part)) for part in module.modules())
                 self.backends.update((part, chosen) for part in parts if part is not None)
         sizes = [sum(x.nbytes for x in each.parameters() if x.requires_grad) for each in modules]
@@ -93,7 +110,11 @@ class Trust:
         )
 
     def stage(self, shapes: Hashable, *, first: bool) -> Stage:
-        """Shapes are worth a proof once they come again. With a compiler it cannot wait."""
+        """Choose the stage of a call whose arguments have these shapes.
+
+        A proof is slow, so new shapes get one only when they come a second time, or in the plan's
+        `first` call. A compiled model starts with `USE`, and `affords_proof` grants its proofs.
+        """
         if not self.enabled:
             return Stage.OFF
         is_new = shapes not in self._progress
@@ -105,28 +126,41 @@ class Trust:
         return Stage.PROVE if progress.proofs_left else Stage.USE
 
     def note_call(self, shapes: Hashable, stage: Stage, could_prove_more: bool) -> None:
-        """`could_prove_more` says that another call which proves regions could find more."""
+        """Update the schedule of proofs after a call.
+
+        Args:
+            could_prove_more: Whether another call with `Stage.PROVE` could find more regions.
+        """
         if (progress := self._progress.get(shapes)) is None or stage is Stage.OFF:
             return
         if stage is Stage.PROVE:
-            progress.proofs_left = max(progress.proofs_left - 1, 0) if could_prove_more else 0
-            progress.pause.calls_left = LONGEST_WAIT if could_prove_more else 0
-            if progress.has_started_again and not could_prove_more:
-                progress.pause.start()
+            if could_prove_more:
+                progress.proofs_left = max(progress.proofs_left - 1, 0)
+                progress.pause.calls_left = LONGEST_WAIT  # In case the proofs run out.
+            else:
+                progress.proofs_left = 0
+                progress.pause.calls_left = 0
+                if progress.has_started_again:
+                    progress.pause.start()
         elif not could_prove_more:
             if not progress.pause.skip_call():
                 progress.pause.relax()
         elif not progress.pause.skip_call():  # A branch or a setting is new since the proof.
-            progress.proofs_left, progress.has_started_again = PROOFS_PER_SHAPE, True
+            progress.proofs_left = PROOFS_PER_SHAPE
+            progress.has_started_again = True
 
     def has_disagreed_before(self, module: Hashable) -> bool:
-        """Note that the replicas went different ways when this module's guard failed on home."""
+        """Note that this module's guard has made the replicas diverge. Returns whether it had."""
         before = module in self._disagreed
         self._disagreed.add(module)
         return before
 
     def affords_proof(self, calls: int) -> bool:
-        """A compiled model whose regions never settle must not run every forward several times."""
+        """Whether a compiled model may run an extra pass to prove regions. Counts that pass if so.
+
+        The limit keeps a model whose proofs never finish from running every forward several times.
+        """
         affords = bool(self.backends) and self._extra_proofs < PROOFS_FOR_COMPILING + calls // 50
-        self._extra_proofs += affords
+        if affords:
+            self._extra_proofs += 1
         return affords

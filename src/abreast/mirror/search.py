@@ -78,14 +78,14 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 @dataclass
-class Names:
-    """What has been looked at in one Python module, class or function."""
+class NamespaceProgress:
+    """Which names the search has looked at in one Python module, class or function."""
 
     owner: Any
     origin: Origin
     holder: type[holders.Namespace] = holders.Namespace
     by_attribute: bool = False
-    """Code can get at the owner itself, and so may read any name that it mentions from it."""
+    """Whether code can get at the owner itself, and so may read any mentioned name from it."""
     cursor: int = 0
     """How many of the mentioned names have been considered."""
     wanted: set[str] = field(default_factory=set)
@@ -100,8 +100,11 @@ class Names:
         return self.owner.__globals__ if is_globals else holders.table_of(self.owner)
 
 
-class Reach:
-    """Collects holders. A subclass says where to start, and what must not be followed.
+class StateSearch:
+    """A breadth-first search for holders. A subclass says where to start, and what to leave out.
+
+    The search has two halves that feed each other. Visiting objects turns up classes, modules and
+    functions. *Reading* a function's code turns up names, which are then looked up in those.
 
     Args:
         root: The module that is called. Nothing here keeps it alive.
@@ -114,15 +117,16 @@ class Reach:
         self._root_id = id(root)
         self._seen: dict[int, object] = {}
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
-        self._namespaces: dict[tuple[type, int], Names] = {}
+        self._namespaces: dict[tuple[type, int], NamespaceProgress] = {}
         self._mentioned: list[str] = []
         """The names that the code mentions, in the order in which they were found."""
         self._known_names: set[str] = set()
         self._is_dynamic = False
+        """Whether some code may read attributes under names that it computes."""
         self._read_codes: dict[int, types.CodeType] = {}
         self._unread: dict[int, list[types.FunctionType]] = {}
         """By the id of their code: the functions that were found, but are not known to run."""
-        self._opened: set[int] = set()
+        self._watched_functions: set[int] = set()
         self._classes: set[type] = set()
         self._importers: list[tuple[Mentions, Scope]] = []
         self._ownerless: dict[int, set[str]] = {}
@@ -130,26 +134,26 @@ class Reach:
 
     # What a subclass decides
 
-    def _admits(self, names: Names, name: str, value: object) -> bool:
+    def _admits(self, names: NamespaceProgress, name: str, value: object) -> bool:
         """Whether to watch a name that is set in a Python module, a class or a function."""
         return True
 
     def _followed_names(self, value: object) -> Container[str] | None:
-        """The attributes of an object that are followed. None means all."""
+        """Return the names of an object's attributes that are followed. None means all."""
         return None
 
-    def _opaque(self, value: object, label: str) -> None:
+    def _visit_opaque(self, value: object, label: str) -> None:
         """Deal with an object that has no attributes or items to look at."""
         self.add(holders.Sealed(value), label)
 
     def _follow(self, index: int, key: object, value: object, label: str) -> None:
-        """Go on to a value that a holder has under this key."""
-        self._later(value, label)
+        """Queue a value that the holder at `index` has under `key`."""
+        self._enqueue(value, label)
 
     # The search
 
     def finish(self) -> None:
-        """Follow everything that is pending."""
+        """Follow everything that is pending, and then add the holders for the names found."""
         while len(self.holders) < MAX_HOLDERS:
             if self._queue:
                 self._queue.popleft()()
@@ -168,25 +172,27 @@ class Reach:
                 names.new = set()
 
     def add(self, holder: Holder, label: str) -> int:
+        """Add a holder, and return its index."""
         self.holders.append(holder)
         self.labels.append(label)
         return len(self.holders) - 1
 
-    def _later(self, value: object, label: str) -> None:
+    def _enqueue(self, value: object, label: str) -> None:
         if not is_atom(value):
             self._queue.append(functools.partial(self._visit, value, label))
 
-    def _hold(self, holder: Holder, label: str, *, by_key: bool = False) -> None:
-        """Add a holder, and follow its values. They go by `label`, or else by their own keys."""
+    def _add_and_follow(self, holder: Holder, label: str, *, by_key: bool = False) -> None:
+        """Add a holder and follow its values, which are labelled with their keys if `by_key`."""
         index = self.add(holder, label)
         for key, value in holder.read().items():
             if not is_atom(value):
                 self._follow(index, key, value, key if by_key else label)
 
     def _visit(self, value: Any, label: str) -> None:
+        """Add the holders for one value, and queue what it refers to."""
         kind = type(value)  # A weak proxy would answer `isinstance` for its target.
         if kind is weakref.ref and not isinstance(value(), Tensor | None):
-            self._later(value(), label)
+            self._enqueue(value(), label)
         if issubclass(kind, enum.Enum) and origin_of(kind) is Origin.USER:
             pass  # Its members may have attributes, and its class may have methods.
         elif issubclass(kind, (*CONSTANTS, Tensor)):
@@ -195,41 +201,43 @@ class Reach:
             return
         self._seen[id(value)] = None if id(value) == self._root_id else value
         if kind is types.FunctionType:
-            self._function(value)
+            self._visit_function(value)
         elif issubclass(kind, type):
-            self._class_once(value)
+            self._visit_class_once(value)
         elif issubclass(kind, types.ModuleType):
-            self._python_module(value)
+            self._visit_python_module(value)
         elif issubclass(kind, nn.Module):
-            self._module(value)
+            self._visit_module(value)
         elif (parts := fixed_parts(value)) is not None:
             for part in parts:
-                self._later(part, label)
+                self._enqueue(part, label)
         else:
-            self._object(value, label)
+            self._visit_object(value, label)
 
-    def _object(self, value: object, label: str) -> None:
+    def _visit_object(self, value: object, label: str) -> None:
         kind = type(value)
         if isinstance(value, dict):
             has_plain_keys = all(map(is_atom, dict.keys(value)))
-            self._hold((holders.Entries if has_plain_keys else holders.Pairs)(value), label)
+            self._add_and_follow(
+                (holders.Entries if has_plain_keys else holders.Pairs)(value), label
+            )
         elif isinstance(value, list | collections.deque):
-            self._hold(holders.Items(value), label)
+            self._add_and_follow(holders.Items(value), label)
         elif isinstance(value, set):
-            self._hold(holders.Elements(value), label)
+            self._add_and_follow(holders.Elements(value), label)
         elif plain_base(kind) is None and not isinstance(value, enum.Enum):
-            self._opaque(value, label)
+            self._visit_opaque(value, label)
         has_attributes = plain_base(kind) not in (None, kind) or kind is types.SimpleNamespace
         if has_attributes or isinstance(value, enum.Enum):
-            self._instance(value, label)
+            self._visit_instance(value, label)
 
-    def _instance(
+    def _visit_instance(
         self, value: object, label: str, skipped: Container[str] = (), hidden: tuple[str, ...] = ()
     ) -> None:
         """Watch an object's attributes, and follow all but the `skipped` ones."""
-        self._class_once(type(value))
+        self._visit_class_once(type(value))
         if slots := slot_names(type(value)):
-            self._hold(holders.Fields(value, tuple(slots)), label, by_key=True)
+            self._add_and_follow(holders.Slots(value, tuple(slots)), label, by_key=True)
         if not hasattr(value, "__dict__"):
             return
         is_root = id(value) == self._root_id
@@ -237,55 +245,63 @@ class Reach:
         index = self.add(holder, label)
         for key, item in holder.read().items():
             if key not in skipped and key != holders.CLASS and not is_atom(item):
-                self._attribute(index, key, item)
+                self._visit_attribute(index, key, item)
 
-    def _attribute(self, index: int, key: str, value: object) -> None:
+    def _visit_attribute(self, index: int, key: str, value: object) -> None:
         if self.holders[index].follows(key):
             self._follow(index, key, value, key)
 
-    def _module(self, module: nn.Module) -> None:
-        """Hooks are watched but not followed, and neither is what a compiler's wrapper keeps."""
+    def _visit_module(self, module: nn.Module) -> None:
+        """Watch an `nn.Module`: its attributes, its weights and submodules, and its hooks.
+
+        Torch's bookkeeping is not followed, and neither is what a compiler's wrapper keeps.
+        """
         attributes, tables = vars(module), (*torch_private.CALL_HOOKS, *torch_private.REGISTRIES)
-        skipped, hidden = {*torch_private.BOOKKEEPING, *tables}, tuple[str, ...]()
+        skipped = {*torch_private.BOOKKEEPING, *tables}
+        hidden: tuple[str, ...] = ()
         if torch_private.compiled_original(module) is not None:
             skipped, hidden = {*attributes}, (holders.CLASS, "forward")
-        self._instance(module, type(module).__name__, skipped, hidden)
+        self._visit_instance(module, type(module).__name__, skipped, hidden)
         self._skipped_attributes(module, skipped - {*tables})
         for name in torch_private.REGISTRIES:
             self._seen[id(attributes[name])] = attributes[name]
-            self._hold(holders.Entries(attributes[name]), type(module).__name__, by_key=True)
+            self._add_and_follow(
+                holders.Entries(attributes[name]), type(module).__name__, by_key=True
+            )
         for name in torch_private.CALL_HOOKS:
             self.add(holders.Entries(attributes[name]), name)
             for hook in attributes[name].values():
-                self._hook(hook, name)
+                self._visit_hook(hook, name)
 
     def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
-        """Is called right after a module's attributes got their holder."""
+        """Note the attributes that are not followed, of the module whose holder was just added."""
 
-    def _hook(self, hook: object, table: str) -> None:
-        self._later(hook, table)
+    def _visit_hook(self, hook: object, table: str) -> None:
+        self._enqueue(hook, table)
 
     # Classes and Python modules
 
-    def _names_of(self, owner: Any, holder: type[holders.Namespace] = holders.Namespace) -> Names:
+    def _names_of(
+        self, owner: Any, holder: type[holders.Namespace] = holders.Namespace
+    ) -> NamespaceProgress:
         key = holder, id(owner.__globals__ if holder is holders.Globals else owner)
         if key not in self._namespaces:
-            self._namespaces[key] = Names(owner, origin_of(owner), holder)
+            self._namespaces[key] = NamespaceProgress(owner, origin_of(owner), holder)
         return self._namespaces[key]
 
-    def _class_once(self, cls: type) -> None:
+    def _visit_class_once(self, cls: type) -> None:
         if cls not in self._classes:
             self._classes.add(cls)
-            self._class(cls)
+            self._visit_class(cls)
 
-    def _class(self, cls: type) -> None:
+    def _visit_class(self, cls: type) -> None:
         for base in (*cls.__mro__, *type(cls).__mro__):
             if not base.__flags__ & _IMMUTABLE_TYPE:
                 names = self._names_of(base)
                 names.by_attribute = True
                 names.wanted |= SPECIAL_METHODS
 
-    def _python_module(self, module: types.ModuleType) -> None:
+    def _visit_python_module(self, module: types.ModuleType) -> None:
         name = str(vars(module).get("__name__"))
         origin = origin_of(module)
         if origin is Origin.PLATFORM and name.startswith(_PER_PROCESS_MODULES):
@@ -302,8 +318,8 @@ class Reach:
         self._known_names |= new
         self._mentioned += new
 
-    def _wanted(self, names: Names) -> set[str]:
-        """The names that have become of interest since the last time."""
+    def _wanted(self, names: NamespaceProgress) -> set[str]:
+        """Take the names that have become of interest in a namespace since the last time."""
         wanted, names.wanted = names.wanted, set()
         if names.by_attribute:
             wanted.update(self._mentioned[names.cursor :])
@@ -312,14 +328,15 @@ class Reach:
                 wanted.update(self._under_any_name(names))
         return wanted - names.considered
 
-    def _under_any_name(self, names: Names) -> Iterable[str]:
-        """What is followed for code that computes names. In a package that is only its settings."""
+    def _under_any_name(self, names: NamespaceProgress) -> Iterable[str]:
+        """List what code that computes names may read. In a package, only atoms are listed."""
         if len(names.considered) > len(names.table) and names.considered >= names.table.keys():
             return ()
         is_users = names.origin is Origin.USER
         return [name for name, value in [*names.table.items()] if is_users or is_atom(value)]
 
-    def _consider(self, names: Names) -> None:
+    def _consider(self, names: NamespaceProgress) -> None:
+        """Decide for each newly wanted name in a namespace whether to watch and follow it."""
         wanted = self._wanted(names)
         names.considered |= wanted
         wanted = (
@@ -331,47 +348,49 @@ class Reach:
         for name in sorted(wanted & names.table.keys()):
             value = names.table[name]
             if isinstance(value, types.ModuleType) and _is_part_of(value, names.owner, name):
-                wanted.remove(name)  # It appears whenever a process first imports it.
-                self._later(value, name)
+                wanted.remove(name)  # A submodule appears whenever a process imports it.
+                self._enqueue(value, name)
             elif not self._admits(names, name, value):
                 wanted.remove(name)
             elif not is_atom(value):
-                self._member(names, name, value)
+                self._visit_member(names, name, value)
         names.new |= wanted
 
-    def _member(self, names: Names, name: str, value: object) -> None:
-        """Go on to a value in a Python module, a class or a function."""
-        self._later(value, name)
+    def _visit_member(self, names: NamespaceProgress, name: str, value: object) -> None:
+        """Queue a value that is in a Python module, a class or a function."""
+        self._enqueue(value, name)
 
     # Functions
 
     def note_run(self, ran: Code) -> None:
         """Follow what this function can read."""
         origin = origin_of_scope(ran.scope)
-        if origin is not Origin.PLATFORM or is_a_layers(ran.scope):
+        if origin is not Origin.PLATFORM or is_torch_nn(ran.scope):
             self._read(ran.code, ran.scope, origin)
 
     def note_import(self) -> None:
-        """A module has been loaded. It may be one that a function imports when it runs."""
+        """Look again for the modules that functions import when they run, as one was loaded."""
         for importer in self._importers:
             self._follow_imports(*importer)
 
     def _follow_imports(self, found: Mentions, scope: Scope) -> None:
         for module in _imported_by(found, scope):
-            self._later(module, module.__name__)
+            self._enqueue(module, module.__name__)
 
     def has_read(self, code: types.CodeType) -> bool:
         return id(code) in self._read_codes
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Watch a function if it is known to run, and otherwise keep it until its code is read."""
         # A decorator from torch, such as `no_grad`, leads to the function that it wraps.
         for code in {function.__code__, getattr(inspect.unwrap(function), "__code__", None)}:
             if code is not None and self.has_read(code):
-                self._open(function)
+                self._watch_function(function)
             else:
                 self._unread.setdefault(id(code), []).append(function)
 
     def _read(self, code: types.CodeType, scope: Scope, origin: Origin) -> None:
+        """Take in the names, globals and imports that a function's code mentions."""
         if self.has_read(code):
             return
         found = mentions(code)
@@ -384,50 +403,51 @@ class Reach:
             self._follow_imports(found, scope)
         for each in (code, *_nested(code)):
             for function in self._unread.pop(id(each), ()):
-                self._open(function)
+                self._watch_function(function)
 
     def _note_mentions(self, code: types.CodeType, found: Mentions, origin: Origin) -> None:
         self._learn((*found.names, code.co_name))
         self._is_dynamic |= found.is_dynamic and origin is not Origin.PLATFORM
 
     def _read_globals(self, scope: Scope, global_names: frozenset[str]) -> None:
+        """Have these globals watched, and the builtins of the same names where they are not set."""
         if (module := module_of(scope)) is not None:
             self._names_of(module).wanted |= global_names
         elif names := self._namespaces.get((holders.Globals, id(scope))):
             names.wanted |= global_names
-        else:  # No function with these globals has been found yet, and only one can lead to them.
+        else:  # A holder of such globals needs a function that has them, and none is found yet.
             self._ownerless.setdefault(id(scope), set()).update(global_names)
         self._names_of(builtins).wanted |= global_names - scope.keys()
 
-    def _open(self, function: types.FunctionType) -> None:
+    def _watch_function(self, function: types.FunctionType) -> None:
         """Watch what a function that runs holds itself: its code, defaults and closure."""
-        if id(function) in self._opened or _is_the_platforms_own(function):
+        if id(function) in self._watched_functions or _is_platform_function(function):
             return
-        self._opened.add(id(function))
+        self._watched_functions.add(id(function))
         code, origin, label = function.__code__, origin_of(function), function.__name__
         variables = tuple(name for name in code.co_freevars if name != "__class__")
         if origin is not Origin.PLATFORM:
             if module_of(scope := function.__globals__) is None:
                 names = self._names_of(function, holders.Globals)
                 names.wanted |= mentions(code).global_names | self._ownerless.pop(id(scope), set())
-            self._hold(holders.Fields(function, FUNCTION_FIELDS), label)
+            self._add_and_follow(holders.Slots(function, FUNCTION_FIELDS), label)
             if origin is Origin.USER or vars(function).keys() - {"__wrapped__"}:
                 self._names_of(function).by_attribute = True
         if variables:
-            self._hold(holders.Closure(function, variables), label, by_key=True)
+            self._add_and_follow(holders.Closure(function, variables), label, by_key=True)
 
 
-def is_a_layers(scope: Scope) -> bool:
+def is_torch_nn(scope: Scope) -> bool:
     """Whether these are the globals of torch's layers or functions, which scripts often patch."""
     return str(scope.get("__name__")).startswith(("torch.nn.modules.", "torch.nn.functional"))
 
 
-def name_of(names: Names) -> str:
+def name_of(names: NamespaceProgress) -> str:
     is_globals = names.holder is holders.Globals
     return str(names.table.get("__name__") if is_globals else names.owner.__name__)
 
 
-def _is_the_platforms_own(function: types.FunctionType) -> bool:
+def _is_platform_function(function: types.FunctionType) -> bool:
     """Whether every process has this very function, and it wraps nobody else's."""
     layers = (x for x in (function, inspect.unwrap(function)) if type(x) is types.FunctionType)
     return is_importable(function) and all(origin_of(each) is Origin.PLATFORM for each in layers)
@@ -445,7 +465,7 @@ def _is_part_of(module: types.ModuleType, owner: object, name: str) -> bool:
 
 
 def _imported_by(found: Mentions, scope: Scope) -> Iterator[types.ModuleType]:
-    """The modules that a function imports when it runs, as far as they are loaded."""
+    """Yield the loaded modules that a function imports when it runs."""
     for written in sorted(found.modules):
         try:
             name = importlib.util.resolve_name(written, str(scope.get("__package__") or ""))
@@ -458,7 +478,7 @@ def _imported_by(found: Mentions, scope: Scope) -> Iterator[types.ModuleType]:
 
 
 def fixed_parts(value: Any) -> Iterable[object] | None:
-    """What an immutable container or a wrapper around a function holds. None for other objects."""
+    """Return what an immutable container or a function's wrapper holds. None for other objects."""
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return value
