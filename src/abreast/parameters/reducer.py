@@ -16,10 +16,14 @@ from abreast.transport.interface import Reduction
 
 
 class Reducer:
-    """Hands the gradients over bucket by bucket, in a fixed order and as early as it can.
+    """Collects one replica's gradients, and launches each bucket's reduction once it is full.
+
+    So the transfers overlap the rest of the backward. As in DDP, buckets are launched in a fixed
+    order, since the collectives of all replicas have to match.
 
     Args:
-        buckets: The positions of the weights in each, in that order.
+        buckets: The positions of the weights in each bucket, in the order of launch.
+        grad_buckets: For each bucket: how its gradients lie in a flat buffer.
     """
 
     def __init__(
@@ -32,19 +36,22 @@ class Reducer:
         self._stand_ins, self._leaves = stand_ins, stand_ins.leaves
         self._buckets, self._grad_buckets, self._reduction = buckets, grad_buckets, reduction
         self._arrived: dict[int, Tensor] = {}
+        """By position: the gradients that autograd has produced and that have not been launched."""
         self.reduced: list[list[bool]] = []
-        """For each weight of each bucket that has gone: whether it had a dense gradient."""
+        """For each weight of each bucket that has been launched: whether it had a dense gradient."""
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
-        """Around a plain backward pass."""
-        # The forward used a bucket's last weights first, so their gradients come last.
-        last = [
+        """Launch buckets as they fill, during the plain `backward()` that this surrounds."""
+        # A bundle reports its gradients itself, but a leaf needs a hook. A hook on every leaf would
+        # be slow, so only those that should complete a bucket get one: the forward used a bucket's
+        # last weights first. Whatever the hooks miss, the last bucket included, is left to `flush`.
+        last_leaves = [
             self._leaves[at]
             for bucket in self._buckets[:-1]
             for at in [*filter(self._leaves.__contains__, bucket)][-2:]
         ]
-        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last]
+        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last_leaves]
         try:
             with self._stand_ins.sending_to(self._receive):
                 yield
@@ -53,31 +60,37 @@ class Reducer:
                 hook.remove()
 
     def put(self, at: int, gradient: Tensor) -> None:
+        """Add to the gradient of the weight at this position."""
         self._arrived[at] = self._arrived[at] + gradient if at in self._arrived else gradient
 
     def flush(self) -> None:
+        """Launch all remaining buckets, full or not."""
         for bucket in self._buckets[len(self.reduced) :]:
             self._take_from_leaves(bucket)
             self._launch(bucket)
 
     def take_rest(self) -> dict[int, Tensor]:
-        """The gradients that are sparse, are in no bucket, or came after theirs had gone."""
+        """Take the gradients that are sparse, are in no bucket, or came after their bucket left."""
         self._take_from_leaves(self._leaves)
         rest, self._arrived = self._arrived, {}
         return rest
 
     def _receive(self, bundle: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
+        """Take the gradients of a bundle of stand-ins."""
         pairs = zip(bundle, gradients, strict=True)
         self._arrived.update({at: gradient for at, gradient in pairs if gradient is not None})
         self._launch_full()
 
     def _take_from_leaves(self, positions: Iterable[int]) -> None:
+        """Move the `.grad` of any leaves among these stand-ins into `_arrived`."""
         for at in filter(self._leaves.__contains__, positions):
-            if (gradient := (leaf := self._leaves[at]).grad) is not None:
+            leaf = self._leaves[at]
+            if (gradient := leaf.grad) is not None:
                 leaf.grad = None
                 self.put(at, gradient)
 
     def _launch_full(self, *_: object) -> None:
+        """Launch the next buckets, up to the first that still lacks a gradient."""
         for bucket in self._buckets[len(self.reduced) :]:
             self._take_from_leaves(bucket)
             if not all(map(self._arrived.__contains__, bucket)):
@@ -85,53 +98,63 @@ class Reducer:
             self._launch(bucket)
 
     def _launch(self, bucket: Sequence[int]) -> None:
+        """Hand a bucket to the reduction, with zeros for each gradient that is missing or sparse."""
+        # Each step passes every weight through here, so `map` and `compress` do the loops in C.
         found = [*map(self._arrived.get, bucket)]
-        dense = [each is not None and not each.is_sparse for each in found]
-        gradients = [*map(self._arrived.pop, compress(bucket, dense))]
+        is_dense = [each is not None and not each.is_sparse for each in found]
+        gradients = [*map(self._arrived.pop, compress(bucket, is_dense))]
         with torch.no_grad():
-            if not all(dense):
-                weights, rest = map(self._stand_ins.all.__getitem__, bucket), iter(gradients)
-                pairs = zip(weights, dense, strict=True)
-                gradients = [next(rest) if real else torch.zeros_like(x) for x, real in pairs]
+            if not all(is_dense):
+                dense = iter(gradients)
+                gradients = [
+                    next(dense) if has_gradient else torch.zeros_like(self._stand_ins.all[at])
+                    for at, has_gradient in zip(bucket, is_dense, strict=True)
+                ]
+            # The reduction uses a lone gradient as its buffer, and writes to it. A leaf owns its
+            # `.grad`, but a bundle may be given a tensor that autograd also uses elsewhere.
             if len(bucket) == 1 and bucket[0] not in self._leaves:
-                gradients = [gradients[0].clone()]  # It will be written to, and may be shared.
+                gradients = [gradients[0].clone()]
             self._reduction.add(self._grad_buckets[len(self.reduced)], gradients)
-        self.reduced.append(dense)
+        self.reduced.append(is_dense)
 
 
-class Pieces:
+class NestedGradients:
     """Keeps apart the gradients that a weight gets from different runs of autograd's engine.
 
-    A reentrant checkpoint runs a backward of its own, and on one device a weight's hooks fire in
-    each backward that reaches it. A weight's first piece takes its usual way, under its position.
+    A reentrant checkpoint runs a backward of its own inside the outer one. On one device a weight's
+    hooks fire in each backward that reaches it, so home needs each of those gradients separately.
+
+    Each gradient gets a *key*. A weight's first goes to the reducer as usual, and its key is the
+    weight's position. Later ones get negative keys.
     """
 
     def __init__(self, reducer: Reducer) -> None:
         self._reducer = reducer
-        self._keys: dict[int, dict[int, int]] = {}
+        self._keys: dict[int | None, dict[int, int]] = {}
         """By run of the engine, in the order of their first gradients: each weight's key."""
         self._outer_run: int | None = None
         self._seen: set[int] = set()
         self.later: dict[int, Tensor] = {}
-        """The other pieces, under negative keys."""
+        """The gradients that were not the first of their weights, by key."""
 
     @contextlib.contextmanager
     def kept_apart(
         self, leaves: Mapping[int, Tensor], roots: Sequence[GradientEdge]
     ) -> Iterator[None]:
-        """Around a plain backward pass from these roots, for the stand-ins of some weights."""
+        """Take each gradient of these stand-ins as it arrives, in a `backward()` from `roots`."""
         with contextlib.ExitStack() as stack:
-            for edge in roots if leaves else ():
-                stack.enter_context(edge.node.register_prehook(self._note_outer_run))
+            if leaves:
+                for edge in roots:
+                    stack.enter_context(edge.node.register_prehook(self._note_outer_run))
             for at, leaf in leaves.items():
                 take = functools.partial(self._take, at)
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(take))
             yield
 
     def keys(self) -> tuple[list[dict[int, int]], dict[int, int]]:
-        """The keys of the pieces from each nested run, and of those from the outer one."""
+        """Return the keys of each nested run's gradients, and those of the outer run's."""
         nested = [keys for run, keys in self._keys.items() if run != self._outer_run]
-        return nested, self._keys.get(self._outer_run, {})  # type: ignore[arg-type]
+        return nested, self._keys.get(self._outer_run, {})
 
     def _note_outer_run(self, _: object) -> None:
         if self._outer_run is None:
@@ -142,10 +165,11 @@ class Pieces:
             gradient, leaf.grad = leaf.grad, None
             if gradient is None:
                 return
-            key = -1 - len(self.later) if at in self._seen else at
-            self._seen.add(at)
-            self._keys.setdefault(torch_private.current_backward(), {})[at] = key
-            if key < 0:
+            if at in self._seen:
+                key = -1 - len(self.later)
                 self.later[key] = gradient
             else:
+                key = at
+                self._seen.add(at)
                 self._reducer.put(at, gradient)
+            self._keys.setdefault(torch_private.current_backward(), {})[at] = key

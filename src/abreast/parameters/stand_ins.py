@@ -1,9 +1,10 @@
 """The tensors that a replica differentiates in place of the weights, whose memory they share.
 
-With the weights themselves, the user's hooks would see home's term of each gradient before the sum.
-The plain stand-in is a private leaf. But autograd's engine spends as long on a leaf as on an op,
-and the user's graph has all those leaves a second time. So the weights of a bucket are *bundled*
-where they can be: their stand-ins are the outputs of one node, which gets all their gradients.
+If home's replica differentiated the originals, the script's hooks on them would see home's term of
+each gradient and not the sum. The simplest stand-in is a private leaf. But autograd's engine spends
+as long on a leaf as on an op, and the script's graph has all those leaves a second time. So where
+it can be done, the stand-ins of a bucket form a *bundle*: they are the outputs of a single node,
+which receives all their gradients at once.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,15 +24,25 @@ from abreast.mirror.snapshot import Snapshot
 from abreast.sharding.collectives import Collective
 
 Receiver = Callable[[Sequence[int], Sequence[Tensor | None]], None]
-"""Is given a bundle's positions and their gradients, which it must not write to."""
+"""A function that takes a bundle's positions and their gradients. It must not write to those."""
+
+
+class _BundleNode(Protocol):
+    """The `ctx` of `_Bundle`, which is also the `grad_fn` of the bundle's stand-ins."""
+
+    count: int
+    receive: Callable[[Sequence[Tensor | None]], None] | None
+    set_materialize_grads: Callable[[bool], None]
 
 
 class StandIns:
-    """One for each weight, by its position. Regions know them by identity, so they are kept.
+    """The stand-ins of one model's trained weights on one replica, by position.
+
+    They last from pass to pass, because regions recognize them by identity.
 
     Args:
-        bundles: The positions of the weights that share a node.
-        previous: Those of its stand-ins that still fit their weights are used again.
+        bundles: For each bundle: the positions of its weights. The other weights get leaves.
+        previous: Earlier stand-ins. Any that still fit their weights are used again.
     """
 
     def __init__(
@@ -42,24 +53,27 @@ class StandIns:
     ) -> None:
         self._weights = weights
         known = previous._by_weight() if previous else {}
-        found = {at: known[id(x)] for at, x in weights.items() if _fits(known.get(id(x)), x)}
+        reusable = {at: known[id(x)] for at, x in weights.items() if _fits(known.get(id(x)), x)}
         self._nodes: list[tuple[Any, Sequence[int]]] = []
+        """Each bundle's `_BundleNode`, and the positions of its weights."""
         bundled: dict[int, Tensor] = {}
         for members in bundles:
-            outputs = [found[at] for at in members if at in found]
-            if not _are_outputs_of_one_node(outputs, len(members)):
+            outputs = [reusable[at] for at in members if at in reusable]
+            if not _are_one_bundle(outputs, len(members)):
                 with torch.enable_grad():
                     outputs = _bundle([weights[at] for at in members], _anchor())
             bundled.update(zip(members, outputs, strict=True))
             self._nodes.append((outputs[0].grad_fn, members))
+            # The engine runs older nodes later, which would hold every bucket back until the end.
             torch_private.run_at_once(outputs[0].grad_fn)
-        self.leaves = {
-            at: found[at] if at in found and found[at].is_leaf else torch_private.alias(weight)
-            for at, weight in weights.items()
-            if at not in bundled
-        }
+        self.leaves: dict[int, Tensor] = {}
+        """The stand-ins that are in no bundle."""
+        for at, weight in weights.items():
+            if at not in bundled:
+                is_reusable = at in reusable and reusable[at].is_leaf
+                self.leaves[at] = reusable[at] if is_reusable else torch_private.alias(weight)
         self.all = {at: bundled[at] if at in bundled else self.leaves[at] for at in weights}
-        for at in found:
+        for at in reusable:  # The script may have set attributes on the weight since.
             vars(self.all[at]).update(vars(weights[at]))
 
     def _by_weight(self) -> dict[int, Tensor]:
@@ -67,7 +81,7 @@ class StandIns:
 
     @contextlib.contextmanager
     def sending_to(self, receiver: Receiver) -> Iterator[None]:
-        """Around a plain backward pass, in which the leaves' gradients go to their `grad`."""
+        """Send the bundles' gradients to `receiver`. Those of leaves go to `.grad` as usual."""
         for node, members in self._nodes:
             node.receive = functools.partial(receiver, members)
         try:
@@ -78,13 +92,17 @@ class StandIns:
 
 
 class Swap:
-    """Puts other tensors in all the places that some of a snapshot's tensors have in the model."""
+    """Puts stand-ins wherever the model holds their weights, for the length of a pass.
+
+    Nearly all places are entries of plain dicts, such as a module's `_parameters`. Those are kept
+    in four parallel lists, so that each step can swap them with loops that run in C.
+    """
 
     def __init__(self, snapshot: Snapshot, stand_ins: Mapping[int, Tensor]) -> None:
-        self._tables: list[dict[Any, Any]] = []
-        self._names: list[Any] = []
-        self._inside: list[Tensor] = []
-        self._outside: list[Tensor] = []
+        self._tables: list[dict[object, object]] = []
+        self._names: list[object] = []
+        self._stand_ins: list[Tensor] = []
+        self._weights: list[Tensor] = []
         self._other_places: dict[Holder, dict[int, Tensor]] = {}
         """For each other holder: the stand-ins, by the ids of the tensors that they replace."""
         for at, stand_in in stand_ins.items():
@@ -93,38 +111,40 @@ class Swap:
                 if isinstance(holder, Entries) and type(holder.container) is dict and not weak:
                     self._tables.append(holder.container)
                     self._names.append(key)
-                    self._inside.append(stand_in)
-                    self._outside.append(snapshot.tensors[at])
+                    self._stand_ins.append(stand_in)
+                    self._weights.append(snapshot.tensors[at])
                 else:
                     self._other_places.setdefault(holder, {})[id(snapshot.tensors[at])] = stand_in
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Put the stand-ins in the model, and afterwards put the weights back."""
         swapped: list[tuple[Holder, dict[int, tuple[object, object]]]] = []
         try:
-            self._replace(self._outside, self._inside)
+            self._replace(self._weights, self._stand_ins)
             for holder, stand_ins in self._other_places.items():
                 pairs = _swaps_in(holder, stand_ins)
                 swapped.append((holder, {id(new): (new, old) for old, new in pairs.values()}))
                 _exchange(holder, pairs)
             yield
         finally:
-            self._replace(self._inside, self._outside)
+            self._replace(self._stand_ins, self._weights)
             for holder, pairs in swapped:
                 _exchange(holder, pairs)
 
     def _replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        """Swap the entries of plain dicts, except any that the forward has assigned to."""
         tables, names = self._tables, self._names
         if all(map(is_, map(dict.get, tables, names), old)):
             deque(map(dict.__setitem__, tables, names, new), maxlen=0)
             return
-        for table, name, one, other in zip(tables, names, old, new, strict=True):
-            if table.get(name) is one:  # Or else something has been put in its place.
-                table[name] = other
+        for table, name, before, after in zip(tables, names, old, new, strict=True):
+            if table.get(name) is before:
+                table[name] = after
 
 
 def _swaps_in(holder: Holder, stand_ins: Mapping[int, Tensor]) -> dict[int, tuple[object, object]]:
-    """By id: each of a holder's values that is, or refers weakly to, a tensor with a stand-in."""
+    """Pair a holder's weights, and its weak references to weights, with their replacements."""
     pairs: dict[int, tuple[object, object]] = {}
     for value in holder.read().values():
         if type(value) is weakref.ref and id(value()) in stand_ins:
@@ -135,7 +155,7 @@ def _swaps_in(holder: Holder, stand_ins: Mapping[int, Tensor]) -> dict[int, tupl
 
 
 def _exchange(holder: Holder, pairs: Mapping[int, tuple[object, object]]) -> None:
-    """Put the second of each pair wherever the first is."""
+    """Replace values in a holder. `pairs` has each old value and its new one, by the old id."""
     contents = holder.read()
     new = {key: pairs[id(value)][1] for key, value in contents.items() if id(value) in pairs}
     if not holder.named:
@@ -146,11 +166,13 @@ def _exchange(holder: Holder, pairs: Mapping[int, tuple[object, object]]) -> Non
 
 
 def is_bundle(node: object) -> bool:
-    """Such a node ends the graph as a leaf's does, although it has an edge."""
+    """Whether a node is a bundle's. That ends the graph as a leaf's node does, despite its edge."""
     return type(node) is torch_private.node_class(_Bundle)
 
 
 def _fits(stand_in: Tensor | None, weight: Tensor) -> bool:
+    """Whether a stand-in still has its weight's memory, and no attribute that the weight lacks."""
+
     def form(x: Tensor) -> object:
         return x.data_ptr(), x.shape, x.stride(), x.dtype
 
@@ -161,26 +183,32 @@ def _fits(stand_in: Tensor | None, weight: Tensor) -> bool:
     )
 
 
-def _are_outputs_of_one_node(tensors: Sequence[Tensor], count: int) -> bool:
-    node: Any = tensors[0].grad_fn if tensors else None
+def _are_one_bundle(tensors: Sequence[Tensor], count: int) -> bool:
+    """Whether these stand-ins are all the outputs of a bundle of `count` weights, in order."""
+    node = tensors[0].grad_fn if tensors else None
+    if node is None or vars(node)["count"] != count:
+        return False
     edges = [(x.grad_fn, x.output_nr) for x in tensors]
-    return node is not None and node.count == count and edges == [(node, n) for n in range(count)]
+    return edges == [(node, n) for n in range(count)]
 
 
 def _anchor() -> Tensor:
-    """A Function's outputs need a gradient only if one of its inputs does."""
+    """Make a dummy input, since a Function's outputs need a gradient only if an input does."""
     return torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
 
 
 class _Bundle(Collective):
+    """Makes a bundle. The weights come in a list, so that autograd gets no edges to them."""
+
     @staticmethod
-    def forward(ctx: Any, weights: Sequence[Tensor], anchor: Tensor) -> tuple[Tensor, ...]:
-        ctx.count, ctx.receive = len(weights), None
+    def forward(ctx: _BundleNode, weights: Sequence[Tensor], anchor: Tensor) -> tuple[Tensor, ...]:
+        ctx.count = len(weights)
+        ctx.receive = None
         ctx.set_materialize_grads(False)
         return tuple([torch_private.alias(x).requires_grad_(False) for x in weights])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
+    def backward(ctx: _BundleNode, *gradients: Tensor | None) -> tuple[None, None]:
         if ctx.receive is None:
             raise RuntimeError(
                 "abreast: this gradient would be lost. It is of a tensor that left a split call "

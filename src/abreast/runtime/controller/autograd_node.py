@@ -1,43 +1,75 @@
-"""Ties a split call into the user's autograd graph.
+"""Ties a split call into the script's autograd graph, with a *chain* of one node for each output.
 
     inputs ─ node ─ output 1 ─ node ─ output 2 ─ node ─ output 3        oldest output first
 
-In a backward pass each node only notes the gradient of its output. The first node then runs one
-pass on the replicas, with all those gradients. The chain is there for a user who looks at the
-gradient of an output (a hook, `retain_grad`, `autograd.grad`): the node after it then runs an extra
-pass, and hands over what flows into that output from the later ones. Otherwise it moves no bytes.
+In a backward each node only records the gradient of its output. The first node, which autograd
+reaches last, then runs one pass on the replicas with all those gradients.
 
-A pass with `create_graph` adds a node for its results, and so the tape works to any order.
+A single node for the whole call would be simpler. But on one device the gradient of output 1
+includes what flows into it from outputs 2 and 3, and the script can *watch* that gradient, with a
+hook, `retain_grad` or `autograd.grad`. If it does, the node after that output runs an extra pass
+and returns the inflow. If it does not, the chain moves no bytes.
+
+A pass with `create_graph` adds a node for the gradients that it returns, so derivatives of any
+order work. Tensors go by their numbers as endpoints of the replicas' graphs (see `replica.graph`).
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
 
 from abreast import torch_private
 from abreast.pool import interrupts
 from abreast.runtime.controller import node_hooks
 from abreast.runtime.controller.backward import BackwardRequest, BackwardResult
 from abreast.runtime.controller.missing_gradients import (
+    Hooks,
     skip_missing_gradients,
     skip_missing_gradients_of,
 )
 from abreast.runtime.controller.split_graph import SplitGraph
-from abreast.runtime.replica.graph import is_only_result
+from abreast.runtime.replica.graph import Component, is_only_result
 from abreast.runtime.turns import run_exclusively
 
 
-class _Output(NamedTuple):
-    """What is needed to tell whether the user looks at an output's gradient."""
+def attach(
+    split_graph: SplitGraph, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    """Return the outputs in `values`, each with a history that leads to the call's `inputs`."""
+    replica = split_graph.saved.replica
+    graph, trained = replica.graph, replica.weights.trained
+    # An output may get an edge to a leaf weight that it does not depend on, since a gradient of
+    # None does no harm there. Sent into another tensor's history, that None would free a graph
+    # which one device leaves alone. So the other inputs get only the edges that one device has.
+    others: list[int] = []
+    if replica.weights.with_history or len(inputs) > len(trained):
+        others = [at for at, x in inputs.items() if at not in trained or not x.is_leaf]
+        components = graph.components([*values], others)
+    else:
+        components = [Component({*values}, set())]
+    attached: dict[int, Tensor] = {}
+    with torch.enable_grad():
+        for outputs, reached in components:
+            own = inputs
+            if others:
+                own = {at: x for at, x in inputs.items() if at in reached or at not in others}
+            oldest_first = sorted(outputs, key=lambda at: (graph.age(at), at))
+            attached.update(Chain(split_graph, own).attach({at: values[at] for at in oldest_first}))
+    return attached
+
+
+class _ChainOutput(NamedTuple):
+    """What is needed to tell whether the script watches an output's gradient."""
 
     tensor: weakref.ref[Tensor]
-    hooks: dict[int, Callable[..., Any]]
-    node: int
+    hooks: Hooks
+    node_number: int
 
 
 @dataclass
@@ -46,265 +78,287 @@ class _EngineRun:
 
     grad_outputs: dict[int, Tensor] = field(default_factory=dict)
     delivered: dict[int, Tensor] = field(default_factory=dict)
+    """For each watched output: the inflow that extra passes have already returned to autograd."""
     tokens: list[Tensor] = field(default_factory=list)
-    """With `create_graph`: a result of each seeded node, for the new node to depend on."""
-    inputs: list[Any] | bool | None = False
-    last: BackwardRequest | None = None
+    """With `create_graph`: the token of each node that has run, for the new node to depend on."""
+    has_looked_for_inputs: bool = False
+    inputs: Sequence[Tensor | GradientEdge] | None = None
+    """The `inputs` that the script gave to `autograd.grad` or `backward`, if they were found."""
+    last_request: BackwardRequest | None = None
 
 
 class _NodeInfo(NamedTuple):
-    """One node. Its inputs are its `sources`, then earlier outputs (`links`), then tokens."""
+    """A node's place in its chain. Its inputs are `sources`, then `earlier_outputs`, then tokens.
+
+    A *token* is an empty tensor that each node returns after its `results`. A later node can depend
+    on the token even if the script has dropped the node's real output.
+    """
 
     chain: "Chain"
     sources: Sequence[int]
-    links: Sequence[int]
+    """The inputs whose gradients are always wanted: the call's own, or a pass's `grad_outputs`."""
+    earlier_outputs: Sequence[int]
+    """The inputs whose gradients are wanted only if the script watches them."""
     results: Sequence[int]
     is_first: bool
 
 
+class _NodeContext(Protocol):
+    """The `ctx` of `_ChainNode`, which is also the `grad_fn` of that node's output."""
+
+    info: _NodeInfo
+    saved_tensors: Sequence[Tensor]
+    needs_input_grad: Sequence[bool]
+    next_functions: Sequence[tuple[Node | None, int]]
+    save_for_backward: Callable[[Tensor], None]
+    set_materialize_grads: Callable[[bool], None]
+
+
 class Chain:
-    """The nodes for outputs that depend on the same inputs."""
+    """The autograd nodes of those outputs of a call that depend on the same inputs."""
 
     def __init__(self, split_graph: SplitGraph, inputs: Mapping[int, Tensor]) -> None:
-        self._split_graph, self._inputs = split_graph, dict(inputs)
-        self._outputs: dict[int, _Output] = {}
+        self._split_graph = split_graph
+        self._inputs = dict(inputs)
+        self._outputs: dict[int, _ChainOutput] = {}
         self._with_node_hooks: set[int] = set()
+        """The outputs that have a hook on their `grad_fn`."""
         self._runs: dict[int, _EngineRun] = {}
+        """By the engine's id for each: the backwards that have not reached the first node yet."""
 
     def attach(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """The outputs, given oldest first, with their history."""
+        """Make a node for each output, given oldest first. Returns the outputs with a history."""
         attached: dict[int, Tensor] = {}
-        sources, links = tuple(self._inputs), tuple[int, ...]()
+        sources = tuple(self._inputs)
+        earlier: tuple[int, ...] = ()
         # An output can need a gradient although no input does.
         inputs = [*self._inputs.values()] or [torch.empty(0, device="cpu", requires_grad=True)]
-        for endpoint, value in values.items():
-            step = _NodeInfo(self, sources, links, (endpoint,), not links)
-            attached[endpoint] = output = _apply((step, (value,)), *inputs)[0]
-            node = torch_private.node_number(output.grad_fn)
-            self._outputs[endpoint] = _Output(
-                weakref.ref(output), torch_private.hook_table(output), node
-            )
-            sources, links, inputs = (), (endpoint,), [output]
+        for at, value in values.items():
+            info = _NodeInfo(self, sources, earlier, (at,), is_first=not earlier)
+            attached[at] = output = _apply((info, (value,)), *inputs)[0]
+            number = torch_private.node_number(output.grad_fn)
+            hooks = torch_private.hook_table(output)
+            self._outputs[at] = _ChainOutput(weakref.ref(output), hooks, number)
+            sources, earlier, inputs = (), (at,), [output]
         others = self._inputs.keys() - self._split_graph.saved.replica.weights.parameters
-        self._devices = {endpoint: self._inputs[endpoint].device for endpoint in others}
-        # The nodes know the inputs' histories, and only leaves may have hooks to look after.
-        for endpoint in [endpoint for endpoint in others if not self._inputs[endpoint].is_leaf]:
-            del self._inputs[endpoint]
+        self._devices = {at: self._inputs[at].device for at in others}
+        # The first node holds the inputs' histories. Only leaves are needed here, for their hooks.
+        for at in others:
+            if not self._inputs[at].is_leaf:
+                del self._inputs[at]
         return attached
 
     def backward(
-        self, ctx: Any, step: _NodeInfo, grad_outputs: Sequence[Tensor | None]
+        self, ctx: _NodeContext, grad_outputs: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        task = torch_private.current_backward()
-        if (run := self._runs.get(task)) is None:
-            run = self._runs[task] = _EngineRun()
-            if not step.is_first:
-                torch_private.after_this_backward(functools.partial(self._finish, task))
-        for endpoint, gradient in zip(step.results, grad_outputs, strict=False):
+        """Run one node: record its `grad_outputs`, and return the gradients of its inputs."""
+        info = ctx.info
+        run_id = torch_private.current_backward()
+        if (run := self._runs.get(run_id)) is None:
+            run = self._runs[run_id] = _EngineRun()
+            if not info.is_first:
+                torch_private.after_this_backward(functools.partial(self._finish, run_id))
+        for at, gradient in zip(info.results, grad_outputs, strict=False):
             if gradient is not None:
-                run.grad_outputs[endpoint] = gradient
-        if torch.is_grad_enabled():
+                run.grad_outputs[at] = gradient
+        if torch.is_grad_enabled():  # Within a backward, that means `create_graph`.
             run.tokens.append(ctx.saved_tensors[0])
-        if step.is_first:
-            del self._runs[task]
-        plain, endpoints = torch_private.backward_reaches_every_leaf(), [*step.sources, *step.links]
-        wanted = [*step.sources, *[at for at in step.links if self._is_watched(at, run, plain)]]
-        if not wanted:
-            return [None] * (len(ctx.needs_input_grad) - 1)
-        if not plain and wanted:
-            pairs = zip(endpoints, ctx.next_functions, strict=False)
-            needed = {
-                endpoint for endpoint, (node, _) in pairs if torch_private.backward_needs(node)
-            }
-            wanted = [endpoint for endpoint in wanted if endpoint in needed]
-        found = self._ask(run, step, wanted, plain) if wanted and run.grad_outputs else {}
-        for endpoint in step.links:
-            if endpoint in found:  # Another node may have handed over a part of it already.
-                total = found[endpoint]
-                found[endpoint] = (
-                    total - run.delivered[endpoint] if endpoint in run.delivered else total
-                )
-                run.delivered[endpoint] = total
-            else:
-                skip_missing_gradients(self._outputs[endpoint].hooks)
-        if len(found) < len(endpoints) and step.is_first:
-            for endpoint in self._inputs.keys() - found.keys():
-                skip_missing_gradients_of(self._inputs[endpoint])
-        for endpoint in self._devices.keys() & found.keys():
-            found[endpoint] = found[endpoint].to(self._devices[endpoint])
-        gradients = [*map(found.get, endpoints)]
-        return gradients + [None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+        if info.is_first:
+            del self._runs[run_id]
 
-    def watch_node(self, step: _NodeInfo) -> bool:
-        """Notes a hook on a node. Returns whether the node is that of one of the call's outputs."""
-        endpoint = step.results[0]
-        if endpoint not in self._outputs:
+        # Decide which of the node's inputs need a gradient.
+        is_plain = torch_private.backward_reaches_every_leaf()
+        input_count = len(ctx.needs_input_grad) - 1
+        watched = [at for at in info.earlier_outputs if self._is_watched(at, run, is_plain)]
+        wanted = [*info.sources, *watched]
+        if not wanted:
+            return [None] * input_count
+        endpoints = [*info.sources, *info.earlier_outputs]
+        if not is_plain:
+            edges = zip(endpoints, ctx.next_functions, strict=False)
+            needed = {at for at, (node, _) in edges if torch_private.backward_needs(node)}
+            wanted = [at for at in wanted if at in needed]
+
+        found = self._gradients(run, info, wanted, is_plain) if wanted and run.grad_outputs else {}
+
+        # Hand the gradients to autograd as one device would.
+        for at in info.earlier_outputs:
+            if at not in found:
+                skip_missing_gradients(self._outputs[at].hooks)
+                continue
+            total = found[at]
+            if at in run.delivered:  # Autograd adds this to what another node has returned.
+                found[at] = total - run.delivered[at]
+            run.delivered[at] = total
+        if len(found) < len(endpoints) and info.is_first:
+            for at in self._inputs.keys() - found.keys():
+                skip_missing_gradients_of(self._inputs[at])
+        for at in self._devices.keys() & found.keys():
+            found[at] = found[at].to(self._devices[at])
+        gradients = [*map(found.get, endpoints)]
+        return gradients + [None] * (input_count - len(gradients))
+
+    def note_node_hook(self, info: _NodeInfo) -> bool:
+        """Record a hook on a node. Returns whether the node makes one of the call's outputs."""
+        at = info.results[0]
+        if at not in self._outputs:
             return False
-        known = self._split_graph.saved.replica.graph.endpoints.get(endpoint)
-        if known is not None and not is_only_result(known.edge):
+        endpoint = self._split_graph.saved.replica.graph.endpoints.get(at)
+        if endpoint is not None and not is_only_result(endpoint.edge):
             what = "needs the gradients of that op's other results"
             raise RuntimeError(node_hooks.NOT_AVAILABLE.format(what=what))
-        self._with_node_hooks.add(endpoint)
+        self._with_node_hooks.add(at)
         return True
 
-    def _finish(self, task: int) -> None:
-        """If autograd stopped short of the first node, the model's hooks have had no effect."""
-        run = self._runs.pop(task, None)
-        if run and run.last and self._split_graph.saved.replica.view.findings.runs_python:
-            self._answer(run, run.last._replace(has_effects=True, create_graph=False))
+    def _finish(self, run_id: int) -> None:
+        """Clean up after a run of the engine, which may have stopped short of the first node.
 
-    def _is_watched(self, endpoint: int, run: _EngineRun, plain: bool) -> bool:
-        output = self._outputs[endpoint]
-        if endpoint in self._with_node_hooks:
+        Only extra passes have run in that case, and those undo what the model's hooks do. So the
+        last of them is repeated with its effects.
+        """
+        run = self._runs.pop(run_id, None)
+        if run and run.last_request and self._split_graph.saved.replica.view.findings.runs_python:
+            self._run_pass(run, run.last_request._replace(has_effects=True, create_graph=False))
+
+    def _is_watched(self, at: int, run: _EngineRun, is_plain: bool) -> bool:
+        """Whether the script may see the gradient of this output."""
+        output = self._outputs[at]
+        if at in self._with_node_hooks:
             return True
         if output.hooks or ((tensor := output.tensor()) is not None and tensor.retains_grad):
             return True
-        if plain:
+        if is_plain:
             return False
-        if run.inputs is False:
+        if not run.has_looked_for_inputs:
             run.inputs = torch_private.backward_inputs()
-        if not isinstance(run.inputs, list):
+            run.has_looked_for_inputs = True
+        if run.inputs is None:
             return True
         nodes = (x.grad_fn if isinstance(x, Tensor) else x.node for x in run.inputs)
         return any(
-            node is not None and torch_private.node_number(node) == output.node for node in nodes
+            node is not None and torch_private.node_number(node) == output.node_number
+            for node in nodes
         )
 
-    def _ask(
-        self, run: _EngineRun, step: _NodeInfo, wanted: Sequence[int], plain: bool
+    def _gradients(
+        self, run: _EngineRun, info: _NodeInfo, wanted: Sequence[int], is_plain: bool
     ) -> dict[int, Tensor]:
-        split_graph, create_graph = self._split_graph, torch.is_grad_enabled()
-        grad_outputs = {
-            endpoint: seed for endpoint, seed in run.grad_outputs.items() if endpoint not in wanted
-        }
-        request = BackwardRequest(
-            grad_outputs,
-            overridden=[endpoint for endpoint in grad_outputs if endpoint in run.delivered],
-            wanted=wanted,
-            accumulates=plain
-            and (step.is_first or split_graph.saved.replica.view.findings.runs_python),
-            retain_graph=not step.is_first or torch_private.backward_keeps_graph(),
-            create_graph=create_graph,
-            has_effects=step.is_first,
-        )
+        """Have the replicas compute the wanted gradients from the `grad_outputs` seen so far."""
+        grad_outputs = {at: x for at, x in run.grad_outputs.items() if at not in wanted}
         if not grad_outputs:
             return {}
+        # The model's backward code may be a reentrant checkpoint, which needs a plain backward.
+        runs_python = self._split_graph.saved.replica.view.findings.runs_python
+        request = BackwardRequest(
+            grad_outputs,
+            overridden=[at for at in grad_outputs if at in run.delivered],
+            wanted=wanted,
+            accumulates=is_plain and (info.is_first or runs_python),
+            retain_graph=not info.is_first or torch_private.backward_keeps_graph(),
+            create_graph=torch.is_grad_enabled(),
+            has_effects=info.is_first,
+        )
         if any(map(torch_private.is_batched, grad_outputs.values())):
+            return self._run_pass_for_each_slice(run, request)
+        run.last_request = request
+        return self._run_pass(run, request)
 
-            def for_slice(sliced: list[Tensor]) -> list[Tensor | None]:
-                one = request._replace(
-                    grad_outputs=dict(zip(grad_outputs, sliced, strict=True)), retain_graph=True
-                )
-                return [*map(self._answer(run, one).get, wanted)]
+    def _run_pass_for_each_slice(
+        self, run: _EngineRun, request: BackwardRequest
+    ) -> dict[int, Tensor]:
+        """Answer a request under `vmap`, whose batched tensors cannot be sent to the workers."""
 
-            stacked = zip(
-                wanted, torch_private.one_by_one(for_slice, [*grad_outputs.values()]), strict=True
-            )
-            return {endpoint: gradient for endpoint, gradient in stacked if gradient is not None}
-        run.last = request
-        return self._answer(run, request)
+        def for_slice(slices: list[Tensor]) -> list[Tensor | None]:
+            grad_outputs = dict(zip(request.grad_outputs, slices, strict=True))
+            sliced = request._replace(grad_outputs=grad_outputs, retain_graph=True)
+            return [*map(self._run_pass(run, sliced).get, request.wanted)]
 
-    def _answer(self, run: _EngineRun, request: BackwardRequest) -> dict[int, Tensor]:
+        stacked = torch_private.one_by_one(for_slice, [*request.grad_outputs.values()])
+        return {at: x for at, x in zip(request.wanted, stacked, strict=True) if x is not None}
+
+    def _run_pass(self, run: _EngineRun, request: BackwardRequest) -> dict[int, Tensor]:
+        """Run one backward pass on the replicas, and return the whole gradients."""
         context = self._split_graph.call.context
 
-        def run_pass() -> BackwardResult:
+        def on_replicas() -> BackwardResult:
             with (
                 interrupts.heeded(),
                 torch_private.in_profile(f"abreast: {context.name} backward"),
                 torch.no_grad(),
             ):
-                answer = self._split_graph.backward(request)
+                result = self._split_graph.backward(request)
                 context.ledger.leave()
-            return answer
+            return result
 
-        gradients, new_grad_outputs, new_results, nested = run_exclusively(run_pass)
-        for pieces in nested:  # As a reentrant checkpoint does, so that hooks fire for each.
-            weights = [self._inputs[at] for at in pieces]
-            torch.autograd.backward(weights, [*pieces.values()], retain_graph=False)
-        if new_results:
-            # A second derivative passes through the outputs again, where a hook may be waiting.
-            alive = {
-                at: x
-                for at in request.grad_outputs
-                if at in self._outputs and (x := self._unchanged(at)) is not None
-            }
-            step = _NodeInfo(
-                self, [*new_grad_outputs.values()], [*alive], [*new_results.values()], False
-            )
-            inputs = [
-                *(request.grad_outputs[at] for at in new_grad_outputs),
-                *alive.values(),
-                *run.tokens,
-            ]
-            values = [gradients[at] for at in new_results]
-            gradients.update(zip(new_results, _apply((step, values), *inputs), strict=False))
-        return gradients
+        result = run_exclusively(on_replicas)
+        # On one device a weight's hooks fire once in each nested backward, as of a checkpoint.
+        for gradients in result.nested:
+            weights = [self._inputs[at] for at in gradients]
+            torch.autograd.backward(weights, [*gradients.values()], retain_graph=False)
+        if result.new_results:
+            self._attach_gradients(run, request, result)
+        return result.gradients
 
-    def _unchanged(self, endpoint: int) -> Tensor | None:
-        output = self._outputs[endpoint]
+    def _attach_gradients(
+        self, run: _EngineRun, request: BackwardRequest, result: BackwardResult
+    ) -> None:
+        """Add the node that gives the gradients of a pass with `create_graph` their history."""
+        gradients, new_grad_outputs, new_results, _ = result
+        # A second derivative passes through the outputs again, where a hook may be waiting.
+        outputs = {
+            at: output
+            for at in request.grad_outputs
+            if at in self._outputs and (output := self._unedited_output(at)) is not None
+        }
+        sources, results = [*new_grad_outputs.values()], [*new_results.values()]
+        info = _NodeInfo(self, sources, [*outputs], results, is_first=False)
+        grad_outputs = [request.grad_outputs[at] for at in new_grad_outputs]
+        values = [gradients[at] for at in new_results]
+        attached = _apply((info, values), *grad_outputs, *outputs.values(), *run.tokens)
+        gradients.update(zip(new_results, attached, strict=False))
+
+    def _unedited_output(self, at: int) -> Tensor | None:
+        """Return an output, unless it is freed or an in-place op has given it another node."""
+        output = self._outputs[at]
         tensor = output.tensor()
-        same = (
-            tensor is not None
-            and tensor.grad_fn
-            and torch_private.node_number(tensor.grad_fn) == output.node
-        )
-        return tensor if same else None
+        if tensor is None or tensor.grad_fn is None:
+            return None
+        return tensor if torch_private.node_number(tensor.grad_fn) == output.node_number else None
 
 
-def attach(
-    split_graph: SplitGraph, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]
-) -> dict[int, Tensor]:
-    """The outputs that need a gradient, each with a history that leads to the call's inputs."""
-    graph, weights = split_graph.saved.replica.graph, split_graph.saved.replica.weights.trained
-    # A gradient of None is harmless for a weight. Sent into another tensor's history, it would
-    # free a graph that one device leaves alone, so those get an edge only where they have one.
-    components, others = [({*values}, set[int]())], []
-    if split_graph.saved.replica.weights.with_history or len(inputs) > len(weights):
-        others = [
-            endpoint for endpoint, x in inputs.items() if endpoint not in weights or not x.is_leaf
-        ]
-        components = graph.components([*values], others)
-    attached: dict[int, Tensor] = {}
-    with torch.enable_grad():
-        for outputs, reached in components:
-            own = (
-                {at: x for at, x in inputs.items() if at in reached or at not in others}
-                if others
-                else inputs
-            )
-            order = sorted(outputs, key=lambda endpoint: (graph.age(endpoint), endpoint))
-            attached.update(
-                Chain(split_graph, own).attach({endpoint: values[endpoint] for endpoint in order})
-            )
-    return attached
+class _ChainNode(torch.autograd.Function):
+    """Gives a history to values that the replicas have already computed.
 
+    The values come inside a tuple, which keeps autograd from taking them for inputs.
+    """
 
-class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, finished: tuple[_NodeInfo, Sequence[Tensor]], *inputs: Tensor
+        ctx: _NodeContext, info_and_values: tuple[_NodeInfo, Sequence[Tensor]], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.step, token = finished[0], torch.empty(0, device="cpu")
+        ctx.info, values = info_and_values
+        token = torch.empty(0, device="cpu")
         ctx.save_for_backward(token)
         ctx.set_materialize_grads(False)
-        return *finished[1], token
+        return *values, token
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.step.chain.backward(ctx, ctx.step, grad_outputs)
+    def backward(ctx: _NodeContext, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.info.chain.backward(ctx, grad_outputs)
 
 
 def _adapt_hooks(method: str, adapt: Callable[[node_hooks.Hook], node_hooks.Hook]) -> None:
-    """Has a method of our nodes that registers hooks show them what one device would."""
-    cls = torch_private.node_class(_Node)
+    """Wrap a method that registers hooks on our nodes, so that they see what one device shows."""
+    cls = torch_private.node_class(_ChainNode)
     original = getattr(cls, method)
 
-    def register(node: Any, hook: node_hooks.Hook) -> Any:
-        return original(node, adapt(hook) if node.step.chain.watch_node(node.step) else hook)
+    def register(node: _NodeContext, hook: node_hooks.Hook) -> object:
+        makes_an_output = node.info.chain.note_node_hook(node.info)
+        return original(node, adapt(hook) if makes_an_output else hook)
 
     setattr(cls, method, register)
 
 
 _adapt_hooks("register_prehook", node_hooks.before_node)
 _adapt_hooks("register_hook", node_hooks.after_node)
-_apply = torch_private.quick_apply(_Node)
+_apply = torch_private.quick_apply(_ChainNode)

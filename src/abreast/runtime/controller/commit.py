@@ -6,13 +6,14 @@ stored are the real ones, once each of its local tensors is replaced with the wh
 
 import logging
 from collections.abc import Collection
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.errors import warn
 from abreast.failures import Refusal
+from abreast.mirror.snapshot import Changes
 from abreast.runtime.controller import autograd_node, deferred, overlaps
 from abreast.runtime.controller.call import SplitCall
 from abreast.runtime.controller.edits import Edits
@@ -32,6 +33,14 @@ from abreast.torch_private import storage_key
 log = logging.getLogger("abreast")
 
 
+class _ViewOf(NamedTuple):
+    """Says that an output is a view of another tensor on one device."""
+
+    base: Tensor | int
+    """An argument, a weight, or the position of another output."""
+    offset: int
+
+
 def commit(call: SplitCall, attempt: Attempt) -> object:
     """Make an attempt's results the script's, and return the call's value.
 
@@ -44,7 +53,7 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
     try:
         may_be_replayed = replica.has_graph or has_deferred_outputs
         arguments = SavedArguments(call.context.arguments) if may_be_replayed else None
-        outputs = _outputs(call, attempt, split_graph, arguments)
+        outputs = _outputs_for_the_script(call, attempt, split_graph, arguments)
         value, changes = outer_results(call, attempt, outputs)
     except tree.TooDeep as error:
         call.roll_back()
@@ -69,6 +78,7 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
 
 
 def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
+    """Tell the balancer that these rows fit in memory, and which timing belongs to them."""
     context, balancer = call.context, call.plan.balancer
     balancer.memory.fits(attempt.rows, call.elements / call.total_rows)
     balancer.started(attempt.timing, call.elements)
@@ -77,121 +87,152 @@ def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
         warn(f"{names} ran out of memory, so rows move to others despite the fixed shares.")
 
 
-def outer_results(call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]) -> Any:
-    """The value and the changes to the model, with the user's own objects in place of stand-ins."""
+def outer_results(
+    call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
+) -> tuple[object, Changes]:
+    """Return the call's value and its changes to the model, as the script has to see them.
+
+    Whole outputs replace home's parts, and the script's own arguments and weights replace the
+    copies and stand-ins that the replica ran on.
+    """
     results, weights, closed = attempt.results, call.weights, call.snapshot.watched
-    done: dict[int, Any] = dict(attempt.originals)
-    done.update(zip(map(id, attempt.inputs), call.context.arguments.tensors, strict=True))
-    done.update((id(results.tensors[at]), output) for at, output in outputs.items())
+    replacements = dict(attempt.originals)
+    replacements.update(zip(map(id, attempt.inputs), call.context.arguments.tensors, strict=True))
+    replacements.update((id(results.tensors[at]), output) for at, output in outputs.items())
 
     def original(leaf: object) -> object:
-        return (
-            weights.originals[weights.positions[id(leaf)]]
-            if id(leaf) in weights.positions
-            else leaf
-        )
+        position = weights.positions.get(id(leaf))
+        return leaf if position is None else weights.originals[position]
 
-    changes = {
-        index: {
-            key: item
-            if call.snapshot.contents[index].get(key, done) is item
-            else tree.replace(item, original, closed=closed, done=done)
-            for key, item in contents.items()
-        }
-        for index, contents in results.changes.items()
-    }
-    return tree.replace(results.value, original, closed=closed, done=done), changes
+    changes: Changes = {}
+    for index, contents in results.changes.items():
+        before = call.snapshot.contents[index]
+        after = changes[index] = dict(contents)
+        for key, item in contents.items():
+            if key not in before or before[key] is not item:
+                after[key] = tree.replace(item, original, closed=closed, done=replacements)
+    return tree.replace(results.value, original, closed=closed, done=replacements), changes
 
 
-def _outputs(
+def _outputs_for_the_script(
     call: SplitCall, attempt: Attempt, split_graph: SplitGraph, arguments: SavedArguments | None
 ) -> dict[int, Tensor]:
-    replica, inner, weights = attempt.replica, attempt.results.tensors, call.weights
+    """Give the whole outputs the shared memory, classes, histories and attributes of one device's.
+
+    Returns them by position in the results.
+    """
+    replica, parts = attempt.replica, attempt.results.tensors
     outputs = deferred.all_outputs(call, attempt, arguments)
-    views = _views(call, attempt)
-    if len({*attempt.results.storages}) < len(inner) or replica.view.aliases.has_loans:
-        overlaps.rejoin(outputs, inner, replica.view.aliases, views)
-    for at in [at for at in views if replica.graph.feeds(replica.outputs[at], replica.outputs)]:
-        # Gradients have to pass through it, so it is an output of its own, in its base's memory.
-        base, offset = views.pop(at)
-        source = outputs[base] if isinstance(base, int) else base
-        outputs[at] = view_of(source, inner[at], shape_of(inner[at]), offset).detach()
+    views = _find_views(call, attempt)
+    if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_loans:
+        overlaps.rejoin(outputs, parts, replica.view.aliases, views)
+    for at in [*views]:
+        # Gradients from other outputs pass through this view, so it needs a node of its own.
+        if replica.graph.feeds(replica.outputs[at], replica.outputs):
+            outputs[at] = _make_view(views.pop(at), parts[at], outputs).detach()
+    for at in attempt.outputs:
+        cls = type(parts[at])
+        if cls is not type(outputs[at]) and torch_private.only_labels(cls):
+            outputs[at] = torch_private.leaf_of(cls, outputs[at], False)
+    _attach_histories(call, attempt, split_graph, outputs, views)
+    for at, view in views.items():  # These come last, to inherit the histories of their bases.
+        outputs[at] = _make_view(view, parts[at], outputs)
+    for at, part in enumerate(parts):
+        if len(vars(part)) > 1:  # One attribute is the placement.
+            vars(outputs[at]).update(attributes_of(part))
+    return outputs
+
+
+def _attach_histories(
+    call: SplitCall,
+    attempt: Attempt,
+    split_graph: SplitGraph,
+    outputs: dict[int, Tensor],
+    views: Collection[int],
+) -> None:
+    """Replace each output that needs a gradient with one in the script's graph, except `views`."""
+    replica, parts = attempt.replica, attempt.results.tensors
     endpoints = {
         at: endpoint
         for at, endpoint in enumerate(replica.outputs)
         if endpoint in replica.graph.endpoints and at not in views
     }
-    for at, local in enumerate(inner):
-        if (
-            type(local) is not type(outputs[at])
-            and torch_private.only_labels(type(local))
-            and at in attempt.outputs
-        ):
-            outputs[at] = torch_private.leaf_of(type(local), outputs[at], False)
-    if endpoints:
-        inputs = dict(weights.trained)
-        given = zip(replica.inputs, call.context.arguments.tensors, strict=True)
-        inputs.update((endpoint, x) for endpoint, x in given if x.requires_grad)
-        attached = autograd_node.attach(
-            split_graph, inputs, {endpoint: outputs[at] for at, endpoint in endpoints.items()}
-        )
-        for at, endpoint in endpoints.items():
-            outputs[at] = attached[endpoint]
-            if inner[at].retains_grad or inner[at].is_leaf:
-                outputs[at].retain_grad()
-        if len(inputs) > len(weights.trained) or _share_memory(attached.values()):
-            split_graph.shared_memory = overlaps.shared_memory(
-                attached, call.context.arguments.tensors
-            )
-    for at, (base, offset) in views.items():
-        source = outputs[base] if isinstance(base, int) else base
-        outputs[at] = view_of(source, inner[at], shape_of(inner[at]), offset)
-    for at, local in enumerate(inner):
-        if len(vars(local)) > 1:
-            vars(outputs[at]).update(attributes_of(local))
-    return outputs
+    if not endpoints:
+        return
+    trained, arguments = call.weights.trained, call.context.arguments.tensors
+    inputs = dict(trained)
+    given = zip(replica.inputs, arguments, strict=True)
+    inputs.update((endpoint, x) for endpoint, x in given if x.requires_grad)
+    values = {endpoint: outputs[at] for at, endpoint in endpoints.items()}
+    attached = autograd_node.attach(split_graph, inputs, values)
+    for at, endpoint in endpoints.items():
+        outputs[at] = attached[endpoint]
+        if parts[at].retains_grad or parts[at].is_leaf:  # One device would fill its `.grad`.
+            outputs[at].retain_grad()
+    outputs_share_memory = len({*map(storage_key, attached.values())}) < len(attached)
+    if outputs_share_memory or len(inputs) > len(trained):
+        split_graph.shared_memory = overlaps.shared_memory(attached, arguments)
 
 
-def _share_memory(tensors: Collection[Tensor]) -> bool:
-    return len({*map(storage_key, tensors)}) < len(tensors)
+def _make_view(view: _ViewOf, part: Tensor, outputs: dict[int, Tensor]) -> Tensor:
+    """Make the whole view, of which home's replica has returned `part`."""
+    base = outputs[view.base] if isinstance(view.base, int) else view.base
+    return view_of(base, part, shape_of(part), view.offset)
 
 
-def _views(call: SplitCall, attempt: Attempt) -> dict[int, tuple[Tensor | int, int]]:
-    """The outputs that are views of an argument, a weight or another output: base and offset."""
+def _find_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
+    """Find the outputs that are views of an argument, a weight or another output, by position."""
     results, weights, aliases = attempt.results, call.weights, attempt.replica.view.aliases
-    given = {storage_key(x): x for x in call.context.arguments.tensors}
+    arguments = {storage_key(x): x for x in call.context.arguments.tensors}
     keys = {*results.storages}
-    is_apart = keys.isdisjoint(given) and weights.storages.keys().isdisjoint(keys)
-    if is_apart and len(keys) == len(results.tensors) and not aliases.has_loans:
+    are_new = keys.isdisjoint(arguments) and weights.storages.keys().isdisjoint(keys)
+    if are_new and len(keys) == len(results.tensors) and not aliases.has_loans:
         return {}
-    bases: dict[int, int] = {}
-    for at in attempt.outputs if len(attempt.outputs) > 1 else ():
-        local, key = results.tensors[at], results.storages[at]
-        if fills_its_storage(local) and (
-            key not in bases or comes_from(results.tensors[bases[key]], local, strictly=True)
-        ):
-            bases[key] = at
-    # The gradient of such a view passes through its base on home, and so past any hook inside.
-    plain = not attempt.replica.view.findings.runs_python
-    views: dict[int, tuple[Tensor | int, int]] = {}
-    for at, (local, placement) in enumerate(zip(results.tensors, results.placements, strict=True)):
-        key, base = results.storages[at], torch_private.base_of(local)
-        if not local.numel() or (local.requires_grad and not plain) or local.is_conj():
+    bases = _outputs_that_can_be_bases(attempt)
+    runs_python = attempt.replica.view.findings.runs_python
+    views: dict[int, _ViewOf] = {}
+    for at, (part, key) in enumerate(zip(results.tensors, results.storages, strict=True)):
+        if not part.numel() or part.is_conj():
             continue
-        if isinstance(placement, Replicate) and (key in given or key in weights.storages):
-            source = given[key] if key in given else weights.originals[weights.storages[key]]
-            if source.dtype == local.dtype and not (local.requires_grad and base is None):
-                views[at] = source, int(local.storage_offset())
-        elif (of := bases.get(storage_key(aliases.source(local)), at)) != at and (
-            at in attempt.outputs
-        ):
-            whole = results.tensors[of]
-            if local.dtype != whole.dtype or not comes_from(local, whole):
-                continue
-            if key == storage_key(whole):
-                fits = isinstance(placement, Replicate) or is_view_of_whole_rows(local, whole)
-            else:  # It is a view of a gathered copy, which is laid out as the output is.
-                fits = isinstance(placement, Replicate) and aliases.source(local) is whole
-            if fits:
-                views[at] = of, int(local.storage_offset())
+        # A view's gradient would go to its base on home, and so bypass the model's hooks on it.
+        if part.requires_grad and runs_python:
+            continue
+        is_replicated = isinstance(results.placements[at], Replicate)
+        if is_replicated and (key in arguments or key in weights.storages):
+            base = arguments[key] if key in arguments else weights.originals[weights.storages[key]]
+            has_own_history = part.requires_grad and torch_private.base_of(part) is None
+            if base.dtype == part.dtype and not has_own_history:
+                views[at] = _ViewOf(base, int(part.storage_offset()))
+        elif at in attempt.outputs:
+            base_at = bases.get(storage_key(aliases.source(part)), at)
+            if base_at != at and _is_view_of_output(attempt, at, base_at):
+                views[at] = _ViewOf(base_at, int(part.storage_offset()))
     return views
+
+
+def _outputs_that_can_be_bases(attempt: Attempt) -> dict[int, int]:
+    """Find the output that fills each storage. Of several, take the one that the rest come from."""
+    bases: dict[int, int] = {}
+    if len(attempt.outputs) < 2:
+        return bases
+    parts = attempt.results.tensors
+    for at in attempt.outputs:
+        key = attempt.results.storages[at]
+        if not fills_its_storage(parts[at]):
+            continue
+        if key not in bases or comes_from(parts[bases[key]], parts[at], strictly=True):
+            bases[key] = at
+    return bases
+
+
+def _is_view_of_output(attempt: Attempt, at: int, base_at: int) -> bool:
+    """Whether the strides and offset of home's part of an output also fit the whole base."""
+    results = attempt.results
+    part, base = results.tensors[at], results.tensors[base_at]
+    if part.dtype != base.dtype or not comes_from(part, base):
+        return False
+    is_replicated = isinstance(results.placements[at], Replicate)
+    if results.storages[at] == storage_key(base):
+        return is_replicated or is_view_of_whole_rows(part, base)
+    # The part is a view of a gathered copy, which is laid out as the whole base is.
+    return is_replicated and attempt.replica.view.aliases.source(part) is base

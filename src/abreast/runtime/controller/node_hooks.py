@@ -5,12 +5,12 @@ the op that made the output, with its inputs, is on the replicas.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 
 Gradients = Sequence[Tensor | None]
-Hook = Callable[..., Any]
+Hook = Callable[..., Gradients | None]
 
 NOT_AVAILABLE = (
     "abreast: a hook on the `grad_fn` of a split call's output {what}, which only the replicas "
@@ -21,7 +21,7 @@ _USES_INPUTS = NOT_AVAILABLE.format(what="uses the gradients of that op's inputs
 
 
 def before_node(hook: Hook) -> Hook:
-    """A pre-hook for a node whose first output is the script's, and whose second is a token."""
+    """Adapt a pre-hook, so that it sees the output's gradient and not that of the node's token."""
 
     def adapted(given: Gradients) -> Gradients | None:
         changed = None if given[0] is None else hook((given[0],))
@@ -31,7 +31,7 @@ def before_node(hook: Hook) -> Hook:
 
 
 def after_node(hook: Hook) -> Hook:
-    """The same for a hook that runs after the node."""
+    """Adapt a hook that runs after the node. It can neither read nor replace `grad_inputs`."""
 
     def adapted(_: Gradients, given: Gradients) -> None:
         if given[0] is not None and hook(_Unavailable(), (given[0],)) is not None:
@@ -41,7 +41,7 @@ def after_node(hook: Hook) -> Hook:
 
 
 class _Unavailable:
-    """Takes the place of a hook's `grad_inputs`. Most hooks never look at them."""
+    """A placeholder for a hook's `grad_inputs`, which raises on use. Most hooks ignore them."""
 
     def _raise(self, *_: object) -> NoReturn:
         raise RuntimeError(_USES_INPUTS)

@@ -1,8 +1,8 @@
 """The autograd graph that one replica keeps between a forward and its backward passes.
 
-The tensors at which a pass can start or end are its *endpoints*, numbered alike on all replicas:
-the weights, the arguments, the outputs, and then the `grad_outputs` and results of each pass that
-was made with `create_graph`.
+The tensors at which a backward pass can start or end are the graph's *endpoints*. They are numbered
+alike on all replicas, so a message can name them: first the weights, then the arguments, then the
+outputs, and then the `grad_outputs` and results of each pass that was made with `create_graph`.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from abreast import torch_private
-from abreast.parameters.reducer import Pieces, Reducer
+from abreast.parameters.reducer import NestedGradients, Reducer
 from abreast.parameters.stand_ins import StandIns, is_bundle
 from abreast.runtime.messages import BackwardOrders
 from abreast.runtime.replica.collect import LocalTensor
@@ -25,59 +25,86 @@ from abreast.transport.interface import Reduction
 
 
 class _Endpoint(NamedTuple):
+    """An endpoint that needs a gradient and is not a weight."""
+
     edge: GradientEdge
     placement: AnyPlacement
     form: tuple[torch.Size, torch.dtype, torch.device]
+    """What it takes to make a `grad_output` of zeros."""
     leaf: Tensor | None
+    """The tensor itself, if it is a leaf."""
+
+
+class Component(NamedTuple):
+    """Some outputs of a call, and the inputs that they depend on."""
+
+    outputs: set[int]
+    inputs: set[int]
 
 
 class Gradients(NamedTuple):
-    """What a pass has found."""
+    """What a backward pass has found on one replica, beside what it has handed to the reduction."""
 
     reduced: list[list[bool]]
-    """For each weight of each bucket: whether it had a gradient."""
+    """For each weight of each bucket: whether it had a dense gradient."""
     others: dict[int, LocalTensor]
+    """The gradients that did not go in a bucket, by endpoint or by a key of `NestedGradients`."""
     new_grad_outputs: dict[int, int]
+    """With `create_graph`: the new endpoint of each `grad_output` that needs a gradient itself."""
     new_results: dict[int, int]
-    """With `create_graph`: the new endpoint for each tracked grad_output, and for each gradient."""
+    """With `create_graph`: the new endpoint of each gradient that has a history."""
     nested: list[dict[int, int]]
-    """For each backward that ran inside this one, and each hooked weight: its gradient's key."""
+    """For each backward that ran inside this one, and each weight with hooks: its gradient's key."""
     outer: dict[int, int]
-    """The same for this backward itself."""
+    """The same keys for the outer backward."""
 
 
 class Graph:
-    """Keeps edges and not tensors, so that an output which nobody holds is freed."""
+    """The endpoints of one replica's forward, and the backward passes between them.
+
+    It holds autograd's edges and not the tensors, so an output that nobody else holds is freed.
+
+    Args:
+        count: How many numbers the weights take up.
+    """
 
     def __init__(self, stand_ins: StandIns, count: int) -> None:
-        self._stand_ins, self._weights, self._count = stand_ins, stand_ins.all, count
+        self._stand_ins, self._weights = stand_ins, stand_ins.all
+        self._count = count
         self.endpoints: dict[int, _Endpoint] = {}
         self._next_node = 0
+        """Higher than autograd's sequence number of any node that the passes so far have made."""
 
     def add(self, tensor: Tensor, placement: AnyPlacement) -> int:
-        number, self._count = self._count, self._count + 1
+        """Give a tensor the next number. It is in `endpoints` only if it needs a gradient."""
+        number = self._count
+        self._count += 1
         if tensor.requires_grad:
-            form, leaf = (tensor.shape, tensor.dtype, tensor.device), tensor.is_leaf
             node = tensor.grad_fn
+            # Torch's own function is slower. It makes a leaf's node, and keeps a Function's alive.
             if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
                 with torch.inference_mode(False):
                     edge = get_gradient_edge(tensor)
             else:
                 edge = GradientEdge(node, tensor.output_nr)
-            self.endpoints[number] = _Endpoint(edge, placement, form, tensor if leaf else None)
+            form = tensor.shape, tensor.dtype, tensor.device
+            leaf = tensor if tensor.is_leaf else None
+            self.endpoints[number] = _Endpoint(edge, placement, form, leaf)
         return number
 
     def close(self) -> None:
+        """Record that the forward has made its last node."""
         self._next_node = torch_private.next_node_number()
 
     def placement(self, endpoint: int) -> AnyPlacement:
         return DATA if endpoint in self._weights else self.endpoints[endpoint].placement
 
     def is_sum(self, endpoint: int) -> bool:
+        """Whether an endpoint is the direct result of an all-reduce, as a loss often is."""
         return endpoint in self.endpoints and collectives.is_sum(self.endpoints[endpoint].edge.node)
 
     def age(self, endpoint: int) -> int:
-        """A endpoint can only depend on older ones."""
+        """Return a number for when an endpoint was made. It can depend only on lower ones."""
         known = self.endpoints[endpoint]
         return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
 
@@ -109,46 +136,56 @@ class Graph:
                 pending += [each for each, _ in node.next_functions if each is not None]
         return {at for at, node in left.items() if node not in seen}
 
-    def components(
-        self, outputs: Sequence[int], inputs: Sequence[int]
-    ) -> list[tuple[set[int], set[int]]]:
-        """The outputs in groups that share no work, each with the `inputs` that it depends on."""
-        leaves = {id(self._leaf(endpoint)): endpoint for endpoint in inputs}
-        first_reached_from: dict[Node, int] = {}
-        components: list[tuple[set[int], set[int]]] = []
-        for output in outputs:
-            roots, found, pending = {output}, set(), [self.endpoints[output].edge.node]
-            while pending:
-                if is_bundle(node := pending.pop()):
-                    continue
-                if (
-                    leaf := getattr(node, "variable", None)
-                ) is not None and not node.next_functions:
-                    if id(leaf) in leaves:
-                        found.add(leaves[id(leaf)])
-                    if (
-                        node is not self.endpoints[output].edge.node
-                        and node not in first_reached_from
-                    ):
-                        continue
-                if node in first_reached_from:
-                    roots.add(first_reached_from[node])
-                else:
-                    first_reached_from[node] = output
-                    pending += [each for each, _ in node.next_functions if each is not None]
-            for component in [each for each in components if each[0] & roots]:
-                components.remove(component)
-                roots, found = roots | component[0], found | component[1]
-            components.append((roots, found))
-        merged: dict[frozenset[int], set[int]] = {}
-        for roots, found in components:
-            merged.setdefault(frozenset(found), set()).update(roots)
-        return [(roots, set(found)) for found, roots in merged.items()]
+    def components(self, outputs: Sequence[int], inputs: Sequence[int]) -> list[Component]:
+        """Group the outputs by which of the `inputs` they depend on.
 
-    def _leaf(self, endpoint: int) -> Tensor | None:
-        return (
-            self._weights[endpoint] if endpoint in self._weights else self.endpoints[endpoint].leaf
-        )
+        Outputs that share a node are in one group, since one pass has to serve all of them.
+        """
+        leaves = {id(self._leaf(at)): at for at in inputs}
+        first_reached_from: dict[Node, int] = {}
+        connected: list[Component] = []
+        for output in outputs:
+            new = self._search(output, leaves, first_reached_from)
+            for old in [each for each in connected if each.outputs & new.outputs]:
+                connected.remove(old)
+                new = Component(new.outputs | old.outputs, new.inputs | old.inputs)
+            connected.append(new)
+        by_inputs: dict[frozenset[int], set[int]] = {}
+        for each in connected:
+            by_inputs.setdefault(frozenset(each.inputs), set()).update(each.outputs)
+        return [Component(group, set(reached)) for reached, group in by_inputs.items()]
+
+    def _search(
+        self, output: int, leaves: dict[int, int], first_reached_from: dict[Node, int]
+    ) -> Component:
+        """Find the inputs behind an output, and the earlier outputs that it shares a node with.
+
+        Args:
+            leaves: The endpoints of the inputs, by the ids of their tensors.
+            first_reached_from: For each node that a search has visited: that search's output.
+        """
+        found = Component({output}, set())
+        start = self.endpoints[output].edge.node
+        pending = [start]
+        while pending:
+            if is_bundle(node := pending.pop()):
+                continue
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and not node.next_functions:
+                if id(leaf) in leaves:
+                    found.inputs.add(leaves[id(leaf)])
+                # A common leaf does not connect two outputs, unless it is an output itself.
+                if node is not start and node not in first_reached_from:
+                    continue
+            if node in first_reached_from:
+                found.outputs.add(first_reached_from[node])
+            else:
+                first_reached_from[node] = output
+                pending += [each for each, _ in node.next_functions if each is not None]
+        return found
+
+    def _leaf(self, at: int) -> Tensor | None:
+        return self._weights[at] if at in self._weights else self.endpoints[at].leaf
 
     def run(
         self,
@@ -157,58 +194,72 @@ class Graph:
         grad_buckets: Sequence[GradBucket],
         reduction: Reduction,
     ) -> Gradients:
-        """`given` has this replica's part of each grad_output, or None for zeros."""
-        grad_outputs, new_grad_outputs = {}, {}
-        for endpoint, grad_output in zip(orders.roots, given, strict=True):
-            shape, dtype, device = self.endpoints[endpoint].form
-            if grad_output is None:
-                grad_output = torch.zeros((), dtype=dtype, device=device).expand(shape)
-            grad_outputs[endpoint] = grad_output = grad_output.detach().to(device)
-            if endpoint in orders.tracked:
-                new_grad_outputs[endpoint] = self.add(
-                    grad_output.requires_grad_(), gradient_placement(self.placement(endpoint))
-                )
-        edges = {endpoint: self.endpoints[endpoint].edge for endpoint in grad_outputs}
-        for endpoint in orders.past_sum:
-            node, number = edges[endpoint].node.next_functions[0]
-            assert node is not None
-            edges[endpoint] = GradientEdge(node, number)
-        roots = [*edges.values()]
+        """Run a backward pass, and hand the gradients of the weights in buckets to `reduction`.
+
+        Args:
+            given: This replica's part of each root's `grad_output`, or None for zeros.
+        """
+        roots, grad_outputs, new_grad_outputs = self._starting_points(orders, given)
         reducer = Reducer(self._stand_ins, orders.buckets, grad_buckets, reduction)
-        new_results = {}
-        pieces = Pieces(reducer)
+        nested = NestedGradients(reducer)
+        new_results: dict[int, int] = {}
         with contextlib.ExitStack() as stack:
-            stack.callback(self._clear)
+            # Even a failed pass must leave no `.grad` behind, or the next would add to it.
+            stack.callback(self._clear_leaves)
             stack.callback(reducer.take_rest)
-            for endpoint in orders.overridden:
-                stack.callback(
-                    _override(self.endpoints[endpoint].edge, grad_outputs[endpoint]).remove
-                )
+            for at in orders.overridden:
+                stack.callback(_override(self.endpoints[at].edge, grad_outputs[at]).remove)
             if orders.accumulates:
-                with pieces.kept_apart({at: self._weights[at] for at in orders.hooked}, roots):
+                with nested.kept_apart({at: self._weights[at] for at in orders.hooked}, roots):
                     found = self._accumulate(orders, roots, [*grad_outputs.values()], reducer)
             else:
                 found = self._differentiate(orders, roots, [*grad_outputs.values()])
-                for endpoint, gradient in [*found.items()]:
-                    if gradient.requires_grad:
-                        new_results[endpoint] = self.add(
-                            gradient, gradient_placement(self.placement(endpoint))
-                        )
-                    found[endpoint] = gradient = gradient.detach().clone()
-                    if endpoint in self._weights:
-                        reducer.put(endpoint, found.pop(endpoint))
+                new_results = self._detach_results(found, reducer)
             reducer.flush()
             if rest := reducer.take_rest():
                 wanted = {*orders.others, *(at for bucket in orders.buckets for at in bucket)}
                 found.update((at, gradient) for at, gradient in rest.items() if at in wanted)
         others = {
-            endpoint: LocalTensor(found[endpoint], gradient_placement(self.placement(endpoint)))
-            for endpoint in sorted(found)
+            at: LocalTensor(found[at], gradient_placement(self.placement(at)))
+            for at in sorted(found)
         }
-        others.update((key, LocalTensor(piece, PARTIAL)) for key, piece in pieces.later.items())
-        return Gradients(reducer.reduced, others, new_grad_outputs, new_results, *pieces.keys())
+        others.update((key, LocalTensor(x, PARTIAL)) for key, x in nested.later.items())
+        return Gradients(reducer.reduced, others, new_grad_outputs, new_results, *nested.keys())
 
-    def _clear(self) -> None:
+    def _starting_points(
+        self, orders: BackwardOrders, given: Sequence[Tensor | None]
+    ) -> tuple[list[GradientEdge], dict[int, Tensor], dict[int, int]]:
+        """Return the edges to start from, their `grad_outputs`, and any new endpoints of those."""
+        edges, grad_outputs, new_endpoints = {}, {}, {}
+        for at, grad_output in zip(orders.roots, given, strict=True):
+            edges[at], placement, (shape, dtype, device), _ = self.endpoints[at]
+            if grad_output is None:
+                grad_output = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            grad_outputs[at] = grad_output = grad_output.detach().to(device)
+            if at in orders.tracked:
+                grad_output.requires_grad_()
+                new_endpoints[at] = self.add(grad_output, gradient_placement(placement))
+        for at in orders.past_sum:
+            node, output_nr = edges[at].node.next_functions[0]
+            assert node is not None
+            edges[at] = GradientEdge(node, output_nr)
+        return [*edges.values()], grad_outputs, new_endpoints
+
+    def _detach_results(self, found: dict[int, Tensor], reducer: Reducer) -> dict[int, int]:
+        """Replace the gradients with plain copies, and move those of weights to the reducer.
+
+        Returns the new endpoint of each gradient that had a history.
+        """
+        new_endpoints = {}
+        for at, gradient in [*found.items()]:
+            if gradient.requires_grad:
+                new_endpoints[at] = self.add(gradient, gradient_placement(self.placement(at)))
+            found[at] = gradient.detach().clone()
+            if at in self._weights:
+                reducer.put(at, found.pop(at))
+        return new_endpoints
+
+    def _clear_leaves(self) -> None:
         for endpoint in self.endpoints.values():
             if endpoint.leaf is not None:
                 endpoint.leaf.grad = None
@@ -220,6 +271,7 @@ class Graph:
         grad_outputs: Sequence[Tensor],
         reducer: Reducer,
     ) -> dict[int, Tensor]:
+        """Run a plain `backward()`. Returns the wanted gradients that are not of weights."""
         found: dict[int, Tensor] = {}
         wanted = [endpoint for endpoint in orders.others if endpoint not in self._weights]
         with contextlib.ExitStack() as stack:
@@ -236,14 +288,16 @@ class Graph:
     def _differentiate(
         self, orders: BackwardOrders, roots: Sequence[GradientEdge], grad_outputs: Sequence[Tensor]
     ) -> dict[int, Tensor]:
+        """Run the equivalent of `autograd.grad`. Returns all the wanted gradients that exist."""
         wanted = [*orders.others, *(endpoint for bucket in orders.buckets for endpoint in bucket)]
         ends = [
             self._weights[at] if at in self._weights else self.endpoints[at].edge for at in wanted
         ]
         # A GPU's backward has a thread of its own, which numbers its nodes from 0. The numbers
-        # decide the order of the next pass, and so of its collectives: they must go on rising.
-        behind = self._next_node - torch_private.next_node_number() if orders.create_graph else 0
-        old = {*nodes_behind(edge.node for edge in roots)} if behind > 0 else set()
+        # decide the order of the next pass, and so of its collectives. So the nodes that this pass
+        # makes are renumbered, to come after all earlier ones.
+        shift = self._next_node - torch_private.next_node_number() if orders.create_graph else 0
+        old = {*nodes_behind(edge.node for edge in roots)} if shift > 0 else set()
         gradients = torch_private.run_backward(
             roots,
             grad_outputs,
@@ -252,22 +306,26 @@ class Graph:
             create_graph=orders.create_graph,
         )
         found = {at: each for at, each in zip(wanted, gradients, strict=True) if each is not None}
-        if behind > 0:
+        if shift > 0:
             for node in nodes_behind((gradient.grad_fn for gradient in found.values()), old):
                 if node.next_functions and not is_bundle(node):
-                    torch_private.renumber(node, torch_private.node_number(node) + behind)
+                    torch_private.renumber(node, torch_private.node_number(node) + shift)
         if orders.create_graph:
-            self._next_node = torch_private.next_node_number() + max(behind, 0)
+            self._next_node = torch_private.next_node_number() + max(shift, 0)
         return found
 
 
 def is_only_result(edge: GradientEdge) -> bool:
-    """Whether an op has made only this tensor. A rule's own Function may add statistics to it."""
+    """Whether a tensor is the only result of its op.
+
+    A Function's first output counts as such, since a rule's own Function may return statistics too.
+    """
     is_function = isinstance(edge.node, torch.autograd.function.BackwardCFunction)
     return not edge.output_nr and (is_function or torch_private.output_count(edge.node) == 1)
 
 
 def nodes_behind(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) -> Iterator[Node]:
+    """Yield each node that can be reached from `starts` without passing a skipped node."""
     seen, pending = {None, *skipped}, [*starts]
     while pending:
         if (node := pending.pop()) not in seen and node is not None:
@@ -277,6 +335,7 @@ def nodes_behind(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) ->
 
 
 def _override(edge: GradientEdge, grad_output: Tensor) -> torch.utils.hooks.RemovableHandle:
+    """Have an edge carry `grad_output`, in place of the sum that autograd has accumulated."""
     at = edge.output_nr
     return edge.node.register_prehook(lambda given: (*given[:at], grad_output, *given[at + 1 :]))
 
@@ -284,6 +343,8 @@ def _override(edge: GradientEdge, grad_output: Tensor) -> torch.utils.hooks.Remo
 def _capture(
     edge: GradientEdge, found: dict[int, Tensor], endpoint: int
 ) -> torch.utils.hooks.RemovableHandle:
+    """Store the gradient that passes an edge in `found`, since only leaves get a `.grad`."""
+
     def keep(given: Sequence[Tensor | None]) -> None:
         if (gradient := given[edge.output_nr]) is not None:
             found[endpoint] = gradient.clone()
