@@ -36,7 +36,7 @@ class Reducer:
         self._stand_ins, self._leaves = stand_ins, stand_ins.leaves
         self._buckets, self._grad_buckets, self._reduction = buckets, grad_buckets, reduction
         self._arrived: dict[int, Tensor] = {}
-        """By position: the gradients that autograd has produced and that have not been launched."""
+        """By position: the gradients that have come from autograd and have not been launched."""
         self.reduced: list[list[bool]] = []
         """For each weight of each bucket that has been launched: whether it had a dense gradient."""
 
@@ -98,7 +98,7 @@ class Reducer:
             self._launch(bucket)
 
     def _launch(self, bucket: Sequence[int]) -> None:
-        """Hand a bucket to the reduction, with zeros for each gradient that is missing or sparse."""
+        """Hand a bucket to the reduction, with zeros for any missing or sparse gradient."""
         # Each step passes every weight through here, so `map` and `compress` do the loops in C.
         found = [*map(self._arrived.get, bucket)]
         is_dense = [each is not None and not each.is_sparse for each in found]

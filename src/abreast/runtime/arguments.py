@@ -17,19 +17,19 @@ from abreast.failures import Refusal
 from abreast.mirror.origins import is_importable
 from abreast.sharding.placement import ATTRIBUTE
 
-Given = tuple[tuple[Any, ...], dict[str, Any]]
+Given = tuple[tuple[object, ...], dict[str, object]]
 """A call's `args` and `kwargs`."""
-_UNCHANGING = frozenset((Tensor, *tree.ATOMS))
+_LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
 
 
 class Label(NamedTuple):
     """What an argument's tensor carries beside its values."""
 
     cls: type[Tensor]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     requires_grad: bool
     weight: int | None = None
-    """If it is one of the model's parameters: its position among the model's tensors."""
+    """If the tensor is one of the model's parameters: its position among the weights."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Label":
@@ -39,7 +39,7 @@ class Label(NamedTuple):
         return cls(kind, attributes, tensor.requires_grad)
 
     def put_on(self, values: Tensor) -> Tensor:
-        """A new leaf with the memory and the version counter of `values`."""
+        """Make a leaf with this label, and the memory and the version counter of `values`."""
         if self.cls is Tensor:
             leaf = values.detach().requires_grad_() if self.requires_grad else values.detach()
         else:
@@ -49,7 +49,11 @@ class Label(NamedTuple):
 
 
 class Arguments:
-    """The controller's record of them. Making it raises `Refusal` if they cannot be shared."""
+    """The controller's record of a call's arguments. Raises `Refusal` if they cannot be shared.
+
+    Args:
+        stays_on_host: Says for each tensor whether the replicas have to get it on the CPU.
+    """
 
     def __init__(
         self, given: Given, stays_on_host: Callable[[Sequence[Tensor]], list[bool]]
@@ -60,12 +64,11 @@ class Arguments:
             raise Refusal(f"in its arguments, {error}") from None
         self.tensors = self.flat.tensors
         self.on_host = stays_on_host(self.tensors)
-        """For each: whether it is on the CPU on purpose, although home is an accelerator."""
+        """For each tensor: whether it is on the CPU on purpose, although home is an accelerator."""
         self.labels = [*map(Label.of, self.tensors)]
         for tensor, label in zip(self.tensors, self.labels, strict=True):
-            if not _is_transferable(tensor) or (
-                label.attributes and not _is_inert(label.attributes)
-            ):
+            has_odd_attributes = label.attributes and not _can_be_copied(label.attributes)
+            if has_odd_attributes or not _is_transferable(tensor):
                 raise Refusal(
                     f"an argument is a {type(tensor).__name__} that is not a plain tensor"
                 )
@@ -75,29 +78,31 @@ class Arguments:
                 raise Refusal(f"an argument is a {what}, whose effects a worker cannot share")
 
     def code(self) -> Iterator[types.FunctionType | type]:
-        """The functions and classes among them, whose code a forward may run."""
+        """Yield the functions and classes among the arguments, whose code a forward may run."""
         yield from (
             other for other in self.flat.others if isinstance(other, types.FunctionType | type)
         )
         yield from {*map(type, self.flat.containers.values())} - {tuple, list, dict}
 
-    def find_weights(self, of_model: Sequence[Tensor]) -> None:
-        """Notes which arguments are parameters of the model, as `is` shows on one device."""
+    def find_weights(self, weights: Sequence[Tensor]) -> None:
+        """Label the arguments that are the model's parameters, so that `is` holds on a replica."""
         for at, tensor in enumerate(self.tensors):
             if isinstance(tensor, nn.Parameter):
-                position = next((n for n, x in enumerate(of_model) if x is tensor), None)
+                position = next((n for n, x in enumerate(weights) if x is tensor), None)
                 self.labels[at] = self.labels[at]._replace(weight=position)
 
     def with_tensors(
-        self, tensors: Sequence[Tensor], of_model: Sequence[Tensor]
+        self, tensors: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> tuple[Given, dict[int, object]]:
-        """A copy for one attempt, and the originals of its containers by the copies' ids.
+        """Copy the arguments for one attempt on home, with `tensors` in place of the script's.
+
+        Also returns the script's containers and other objects, by the ids of their copies.
 
         Args:
-            of_model: What the attempt uses for each of the model's tensors.
+            weights: What the attempt uses for each weight.
         """
-        tensors = _with_weights(self.labels, tensors, of_model)
-        done: dict[int, Any] = dict(zip(map(id, self.tensors), tensors, strict=True))
+        tensors = _with_weights(self.labels, tensors, weights)
+        done: dict[int, object] = dict(zip(map(id, self.tensors), tensors, strict=True))
         try:
             copy = tree.replace(self.given, _copy_array, copy=True, done=done)
         except tree.TooDeep as error:
@@ -106,7 +111,7 @@ class Arguments:
         return copy, {id(done[id(original)]): original for original in originals}
 
     def pickled(self) -> bytes:
-        """All but the tensors' values."""
+        """Pickle the arguments for the workers, without the tensors' values."""
         try:
             rest = pickled_around(self.given, self.tensors)
             # Cloudpickle is slower, and only a user's class or attribute can need it.
@@ -117,34 +122,37 @@ class Arguments:
 
 
 def unpickle(
-    data: bytes, values: Sequence[Tensor], of_model: Sequence[Tensor]
+    data: bytes, values: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> tuple[Given, list[Tensor]]:
-    """On a worker: the arguments around these values, and their tensors."""
+    """Rebuild the arguments on a worker, around these values. Also returns their tensors."""
     labels, rest = pickle.loads(data)
     tensors = [label.put_on(each) for label, each in zip(labels, values, strict=True)]
-    return unpickled_around(rest, _with_weights(labels, tensors, of_model)), tensors
+    return unpickled_around(rest, _with_weights(labels, tensors, weights)), tensors
 
 
 def _with_weights(
-    labels: Sequence[Label], tensors: Sequence[Tensor], of_model: Sequence[Tensor]
+    labels: Sequence[Label], tensors: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
+    """Replace each tensor that is labelled as a weight with this replica's form of that weight."""
     pairs = zip(labels, tensors, strict=True)
-    return [x if label.weight is None else of_model[label.weight] for label, x in pairs]
+    return [x if label.weight is None else weights[label.weight] for label, x in pairs]
 
 
 def fingerprint(given: Given) -> object:
-    """Changes if a forward stores something in its arguments, or edits an array among them."""
+    """Return a value that changes if a pass stores something in its arguments or edits an array."""
     values = *given[0], *given[1].values()
-    if _UNCHANGING.issuperset(map(type, values)):
+    if _LEAF_TYPES.issuperset(map(type, values)):
         return [_own_attributes(x) for x in values if type(x) is Tensor]
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
+    # NaN is unequal to itself, so it would look like a change.
     outline = [item if item == item else "nan" for item in flat.outline]
     labels = [*map(_own_attributes, flat.tensors)]
     return outline, [*map(id, flat.tensors)], labels, arrays
 
 
 def _own_attributes(tensor: Tensor) -> str:
+    """Describe the attributes that the script or the model has set on a tensor."""
     if vars(tensor).keys() <= {ATTRIBUTE}:
         return ""
     own = torch_private.own_attributes(vars(tensor))
@@ -152,16 +160,19 @@ def _own_attributes(tensor: Tensor) -> str:
 
 
 def pickled_around(value: object, known: Sequence[object]) -> bytes:
-    """Pickles a value, but names the `known` objects in it by their positions."""
-    _Pickler(file := io.BytesIO(), known).dump(value)
+    """Pickle a value, with each of the `known` objects in it replaced by its position."""
+    _PositionPickler(file := io.BytesIO(), known).dump(value)
     return file.getvalue()
 
 
 def unpickled_around(data: bytes, known: Sequence[object]) -> Any:
-    return _Unpickler(data, known).load()
+    """Undo `pickled_around`, with this process's counterparts of the `known` objects."""
+    return _PositionUnpickler(data, known).load()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _PositionPickler(cloudpickle.Pickler):
+    """Writes a position in place of each known object."""
+
     def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
         super().__init__(file)
         self._positions = {id(each): at for at, each in enumerate(known)}
@@ -170,7 +181,9 @@ class _Pickler(cloudpickle.Pickler):
         return self._positions.get(id(value))
 
 
-class _Unpickler(pickle.Unpickler):
+class _PositionUnpickler(pickle.Unpickler):
+    """Reads each position as the known object that is there."""
+
     def __init__(self, data: bytes, known: Sequence[object]) -> None:
         super().__init__(io.BytesIO(data))
         self._known = known
@@ -184,17 +197,20 @@ def _copy_array(leaf: object) -> object:
 
 
 def _is_transferable(tensor: Tensor) -> bool:
-    plain = torch_private.is_plain(tensor) or hasattr(type(tensor), "fetched")  # Our own outputs.
+    """Whether a tensor's class and layout let its values be sent as bytes."""
+    # A class with `fetched` is `Deferred`, the output of another split call.
+    plain = torch_private.is_plain(tensor) or hasattr(type(tensor), "fetched")
     return plain and tensor.layout in (torch.strided, torch.sparse_coo)
 
 
-def _is_inert(value: object) -> bool:
+def _can_be_copied(value: object) -> bool:
+    """Whether a value holds no tensor, and nothing else that a worker cannot have a copy of."""
     flat = tree.flatten(value)
     return not flat.tensors and all(map(is_the_same_everywhere, flat.others))
 
 
 def is_the_same_everywhere(value: object) -> bool:
-    """For what cannot be taken apart: whether a copy is as good, and can hide no tensor."""
+    """Whether a copy of an opaque object is as good as the object, and can hide no tensor."""
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType | None)
     if isinstance(value, np.ndarray):

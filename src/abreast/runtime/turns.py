@@ -1,4 +1,8 @@
-"""One split call at a time in a process: it swaps the model's tensors and owns the generators."""
+"""Makes the threads of a process take turns at split calls.
+
+A split call puts stand-ins in the model and may roll back the global random generators. So neither
+another thread's split call nor a signal handler may run in the middle of one.
+"""
 
 import os
 import sys
@@ -12,21 +16,25 @@ from abreast.pool import signal_handlers
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _lock = threading.RLock()
 _owner: int | None = None
+"""The id of the thread that holds the lock."""
 
 
-class _ThisThread(threading.local):
+class _ThreadState(threading.local):
+    """What abreast has to know about the current thread."""
+
     undivided = False
-    """Module calls run as they are: the thread is in a replica, or in a call that stays whole."""
+    """Whether calls must stay whole, as the thread is in a replica or in a call that is whole."""
 
 
-this_thread = _ThisThread()
+this_thread = _ThreadState()
 
 
 @contextmanager
 def undivided() -> Iterator[None]:
+    """Keep this thread's module calls from being split, until the block ends."""
     before, this_thread.undivided = this_thread.undivided, True
     try:
         yield
@@ -36,7 +44,7 @@ def undivided() -> Iterator[None]:
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    """Keeps out other threads' split calls, and the script's signal handlers, until it ends."""
+    """Keep out other threads' split calls, and the script's signal handlers, during the block."""
     global _owner
     with signal_handlers.postponed(), _lock:
         before, _owner = _owner, threading.get_ident()
@@ -47,21 +55,25 @@ def exclusive() -> Iterator[None]:
 
 
 def run_exclusively(action: Callable[[], T]) -> T:
-    """`exclusive` for a forward, a backward or a fetch, which may take long or never end.
+    """Run a forward, a backward or a fetch under `exclusive`, but let signals interrupt it.
 
-    If a signal handler cannot wait any longer, `action` is unwound, and repeated after the handler.
+    Such an action may take long or never end. If a signal handler cannot wait any longer, `action`
+    is unwound, and repeated after the handler.
     """
     with signal_handlers.postponed():
         while True:
             with signal_handlers.interruptible(), exclusive():
                 return action()
-            signal_handlers.run_overdue()  # Without the lock, since one may wait for a thread.
+            signal_handlers.run_overdue()  # Without the lock: a handler may wait for a thread.
 
 
 def await_turn() -> bool:
-    """Wait until no other thread is in a split call. False if that call is waiting for this one."""
+    """Wait until no other thread is in a split call.
+
+    Returns False if that call seems to be waiting for this thread, which would be a deadlock.
+    """
     while _owner not in (None, threading.get_ident()):
-        if _lock.acquire(timeout=_PATIENCE_SECONDS):
+        if _lock.acquire(timeout=_POLL_SECONDS):
             _lock.release()
         elif _a_forward_waits_for_threads():
             return False
@@ -69,18 +81,22 @@ def await_turn() -> bool:
 
 
 def _a_forward_waits_for_threads() -> bool:
-    """A forward that calls its parts from threads of its own is blocked in `threading`."""
+    """Whether a forward is blocked in `threading`, as when it runs its parts in other threads."""
     for frame in sys._current_frames().values():
-        blocked, ours = frame.f_code.co_filename == threading.__file__, False
-        while blocked and frame.f_back and frame.f_code is not enter_model.__code__:
+        if frame.f_code.co_filename != threading.__file__:
+            continue
+        is_inside_an_op = False  # Then the wait is abreast's, and not the model's.
+        while frame.f_back and frame.f_code is not enter_model.__code__:
             frame = frame.f_back
-            ours |= frame.f_code.co_name == "__torch_function__"
-        if blocked and not ours and frame.f_code is enter_model.__code__:
+            if frame.f_code.co_name == "__torch_function__":
+                is_inside_an_op = True
+        if frame.f_code is enter_model.__code__ and not is_inside_an_op:
             return True
     return False
 
 
 def _after_fork() -> None:
+    """Give a forked child a fresh lock, since the thread that held the old one is not there."""
     global _lock, _owner
     _lock, _owner = threading.RLock(), None
 

@@ -1,6 +1,8 @@
-"""Where the batch lay in the arguments of earlier calls, so that workers get only their rows.
+"""Learns where the batch lies in a call's arguments, so that workers are sent only their rows.
 
-Nothing rests on this but time. An argument that was cut although it is needed whole is gathered.
+The first call sends every argument whole, and the ops shard what they need. Later calls *cut* the
+arguments that hold the batch before they send them. A wrong cut costs only time, since an argument
+that is needed whole is gathered again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,16 +19,20 @@ WHOLE_INDEX_BYTES = 1 << 20
 
 
 class _Baseline(NamedTuple):
-    """What the next call with cut arguments is measured against."""
+    """What the call with whole arguments showed. The next one is compared with it."""
 
     gathers: int
-    """How many the call had that was sent its arguments whole."""
+    """How many gathers that call made."""
     direct: set[int]
-    """The arguments that an op sharded itself. The others only have a size of the batch's."""
+    """The arguments that an op sharded itself. Others are cut only because their size fits."""
 
 
 class Batch:
-    """Arguments go by their positions among a call's tensors."""
+    """Where one kind of call has its batch. Arguments go by their positions among its tensors.
+
+    Args:
+        dim: The dimension in which the batch is expected, until a call has been seen.
+    """
 
     def __init__(self, dim: int) -> None:
         self._dim = dim
@@ -37,7 +43,7 @@ class Batch:
         self._baseline: _Baseline | None = None
 
     def size(self, tensors: Sequence[Tensor]) -> int:
-        """The size that an op is expected to shard, or 0."""
+        """Return the size of the batch in these arguments, or 0 if none of them shows it."""
         if self._cuts is None:
             fitting = (x for x in tensors if -x.dim() <= self._dim < x.dim())
             return next((x.shape[self._dim] for x in fitting), 0)
@@ -49,12 +55,13 @@ class Batch:
         return self._cuts or {}
 
     def likely_dims(self, tensors: Sequence[Tensor]) -> dict[int, int]:
-        """Before any call: the arguments that have the batch's size where it is expected."""
+        """Guess the batch's dimension in each argument that has one, before any call has run."""
         size = self.size(tensors)
         dims = {at: self._dim % x.dim() for at, x in enumerate(tensors) if x.dim()}
         return {at: dim for at, dim in dims.items() if tensors[at].shape[dim] == size}
 
     def learn(self, tensors: Sequence[Tensor], findings: Findings) -> None:
+        """Choose the cuts after the first call, and drop any that turn out to cause gathers."""
         if findings.first is None:
             return
         if self._cuts is None:
@@ -62,16 +69,20 @@ class Batch:
         elif (baseline := self._baseline) is not None:
             self._baseline = None
             if findings.gather_count > baseline.gathers:  # Some argument is needed whole as well.
-                kept = {at: dim for at, dim in self._cuts.items() if at in baseline.direct}
-                self._cuts = {} if kept == self._cuts else kept
+                # Give up the guessed cuts first, and all of them if that does not help.
+                direct = {at: dim for at, dim in self._cuts.items() if at in baseline.direct}
+                self._cuts = {} if direct == self._cuts else direct
                 self._baseline = baseline if self._cuts else None
 
     def _find(self, tensors: Sequence[Tensor], sharded: int, findings: Findings) -> None:
+        """Locate the batch and choose the cuts, given the size that the first op has sharded."""
         direct = {at: s.dim for at, s in findings.split_arguments.items() if s.outer == 1}
         places = [(at, dim) for at, x in enumerate(tensors) for dim in range(x.dim())]
+        # Prefer a dimension that an op has sharded, and then the one that the options name.
         places.sort(key=lambda place: (direct.get(place[0]) != place[1], place[1] != self._dim))
         # The first op may have sharded a flattened batch, whose size is a multiple of the guess.
-        guess, self._cuts = self.size(tensors), {}
+        guess = self.size(tensors)
+        self._cuts = {}
         sizes = [size for size in (sharded, guess) if size > 1 and sharded % size == 0]
         found = (place for size in sizes for place in places if _size_at(tensors, *place) == size)
         self._place = next(found, None)
@@ -89,8 +100,11 @@ class Batch:
 def cuts_along(
     dims: Mapping[int, int], tensors: Sequence[Tensor], rows: tuple[int, ...]
 ) -> list[Shard | None]:
+    """Return each argument's placement for these rows, or None if it is to be sent whole."""
     cuts: list[Shard | None] = [None] * len(tensors)
-    for at, dim in dims.items() if len(rows) > 1 else ():
+    if len(rows) < 2:
+        return cuts
+    for at, dim in dims.items():
         size = _size_at(tensors, at, dim)
         if size and size % sum(rows) == 0 and tensors[at].layout == torch.strided:
             cuts[at] = Shard(dim, 1, divide(size, rows))
@@ -98,4 +112,5 @@ def cuts_along(
 
 
 def _size_at(tensors: Sequence[Tensor], at: int, dim: int) -> int:
+    """Return an argument's size in a dimension, or 0 if there is no such argument or dimension."""
     return tensors[at].shape[dim] if at < len(tensors) and dim < tensors[at].dim() else 0

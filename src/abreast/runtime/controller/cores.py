@@ -1,4 +1,4 @@
-"""Gives a replica its part of the processor for the length of a call."""
+"""Limits home's replica to its share of the CPU cores, for the length of a pass."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 _SOFT_PAUSE = 1
+"""OpenMP's `omp_pause_soft`."""
 
 
 @cache
 def _pause_openmp() -> Callable[[int], object]:
-    """From the OpenMP that torch is linked against: a process may have several."""
+    """Find the pause function of the OpenMP that torch uses. A process may have several OpenMPs."""
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
         return library.omp_pause_resource_all
@@ -23,12 +24,14 @@ def _pause_openmp() -> Callable[[int], object]:
 
 @contextmanager
 def limited(threads: int) -> Iterator[None]:
-    """Outside a call the user's own setting holds, so the optimizer runs on all cores."""
+    """Limit torch's threads during the block. Other code, such as the optimizer, keeps them all."""
     before = torch.get_num_threads()
     if threads >= before:
         yield
         return
-    if threads == 1:  # No smaller team will dismiss the idle threads, which spin on workers' cores.
+    # Idle OpenMP threads spin on the workers' cores until a smaller parallel section dismisses
+    # them. With one thread no such section ever starts, so they are paused here.
+    if threads == 1:
         _pause_openmp()(_SOFT_PAUSE)
     torch.set_num_threads(threads)
     try:

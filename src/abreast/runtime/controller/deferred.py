@@ -9,8 +9,9 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,8 @@ class DeferredOutputs:
     """The outputs of one call that are still on the replicas, by their positions in its results."""
 
     def __init__(self, call: SplitCall, attempt: Attempt, arguments: SavedArguments) -> None:
-        self._call, self._arguments, self._steps = call, arguments, optimizer_steps()
+        self._call, self._arguments = call, arguments
+        self._optimizer_steps = optimizer_steps()
         self._on_home: dict[int, Tensor] = {}
         self._follow(attempt)
         _unread.add(self)
@@ -62,6 +64,7 @@ class DeferredOutputs:
             return run_exclusively(lambda: retry(fetch, self._recover))
 
     def _recover(self, failure: Setback) -> bool:
+        """Allow another try after a lost worker, and raise an ordinary error for anything else."""
         if isinstance(failure, Raised | OutOfRoom):
             raise failure.error from None
         if not isinstance(failure, WorkerLost):
@@ -74,8 +77,8 @@ class DeferredOutputs:
             if not self._on_workers.is_lost:
                 self._fetch(position)
                 continue
-            # A fused optimizer moves no version, so its steps are counted too.
-            if optimizer_steps() != self._steps:
+            # A replay checks the weights' version counters, but a fused optimizer moves none.
+            if optimizer_steps() != self._optimizer_steps:
                 raise RuntimeError(_LOST.format(name=self._call.context.name))
             attempt = self._arguments.replay(self._call, self._rows)
             self._follow(attempt)
@@ -83,6 +86,7 @@ class DeferredOutputs:
         return self._on_home[position]
 
     def _fetch(self, position: int) -> None:
+        """Bring one output home from the replicas, unless their parts turn out to be lost."""
         context = self._call.context
         log.debug("fetch of output %d of %s", position, context.name)
         with Exchange.opened(context.pool, tuple(self._rows), context.ledger) as exchange:
@@ -107,9 +111,8 @@ class DeferredOutputs:
                 self.read(position)
 
     def read_for_the_script(self, position: int) -> Tensor:
-        self._call.plan.defers = (
-            False  # The script reads such outputs, so deferring only costs time.
-        )
+        """Read an output, and stop deferring: if the script reads them, that only costs time."""
+        self._call.plan.defers = False
         return self.read(position)
 
 
@@ -152,18 +155,25 @@ class Deferred(Tensor):
         pass
 
     def fetched(self) -> Tensor:
+        """Return the values as an ordinary tensor with no history. The first call fetches them."""
         if self._fetched is None:
             self._fetched = self._read()
             vars(self).pop("_read", None)  # A signal handler may have read it meanwhile.
         return self._fetched
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is torch.ops.prim.device.default:
             return args[0]._device
         wrappers: dict[int, Deferred] = {}
 
-        def real(value: object) -> object:
+        def unwrap(value: object) -> object:
             if not isinstance(value, Deferred):
                 return value
             if value._fetched is None:
@@ -173,49 +183,50 @@ class Deferred(Tensor):
             wrappers[id(value.fetched())] = value
             return value.fetched()
 
-        plain_args, plain_kwargs = torch_private.map_tensors(real, (args, kwargs or {}))
+        plain_args, plain_kwargs = torch_private.map_tensors(unwrap, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], Deferred):
             torch_private.set_geometry(args[0], plain_args[0])
+        # An in-place op has to return the tensor that it was given.
         return wrappers.get(id(result), result)
 
     def detach(self) -> Tensor:
-        """`nn.Parameter` insists that this keeps the class."""
+        """Detach as another `Deferred`, since `nn.Parameter` insists that the class is kept."""
         values = self.fetched().detach()
         return Deferred(lambda: values, self.shape, self.stride(), values)
 
-    # What follows reads memory without going through the dispatcher, or refuses subclasses.
+    # Torch's versions of the next methods read memory without the dispatcher, or refuse subclasses.
 
     def plain(self) -> Tensor:
-        """An ordinary tensor with the same memory and history."""
+        """Return an ordinary tensor with the same memory and history."""
         return self.view_as(self)
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return repr(self.plain())
 
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         plain = self.plain()
-        return (
-            plain.detach().requires_grad_(self.requires_grad) if self.is_leaf else plain
-        ).__deepcopy__(memo)
+        if self.is_leaf:
+            plain = plain.detach().requires_grad_(self.requires_grad)
+        return plain.__deepcopy__(memo)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         return self.plain().__dlpack__(**options)
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.plain().numpy(force=force)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[object]:
         return self.plain().tolist()
 
     def data_ptr(self) -> int:
         return self.plain().data_ptr()
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         return self.plain().untyped_storage()

@@ -33,20 +33,18 @@ WATCHED_OUTPUTS, WATCHED_OUTPUT_BYTES = 4, 1 << 20
 
 
 class Edits:
-    """Watches the tensors of one committed call.
+    """Watches the arguments and outputs of one committed call for edits.
 
-    Those whose values it compares go by position in `arguments.values`: the arguments, and then
-    some of the outputs.
+    The *compared* tensors are those whose values are recorded: the arguments, and then some of the
+    outputs. They go by position in `arguments.values`.
     """
 
     def __init__(
         self, arguments: SavedArguments, attempt: Attempt, outputs: Mapping[int, Tensor]
     ) -> None:
-        self.arguments, self._count, inner = (
-            arguments,
-            len(arguments.tensors),
-            attempt.results.tensors,
-        )
+        self.arguments = arguments
+        self._count = len(arguments.tensors)
+        parts = attempt.results.tensors
         self._outputs = _likely_saved(attempt)
         arguments.record([memory_of(outputs[at]) for at in self._outputs])
         tensors, own = arguments.values.tensors, self._on_home(attempt)
@@ -60,29 +58,33 @@ class Edits:
             for at, x in enumerate(tensors)
             if x.device == own[at].device and at not in weights
         }
+        """The version of each compared tensor when the call returned."""
         counters = {
             at: torch_private.version_counter(x)
             for at, x in outputs.items()
-            if inner[at].dim() and inner[at].layout == torch.strided
+            if parts[at].dim() and parts[at].layout == torch.strided
         }
         self._counters = {at: (x, version(x)) for at, x in counters.items()}
-        self.has_marked_outputs = self.has_waited_for_an_edit = self._saves_an_array = False
+        """By position in the results: each output's version counter, and its first value."""
+        self.has_marked_outputs = False
+        self.has_waited_for_an_edit = False
+        self._saves_an_array = False
         self.follow(attempt)
 
     def _on_home(self, attempt: Attempt) -> list[Tensor]:
-        """What home's replica has in place of each compared tensor."""
+        """List what home's replica has in place of each compared tensor."""
         return [*attempt.inputs, *map(attempt.results.tensors.__getitem__, self._outputs)]
 
     def follow(self, attempt: Attempt) -> None:
-        """Notes the tensors of home's replica, after the forward and after each replay."""
-        inner, findings = attempt.results.tensors, attempt.replica.view.findings
+        """Record the tensors of home's replica, after the forward and after each replay."""
+        parts, findings = attempt.results.tensors, attempt.replica.view.findings
         self._runs_python = findings.runs_python
         self._memory = [
             None if x.is_sparse else StorageWeakRef(x.untyped_storage())
             for x in self._on_home(attempt)
         ]
-        self._inner_counters = {
-            at: torch_private.version_counter(inner[at]) for at in self._counters
+        self._counters_on_home = {
+            at: torch_private.version_counter(parts[at]) for at in self._counters
         }
         # A gather copies, and so does a reshape of a part whose rows are not adjacent.
         shards = findings.first, *attempt.cuts, *findings.split_arguments.values()
@@ -91,28 +93,31 @@ class Edits:
         )
 
     def mark_outputs(self) -> None:
-        """Passes in-place edits of outputs on to home's graph, which raises if it has saved one."""
+        """Pass in-place edits of outputs on to home's graph, which raises if it has saved one."""
         for at, (counter, before) in self._counters.items():
-            if version(counter) != before and at in self._inner_counters:
-                increment_version(self._inner_counters.pop(at))
+            if version(counter) != before and at in self._counters_on_home:
+                increment_version(self._counters_on_home.pop(at))
                 self.has_marked_outputs = True
 
     def find(self, *, may_wait: bool) -> tuple[list[int], Callable[[], bool] | None]:
-        """The tensors whose new values the backward may use with no error from a version counter.
+        """Find the edited tensors that a backward would use without an error from autograd.
 
-        Unless it `may_wait` for a GPU, a function beside them tells later if it missed any.
+        Comparing values on a GPU means waiting for it. Unless `may_wait`, the second result is a
+        function that tells later whether a GPU has found an edit that the list lacks.
         """
         values = self.arguments.values
         unmoved = {at for at in self._versions if not self._has_new_version(at)}
         differs, later = values.compare(unmoved)
         if later is not None and may_wait and later():
             differs = self.has_waited_for_an_edit = True
-        found = {*filter(values.has_changed, unmoved if differs else ())}
+        found = {*filter(values.has_changed, unmoved)} if differs else set()
         found.update(filter(self._is_rebound, self._versions))
-        if self._runs_python:
+        if self._runs_python:  # A hook may hold a tensor whose version autograd does not check.
             moved = ((at, self._memory[at]) for at in self._versions.keys() - unmoved)
             found.update(at for at, memory in moved if memory is None or not memory.expired())
-        return sorted(found), None if may_wait or differs else later
+        if may_wait or differs:
+            return sorted(found), None
+        return sorted(found), later
 
     def _has_new_version(self, at: int) -> bool:
         return version(self.arguments.values.tensors[at]) != self._versions[at]
@@ -127,8 +132,9 @@ class Edits:
         return now.data_ptr() != then.data_ptr() or now.shape != then.shape
 
     def read_by_backward(self, edited: Sequence[int], replica: Replica) -> str | None:
-        """Names what one device's backward may read of the edited tensors and arrays, if any."""
-        containers, self._saves_an_array = self.arguments.containers, False
+        """Name an edited tensor or array that one device's backward may read, or return None."""
+        self._saves_an_array = False
+        containers = self.arguments.containers
         arrays = containers.changed_arrays() if containers else ()
         if not (edited or arrays):
             return None
@@ -144,6 +150,7 @@ class Edits:
         return None
 
     def _is_among(self, held: Sequence[Tensor], at: int) -> bool:
+        """Whether `held` includes a compared tensor's memory, or a copy of its values."""
         if (memory := self._memory[at]) is None:
             return any(x.is_sparse for x in held)
         if any(StorageWeakRef(x.untyped_storage()) == memory for x in held if not x.is_sparse):
@@ -160,9 +167,11 @@ class Edits:
         return not self._saves_an_array and all(values.old(at) is not None for at in changed)
 
     def apply(self, edited: Sequence[int], attempt: Attempt) -> None:
-        """Makes the same edits to the tensors of a replay that home has run alone."""
+        """Repeat the script's edits on the tensors of a replay, if home has run that alone."""
         values, own = self.arguments.values, self._on_home(attempt)
-        for at in edited if len(attempt.rows) == 1 else ():
+        if len(attempt.rows) != 1:
+            return
+        for at in edited:
             if values.has_changed(at):
                 own[at].data.copy_(values.tensors[at])
                 if self._has_new_version(at):
@@ -172,8 +181,8 @@ class Edits:
 
 
 def _likely_saved(attempt: Attempt) -> list[int]:
-    """The outputs that are worth comparing: no op inside the call can have saved the newest one."""
-    inner, replica = attempt.results.tensors, attempt.replica
+    """Choose the outputs whose values are compared, because the backward may read them."""
+    parts, replica = attempt.results.tensors, attempt.replica
     graph, endpoints = replica.graph, replica.outputs
     candidates = [
         at
@@ -183,16 +192,16 @@ def _likely_saved(attempt: Attempt) -> list[int]:
     if not candidates:
         return []
     newest = max((endpoint for endpoint in endpoints if endpoint in graph.endpoints), key=graph.age)
-    room, found = WATCHED_OUTPUT_BYTES, []
+    room = WATCHED_OUTPUT_BYTES
+    found: list[int] = []
     for at in reversed(candidates):
-        size, base = attempt.outputs[at].nbytes, torch_private.base_of(inner[at])
-        if torch_private.saves_its_result((inner[at] if base is None else base).grad_fn):
+        size, base = attempt.outputs[at].nbytes, torch_private.base_of(parts[at])
+        if torch_private.saves_its_result((parts[at] if base is None else base).grad_fn):
             found.append(at)
-        elif (
-            size <= room
-            and len(found) < WATCHED_OUTPUTS
-            and (endpoints[at] != newest or replica.view.findings.runs_python)
-        ):
+            continue
+        # No later op can have saved the newest output, but the model's backward code may hold it.
+        may_be_held = endpoints[at] != newest or replica.view.findings.runs_python
+        if may_be_held and size <= room and len(found) < WATCHED_OUTPUTS:
             found.append(at)
             room -= size
     return found

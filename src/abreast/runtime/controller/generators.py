@@ -2,11 +2,11 @@
 
 The global generators belong to the whole process, so home cannot tell who has moved one. A worker
 runs the same forward with no thread beside it, so it can: the generators that have moved there are
-the ones that the forward draws from. That settles two questions after an attempt has been given up.
+the ones that the forward draws from. This decides two things after a failed attempt.
 
 - A rollback restores only those generators. Restoring another would repeat a thread's draws.
 - If `random` or NumPy is among them, the next attempt needs that generator to itself, or home
-  would draw other numbers than the workers. Torch's draws are the view's business (`draws`).
+  would draw other numbers than the workers. `sharding.draws` does this for torch's generators.
 
 Without other threads, and in a call whose first attempt works, none of this runs.
 """
@@ -35,11 +35,11 @@ _STOP_ALL_ALIKE = frozenset(
         Remedy.RESEND_WEIGHTS,
     }
 )
-"""After these, the workers have got as far as home even if they have not finished the pass."""
+"""The failures that stop all replicas at the same op, so workers have drawn as much as home."""
 
 
 def _states_on(worker: Worker) -> tuple[Generators | None, Generators, bool]:
-    """A worker's generators at the start of its last pass and now, and whether that pass ended."""
+    """Return a worker's generators before its last pass and now, and whether that pass ended."""
     return Generators.last_restored(), Generators.here(worker.device), Draws.last_pass_finished
 
 
@@ -48,7 +48,7 @@ class CallGenerators:
 
     Args:
         contested: The generators that both the forward and another thread have been seen to draw
-            from. It is added to, and should be kept for later calls.
+            from. This call adds to the set, which later calls should be given too.
     """
 
     def __init__(self, pool: Pool, contested: set[str]) -> None:
@@ -57,9 +57,11 @@ class CallGenerators:
         """The states that each attempt starts from."""
         self._pass_had_workers = False
         self._drawn_from: frozenset[str] = frozenset()
+        """The generators that the forward is known, or assumed, to draw from."""
         self._on_workers: Generators | None = None
         """The states in which the last forward has left the workers' generators, if known."""
         self._private: set[str] = set()
+        """The generators that this call has to itself."""
         self._exits: contextlib.ExitStack | None = None
 
     def __enter__(self) -> None:
@@ -100,7 +102,7 @@ class CallGenerators:
             self._start = self._start._replace(**{name: getattr(now, name) for name in spared})
 
     def disturbed(self) -> frozenset[str]:
-        """Right after a forward on home: name the generators that it and a thread both moved."""
+        """Name the generators that both the forward and a thread have moved, just after it ran."""
         if self._on_workers is None or not self._pool.launcher.alike:
             return frozenset()
         return Generators.here(self._home).differences(self._on_workers) & self._drawn_from
@@ -109,15 +111,15 @@ class CallGenerators:
         """Learn which generators the last pass drew from. If in doubt, it drew from all."""
         if self._drawn_from == GENERATORS:
             return
-        answers = self._workers_states() if other_threads_run() else []
-        if not answers:
+        reports = self._workers_states() if other_threads_run() else []
+        if not reports:
             self._drawn_from = GENERATORS
             return
-        for start, end in answers:
+        for start, end in reports:
             self._drawn_from |= start.differences(end)
             if start == self._start:
                 self._on_workers = end
-        if not self._pool.launcher.alike:
+        if not self._pool.launcher.alike:  # A worker's device says nothing about another kind.
             self._drawn_from |= {"device"}
         if isinstance(sys.exception(), Retry):
             self._contested |= self.disturbed()
@@ -134,9 +136,9 @@ class CallGenerators:
         with contextlib.suppress(WorkerLost):
             with pool.session(pool.ranks) as (_, session):
                 session.send(dict.fromkeys(session.team[1:], _states_on))
-                answers = session.values().values()
-            if stopped_alike or any(x == self._start and ended for x, _, ended in answers):
-                return [(start, end) for start, end, _ in answers if start is not None]
+                reports = session.values().values()
+            if stopped_alike or any(x == self._start and ended for x, _, ended in reports):
+                return [(start, end) for start, end, _ in reports if start is not None]
         return []
 
     def _make_private(self, names: frozenset[str]) -> None:

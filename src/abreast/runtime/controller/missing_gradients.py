@@ -51,7 +51,7 @@ def skip_missing_gradients_of(leaf: Tensor) -> None:
 
 
 def _wrap(hooks: Hooks, is_missing: Callable[[Tensor | None], bool]) -> bool:
-    """Wrap the hooks that are not wrapped yet, for this backward. Returns whether there were any."""
+    """Wrap the hooks that are not wrapped yet, for this backward. Returns whether any was."""
     originals = {key: hook for key, hook in hooks.items() if type(hook) is not _SkippableHook}
 
     def restore() -> None:

@@ -1,4 +1,4 @@
-"""What rules a split out before it is tried."""
+"""Finds what rules out a split before it is tried, such as a hook on a part of the model."""
 
 import traceback
 from collections.abc import Callable
@@ -21,13 +21,21 @@ class Obstacle(NamedTuple):
     still_holds: Callable[[], bool]
 
 
+class _ModuleHook(NamedTuple):
+    """A hook on a module, as an entry in one of that module's tables of hooks."""
+
+    module: nn.Module
+    table: dict[int, Callable[..., object]]
+    key: int
+
+
 class Obstacles:
-    """Looks at each snapshot of one module once."""
+    """Looks for obstacles in one module's snapshots, and skips what it has checked before."""
 
     def __init__(self, home: torch.device) -> None:
         self._home = home
         self._seen: Snapshot | None = None
-        self._hooks: list[tuple[nn.Module, dict[int, Callable[..., object]], int]] = []
+        self._hooks: list[_ModuleHook] = []
 
     def find(self, snapshot: Snapshot, walk: Walk) -> Obstacle | None:
         """Find an obstacle that may be gone by the next call. A lasting one raises `Refusal`."""
@@ -41,7 +49,8 @@ class Obstacles:
         if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
             reason = "a global module hook must see each part's whole batch"
             return Obstacle(Refusal(reason), torch_private.has_global_hooks)
-        # The model's own hooks run on every replica, unless a caller awaits what they collect.
+        # A hook that the model's own package has installed can run on every replica. But if the
+        # caller is a module of that package, it may be waiting for what the hook collects.
         waiting = _packages_in_a_forward() - {"torch"} if self._hooks else set()
         for module, table, key in self._hooks:
             if walk.own_hooks.get(id(table[key]), "") in {"", *waiting}:
@@ -53,6 +62,7 @@ class Obstacles:
 
 
 def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
+    """Raise `Refusal` if the model holds a tensor that workers cannot have a copy of."""
     if any(map(nn.parameter.is_lazy, snapshot.tensors)):
         raise sets_up("has lazy layers that are not set up yet")
     for tensor in snapshot.tensors:
@@ -62,13 +72,11 @@ def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
             raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
 
 
-def _hooks_on_parts(
-    snapshot: Snapshot,
-) -> list[tuple[nn.Module, dict[int, Callable[..., object]], int]]:
-    """The hooks of the modules that the root may call. Its own hooks run around the split call."""
+def _hooks_on_parts(snapshot: Snapshot) -> list[_ModuleHook]:
+    """List the hooks of the modules that the root may call. Its own run around the split call."""
     root, *parts = snapshot.modules
     return [
-        (module, table, key)
+        _ModuleHook(module, table, key)
         for module in filter(torch_private.has_hooks, parts)
         if not any(inner is root for inner in module.modules())
         for table in (vars(module)[name] for name in torch_private.CALL_HOOKS)
@@ -77,7 +85,7 @@ def _hooks_on_parts(
 
 
 def _packages_in_a_forward() -> set[str]:
-    """The packages that have a method of a module on the stack."""
+    """Name the packages that have a method of a module on this thread's stack."""
     return {
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_stack(None)

@@ -38,13 +38,14 @@ class Geometry(NamedTuple):
 
     @property
     def end(self) -> int:
-        steps = zip(self.shape, self.strides, strict=True)
-        return self.offset + sum((size - 1) * stride for size, stride in steps) + 1
+        """The offset just past the last element."""
+        dims = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((size - 1) * stride for size, stride in dims) + 1
 
 
 @functools.lru_cache(maxsize=256)
 def _overlap(one: Geometry, other: Geometry) -> bool:
-    """NumPy solves this from the geometry alone, and reads none of the memory."""
+    """Whether two geometries share an element. NumPy solves this without reading any memory."""
     if 0 in one.shape or 0 in other.shape:
         return False
     byte, at_offset = np.zeros(1, np.uint8), np.lib.stride_tricks.as_strided
@@ -56,34 +57,38 @@ def _overlap(one: Geometry, other: Geometry) -> bool:
 
 
 def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
+    """List, in order, the keys of the geometries that overlap with another."""
     pairs = itertools.combinations(places, 2)
     return sorted({at for pair in pairs if _overlap(*map(places.__getitem__, pair)) for at in pair})
 
 
 def rejoin(
-    outputs: dict[int, Tensor], inner: Sequence[Tensor], aliases: Aliases, skipped: Collection[int]
+    outputs: dict[int, Tensor], parts: Sequence[Tensor], aliases: Aliases, skipped: Collection[int]
 ) -> None:
-    """Replaces the outputs that overlap on one device with views of a common buffer.
+    """Replace the outputs that overlap on one device with views of a common buffer.
 
     Args:
-        inner: Home's part of each output.
+        parts: Home's part of each output.
         skipped: The outputs that will be made as views of others.
     """
     groups: dict[int, list[int]] = {}
-    for at, local in enumerate(inner):
+    for at, local in enumerate(parts):
         source = aliases.source(local)
         if at not in skipped and shard_of(source) and source.layout == torch.strided:
             groups.setdefault(storage_key(source), []).append(at)
     for members in (group for group in groups.values() if len(group) > 1):
-        places, is_certain = _places({at: inner[at] for at in members}, aliases)
+        places, is_certain = _places({at: parts[at] for at in members}, aliases)
         joined = _overlapping(places)
         if not joined:
             continue
-        wholes = {at: x.fetched() if isinstance(x := outputs[at], Deferred) else x for at in joined}
+        wholes = {}
+        for at in joined:
+            output = outputs[at]
+            wholes[at] = output.fetched() if isinstance(output, Deferred) else output
         buffer = wholes[joined[0]].new_empty(max(places[at].end for at in joined))
         for at, whole in wholes.items():
             outputs[at] = buffer.as_strided(*places[at]).detach()
-            # An expanded dimension cannot be written to, and one position of it says all.
+            # Torch refuses a write to an expanded dimension, so only its first index is written.
             once = tuple(slice(None if stride else 1) for stride in places[at].strides)
             outputs[at][once] = whole[once]
         if not is_certain and not all(_same_bits(outputs[at], x) for at, x in wholes.items()):
@@ -102,27 +107,29 @@ def _not_located() -> Refusal:
 
 
 def _places(members: Mapping[int, Tensor], aliases: Aliases) -> tuple[dict[int, Geometry], bool]:
-    """Where one device would have some outputs in their storage, and whether that is certain."""
+    """Work out where one device has these outputs in their storage, and whether that is certain."""
     sources = [*map(aliases.source, members.values())]
     if (layout := _rows_in_storage(sources)) is None:
         return {}, True
-    places, is_certain, (row, shard) = {}, True, layout
+    row, shard = layout
+    places: dict[int, Geometry] = {}
+    is_certain = True
     for (at, local), source in zip(members.items(), sources, strict=True):
         if local.dtype != sources[0].dtype or local.is_conj() or local.is_neg():
             continue
-        if source is not local:  # It is a view of a gathered copy, which has one device's layout.
+        if source is not local:  # A view of a gathered copy, which has one device's layout.
             if fills_its_storage(source):
                 places[at] = Geometry.of(local)
         elif (place := _place_of_shard(local, row, shard)) is not None:
             places[at] = place
-            is_certain &= _shows_its_step(local, row)
+            is_certain &= _has_reliable_strides(local, row)
         elif _must_share_rows(local, sources, shard):
             raise _not_located()
     return places, is_certain
 
 
-def _shows_its_step(local: Tensor, row: int) -> bool:
-    """With fewer than two rows, home's part may have other strides than the whole view has."""
+def _has_reliable_strides(local: Tensor, row: int) -> bool:
+    """Whether home's part shows the strides of the whole view. It may not, with under two rows."""
     shard = shard_of(local)
     assert shard is not None
     size, span = local.shape[shard.dim], local.stride(shard.dim) * local.shape[shard.dim]
@@ -130,31 +137,33 @@ def _shows_its_step(local: Tensor, row: int) -> bool:
 
 
 def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
-    """For views of one storage: the stride of its rows, and how many each replica has."""
+    """Find the stride of the rows in these views' common storage, and how the rows are sharded."""
     for local in (*map(torch_private.base_of, shards), *shards):
         shard = shard_of(local)
         if local is not None and shard and shard.outer == 1 and shard.sizes[0] > 1:
             row, size = local.stride(shard.dim), local.untyped_storage().nbytes()
             if fills_its_storage(local) or row * shard.sizes[0] * local.element_size() == size:
                 return row, shard
-    # A base that a region has made has no placement, and under `inference_mode` there is none.
+    # Infer the rows from the views. A base that a region has made has no placement, and under
+    # `inference_mode` a view has no base at all.
     found = {(x.stride(shard.dim), shard.at(0)) for x in shards if (shard := shard_of(x))}
     (row, shard), *others = found
     if others or shard.outer != 1 or shard.sizes[0] < 2 or not (block := row * shard.sizes[0]):
         return None
     strides = (stride for x in shards for stride in x.stride())
     are_aligned = all(stride <= row or stride % block == 0 for stride in strides)
-    return (
-        (row, shard)
-        if are_aligned and all(x.storage_offset() % block < row for x in shards)
-        else None
-    )
+    start_in_first_row = all(x.storage_offset() % block < row for x in shards)
+    return (row, shard) if are_aligned and start_in_first_row else None
 
 
 def _place_of_shard(local: Tensor, row: int, rows: Shard) -> Geometry | None:
-    """The geometry of the whole view of which `local` is home's part, or None if that is unclear.
+    """Return the geometry of the whole view of which `local` is home's part, or None if unclear.
 
-    Home's storage is blocks of its own rows, and one device's is blocks of all rows.
+    Home's storage consists of blocks of its own rows, and one device's of blocks of all rows.
+
+    Args:
+        row: The stride of a row in the storage.
+        rows: How the storage's rows are sharded.
     """
     shard = shard_of(local)
     assert shard is not None
@@ -162,19 +171,21 @@ def _place_of_shard(local: Tensor, row: int, rows: Shard) -> Geometry | None:
         return None
     block, whole_block = row * rows.sizes[0], row * rows.length
 
-    def grown(position: int) -> int:
+    def in_whole(position: int) -> int:
         return position // block * whole_block + position % block
 
-    offset, step = int(local.storage_offset()), local.stride(shard.dim)
-    strides = [each if dim == shard.dim else grown(each) for dim, each in enumerate(local.stride())]
+    offset, row_stride = int(local.storage_offset()), local.stride(shard.dim)
+    strides = [
+        each if dim == shard.dim else in_whole(each) for dim, each in enumerate(local.stride())
+    ]
     if shard.sizes[0]:
-        return Geometry(tuple(shape_of(local)), tuple(strides), grown(offset))
-    if step != row or any(map(gt, shard.sizes, rows.sizes)):
+        return Geometry(tuple(shape_of(local)), tuple(strides), in_whole(offset))
+    if row_stride != row or any(map(gt, shard.sizes, rows.sizes)):
         return None
-    # Home has none of this slice. It is taken to reach the end of its first replica's rows.
+    # Home has none of this slice, so assume that it runs to the end of its first replica's rows.
     first = next((rank for rank, size in enumerate(shard.sizes) if size), 0)
     start = rows.start(first + 1) - shard.sizes[first]
-    offset = grown(offset - offset % block) + start * row + offset % row
+    offset = in_whole(offset - offset % block) + start * row + offset % row
     return Geometry(tuple(shape_of(local)), tuple(strides), offset)
 
 
@@ -182,7 +193,7 @@ def _must_share_rows(local: Tensor, others: Iterable[Tensor], rows: Shard) -> bo
     """Whether a view and another one together have more rows than some replica holds."""
     shard = shard_of(local)
     assert shard is not None
-    if sum(shard.sizes) >= sum(rows.sizes):  # It is no slice of the batch.
+    if sum(shard.sizes) >= sum(rows.sizes):  # The view is not a slice of the batch.
         return False
     return any(
         own and own + theirs > total
@@ -206,33 +217,33 @@ class SharedMemory:
         self._counter = counter = torch_private.version_counter(next(iter(members.values())))
         self._version = start = version(counter)
         self._nodes = {key: _node_of(x) for key, x in members.items()}
-        self._innocent = innocent = set[int]()
-        """Those that were dropped before any edit."""
+        self._dropped_unedited = dropped_unedited = set[int]()
+        """The members that were freed before any edit. Any other freed one may have been edited."""
 
         def dropped(key: int, _: object) -> None:
             if version(counter) == start:
-                innocent.add(key)
+                dropped_unedited.add(key)
 
         self._members = {
             key: weakref.ref(x, functools.partial(dropped, key)) for key, x in members.items()
         }
 
-    def misses_an_edit(self, seeded: Collection[int]) -> bool:
-        """Whether a gradient at these endpoints would bypass an edit that autograd has recorded."""
+    def misses_an_edit(self, roots: Collection[int]) -> bool:
+        """Whether a backward from these endpoints would bypass an edit in another's history."""
         if version(self._counter) == self._version:
             return False
         edited = {
             key
             for key, member in self._members.items()
-            if key not in self._innocent
+            if key not in self._dropped_unedited
             and ((x := member()) is None or _node_of(x) != self._nodes[key])
         }
-        used = {key for key in self._members if key in seeded or key < 0}
+        used = {key for key in self._members if key in roots or key < 0}
         return any(edited - {key} for key in used)
 
 
 def shared_memory(outputs: Mapping[int, Tensor], arguments: Sequence[Tensor]) -> list[SharedMemory]:
-    """Group a call's outputs, given by endpoint, and the arguments that have a history."""
+    """Find the groups that overlap, among the outputs and the arguments that have a history."""
     groups: dict[int, dict[int, Tensor]] = {}
     given = ((-1 - at, x) for at, x in enumerate(arguments) if x.grad_fn is not None)
     for key, tensor in (*outputs.items(), *given):

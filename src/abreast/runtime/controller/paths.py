@@ -1,7 +1,8 @@
 """Decides which calls are traced, because they may run functions that no earlier call has.
 
-Nothing rests on this for what such a function reads: the digest shows if a worker has read
-something else, and the call is then repeated with a trace. This is for what it writes.
+A trace finds the Python state, such as globals, that those functions use. State that a function
+only reads would be found anyway: a worker with another value votes with another digest, and the
+call is repeated with a trace. But a write leaves no such sign, so likely new code is traced ahead.
 """
 
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from abreast.recent import Recent
 
 FREE_TRACES, CALLS_PER_TRACE = 32, 16
-"""Tracing takes time. After so many traced calls, only one in so many is."""
+"""Tracing is slow. Beyond the free traces, one more is allowed for every `CALLS_PER_TRACE`."""
 
 
 class Paths:
@@ -21,6 +22,7 @@ class Paths:
         self._is_due = False
 
     def trace_next(self) -> None:
+        """Have the next attempt traced, whatever its state and arguments are."""
         self._is_due = True
 
     def may_be_new(self, epoch: int, outline: Iterable[object]) -> bool:
@@ -32,5 +34,6 @@ class Paths:
         if not (self._is_due or (is_affordable and key not in self._traced)):
             return False
         self._traced.put(key, None)
-        self._traces, self._is_due = self._traces + 1, False
+        self._traces += 1
+        self._is_due = False
         return True

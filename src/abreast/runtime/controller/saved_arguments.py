@@ -5,7 +5,6 @@ The script is free to refill its tensors, arrays and containers once the call ha
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -28,24 +27,24 @@ class SavedArguments:
         self.tensors = [*map(memory_of, arguments.tensors)]
         self.values = _NO_VALUES
         flat = arguments.flat
-        # The first three containers are `(args, kwargs)` and those two, which the script lacks.
+        # The script cannot edit the first three containers: `args`, `kwargs`, and their pair.
         has_containers = len(flat.containers) > 3 or flat.others
         self.containers = Containers(flat) if has_containers else None
         self._copy = arguments.given
         if self.containers is not None:
-            done: dict[int, Any] = {**self.containers.copies}
+            done: dict[int, object] = {**self.containers.copies}
             self._copy = tree.replace(arguments.given, lambda leaf: leaf, copy=True, done=done)
 
     def record(self, outputs: Sequence[Tensor]) -> None:
-        """Records the arguments' values, and after them those of some outputs, all in one copy."""
+        """Record the arguments' values, and after them those of some outputs, all in one copy."""
         self.values = Values([*self.tensors, *outputs])
 
     def changes(self) -> bytes:
-        """What the script has changed in the containers and arrays since the call."""
+        """Pickle what the script has changed in the containers and arrays since the call."""
         return self.containers.changes() if self.containers else b""
 
     def replay(self, call: SplitCall, rows: Rows | None) -> Attempt:
-        """Runs the forward again, on the arguments as they were at the call."""
+        """Run the forward again, on the arguments as they were at the call."""
         arguments = self.given
         tensors: Sequence[Tensor] = [
             label.put_on(self._as_it_was(call, at))
@@ -53,7 +52,7 @@ class SavedArguments:
             else arguments.tensors[at]
             for at, label in enumerate(arguments.labels)
         ]
-        done: dict[int, Any] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
+        done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
         given = tree.replace(self._copy, lambda leaf: leaf, done=done)
         context = call.context
         call.context = dataclasses.replace(
@@ -65,6 +64,7 @@ class SavedArguments:
             call.context = context
 
     def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
+        """Return a tensor with the values that an argument had at the call."""
         if self.values is _NO_VALUES or not self.values.has_changed(at):
             return self.tensors[at]
         if (old := self.values.old(at)) is None:

@@ -18,21 +18,24 @@ from abreast.runtime.replica.replica import Replica
 from abreast.sharding.view import View
 
 _NOT_ENTERED = (View, nn.Module, type, types.ModuleType, types.FrameType)
+"""The search stops at these, since they lead to nearly every object in the process."""
 
 
 def held_by_backward(replica: Replica) -> list[Tensor]:
-    """What autograd has saved, and what the model's own backward code refers to."""
-    holders: list[object] = [replica.stored, *(ref() for ref in replica.view.aliases.for_backward)]
+    """List the tensors that autograd has saved, or that the model's backward code refers to."""
+    referrers: list[object] = [
+        replica.stored,
+        *(ref() for ref in replica.view.aliases.for_backward),
+    ]
     for node in nodes_behind(endpoint.edge.node for endpoint in replica.graph.endpoints.values()):
-        holders += torch_private.saved_by(node)
+        referrers += torch_private.saved_by(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_bundle(node):
-            own = vars(node).items()
-            holders += [value for _, value in own if value is not replica.link]
-    return [x for x in _tensors_in(holders) if id(x) not in replica.weights.positions]
+            referrers += [value for value in vars(node).values() if value is not replica.link]
+    return [x for x in _tensors_in(referrers) if id(x) not in replica.weights.positions]
 
 
 def free_unsaved_inputs(replica: Replica) -> None:
-    """Drops the values of the inputs that the graph only holds as its leaves."""
+    """Free the memory of each input that the graph holds only because it is a leaf."""
     held = {*map(torch_private.storage_key, held_by_backward(replica))}
     for endpoint in replica.graph.endpoints.keys() & replica.inputs:
         leaf = replica.graph.endpoints[endpoint].leaf
@@ -41,12 +44,16 @@ def free_unsaved_inputs(replica: Replica) -> None:
 
 
 def has_copy_of(source: Tensor, tensors: Sequence[Tensor]) -> bool:
-    """Whether some tensor has only values that occur in `source`. A constant one shows nothing."""
+    """Whether one of `tensors` may be a copy of a part of `source`, in any order or shape.
+
+    That is so if all its values occur in `source`. A constant tensor counts only if `source` is
+    constant too, since zeros or ones would match by chance.
+    """
     alike = [x for x in tensors if x.dtype == source.dtype and not x.is_sparse and x.numel() > 1]
     if not alike:
         return False
     known = _comparable(source).unique()
-    # One element rules out nearly all of them.
+    # Testing a single element of each tensor rules out nearly all of them cheaply.
     corners = torch.stack([x.detach()[(-1,) * x.dim()].to(source.device) for x in alike])
     for tensor in compress(alike, torch.isin(_comparable(corners), known).tolist()):
         own = _comparable(tensor).unique().to(source.device)
@@ -56,11 +63,14 @@ def has_copy_of(source: Tensor, tensors: Sequence[Tensor]) -> bool:
 
 
 def _comparable(tensor: Tensor) -> Tensor:
+    """Convert a tensor to values that `unique` and `isin` accept and find equal to themselves."""
     return tensor.detach().real.float().nan_to_num()
 
 
-def _tensors_in(holders: Iterable[object]) -> Iterator[Tensor]:
-    pending, seen = [*holders], {}
+def _tensors_in(referrers: Iterable[object]) -> Iterator[Tensor]:
+    """Yield the tensors that can be reached from these objects."""
+    pending = [*referrers]
+    seen: dict[int, object] = {}  # Keeps each object alive, so that its id is not used again.
     while pending:
         if id(value := pending.pop()) in seen or issubclass(type(value), _NOT_ENTERED):
             continue

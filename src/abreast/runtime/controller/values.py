@@ -18,23 +18,24 @@ COPIED_BYTES = 16 << 20
 
 
 class Values:
-    """The values that some tensors have now. Recording them takes one kernel on each device."""
+    """A record of some tensors' present values. Making it takes one kernel on each device."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
         self._bytes = [*map(_bytes_in_place, tensors)]
         self._members: dict[torch.device, list[int]] = {}
+        """The positions of each device's tensors, in the order that they have in its record."""
         for at, tensor in enumerate(tensors):
             self._members.setdefault(tensor.device, []).append(at)
         self._records: dict[torch.device, Tensor] = {}
         self._sizes: dict[int, int] = {}
         for device, members in self._members.items():
-            parts = [*map(self._evidence, members)]
+            parts = [*map(self._bytes_now, members)]
             self._sizes.update(zip(members, map(Tensor.numel, parts), strict=True))
             self._records[device] = torch.cat(parts)
 
-    def _evidence(self, at: int) -> Tensor:
-        """The bytes that stand for a tensor's present values."""
+    def _bytes_now(self, at: int) -> Tensor:
+        """Return the bytes that stand for a tensor's present values: its own, or a checksum."""
         tensor, in_place = self.tensors[at], self._bytes[at]
         if in_place is not None:
             return in_place
@@ -43,50 +44,56 @@ class Values:
         dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
         return concatenated([part for each in dense for part in checksum(to_bytes(each))])
 
-    def _record(self, at: int) -> Tensor:
+    def _bytes_then(self, at: int) -> Tensor:
+        """Return what `_bytes_now` gave when the record was made."""
         device = self.tensors[at].device
         start = sum(self._sizes[other] for other in self._members[device] if other < at)
         return self._records[device][start : start + self._sizes[at]]
 
     def compare(self, positions: Collection[int]) -> tuple[bool, Callable[[], bool] | None]:
-        """Compares these tensors with their records, without waiting for a device.
+        """Compare these tensors with their records, without waiting for a device.
 
-        Returns whether one on the host has changed, and a function that answers for the rest.
+        Returns whether a tensor on the host has changed, and a function that waits for the devices
+        and says the same of the other tensors, if there are any.
         """
-        on_host, later = False, []
+        differs = False
+        later: list[Callable[[], object]] = []
         for device, members in self._members.items():
             if not (chosen := [at for at in members if at in positions]):
                 continue
-            now, then = concatenated([*map(self._evidence, chosen)]), self._records[device]
+            now, then = concatenated([*map(self._bytes_now, chosen)]), self._records[device]
             if len(chosen) < len(members):
-                then = concatenated([*map(self._record, chosen)])
+                then = concatenated([*map(self._bytes_then, chosen)])
             if then.is_cpu or now.shape != then.shape:
-                on_host |= not _equal(now, then)
+                differs |= not _equal(now, then)
             else:
                 later.append(read_later((now != then).any()))
-        return on_host, (lambda: any(read() for read in later)) if later else None
+        if not later:
+            return differs, None
+        return differs, lambda: any(read() for read in later)
 
     def has_changed(self, at: int) -> bool:
         """Whether one tensor differs from its record. Waits for its device."""
-        return not _equal(self._evidence(at), self._record(at))
+        return not _equal(self._bytes_now(at), self._bytes_then(at))
 
     def old(self, at: int) -> Tensor | None:
-        """A new tensor with the recorded values, or None if only a checksum was kept."""
+        """Return a new tensor with the recorded values, or None if only a checksum was kept."""
         tensor = self.tensors[at]
         if not _is_copied(tensor):
             return None
-        values = from_bytes(self._record(at), tensor.shape, tensor)
+        values = from_bytes(self._bytes_then(at), tensor.shape, tensor)
         if 0 in tensor.stride():
             return values.clone()
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
 
 
 def _is_copied(tensor: Tensor) -> bool:
+    """Whether a tensor is recorded as a copy, and not as a checksum."""
     return not tensor.is_sparse and tensor.nbytes <= COPIED_BYTES
 
 
 def _bytes_in_place(tensor: Tensor) -> Tensor | None:
-    """A view of a small, contiguous tensor's bytes. Every step reads them twice."""
+    """Return a view of a tensor's bytes, if it is small and contiguous. That spares a copy."""
     is_plain = _is_copied(tensor) and tensor.is_contiguous() and not tensor.is_complex()
     if not is_plain or tensor.is_neg() or not (count := tensor.numel()):
         return None
@@ -94,7 +101,7 @@ def _bytes_in_place(tensor: Tensor) -> Tensor | None:
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
-    """Compares bytes. `torch.equal` takes as long for a byte as for a word, so large ones go so."""
+    """Whether two tensors of bytes are equal. Large ones are read as int64, which is faster."""
     pair = one, other
     if one.numel() > 4096 and not any(x.numel() % 8 or x.storage_offset() % 8 for x in pair):
         one, other = one.view(torch.int64), other.view(torch.int64)

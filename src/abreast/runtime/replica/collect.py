@@ -23,35 +23,42 @@ from abreast.transport.packing import (
 
 
 def part_of(tensor: Tensor, placement: AnyPlacement, rank: int) -> Tensor | None:
-    """What a replica gets of one of home's tensors. None stands for zeros."""
+    """Return a replica's part of a whole tensor. None stands for zeros: a worker's `Partial`."""
     if isinstance(placement, Shard):
         return placement.take(tensor, rank)
     return tensor if isinstance(placement, Replicate) or rank == 0 else None
 
 
 class LocalTensor(NamedTuple):
+    """One replica's part of a tensor, and how the parts make up the whole."""
+
     local: Tensor
     placement: AnyPlacement
 
 
 class Collector:
-    """Brings tensors home. Every replica makes one at the same endpoint, from its own parts.
+    """Brings tensors home. All replicas make one at the same point, which sends their parts.
 
-    Small ones take the quickest way. With `in_ballot`, a worker's parts go with its vote
-    as its `payload`. Otherwise they take an all-gather, which a schedule spares the meeting.
+    Large tensors take an all-to-all in which only home receives. Small ones take a quicker way:
+    with `in_ballot` a worker's parts go with its vote, as its `payload`. Otherwise they take an
+    all-gather, which needs no meeting if the last pass made one of the same size.
     """
 
     def __init__(
         self, link: Link, parts: Sequence[LocalTensor], device: torch.device, in_ballot: bool
     ) -> None:
-        self._parts, self.payload = parts, b""
+        self._parts = parts
+        self.payload = b""
+        """What this replica has to send with its vote."""
         self._received: Sequence[Tensor] | None = None
-        self._travelling = [
-            dense
-            for part in parts
-            if not isinstance(part.placement, Replicate)
-            for dense in (_densified(part, link) if part.local.is_sparse else (part,))
-        ]
+        self._travelling: list[LocalTensor] = []
+        for part in parts:
+            if isinstance(part.placement, Replicate):  # Home has the whole tensor already.
+                continue
+            if part.local.is_sparse:
+                self._travelling += _as_dense_parts(part, link)
+            else:
+                self._travelling.append(part)
         forms = [(x.shape, x.dtype, placement) for x, placement in self._travelling]
         self._specs, totals = _layout(tuple(forms), link.size)
         if not (largest := max(totals)):
@@ -73,12 +80,13 @@ class Collector:
             self._received = link.all_gather("to home", own).unbind()
 
     def finish(self, payloads: Mapping[int, bytes]) -> list[Tensor]:
-        """On home, after the vote: the whole tensors. The payloads go by position in the team."""
-        columns = []
-        for rank, specs in enumerate(self._specs[1:] if self._travelling else (), 1):
-            data = from_note(payloads[rank]) if self._received is None else self._received[rank]
-            columns.append(unpack(data, specs))
-        whole = map(_joined, self._travelling, *columns)
+        """Put together the whole tensors, on home after the vote. Payloads go by team position."""
+        from_workers = []
+        if self._travelling:
+            for rank, specs in enumerate(self._specs[1:], 1):
+                data = from_note(payloads[rank]) if self._received is None else self._received[rank]
+                from_workers.append(unpack(data, specs))
+        whole = map(_joined, self._travelling, *from_workers)
         tensors = []
         for local, placement in self._parts:
             if isinstance(placement, Replicate):
@@ -93,8 +101,11 @@ class Collector:
         return tensors
 
 
-def _densified(part: LocalTensor, link: Link) -> list[LocalTensor]:
-    """The terms of a sparse gradient add up when their indices and values are concatenated."""
+def _as_dense_parts(part: LocalTensor, link: Link) -> list[LocalTensor]:
+    """Turn a sparse part into dense ones that can be packed.
+
+    A `Partial` becomes shards of indices and of values, since concatenating those adds the terms.
+    """
     if isinstance(part.placement, Shard):
         return [LocalTensor(part.local.to_dense(), part.placement)]
     indices, values = torch_private.sparse_parts(part.local)
@@ -106,7 +117,7 @@ def _densified(part: LocalTensor, link: Link) -> list[LocalTensor]:
 def _layout(
     forms: Sequence[tuple[torch.Size, torch.dtype, AnyPlacement]], replicas: int
 ) -> tuple[list[list[Spec]], tuple[int, ...]]:
-    """For each replica: the specs of the parts that it sends, and their bytes. Home sends none."""
+    """List the specs of the parts that each replica sends, and their bytes. Home sends none."""
     specs: list[list[Spec]] = [[] for _ in range(replicas)]
     for rank in range(1, replicas):
         for shape, dtype, placement in forms:
@@ -116,6 +127,7 @@ def _layout(
 
 
 def _joined(part: LocalTensor, *others: Tensor) -> Tensor:
+    """Concatenate or add up home's part of a tensor and the workers' parts."""
     own, placement = part
     if others and others[0].device != own.device:
         others = tuple(each.to(own.device) for each in others)

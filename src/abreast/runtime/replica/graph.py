@@ -54,7 +54,7 @@ class Gradients(NamedTuple):
     new_results: dict[int, int]
     """With `create_graph`: the new endpoint of each gradient that has a history."""
     nested: list[dict[int, int]]
-    """For each backward that ran inside this one, and each weight with hooks: its gradient's key."""
+    """For each backward that ran inside this one, and each hooked weight: its gradient's key."""
     outer: dict[int, int]
     """The same keys for the outer backward."""
 

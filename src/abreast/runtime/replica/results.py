@@ -4,7 +4,6 @@ import re
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +26,7 @@ LARGE_BYTES = 1 << 20
 
 
 def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
+    """Yield the values that a pass has stored in the model. Raises `Refusal` for some changes."""
     for index, contents in changes.items():
         holder = snapshot.holders[index]
         if not isinstance(holder, Sealed):
@@ -39,12 +39,14 @@ def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
 
 
 class Results:
-    """The tensors that leave a call, in an order that all replicas agree on.
+    """What a forward has returned and stored, with its tensors in the same order on all replicas.
+
+    Raises `Refusal` if home could not turn this into what one device gives.
 
     Args:
-        inputs: The stand-ins for the call's arguments.
-        kept: The ids of other objects that were there before the call.
-        changes: What it stored, or at least all of that which holds tensors.
+        inputs: This replica's tensors for the call's arguments.
+        preexisting: The ids of other objects that were there before the call.
+        changes: What the forward has stored in the model, or at least all that holds tensors.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Results:
         snapshot: Snapshot,
         weights: Weights,
         inputs: Sequence[Tensor],
-        kept: Collection[int],
+        preexisting: Collection[int],
         value: object,
         changes: Changes,
     ) -> None:
@@ -67,10 +69,14 @@ class Results:
         except tree.TooDeep as error:
             raise Refusal(f"in what it returns, {error}") from None
         self.stores_tensors = bool(in_model and in_model.tensors)
-        if in_model and _makes_parts(in_model, snapshot, weights):
+        if in_model and _has_new_model_parts(in_model, snapshot, weights):
             raise sets_up("creates or replaces parameters, modules or hooks")
         for other in flat.others:
-            known = id(other) in snapshot.watched or id(other) in kept or type(other) is weakref.ref
+            known = (
+                id(other) in snapshot.watched
+                or id(other) in preexisting
+                or type(other) is weakref.ref
+            )
             holds_no_batch = isinstance(other, torch.Generator | types.ModuleType | re.Pattern)
             if not (known or holds_no_batch or is_the_same_everywhere(other)):
                 what = type(other).__name__
@@ -79,13 +85,15 @@ class Results:
         self.tensors = [
             x for x in flat.tensors if id(x) not in weights.positions and id(x) not in given
         ]
+        """This replica's part of each output: a new tensor that is returned or stored."""
         self.storages = [*map(storage_key, self.tensors)]
         placements = map(view.placement, self.tensors)
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
         for tensor in self.tensors:
             if len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
                 raise Refusal("it returns a tensor with another tensor as an attribute")
-        # Home has to return a view of the argument itself, which takes the whole of it.
+        # A view of an argument has to be made from the script's tensor. Home can locate such a view
+        # only if the argument was not cut before it was sent.
         of_inputs = {*map(storage_key, inputs)}
         if view.aliases.has_loans or not of_inputs.isdisjoint(self.storages):
             for source in map(view.aliases.source, self.tensors):
@@ -93,6 +101,7 @@ class Results:
                     raise Retry(Remedy.NO_CUTS)
         shards = [p if type(p) is Shard else () for p in self.placements]
         view.flow.use(self.tensors)
+        # The vote shows whether all replicas agree on the form of the outputs.
         view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
     def worth_deferring(self) -> list[int]:
@@ -113,7 +122,8 @@ class Results:
         return {at: LocalTensor(self.tensors[at].detach(), self.placements[at]) for at in positions}
 
 
-def _makes_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:
+def _has_new_model_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:
+    """Whether the stored values include a parameter, a module or a hook that the model lacked."""
     if any(isinstance(x, nn.Parameter) and id(x) not in weights.positions for x in flat.tensors):
         return True
     parts = (
@@ -122,12 +132,13 @@ def _makes_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:
     return any(id(part) not in snapshot.watched and not is_importable(part) for part in parts)
 
 
-def attributes_of(tensor: Tensor) -> dict[str, Any]:
+def attributes_of(tensor: Tensor) -> dict[str, object]:
+    """Return a tensor's Python attributes, without the one that holds its placement."""
     return {name: value for name, value in vars(tensor).items() if name != ATTRIBUTE}
 
 
 def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Tensor:
-    """One device would have returned a view of `base`, in the form that `like` has of its own."""
+    """Make a view of `base` with the strides of `like`, and with a history if `like` has one."""
     source = base if like.requires_grad else base.detach()
     with torch.enable_grad():
         return source.as_strided(shape, like.stride(), offset)
@@ -135,19 +146,22 @@ def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Te
 
 def is_view_of_whole_rows(view: Tensor, base: Tensor) -> bool:
     """Whether two shards lie in memory as their whole tensors would, but for having fewer rows."""
-    for tensor in view, base:
-        shard = shard_of(tensor)
-        if shard is None or shard.outer != 1 or tensor.shape[shard.dim] < 2:
+    view_shard, base_shard = shard_of(view), shard_of(base)
+    if view_shard is None or base_shard is None:
+        return False
+    for tensor, shard in (view, view_shard), (base, base_shard):
+        if shard.outer != 1 or tensor.shape[shard.dim] < 2:
             return False
         if tensor.stride(shard.dim) * tensor.shape[shard.dim] != base.numel():
             return False
-    pairs = zip(shard_of(view).sizes, shard_of(base).sizes, strict=True)  # type: ignore[union-attr]
-    steps = [x.stride(shard_of(x).dim) for x in (view, base)]  # type: ignore[union-attr]
-    same_rows = all(one * steps[0] == other * steps[1] for one, other in pairs)
-    return same_rows and view.storage_offset() < steps[0]
+    view_row, base_row = view.stride(view_shard.dim), base.stride(base_shard.dim)
+    sizes = zip(view_shard.sizes, base_shard.sizes, strict=True)
+    covers_the_same = all(own * view_row == of_base * base_row for own, of_base in sizes)
+    return covers_the_same and view.storage_offset() < view_row
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
+    """Whether a tensor's elements cover each byte of its storage exactly once."""
     return (
         tensor.layout == torch.strided
         and tensor.nbytes == tensor.untyped_storage().nbytes()
@@ -156,7 +170,10 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 
 def comes_from(view: Tensor, base: Tensor, *, strictly: bool = False) -> bool:
-    """For two tensors with the same memory: whether the view's gradient passes the other."""
+    """Whether the gradient of `view` passes through `base`, which has the same memory.
+
+    A view that needs no gradient counts too. With `strictly` it does only if `base` needs one.
+    """
     if not view.requires_grad:
         return base.requires_grad or not strictly
     node = view.grad_fn

@@ -7,17 +7,18 @@ from abreast.mirror.writers import WHOLE, Written, other_threads_run, restricted
 from abreast.pool import Session, Worker, WorkerTable
 
 LATEST_WRITES = WorkerTable[tuple[Written, int]]("latest writes")
-"""Its only entry is what a worker's latest pass has written, and how many ops that pass ran."""
+"""Under the key 0: what a worker's latest pass has written, and how many ops that pass ran."""
 
 
 class Writes:
-    """Is made right after a pass, and takes back what is certainly the pass's own.
+    """The writes of one pass to the model. Making this takes back those that are certainly its own.
 
-    While the script has other threads, that is only what holds tensors of the pass. The rest stays
-    in place, where nothing depends on who wrote it unless the call is rolled back.
+    While the script has other threads, a change may be theirs, and only values that hold tensors of
+    the pass are certain. The rest stays in place, since who wrote it matters only in a rollback.
 
     Args:
-        is_of_the_pass: Whether a value holds such a tensor. None on a worker, which has no threads.
+        is_of_the_pass: Says whether a value holds a tensor of the pass. None on a worker, where no
+            other thread writes to the model.
     """
 
     def __init__(self, snapshot: Snapshot, is_of_the_pass: Callable[[object], bool] | None) -> None:
@@ -26,9 +27,11 @@ class Writes:
         self._found = {at: x for at, x in found.items() if not snapshot.only_observes(at, x)}
         edited = {at: snapshot.edits(at, contents) for at, contents in self._found.items()}
         self.places = self._as_places(edited)
+        """Where the model has changed during the pass, whoever wrote there."""
         self.certain: Changes = {}
-        """The changes that have been taken back."""
+        """The changes that are certainly the pass's own, and have been taken back."""
         self._in_doubt = False
+        """Whether other changes are still in place, because a thread may have made them."""
         if not self._found:
             return
         if is_of_the_pass is not None and other_threads_run():
@@ -40,38 +43,39 @@ class Writes:
             edited = {index: keys for index, keys in edited.items() if keys}
         snapshot.writers.note_own(self._as_places(edited))
         for index, contents in self.changes().items():
-            if index in edited:
-                is_partly = self._in_doubt and snapshot.holders[index].named
-                own = (
-                    restricted(snapshot.contents[index], contents, edited[index])
-                    if is_partly
-                    else contents
-                )
+            if index not in edited:
+                continue
+            self.certain[index] = contents
+            if self._in_doubt and snapshot.holders[index].named:
+                own = restricted(snapshot.contents[index], contents, edited[index])
                 self.certain[index] = own or contents
         snapshot.revert(self.certain)
 
     def _as_places(self, edited: Written) -> Written:
+        """Keep the keys of holders that have names. Any other, such as a list, is one place."""
         holders = self._snapshot.holders
         return {at: keys if holders[at].named else [WHOLE] for at, keys in edited.items()}
 
     def changes(self) -> Changes:
-        """All that the pass has written, as far as is known now."""
+        """Return all that the pass has written, as far as is known now."""
         snapshot = self._snapshot
         return snapshot.writers.of_the_call(snapshot.holders, snapshot.contents, self._found)
 
     def undo(self) -> None:
-        """Take back the rest, for a pass that does not count."""
+        """Take back the changes that were in doubt too, for a pass that does not count."""
         if self._in_doubt:
             self._in_doubt = False
             self._snapshot.revert(self.changes())
 
     def redo(self) -> None:
+        """Put back what was taken back when this object was made."""
         self._snapshot.apply(self.certain)
 
     def ask_workers(self, session: Session, ops_run: int) -> None:
-        """On home, after the vote: find out who has written what is in doubt.
+        """Find out who made the changes that are in doubt. Home calls this after the vote.
 
-        Only a worker that has got as far as home can show that something is not the pass's.
+        A worker has no other threads, so what it has written is the pass's. What it has not written
+        is a thread's, but only if that worker has run at least as many ops as home.
         """
         writers = self._snapshot.writers
         if not self._in_doubt or not session.all_have_voted or writers.are_known(self.places):
@@ -80,7 +84,8 @@ class Writes:
         reports = [report for report in session.values().values() if report is not None]
         for places, _ in reports:
             writers.note_own(places)
-            # Keys such as the ids of hooks differ between processes, and so show nothing.
+            # Keys such as the ids of hooks differ between processes, so if a worker has used other
+            # keys in a holder, all of home's writes to that holder count as the pass's.
             shared = places.keys() & self.places.keys()
             unlike = [index for index in shared if {*places[index]} - {*self.places[index]}]
             writers.note_own({index: self.places[index] for index in unlike})
