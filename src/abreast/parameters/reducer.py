@@ -36,9 +36,9 @@ class Reducer:
         self._stand_ins, self._leaves = stand_ins, stand_ins.leaves
         self._buckets, self._grad_buckets, self._reduction = buckets, grad_buckets, reduction
         self._arrived: dict[int, Tensor] = {}
-        """By position: the gradients that have come from autograd and have not been launched."""
+        """By position: the gradients from autograd that have not been launched yet."""
         self.reduced: list[list[bool]] = []
-        """For each weight of each bucket that has been launched: whether it had a dense gradient."""
+        """For each weight of each launched bucket: whether it had a dense gradient."""
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
