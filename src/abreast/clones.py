@@ -1,8 +1,9 @@
 """Finds out on which module a method was looked up.
 
-abreast intercepts a module's calls with entries in its `__dict__`, so that no class has to change.
-Meta-learning libraries and some wrappers copy that dict into another module. Python does not tell
-such an entry which object it was found on, so the entry looks at the code that called it.
+abreast intercepts a module's calls with callables in its `__dict__`, so that no class has to
+change. Meta-learning libraries and some wrappers copy that dict into another module, a *clone*.
+Python does not tell an interceptor which object it was found on, so the interceptor looks at the
+code that has called it.
 """
 
 import dis
@@ -15,12 +16,19 @@ _LOADS_OF_A_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "
 _LOADS_OF_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 _paths: dict[tuple[int, int, str], tuple[CodeType, tuple[str, ...]]] = {}
+"""Caches `_path_to`. It also holds each code object, whose id could otherwise be used again."""
 
 
 def clone_in_use(caller: FrameType, name: str, entry: object, owner: object) -> nn.Module | None:
-    """The module on which a frame has found this `entry`, unless that is the entry's `owner`."""
+    """Return the module on which the caller has found this interceptor, if that is a clone.
+
+    Args:
+        name: The attribute that was looked up.
+        entry: The interceptor.
+        owner: The module that the interceptor was made for.
+    """
     key = id(caller.f_code), caller.f_lasti, name
-    if (known := _paths.get(key)) is None:  # Keeping the code keeps its id from being used again.
+    if (known := _paths.get(key)) is None:
         known = _paths[key] = caller.f_code, _path_to(name, caller.f_code, caller.f_lasti)
     if not (path := known[1]):
         return None
@@ -34,13 +42,16 @@ def clone_in_use(caller: FrameType, name: str, entry: object, owner: object) -> 
 
 
 def _attribute(value: object, name: str) -> object:
-    """As far as it can be had without running a property."""
+    """Look up an attribute or a submodule, without running a property."""
     attributes = getattr(value, "__dict__", {})
     return attributes.get(name, attributes.get("_modules", {}).get(name))
 
 
 def _path_to(name: str, code: CodeType, offset: int) -> tuple[str, ...]:
-    """For the last `a.b.name` before an offset: `("a", "b")`. Empty for any other expression."""
+    """Read from bytecode on what `name` was last looked up, before an offset.
+
+    For `a.b.name` that is `("a", "b")`. It is empty for any other kind of expression.
+    """
     path: tuple[str, ...] = ()
     found: tuple[str, ...] = ()
     for instruction in dis.get_instructions(code):

@@ -21,7 +21,7 @@ _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 class NotSplittable(RuntimeError):
-    """Under `strict=True`: a call has to run on one device."""
+    """Raised under `strict=True` when a call has to run on one device."""
 
 
 class DeviceFault(RuntimeError):
@@ -48,7 +48,7 @@ def warn(message: str) -> None:
 
 
 def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
-    """File and line of the innermost model code: the user's own if possible, and never torch's.
+    """Find the file and line of the innermost model code: the user's if possible, never torch's.
 
     `frames` runs from the inside out, and is this thread's stack by default. The search ends where
     the split call begins, since the script's line that called the model explains nothing.
@@ -66,12 +66,12 @@ def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | No
 
 
 def enter_model(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-    """Marks on the stack where a replica enters the model's code."""
+    """Call the model's code from a replica. This frame tells `user_line` where to stop."""
     return function(*args, **kwargs)
 
 
 def definition(function: Callable[..., object]) -> str | None:
-    """File and line of a function, a method or a callable object."""
+    """Return the file and line where a function, a method or a callable object is defined."""
     for candidate in (function, getattr(function, "func", None), type(function).__call__):
         if code := getattr(inspect.unwrap(candidate) if candidate else None, "__code__", None):
             return f"{code.co_filename}:{code.co_firstlineno}"

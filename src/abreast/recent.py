@@ -8,19 +8,24 @@ T = TypeVar("T")
 
 
 class Recent(OrderedDict[Hashable, T], Generic[T]):
-    """It drops what was used longest ago."""
+    """A dict of limited size, which drops the entry that was used longest ago.
+
+    Only `at` counts as a use of an existing entry.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size = size
 
     def at(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the value for a key, which `make` creates if there is none."""
         if key not in self:
             self.put(key, make())
         self.move_to_end(key)
         return self[key]
 
     def put(self, key: Hashable, value: T) -> None:
+        """Store a value, and drop the oldest entry if there are now too many."""
         self[key] = value
         if len(self) > self._size:
             self.popitem(last=False)

@@ -9,7 +9,7 @@ import enum
 import pathlib
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +32,9 @@ _BASES: tuple[type, ...] = (
     *(collections.OrderedDict, dict, list, tuple),
     *(types.SimpleNamespace, object),
 )
+"""The builtins whose subclasses can be taken apart and rebuilt without running their code."""
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+"""Bits of `type.__flags__`. A class written in Python is a mutable heap type."""
 
 
 class TooDeep(ValueError):
@@ -41,12 +44,13 @@ class TooDeep(ValueError):
 class Fields(NamedTuple):
     """The names of a plain object's children: its items come first, then its attributes."""
 
-    keys: tuple[Any, ...] | None
+    keys: tuple[Hashable, ...] | None
+    """The keys of its items, or None if it is not a dict."""
     attributes: tuple[str, ...]
 
 
 class _Again(NamedTuple):
-    """In an outline: an object that has been met before, as the one with this number."""
+    """Marks an object in an outline that has been met before. `number` says which one it is."""
 
     number: int
 
@@ -57,10 +61,11 @@ class Flat(NamedTuple):
     outline: list[Any]
     """Types, keys and atoms. Two values with equal outlines differ only in the other fields."""
     tensors: list[Tensor]
-    """Each of them once, in the order in which they were met."""
+    """Each tensor once, in the order in which they were met."""
     others: list[object]
     """What is neither an atom nor a tensor, and cannot be taken apart."""
     containers: dict[int, object]
+    """All that was taken apart, by id."""
 
     def has_repeats(self) -> bool:
         """Whether any object is held in more than one place."""
@@ -78,13 +83,15 @@ def flatten(value: object, closed: Collection[int] = (), *, repeats: bool = Fals
 
 
 def flatten_each(values: Iterable[object], closed: Collection[int] = ()) -> Flat:
-    """`flatten` for several values, with no container around them."""
+    """Flatten several values, as if there were no container around them."""
     flat = Flat([], [], [], {})
     _flatten(values, flat, {}, closed, 0)
     return flat
 
 
 class _Forgetful(dict[int, int]):
+    """A table of seen objects that never finds one, so that repeats are listed again."""
+
     def __contains__(self, key: object) -> bool:
         return False
 
@@ -94,7 +101,7 @@ def _flatten(
 ) -> None:
     if depth > MAX_DEPTH:
         raise TooDeep(f"containers are nested more than {MAX_DEPTH} deep")
-    add = flat.outline.append
+    add = flat.outline.append  # This loop runs for every call's arguments, so lookups are saved.
     for value in values:
         kind = type(value)
         if kind in ATOM_TYPES:
@@ -108,6 +115,7 @@ def _flatten(
                 flat.tensors.append(value)
             elif key not in closed and (parts := _take_apart(value)):
                 flat.containers[key] = value
+                # A pytree's context comes in a list and may not be hashable, so its text is used.
                 add(parts[0] if type(parts[0]) is not list else repr(parts[0]))
                 _flatten(parts[1], flat, seen, closed, depth + 1)
             elif isinstance(value, (*ATOMS, enum.Enum)):
@@ -117,13 +125,14 @@ def _flatten(
 
 
 class Contents:
-    """What each container of a flattened value holds now, to tell later which ones have changed."""
+    """Remembers what each container of a flattened value holds, to find changes later."""
 
     def __init__(self, flat: Flat) -> None:
         self._containers = [*flat.containers.values()]
         self._before = [*map(_children, self._containers)]
 
     def changed(self) -> list[int]:
+        """List the positions, in `Flat.containers`, of the containers that have changed."""
         pairs = enumerate(zip(self._before, map(_children, self._containers), strict=True))
         return [
             at for at, (was, now) in pairs if was[0] != now[0] or not all(map(is_, was[1], now[1]))
@@ -131,30 +140,31 @@ class Contents:
 
 
 def table_of(container: object) -> object:
-    """The one builtin in which a container keeps its children, or None if there is no such."""
+    """Return the one builtin in which a container keeps its children, or None if it has none."""
     if type(container) in (dict, list, tuple, torch.Size):
         return container
     return vars(container) if _forms.get(type(container)) == "attributes" else None
 
 
 def children_of(container: object) -> list[Any]:
+    """List what a container holds directly. The list is empty for any other object."""
     return _children(container)[1]
 
 
-def _children(container: object) -> tuple[object, list[Any]]:
+def _children(container: object) -> tuple[object, list[object]]:
     context, children = _take_apart(container) or (None, ())
     return context, [*children]
 
 
 def replace(
     value: T,
-    change: Callable[[Any], Any],
+    change: Callable[[Any], object],
     *,
     copy: bool = False,
     closed: Collection[int] = (),
     done: dict[int, Any] | None = None,
 ) -> T:
-    """The value with `change` applied, once, to each tensor and each of its `others`.
+    """Return the value with `change` applied, once, to each tensor and each of `Flat.others`.
 
     Containers are built anew only if something in them changed, or if `copy` is set. `done` gives,
     by id, what has been replaced already, and is filled with the rest.
@@ -163,11 +173,11 @@ def replace(
 
 
 def _replace(
-    value: Any,
-    change: Callable[[Any], Any],
+    value: object,
+    change: Callable[[object], object],
     copy: bool,
     closed: Collection[int],
-    done: dict[int, Any],
+    done: dict[int, object],
 ) -> Any:
     if type(value) in ATOM_TYPES:
         return value
@@ -188,8 +198,13 @@ def _replace(
     return done[key]
 
 
-def _take_apart(value: Any) -> tuple[Any, Iterable[Any]] | None:
-    """What is needed to build a container again, and its children."""
+def _take_apart(value: Any) -> tuple[object, Iterable[object]] | None:
+    """Return a container's context and its children, or None if it is no container.
+
+    The *context* is what `_put_together` needs to build the container again. Its type tells the
+    form: an int is a sequence's length, a tuple has a dict's keys or an object's attribute names,
+    `Fields` describes any other plain object, and a list wraps a pytree's context.
+    """
     cls = type(value)
     if cls is tuple or cls is list or cls is torch.Size:
         return len(value), value
@@ -210,9 +225,15 @@ def _take_apart(value: Any) -> tuple[Any, Iterable[Any]] | None:
 
 
 _forms: dict[type, str | None] = {}
+"""Caches `_form_of`."""
 
 
 def _form_of(cls: type) -> str | None:
+    """Choose how to take a class's instances apart. Returns None if they are no containers.
+
+    The form is "attributes" if an instance is only its `__dict__`, "fields" if it may also have
+    items or slots, and "pytree" if only torch's registry knows how.
+    """
     if len(_forms) > 1000:  # Classes that are made on the fly must not pile up.
         _forms.clear()
     if issubclass(cls, nn.Module):
@@ -223,7 +244,8 @@ def _form_of(cls: type) -> str | None:
     return "pytree" if torch_private.pytree_node(cls) else None
 
 
-def _put_together(cls: Any, context: Any, children: list[Any]) -> Any:
+def _put_together(cls: Any, context: Any, children: list[object]) -> object:
+    """Build a container from the context that `_take_apart` gave, and from new children."""
     if type(context) is int:
         return cls(children)
     if type(context) is list:
@@ -245,7 +267,10 @@ _bases: weakref.WeakKeyDictionary[type, type | None] = weakref.WeakKeyDictionary
 
 
 def plain_base(cls: type) -> type | None:
-    """The builtin that holds an instance's data, if items and attributes are all there is to it."""
+    """Return the builtin that holds an instance's data, or None if the class is not plain.
+
+    A class is *plain* if items and attributes are all there is to its instances.
+    """
     if cls not in _bases:
         _bases[cls] = _find_base(cls)
     return _bases[cls]
@@ -259,21 +284,22 @@ def _find_base(cls: type) -> type | None:
             return ancestor
         own = vars(ancestor)
         native = isinstance(own.get("__new__"), types.BuiltinFunctionType)
-        heap_type = ancestor.__flags__ & (1 << 9) and not ancestor.__flags__ & (1 << 8)
+        is_python = ancestor.__flags__ & _HEAP_TYPE and not ancestor.__flags__ & _IMMUTABLE_TYPE
         pickles_itself = "__reduce__" in own or "__reduce_ex__" in own
-        if native or not heap_type or (pickles_itself and not issubclass(cls, nn.Module)):
+        if native or not is_python or (pickles_itself and not issubclass(cls, nn.Module)):
             return None
     return None
 
 
 def slot_names(cls: type) -> list[str]:
+    """List the `__slots__` of a class and of its bases."""
     members = (item for ancestor in cls.__mro__[:-1] for item in vars(ancestor).items())
     slots = (name for name, value in members if isinstance(value, types.MemberDescriptorType))
     return [name for name in slots if not name.startswith("__")]
 
 
-def fields_of(value: Any) -> tuple[Fields, list[Any]]:
-    """An instance of a plain class, as its items and attributes. None of its own code runs."""
+def fields_of(value: object) -> tuple[Fields, list[Any]]:
+    """Take an instance of a plain class apart into items and attributes, without its own code."""
     base: Any = plain_base(type(value))
     attributes = dict(getattr(value, "__dict__", {}))
     attributes.update((n, getattr(value, n)) for n in slot_names(type(value)) if hasattr(value, n))
@@ -285,7 +311,8 @@ def fields_of(value: Any) -> tuple[Fields, list[Any]]:
     return Fields(keys, tuple(attributes)), [*items, *attributes.values()]
 
 
-def fill(value: Any, contents: tuple[Fields, list[Any]]) -> None:
+def fill(value: Any, contents: tuple[Fields, list[object]]) -> None:
+    """Put what `fields_of` gave into an empty instance. A tuple must have its items already."""
     (keys, attributes), children = contents
     base: Any = plain_base(type(value))
     count = len(children) - len(attributes)

@@ -103,7 +103,7 @@ def test_the_kinds_of_call_that_are_remembered_are_bounded(setup, monkeypatch):
     abreast.parallelize(model, setup.devices, shares=setup.shares)
     for kind in range(5):
         model(torch.randn(12, 4, device=setup.home), **{f"option_{kind}": None})
-    assert len(vars(model)["_call_impl"].site._dispatcher._kinds) == 3
+    assert len(vars(model)["_call_impl"].site.dispatcher._kinds) == 3
 
 
 def test_a_tiny_call_stays_whole_unless_nothing_may_depend_on_the_clock(setup, monkeypatch):

@@ -1,4 +1,4 @@
-"""What the user calls, and how a module's calls come to be split."""
+"""What the user calls: `parallelize`, `DataParallel`, `release` and `shutdown`."""
 
 from abreast.api.data_parallel import DataParallel
 from abreast.api.wrap import (
@@ -9,7 +9,7 @@ from abreast.api.wrap import (
     release,
     shutdown,
 )
-from abreast.dispatch.call_site import Parallel
+from abreast.dispatch.parallel import Parallel
 
 __all__ = [
     "DataParallel",

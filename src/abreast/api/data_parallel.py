@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
@@ -12,8 +12,10 @@ from abreast.devices import DeviceError, DeviceSpec, check_available, parse_devi
 from abreast.errors import NotSplittable, warn
 
 _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
+"""The methods of torch's class that a subclass may override, and that this class never calls."""
 _OWN = ("module", "device_ids", "output_device", "src_device_obj", "dim")
-_TORCH_CLASS = nn.DataParallel  # `abreast run` gives that name to this class.
+"""The attributes of the wrapper itself, which are not passed through to the module."""
+_TORCH_CLASS = nn.DataParallel  # Kept here, since `abreast run` rebinds `nn.DataParallel`.
 
 
 class DataParallel(_TORCH_CLASS):
@@ -51,6 +53,7 @@ class DataParallel(_TORCH_CLASS):
         self.output_device = target[0] if target[0].type == "cpu" else target[0].index
 
     def _check_overrides(self, strict: bool) -> None:
+        """Warn, or raise if strict, if a subclass overrides a method that is never called."""
         cls = type(self)
         changed = [name for name in _STEPS if getattr(cls, name) is not getattr(_TORCH_CLASS, name)]
         if changed:
@@ -63,7 +66,7 @@ class DataParallel(_TORCH_CLASS):
                 raise NotSplittable(message)
             warn(message)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -75,6 +78,7 @@ class DataParallel(_TORCH_CLASS):
         return getattr(self.module, name)
 
     def _is_own(self, name: str) -> bool:
+        """Whether an attribute belongs to the wrapper, and not to the module inside."""
         return (
             name in _OWN
             or name in vars(self)
@@ -83,7 +87,8 @@ class DataParallel(_TORCH_CLASS):
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # What a subclass adds is its own, as under torch's class, so checkpoints keep their keys.
+        # An attribute that a subclass adds stays on the wrapper, as it does under torch's class.
+        # Otherwise its key in a checkpoint would change.
         added_by_subclass = type(self).__init__ is not DataParallel.__init__
         if self._is_own(name) or (added_by_subclass and not hasattr(self.module, name)):
             super().__setattr__(name, value)
@@ -96,20 +101,25 @@ class DataParallel(_TORCH_CLASS):
         else:
             delattr(self.module, name)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, object], prefix: str, *rest: Any) -> None:
+        """Add the `module.` prefix to a checkpoint that was saved without a wrapper."""
         keys = [key for key in state_dict if key.startswith(prefix)]
         if not any(key.startswith(prefix + "module.") for key in keys):
             for key in keys:
                 state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel":
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """Make a copy of the same class, where `__reduce_ex__` would give torch's class."""
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        vars(copied).update(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickled, it is torch's own class on one device, so the file loads without abreast."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        """Pickle as torch's own class on one device, so that the file loads without abreast.
+
+        A subclass with its own `__init__` or `forward` is pickled as itself.
+        """
         if (
             type(self).__init__ is not DataParallel.__init__
             or type(self).forward is not DataParallel.forward

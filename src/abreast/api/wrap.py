@@ -1,4 +1,4 @@
-"""`parallelize`, and its two undoings."""
+"""`parallelize`, and the two ways to undo it: `release` for a model, `shutdown` for the workers."""
 
 import difflib
 import inspect
@@ -15,8 +15,8 @@ from torch import nn
 from abreast import pool, torch_private
 from abreast.devices import DeviceSpec, check_available, parse_devices, parse_shares
 from abreast.dispatch import intercept
-from abreast.dispatch.call_site import Choices, Parallel, parallel_of
 from abreast.dispatch.moves import move_home
+from abreast.dispatch.parallel import Choices, Parallel, parallel_of
 from abreast.errors import warn
 from abreast.runtime.controller import deferred
 from abreast.runtime.controller.plan import Options
@@ -73,27 +73,23 @@ def wrap(
     dim: int,
     output_device: torch.device | None = None,
 ) -> M:
+    """Do the work of `parallelize`, with the two further options that `DataParallel` has."""
     if not isinstance(model, nn.Module):
         hint = "Create the model first" if isinstance(model, type) else "Pass the model itself"
         raise TypeError(f"parallelize needs a torch.nn.Module, but got {model!r}. {hint}.")
-    flags = {"strict": strict, "exact_random": exact_random, "sync_batchnorm": sync_batchnorm}
-    strict, exact_random, sync_batchnorm = (_flag(*each) for each in flags.items())
+    strict = _flag("strict", strict)
+    exact_random = _flag("exact_random", exact_random)
+    sync_batchnorm = _flag("sync_batchnorm", sync_batchnorm)
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
     options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm, dim)
     settings = Choices(chosen, options, _method_names(inner, methods))
     check_available(chosen)
-    several = len(chosen) > 1
-    if several and (sys.platform != "linux" or isinstance(inner, torch.jit.ScriptModule)):
-        what = (
-            "workers need Linux" if sys.platform != "linux" else "TorchScript hides a model's calls"
-        )
-        warn(f"{what}, so this model runs on {chosen[0]} alone.")
-        several = False
-    workers = pool.pool_for(chosen) if several else None
+    workers = _pool_for(inner, chosen)
 
-    parallel, name = _models.get(inner), type(inner).__name__
-    # Where an earlier call has put the model says nothing about the script.
+    name = type(inner).__name__
+    parallel = _models.get(inner)
+    # If the model is parallelized already, its device is our choice and not the script's.
     came_from = [] if parallel else [weight.device for weight in inner.parameters()]
     move_home(inner, chosen[0])
     if parallel is None or parallel.settings != settings or parallel.pool is not workers:
@@ -102,7 +98,9 @@ def wrap(
         for observer in _observers:
             observer(inner)
     parallel.mover.leftovers.watch(chosen, output_device, came_from)
-    if several or chosen[0].type != "cpu":  # On one GPU, arguments may still have to move.
+    if (
+        workers is not None or chosen[0].type != "cpu"
+    ):  # On one GPU, arguments may still have to move.
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
         for method in settings.methods:
@@ -110,25 +108,37 @@ def wrap(
     return model
 
 
+def _pool_for(model: nn.Module, devices: tuple[torch.device, ...]) -> pool.Pool | None:
+    """Return the pool of workers for these devices, or None if the model runs on home alone."""
+    if len(devices) == 1:
+        return None
+    if sys.platform != "linux":
+        reason = "workers need Linux"
+    elif isinstance(model, torch.jit.ScriptModule):
+        reason = "TorchScript hides a model's calls"
+    else:
+        return pool.pool_for(devices)
+    warn(f"{reason}, so this model runs on {devices[0]} alone.")
+    return None
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside any wrappers from `torch.compile` and `DataParallel`."""
-    inner = (
-        model.module
-        if isinstance(model, nn.DataParallel)
-        else torch_private.compiled_original(model)
-    )
+    """Return the model inside any wrappers from `torch.compile` and `DataParallel`."""
+    if isinstance(model, nn.DataParallel):
+        return unwrapped(model.module)
+    inner = torch_private.compiled_original(model)
     return model if inner is None else unwrapped(inner)
 
 
 def _flag(name: str, value: object) -> bool:
-    """0 and 1 will do. A string such as "false" would count as true."""
+    """Check a boolean option. 0 and 1 pass, but no string does: "false" would count as true."""
     if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} takes True or False, but got {value!r}. Write {name}=True or False.")
 
 
 def check_keywords(caller: str, given: Iterable[str], known: Sequence[str]) -> None:
-    """Raises `TypeError`, with the likely intention, for a keyword that is not `known`."""
+    """Raise `TypeError`, with the likely intention, for a keyword that is not `known`."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -137,6 +147,7 @@ def check_keywords(caller: str, given: Iterable[str], known: Sequence[str]) -> N
 
 
 def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
+    """Check the `methods` option, and return its names without `forward` and repetitions."""
     if isinstance(methods, str):
         raise TypeError(f"methods takes a list of names. Write methods=[{methods!r}].")
     if not isinstance(methods, Iterable):
@@ -146,9 +157,9 @@ def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
         )
     cls = type(model)
     own = [
-        n
-        for n in dir(cls)
-        if inspect.isfunction(inspect.getattr_static(cls, n)) and not hasattr(nn.Module, n)
+        name
+        for name in dir(cls)
+        if inspect.isfunction(inspect.getattr_static(cls, name)) and not hasattr(nn.Module, name)
     ]
     names = [name for name in methods if name != "forward"]
     for name in names:
@@ -185,11 +196,12 @@ def release(model: M) -> M:
 def shutdown() -> None:
     """End all workers. Models stay parallelized: a later call starts the workers again."""
     with exclusive():
-        deferred.rescue_all()
+        deferred.rescue_all()  # Some outputs of earlier calls may still lie on the workers.
         pool.shutdown()
 
 
 def lookup(model: nn.Module) -> Parallel | None:
+    """Return the state of the parallelized model that `model` is, wraps or is a part of."""
     inner = unwrapped(model)
     return _models.get(inner) or parallel_of(inner)
 
@@ -199,9 +211,10 @@ def parallelized_models() -> list[nn.Module]:
 
 
 def on_parallelize(observer: Callable[[nn.Module], None]) -> None:
+    """Have `observer` called with each model that is parallelized from now on."""
     _observers.append(observer)
 
 
 def on_release(observer: Callable[[nn.Module], None]) -> None:
-    """`observer` is called with a model while it is still parallelized."""
+    """Have `observer` called with each model just before it is released."""
     _release_observers.append(observer)

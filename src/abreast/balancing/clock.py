@@ -11,32 +11,47 @@ from typing import Any, NamedTuple
 
 import torch
 
+Line = tuple[str, str | None]
+"""An op's name, and the user's file and line."""
+
 
 class Lap(NamedTuple):
+    """The time that one replica took for one phase of a call, such as its forward."""
+
     call: int
+    """The `Timing.key` of the call."""
     phase: str
     seconds: float
     """On the device, without the time spent waiting for other replicas."""
     start: float
     end: float
-    """On the host's monotonic clock."""
-    repeated: Sequence[tuple[tuple[str, str | None], float]] = ()
+    """When the host began and ended the phase, on its monotonic clock."""
+    repeated: Sequence[tuple[Line, float]] = ()
     """The seconds of large ops that every replica ran whole, with each one's name and line."""
 
 
 _running: deque[Stopwatch] = deque()
+"""The stopwatches that the host has stopped, and whose laps have not been read."""
 
 
 class Stopwatch:
-    """A GPU is timed with events, which are read once they have passed: about a step later."""
+    """Times a block of work on a device, as a context manager.
+
+    A GPU is timed with events, which `finished_laps` reads once the GPU has passed them. That is
+    about a step later.
+
+    Args:
+        call: The `Timing.key` of the call. With a negative key, the lap is not kept.
+    """
 
     def __init__(self, device: torch.device, call: int, phase: str) -> None:
         self._device, self._call, self._phase = device, call, phase
         self._on_gpu = device.type == "cuda"
         self._marks: list[Any] = []
-        self._repeats: list[tuple[tuple[str, str | None], Any, Any]] = []
+        """Starts and stops in turn: CUDA events on a GPU, and otherwise times in seconds."""
+        self._repeats: list[tuple[Line, Any, Any]] = []
 
-    def _now(self) -> Any:
+    def _now(self) -> float | torch.Event:
         if not self._on_gpu:
             return time.perf_counter()
         return torch.cuda.current_stream(self._device).record_event(
@@ -61,6 +76,11 @@ class Stopwatch:
     def timing_repeats(
         self, where: Callable[[], str | None]
     ) -> Callable[[str], AbstractContextManager[None]]:
+        """Return a context manager that times an op that every replica runs whole.
+
+        It takes the op's name, and gets the user's file and line from `where`.
+        """
+
         @contextmanager
         def timed(name: str) -> Iterator[None]:
             start = self._now()
@@ -70,6 +90,7 @@ class Stopwatch:
         return timed
 
     def lap(self) -> Lap | None:
+        """Return the measured times, or None if the GPU has not finished yet."""
         if self._on_gpu and not self._marks[-1].query():
             return None
         minus = _seconds_between if self._on_gpu else operator.sub
@@ -78,12 +99,12 @@ class Stopwatch:
         return Lap(self._call, self._phase, seconds, self._start, self._end, repeated)
 
 
-def _seconds_between(stop: Any, start: Any) -> float:
+def _seconds_between(stop: torch.cuda.Event, start: torch.cuda.Event) -> float:
     return float(start.elapsed_time(stop) / 1000)
 
 
 def finished_laps() -> list[Lap]:
-    """This process's laps that have ended since the last time."""
+    """Return this process's laps that have ended since this function was last called."""
     laps = []
     while _running and (lap := _running[0].lap()):
         _running.popleft()

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from abreast.balancing.clock import Lap, finished_laps
+from abreast.balancing.clock import Lap, Line, finished_laps
 from abreast.failures import Refusal
 from abreast.sharding.placement import Shard
 
 WALL = "end to end "
-"""The prefix of a phase that is timed on the controller with its waits."""
+"""The prefix of a phase that is timed on the controller, including its waits for the workers."""
 WHOLE = "whole"
 """The phase of a forward that ran on home alone."""
 
-Line = tuple[str, str | None]
-"""An op's name, and the user's file and line."""
+WHOLE_SAMPLES, WHOLE_SAMPLED_EVERY = 16, 64
+"""The first few whole calls are all timed, and later calls only at this interval."""
 
 _calls = itertools.count()
 _timings: weakref.WeakValueDictionary[int, "Timing"] = weakref.WeakValueDictionary()
@@ -37,20 +37,23 @@ class CallRecord:
     outputs: Sequence[Shard | None] = ()
     """The placements of the tensors in the last split call."""
     reason: str | None = None
-    """Why the last call that was not split was not."""
+    """The latest refusal's reason. `where` and `fix` come from the same refusal."""
     where: str | None = None
     fix: str | None = None
     audit: str | None = None
-    """Why its last audit was left out."""
+    """Why the last audit could not compare its runs, if it could not."""
     whole_calls: int = 0
-    """Those that ran whole, and not inside another whole call."""
-    whole_samples: deque[float] = field(default_factory=lambda: deque(maxlen=16))
+    """How many calls ran whole, apart from those inside another whole call."""
+    whole_samples: deque[float] = field(default_factory=lambda: deque(maxlen=WHOLE_SAMPLES))
+    """The seconds that the latest timed whole calls took."""
 
     def refuse(self, refusal: Refusal) -> None:
+        """Record why a call was not split."""
         self.reason, self.where, self.fix = refusal.reason, refusal.where, refusal.fix
 
     @property
     def whole_seconds(self) -> float:
+        """An estimate of the time that all whole calls took, from those that were timed."""
         return self.whole_calls * statistics.median(self.whole_samples or [0.0])
 
 
@@ -71,13 +74,17 @@ class Ledger:
 
     records: dict[str, CallRecord] = field(default_factory=dict)
     rows: Counter[int] = field(default_factory=Counter)
+    """By rank: the rows of all split calls together."""
     last_rows: dict[int, int] = field(default_factory=dict)
     busy: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """By rank: the seconds of work in forward and backward passes, without waits."""
     forward_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     repeated: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds, in split forwards, of large ops that every replica ran whole."""
     gathers: Counter[Line] = field(default_factory=Counter)
+    """The bytes that were gathered for each op."""
     shared_kernels: set[str] = field(default_factory=set)
+    """The names of the opaque kernels that were proven safe to run on shards."""
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=4096))
     bytes_moved: int = 0
     transport: str | None = None
@@ -85,11 +92,14 @@ class Ledger:
     setup_seconds: float = 0.0
     """Spent on audits, and on starting workers."""
     forward_was_bypassed: bool = False
+    """Whether the script calls `model.forward(x)`, and not `model(x)`."""
     first_call: float | None = None
     last_activity: float = 0.0
     _open: deque["Timing"] = field(default_factory=lambda: deque(maxlen=64))
+    """Keeps the latest timings alive until their laps arrive."""
 
     def record(self, name: str) -> CallRecord:
+        """Return the record with this name, which is made on first use."""
         return self.records.setdefault(name, CallRecord(name))
 
     def clear(self) -> None:
@@ -99,6 +109,7 @@ class Ledger:
         vars(self).update(vars(Ledger(self.records)))
 
     def timing(self, name: str, rows: dict[int, int]) -> "Timing":
+        """Begin the timing of a call."""
         timing = Timing(weakref.ref(self), name, rows)
         _timings[timing.key] = timing
         self._open.append(timing)
@@ -107,12 +118,13 @@ class Ledger:
     def sample_whole(self, record: CallRecord) -> int | None:
         """Count a whole call. For some of them, returns a key to time it under."""
         record.whole_calls += 1
-        if record.whole_calls > 16 and record.whole_calls % 64:
+        if record.whole_calls > WHOLE_SAMPLES and record.whole_calls % WHOLE_SAMPLED_EVERY:
             return None
         record_laps(0, finished_laps())
         return self.timing(record.name, {}).key
 
     def note_split(self, rows: dict[int, int], gathers: Mapping[Line, int]) -> None:
+        """Count the rows and the gathered bytes of a split call."""
         self.rows.update(rows)
         self.last_rows = rows
         if gathers:
@@ -120,6 +132,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
+        """Count the block's time as set-up, which the report leaves out of the run's time."""
         start = time.perf_counter()
         try:
             yield
@@ -127,48 +140,52 @@ class Ledger:
             self.setup_seconds += time.perf_counter() - start
 
     def arrive(self) -> None:
-        """The user's code calls the model."""
+        """Note the time of the first attempt at a split, where the report's run begins."""
         if self.first_call is None:
             self.first_call = time.perf_counter()
 
     def leave(self) -> None:
-        """The user's code has the controller back, after a split forward or backward."""
+        """Note the end of a split forward or backward. The report's run ends at the last."""
         self.last_activity = time.perf_counter()
 
 
 @dataclass(eq=False)
 class Timing:
-    """One split call, forward and backward."""
+    """The measured times of one call, forward and backward. They arrive as laps, a little later."""
 
     ledger: weakref.ref[Ledger]
     name: str
     rows: dict[int, int]
     key: int = field(default_factory=lambda: next(_calls))
+    """The number by which laps refer to this call."""
     busy: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     wall: float = 0.0
+    """The seconds that the controller has spent in the call, with its waits."""
     has_backward: bool = False
     laps_due: int = 0
-    """Zero when every phase that was run has been heard of, from every replica."""
+    """How many laps have yet to arrive, from all replicas, for the phases that have run."""
 
 
 def record_laps(rank: int, laps: Iterable[Lap]) -> None:
+    """Add a replica's laps to the timings and the ledgers that they belong to."""
     for lap in laps:
         timing = _timings.get(lap.call)
-        ledger = timing and timing.ledger()
-        if not timing or not ledger:
+        if timing is None or (ledger := timing.ledger()) is None:
             continue
         timing.laps_due -= 1
         if lap.phase == WHOLE:
             ledger.records[timing.name].whole_samples.append(lap.seconds)
         elif lap.phase.startswith(WALL):
             timing.wall += lap.seconds
-            ledger.split_seconds += lap.seconds if len(timing.rows) > 1 else 0
+            if len(timing.rows) > 1:
+                ledger.split_seconds += lap.seconds
         else:
             timing.busy[rank] += lap.seconds
             ledger.busy[rank] += lap.seconds
             if lap.phase == "forward":
                 ledger.forward_seconds[rank] += lap.seconds
-                for line, seconds in lap.repeated if len(timing.rows) > 1 else ():
-                    ledger.repeated[line] += seconds
+                if lap.repeated and len(timing.rows) > 1:
+                    for line, seconds in lap.repeated:
+                        ledger.repeated[line] += seconds
             rows = timing.rows[rank]
             ledger.events.append(Event(rank, timing.name, lap.phase, rows, lap.start, lap.end))

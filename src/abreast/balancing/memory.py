@@ -23,7 +23,7 @@ def _on_worker(worker: Worker) -> int | None:
 
 
 def peak_bytes(pool: Pool | None, home: torch.device) -> dict[int, int | None]:
-    """By rank. Workers that are not running are not started for this."""
+    """Return each replica's peak memory, by rank. Stopped workers are not started for this."""
     peaks = {0: _peak(home)}
     if pool and pool.worker_set and pool.worker_set.ready:
         with contextlib.suppress(WorkerLost), pool.session(pool.ranks) as (_, session):

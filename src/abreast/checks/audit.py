@@ -1,14 +1,16 @@
-"""The second line of defence: the split call against the whole one, on the user's real rows.
+"""Compares a split call with the same call on home alone, on the user's real rows.
+
+The rules and the guards should make a split call exact. An audit catches what they have missed.
 
 Both runs go forward and backward, with exact random draws and the masks of `sharding.masks`, and
-both are rolled back. The split one comes first: a bad index among a worker's rows must not reach
-home's device.
+both are rolled back. The split run comes first: a bad index among a worker's rows then breaks only
+that worker's CUDA context, and not the script's.
 
 A *cut-down* audit takes only as many rows as home's share, if the forward treats all rows alike.
-That is the first audit of a large model, and each audit of a batch that does not fit on home.
+The first audit of a large model is cut down, and so is each of a batch that does not fit on home.
 
-That comparison cannot run a region with dropout, nor any region on a batch that is cut down. Those
-are checked at their real shapes, against the same split call with all modules under the view.
+The comparison with home cannot run a region with dropout, nor any region on a batch that is cut
+down. Such regions are checked at their real shapes, against the same split call without regions.
 """
 
 import contextlib
@@ -16,7 +18,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,9 +52,10 @@ from abreast.sharding import masks
 from abreast.sharding.draws import generator_of
 
 RETIMED_BELOW_SECONDS = 0.25
-"""A first run is slow for its cold caches, so a short one is timed again."""
+"""A whole run that takes less is timed again, since cold caches make up much of its time."""
 CUT_DOWN_FROM = 1 << 26
-"""Weights times rows. A smaller call is audited whole, which costs little and shows more."""
+"""From this product of weight elements and rows, a first audit is cut down. A smaller call is
+audited on its whole batch, which costs little and shows more."""
 
 _TOO_LARGE = "the whole batch does not fit on one device"
 _DISTURBED = "another thread draws from a generator that the forward draws from"
@@ -62,6 +65,7 @@ class AuditResult(NamedTuple):
     """What came of an audit that found no difference. It is empty if the runs showed nothing."""
 
     times: WholeTimes | None = None
+    """How long home alone took. It is set only if the two runs were compared and agreed."""
     left_out: str | None = None
     """Why the runs could not be compared."""
     was_cut_down: bool = False
@@ -75,6 +79,7 @@ class _Subject(NamedTuple):
     cut_down: dict[int, int] | None = None
     """The dimensions along which its arguments have been cut down."""
     rows: Rows | None = None
+    """The rows of each device. By default the plan's balancer deals them."""
 
 
 class _Differs(Refusal):
@@ -82,14 +87,15 @@ class _Differs(Refusal):
 
 
 def check_masks_for_now() -> contextlib.AbstractContextManager[None]:
-    """Have split calls use the masks of a check."""
+    """Have the block's split calls use the dropout masks of a check (see `sharding.masks`)."""
     return masks.using(masks.Masks.FIXED if other_threads_run() else masks.Masks.SEEDED)
 
 
 @contextlib.contextmanager
 def without_regions(plan: Plan) -> Iterator[None]:
-    """Calls in the block run all modules under the view. The regions stay proven."""
-    before, plan.trust.enabled = plan.trust.enabled, False
+    """Have the block's calls run all modules under the view. The regions stay proven."""
+    before = plan.trust.enabled
+    plan.trust.enabled = False
     try:
         yield
     finally:
@@ -97,11 +103,11 @@ def without_regions(plan: Plan) -> Iterator[None]:
 
 
 class Audit:
-    """One audit.
+    """One audit of one call.
 
     Args:
         number: The call's number, as the report counts calls.
-        has_regions: The last call of this kind ran a region.
+        has_regions: Whether the last call of this kind ran a region.
     """
 
     def __init__(
@@ -115,18 +121,20 @@ class Audit:
         self._context, self._plan, self._schedule = context, plan, schedule
         self._number, self._has_regions = number, has_regions
         self._ran_all_regions = False
+        """Whether the comparison with home has covered the regions too."""
         self._workers: Sequence[int] = ()
-        """Those of the latest split run."""
+        """The ranks of the workers that took part in the latest split run."""
 
     def run(self) -> AuditResult:
-        """Raises `Refusal` if the runs differ, and otherwise as a split call does."""
+        """Audit the call. Raises `Refusal` if the runs differ, and whatever a split call raises."""
         result = AuditResult()
         try:
-            result, workers = self._against_one_device(), self._workers
+            result = self._against_one_device()
+            workers = self._workers
             if self._has_regions and not self._ran_all_regions:
                 self._check_regions()
         finally:
-            if not result.was_cut_down:  # Otherwise the call itself needs that memory.
+            if not result.was_cut_down:  # The whole batch took more memory than a step needs.
                 heap.return_freed_memory()
             if self._context.home.type == "cuda":
                 torch.cuda.empty_cache()
@@ -135,17 +143,18 @@ class Audit:
         return result
 
     def _against_one_device(self) -> AuditResult:
+        """Compare the split call with home's: on the whole batch, on a few rows, or on both."""
         context, plan, schedule = self._context, self._plan, self._schedule
-        weights = sum(map(Tensor.numel, context.current_snapshot().tensors))
-        is_large = weights * plan.batch.size(context.arguments.tensors) >= CUT_DOWN_FROM
+        weight_elements = sum(map(Tensor.numel, context.current_snapshot().tensors))
+        is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= CUT_DOWN_FROM
         starts_cut_down = not schedule.whole_batch_fits or (is_large and not plan.calls)
         on_few_rows = self._on_few_rows() if starts_cut_down else None
         if isinstance(on_few_rows, AuditResult):
             return on_few_rows
-        # A statistic of few rows may be nothing but rounding, so the whole batch decides.
+        # A difference on few rows may be only rounding in a statistic, so the whole batch decides.
         if on_few_rows or schedule.whole_batch_fits:
             with contextlib.suppress(_NoRoom), _noticing_no_room():
-                return self._repeated(_Subject(context, plan))
+                return self._compare_with_retries(_Subject(context, plan))
             schedule.whole_batch_fits = False
         if not starts_cut_down:
             on_few_rows = self._on_few_rows()
@@ -154,48 +163,56 @@ class Audit:
         return on_few_rows or AuditResult(left_out=_TOO_LARGE)
 
     def _on_few_rows(self) -> AuditResult | _Differs | None:
-        """None if the forward does not take a part of its batch, or if that does not fit either."""
+        """Compare the runs on a batch that is cut down.
+
+        Returns None if the forward does not take a part of its batch, or if that part does not fit
+        either. A difference is returned and not raised, since the whole batch may overrule it.
+        """
         if (subject := self._first_rows()) is None:
             return None
         try:
             with _noticing_no_room():
-                result = self._repeated(subject)
+                result = self._compare_with_retries(subject)
         except _Differs as differs:
-            return _Differs(differs.reason, fix=differs.fix)  # Without the frames of both runs.
+            # A new exception has no traceback, which would keep the tensors of both runs alive.
+            return _Differs(differs.reason, fix=differs.fix)
         except (Refusal, Raised, _NoRoom):
             return None
         return result._replace(was_cut_down=True) if result.times else None
 
     def _first_rows(self) -> _Subject | None:
-        """The call on as many rows as home's share."""
+        """Cut the call down to as many rows as home's share. Returns None if it cannot be cut."""
         context, plan, given = self._context, self._plan, self._context.arguments
         if not all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors):
             return None
         call = SplitCall(context, plan)
         shares = call.deal()
-        if not 2 <= (count := shares[0]) < call.batch_size:
+        count = shares[0]
+        if not 2 <= count < call.batch_size:
             return None
         rows = None
         if plan.calls or count < 2 * len(shares):
+            # Home shares these few rows with one worker, and the workers take turns.
             workers = [*shares][1:]
-            rows = {0: count - count // 2, workers[self._schedule.turn % len(workers)]: count // 2}
+            worker = workers[self._schedule.turn % len(workers)]
+            rows = {0: count - count // 2, worker: count // 2}
             self._schedule.turn += 1
         dims = {**plan.batch.likely_dims(given.tensors), **plan.batch.dims}
         dims = {at: dim for at, dim in dims.items() if _has_size(given, at, dim, call.batch_size)}
-        done: dict[int, Any] = {
+        done = {
             id(x): x.detach().narrow(dims[at], 0, count).requires_grad_(x.requires_grad)
             for at, x in enumerate(given.tensors)
             if at in dims
         }
         fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
         context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_host))
-        if plan.calls:  # Another team would end the regions of the plan that is in use.
+        if plan.calls:  # Use a spare plan, since a change of team ends a plan's regions.
             lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
             plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
             plan.lessons, plan.batch = lessons, batch
         return _Subject(context, plan, dims, rows)
 
-    def _repeated(self, subject: _Subject) -> AuditResult:
+    def _compare_with_retries(self, subject: _Subject) -> AuditResult:
         """Compare the two runs, and start again whenever one of them has to be repeated."""
         context, plan, cut_down, rows = subject
 
@@ -213,30 +230,35 @@ class Audit:
         return retry(attempt, recover)
 
     def _compare(self, call: SplitCall) -> AuditResult:
+        """Run the call split and then whole, and compare the two runs."""
         context, plan = call.context, call.plan
         attempt = _split_forward(call)
         try:
-            view, ran_regions = attempt.replica.view, attempt.replica.regions.ran_natively
+            view = attempt.replica.view
+            ran_regions = attempt.replica.regions.ran_natively
             if not view.findings.shared:
                 return AuditResult()
-            disturbed, self._workers = call.generators.disturbed(), [*attempt.rows][1:]
-            split, trouble = runs.finish_split(call, attempt)
+            disturbed = call.generators.disturbed()
+            self._workers = [*attempt.rows][1:]
+            split, backward_error = runs.finish_split(call, attempt)
         finally:
             call.roll_back()
         is_stochastic = view.draws.is_stochastic
         self._ran_all_regions = context.options.sync_batchnorm and not (
             is_stochastic or call.cut_down
         )
-        del attempt, view
+        del attempt, view  # The whole run needs their memory.
         context.pool.synchronize()
         run_whole = functools.partial(runs.run_whole, call)
         if is_stochastic:
             run_whole = functools.partial(run_whole, lambda: check_masks(context.module))
         first = run_whole()
         whole = first.run
-        if trouble is not None and first.trouble is None:
-            raise Raised(trouble)
-        if trouble or first.trouble:  # Its backward fails on one device too, for our gradients.
+        if backward_error is not None and first.backward_error is None:
+            raise Raised(backward_error)
+        if backward_error or first.backward_error:
+            # The backward fails on one device too, with our made-up `grad_output`s. That is no
+            # difference, so only the forwards are compared.
             whole, split = whole._replace(gradients={}), split._replace(gradients={})
         eps = comparison.precision(call, whole)
         mismatch = comparison.difference(
@@ -250,7 +272,7 @@ class Audit:
             return AuditResult()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
-        if not call.cut_down:
+        if not call.cut_down:  # Before refusing the call, try it without each speed-up.
             if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
                 plan.lessons.shares_kernels = False
                 self._warn(finding, "Its opaque kernels now get the whole batch")
@@ -258,23 +280,29 @@ class Audit:
             if ran_regions:
                 self._warn(finding, "Its regions are given up")
                 raise Retry(Remedy.NO_REGIONS)
-        reason = ". ".join(filter(None, (f"an audit found that {finding}", self._since())))
+        reason = f"an audit found that {finding}"
+        if doubt := self._calls_in_doubt():
+            reason += f". {doubt}"
         has_a_set = explanation.loops_over_a_set(run_whole)
         raise _Differs(reason, fix=SET_ORDER_FIX if has_a_set else None)
 
     def _timed(self, call: SplitCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
-        """How long home alone needs, if the balancer is going to ask."""
+        """Return how long home alone needs. It is timed again if the first time would mislead."""
         is_short = times.forward + times.backward < RETIMED_BELOW_SECONDS
         if not (call.context.options.measures and (is_short or had_check_masks)):
             return times
-        if had_check_masks:  # Real masks take longer.
-            with _scratch_stream(call.context.home):
+        if had_check_masks:  # Real dropout takes longer than the masks of a check.
+            with _scratch_generator_state(call.context.home):
                 return runs.run_whole(call).times
         again = runs.run_whole(call).times
-        return WholeTimes(call.elements, *map(min, times[1:], again[1:]))
+        forward, backward = min(times.forward, again.forward), min(times.backward, again.backward)
+        return WholeTimes(call.elements, forward, backward)
 
     def _check_regions(self) -> None:
-        """Compare the split call with itself under the view. The same seed gives the same masks."""
+        """Compare the split call with and without regions, and give them up if it differs.
+
+        Both runs start from the same generator state, so they draw the same masks.
+        """
         context, plan = self._context, self._plan
         if plan.trust.backends:  # A compiler draws and rounds in its own way.
             return
@@ -283,7 +311,8 @@ class Audit:
             with without_regions(plan):
                 return self._run_steady()[1]
 
-        defers, plan.defers = plan.defers, False
+        defers = plan.defers
+        plan.defers = False  # All outputs have to come home to be compared.
         try:
             with (
                 contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised, NotShipped),
@@ -292,7 +321,8 @@ class Audit:
                 call, native = self._run_steady()
                 expected = under_the_view()
                 eps = comparison.precision(call, expected)
-                # Each run has to agree with a repetition of itself, whatever its kernels do.
+                # Kernels may be nondeterministic, so a difference counts only if it is larger than
+                # that between each run and a repetition of that run.
                 mismatch = comparison.difference(expected, native, eps, under_the_view)
                 if mismatch and comparison.difference(
                     native, expected, eps, lambda: self._run_steady()[1]
@@ -305,6 +335,7 @@ class Audit:
             plan.defers = defers
 
     def _run_steady(self) -> tuple[SplitCall, Run]:
+        """Run the call forward and backward as a training step would, and roll it back."""
         call = SplitCall(self._context, self._plan, Mode.DRY_RUN)
         with call.generators:
             attempt = _split_forward(call)
@@ -314,17 +345,19 @@ class Audit:
             finally:
                 call.roll_back()
 
-    def _since(self) -> str | None:
-        """Which of the calls so far may have had wrong numbers, if any."""
+    def _calls_in_doubt(self) -> str | None:
+        """Say which calls may have had wrong numbers: those since the workers last passed."""
         passed = [self._schedule.passed_at.get(worker, 0) for worker in self._workers]
-        first, last = min(passed, default=0) + 1, self._number - 1
+        first = min(passed, default=0) + 1
+        last = self._number - 1
         if not self._plan.calls or first > last:
             return None
         return f"The numbers may be wrong from call {first} to call {last}"
 
     def _warn(self, finding: str, remedy: str) -> None:
-        if since := self._since():
-            warn(f"an audit of {self._context.name} found that {finding}. {since}. {remedy}.")
+        """Warn of a difference that can be mended, if it may have reached earlier calls."""
+        if doubt := self._calls_in_doubt():
+            warn(f"an audit of {self._context.name} found that {finding}. {doubt}. {remedy}.")
 
 
 def _split_forward(call: SplitCall) -> Attempt:
@@ -333,8 +366,12 @@ def _split_forward(call: SplitCall) -> Attempt:
 
 
 @contextlib.contextmanager
-def _scratch_stream(device: torch.device) -> Iterator[None]:
-    """Draws in the block use up none of the script's numbers, and another thread repeats none."""
+def _scratch_generator_state(device: torch.device) -> Iterator[None]:
+    """Have the block draw from a fresh seed, and restore the generator afterwards.
+
+    The block uses up none of the script's numbers. With the script's own seed, another thread that
+    drew meanwhile would get the same numbers again after the restore.
+    """
     generator = generator_of(device)
     state = generator.get_state()
     generator.seed()
@@ -350,6 +387,7 @@ class _NoRoom(Exception):
 
 @contextlib.contextmanager
 def _noticing_no_room() -> Iterator[None]:
+    """Turn any way of running out of memory, on home or on a worker, into `_NoRoom`."""
     try:
         yield
     except (Exception, OutOfRoom) as error:
@@ -359,10 +397,14 @@ def _noticing_no_room() -> Iterator[None]:
 
 
 def _normalises_too_few_rows(call: SplitCall) -> bool:
-    """BatchNorm turns any two rows into 1 and -1, so the gradients before it are only rounding."""
+    """Whether the batch is so small that BatchNorm leaves only rounding in the gradients.
+
+    BatchNorm turns any two rows into 1 and -1, whatever the layers before it have computed.
+    """
     layers = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
     return call.batch_size < 4 and any(isinstance(x, layers) for x in call.context.module.modules())
 
 
 def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:
+    """Whether the tensor argument at `position` exists, and has this size along `dim`."""
     return position < len(given.tensors) and given.tensors[position].shape[dim:][:1] == (size,)

@@ -16,34 +16,38 @@ from abreast.runtime.controller.call import SplitCall
 NOISE_MARGIN = 10
 """A difference counts once it is this many times what a run on jittered numbers shows."""
 KINDS_OF_OPS = ("matmul", "conv", "rnn")
+"""Torch has a separate TF32 switch for each of these."""
 ROUNDING_OPS = (
     *("linear", "conv", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "lstm"),
     *("gru", "rnn", "scaled_dot", "multi_head", "batch_norm", "sum", "mean", "var", "std", "norm"),
     *("cross_entropy", "binary_cross_entropy"),
 )
-"""How the names begin of the ops whose rounding depends on how the batch is split."""
+"""Prefixes of the names of the ops whose rounding depends on how the batch is split."""
 
 
 class Run(NamedTuple):
     """What one run of a call gave."""
 
-    outline: Sequence[Any]
+    outline: Sequence[object]
+    """The structure and the plain values of what it returned and stored (see `tree.Flat`)."""
     results: Sequence[Tensor]
     buffers: Sequence[Tensor]
+    """The values of the writable weights afterwards, in buckets."""
     gradients: Mapping[int, Tensor]
-    """Sketches, by the position of a weight in the snapshot, or -1 minus that of an argument."""
+    """The `sketch` of each gradient. A weight's key is its position in the snapshot, and the tensor
+    arguments have the keys -1, -2 and so on."""
     returned: int
     """How many of the results the call has returned. It has stored the others in the model."""
 
 
 def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KINDS_OF_OPS) -> float:
-    """The relative error of one operation in this dtype."""
+    """Return the relative error of one operation in this dtype."""
     tf32 = dtype == torch.float32 and torch_private.rounds_float32(device, ops)
-    return torch.finfo(torch.float16 if tf32 else dtype).eps  # They have the same mantissa.
+    return torch.finfo(torch.float16 if tf32 else dtype).eps  # TF32 has float16's mantissa.
 
 
 def precision(call: SplitCall, run: Run) -> float:
-    """The rounding error of the coarsest arithmetic that a call is known to have used."""
+    """Return the rounding error of the coarsest arithmetic that a call is known to have used."""
     tensors = (*call.weights.trained.values(), *call.context.arguments.tensors, *run.results)
     dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
@@ -53,36 +57,47 @@ def precision(call: SplitCall, run: Run) -> float:
 
 
 def kinds_in(model: nn.Module) -> list[str]:
-    """Torch allows TF32 by kind of op, and for cuDNN's kinds by default."""
-    has_rnn = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    has_conv = any(weight.dim() > 2 for weight in model.parameters())
-    return ["matmul", *["conv"] * has_conv, *["rnn"] * has_rnn]
+    """List the kinds of op that a model is likely to use, out of `KINDS_OF_OPS`.
+
+    Torch allows TF32 in cuDNN's kinds by default, which must not loosen the tolerance for a model
+    that has no such op.
+    """
+    kinds = ["matmul"]
+    if any(weight.dim() > 2 for weight in model.parameters()):
+        kinds.append("conv")
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        kinds.append("rnn")
+    return kinds
 
 
 class Mismatch(NamedTuple):
     """The number or tensor in which two runs differ most."""
 
     field: str
-    """The field of `Run` that it is in."""
+    """The name of the field of `Run` that differs."""
     key: Hashable
-    """Its place there. For the plain values in the outline it is negative, or "outline"."""
+    """The index or key in that field. Among the results, a negative key means a plain value in the
+    outline, and "outline" means that the two runs have different structures."""
     distance: float
     allowed: float
 
 
 def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> Mismatch | None:
-    """What differs, if anything does by more than rounding. Results come before gradients.
+    """Find what differs by more than rounding, if anything does. Results come before gradients.
 
     A deep or ill-conditioned model amplifies rounding without bound, and a decoder may pick another
     token. So before anything is called different, `rerun` repeats the whole run, usually on
-    jittered numbers, to show how much that alone does.
+    jittered numbers, to show how much rounding alone moves each number.
     """
     found = _distances(whole, split, eps)
-    beyond = {key: pair for key, pair in found.items() if not pair[0] <= pair[1]}
+    # `not <=` also catches a NaN, which `>` would let pass.
+    beyond = {key: (gap, allowed) for key, (gap, allowed) in found.items() if not gap <= allowed}
     if not beyond:
         return None
-    noise, mismatches = _distances(whole, rerun(), eps), []
+    noise = _distances(whole, rerun(), eps)
+    mismatches = []
     for key, (distance, allowed) in beyond.items():
+        # If jitter alone changes the structure of the results, then no number can be compared.
         unstable = noise.get(("results", "outline"), noise.get(key, (0.0, 0.0)))[0]
         allowed += NOISE_MARGIN * unstable
         if unstable < math.inf and not distance <= allowed:
@@ -92,7 +107,7 @@ def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> 
 
 
 def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], tuple[float, float]]:
-    """For each number or tensor: how far apart the runs are, and how far they may be."""
+    """Measure for each number or tensor how far apart the runs are, and how far they may be."""
     tolerance = tolerance_at(eps)
     found: dict[tuple[str, Hashable], tuple[float, float]] = {}
     if len(one.outline) != len(other.outline) or len(one.results) != len(other.results):
@@ -102,8 +117,10 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
             if math.isfinite(a) or math.isfinite(b):
                 found["results", -1 - at] = abs(float(a) - float(b)), tolerance * abs(float(a))
         elif a != b and not (isinstance(a, type) and issubclass(a, Tensor)):
-            both_count = type(a) is int and type(b) is int
-            found["results", -1 - at] = abs(a - b) if both_count else math.inf, 0
+            if type(a) is int and type(b) is int:
+                found["results", -1 - at] = abs(a - b), 0
+            else:
+                found["results", -1 - at] = math.inf, 0
     for name in "results", "buffers":
         for at, pair in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
             found[name, at] = apart(*pair, eps)
@@ -118,22 +135,26 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
 
 
 def tolerance_at(eps: float) -> float:
-    """How far rounding alone may move a result, relative to its norm."""
+    """Return how far rounding alone may move a result, relative to its norm."""
     return math.sqrt(eps) / 2
 
 
 def gradient_floor(gradients: Iterable[Tensor], eps: float) -> float:
-    """Some gradients are zero but for rounding, such as that of a bias before BatchNorm."""
+    """Return a distance that any gradient may be off by, however small its own norm is.
+
+    Some gradients are zero but for rounding, such as that of a bias before BatchNorm.
+    """
     return tolerance_at(eps) / 100 * max(map(norm, gradients), default=0)
 
 
 def norm(tensor: Tensor) -> float:
+    """Return the norm of a tensor's finite elements, in double precision."""
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     return float(torch.linalg.vector_norm(tensor.to_dense().nan_to_num(0, 0, 0), dtype=wide))
 
 
 def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
-    """How far apart two tensors are, and how far rounding alone may put them."""
+    """Return how far apart two tensors are, and how far rounding alone may put them."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return math.inf, 0
     one, other = one.detach().to_dense(), other.detach().to_dense().to(one.device)
@@ -150,12 +171,16 @@ def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=64)
 def _pattern(size: int) -> Tensor:
+    """Return fixed random numbers around zero, without using the script's generator."""
     with torch.inference_mode(False):
         return torch.rand(size, generator=torch.Generator().manual_seed(size), device="cpu") - 0.5
 
 
 def sketch(gradient: Tensor) -> Tensor:
-    """A small linear image of a gradient, so that two runs' gradients never fill the memory."""
+    """Project a gradient onto one random mix of its rows.
+
+    The gradients of two runs might not fit in memory, and the projection still shows a difference.
+    """
     gradient = gradient.detach().to_dense()
     wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     if wide.dim() < 2 or not wide.numel():
@@ -164,27 +189,34 @@ def sketch(gradient: Tensor) -> Tensor:
 
 
 class Jitter(TorchFunctionMode):
-    """Moves each new result as another order of rounding might have."""
+    """Perturbs the results of ops by as much as another order of summation might."""
 
     def __init__(self) -> None:
         super().__init__()
-        # Drawing a number for each element would take as long as the model does.
-        self._signs, self._moves = _pattern(10_007).sign(), 0
+        # The signs are reused, since a draw for each element would take as long as the model does.
+        self._signs = _pattern(10_007).sign()
+        self._moves = 0
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         name = getattr(func, "__name__", "")
-        if name == "batch_norm" and args:  # Its mean is rounded at the scale of its input.
+        if name == "batch_norm" and args:  # BatchNorm's mean is rounded at the scale of the input.
             args = self._move(args[0].clone()), *args[1:]
         result = func(*args, **(kwargs or {}))
-        rounds = name.startswith(ROUNDING_OPS) or name.endswith("_loss")
-        for x in result if isinstance(result, tuple) else (result,):
-            if rounds and isinstance(x, Tensor) and x.is_floating_point():
-                self._move(x)
+        if name.startswith(ROUNDING_OPS) or name.endswith("_loss"):
+            outputs = result if isinstance(result, tuple) else (result,)
+            for output in outputs:
+                if isinstance(output, Tensor) and output.is_floating_point():
+                    self._move(output)
         return result
 
     def _move(self, x: Tensor) -> Tensor:
+        """Change each element in place by a rounding error, unseen by autograd."""
         eps = rounding(x.dtype, x.device)
         self._moves += 1
         signs = self._signs.roll(self._moves * 977).to(x.device, x.dtype)

@@ -19,7 +19,10 @@ _LIBRARIES = (PACKAGE, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib")
 
 
 def describe(call: SplitCall, mismatch: Mismatch, expected: Run, found: Run) -> str:
-    """Such as "output 0 is off by 0.5 of its norm, where rounding explains 0.0002"."""
+    """Put a mismatch into words.
+
+    For example: "output 0 is off by 0.5 of its norm, where rounding explains 0.0002".
+    """
     field, key, distance, allowed = mismatch
     if not isinstance(key, int):
         return "it returns or stores another number of values"
@@ -33,14 +36,15 @@ def describe(call: SplitCall, mismatch: Mismatch, expected: Run, found: Run) -> 
         allowed *= comparison.norm(one) / (comparison.norm(expected.buffers[key]) or 1)
         distance = comparison.apart(one, other, 0)[0]
     else:
-        name = f"the gradient of {_name(call, key) if key >= 0 else f'tensor argument {-1 - key}'}"
+        owner = _name(call, key) if key >= 0 else f"tensor argument {-1 - key}"
+        name = f"the gradient of {owner}"
         if key not in expected.gradients or key not in found.gradients:
             return f"{name} is missing from one of the runs"
         one, other = expected.gradients[key], found.gradients[key]
-    return f"{name} {_size(one, other, distance, allowed)}"
+    return f"{name} {_describe_distance(one, other, distance, allowed)}"
 
 
-def _size(one: Tensor, other: Tensor, distance: float, allowed: float) -> str:
+def _describe_distance(one: Tensor, other: Tensor, distance: float, allowed: float) -> str:
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return f"is {other.dtype} {[*other.shape]} in place of {one.dtype} {[*one.shape]}"
     if not (one.is_floating_point() or one.is_complex()):
@@ -54,6 +58,7 @@ def _size(one: Tensor, other: Tensor, distance: float, allowed: float) -> str:
 
 
 def _name(call: SplitCall, position: int) -> str:
+    """Return the name of the weight at a position in the snapshot, or else its shape."""
     module, tensor = call.context.module, call.weights.originals[position]
     named = (*module.named_parameters(), *module.named_buffers())
     names = (f"`{name}`" for name, each in named if each is tensor)
@@ -63,7 +68,7 @@ def _name(call: SplitCall, position: int) -> str:
 def _worst_buffer(
     call: SplitCall, bucket: int, expected: Run, found: Run
 ) -> tuple[str, Tensor, Tensor]:
-    """Buffers are compared a bucket at a time. This finds the one in it that differs most."""
+    """Find the buffer that differs most in a bucket. Returns its name and its two values."""
     members = call.weights.layout.writable[bucket]
     sizes = [call.weights.originals[at].numel() for at in members]
     parts = [run.buffers[bucket].split(sizes) for run in (expected, found)]
@@ -74,7 +79,10 @@ def _worst_buffer(
 
 
 def loops_over_a_set(run: Callable[[], object]) -> bool:
-    """Whether `run` calls a function of the user's that has a loop, and makes or names a set."""
+    """Whether `run` calls a function of the user's that has a loop, and makes or names a set.
+
+    A set's order can differ between processes, so such a loop is a likely cause of a mismatch.
+    """
     if sys.getprofile() is not None:
         return False
     found = False
@@ -93,7 +101,8 @@ def loops_over_a_set(run: Callable[[], object]) -> bool:
 
 
 def _has_a_loop_and_a_set(frame: FrameType) -> bool:
-    code, variables = frame.f_code, [*frame.f_locals.values()]
+    code = frame.f_code
+    variables = [*frame.f_locals.values()]
     instructions = {each.opname for each in dis.get_instructions(code)}
     if "GET_ITER" not in instructions and not {"list", "tuple"} & {*code.co_names}:
         return False

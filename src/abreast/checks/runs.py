@@ -4,7 +4,7 @@ import contextlib
 import io
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from abreast.runtime.replica.results import stored_values
 from abreast.runtime.turns import undivided
 from abreast.sharding.opaque.kernels import grad_output_for
 
-MakeContext = Callable[[], contextlib.AbstractContextManager[Any]]
+MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class WholeTimes(NamedTuple):
@@ -45,13 +45,14 @@ class WholeRun(NamedTuple):
 
     run: Run
     times: WholeTimes
-    trouble: BaseException | None
+    backward_error: BaseException | None
     """The error that its backward raised."""
     disturbed: frozenset[str]
     """The generators that it drew from, and that another thread moved meanwhile."""
 
 
 def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
+    """Flatten all that a call gave: the value that it returned, and what it stored in the model."""
     stored = [*stored_values(call.snapshot, changes)]
     return tree.flatten((value, stored), call.snapshot.watched, repeats=True)
 
@@ -72,7 +73,10 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     grad_outputs: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
         if (endpoint := endpoints.get(id(output))) in replica.graph.endpoints:
-            grad_outputs[endpoint] = grad_outputs.get(endpoint, 0) + _seed(output, position)
+            # A tensor that is returned in several places gets the sum of their gradients.
+            grad_output = scaled_grad_output(output, position)
+            grad_outputs[endpoint] = grad_outputs.get(endpoint, 0) + grad_output
+    # The key in `Run.gradients` of each argument that needs a gradient.
     inputs = {
         endpoint: -1 - at
         for at, endpoint in enumerate(replica.inputs)
@@ -104,24 +108,21 @@ def run_whole(
     mode: MakeContext = contextlib.nullcontext,
 ) -> WholeRun:
     """Run a call on home alone. `mode` surrounds its forward, and `masks` both of its passes."""
-    context, snapshot, weights, given = (
-        call.context,
-        call.snapshot,
-        call.weights,
-        call.context.arguments,
-    )
+    context, snapshot, weights = call.context, call.snapshot, call.weights
+    given = context.arguments
     pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
     inputs = [
         label.put_on(x.detach() if stays else x.detach().to(context.home))
         for x, stays, label in pairs
     ]
     stand_ins = {at: torch_private.alias(x) for at, x in weights.trained.items()}
-    of_model = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
-    (args, kwargs), _ = given.with_tensors(inputs, of_model)
+    weights_in_pass = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
+    (args, kwargs), _ = given.with_tensors(inputs, weights_in_pass)
     swap = Swap(snapshot, stand_ins)
     leaves = stand_ins | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
-    hidden = withholding(call.lineage.walk.resources)
-    clock, trouble = _clock(context.home), None
+    placeholders = withholding(call.lineage.walk.resources)
+    clock = _clock(context.home)
+    backward_error = None
     with contextlib.ExitStack() as stack:
         stack.callback(torch.clear_autocast_cache)
         stack.callback(call.roll_back)
@@ -136,51 +137,57 @@ def run_whole(
             stack.enter_context(manager)
         start = clock()
         try:
-            with snapshot.overridden(hidden), swap.applied(), masks(), mode():
+            with snapshot.overridden(placeholders), swap.applied(), masks(), mode():
                 value = enter_model(getattr(context.module, context.method), *args, **kwargs)
         except Exception as error:
             if is_oom(error) or isinstance(error, DeviceFault):
                 raise
             raise Raised(error) from None
-        middle, disturbed = clock(), call.generators.disturbed()
+        forward_end = clock()
+        disturbed = call.generators.disturbed()
         written = snapshot.own_changes(repeated=True)
         changes = {at: x for at, x in written.items() if not snapshot.only_observes(at, x)}
-        flat, writable = _flatten(call, value, changes), weights.back_up()
-        outside = {*map(id, (*inputs, *stand_ins.values(), *weights.originals))}
+        flat = _flatten(call, value, changes)
+        writable = weights.back_up()
+        # An argument or a weight that is returned as it is has no part in the call's graph.
+        passed_through = {*map(id, (*inputs, *stand_ins.values(), *weights.originals))}
         roots = [
-            (x, _seed(x, at))
+            (x, scaled_grad_output(x, at))
             for at, x in enumerate(flat.tensors)
-            if x.requires_grad and id(x) not in outside
+            if x.requires_grad and id(x) not in passed_through
         ]
-        seeded = clock()
+        backward_start = clock()
         if roots and leaves:
             try:
-                with snapshot.overridden(hidden), swap.applied(), masks():
+                with snapshot.overridden(placeholders), swap.applied(), masks():
                     ends, grad_outputs = zip(*roots, strict=True)
                     torch_private.run_backward(ends, grad_outputs, None, retain_graph=False)
             except (Exception, NotShipped) as error:
                 if is_oom(error):
                     raise
-                trouble = error.with_traceback(None)
-        times = WholeTimes(call.elements, middle - start, clock() - seeded)
+                backward_error = error.with_traceback(None)
+        times = WholeTimes(call.elements, forward_end - start, clock() - backward_start)
         gradients = {
             at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
         }
     results = [x.detach() for x in flat.tensors]
     run = Run(flat.outline, results, writable, gradients, _count_tensors(call, value))
-    return WholeRun(run, times, trouble, disturbed)
+    return WholeRun(run, times, backward_error, disturbed)
 
 
 def _count_tensors(call: SplitCall, value: object) -> int:
+    """Count the tensors in a call's return value, as `_flatten` lists them."""
     return len(tree.flatten(value, call.snapshot.watched, repeats=True).tensors)
 
 
-def _seed(output: Tensor, position: int) -> Tensor:
-    """Scaled, so that a large output does not drown a loss beside it."""
+def scaled_grad_output(output: Tensor, position: int) -> Tensor:
+    """Make a repeatable `grad_output`, scaled so that a large output does not drown a loss."""
     return grad_output_for(output, position) / max(output.numel(), 1) ** 0.5
 
 
 def _clock(device: torch.device) -> Callable[[], float]:
+    """Return a clock that first waits for the device's work to end."""
+
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()

@@ -1,4 +1,4 @@
-"""When a kind of call is audited.
+"""Decides when a kind of call is audited.
 
     its first call        before any number of it reaches the script
     its 100th call        when its regions are in use, and an audit's cost can be measured
@@ -19,15 +19,15 @@ from abreast.runtime.controller.plan import Plan
 SECOND_AUDIT = 100
 """The call that is audited second. Audits by the clock are at least as many calls apart."""
 SHARE_OF_TIME = 0.004
-"""It leaves a fifth of the 0.5% for the caches that an audit empties."""
+"""The share of the run's time for audits. The rest of the 0.5% refills the caches they empty."""
 BACK_OFF = 8
-"""After each audit for a change, the next such one waits for this many times as many calls."""
+"""After each audit for a change, the wait before the next such audit grows by this factor."""
 
 _schedules: "weakref.WeakSet[AuditSchedule]" = weakref.WeakSet()
 
 
 class AuditSchedule:
-    """The audits of one kind of call. `Plan.next_audit` holds one that is due at a certain call."""
+    """The audits of one kind of call. `Plan.next_audit` can ask for one at a certain call."""
 
     def __init__(self) -> None:
         self.passed_at: dict[int, int] = {}
@@ -37,13 +37,20 @@ class AuditSchedule:
         """Counts the audits of a part of the batch, which take the workers in turn."""
         self._circumstances: Hashable = None
         self._calls = 0
+        """The plan's count of calls at the last audit."""
         self._after_change = BackOff(1, factor=BACK_OFF)
-        self._ended = self._seconds = self._last_asked = 0.0
+        self._seconds = 0.0
+        """How long the last audit took. The fields below are times on the monotonic clock."""
+        self._ended = 0.0
+        self._last_asked = 0.0
         self._not_before = 0.0
         _schedules.add(self)
 
     def is_due(self, plan: Plan, circumstances: Hashable) -> bool:
-        """`circumstances` is any value that changes with the model's structure and the workers."""
+        """Whether the next call has to be audited.
+
+        `circumstances` is any value that changes with the model's structure and with the workers.
+        """
         now = self._last_asked = time.monotonic()
         since = plan.calls - self._calls
         if plan.calls >= plan.next_audit:
@@ -52,16 +59,19 @@ class AuditSchedule:
             return True
         if since < SECOND_AUDIT or now < self._not_before:
             return False
+        # All kinds of call that have run since this kind's last audit share one budget of time.
         in_use = (each for each in [*_schedules] if each._last_asked >= self._ended)
         self._not_before = self._ended + sum(each._seconds for each in in_use) / SHARE_OF_TIME
         return now >= self._not_before
 
     def note_audit(self, plan: Plan, before: Hashable, after: Hashable, seconds: float) -> None:
-        """`before` and `after` are the circumstances at the two ends of the audit."""
+        """Record an audit. `before` and `after` are the circumstances at its two ends."""
         if self._circumstances is not None and before != self._circumstances:
             self._after_change.start()
         elif plan.calls - self._calls >= SECOND_AUDIT:  # Things have been calm for a while.
             self._after_change.relax()
         self._circumstances, self._calls = after, plan.calls
-        self._ended, self._seconds, self._not_before = time.monotonic(), seconds, 0.0
+        self._ended = time.monotonic()
+        self._seconds = seconds
+        self._not_before = 0.0
         plan.next_audit = SECOND_AUDIT - 1 if plan.calls < SECOND_AUDIT - 1 else sys.maxsize

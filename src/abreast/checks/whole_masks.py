@@ -1,11 +1,10 @@
-"""The masks of a check, for a run on home alone."""
+"""Gives a run on home alone the dropout masks that a split run has in a check."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.sharding.masks import CheckMasks
@@ -13,16 +12,17 @@ from abreast.sharding.masks import CheckMasks
 
 @contextlib.contextmanager
 def check_masks(model: nn.Module) -> Iterator[None]:
-    """In the block, the model's dropout uses the masks that it has in a split run of a check.
+    """Have the model's dropout use the masks that it has in a split run of a check.
 
     Any function mode keeps an `nn.TransformerEncoder` in inference from packing its batch, which
-    changes its output at padded positions. Such an encoder has no dropout, so it runs without.
+    changes its output at padded positions. Such an encoder has no dropout, so it runs
+    without the mode that applies the masks.
     """
     encoders = [x for x in model.modules() if isinstance(x, nn.TransformerEncoder)]
-    usual = nn.TransformerEncoder.forward
+    usual: Callable[..., Tensor] = nn.TransformerEncoder.forward
 
     @functools.wraps(usual)
-    def forward(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Any:
+    def forward(encoder: nn.TransformerEncoder, *args: object, **kwargs: object) -> Tensor:
         drops = any(part.training for part in encoder.modules())
         with contextlib.nullcontext() if drops else torch_private.without_transparent_modes():
             return usual(encoder, *args, **kwargs)

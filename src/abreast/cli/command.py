@@ -50,10 +50,12 @@ class CheckedCommand(TyperCommand):
 
 
 def _is_list_item(word: str) -> bool:
+    """Whether a word looks like a device or a share, and is not the name of a script."""
     return bool(_LIST_ITEM.fullmatch(word)) and word != "--" and not os.path.exists(word)
 
 
 def _check_variables(spec: str | None) -> None:
+    """Raise `ValueError` for an `ABREAST_*` variable that is invalid for these devices."""
     timeout_seconds()
     # Until devices are named, the transport only has to suit some that this torch can use.
     needs_gpus = os.environ.get("ABREAST_TRANSPORT") == "nccl" and has_cuda_build()

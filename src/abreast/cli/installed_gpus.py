@@ -1,6 +1,7 @@
-"""Whether GPUs could exist under some mask. The script may still set one, so CUDA is not started.
+"""Checks that GPUs are installed, without starting CUDA.
 
-CUDA reads CUDA_VISIBLE_DEVICES once, at its first use in a process.
+CUDA reads CUDA_VISIBLE_DEVICES (the *mask*) once, at its first use in a process, and the script may
+still want to set it.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ def check_installed(devices: Sequence[torch.device]) -> None:
 
 
 def _count_by_driver() -> int | None:
-    """The most devices that a mask can list. NVML ignores the mask."""
+    """Return the most devices that a mask can list, or None if NVML does not answer."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -49,6 +50,7 @@ def _count_by_driver() -> int | None:
 
 
 def _instances(index: int) -> int:
+    """Return how many devices a card can appear as: several if MIG is on, and otherwise one."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     with contextlib.suppress(pynvml.NVMLError):  # Most cards know nothing of MIG.
         if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -57,6 +59,7 @@ def _instances(index: int) -> int:
 
 
 def _count_in_a_new_process() -> int | None:
+    """Ask torch for the number of GPUs, in a process without a mask."""
     environment = {name: value for name, value in os.environ.items() if name != MASK_VARIABLE}
     command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     answer = subprocess.run(command, env=environment, capture_output=True, text=True).stdout.strip()

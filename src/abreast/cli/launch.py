@@ -52,6 +52,7 @@ def _is_launcher(frame: types.FrameType) -> bool:
 
 
 def _search_first(folder: str) -> None:
+    """Put a folder first on the import path, as `python` does for a script."""
     # Python put the folder of the `abreast` command first, unless told not to (-P).
     if not sys.flags.safe_path:
         sys.path[0] = folder

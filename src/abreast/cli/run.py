@@ -54,11 +54,13 @@ def run(
         with blaming("SCRIPT"):
             check_script(program, arguments)
     status: str | int | None = None
+
+    def exit_code() -> int:
+        return status if isinstance(status, int) else bool(status)
+
     if TorchrunJob.is_running():
         with blaming("--devices"):
-            devices = take_part(
-                devices, lambda: status if isinstance(status, int) else bool(status)
-            )
+            devices = take_part(devices, exit_code)
     elif devices is not None or os.environ.get(DEVICES_VARIABLE, "").strip():
         with blaming(DEVICES_VARIABLE if devices is None else "--devices"):
             check_installed(parse_devices(devices))
@@ -69,8 +71,9 @@ def run(
         raise
     wrapped = _WrappedModels(keep=report)
 
+    start = run_module if module else run_script
     try:
-        (run_module if module else run_script)(program, arguments)
+        start(program, arguments)
     except SystemExit as request:
         status = request.code
     except CannotRun as error:
@@ -88,6 +91,7 @@ def run(
 
 
 def _apply_options(spec: str | None, shares: str | None) -> None:
+    """Check `--devices` and `--shares`, and install the DataParallel that uses them."""
     devices = None
     if spec is not None:
         with blaming("--devices"):
@@ -108,7 +112,7 @@ class _WrappedModels:
         self._keep = keep
         self.any = False
         self._kept: list[nn.Module | str] = []
-        """The models in their order. A released one has given way to its last report."""
+        """The models in their order. A released model is replaced by its last report."""
         on_parallelize(self._add)
         on_release(self._take_last_report)
 

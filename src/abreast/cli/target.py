@@ -11,6 +11,7 @@ class CannotRun(Exception):
 
 
 def check_script(script: str, arguments: list[str]) -> None:
+    """Raise `CannotRun` unless Python can run this file or folder."""
     name = os.path.basename(script)
     is_python = re.fullmatch(r"i?python[\d.]*", name) and not os.path.isdir(script)
     if is_python:
@@ -32,7 +33,7 @@ def check_script(script: str, arguments: list[str]) -> None:
 
 
 def check_module(module: str) -> None:
-    """This imports the packages above the module, as `python -m` does first of all."""
+    """Raise `CannotRun` unless `python -m` can run this module. It imports the parent packages."""
     if os.path.isfile(module) and (module.endswith(".py") or os.sep in module):
         raise CannotRun(f"{module!r} is a file. Leave out -m.")
     spec = None

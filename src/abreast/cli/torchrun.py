@@ -11,9 +11,13 @@ from abreast.pool import hosts, shutdown
 
 
 def take_part(spec: str | None, status: Callable[[], int]) -> str:
-    """Returns on rank 0 only, with a device list that stands for all ranks.
+    """Join the torchrun job. On rank 0, return a device list that stands for all ranks.
 
-    `spec` names the devices of this host. `status` is asked at exit, and passed to the other ranks.
+    Every other rank serves as a replica, and exits without returning.
+
+    Args:
+        spec: The devices of this host.
+        status: Gives the script's exit status, which is passed to the other ranks at exit.
     """
     device = (parse_devices() if spec is None else own_part(parse_devices(spec)))[0]
     check_available([device])

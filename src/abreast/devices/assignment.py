@@ -1,8 +1,9 @@
-"""How a worker comes to own its device.
+"""Gives each worker its device, under the number that home has in the controller.
 
-Models have home written into them: `.cuda()`, `self.device`, a tensor kept as an attribute. So a
-worker's GPUs are renumbered until its own has home's index, and all of those mean "my device".
-The others are not hidden, because NCCL needs to see a peer to copy to it directly.
+Models often name their device: in `.cuda()`, in `self.device`, or through a tensor that is kept as
+an attribute. So a worker's GPUs are renumbered until its own has home's index, and then all those
+names mean the worker's device. The other GPUs are not hidden, because NCCL needs to see a peer to
+copy to it directly.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def assign_device(home: torch.device, device: torch.device) -> DeviceAssignment:
 
 
 def claim(assignment: DeviceAssignment) -> None:
-    """In a worker: make its device the current one."""
+    """Make a worker's device the current one, in the worker's process."""
     device = assignment.device
     # Check first, because selecting a GPU creates a context on it.
     if (

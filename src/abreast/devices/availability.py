@@ -35,22 +35,25 @@ def check_available(devices: Sequence[torch.device]) -> None:
 
 
 def _check_other_kind(device: torch.device) -> None:
+    """Check a device that is neither a CPU nor a CUDA GPU, such as an XPU."""
     backend = getattr(torch, device.type, None)
     is_available = getattr(backend, "is_available", lambda: False)()
     count = getattr(backend, "device_count", lambda: 1)() if is_available else 0
     if device.index < count:
         return
     present = f"only {count} {device.type}" if count else f"no {device.type}"
+    plural = "s" if count > 1 else ""
     gpus = (
         f"Use its GPUs ({_names(range(gpu_count()))})" if gpu_count() else "Leave the devices out"
     )
     raise DeviceError(
-        f"Cannot use {device}: torch finds {present} device{'s' * (count > 1)} on this machine. "
+        f"Cannot use {device}: torch finds {present} device{plural} on this machine. "
         f"{gpus}, {_USE_THE_CPU}."
     )
 
 
 def _explain_absence(wanted: Sequence[int], count: int) -> str:
+    """Say why torch sees only `count` GPUs, and what to do about it."""
     mask = Mask.current()
     if count == 0:
         if mask is not None and not mask.entries:

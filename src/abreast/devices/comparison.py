@@ -7,6 +7,7 @@ import torch
 from abreast.devices.inventory import Gpu, describe_gpu
 
 _CPU_BESIDE_ACCELERATOR = 0.02
+"""A CPU's starting share, relative to that of the weakest GPU beside it."""
 
 
 def distinct_gpus(devices: Sequence[torch.device]) -> bool:
@@ -27,7 +28,7 @@ def same_model(devices: Sequence[torch.device]) -> bool:
 
 
 def starting_shares(devices: Sequence[torch.device]) -> tuple[float, ...]:
-    """A first guess at each device's fraction of a batch, before anything has been measured."""
+    """Guess each device's fraction of a batch, before anything has been measured."""
     gpus = [describe_gpu(device.index) if device.type == "cuda" else None for device in devices]
     # Replicas on one device divide it between them.
     pairs = zip(nominal_shares(gpus), devices, strict=True)
@@ -35,7 +36,7 @@ def starting_shares(devices: Sequence[torch.device]) -> tuple[float, ...]:
 
 
 def nominal_shares(gpus: Sequence[Gpu | None]) -> tuple[float, ...]:
-    """Fractions by the cards' memory and speed. None stands for a CPU."""
+    """Return fractions of a batch by the cards' memory and speed. None stands for a CPU."""
     cards = [gpu for gpu in gpus if gpu]
     capacities = dict.fromkeys(cards, 1.0)
     if cards and all(gpu.nominal_speed and gpu.memory_bytes for gpu in cards):
@@ -48,5 +49,5 @@ def nominal_shares(gpus: Sequence[Gpu | None]) -> tuple[float, ...]:
     return _fractions([capacities[gpu] if gpu else cpu for gpu in gpus])
 
 
-def _fractions(weights: Sequence[float]) -> tuple[float, ...]:
-    return tuple(weight / sum(weights) for weight in weights)
+def _fractions(shares: Sequence[float]) -> tuple[float, ...]:
+    return tuple(share / sum(shares) for share in shares)

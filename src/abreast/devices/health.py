@@ -15,7 +15,10 @@ _LEAST_FREE_BYTES = 512 << 20
 
 
 def device_error(device: torch.device) -> RuntimeError | None:
-    """After a failed kernel, every CUDA call of the process raises this. Asking does not wait."""
+    """Return the error of a kernel that has failed on this device, without waiting for it.
+
+    After such a failure, every CUDA call of the process raises that error.
+    """
     try:
         if device.type == "cuda":
             torch.cuda.current_stream(device).query()
@@ -34,7 +37,7 @@ def check_usable(device: torch.device) -> None:
 
 
 def other_users(device: torch.device) -> list[str]:
-    """The other processes on a GPU, as far as the driver will say."""
+    """Describe the other processes on a GPU, as far as the driver will say."""
     uuid = describe_gpu(device.index).uuid if device.type == "cuda" else None
     if uuid is None:
         return []

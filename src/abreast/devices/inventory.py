@@ -12,7 +12,7 @@ MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Mask:
-    """A value of CUDA_VISIBLE_DEVICES, read as CUDA reads it."""
+    """A value of CUDA_VISIBLE_DEVICES, read as CUDA reads it. This package calls that a *mask*."""
 
     text: str
     entries: tuple[str, ...]
@@ -41,6 +41,7 @@ class Mask:
 
     @classmethod
     def current(cls) -> Self | None:
+        """Parse this process's mask. Returns None if the variable is not set."""
         text = os.environ.get(MASK_VARIABLE)
         return None if text is None else cls.parse(text)
 
@@ -71,7 +72,7 @@ def has_cuda_build() -> bool:
 
 
 def gpu_count() -> int:
-    """How many GPUs can hold a replica.
+    """Count the GPUs that can hold a replica.
 
     Many drivers show a process only the first MIG instance in its mask. Workers can still be
     given the others, so those count too.
@@ -84,6 +85,7 @@ def gpu_count() -> int:
 
 
 def describe_gpu(index: int) -> Gpu:
+    """Describe the GPU that torch calls `cuda:index`."""
     mask = Mask.current()
     entry = mask.entries[index] if mask and index < len(mask.entries) else str(index)
     if entry.startswith("MIG-") and index >= torch.cuda.device_count():

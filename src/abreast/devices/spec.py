@@ -101,7 +101,7 @@ def parse_shares(
 
 
 def own_part(devices: list[torch.device]) -> list[torch.device]:
-    """The devices that fall to this process, of those that torchrun's processes on a host share."""
+    """Return this process's part of the devices that torchrun's processes on a host share."""
     rank = int(os.environ.get("LOCAL_RANK", 0))
     count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     start, stop = (len(devices) * at // count for at in (rank, rank + 1))
@@ -118,6 +118,7 @@ def _default_devices() -> list[torch.device]:
 
 
 def _reject_bare_number(spec: object) -> None:
+    """Raise for a spec such as `2`, which could mean two GPUs or GPU number 2."""
     if not isinstance(spec, str | numbers.Integral) or not str(spec).strip().isdecimal():
         return
     number = int(spec)
@@ -131,6 +132,7 @@ def _reject_bare_number(spec: object) -> None:
 
 
 def _parse_item(item: object) -> list[torch.device]:
+    """Parse a device, a GPU's number, a string, or a list of any of these."""
     if isinstance(item, torch.device):
         return [_device(item.type, item.index or 0)]
     if isinstance(item, str):
@@ -154,6 +156,7 @@ def _parse_item(item: object) -> list[torch.device]:
 
 
 def _parse_text(text: str) -> list[torch.device]:
+    """Parse terms of the form `type:first-last*copies`, in which most parts are optional."""
     devices = []
     numbered_type = "cuda"  # In "xpu:1,3" the 3 is an XPU too.
     for term in _split_terms(re.sub(r"\s*([*:-])\s*", r"\1", text.lower())):

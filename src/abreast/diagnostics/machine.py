@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pynvml
 import torch
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class GpuUser:
+    """Another process that is using a GPU."""
+
     pid: int
     memory_bytes: int | None
 
@@ -37,6 +39,8 @@ class Card:
 
 @dataclass
 class Machine:
+    """The versions, GPUs and limits of this machine."""
+
     python_version: str
     torch_version: str
     cpu_cores: int
@@ -56,6 +60,7 @@ class Machine:
 
     @property
     def usable_cards(self) -> list[Card]:
+        """The cards that torch can see."""
         return [card for card in self.cards if card.torch_index is not None]
 
 
@@ -79,6 +84,7 @@ def inspect_machine() -> Machine:
 
 
 def _ask_driver(machine: Machine) -> None:
+    """Fill in what NVML knows. It sees every card, whatever CUDA_VISIBLE_DEVICES says."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError_LibraryNotFound:
@@ -115,7 +121,7 @@ def _read_card(index: int) -> Card:
     )
 
 
-def _if_supported(query: Callable[..., T], *arguments: Any) -> T | None:
+def _if_supported(query: Callable[..., T], *arguments: object) -> T | None:
     # Containers, WSL and MIG each withhold some of these answers.
     try:
         return query(*arguments)
@@ -124,6 +130,7 @@ def _if_supported(query: Callable[..., T], *arguments: Any) -> T | None:
 
 
 def _ask_torch(machine: Machine) -> None:
+    """Fill in torch's number for each card, and add the cards that NVML did not list."""
     # The two numberings differ under a mask and on mixed machines; only the UUID links them.
     by_uuid = {card.uuid: card for card in machine.cards}
     for index in range(gpu_count()):

@@ -25,6 +25,8 @@ _INSTALL_TORCH = "https://pytorch.org/get-started"
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong or worth knowing, with its fix."""
+
     level: Literal["note", "warning", "error"]
     """An error means that something is broken; a warning, that it may not be what was meant."""
     message: str
@@ -59,6 +61,7 @@ def _check_variables() -> Iterator[Finding]:
 
 
 def _sorted_words(name: str) -> str:
+    """Sort a name's words by their initials, so that names match with their words swapped."""
     return "_".join(sorted(name.upper().split("_"), key=lambda word: word[:1]))
 
 
@@ -112,6 +115,7 @@ def _check_mask(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_numbering(machine: Machine) -> Iterator[Finding]:
+    """Point out where torch and nvidia-smi give the same card different numbers."""
     cards = [card for card in machine.usable_cards if card.smi_index is not None]
     if all(card.smi_index == card.torch_index for card in cards):
         return

@@ -1,7 +1,6 @@
 """A whole checkup: the machine's facts, what follows from them, and a live test of workers."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 
@@ -18,6 +17,8 @@ _NARROW_IT_DOWN = (
 
 @dataclass(frozen=True)
 class LiveTest:
+    """What was measured by starting workers and sending them data."""
+
     devices: list[str]
     transport: str
     start_seconds: float
@@ -27,6 +28,8 @@ class LiveTest:
 
 @dataclass(frozen=True)
 class Checkup:
+    """All that `abreast doctor` shows."""
+
     machine: Machine
     live_test: LiveTest | None
     findings: list[Finding]
@@ -35,11 +38,12 @@ class Checkup:
     def healthy(self) -> bool:
         return all(finding.level != "error" for finding in self.findings)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"healthy": self.healthy, **asdict(self)}
 
 
 def check_up(spec: DeviceSpec = None) -> Checkup:
+    """Inspect the machine, and test workers on these devices. A single device is used twice."""
     # The facts come first, so that our own workers do not count as other users of the GPUs.
     machine = inspect_machine()
     findings = check_machine(machine)

@@ -18,6 +18,7 @@ from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import CallRecord, Event, Ledger, record_laps
 from abreast.balancing.memory import peak_bytes
 from abreast.diagnostics import report_advice
+from abreast.diagnostics.report_facts import CallFacts, DeviceFacts, Facts
 from abreast.runtime.turns import exclusive
 from abreast.sharding.placement import Shard
 
@@ -26,11 +27,11 @@ from abreast.sharding.placement import Shard
 class Report:
     """Prints as tables, shows itself in a notebook, and gives its facts with `to_dict()`."""
 
-    _facts: dict[str, Any]
+    _facts: Facts
     _events: tuple[Event, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values that `json` can write."""
+        """Return the facts as plain values that `json` can write."""
         return json.loads(json.dumps(self._facts))
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
@@ -70,7 +71,10 @@ class Report:
 
 @functools.cache
 def _view() -> ModuleType:
-    """The module that prints reports. It imports rich, which draws from `random` as it loads."""
+    """Import the module that prints reports, without changing the script's random numbers.
+
+    That module imports rich, which draws from `random` as it loads.
+    """
     state = random.getstate()
     try:
         from abreast.diagnostics import report_view
@@ -80,7 +84,7 @@ def _view() -> ModuleType:
 
 
 def report(model: nn.Module) -> Report:
-    """How much of the work each device does, what was not shared and why, and what to change."""
+    """Report how much work each device does, what was not shared and why, and what to change."""
     parallel = lookup(model) if isinstance(model, nn.Module) else None
     if parallel is None:
         raise ValueError(
@@ -94,7 +98,7 @@ def report(model: nn.Module) -> Report:
     elapsed = (
         ledger.last_activity - (ledger.first_call or time.perf_counter()) - ledger.setup_seconds
     )
-    facts = {
+    facts: Facts = {
         "model": type(parallel.model()).__name__,
         "transport": ledger.transport,
         "devices": [
@@ -117,7 +121,7 @@ def report(model: nn.Module) -> Report:
     return Report(facts, tuple(ledger.events))
 
 
-def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
+def _device(parallel: Parallel, rank: int, peak: int | None) -> DeviceFacts:
     ledger, pool = parallel.ledger, parallel.pool
     rows = ledger.last_rows or {0: 1}
     return {
@@ -131,24 +135,34 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> dict[str, Any]:
 
 
 def compute_share(ledger: Ledger, rank: int) -> float:
-    """A device's time in forward passes, over the time that one device would need for them all."""
+    """Return a device's time in forward passes, over the time that one device would need."""
     whole = sum(record.whole_seconds for record in ledger.records.values())
-    repeated, split = sum(ledger.repeated.values()), ledger.forward_seconds
-    alone = whole + split.get(0, 0.0) + sum(max(s - repeated, 0) for at, s in split.items() if at)
-    own = split.get(rank, 0.0) + (0 if rank else whole)
+    split = ledger.forward_seconds
+    # One device would run an op only once that every replica has repeated.
+    repeated = sum(ledger.repeated.values())
+    on_workers = sum(max(seconds - repeated, 0) for at, seconds in split.items() if at != 0)
+    alone = whole + split.get(0, 0.0) + on_workers
+    own = split.get(rank, 0.0) + (whole if rank == 0 else 0)
     return min(own / alone, 1.0) if alone else float(rank == 0)
 
 
-def _call(record: CallRecord) -> dict[str, Any]:
-    names = "name", "calls", "split_calls", "reason", "where", "fix", "audit", "whole_seconds"
-    facts = {name: getattr(record, name) for name in names}
-    for name in "inputs", "outputs":
-        facts[name] = _describe(getattr(record, name)) if record.split_calls else None
-    return facts
+def _call(record: CallRecord) -> CallFacts:
+    return {
+        "name": record.name,
+        "calls": record.calls,
+        "split_calls": record.split_calls,
+        "reason": record.reason,
+        "where": record.where,
+        "fix": record.fix,
+        "audit": record.audit,
+        "whole_seconds": record.whole_seconds,
+        "inputs": _describe(record.inputs) if record.split_calls else None,
+        "outputs": _describe(record.outputs) if record.split_calls else None,
+    }
 
 
 def _describe(placements: Sequence[Shard | None]) -> str:
-    """In order, or counted where there are many, as in a decoder's cache."""
+    """List placements in order, or count them where there are many, as in a decoder's cache."""
     names = [f"dim {shard.dim}" if shard else "whole" for shard in placements]
     if len(names) > 4:
         names = [f"{name} ({n}x)" if n > 1 else name for name, n in Counter(names).items()]

@@ -1,4 +1,4 @@
-"""Turns a model's ledger into things that the user can change. A test follows each of them."""
+"""Turns a model's ledger into advice: things that the user can change."""
 
 from collections.abc import Iterator
 

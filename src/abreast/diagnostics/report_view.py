@@ -6,24 +6,27 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Facts = dict[str, Any]
+from abreast.diagnostics.report_facts import CallFacts, Facts
 
 COSTS_SHOWN, CALLS_SHOWN = 4, 6
 _BYTES_PER_SECOND = 1e10
-"""Only to rank gathers among the costs that are timed: a link's speed, roughly."""
+"""A rough speed of a link. It serves only to rank gathers among the costs that are timed."""
 
 
 class _Grid(NamedTuple):
+    """A table of text."""
+
     headings: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     numeric: range
+    """The columns that are aligned to the right."""
 
 
 class _Note(NamedTuple):
@@ -36,8 +39,11 @@ class _Note(NamedTuple):
 def _size(count: int | None) -> str:
     if count is None:
         return "-"
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e5 else (1e3, "kB")
-    return f"{count / unit:.1f} {name}"
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e5:
+        return f"{count / 1e6:.1f} MB"
+    return f"{count / 1e3:.1f} kB"
 
 
 def _seconds(seconds: float) -> str:
@@ -46,7 +52,8 @@ def _seconds(seconds: float) -> str:
 
 def _headline(facts: Facts) -> str:
     count = len(facts["devices"])
-    line = f"{facts['model']} on {count} device{'s' * (count > 1)}"
+    noun = "devices" if count > 1 else "device"
+    line = f"{facts['model']} on {count} {noun}"
     if not any(call["split_calls"] for call in facts["calls"]):
         return f"{line}: nothing has been split"
     most = max(device["compute_share"] for device in facts["devices"])
@@ -56,6 +63,7 @@ def _headline(facts: Facts) -> str:
 
 
 def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
+    """Yield the report's tables and notes, in the order in which they are shown."""
     devices = [
         (
             row["device"],
@@ -86,8 +94,8 @@ def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
 
 
 def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
-    """Work that was not shared: its seconds, what it was, the user's line, and a fix."""
-    reasons: dict[tuple[str, str | None, str | None], list[Facts]] = {}
+    """Yield the work that was not shared: its seconds, what it was, the user's line, and a fix."""
+    reasons: dict[tuple[str, str | None, str | None], list[CallFacts]] = {}
     for row in facts["calls"]:
         if row["reason"] and row["split_calls"] < row["calls"]:
             reasons.setdefault((row["reason"], row["where"], row["fix"]), []).append(row)
@@ -95,15 +103,15 @@ def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
         seconds = sum(row["whole_seconds"] for row in rows)
         spent = f" for {_seconds(seconds)}" if seconds else ""
         yield seconds, f"{_names(rows)} ran whole{spent}, because {reason}.", where, fix
-    for row in facts["repeated"]:
-        text = f"Every device repeated `{row['op']}` for {_seconds(row['seconds'])}."
-        yield row["seconds"], text, row["where"], None
-    for row in facts["gathers"]:
-        text = f"The batch was gathered for `{row['op']}`, which moved {_size(row['bytes'])}."
-        yield row["bytes"] / _BYTES_PER_SECOND, text, row["where"], None
+    for repeated in facts["repeated"]:
+        text = f"Every device repeated `{repeated['op']}` for {_seconds(repeated['seconds'])}."
+        yield repeated["seconds"], text, repeated["where"], None
+    for gather in facts["gathers"]:
+        text = f"The batch was gathered for `{gather['op']}`, which moved {_size(gather['bytes'])}."
+        yield gather["bytes"] / _BYTES_PER_SECOND, text, gather["where"], None
 
 
-def _names(rows: Sequence[Facts]) -> str:
+def _names(rows: Sequence[CallFacts]) -> str:
     return rows[0]["name"] + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
 
 
@@ -112,13 +120,14 @@ def _shortened(line: str) -> str:
 
 
 def _calls(facts: Facts) -> list[tuple[str, ...]]:
-    """Repeated layers, whose names differ only in a number, share a row."""
-    groups: dict[str, list[Facts]] = {}
+    """Make the table of calls. Layers whose names differ only in a number share a row."""
+    groups: dict[str, list[CallFacts]] = {}
     for row in facts["calls"]:
         groups.setdefault(re.sub(r"\.\d+(?=\.|$)", ".*", row["name"]), []).append(row)
     rows: list[tuple[str, ...]] = []
     for name, group in groups.items():
-        split, calls = (sum(row[key] for row in group) for key in ("split_calls", "calls"))
+        split = sum(row["split_calls"] for row in group)
+        calls = sum(row["calls"] for row in group)
         example = max(group, key=lambda row: row["split_calls"])
         label = f"{name} ({len(group)})" if len(group) > 1 else group[0]["name"]
         rows.append(

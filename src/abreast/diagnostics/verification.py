@@ -18,8 +18,10 @@ class Difference(NamedTuple):
 
     @property
     def excess(self) -> float:
-        """Above 1, it does not count as equal."""
-        return self.relative / self.allowed if self.allowed else math.inf if self.relative else 0
+        """The difference as a multiple of what is allowed. Above 1, the runs do not agree."""
+        if self.allowed:
+            return self.relative / self.allowed
+        return math.inf if self.relative else 0
 
     @property
     def is_wrong(self) -> bool:
@@ -29,7 +31,10 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if work was shared and every number agrees. Print it for the details."""
+    """What `verify` has found. It is true if work was shared and every number agrees.
+
+    Print it for the details.
+    """
 
     differences: tuple[Difference, ...]
     """One for each result, gradient and buffer. The worst is first."""
@@ -51,7 +56,7 @@ class Verification:
         width = max(len(each.name) for each in shown)
         return "\n".join(
             [
-                self._verdict(),
+                self._headline(),
                 f"Work shared: other devices took {self.shared:.0%} of the forward pass.",
                 *calls[: 2 * LINES_SHOWN],
                 self.regions,
@@ -60,7 +65,7 @@ class Verification:
             ]
         )
 
-    def _verdict(self) -> str:
+    def _headline(self) -> str:
         numbers = f"{len(self.differences)} results, gradients and buffers"
         if wrong := sum(each.is_wrong for each in self.differences):
             return f"Different: {wrong} of {numbers} differ from one device's."

@@ -1,7 +1,7 @@
 """Runs the user's own step split and on a plain copy, and compares the two.
 
 The split run is a steady one: it has the rows and the regions that the training loop has. If it
-draws for each sample or uses local statistics, one device cannot match it, and there are two links:
+draws for each sample or uses local statistics, one device cannot match it, so it takes two steps:
 
     plain copy ── split, with exact draws        split without regions ── steady, with the same seed
 """
@@ -24,6 +24,7 @@ from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, record_laps
 from abreast.checks import comparison
 from abreast.checks.audit import check_masks_for_now
+from abreast.checks.runs import scaled_grad_output
 from abreast.checks.whole_masks import check_masks
 from abreast.diagnostics.report import compute_share
 from abreast.diagnostics.verification import Difference, Verification
@@ -36,18 +37,17 @@ from abreast.pool.session import is_oom
 from abreast.runtime.replica.graph import nodes_behind
 from abreast.runtime.turns import exclusive
 from abreast.sharding.masks import CheckMasks
-from abreast.sharding.opaque.kernels import grad_output_for
 
 M = TypeVar("M", bound=nn.Module)
 Numbers = dict[str, object]
 """What one run gave, by a name such as `gradient of fc.weight`. Tensors are on the CPU."""
 
-MOST_RUNS_TO_SETTLE = 10
+MOST_RUNS_TO_PROVE = 10
 """A step is run at most this often to prove its regions."""
 MOST_EXCUSED = 0.1
-"""Noise excuses no larger a relative difference. Beyond that, nothing can be told from the runs."""
+"""The largest relative difference that amplified rounding can excuse."""
 HIDING_MARGIN = 3
-"""Rounding hides a difference that is at most this many times what the jittered run shows."""
+"""A difference of at most this many times what the jittered run shows is called undecided."""
 
 
 def verify(model: M, step: Callable[[M], object]) -> Verification:
@@ -72,11 +72,12 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
     if parallel.pool is None:
         return Verification((), 0.0, ("The model has only one device.",))
     options = parallel.settings.options
-    # With fixed shares it splits even where that does not pay.
+    # With fixed shares, calls are split even where that does not pay.
     shares = options.shares or tuple(parallel.pool.launcher.starting_shares)
     with (
         exclusive(),
-        torch.autograd.set_multithreading_enabled(False),  # A GPU's thread would wait for its turn.
+        # Autograd's own thread for a GPU would wait for ever for the lock that this thread holds.
+        torch.autograd.set_multithreading_enabled(False),
         parallel.rehearsing(dataclasses.replace(options, shares=shares, strict=False)) as ledger,
     ):
         steady, facts = _run_steady(model, step, parallel)
@@ -84,7 +85,8 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             raise ValueError(_NOT_CALLED)
         parallel.pool.synchronize()
         record_laps(0, finished_laps())
-        shared, lines = _shared(ledger), [*_describe_calls(ledger)]
+        shared = _shared(ledger)
+        lines = [*_describe_calls(ledger)]
         if not (facts.is_stochastic or facts.has_local_statistics):
             found, eps = _against_a_plain_copy(model, step, parallel, steady, has_masks=False)
             regions = "as in a steady step" if facts.calls_with_regions else None
@@ -111,12 +113,12 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
 def _run_steady(
     model: M, step: Callable[[M], object], parallel: Parallel
 ) -> tuple[Numbers, Rehearsal]:
-    """Run the step until it runs as it would in a training loop, and give the last run."""
+    """Run the step until it runs as it would in a training loop, and return the last run."""
     calm_runs = 0
-    for _ in range(MOST_RUNS_TO_SETTLE):
+    for _ in range(MOST_RUNS_TO_PROVE):
         facts = parallel.rehearse(Manner.STEADY)
         numbers = _run(model, step, parallel)
-        # One is not enough: a call with new shapes does not look for regions yet.
+        # One such run is not enough: a call with new shapes does not look for regions yet.
         calm_runs = 0 if facts.could_prove_more else calm_runs + 1
         if calm_runs == 2:
             break
@@ -126,18 +128,22 @@ def _run_steady(
 def _against_a_plain_copy(
     model: M, step: Callable[[M], object], parallel: Parallel, split: Numbers, *, has_masks: bool
 ) -> tuple[list[Difference], float]:
-    """Also returns the rounding error of the coarsest arithmetic that the step has used."""
+    """Compare a split run with a run on a plain copy of the model.
+
+    Also returns the rounding error of the coarsest arithmetic that the step has used.
+    """
     calls = _count_calls(parallel.ledger)
-    with _whole_batch_must_fit(parallel), _plain_copy(model, parallel) as (twin, dtypes):
+    with _whole_batch_must_fit(parallel), _plain_copy(model, parallel) as (plain_model, dtypes):
 
         def run(mode: contextlib.AbstractContextManager[object] | None = None) -> Numbers:
-            with check_masks(twin) if has_masks else contextlib.nullcontext():
-                return _run(twin, step, parallel, mode)
+            with check_masks(plain_model) if has_masks else contextlib.nullcontext():
+                return _run(plain_model, step, parallel, mode)
 
         plain = run()
         if _count_calls(parallel.ledger) > calls:
             raise ValueError(_NOT_CALLED)
-        ops, home = comparison.kinds_in(model), parallel.settings.devices[0]
+        ops = comparison.kinds_in(model)
+        home = parallel.settings.devices[0]
         eps = max(comparison.rounding(x, home, ops) for x in dtypes if x.is_floating_point)
         found = _compare(plain, split, eps)
         if any(each.excess > 1 for each in found):
@@ -177,8 +183,9 @@ def _against_the_view(
 
 
 def _worst_of_each(found: list[Difference]) -> list[Difference]:
-    by_gravity = sorted(found, key=lambda each: (each.is_wrong, each.excess))
-    return [*{each.name: each for each in by_gravity}.values()]
+    """Keep only the worst difference for each name."""
+    by_severity = sorted(found, key=lambda each: (each.is_wrong, each.excess))
+    return [*{each.name: each for each in by_severity}.values()]
 
 
 _NOT_CALLED = (
@@ -193,10 +200,13 @@ def _count_calls(ledger: Ledger) -> int:
 
 
 def _shared(ledger: Ledger) -> float:
+    """Return the fraction of the forward's work that devices other than home took over."""
     if not any(record.split_calls for record in ledger.records.values()):
         return 0.0
-    # A GPU's times arrive a call later. Until then, the rows stand in for them.
-    return 1 - compute_share(ledger, 0) or 1 - ledger.rows[0] / ledger.rows.total()
+    if by_time := 1 - compute_share(ledger, 0):
+        return by_time
+    # A GPU's times arrive a call later. Until then, go by the rows.
+    return 1 - ledger.rows[0] / ledger.rows.total()
 
 
 def _describe_calls(ledger: Ledger) -> Iterator[str]:
@@ -209,6 +219,7 @@ def _describe_calls(ledger: Ledger) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _whole_batch_must_fit(parallel: Parallel) -> Iterator[None]:
+    """Explain an out-of-memory error in the block, which runs the whole batch on home."""
     try:
         yield
     except Exception as error:
@@ -231,7 +242,10 @@ def _snapshot(model: nn.Module, parallel: Parallel) -> tuple[Snapshot, Tracker]:
 
 @contextlib.contextmanager
 def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dtype]]]:
-    """Also gives the dtypes that the copy has computed in so far."""
+    """Yield a copy of the model that is not split, and the dtypes that it computes in.
+
+    The set of dtypes grows as the copy runs.
+    """
     snapshot, tracker = _snapshot(model, parallel)
     # `deepcopy` refuses activations that are kept on a module, and files and the like.
     kept = tree.flatten([[*vars(module).values()] for module in model.modules()]).tensors
@@ -239,7 +253,7 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
     for index, key, _ in tracker.lineage.walk.resources:
         memo[id(snapshot.contents[index][key])] = snapshot.contents[index][key]
     try:
-        twin = copy.deepcopy(model, memo)
+        plain_model = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         if is_oom(error):
             raise
@@ -247,36 +261,37 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
             f"verify needs a copy of the model, but copy.deepcopy fails ({error}). Keep that "
             "object outside the model, or leave it out in the model's __getstate__."
         ) from error
-    for weight, copied in zip(model.parameters(), twin.parameters(), strict=True):
+    for weight, copied in zip(model.parameters(), plain_model.parameters(), strict=True):
         vars(copied).update(vars(weight))
         for hook in (torch_private.tensor_hooks(weight) or {}).values():
             copied.register_hook(hook)
     # cuDNN wants a recurrent layer's weights in one buffer, and `deepcopy` gives each its own.
-    for module in twin.modules():
+    for module in plain_model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    home, dtypes = parallel.settings.devices[0], {torch.float64}
+    home = parallel.settings.devices[0]
+    dtypes = {torch.float64}
 
     def note_dtypes(module: nn.Module, _: object) -> None:
         dtypes.add(autocast_dtype(home.type) or torch.float64)
 
-    dtypes.update(weight.dtype for weight in twin.parameters())
-    for module in unwrapped(twin).modules():
+    dtypes.update(weight.dtype for weight in plain_model.parameters())
+    for module in unwrapped(plain_model).modules():
         module.register_forward_pre_hook(note_dtypes)
     if home.type != "cpu":  # On one GPU, this only moves the arguments and the results.
-        alone = lookup(parallelize(twin, [home], methods=parallel.settings.methods))
+        alone = lookup(parallelize(plain_model, [home], methods=parallel.settings.methods))
         assert alone is not None
         alone.mover.output_device = parallel.mover.output_device
     try:
         with torch_private.eagerly():
-            yield twin, dtypes
+            yield plain_model, dtypes
     finally:
-        release(twin)
+        release(plain_model)
 
 
 @contextlib.contextmanager
 def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
-    """The model starts without gradients, and gets back its state and all its tensors' values."""
+    """Clear the model's gradients for the block, and then restore all its state and tensors."""
     snapshot, _ = _snapshot(model, parallel)
     tensors = {id(x): x for x in (*model.parameters(), *model.buffers(), *snapshot.tensors)}
     if any(map(nn.parameter.is_lazy, tensors.values())):
@@ -305,6 +320,7 @@ def _run(
     parallel: Parallel,
     mode: contextlib.AbstractContextManager[object] | None = None,
 ) -> Numbers:
+    """Run the step once, forward and backward, and leave no trace. `mode` surrounds the step."""
     inner = unwrapped(model)
     with _preserved(model, parallel):
         with mode or contextlib.nullcontext():
@@ -322,7 +338,7 @@ def _run(
 
 
 def _backward(roots: list[Tensor], model: nn.Module) -> None:
-    """Leaves outside the model, such as another model's weights, keep their gradients."""
+    """Differentiate a step's results. Leaves outside the model keep the gradients they had."""
     own = {*map(id, model.parameters())}
     reached = (getattr(node, "variable", None) for node in nodes_behind(x.grad_fn for x in roots))
     others = [(x, x.grad) for x in (*reached, *roots) if x is not None and x.is_leaf]
@@ -330,16 +346,18 @@ def _backward(roots: list[Tensor], model: nn.Module) -> None:
     try:
         for leaf, _ in others:
             leaf.grad = None
-        seeds = [grad_output_for(x, at) / max(x.numel(), 1) ** 0.5 for at, x in enumerate(roots)]
-        torch.autograd.backward(roots, seeds)
+        grad_outputs = [scaled_grad_output(x, at) for at, x in enumerate(roots)]
+        torch.autograd.backward(roots, grad_outputs)
     finally:
         for leaf, gradient in others:
             leaf.grad = gradient
 
 
 def _named(value: object, name: str) -> Iterator[tuple[str, object]]:
+    """Yield each tensor and plain value inside `value`, with a name such as `result['loss']`."""
     if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             yield from _named(item, f"{name}[{key!r}]")
     elif isinstance(value, (Tensor, *tree.ATOMS)):
         yield name, value
@@ -351,6 +369,7 @@ def _named(value: object, name: str) -> Iterator[tuple[str, object]]:
 
 
 def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
+    """Measure the relative difference between two runs, for each of their numbers."""
     gradients = {
         n: x for n, x in plain.items() if n.startswith("gradient") and isinstance(x, Tensor)
     }
@@ -368,7 +387,7 @@ def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
         elif one.is_floating_point() or one.is_complex():
             distance, allowed = comparison.apart(one, other, max(eps, torch.finfo(one.dtype).eps))
             least = floor if name in gradients else 0
-            scale = comparison.norm(one) + least / tolerance or 1
+            scale = (comparison.norm(one) + least / tolerance) or 1
             allowed = (allowed + least) / scale if distance else tolerance
             found.append(Difference(name, distance / scale, allowed))
         else:
@@ -377,7 +396,7 @@ def _compare(plain: Numbers, split: Numbers, eps: float) -> list[Difference]:
 
 
 def _allowing_for(found: list[Difference], noise: list[Difference]) -> list[Difference]:
-    """The differences, with the `noise` that rounding alone has made in each."""
+    """Widen each difference's allowance by the `noise` that rounding alone has made in it."""
     moved = defaultdict(float, {each.name: each.relative for each in noise})
     return [
         each._replace(

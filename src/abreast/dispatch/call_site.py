@@ -1,11 +1,13 @@
-"""One parallelized model, and the way of each of its calls: split, or whole with a reason."""
+"""Runs each call of a parallelized module: split, or whole with a reason that the user is told.
+
+A call runs *whole* when the module's own method gets the whole batch, on home. The module's
+*parts*, which are its submodules, have call sites of their own, and may still be split.
+"""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,17 +15,14 @@ from torch import nn
 
 from abreast import torch_private
 from abreast.balancing.clock import Stopwatch
-from abreast.balancing.ledger import WHOLE, CallRecord, Ledger
+from abreast.balancing.ledger import WHOLE, CallRecord
 from abreast.checks import probes
 from abreast.dispatch.dispatcher import OTHER_THREAD, Dispatcher, Failed, Split
-from abreast.dispatch.moves import Mover
-from abreast.dispatch.rehearsal import Manner, Rehearsal
+from abreast.dispatch.parallel import Parallel
 from abreast.dispatch.repeats import Repeats, WasSplit, WasWhole
 from abreast.errors import PACKAGE, NotSplittable, warn
 from abreast.failures import Refusal
-from abreast.pool import Pool
 from abreast.pool.session import is_oom
-from abreast.runtime.controller.plan import Options
 from abreast.runtime.turns import await_turn, run_exclusively, this_thread
 from abreast.torch_private import Backend
 
@@ -31,108 +30,39 @@ Args = tuple[object, ...]
 Kwargs = dict[str, object]
 
 ASK_PARTS_EVERY = 16
-"""Calls, once all parts have stayed whole for that many. Asking each would slow a small model."""
-_AS_IT_IS = contextlib.nullcontext()
+"""Once all parts of a module have stayed whole for this many calls, they are asked again only in
+one call out of this many. Asking each part in each call would slow a small model."""
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class _Nesting(threading.local):
+    """The whole calls that this thread is inside. Their parts may still be split."""
+
     depth = 0
-    """How many whole calls this thread is inside."""
+    """How many such calls there are."""
     explained = False
-    """One of them has a reason that the user was warned of, which then goes for its parts."""
+    """Whether the user was warned about one of these calls. Its parts then give no warnings."""
     parts_considered = 0
-    """Counts the calls inside them that were not already known to stay whole."""
+    """Counts the calls that were not already known to stay whole."""
     watch: Stopwatch | None = None
-    """Times the outermost of them, without the parts that are split."""
+    """Times the outermost whole call, without the parts that are split."""
 
 
 _nesting = _Nesting()
 
 
-@dataclasses.dataclass(frozen=True)
-class Choices:
-    """The arguments of `parallelize`."""
-
-    devices: tuple[torch.device, ...]
-    options: Options
-    methods: tuple[str, ...]
-
-
-class Parallel:
-    """What a parallelized model and all its parts have in common."""
-
-    def __init__(self, model: nn.Module, settings: Choices, pool: Pool | None) -> None:
-        self.model, self.settings, self.pool = weakref.ref(model), settings, pool
-        self.ledger = Ledger()
-        self.mover = Mover(model, settings.devices[0])
-        self.released = False
-        self.running_whole: list[int] = []
-        """The threads that are using the model's real tensors, which a split call would swap."""
-        self.warned: set[object] = set()
-        self.dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-        self.sites: weakref.WeakSet[CallSite] = weakref.WeakSet()
-        self.rehearsal: Rehearsal | None = None
-
-    @contextlib.contextmanager
-    def rehearsing(self, options: Options) -> Iterator[Ledger]:
-        """Other options for a while. What its calls count and refuse is dropped afterwards."""
-        kept = self.ledger, self.settings, self.warned
-        own = {site: (site._dispatcher, site._record, site._repeats) for site in self.sites}
-        self.ledger, self.warned = Ledger(), {*self.warned}
-        self.settings = dataclasses.replace(self.settings, options=options)
-        try:
-            with contextlib.ExitStack() as stack:
-                for site, (dispatcher, _, _) in own.items():
-                    site._record = record = self.ledger.record(site.name)
-                    site._dispatcher = dispatcher and stack.enter_context(
-                        dispatcher.for_rehearsal(self.ledger, options, record)
-                    )
-                yield self.ledger
-        finally:
-            self.ledger, self.settings, self.warned = kept
-            self.rehearsal = None
-            for site in self.sites:
-                site._dispatcher, site._record, site._repeats = own.get(site, (None, None, None))
-
-    def rehearse(self, manner: Manner) -> Rehearsal:
-        """Within `rehearsing`: begin a run of a step, in which no call repeats an earlier run's."""
-        self.ledger.clear()
-        for site in self.sites:
-            site._repeats = None
-        self.rehearsal = Rehearsal(manner)
-        return self.rehearsal
-
-    def let_go(self) -> None:
-        """Weights are being moved or converted, and their old memory has to be freed at once."""
-        for dispatcher in self.dispatchers:
-            dispatcher.let_go()
-
-    def note_bypass(self) -> None:
-        """Whether one of the model's parts is being called from `model.forward(x)`."""
-        model, frame = self.model(), sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, *torch.__path__)):
-            frame = frame.f_back
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount:
-            self.ledger.forward_was_bypassed |= frame.f_locals.get(code.co_varnames[0]) is model
-
-
-def parallel_of(module: nn.Module) -> Parallel | None:
-    entry = vars(module).get(torch_private.CALL)
-    site = getattr(entry, "site", None)
-    is_own = site is not None and entry.belongs_to(module)  # type: ignore[union-attr]
-    parallel: Parallel | None = site.parallel if site and is_own else None
-    return None if parallel is None or parallel.released else parallel
-
-
 class CallSite:
-    """The calls of one method of one module."""
+    """The calls of one method of one module.
+
+    Args:
+        name: The module's path in the model, as warnings and the report show it.
+    """
 
     def __init__(self, parallel: Parallel, name: str, method: str) -> None:
         self.parallel, self.name, self._method = parallel, name, method
-        self._dispatcher: Dispatcher | None = None
-        self._record: CallRecord | None = None
-        self._repeats: Repeats | None = None
+        self.dispatcher: Dispatcher | None = None
+        self.record: CallRecord | None = None
+        self.repeats: Repeats | None = None
         self._is_light: bool | None = None
         self._calls_all_whole = 0
         """How many calls in a row were refused, with parts that were all known to stay whole."""
@@ -146,13 +76,25 @@ class CallSite:
         kwargs: Kwargs,
         backend: Backend | None,
     ) -> object:
-        """Run one call: split if the dispatcher can, and otherwise by calling `whole`."""
-        parallel, is_outermost = self.parallel, not _nesting.depth
-        record = self._record = self._record or parallel.ledger.record(self.name)
+        """Run one call: split if the dispatcher can, and otherwise by calling `whole`.
+
+        Every submodule of a model that stays whole passes here in every step. So the steps below
+        are written out, since a helper for each would slow a small model.
+
+        Args:
+            whole: The module's own method.
+            backend: How to compile the replicas, if the call comes through `torch.compile`.
+        """
+        parallel = self.parallel
+        is_outermost = not _nesting.depth
+        if (record := self.record) is None:
+            record = self.record = parallel.ledger.record(self.name)
+
+        # 1. Take a shortcut for a part that is known to stay whole.
         if not is_outermost and self._is_light_part(module):
             return whole(*args, **kwargs)
-        known = self._dispatcher.still_whole(module, (args, kwargs)) if self._dispatcher else None
-        may_draw = known is None or (self._repeats is not None and self._repeats.any)
+        known = self.dispatcher.still_whole(module, (args, kwargs)) if self.dispatcher else None
+        may_draw = known is None or (self.repeats is not None and self.repeats.has_drawn)
         if known and known.parts_too and not (may_draw or is_outermost) and backend is None:
             record.calls += 1
             return _run_undivided(whole, args, kwargs)
@@ -161,16 +103,23 @@ class CallSite:
             self._calls_all_whole = 0
             if transform := torch_private.transformed():
                 return self._run_transformed(transform, whole, args, kwargs)
+
+        # 2. Count the call, and see that the model is on home.
         record.calls += 1
-        if is_outermost and record.calls.bit_count() == 1:  # That is in calls 1, 2, 4, 8 and so on.
-            parallel.note_bypass()
+        if is_outermost and record.calls.bit_count() == 1:  # Only in calls 1, 2, 4, 8 and so on.
+            _note_bypass(parallel)
         may_move = is_outermost and parallel.mover.prepare(args, kwargs)
 
-        repeats, key, earlier = None, 0, None
+        # 3. Look for an earlier call whose random numbers this one has to draw again.
+        repeats = earlier = None
+        key = 0
         if may_draw and parallel.pool is not None:
-            repeats = self._repeats = self._repeats or Repeats(parallel.settings.devices[0])
-            earlier = repeats.find(key := repeats.key(args, kwargs))
+            if (repeats := self.repeats) is None:
+                repeats = self.repeats = Repeats(parallel.settings.devices[0])
+            key = repeats.key(args, kwargs)
+            earlier = repeats.find(key)
 
+        # 4. Split the call, unless there is a reason not to.
         outcome: Split | Refusal | Failed
         if isinstance(earlier, WasWhole):
             outcome = earlier.refusal
@@ -181,15 +130,14 @@ class CallSite:
         elif refusal := self._why_nothing_is_split():
             outcome = refusal
         else:
-            stays_on_host = functools.partial(parallel.mover.staying, moves=may_move)
+            stays_on_host = functools.partial(parallel.mover.stays_on_host, may_move=may_move)
             with self._dispatching(record) as dispatcher:
-                given = args, kwargs
-                outcome = run_exclusively(
-                    functools.partial(
-                        dispatcher.call, module, given, backend, stays_on_host, earlier
-                    )
+                split = functools.partial(
+                    dispatcher.call, module, (args, kwargs), backend, stays_on_host, earlier
                 )
+                outcome = run_exclusively(split)
 
+        # 5. If it was not split, run it whole.
         drew: WasSplit | WasWhole | None = None
         if isinstance(outcome, Split):
             parallel.ledger.leave()
@@ -200,9 +148,12 @@ class CallSite:
             split_calls = Repeats.split_calls
             value, refusal = self._run_unsplit(outcome, whole, args, kwargs, backend)
             had_split_parts = Repeats.split_calls != split_calls
+            # The key holds the generator's state, so it changes when the call draws.
             if repeats and (had_split_parts or repeats.key(args, kwargs) != key):
                 is_known = isinstance(earlier, WasWhole)
                 drew = earlier if is_known else WasWhole(refusal, had_split_parts)
+
+        # 6. If it drew random numbers, remember how it ran, for step 3 of a later call.
         if repeats and drew:
             repeats.note(key, drew)
             if isinstance(earlier, WasSplit):
@@ -210,6 +161,7 @@ class CallSite:
         return parallel.mover.deliver(value) if is_outermost else value
 
     def _is_light_part(self, module: nn.Module) -> bool:
+        """Whether the module is a part that is too cheap to split on its own."""
         if self._is_light is None:
             self._is_light = _is_light(module) and module is not self.parallel.model()
         return self._is_light
@@ -235,9 +187,9 @@ class CallSite:
     def _dispatching(self, record: CallRecord) -> Iterator[Dispatcher]:
         """Yield this site's dispatcher. The block is not counted as time of a whole call."""
         parallel, watch = self.parallel, _nesting.watch
-        if self._dispatcher is None:
+        if self.dispatcher is None:
             assert parallel.pool is not None
-            self._dispatcher = Dispatcher(
+            self.dispatcher = Dispatcher(
                 parallel.pool,
                 parallel.ledger,
                 parallel.settings.options,
@@ -245,14 +197,14 @@ class CallSite:
                 self._method,
                 parallel.running_whole,
             )
-            parallel.dispatchers.add(self._dispatcher)
-        self._dispatcher.rehearsal = parallel.rehearsal
+            parallel.dispatchers.add(self.dispatcher)
+        self.dispatcher.rehearsal = parallel.rehearsal
         parallel.ledger.arrive()
         if watch is not None:
             watch.mark()
         try:
-            with torch_private.without_transparent_modes() if parallel.rehearsal else _AS_IT_IS:
-                yield self._dispatcher
+            with torch_private.without_transparent_modes() if parallel.rehearsal else _NO_CONTEXT:
+                yield self.dispatcher
         finally:
             if watch is not None:
                 watch.mark()
@@ -261,12 +213,12 @@ class CallSite:
         self, transform: str, whole: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         """Run a call whole, since something such as a tracer or a checkpoint watches its ops."""
-        assert self._record is not None
+        assert self.record is not None
         if not _nesting.depth and not torch_private.in_backward():
-            self._record.calls += 1
-            self._record.reason = f"it runs under {transform}"
-        if "checkpoint" in transform and self._repeats is not None and self._repeats.any:
-            self._check_under_checkpoint(self._repeats, args, kwargs)
+            self.record.calls += 1
+            self.record.reason = f"it runs under {transform}"
+        if "checkpoint" in transform and self.repeats is not None and self.repeats.has_drawn:
+            self._check_under_checkpoint(self.repeats, args, kwargs)
         return self._run_whole(whole, args, kwargs, parts_too=True)
 
     def _run_unsplit(
@@ -277,11 +229,15 @@ class CallSite:
         kwargs: Kwargs,
         backend: Backend | None,
     ) -> tuple[object, Refusal]:
-        """Returns the call's value, and a refusal that would have it run in the same way again."""
+        """Run a call that was not split.
+
+        Returns its value, and a refusal that would make a repetition run in the same way.
+        """
         if isinstance(outcome, Failed):
             value = self._run_after_failure(outcome, whole, args, kwargs)
             return value, _with_its_parts(outcome.refusal)
-        if self._calls_all_whole > ASK_PARTS_EVERY and self._calls_all_whole % ASK_PARTS_EVERY:
+        parts_stay_whole = self._calls_all_whole > ASK_PARTS_EVERY
+        if parts_stay_whole and self._calls_all_whole % ASK_PARTS_EVERY != 0:
             self._calls_all_whole += 1
             return self._run_whole(whole, args, kwargs, parts_too=True), _with_its_parts(outcome)
         before = _nesting.parts_considered
@@ -294,11 +250,11 @@ class CallSite:
         return value, outcome
 
     def _check_repetition(self, earlier: WasSplit, now: WasSplit | WasWhole) -> None:
-        """Object if a call could not be split as the one that it repeats, whose masks it needs."""
+        """Object if a repetition was not split like the earlier call, whose masks it needs."""
         if isinstance(now, WasWhole):
             why = now.refusal.reason
-            if self._dispatcher is not None and not now.refusal.expected:
-                self._dispatcher.refuse_like(earlier, now.refusal)
+            if self.dispatcher is not None and not now.refusal.expected:
+                self.dispatcher.refuse_like(earlier, now.refusal)
         elif now.elements == earlier.elements and now.rows != earlier.rows:
             why = "its rows had to move to other devices"
         else:
@@ -306,29 +262,35 @@ class CallSite:
         self._object_to_other_masks(why)
 
     def _check_under_checkpoint(self, repeats: Repeats, args: Args, kwargs: Kwargs) -> None:
-        """A call under a checkpoint stays whole, whatever became of the one that it repeats."""
-        earlier = repeats.find(key := repeats.key(args, kwargs))
+        """Object if a call under a checkpoint, which stays whole, repeats a call that was split."""
+        key = repeats.key(args, kwargs)
+        earlier = repeats.find(key)
         if isinstance(earlier, WasSplit) or (earlier and earlier.had_split_parts):
-            repeats.forget(key)  # Its recomputation has to stay whole too.
+            repeats.forget(key)  # The checkpoint's recomputation has to stay whole too.
             self._object_to_other_masks("it runs under a checkpoint")
 
     def _object_to_other_masks(self, why: str) -> None:
+        """Warn that a repetition draws other random numbers. In a backward pass, raise instead."""
         message = (
             f"a call of {self.name} repeats an earlier one from the same generator state, but "
             f"draws other random numbers. It cannot be split in the same way, because {why}. "
             "With exact_random=True every call draws the numbers that one device draws."
         )
-        if torch_private.in_backward():  # Its gradient would belong to another function.
+        if torch_private.in_backward():  # The gradient would not be that of the forward.
             raise RuntimeError(f"abreast: {message}")
         warn(message)
 
     def _run_after_failure(
         self, failed: Failed, whole: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
-        # If this raises too, the user gets what one device gives: their own error and traceback.
+        """Run a call whole after a replica has raised, to find out whose error that was.
+
+        If this run raises too, the user gets their own error and traceback, as on one device.
+        """
         try:
             value = self._run_whole(whole, args, kwargs, parts_too=True)
         except Exception as error:
+            # If the whole batch merely does not fit, the replica's error is the one to show.
             if is_oom(error) and not is_oom(failed.error):
                 raise failed.error from failed.error.__cause__
             raise
@@ -337,10 +299,12 @@ class CallSite:
         return value
 
     def _explain(self, refusal: Refusal) -> None:
-        record, parallel = self._record, self.parallel
+        """Record a refusal for the report, and warn once if it is unexpected. Raises if strict."""
+        record, parallel = self.record, self.parallel
         assert record is not None
         record.refuse(refusal)
-        key, strict = (refusal.reason, refusal.where), parallel.settings.options.strict
+        key = refusal.reason, refusal.where
+        strict = parallel.settings.options.strict
         if refusal.expected or _nesting.explained or (key in parallel.warned and not strict):
             return
         where = f" ({refusal.where})" if refusal.where else ""
@@ -360,14 +324,22 @@ class CallSite:
         parts_too: bool,
         explained: bool = False,
     ) -> object:
-        parallel, me, record = self.parallel, threading.get_ident(), self._record
-        before, watch = _nesting.explained, None
+        """Call the module's own method, and time a sample of such calls for the report.
+
+        Args:
+            parts_too: Keep the calls of the module's parts whole as well.
+            explained: The user has been warned about this call, so its parts need not warn.
+        """
+        parallel, record = self.parallel, self.record
+        thread = threading.get_ident()
+        was_explained = _nesting.explained
+        watch = None
         assert record is not None
         if not _nesting.depth and (key := parallel.ledger.sample_whole(record)) is not None:
             watch = _nesting.watch = Stopwatch(parallel.settings.devices[0], key, WHOLE).__enter__()
-        parallel.running_whole.append(me)
+        parallel.running_whole.append(thread)
         _nesting.depth += 1
-        _nesting.explained = before or explained
+        _nesting.explained = was_explained or explained
         this_thread.undivided = parts_too
         try:
             await_turn()
@@ -377,11 +349,22 @@ class CallSite:
             return value
         finally:
             this_thread.undivided = False
-            _nesting.explained = before
+            _nesting.explained = was_explained
             _nesting.depth -= 1
-            parallel.running_whole.remove(me)
+            parallel.running_whole.remove(thread)
             if watch is not None:
                 _nesting.watch = None
+
+
+def _note_bypass(parallel: Parallel) -> None:
+    """Note for the report whether the script has called `model.forward(x)`, and not `model(x)`."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, *torch.__path__)):
+        frame = frame.f_back
+    code = frame.f_code
+    if code.co_name == "forward" and code.co_argcount:
+        owner = frame.f_locals.get(code.co_varnames[0])
+        parallel.ledger.forward_was_bypassed |= owner is parallel.model()
 
 
 def _run_undivided(whole: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
@@ -395,12 +378,14 @@ def _run_undivided(whole: Callable[..., object], args: Args, kwargs: Kwargs) -> 
 
 @functools.lru_cache(maxsize=64)
 def _with_its_parts(refusal: Refusal) -> Refusal:
+    """Return the same refusal, but one that keeps the module's parts whole too."""
     return Refusal(
         refusal.reason, refusal.where, refusal.fix, expected=refusal.expected, parts_too=True
     )
 
 
 def _is_light(module: nn.Module) -> bool:
-    """Inside a whole call, one of torch's layers without weights is not worth a trip to workers."""
-    own = type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
-    return own and next(module.parameters(), None) is None and next(module.children(), None) is None
+    """Whether a module is one of torch's layers without weights or parts, such as `nn.ReLU`."""
+    if not type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.Sequential):
+        return False
+    return next(module.parameters(), None) is None and next(module.children(), None) is None

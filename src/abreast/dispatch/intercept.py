@@ -1,8 +1,12 @@
 """Catches a module's calls without touching its class, its state or its copies.
 
-Each module gets a few entries in its own `__dict__`. Copies and pickles leave them out, and so are
-plain models. A module that was given a copy of that dict does have them, and each entry passes such
-a clone's calls on to the clone's own method.
+Each module gets a few *interceptors*: callables in its own `__dict__`, which hide the methods of
+its class. Copies and pickles leave them out, and so are plain models. A *clone* is a module that
+was given a copy of that dict. It does have the interceptors, and they pass its calls on to its own
+methods (see `abreast.clones`).
+
+Dynamo traces the `__call__` methods here, and some of them look at their callers' frames. So take
+care when you change their control flow or the depth of their calls.
 """
 
 import contextlib
@@ -21,46 +25,54 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from abreast import torch_private
 from abreast.clones import clone_in_use
-from abreast.dispatch.call_site import CallSite, Parallel, parallel_of
+from abreast.dispatch.call_site import Args, CallSite, Kwargs
+from abreast.dispatch.parallel import Parallel, parallel_of
 from abreast.errors import warn
 from abreast.regions.compiled import Tracing
 from abreast.runtime.turns import await_turn, exclusive, this_thread
-from abreast.torch_private import Ours, calls_only_forward
+from abreast.torch_private import Backend, Ours, calls_only_forward
 
 
 class _Interceptor(Ours):
-    """Stands in front of one method of one module."""
+    """Hides one method of one module."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._module: Any = weakref.ref(module)  # Or dropping a model would wait for a collection.
+        # A strong reference would be a cycle, and a dropped model would keep its memory until the
+        # next garbage collection. The module is alive whenever it is being called.
+        self._module: Callable[[], Any] = weakref.ref(module)
         self._name = name
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         # For a class that copies its `__dict__` by hand: the copy gets its own plain method.
         return getattr, (self._module(), self._name)
 
     def belongs_to(self, module: nn.Module) -> bool:
         return self._module() is module
 
-    def _plain(self) -> Callable[..., Any]:
+    def _plain(self) -> Callable[..., object]:
+        """Return the hidden method, bound to the module."""
         module = self._module()
         return getattr(type(module), self._name).__get__(module)
 
-    def _method_of_a_clone(self) -> Callable[..., Any] | None:
-        """The method that was meant, if this entry is being called on a clone of its module."""
+    def _method_of_a_clone(self) -> Callable[..., object] | None:
+        """Return the clone's own method, if this interceptor was looked up on a clone.
+
+        Call this directly from `__call__`, since it inspects the frame above that.
+        """
         clone = clone_in_use(sys._getframe(2), self._name, self, self._module())
         return None if clone is None else getattr(type(clone), self._name).__get__(clone)
 
 
-def _strip(attributes: dict[str, Any]) -> None:
+def _strip(attributes: dict[str, object]) -> None:
+    """Remove all interceptors from a module's `__dict__`."""
     for name in [name for name, value in attributes.items() if isinstance(value, _Interceptor)]:
         del attributes[name]
 
 
-def _reduce_without_entries(module: nn.Module, protocol: int) -> object:
-    """How any module is pickled or copied: as usual, but without our entries."""
+def _reduce_without_interceptors(module: nn.Module, protocol: int) -> object:
+    """Describe a module to `pickle` and `copy` as usual, but without its interceptors."""
     is_intercepted = torch_private.CALL in vars(module)
-    # During another thread's split call, the module's `__dict__` has entries of that call's.
+    # Wait for another thread's split call, which puts temporary entries into the `__dict__`.
     with exclusive() if is_intercepted and await_turn() else contextlib.nullcontext():
         recipe = super(nn.Module, module).__reduce_ex__(protocol)
     if isinstance(recipe, str) or len(recipe) < 3:
@@ -70,14 +82,16 @@ def _reduce_without_entries(module: nn.Module, protocol: int) -> object:
     attributes = state[0] if has_slots else state
     if type(attributes) is not dict:
         return recipe
-    _strip(attributes := dict(attributes))
-    return *recipe[:2], (attributes, state[1]) if has_slots else attributes, *recipe[3:]
+    attributes = dict(attributes)
+    _strip(attributes)
+    state = (attributes, state[1]) if has_slots else attributes
+    return *recipe[:2], state, *recipe[3:]
 
 
-class _Moving(_Interceptor):
-    """`to`, `cpu`, `half` and the like."""
+class _MoveInterceptor(_Interceptor):
+    """Intercepts `_apply`, so that `to`, `cpu` and `half` can free the weights' old memory."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if method := self._method_of_a_clone():
             return method(*args, **kwargs)
         if (parallel := parallel_of(self._module())) and not this_thread.undivided:
@@ -86,28 +100,29 @@ class _Moving(_Interceptor):
 
 
 class _Passthrough(_Interceptor):
-    """The forward of torch's DataParallel around a model that is parallel already."""
+    """Replaces the forward of torch's DataParallel, if the model inside is parallelized already."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if method := self._method_of_a_clone():
             return method(*args, **kwargs)
         wrapper = self._module()
-        return (wrapper.module if parallel_of(wrapper.module) else self._plain())(*args, **kwargs)
+        forward = wrapper.module if parallel_of(wrapper.module) else self._plain()
+        return forward(*args, **kwargs)
 
 
 class _MethodInterceptor(_Interceptor):
-    """A method whose calls are split."""
+    """Intercepts a method whose calls are split, and hands them to its `CallSite`."""
 
     def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
         super().__init__(module, name)
         self.site = site
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """`inspect.signature` follows this."""
+    def __wrapped__(self) -> Callable[..., object]:
+        """The hidden method, whose signature `inspect.signature` then reports."""
         return self._plain()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             if Tracing.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
@@ -116,18 +131,23 @@ class _MethodInterceptor(_Interceptor):
             return self._plain()(*args, **kwargs)
         return self.dispatch(args, kwargs, None)
 
-    def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
+    def dispatch(self, args: Args, kwargs: Kwargs, backend: Backend | None) -> object:
+        """Hand a call to the call site."""
         return self.site.call(self._module(), self._plain(), args, kwargs, backend)
 
 
 class _NamedMethod(_MethodInterceptor):
-    """Scripts keep `model.encode` as they keep any bound method, so it keeps its model alive."""
+    """Intercepts `generate`, or a method that is named in `parallelize(methods=...)`.
+
+    A script may keep `model.encode` and drop the model, as with any bound method. So this
+    interceptor has a bound method's attributes, and keeps its module alive.
+    """
 
     def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
         super().__init__(module, name, site)
         self.__self__, self.__name__, self.__func__ = module, name, getattr(type(module), name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if not is_dynamo_compiling() and (method := self._method_of_a_clone()):
             return method(*args, **kwargs)
         return _MethodInterceptor.__call__(self, *args, **kwargs)
@@ -135,11 +155,14 @@ class _NamedMethod(_MethodInterceptor):
 
 @torch_private.at_trace_time
 def _exporting() -> bool:
-    return torch.compiler.is_exporting()  # Traced by torch 2.11, this call is always true.
+    """Whether the trace in progress is for `torch.export`."""
+    # Dynamo must not trace this call: in torch 2.11 it would always come out as true.
+    return torch.compiler.is_exporting()
 
 
 @torch_private.at_trace_time
 def _in_one_graph() -> bool:
+    """Whether the trace in progress allows no graph break. If so, warn once for that trace."""
     trace = torch_private.unbreakable_trace()
     if trace is not None and not hasattr(trace, "abreast_warned"):
         trace.abreast_warned = True
@@ -151,21 +174,28 @@ def _in_one_graph() -> bool:
 
 
 @torch_private.outside_compiler
-def _from_compiled(entry: _MethodInterceptor, args: Any, kwargs: Any) -> Any:
-    """Dynamo stops here. It is each replica that gets compiled, with the user's backend."""
-    if this_thread.undivided or entry.site.parallel.released:
-        return entry._plain()(*args, **kwargs)
-    return entry.dispatch(args, kwargs, torch_private.calling_backend())
+def _from_compiled(interceptor: _MethodInterceptor, args: Args, kwargs: Kwargs) -> object:
+    """Leave the compiled code by a graph break, and dispatch the call.
+
+    The replicas are compiled instead, each with the backend that the user has chosen.
+    """
+    if this_thread.undivided or interceptor.site.parallel.released:
+        return interceptor._plain()(*args, **kwargs)
+    return interceptor.dispatch(args, kwargs, torch_private.calling_backend())
 
 
 class _ModuleCallInterceptor(_MethodInterceptor):
-    """`module(...)`. Its forward is split between its hooks, so they see the whole batch, once."""
+    """Intercepts `module(...)`.
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Every part of a model passes here in every step, so that case takes the shortest way.
+    Only the forward is split. The module's hooks run around it, so they see the whole batch, once.
+    """
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        # Every part of a model passes here in every step, so a module without hooks gets a
+        # shortcut. `called` is the `self` of torch's `Module.__call__`, which may be a clone.
         if not is_dynamo_compiling():
             module = self._module()
-            called = sys._getframe(1).f_locals.get("self")  # In torch's `Module.__call__`.
+            called = sys._getframe(1).f_locals.get("self")
             if called is not module and (method := self._method_of_a_clone()):
                 return method(*args, **kwargs)
             if calls_only_forward(module):
@@ -175,7 +205,7 @@ class _ModuleCallInterceptor(_MethodInterceptor):
                     return self.site.call(module, module.forward, args, kwargs, None)
         return _MethodInterceptor.__call__(self, *args, **kwargs)
 
-    def dispatch(self, args: Any, kwargs: Any, backend: Any) -> Any:
+    def dispatch(self, args: Args, kwargs: Kwargs, backend: Backend | None) -> object:
         module = self._module()
         if calls_only_forward(module):
             return self.site.call(module, module.forward, args, kwargs, backend)
@@ -183,13 +213,13 @@ class _ModuleCallInterceptor(_MethodInterceptor):
         try:
             return self._plain()(*args, **kwargs)
         finally:
-            between.step_aside()
+            between.remove()
 
 
 class _CompiledCall(_Interceptor):
-    """The call of a `torch.compile` wrapper. It goes straight to the model, with the backend."""
+    """Intercepts a `torch.compile` wrapper, and hands its calls and its backend to the model."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         wrapper = self._module()
         if not (torch.compiler.is_compiling() or this_thread.undivided):
             model = torch_private.compiled_original(wrapper)
@@ -200,24 +230,27 @@ class _CompiledCall(_Interceptor):
 
 
 class _BetweenHooks(_Interceptor):
-    """Is the module's `forward` from before its first hook until it is called."""
+    """Replaces a module's `forward` for one call, so that the split happens between its hooks."""
 
-    def __init__(self, module: nn.Module, site: CallSite, backend: Any) -> None:
+    def __init__(self, module: nn.Module, site: CallSite, backend: Backend | None) -> None:
         super().__init__(module, "forward")
         self._site, self._backend = site, backend
         own = vars(module).get("forward")
-        self.covered: Any = own.covered if isinstance(own, _BetweenHooks) else own
+        if isinstance(own, _BetweenHooks):
+            own = own.covered
+        self.covered: Callable[..., object] | None = own
         vars(module)["forward"] = self
 
-    def step_aside(self) -> None:
+    def remove(self) -> None:
+        """Give the module its own `forward` back."""
         attributes = vars(self._module())
         if attributes.get("forward") is self:
             del attributes["forward"]
             if self.covered is not None:
                 attributes["forward"] = self.covered
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.step_aside()
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self.remove()
         whole = self.covered or self._plain()
         if this_thread.undivided:
             return whole(*args, **kwargs)
@@ -231,6 +264,7 @@ def _is_wrapper(module: nn.Module) -> bool:
 def install(model: nn.Module, parallel: Parallel, name: str) -> None:
     """Intercept the calls of a module and of all its parts."""
     _prepare_torch()
+    # A parametrization computes a weight, so it has no batch to split.
     computing_weights: set[nn.Module] = set()
     for path, module in model.named_modules(prefix=name):
         if isinstance(module, ParametrizationList):
@@ -239,11 +273,11 @@ def install(model: nn.Module, parallel: Parallel, name: str) -> None:
             continue
         if parallel_of(module) is not parallel:
             _strip(vars(module))
-            entry = _ModuleCallInterceptor(
+            interceptor = _ModuleCallInterceptor(
                 module, torch_private.CALL, CallSite(parallel, path, "forward")
             )
-            vars(module)[torch_private.CALL] = entry
-            vars(module)[torch_private.APPLY] = _Moving(module, torch_private.APPLY)
+            vars(module)[torch_private.CALL] = interceptor
+            vars(module)[torch_private.APPLY] = _MoveInterceptor(module, torch_private.APPLY)
             generate = inspect.getattr_static(type(module), "generate", None)
             if inspect.isfunction(generate) and not inspect.isgeneratorfunction(generate):
                 install_method(module, parallel, path, "generate")
@@ -251,25 +285,28 @@ def install(model: nn.Module, parallel: Parallel, name: str) -> None:
 
 
 def bypass_wrappers(model: nn.Module) -> None:
+    """Have calls go straight through any `torch.compile` or DataParallel wrapper in a model."""
     for module in model.modules():
         if _is_wrapper(module):
             _bypass(module)
 
 
 def install_method(model: nn.Module, parallel: Parallel, name: str, method: str) -> None:
+    """Intercept a method other than `forward`, unless the instance already overrides it."""
     if method not in vars(model):
         site = CallSite(parallel, f"{name}.{method}", method)
         vars(model)[method] = _NamedMethod(model, method, site)
 
 
 def uninstall(model: nn.Module) -> None:
+    """Remove the interceptors from a module and from all its parts."""
     for module in model.modules():
         _strip(vars(module))
         _recompile(module)
 
 
 def _recompile(module: nn.Module) -> None:
-    """`module.compile()` wraps the call as it was at that time."""
+    """Repeat `module.compile()`, which has captured the module's call as it was at that time."""
     if not _is_wrapper(module) and (backend := torch_private.compile_backend(module)):
         module.compile(**backend.keywords)
 
@@ -282,6 +319,7 @@ def _bypass(wrapper: nn.Module) -> None:
 
 
 def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
+    """Intercept a submodule that is added to a parallelized model, or bypass a new wrapper."""
     if part is None or this_thread.undivided:
         return
     if parallel := parallel_of(parent):
@@ -293,6 +331,7 @@ def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
 
 @functools.cache
 def _prepare_torch() -> None:
+    """Install the two process-wide hooks: for new submodules, and for pickling."""
     nn.modules.module.register_module_module_registration_hook(_on_new_part)
-    # On the class, since an entry could not tell which of several clones is being pickled.
-    nn.Module.__reduce_ex__ = _reduce_without_entries  # type: ignore[method-assign,assignment]
+    # This is set on the class, since an interceptor could not tell which clone is being pickled.
+    nn.Module.__reduce_ex__ = _reduce_without_interceptors  # type: ignore[method-assign,assignment]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from abreast import tree
 from abreast.devices.inventory import MASK_VARIABLE, Mask
 from abreast.errors import warn
+from abreast.runtime.arguments import Given
+
+T = TypeVar("T")
 
 
 def move_home(model: nn.Module, home: torch.device) -> None:
-    """`Module.to`, and also for tensors kept as plain attributes, which it leaves behind."""
+    """Move a model to home, with the plain tensor attributes that `Module.to` leaves behind."""
     away = {x.device for x in (*model.parameters(), *model.buffers())} - {home}
     if away:
         model.to(home)
@@ -43,12 +46,14 @@ class LeftoverGpus:
         output_device: torch.device | None,
         model_came_from: Iterable[torch.device],
     ) -> None:
-        self._devices, self._expected = devices, {*devices, output_device or devices[0]}
+        """Set the devices that tensors may come from, and check where the model has come from."""
+        self._devices = devices
+        self._expected = {*devices, output_device or devices[0]}
         self.check("the model", model_came_from)
 
     @property
     def may_warn(self) -> bool:
-        """False spares a call the search of its arguments."""
+        """Whether a warning is still possible. If not, a call's arguments need no search."""
         listed = sum(device.type == "cuda" for device in self._expected)
         return not self._warned and listed < torch.cuda.device_count()
 
@@ -56,6 +61,7 @@ class LeftoverGpus:
         return device.type == "cuda" and device not in self._expected
 
     def check(self, subject: str, places: Iterable[torch.device]) -> None:
+        """Warn about `subject` if one of the places that it comes from is a leftover GPU."""
         found = None if self._warned else next(filter(self.is_leftover, places), None)
         if found is not None:
             self._warned = True
@@ -67,11 +73,13 @@ class LeftoverGpus:
             )
 
     def _by_mask(self, found: torch.device) -> str:
-        """The fix that needs no edit of the `.to`: a mask under which GPU 0 is home."""
-        indices, mask = [device.index for device in self._devices], Mask.current()
+        """Suggest a CUDA_VISIBLE_DEVICES that makes home GPU 0, so the script needs no edit."""
+        indices = [device.index for device in self._devices]
+        mask = Mask.current()
+        # A mask helps only if the script says GPU 0, and each device is a GPU of its own.
         if found.index or None in indices or len(set(indices)) < len(indices):
             return ""
-        if mask and max(indices) >= len(mask.entries):  # It was set after CUDA had started.
+        if mask and max(indices) >= len(mask.entries):  # The mask was set after CUDA had started.
             return ""
         cards = ",".join(mask.entries[index] if mask else str(index) for index in indices)
         return f", or leave the devices out and start the script with {MASK_VARIABLE}={cards}"
@@ -87,10 +95,13 @@ class Mover:
         self.output_device: torch.device | None = None
         self.leftovers = LeftoverGpus()
         self.away = False
-        """The user has moved the model to the CPU, and calls it there."""
+        """Whether the user has moved the model to the CPU, and calls it there."""
 
-    def prepare(self, args: Any, kwargs: Any) -> bool:
-        """Before an outermost call. Returns whether its arguments may have to move."""
+    def prepare(self, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+        """Bring the model back home if the script has moved it, before an outermost call.
+
+        Returns whether the call's arguments may have to move too.
+        """
         if torch.cuda.is_initialized() and self.leftovers.may_warn:
             self.leftovers.check("an input", (x.device for x in _tensors((args, kwargs))))
         if not self._on_accelerator:
@@ -104,28 +115,35 @@ class Mover:
                 return False
             self.leftovers.check("the model", [first.device])
             # A script that moves the model to another of its GPUs keeps its labels there.
-            if not first.is_cpu and not self.leftovers.is_leftover(first.device):
-                self.output_device = self.output_device or first.device
+            is_on_own_gpu = not first.is_cpu and not self.leftovers.is_leftover(first.device)
+            if is_on_own_gpu and self.output_device is None:
+                self.output_device = first.device
             move_home(model, self._home)
         return True
 
-    def staying(self, tensors: Sequence[Tensor], moves: bool) -> list[bool]:
-        """Which arguments are on the CPU on purpose."""
-        if not (self._on_accelerator and moves):
+    def stays_on_host(self, tensors: Sequence[Tensor], may_move: bool) -> list[bool]:
+        """Tell for each tensor argument whether it is on the CPU on purpose.
+
+        `may_move` is what `prepare` has returned. It is false in a call that the model makes
+        itself, whose tensors are where the model wants them.
+        """
+        if not (self._on_accelerator and may_move):
             return [self._on_accelerator and x.is_cpu for x in tensors]
-        # Torch wants the lengths of packed sequences there.
+        # Scalars work on the CPU, and torch wants the lengths of packed sequences there.
         lengths = self._is_recurrent and not all(x.is_cpu for x in tensors)
         return [
             x.is_cpu and (x.dim() == 0 or (lengths and x.dim() == 1 and x.dtype == torch.int64))
             for x in tensors
         ]
 
-    def bring_home(self, args: Any, kwargs: Any) -> Any:
+    def bring_home(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Given:
+        """Move the arguments of a whole call to home."""
         tensors = _tensors((args, kwargs))
-        pairs = zip(tensors, self.staying(tensors, moves=True), strict=True)
+        pairs = zip(tensors, self.stays_on_host(tensors, may_move=True), strict=True)
         return _moved((args, kwargs), [x for x, stays in pairs if not stays], self._home)
 
-    def deliver(self, value: Any) -> Any:
+    def deliver(self, value: T) -> T:
+        """Move a call's results from home to the output device, if there is one."""
         if self.output_device is None or self.away:
             return value
         at_home = [x for x in _tensors(value) if x.device == self._home]
@@ -139,7 +157,10 @@ def _tensors(value: object) -> list[Tensor]:
         return []
 
 
-def _moved(value: Any, tensors: Sequence[Tensor], device: torch.device) -> Any:
-    """A container in which nothing has to move stays the same object: a callee may write to it."""
+def _moved(value: T, tensors: Sequence[Tensor], device: torch.device) -> T:
+    """Return `value` with some of its tensors moved to a device.
+
+    A container in which nothing moves stays the same object, since the callee may write to it.
+    """
     done = {id(x): x.to(device) for x in tensors if x.device != device}
     return tree.replace(value, lambda leaf: leaf, done=done) if done else value

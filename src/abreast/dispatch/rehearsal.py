@@ -1,4 +1,7 @@
-"""How `verify` has a model's calls run, and what it learns of them."""
+"""How `verify` has a model's calls run, and what it learns of them.
+
+A *rehearsal* is one run of the user's step by `verify`, which leaves no trace in the model.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -19,7 +22,9 @@ class Rehearsal:
     manner: Manner = Manner.STEADY
     calls_with_regions: int = 0
     could_prove_more: bool = False
-    """Another run could find more regions."""
+    """Whether another run could prove more regions."""
     is_stochastic: bool = False
+    """Whether a call has drawn random numbers for each sample, as dropout does."""
     has_local_statistics: bool = False
+    """Whether a call was split with `sync_batchnorm=False`."""
     is_compiled: bool = False

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import abreast
 from abreast.cli.demo.model import ByteTransformer, Size
 from abreast.cli.demo.text import UnusableText, read_text, standard_library_text
-from abreast.cli.demo.training import Run, draw_batches, train
+from abreast.cli.demo.training import History, draw_batches, train
 from abreast.cli.options import DEVICE_EXAMPLES, blaming
 from abreast.devices import check_available, parse_devices, starting_shares
 
@@ -106,7 +106,7 @@ def _fail(console: Console, message: str) -> NoReturn:
 
 def _train_visibly(
     console: Console, label: str, model: nn.Module, batches: Tensor, home: torch.device
-) -> Run:
+) -> History:
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(*columns, console=console, refresh_per_second=4) as progress:
         task = progress.add_task("starting", total=len(batches))
@@ -118,7 +118,7 @@ def _train_visibly(
         )
 
 
-def _losses_side_by_side(one: Run, several: Run, count: int) -> Table:
+def _losses_side_by_side(one: History, several: History, count: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("step", "loss on 1 device", f"loss on {count} devices", "difference"):
         table.add_column(heading, justify="right")
@@ -129,7 +129,7 @@ def _losses_side_by_side(one: Run, several: Run, count: int) -> Table:
     return table
 
 
-def _compare_speed(one: Run, several: Run, count: int) -> str:
+def _compare_speed(one: History, several: History, count: int) -> str:
     before, after = one.typical_step_seconds, several.typical_step_seconds
     return (
         f"{before / after:.2f}x: {1000 * before:.0f} ms a step on 1 device, "

@@ -12,12 +12,16 @@ _HEAD_WIDTH = 32
 
 @dataclass(frozen=True)
 class Size:
+    """The dimensions of the model."""
+
     width: int
     depth: int
     context: int
 
 
 class Block(nn.Module):
+    """Causal self-attention and a feed-forward layer."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.query_key_value = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
@@ -35,6 +39,8 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """Gives logits for the next byte at each position."""
+
     def __init__(self, size: Size) -> None:
         super().__init__()
         self.embedding = nn.Embedding(_BYTE_VALUES, size.width)

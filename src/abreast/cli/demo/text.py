@@ -8,7 +8,7 @@ _MAX_BYTES = 2_000_000  # Far more than a demo gets through.
 
 
 class UnusableText(ValueError):
-    pass
+    """There is no text to learn from, or too little."""
 
 
 def standard_library_text() -> bytes:
@@ -24,7 +24,7 @@ def standard_library_text() -> bytes:
 
 
 def read_text(path: Path, at_least: int) -> bytes:
-    """The start of a file, the same whichever line ends and byte-order mark it was saved with."""
+    """Read the start of a file, alike whichever line ends and byte-order mark it has."""
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_BYTES)

@@ -11,7 +11,9 @@ from torch.nn import functional as F
 
 
 @dataclass(frozen=True)
-class Run:
+class History:
+    """The loss and the time of each step of one training run."""
+
     losses: list[float]
     step_seconds: list[float]
 
@@ -22,16 +24,16 @@ class Run:
 
 
 def draw_batches(text: bytes, steps: int, rows: int, context: int) -> Tensor:
-    """Random windows of `text`, each with one more byte than the model reads."""
+    """Draw random windows of `text`, each with one more byte than the model reads."""
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, context + 1, 1)
     return windows[torch.randint(len(windows), (steps, rows))]
 
 
 def train(
     model: nn.Module, batches: Tensor, home: torch.device, on_step: Callable[[float], None]
-) -> Run:
+) -> History:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    run = Run([], [])
+    history = History([], [])
     for batch in batches:
         started = time.perf_counter()
         batch = batch.to(home, torch.long)
@@ -39,7 +41,7 @@ def train(
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
         optimizer.step()
-        run.losses.append(loss.item())
-        run.step_seconds.append(time.perf_counter() - started)
-        on_step(run.losses[-1])
-    return run
+        history.losses.append(loss.item())
+        history.step_seconds.append(time.perf_counter() - started)
+        on_step(history.losses[-1])
+    return history
