@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from abreast.sharding.placement import CONSTANT, DATA, Shard, place, shard_of
-from abreast.sharding.rules import functions
+from abreast.sharding.torch_functions import functions
 from tests.sharding.compare import compare
 from tests.sharding.threads import on_replicas
 

@@ -1,13 +1,15 @@
-"""Keeps writes right where one device would share memory and the replicas do not.
+"""Keeps in-place writes correct where tensors share memory on one device, but not on replicas.
 
-`h[0]` of a sharded `h` is a view of a gathered copy, so `h[0].zero_()` would be lost. Writes are
-traced by storage, since version counters miss `.data` and do not exist under `inference_mode`.
+`h[0]` of a sharded `h` is a view of a gathered copy, so `h[0].zero_()` would never reach `h`. Such
+a copy is *lent* to the model's code, and a write to either the copy or the shard is repeated on the
+other. Writes are traced by storage, since version counters miss `.data` and do not exist under
+`inference_mode`.
 """
 
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +18,6 @@ from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
 from abreast.sharding.placement import shard_of
 from abreast.torch_private import storage_key
-
-if TYPE_CHECKING:
-    from abreast.sharding.view import View
 
 
 class _Loan(NamedTuple):
@@ -32,33 +31,40 @@ class _Loan(NamedTuple):
 
 
 class Aliases:
-    """Which storages cannot simply be written to, and what a write to each one takes.
+    """Tracks the storages that cannot simply be written to, and handles writes to them.
 
     Args:
-        weights: For each storage of the model that has no backup, the number of its tensor.
+        weights: For each storage of a read-only weight, the weight's position.
     """
 
     def __init__(self, weights: Mapping[int, int]) -> None:
         self._weights = weights
         self._read_only: dict[int, tuple[str, object]] = {}
         self._cut: dict[int, object] = {}
+        """The storages of replicated tensors that shards are views of. Like the other tables,
+        this goes by storage key, and holds a weak reference that removes its entry."""
         self._loans: dict[int, _Loan] = {}
         self.gathered: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest shards with their copies, so that `h[i]` in a loop gathers once."""
-        self.for_backward: list[weakref.ref[Any]] = []
-        """What the backward pass uses although no node has saved it: hooks and checkpoints."""
+        self.for_backward: list[weakref.ref[object]] = []
+        """The hooks, checkpoints and their inputs, which the backward uses but no node has saved."""
 
     def forbid_writes(self, tensor: Tensor, what: str) -> None:
+        """Refuse any write to this tensor's storage. `what` names the tensor in the refusal."""
         key, table = storage_key(tensor), self._read_only
         memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
         table[key] = what, weakref.ref(memory, lambda _: table.pop(key, None))
 
     def note_cut(self, whole: Tensor) -> None:
-        """A shard is a view of this replicated tensor. A write to it would reach one replica."""
+        """Record that a shard is a view of this replicated tensor.
+
+        A write to that shard would change different rows of `whole` on each replica.
+        """
         if (key := storage_key(whole)) not in (table := self._cut):
             table[key] = weakref.ref(whole.untyped_storage(), lambda _: table.pop(key, None))
 
     def lend(self, shard: Tensor, copy: Tensor) -> None:
+        """Record that the model's code holds a view of this gathered copy of a shard."""
         key, table = storage_key(copy), self._loans
         ended = weakref.ref(copy.untyped_storage(), lambda _: table.pop(key, None))
         table[key] = _Loan(shard, weakref.ref(copy), ended, (copy.shape, copy.stride()))
@@ -68,17 +74,18 @@ class Aliases:
         return bool(self._loans)
 
     def source(self, tensor: Tensor) -> Tensor:
-        """The shard of which this is a gathered view, or else the tensor itself."""
+        """Return the shard whose gathered copy this tensor views, or else the tensor itself."""
         loan = self._loans.get(storage_key(tensor)) if self._loans else None
         return tensor if loan is None else loan.shard
 
     def is_guarded(self, tensor: Tensor) -> bool:
-        """Whether a write to this tensor needs the view."""
+        """Whether a write to this tensor would go wrong unless the view saw it."""
         key = storage_key(tensor)
         tables = self._weights, self._read_only, self._cut, self._loans
         return any(key in table for table in tables) or bool(self._loans_of(key))
 
     def before_write(self, targets: Sequence[Tensor]) -> None:
+        """Stop the pass if a target must not be written to, and drop the gathers that go stale."""
         for target in targets:
             key = storage_key(target)
             if key in self._weights:
@@ -89,21 +96,31 @@ class Aliases:
                 raise Retry(Remedy.NO_CUTS, where=user_line())
             self._forget_gathers(key)
 
-    def after_write(self, view: "View", targets: Sequence[Tensor]) -> None:
-        """Carry writes to a lent copy back to its shard, and writes to a shard on to its copies."""
-        for target in targets if self._loans else ():
-            written = self._loans.get(key := storage_key(target))
+    def after_write(
+        self, targets: Sequence[Tensor], rank: int, gather: Callable[..., Tensor]
+    ) -> None:
+        """Carry writes to a lent copy back to its shard, and writes to a shard on to its copies.
+
+        Args:
+            gather: The view's `gather`, with which the copies are refreshed.
+        """
+        if not self._loans:
+            return
+        for target in targets:
+            key = storage_key(target)
+            written = self._loans.get(key)
             if written is not None:
                 self.before_write([written.shard])
                 shard = shard_of(written.shard)
                 assert shard is not None
-                _overwrite(written.shard, shard.take(_copy_of(written), view.rank), target)
+                _overwrite(written.shard, shard.take(_copy_of(written), rank), target)
                 key = storage_key(written.shard)
             for loan in self._loans_of(key):
                 if loan is not written:
-                    _overwrite(_copy_of(loan), view.gather(loan.shard, fresh=True), target)
+                    _overwrite(_copy_of(loan), gather(loan.shard, fresh=True), target)
 
     def _loans_of(self, key: int) -> list[_Loan]:
+        # The table is copied, since a weak reference's callback may remove a loan at any time.
         return [loan for loan in [*self._loans.values()] if storage_key(loan.shard) == key]
 
     def _forget_gathers(self, key: int) -> None:
@@ -113,6 +130,7 @@ class Aliases:
 
 
 def _copy_of(loan: _Loan) -> Tensor:
+    """Return a loan's gathered copy, rebuilt from its storage if only views of it are left."""
     if (copy := loan.copy()) is None and not torch.is_grad_enabled():
         # Under `inference_mode` a view keeps only the memory of its base alive.
         return loan.shard.new_empty(0).set_(loan.storage(), 0, *loan.layout)  # type: ignore[arg-type]
@@ -122,7 +140,10 @@ def _copy_of(loan: _Loan) -> Tensor:
 
 
 def _overwrite(tensor: Tensor, values: Tensor, written: Tensor) -> None:
-    """Autograd learns of the write only if it saw the model's own: not through `.data`."""
+    """Repeat on `tensor` the write that the model made to `written`.
+
+    Autograd records the repeat only if it recorded the model's write, so not one through `.data`.
+    """
     if torch.is_grad_enabled() and written.requires_grad:
         tensor.copy_(values)
     else:

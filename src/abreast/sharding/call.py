@@ -1,59 +1,80 @@
-"""One torch call under the view: what a rule is given."""
+"""`Call`, one torch call under the view, and `Op`, what the view knows of the function called."""
 
-import zlib
-from collections.abc import Callable, Iterable, Sequence
-from operator import is_
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.placement import Shard, place, shard_of
-from abreast.sharding.rules import Function, Op
+from abreast.sharding import masks
+from abreast.sharding.core import ViewCore
+from abreast.sharding.draws import own_part, widened
+from abreast.sharding.operands import map_operands, operands, placed, scan
+from abreast.sharding.placement import Shard, shard_of
+from abreast.sharding.torch_functions import Args, Function, Kwargs
 
-if TYPE_CHECKING:
-    from abreast.sharding.view import View
+Rule = Callable[["Call"], object]
+"""Runs a call on the replica's parts, or returns `NotImplemented` to have its operands gathered."""
+Query = Callable[[ViewCore, Function, Args, Kwargs], object]
 
-_PLAIN = {int, float, bool, complex, type(None), type(...), range, torch.dtype}
-_PLAIN |= {torch.layout, torch.memory_format}
+
+@dataclass(slots=True)
+class Op:
+    """One torch function, as the view sees it."""
+
+    name: str
+    in_place: bool = False
+    """Whether the function writes to its first operand."""
+    rule: Rule | None = None
+    always: bool = False
+    """Whether the rule also runs when no operand is sharded, so that it can start the sharding."""
+    takes_sizes: bool = False
+    """Whether integer arguments only give the result's shape, which the rule makes local."""
+    draws: Callable[["Call"], bool] | None = None
+    """Tells whether a given call draws random numbers. None if the view does not know."""
+    query: Query | None = None
+    """Answers a question about metadata. These are frequent, so they skip all other bookkeeping."""
 
 
 class Call:
-    """A torch function with its arguments. `tensors` lists the operands, however deep they lie."""
+    """What a rule is given: a torch function, its arguments, and in `tensors` its operands."""
 
     __slots__ = ("args", "as_written", "func", "kwargs", "on_parts", "op", "tensors", "view")
 
     def __init__(
         self,
-        view: "View",
+        view: ViewCore,
         op: Op,
         func: Function,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         tensors: list[Tensor],
     ) -> None:
         self.view, self.op, self.func = view, op, func
         self.args, self.kwargs, self.tensors = args, kwargs, tensors
         self.as_written = op.takes_sizes
-        """The rule did what the same line does on local tensors, so it can be part of a region."""
+        """Whether the rule did just what the model's line would do on local tensors, with the view
+        off. Only such a call can be part of a region."""
         self.on_parts = False
-        """It was `as_written` but for cutting replicated operands. Set only while recording."""
+        """Whether the call was `as_written` only after replicated operands were replaced by their
+        parts. Set only while a region is being recorded."""
 
     def get(self, position: int, name: str, default: Any = None) -> Any:
-        """An argument, whether it was passed by position or by name."""
+        """Return an argument, whether it was passed by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     @property
     def draws(self) -> bool:
+        """Whether the call is known to draw random numbers."""
         return self.op.draws is not None and self.op.draws(self)
 
     def local(
         self,
         result: Shard | Sequence[Shard],
-        args: Sequence[Any] | None = None,
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[object] | None = None,
+        kwargs: Kwargs | None = None,
     ) -> Any:
         """Run the function on this replica's parts, by default with the arguments as given.
 
@@ -70,112 +91,85 @@ class Call:
             elif _are_same(args, kwargs, *self.mapped(lambda x: parts.get(id(x), x))):
                 self.as_written = self.on_parts = True
         if self.op.draws is not None and self.op.draws(self):
-            return self.view.draws.on_shards(self, result, args, kwargs)
+            return self._draw_on_shards(result, args, kwargs)
         return placed(self.func(*args, **kwargs), result)
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments with each operand changed. One that is passed twice is changed once."""
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> tuple[Args, Kwargs]:
+        """Return the arguments with each operand changed, as `map_operands` does."""
         return map_operands(self.args, self.kwargs, change)
 
     def targets(self) -> list[Tensor]:
-        """The operands that the call writes to."""
+        """Return the operands that the call writes to."""
         found: list[Tensor] = []
         kwargs = self.kwargs
         if self.op.in_place or kwargs.get("inplace"):
             scan(self.args[:1] or self.tensors[:1], found, [])
         if "out" in kwargs:
-            scan([kwargs["out"]], found, [])
+            found += operands(kwargs["out"])
         if kwargs.get("max_norm") is not None:  # An embedding renormalises the rows that it reads.
             found.append(self.args[1])
-        if self.op.name == "batch_norm":  # It changes its statistics without a new version.
+        if self.op.name == "batch_norm":  # It updates its statistics, but not their versions.
             found += filter(shard_of, self.args[1:3])
         scan(torch_private.written_by_schema(self.func, self.args, kwargs), found, [])
         return found
 
+    def draws_exactly(self) -> bool:
+        """Whether this draw on shards has to give one device's numbers. See `draws.py`."""
+        # Sampling picks tokens, which users compare between runs, and costs little.
+        if self.view.draws.exact or self.op.name == "multinomial" or self.kwargs.get("generator"):
+            return True
+        return self.view.draws.was_seeded_on(self._device())
+
+    def before_fused_dropout(self) -> None:
+        """Note the dropout that is fused into this op, and in a check switch it off.
+
+        The rule of an op that may have such dropout calls this first.
+        """
+        if not self.draws:
+            return
+        view = self.view
+        view.draws.is_stochastic = True
+        if view.draws.masks is not masks.Masks.KERNEL:
+            self.args, self.kwargs = masks.without_fused_dropout(self.func, self.args, self.kwargs)
+            view.collective_steps += 1  # A region would run the op with its dropout.
+
+    def _draw_on_shards(
+        self, result: Shard | Sequence[Shard], args: Sequence[Any], kwargs: Kwargs
+    ) -> object:
+        """Run a call that draws independently for each position of its sharded operands."""
+        draws, rank = self.view.draws, self.view.rank
+        if not self.draws_exactly():
+            draws.diverge(self._device())
+            return placed(self.func(*args, **kwargs), result)
+        self.as_written = False
+        draws.is_stochastic = True
+        if draws.diverged:
+            return NotImplemented  # The view gathers the operands, and takes the result from home.
+        whole_args, whole_kwargs = map_operands(args, kwargs, lambda x: widened(x, rank))
+        drawn = self.func(*whole_args, **whole_kwargs)
+        if not isinstance(result, Shard):
+            pairs = zip(drawn, result, strict=True)
+            return tuple([own_part(item, shard, rank) for item, shard in pairs])
+        part = own_part(drawn, result, rank)
+        return args[0].copy_(part) if self.targets() else part
+
+    def _device(self) -> torch.device:
+        return self.tensors[0].device if self.tensors else self.view.device
+
 
 def _are_same(
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    other_args: Sequence[Any],
-    other_kwargs: dict[str, Any],
+    args: Sequence[object],
+    kwargs: Kwargs,
+    other_args: Sequence[object],
+    other_kwargs: Kwargs,
 ) -> bool:
+    """Whether two sets of arguments are the very same objects. The first may omit keywords."""
     if len(args) != len(other_args) or not kwargs.keys() <= other_kwargs.keys():
         return False
     return _is_same((*args, *kwargs.values()), (*other_args, *map(other_kwargs.get, kwargs)))
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def _is_same(one: object, other: Any) -> bool:
     if isinstance(one, tuple | list) and type(one) is type(other):
         return len(one) == len(other) and all(map(_is_same, one, other))
     return one is other
-
-
-def placed(value: Any, result: Shard | Sequence[Shard]) -> Any:
-    if type(result) is Shard:
-        return place(value, result)
-    for item, shard in zip(value, result, strict=True):
-        place(item, shard)  # type: ignore[arg-type]
-    return value
-
-
-def scan(values: Iterable[Any], tensors: list[Tensor], constants: list[object]) -> None:
-    """Sort a call's arguments into operands, and constants that every replica prints alike."""
-    for value in values:
-        kind = type(value)
-        if kind in _PLAIN:
-            constants.append(value)
-        elif isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, tuple | list):
-            constants.append("(")
-            scan(value, tensors, constants)
-            constants.append(")")
-        elif kind is slice:
-            constants.append(":")
-            scan((value.start, value.stop, value.step), tensors, constants)
-        elif kind is str:  # Devices differ between replicas.
-            constants.append("device" if value.startswith(("cpu", "cuda")) else value)
-        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            constants.append((value.shape, zlib.crc32(value.tobytes())))
-        elif isinstance(value, int | float):
-            constants.append(repr(value))
-        else:
-            constants.append(kind.__name__)
-
-
-def operands(value: Any) -> list[Tensor]:
-    """The tensors in an op's arguments or result."""
-    if isinstance(value, Tensor):
-        return [value]
-    found: list[Tensor] = []
-    scan((value,), found, [])
-    return found
-
-
-def map_operands(
-    args: Sequence[Any], kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    done: dict[int, Tensor] = {}
-    return (
-        tuple([_mapped(value, change, done) for value in args]),
-        {name: _mapped(value, change, done) for name, value in kwargs.items()},
-    )
-
-
-def map_result(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    return _mapped(result, change, {})
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Tensor], done: dict[int, Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        if id(value) not in done:
-            done[id(value)] = change(value)
-        return done[id(value)]
-    if type(value) is slice:
-        return slice(*[_mapped(end, change, done) for end in (value.start, value.stop, value.step)])
-    if not isinstance(value, tuple | list):
-        return value
-    items = [_mapped(item, change, done) for item in value]
-    if all(map(is_, items, value)):
-        return value
-    return value._make(items) if hasattr(value, "_make") else type(value)(items)

@@ -20,32 +20,33 @@ from abreast.transport.packing import SMALL_BYTES, to_bytes
 T = TypeVar("T")
 
 
-class Link(Protocol):
-    """One replica's connection to the others of a call.
+class Peers(Protocol):
+    """What the view needs of a replica's connection to the other replicas of a call.
 
-    Every method is collective. If the replicas' tags differ, or one has failed, it raises
-    `Abandoned` on all the others.
+    Every method is a collective, and `tag` describes it. If the replicas' tags differ, or a replica
+    has failed, the method raises `Abandoned`.
     """
 
     rank: int
     size: int
 
     def meet(self, tag: Hashable, note: T) -> list[T]:
-        """Every replica's note: a small Python value."""
+        """Exchange a small Python value, and return every replica's, by rank."""
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
-        """Every replica's tensor, stacked. They have one shape, and at most `SMALL_BYTES`."""
+        """Return every replica's tensor, stacked. All have one shape, and at most `SMALL_BYTES`."""
 
     def all_to_all(
         self, tag: Hashable, outgoing: Sequence[Tensor], incoming: Sequence[int]
     ) -> Sequence[Tensor]:
-        """Send each replica its flat tensor of bytes, and get so many bytes from each.
+        """Send each replica its flat tensor of bytes, and receive `incoming[rank]` from each.
 
-        The entries for this replica itself are ignored. The results hold until the next call.
+        The entries for this replica itself are ignored. The next call overwrites the results.
         """
 
 
 def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return received bytes as a tensor with this shape and `like`'s dtype, if possible a view."""
     if not data.numel():
         return like.new_empty(shape)
     if data.storage_offset() % like.element_size():
@@ -54,7 +55,12 @@ def from_bytes(data: Tensor, shape: Sequence[int], like: Tensor) -> Tensor:
 
 
 class _Unpatched(FunctionMeta):
-    __getattribute__ = type.__getattribute__  # Which `outside` replaces for the model's Functions.
+    """Exempts our Functions from the patch that puts the model's Functions under the view.
+
+    See `opaque/outside.py`, which replaces `FunctionMeta.__getattribute__`.
+    """
+
+    __getattribute__ = type.__getattribute__
 
 
 class Collective(torch.autograd.Function, metaclass=_Unpatched):
@@ -62,8 +68,10 @@ class Collective(torch.autograd.Function, metaclass=_Unpatched):
 
 
 class AllGather(Collective):
+    """Assembles the whole tensor from every replica's part."""
+
     @staticmethod
-    def forward(ctx: Any, local: Tensor, shard: Shard, link: Link) -> Tensor:
+    def forward(ctx: Any, local: Tensor, shard: Shard, link: Peers) -> Tensor:
         ctx.shard, ctx.link = shard, link
         shapes = [shard.local_shape(local.shape, rank) for rank in range(link.size)]
         sizes = [math.prod(shape) * local.element_size() for shape in shapes]
@@ -81,8 +89,10 @@ class AllGather(Collective):
 
 
 class ReduceScatter(Collective):
+    """Adds up the replicas' terms, and leaves each replica with its part of the sum."""
+
     @staticmethod
-    def forward(ctx: Any, term: Tensor, shard: Shard, link: Link) -> Tensor:
+    def forward(ctx: Any, term: Tensor, shard: Shard, link: Peers) -> Tensor:
         ctx.shard, ctx.link = shard, link
         parts = [shard.take(term, rank) for rank in range(link.size)]
         own = parts[link.rank]
@@ -100,8 +110,10 @@ class ReduceScatter(Collective):
 
 
 class _SmallAllReduce(Collective):
+    """Adds up small tensors in a single exchange: every replica gathers all the terms."""
+
     @staticmethod
-    def forward(ctx: Any, term: Tensor, link: Link) -> Tensor:
+    def forward(ctx: Any, term: Tensor, link: Peers) -> Tensor:
         ctx.link = link
         # Every replica adds the terms in the same order, so all get the same bits.
         return link.all_gather("sum", term).sum(0, dtype=term.dtype)
@@ -119,24 +131,26 @@ def is_sum(node: object) -> bool:
     return type(node) is torch_private.node_class(_SmallAllReduce)
 
 
-def all_reduce(term: Tensor, link: Link) -> Tensor:
-    """The sum of every replica's term, as a new tensor on each."""
+def all_reduce(term: Tensor, link: Peers) -> Tensor:
+    """Return the sum of every replica's term, as a new tensor on each."""
     term = term.to_dense()
     if link.size == 1:  # Home alone has no transport for its device.
         return term.clone()
     if term.nbytes <= SMALL_BYTES:
         return _small_all_reduce(term, link)
+    # For a large tensor, each replica adds up one slice, and then the slices are gathered.
     shard = Shard(0, 1, divide(term.numel(), [1] * link.size))
     total = AllGather.apply(ReduceScatter.apply(term.reshape(-1), shard, link), shard, link)
     return total.view(term.shape).clone()
 
 
-def broadcast(tensor: Tensor, link: Link) -> Tensor:
-    """Home's tensor, on every replica. Its whole gradient goes back to home."""
+def broadcast(tensor: Tensor, link: Peers) -> Tensor:
+    """Return home's tensor on every replica. Its whole gradient goes back to home."""
     on_home = Shard(0, 1, (1, *[0] * (link.size - 1)))
     local = tensor.unsqueeze(0).narrow(0, 0, on_home.sizes[link.rank])
     return AllGather.apply(local, on_home, link).squeeze(0).clone()
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of this dtype are added up."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

@@ -1,4 +1,4 @@
-"""Makes "home" mean each replica's own device, wherever the model's code names it."""
+"""Redirects the devices that the model's code names: on each replica, home becomes its own."""
 
 import torch
 
@@ -21,6 +21,7 @@ def keep_on_own_device(call: Call) -> None:
 
 
 def _own(call: Call, named: str | int | torch.device) -> torch.device:
+    """Return the device that this replica uses in place of the one named."""
     device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
     home, own = call.view.settings.home, call.view.device
     if device.type != "cuda" or device == own:

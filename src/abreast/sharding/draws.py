@@ -11,8 +11,8 @@ An *exact* draw reseeds nothing: each replica draws for the whole batch and keep
 draws are exact with `exact_random`, and so are those from a seed that the forward has set itself.
 
 Another thread of the script may move home's generators during a call. So the states that a
-replicated draw leaves are part of the digest. Once the digests have differed, the call takes its
-values from home, and such draws with them.
+replicated draw leaves are part of the digest. Once the digests have differed, the call is repeated
+with `Lessons.values_from_home`, under which home broadcasts the result of each replicated draw.
 """
 
 import functools
@@ -22,24 +22,23 @@ import threading
 import types
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from abreast.sharding import masks
-from abreast.sharding.call import Call, map_operands, map_result, operands, placed
+from abreast.sharding.operands import map_result, operands
 from abreast.sharding.placement import Shard, place, shape_of, shard_of, strides_like
-from abreast.sharding.rules import Function
+from abreast.sharding.torch_functions import Function
 
-if TYPE_CHECKING:
-    from abreast.sharding.view import View
+T = TypeVar("T")
 
 _PHILOX_STEP = 4
 """The offset of a CUDA generator moves in multiples of this."""
 _reading = threading.RLock()
-"""`get_state` may give up the GIL while it holds the generator's mutex, for which a second caller
-would wait without giving up the GIL."""
+"""Lets one thread at a time call `get_state`, since two can deadlock: the first may give up the GIL
+while it holds the generator's mutex, and the second waits for that mutex with the GIL held."""
 _NATIVE = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
@@ -49,6 +48,7 @@ _NATIVE = (
 
 
 def generator_of(device: torch.device) -> torch.Generator:
+    """Return a device's default generator."""
     if device.type != "cuda":
         return torch.default_generator
     torch.cuda.init()
@@ -56,6 +56,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def state_of(generator: torch.Generator) -> bytes:
+    """Return a generator's state, in a form that can be compared and hashed."""
     with _reading:
         return generator.get_state().numpy().tobytes()
 
@@ -70,7 +71,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.lru_cache(maxsize=4096)
 def may_draw(func: Function) -> bool:
-    """False for torch's native functions that are known to draw nothing."""
+    """Whether a function may draw random numbers. Only torch's native ones can be ruled out."""
     name = getattr(func, "__name__", "__call__")
     if not isinstance(func, _NATIVE) or name == "__call__":
         return True
@@ -102,11 +103,13 @@ class Draws:
     """Whether this process's latest pass ran to its end, and so made all its draws."""
 
     def __init__(self, rank: int, device: torch.device, *, exact: bool, alike: bool) -> None:
-        self._rank, self._device, self._exact, self._alike = rank, device, exact, alike
+        self._rank, self._alike = rank, alike
+        self.exact = exact
+        """Whether every draw has to be exact."""
         self._generators = [*dict.fromkeys((torch.default_generator, generator_of(device)))]
         self._start = {each: (each.initial_seed(), state_of(each)) for each in self._generators}
-        self._before: dict[int, Tensor] = {}
-        """By the seed of each private stream: the state that the common one was left in."""
+        self._common_states: dict[int, Tensor] = {}
+        """By each private stream's seed: the generator's state before that stream began."""
         self._forks: set[bytes] = set()
         """The states from which private streams were made."""
         self._reseeded: set[torch.Generator] = set()
@@ -115,51 +118,54 @@ class Draws:
         self.on_shards_so_far = 0
         """Counts the draws from private streams."""
         self.is_stochastic = False
-        """The call has run dropout, or has drawn for each sample in any way."""
+        """Whether the call has run dropout, or has drawn for each sample in any other way."""
 
     @property
     def diverged(self) -> bool:
         """Whether the replicas would now draw different numbers."""
-        return not self._alike or (
-            bool(self._before) and any(g.initial_seed() in self._before for g in self._generators)
+        if not self._alike:
+            return True
+        if not self._common_states:
+            return False
+        return any(
+            generator.initial_seed() in self._common_states for generator in self._generators
         )
 
-    def differ_for(self, result: Any) -> bool:
+    def differ_for(self, result: object) -> bool:
         """Whether a replicated draw with this result differs between the replicas."""
         if not self._alike:
             return True
         found = (generator_of(tensor.device) for tensor in operands(result))
-        return any(generator.initial_seed() in self._before for generator in found)
+        return any(generator.initial_seed() in self._common_states for generator in found)
 
-    def checksum_for(self, result: Any) -> list[int]:
-        """Of the generators that a replicated draw with this result has used."""
+    def checksum_for(self, result: object) -> list[int]:
+        """Return checksums of the generators that a replicated draw with this result has used."""
         return [zlib.crc32(state_of(generator_of(x.device))) for x in operands(result)]
 
-    def is_exact_for(self, call: Call) -> bool:
-        # Sampling picks tokens, which users compare between runs, and costs little.
-        if self._exact or call.op.name == "multinomial" or call.kwargs.get("generator"):
-            return True
-        return self._was_seeded(generator_of(self._device_of(call)))
+    def was_seeded_on(self, device: torch.device) -> bool:
+        """Whether the model's code has set the seed of this device's generator."""
+        return self._was_seeded(generator_of(device))
 
     def notice_seeding(self) -> None:
-        """To be called before a replicated draw, after which a new seed would no longer show."""
+        """Record which generators the forward has reseeded, before a replicated draw hides it.
+
+        Reseeding with the same seed shows only in the state, and only until the next draw.
+        """
         for generator in self._generators:
             self._was_seeded(generator)
 
     def _was_seeded(self, generator: torch.Generator) -> bool:
         """Whether the model's code has set this generator's seed, and so expects certain draws."""
         seed = generator.initial_seed()
-        if seed in self._before or generator not in self._start:
+        if seed in self._common_states or generator not in self._start:
             return False
         first_seed, first_state = self._start[generator]
         if (state := state_of(generator)) in self._forks:  # A checkpoint is repeating a draw.
             return False
-        if seed == first_seed and first_state != state == _state_after_seeding(generator, seed):
+        has_moved = state != first_state
+        if seed == first_seed and has_moved and state == _state_after_seeding(generator, seed):
             self._reseeded.add(generator)
         return seed != first_seed or generator in self._reseeded
-
-    def _device_of(self, call: Call) -> torch.device:
-        return call.tensors[0].device if call.tensors else self._device
 
     def states(self) -> list[bytes]:
         return [*map(state_of, self._generators)]
@@ -169,71 +175,51 @@ class Draws:
         generator = generator_of(device)
         self.on_shards_so_far += 1
         self.is_stochastic = True
-        if generator.initial_seed() not in self._before:
+        if generator.initial_seed() not in self._common_states:
             self._forks.add(state_of(generator))
             seed = hash((_draw_seed(generator), self._rank)) % (1 << 62)
-            self._before[seed] = generator.get_state()
+            self._common_states[seed] = generator.get_state()
             generator.manual_seed(seed)
 
-    def before_fused_dropout(self, call: Call) -> None:
-        """To be called first by the rule of an op that may have dropout fused into it."""
-        if not call.draws:
-            return
-        self.is_stochastic = True
-        if self.masks is not masks.Masks.KERNEL:
-            call.args, call.kwargs = masks.without_fused_dropout(call.func, call.args, call.kwargs)
-            call.view.collective_steps += 1  # A region would run it with its dropout.
-
     def rejoin(self) -> None:
-        """Give the script its own generators back, advanced by the seeds that were drawn."""
+        """Leave the private streams, so that the script goes on with its own generators.
+
+        Each has advanced by one draw, which made the private seed.
+        """
         Draws.last_pass_finished = sys.exception() is None  # Every pass ends here, in a `finally`.
-        for generator in self._generators if self._before else ():
-            if (state := self._before.get(generator.initial_seed())) is not None:
+        if not self._common_states:
+            return
+        for generator in self._generators:
+            if (state := self._common_states.get(generator.initial_seed())) is not None:
                 generator.set_state(state)
 
-    def on_shards(
-        self,
-        call: Call,
-        result: Shard | Sequence[Shard],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """Run a call that draws for each position of its sharded operands on its own."""
-        if not self.is_exact_for(call):
-            self.diverge(self._device_of(call))
-            return placed(call.func(*args, **kwargs), result)
-        view, call.as_written, self.is_stochastic = call.view, False, True
-        if self.diverged:
-            return NotImplemented  # The view gathers the operands, and takes the result from home.
-        whole_args, whole_kwargs = map_operands(args, kwargs, lambda x: _widened(view, x))
-        drawn = call.func(*whole_args, **whole_kwargs)
-        if type(result) is not Shard:
-            pairs = zip(drawn, result, strict=True)
-            return tuple([_own_part(view, item, shard) for item, shard in pairs])  # type: ignore[arg-type]
-        part = _own_part(view, drawn, result)
-        return args[0].copy_(part) if call.targets() else part
 
+def widened(local: Tensor, rank: int) -> Tensor:
+    """Return a tensor of the whole shape that holds this part, and ones everywhere else.
 
-def _widened(view: "View", local: Tensor) -> Tensor:
-    """The whole tensor, with ones for the others' parts: what is drawn does not depend on them."""
+    An exact draw needs no gather, since the numbers drawn for one position do not depend on the
+    values at others.
+    """
     if (shard := shard_of(local)) is None:
         return local
     shape = shape_of(local)
     whole = local.new_empty_strided(shape, strides_like(local, shape)).fill_(1)
-    shard.put(whole, view.rank, local)
+    shard.put(whole, rank, local)
     return whole
 
 
-def _own_part(view: "View", whole: Any, shard: Shard) -> Any:
-    return map_result(whole, lambda x: place(_TakePart.apply(x, shard, view.rank), shard))
+def own_part(whole: T, shard: Shard, rank: int) -> T:
+    """Return this replica's part of the result of an exact draw."""
+    return map_result(whole, lambda x: place(_TakePart.apply(x, shard, rank), shard))
 
 
 class _TakePart(torch.autograd.Function):
-    """A replica's part of a whole tensor, which keeps the order in memory in both directions.
+    """Takes a replica's part of a tensor, and keeps the order of dimensions in memory both ways.
 
-    Later draws are dealt out in that order. And a plain slice would hand the kernel a contiguous
-    gradient where one device hands it a transposed one. Some releases of torch cache the backward
-    plan of cuDNN's attention without the gradient's strides, and would misread one of the two.
+    The forward keeps the order because later draws fill a tensor in the order of its memory. The
+    backward keeps it because a plain slice would hand the kernel a contiguous gradient where one
+    device hands it a transposed one. Some releases of torch cache the backward plan of cuDNN's
+    attention without the gradient's strides, and would misread one of the two.
     """
 
     @staticmethod

@@ -9,25 +9,27 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from abreast.sharding.call import operands
+from abreast.sharding.operands import operands
 
 _MAY_RETURN_THEIR_OPERAND = frozenset(
     {"contiguous", "to", "type", "type_as", "cpu", "cuda", "as_tensor", "asarray", "pin_memory"}
     | {"broadcast_tensors", "sum_to_size", "resolve_conj", "resolve_neg", "coalesce"}
 )
-"""Whether these do depends on a replica's strides, sizes or device. So they keep the number."""
+"""Ops that copy or not depending on strides, sizes or the device, which differ between replicas.
+Their result keeps the operand's number either way."""
 
 
 class Flow:
-    """The model's own tensors go by their positions, and the others by negative numbers.
+    """The numbers of a pass's tensors: a weight's position, or a negative count for any other.
 
     Args:
-        state: By id, the positions of the model's tensors.
+        state: By id, the positions of the weights.
     """
 
     def __init__(self, state: Mapping[int, int]) -> None:
-        self._state, self._count = state, 0
-        # The reference tells a tensor from a dead one that had the same id.
+        self._state = state
+        self._count = 0
+        # By id. The weak reference tells a tensor from a dead tensor that had the same id.
         self._numbers: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
         self.operands: list[int | None] = []
         """The number of each operand so far. None stands for a tensor that no op has made."""
@@ -39,17 +41,18 @@ class Flow:
                 self._numbers[id(tensor)] = weakref.ref(tensor), number
             return
         self.operands += self._numbers_of(given)
-        if type(result) is Tensor:
+        if type(result) is Tensor:  # The usual case, inlined since this runs for every op.
             self._count -= 1
             self._numbers[id(result)] = weakref.ref(result), self._count
         else:
             self.number_all(operands(result))
 
     def use(self, tensors: Iterable[Tensor]) -> None:
-        """Add tensors that are read by something else than an op, or that leave the call."""
+        """Add tensors that are read by something other than an op, or that leave the call."""
         self.operands += self._numbers_of(tensors)
 
     def number_all(self, tensors: Iterable[Tensor]) -> None:
+        """Give each tensor a new number."""
         for tensor in tensors:
             self._count -= 1
             self._numbers[id(tensor)] = weakref.ref(tensor), self._count
@@ -58,6 +61,8 @@ class Flow:
         found = []
         for tensor in tensors:
             known = self._numbers.get(id(tensor))
-            is_known = known is not None and known[0]() is tensor
-            found.append(known[1] if known and is_known else self._state.get(id(tensor)))
+            if known is not None and known[0]() is tensor:
+                found.append(known[1])
+            else:
+                found.append(self._state.get(id(tensor)))
         return found

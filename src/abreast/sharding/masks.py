@@ -1,4 +1,4 @@
-"""Dropout as audits and `verify` run it, with masks that no kernel has made.
+"""Reproducible dropout masks for *checks*, which are audits and `verify`.
 
 A check compares a split run with a whole one, so both need the same masks. A GPU's kernels do not
 promise that, even from the same seed: the mask depends on which kernel is chosen, and so on the
@@ -16,13 +16,12 @@ import functools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.rules import Function, functions, op_of
+from abreast.sharding.torch_functions import Args, Function, Kwargs, functions, is_in_place
 
 _PERIOD = 10_007
 """The length of the pattern that masks repeat. It is prime, so no row's length lines up with it."""
@@ -34,8 +33,6 @@ _ATTENTION = {
 """The position of `dropout_p` among each function's arguments."""
 _RECURRENT = frozenset(functions("lstm gru rnn_tanh rnn_relu"))
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 class Masks(enum.Enum):
     """Where dropout's masks come from."""
@@ -45,16 +42,18 @@ class Masks(enum.Enum):
     FIXED = "the pattern, from its start, since other threads may move the CPU's generator"
 
 
-class _ThisThread(threading.local):
+class _ThreadMasks(threading.local):
+    """The masks for the split calls that the current thread starts."""
+
     masks = Masks.KERNEL
 
 
-this_thread = _ThisThread()
+this_thread = _ThreadMasks()
 
 
 @contextlib.contextmanager
 def using(masks: Masks) -> Iterator[None]:
-    """Split calls that this thread starts in the block use these masks, on every replica."""
+    """Use these masks, on every replica, in the split calls that this thread starts meanwhile."""
     before, this_thread.masks = this_thread.masks, masks
     try:
         yield
@@ -64,13 +63,14 @@ def using(masks: Masks) -> Iterator[None]:
 
 @functools.cache
 def _pattern() -> Tensor:
+    """Return the fixed uniform numbers that all masks are cut from."""
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False):
         return torch.rand(_PERIOD, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def drop_probability(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
-    """The probability with which a call of a dropout function drops. 0 if it draws nothing."""
+def drop_probability(args: Args, kwargs: Kwargs) -> float:
+    """Return a dropout call's probability of dropping, or 0 if the call draws nothing."""
     training = args[2] if len(args) > 2 else kwargs.get("training", kwargs.get("train", True))
     probability = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
     return probability if training and 0 < probability < 1 else 0
@@ -81,26 +81,27 @@ def can_mask(tensor: Tensor) -> bool:
 
 
 def kept(masks: Masks, shape: Sequence[int], probability: float, device: torch.device) -> Tensor:
-    """The mask for a whole tensor of this shape: true where an element is not dropped."""
+    """Return the mask for a whole tensor of this shape: true where an element is not dropped."""
     offset = int(torch.randint(_PERIOD, (), device="cpu")) if masks is Masks.SEEDED else 0
-    period, count = (_pattern().roll(offset) >= probability).to(device), math.prod(shape)
+    period = (_pattern().roll(offset) >= probability).to(device)
+    count = math.prod(shape)
     return period.repeat(count // _PERIOD + 1)[:count].view(tuple(shape))
 
 
 def dropped(tensor: Tensor, mask: Tensor, probability: float, *, in_place: bool) -> Tensor:
+    """Apply a mask, and scale the elements that it keeps, as dropout does."""
     scale = 1 / (1 - probability)
     return tensor.mul_(mask).mul_(scale) if in_place else tensor * mask * scale
 
 
-def without_fused_dropout(
-    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
-    """The arguments of an attention or recurrent op, with a dropout probability of 0."""
+def without_fused_dropout(func: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Return the arguments of an attention or recurrent op, with a dropout probability of 0."""
     if func in _ATTENTION:
         position, name = _ATTENTION[func], "dropout_p"
     elif func in _RECURRENT:
         is_packed = len(args) > 3 and isinstance(args[3], tuple | list)
-        position, name = 5 + is_packed, "dropout"
+        position = 6 if is_packed else 5  # A packed sequence comes with its batch sizes.
+        name = "dropout"
     else:
         return args, kwargs
     if position < len(args):
@@ -111,12 +112,12 @@ def without_fused_dropout(
 class CheckMasks(torch_private.TransparentMode):
     """Gives code that runs whole the masks that the view uses in a check."""
 
-    def run(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         if func in _PLAIN and (probability := drop_probability(args, kwargs)):
             tensor = args[0] if args else kwargs["input"]
             if can_mask(tensor):
                 mask = kept(this_thread.masks, tensor.shape, probability, tensor.device)
-                in_place = op_of(func).in_place or bool(kwargs.get("inplace"))
+                in_place = is_in_place(func) or bool(kwargs.get("inplace"))
                 return dropped(tensor, mask, probability, in_place=in_place)
         args, kwargs = without_fused_dropout(func, args, kwargs)
         return func(*args, **kwargs)

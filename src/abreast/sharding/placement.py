@@ -14,6 +14,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 ATTRIBUTE = "_abreast_placement"
+"""The attribute of a tensor that holds its placement."""
 
 
 class Shard(NamedTuple):
@@ -35,31 +36,33 @@ class Shard(NamedTuple):
         return self.outer * sum(self.sizes)
 
     def at(self, dim: int) -> "Shard":
-        """The same split, along another dimension."""
+        """Return the same split, along another dimension."""
         return self if dim == self.dim else Shard(dim, self.outer, self.sizes)
 
     def start(self, rank: int) -> int:
-        """Where in each run a replica's positions begin."""
+        """Return where in each run a replica's positions begin."""
         return sum(self.sizes[:rank])
 
     def local_shape(self, shape: Sequence[int], rank: int) -> list[int]:
+        """Return the shape of a replica's part, given that of the whole or of any part."""
         local = list(shape)
         local[self.dim] = self.outer * self.sizes[rank]
         return local
 
     def runs(self, whole: Tensor, rank: int) -> Tensor:
-        """A view of a replica's positions, with `dim` unflattened into runs if there are many."""
+        """Return a view of a replica's positions. With several runs, `dim` is unflattened."""
         if self.outer == 1:
             return whole.narrow(self.dim, self.start(rank), self.sizes[rank])
         runs = whole.unflatten(self.dim, (self.outer, sum(self.sizes)))
         return runs.narrow(self.dim + 1, self.start(rank), self.sizes[rank])
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
-        """A replica's part of a whole tensor: a view if there is one run, and else a copy."""
+        """Return a replica's part of a whole tensor: a view if there is one run, else a copy."""
         runs = self.runs(whole, rank)
         return runs if self.outer == 1 else runs.flatten(self.dim, self.dim + 1)
 
     def put(self, whole: Tensor, rank: int, part: Tensor) -> None:
+        """Write a replica's part into a whole tensor."""
         runs = self.runs(whole, rank)
         runs.copy_(part if self.outer == 1 else part.reshape(runs.shape))
 
@@ -92,12 +95,12 @@ def gradient_placement(placement: AnyPlacement) -> AnyPlacement:
 
 
 def placement_of(tensor: Tensor) -> Placement | None:
-    """None for a tensor that the view has not made."""
+    """Return a tensor's placement, or None if the view has not made the tensor."""
     return getattr(tensor, ATTRIBUTE, None)
 
 
 def shard_of(value: object) -> Shard | None:
-    """The placement of a sharded tensor, and None for anything else."""
+    """Return the placement of a sharded tensor, and None for anything else."""
     # Any other object may have a `__getattr__` that raises KeyError, or that adds the name.
     placement = getattr(value, ATTRIBUTE, None) if isinstance(value, Tensor) else None
     return placement if type(placement) is Shard else None
@@ -114,12 +117,13 @@ def place(result: T, placement: Placement) -> T:
 
 
 def unplace(tensor: Tensor) -> Tensor:
+    """Remove a tensor's placement, and return the tensor."""
     vars(tensor).pop(ATTRIBUTE, None)
     return tensor
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
-    """The shape that the tensor has on one device. Call it with the view off, as in a rule."""
+    """Return a tensor's shape on one device. Call it with the view off, as in a rule."""
     shard = getattr(tensor, ATTRIBUTE, None)
     if type(shard) is not Shard:
         return tensor.shape
@@ -129,12 +133,13 @@ def shape_of(tensor: Tensor) -> torch.Size:
 
 
 def strides_like(local: Tensor, shape: Sequence[int]) -> list[int]:
-    """Dense strides for `shape` that keep the order of the dimensions in `local`'s memory.
+    """Return dense strides for `shape` that keep the order of the dimensions in `local`'s memory.
 
-    Kernels are chosen by that order (channels-last), and random numbers are dealt out in it.
+    Kernels are chosen by that order (channels-last), and random draws fill a tensor in it.
     """
-    given, sizes, order = local.stride(), local.shape, [*range(len(shape))]
-    if 0 not in given:
+    given, sizes = local.stride(), local.shape
+    order = [*range(len(shape))]
+    if 0 not in given:  # An expanded tensor has no order of its own.
         # A dimension of size 1 shares its stride with the one just outside it.
         order.sort(key=lambda dim: (-given[dim], sizes[dim] <= 1))
         if all(given[dim] >= given[dim + 1] for dim in order if dim + 1 < len(shape)):
@@ -147,7 +152,8 @@ def strides_like(local: Tensor, shape: Sequence[int]) -> list[int]:
 
 
 def assemble(parts: Sequence[Tensor], shard: Shard, like: Tensor) -> Tensor:
-    """The whole tensor from every replica's part, laid out in memory as `like` is."""
+    """Build the whole tensor from every replica's part, laid out in memory as `like` is."""
+    # `cat` guesses the memory format from the parts, which dimensions of size 1 make ambiguous.
     if (
         shard.outer == 1
         and like.is_contiguous()
@@ -166,17 +172,19 @@ def assemble(parts: Sequence[Tensor], shard: Shard, like: Tensor) -> Tensor:
     return whole
 
 
-def divide(length: int, weights: Sequence[int]) -> tuple[int, ...]:
-    """Sizes that add up to `length`, in proportion to the weights, and 0 only if they must be."""
-    total, count = sum(weights), len(weights)
+def divide(length: int, shares: Sequence[int]) -> tuple[int, ...]:
+    """Split `length` in proportion to the shares. A size is 0 only if there is too little."""
+    total, count = sum(shares), len(shares)
     if length % total == 0:
-        return tuple(weight * (length // total) for weight in weights)
-    least = int(length >= count)
-    sizes = [max(least, length * weight // total) for weight in weights]
+        return tuple(share * (length // total) for share in shares)
+    least = 1 if length >= count else 0
+    sizes = [max(least, length * share // total) for share in shares]
+    # Correct the rounding one position at a time, where a size is furthest from its due.
     while (excess := sum(sizes) - length) != 0:
-        owed = [length * weight / total - size for weight, size in zip(weights, sizes, strict=True)]
+        owed = [length * share / total - size for share, size in zip(shares, sizes, strict=True)]
         if excess < 0:
             sizes[max(range(count), key=owed.__getitem__)] += 1
         else:
-            sizes[min((r for r in range(count) if sizes[r] > least), key=owed.__getitem__)] -= 1
+            can_shrink = (rank for rank in range(count) if sizes[rank] > least)
+            sizes[min(can_shrink, key=owed.__getitem__)] -= 1
     return tuple(sizes)

@@ -1,8 +1,7 @@
-"""Ops that run on whole tensors, alike on every replica: all that have no rule for their shards."""
+"""Runs an op on whole tensors, with the same result on every replica, when no rule applies."""
 
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding import collectives
-from abreast.sharding.call import Call, map_result, operands
+from abreast.sharding.call import Call
 from abreast.sharding.draws import may_draw
 from abreast.sharding.opaque import kernels
+from abreast.sharding.operands import map_result, operands
 from abreast.sharding.placement import DATA, Replicate, shape_of, shard_of
 from abreast.sharding.rules import RESHAPES_IN_PLACE
 from abreast.torch_private import storage_key
@@ -21,12 +21,13 @@ _ORDERINGS = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "kthv
 _READS_VALUES = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
 _READS_VALUES |= {f"__{name}__" for name in ("bool", "int", "float", "complex", "index")}
 _WORTH_TIMING = 1 << 15
-"""Elements. An op on fewer is not reported as work that every replica repeats."""
+"""The fewest elements for which an op is reported as work that every replica repeats."""
 
 
-def run_gathered(call: Call) -> Any:
+def run_gathered(call: Call) -> object:
     """Run an op on whole operands, and keep the shards right if it writes to or views them."""
-    view, is_custom = call.view, torch_private.is_custom_op(call.func)
+    view = call.view
+    is_custom = torch_private.is_custom_op(call.func)
     if is_custom and (result := kernels.run_if_proven(call)) is not NotImplemented:
         return result
     shards = {id(x): (x, shard) for x in call.tensors if (shard := shard_of(x))}
@@ -37,9 +38,12 @@ def run_gathered(call: Call) -> Any:
     versions = {key: torch_private.version(copy) for key, copy in copies.items()}
     args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
     whole = Call(view, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
-    result, originals = run_replicated(whole, DATA), {}
+    result = run_replicated(whole, DATA)
     if is_custom:
         kernels.show_whole_gradients(view, result, whole.tensors)
+
+    # Carry writes back to the shards, and track the copies that the result is a view of.
+    originals = {}
     for key, copy in copies.items():
         tensor, shard = shards[key]
         if key in written or torch_private.version(copy) != versions[key]:
@@ -48,16 +52,17 @@ def run_gathered(call: Call) -> Any:
             view.aliases.before_write([tensor])
             originals[id(copy)] = tensor.copy_(shard.take(copy, view.rank))
         elif isinstance(result, np.ndarray):
-            result.flags.writeable = False  # Nothing would see a write to it.
+            result.flags.writeable = False  # The view would not see a write to the array.
             view.aliases.lend(tensor, copy)
         elif any(storage_key(x) == storage_key(copy) for x in operands(result)):
             view.aliases.lend(tensor, copy)
     return map_result(result, lambda x: originals.get(id(x), x)) if originals else result
 
 
-def run_replicated(call: Call, kind: Replicate) -> Any:
-    """Run an op whose operands are whole, and see to it that all replicas get the same from it."""
-    view, op, tensors, draws = call.view, call.op, call.tensors, call.draws
+def run_replicated(call: Call, kind: Replicate) -> object:
+    """Run an op whose operands are whole, and make sure that all replicas get the same result."""
+    view, op, tensors = call.view, call.op, call.tensors
+    draws = call.draws
     # An op that the view does not know may draw too, which only the generators' states show.
     watched = op.draws is None and op.rule is None and may_draw(call.func)
     before = view.draws.states() if watched else None
@@ -72,9 +77,11 @@ def run_replicated(call: Call, kind: Replicate) -> Any:
     if draws or (before is not None and _has_drawn(call, before)):
         return view.replicated(_common_draw(call, result))
     if not isinstance(result, Tensor) and not operands(result):
-        return _read(call, result) if tensors and result is not None else result
-    if (kind is DATA or op.name in _ORDERINGS) and view.size > 1 and _may_tip(call):
-        result = _from_home(call, result, lambda x: not _is_inexact(x))
+        if tensors and result is not None:
+            return _read_into_python(call, result)
+        return result
+    if (kind is DATA or op.name in _ORDERINGS) and view.size > 1 and _may_depend_on_rounding(call):
+        result = _from_home(call, result, lambda x: not _is_floating(x))
     return view.replicated(result, kind)
 
 
@@ -89,8 +96,8 @@ def _has_drawn(call: Call, before: list[bytes]) -> bool:
     return moved
 
 
-def _common_draw(call: Call, result: Any) -> Any:
-    """The result of a draw on replicated tensors, made the same on every replica."""
+def _common_draw(call: Call, result: object) -> object:
+    """Return the result of a draw on replicated tensors, made the same on every replica."""
     view = call.view
     view.collective_steps += 1
     if view.size == 1:
@@ -105,17 +112,25 @@ def _common_draw(call: Call, result: Any) -> Any:
     return result
 
 
-def _may_tip(call: Call) -> bool:
-    """Computed floats can differ between devices by rounding, and then so can an argsort."""
-    name, given = call.op.name, call.view.arguments
+def _may_depend_on_rounding(call: Call) -> bool:
+    """Whether an op's integer or boolean results could differ between the replicas.
+
+    Computed floats can differ between devices by rounding, and then so can a comparison or an
+    argsort. The call's arguments have the same bits everywhere, but devices may break ties among
+    them differently.
+    """
+    name = call.op.name
+    arguments = call.view.arguments
     if name.startswith("new") or name.endswith("_like"):
         return False
     return any(
-        _is_inexact(x) and (id(x) not in given or name in _ORDERINGS) for x in call.tensors[:2]
+        _is_floating(x) and (id(x) not in arguments or name in _ORDERINGS) for x in call.tensors[:2]
     )
 
 
-def _from_home(call: Call, result: Any, chosen: Callable[[Tensor], bool]) -> Any:
+def _from_home(call: Call, result: object, chosen: Callable[[Tensor], bool]) -> object:
+    """Replace the chosen tensors of a result with home's."""
+
     def replace(tensor: Tensor) -> Tensor:
         if not chosen(tensor) or tensor.layout != torch.strided:
             return tensor
@@ -123,14 +138,17 @@ def _from_home(call: Call, result: Any, chosen: Callable[[Tensor], bool]) -> Any
         if is_operand and not call.targets():
             return tensor
         call.view.collective_steps += 1
-        homes = collectives.broadcast(tensor, call.view.link)
-        return tensor.copy_(homes) if is_operand else homes
+        from_home = collectives.broadcast(tensor, call.view.link)
+        return tensor.copy_(from_home) if is_operand else from_home
 
     return map_result(result, replace)
 
 
-def _read(call: Call, value: Any) -> Any:
-    """An op has handed Python something other than tensors."""
+def _read_into_python(call: Call, value: object) -> object:
+    """Handle a result that is no tensor, such as that of `item`, on which Python may branch.
+
+    The value is added to `view.values_read`, which shows if the replicas have read different ones.
+    """
     view = call.view
     view.collective_steps += 1
     if isinstance(value, np.ndarray):
@@ -144,5 +162,5 @@ def _read(call: Call, value: Any) -> Any:
     return value
 
 
-def _is_inexact(tensor: Tensor) -> bool:
+def _is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()

@@ -1,24 +1,26 @@
 """A view for a batch that an audit has cut down to its first rows.
 
 Those rows are a valid batch only for a forward that never picks rows. An index into the batch, such
-as a graph's edges or mixup's permutation, may now be out of range, and on CUDA that is the end of
+as a graph's edges or mixup's permutation, may now be out of range, and on CUDA that is fatal to
 the process. So this view stops before any op that could pick a row. Values change too, where they
 depend on the batch's size or on a sum over it, so it checks on the host what a kernel would assert.
 """
 
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abreast.failures import Refusal
-from abreast.sharding.call import operands
+from abreast.sharding.call import Op
+from abreast.sharding.operands import operands
 from abreast.sharding.ops.concatenation import cat, stack
 from abreast.sharding.ops.pointwise import cast, pointwise, where
 from abreast.sharding.placement import divide, shard_of
-from abreast.sharding.rules import Function, Op, op_of
+from abreast.sharding.rules import op_of
+from abreast.sharding.torch_functions import Args, Function, Kwargs
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
@@ -29,27 +31,28 @@ _ASSERT_ON_VALUES |= {"_assert_async"}
 
 
 class RowwiseView(View):
-    """Raises `Refusal` unless all rows are treated alike. The batch must come in as shards."""
+    """A view that raises `Refusal` unless all rows are treated alike. The batch must be sharded."""
 
     own_storages: Collection[int] = ()
-    """Those of the model's tensors."""
+    """The storage keys of the weights."""
 
     def __torch_function__(
-        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if (op := op_of(func)).query is not None:
             return super().__torch_function__(func, types, args, kwargs)
         if not self._is_safe(op, args, kwargs or {}):
             _refuse()
         result = super().__torch_function__(func, types, args, kwargs)
         for shard in filter(None, map(shard_of, operands(result))):
-            if shard.sizes != divide(sum(shard.sizes), self.rows):  # It is a slice of the rows.
+            if shard.sizes != divide(sum(shard.sizes), self.rows):  # The op has sliced the rows.
                 _refuse()
         return result
 
-    def _is_safe(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _is_safe(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
         """Whether an op picks no row, and its kernel will accept its operands."""
-        name, tensors = op.name, operands([*args, *kwargs.values()])
+        name = op.name
+        tensors = operands([*args, *kwargs.values()])
         if name in _ASSERT_ON_VALUES:
             return False
         if name == "binary_cross_entropy":
@@ -66,17 +69,20 @@ class RowwiseView(View):
             scored = labels[labels != kwargs.get("ignore_index", -100)]
             return scores.dim() > 1 and _within(scored, 0, scores.size(1) - 1)
         if name == "embedding":
-            (index, table), dim = tensors[:2], 0
+            index, table = tensors[:2]
+            dim = 0
         elif name == "__getitem__" and isinstance(args[1], Tensor):
-            (table, index), dim = tensors, 0
+            table, index = tensors
+            dim = 0
         elif name in ("gather", "index_select") and len(tensors) == 2:
-            (table, index), dim = tensors, args[1] if len(args) > 1 else kwargs["dim"]
+            table, index = tensors
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
         else:
             return False
         return self._is_own_table(table) and _within(index, 0, table.size(dim) - 1)
 
     def _is_own_table(self, tensor: Tensor) -> bool:
-        """One of the model's own tensors has the same size for any batch."""
+        """Whether a tensor is all of a weight, and so has the same size for any batch."""
         is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         return is_whole and storage_key(tensor) in self.own_storages
 

@@ -10,7 +10,8 @@ import torch
 from abreast.sharding.placement import Shard
 
 KernelProof = tuple[int | None, ...] | None
-"""For each result of a kernel, the dimension that it is sharded along. None if it cannot be."""
+"""For each result of an opaque kernel, its sharded dimension, or None if the result is replicated.
+The whole proof is None if the kernel has to run on gathered operands."""
 
 
 @dataclass
@@ -18,18 +19,23 @@ class Lessons:
     """What earlier attempts at a kind of call have shown. Every replica is given the same."""
 
     whole_modules: set[Hashable] = field(default_factory=set)
+    """Modules that have to run on gathered arguments."""
     kernels: set[str] = field(default_factory=set)
     """Hand-written Functions that the view cannot see into."""
     kernel_proofs: dict[str, KernelProof] = field(default_factory=dict)
+    """What `opaque/kernels.py` has found, by kernel and operands."""
     shares_kernels: bool = True
+    """Whether an opaque kernel may run on parts at all."""
     no_regions: set[Hashable] = field(default_factory=set)
+    """Modules that must not run as regions."""
     cuts_arguments: bool = True
+    """Whether home may send each replica only its part of an argument."""
     values_from_home: bool = False
-    """The replicas' values have differed by rounding, so Python reads home's."""
+    """Whether every replica uses home's Python values and draws, since its own have differed."""
 
 
 class Settings(NamedTuple):
-    """How a call is shared. It is the same on every replica."""
+    """How a call is split. Every replica is given the same."""
 
     rows: tuple[int, ...]
     """Each replica's rows of the expected batch. Any other size is split in this ratio."""
@@ -38,11 +44,12 @@ class Settings(NamedTuple):
     dim: int = 0
     """The dimension that a heavy op tries first."""
     exact_random: bool = False
+    """Whether every draw gives one device's numbers. See `draws.py`."""
     sync_batchnorm: bool = True
     alike: bool = True
     """Whether all devices draw the same numbers from the same seed."""
     history: bool = False
-    """Some argument was computed by autograd before the call."""
+    """Whether some argument was computed by autograd before the call."""
 
 
 @dataclass
@@ -52,15 +59,15 @@ class Findings:
     first: Shard | None = None
     """The sharding that the report describes, and that the next call expects."""
     shared: bool = False
-    """Some replica other than home held a part of something."""
+    """Whether some replica other than home held a part of something."""
     gather_count: int = 0
     split_arguments: dict[int, Shard] = field(default_factory=dict)
     """By position: the call's arguments that an op sharded, and how."""
     gathers: Counter[tuple[str, str | None]] = field(default_factory=Counter)
-    """Bytes, by the op's name and the user's line."""
+    """The bytes gathered, by the op's name and the user's line."""
     runs_python: bool = False
-    """The backward pass will run the model's code: a Function, a hook or a checkpoint."""
+    """Whether the backward will run the model's code: a Function, a hook or a checkpoint."""
     needs_leaves: bool = False
-    """The model's code may notice whether its weights are leaves of the autograd graph."""
+    """Whether the model's code could notice if its weights were not leaves of the graph."""
     saw_unknown: bool = False
-    """Code outside the mode made a tensor, so it may also have read weights unseen."""
+    """Whether code outside the mode made a tensor, and so may also have read weights unseen."""

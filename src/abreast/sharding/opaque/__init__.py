@@ -1,1 +1,9 @@
-"""Code that a torch function mode cannot see into."""
+"""Code that a torch function mode cannot see into.
+
+outside    patches the entry points of torch that bypass modes; start here
+functions  runs hand-written Functions, hooks and checkpoints under the view, also in the backward
+nodes      a proxy for `grad_fn`, so that a hook on a node sees whole gradients
+kernels    tests whether an opaque kernel can run on a replica's part of the batch
+synthetic  the extreme operands for that test
+encoder    keeps the zeros that `nn.TransformerEncoder` returns for padding
+"""

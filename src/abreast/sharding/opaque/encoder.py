@@ -1,7 +1,8 @@
-"""`nn.TransformerEncoder` under the view.
+"""Keeps the zeros that `nn.TransformerEncoder` returns at padded positions.
 
 In inference on a padded batch, one device packs the batch into a nested tensor, and so returns
-zeros at the padded positions. A function mode switches that path off, so they are written here.
+zeros at the padded positions. Any function mode switches that fast path off, so under the view the
+zeros have to be written explicitly.
 """
 
 import functools
@@ -15,6 +16,8 @@ from abreast.sharding.view import View
 
 
 def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap the encoder's `forward`, so that it returns what the fast path would."""
+
     @functools.wraps(original)
     def forward(
         self: nn.TransformerEncoder,
@@ -27,19 +30,23 @@ def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor
             return original(self, src, mask, src_key_padding_mask, is_causal)
         given = src_key_padding_mask != 0
         padding = torch.arange(given.shape[1], device=given.device) >= (~given).sum(1, keepdim=True)
-        bare = object.__new__(type(self))
-        vars(bare).update(vars(self), use_nested_tensor=False)
+        # The settings are changed on a shallow copy, so that the model stays as it is.
+        unpacked = object.__new__(type(self))
+        vars(unpacked).update(vars(self), use_nested_tensor=False)
+        # With `mask_check`, torch packs only a batch whose padding is all on the right.
         if getattr(self, "mask_check", True) and bool((padding != given).any()):
-            return original(bare, src, None, src_key_padding_mask, is_causal)
-        vars(bare)["norm"] = None
-        output = original(bare, src, None, padding, is_causal).masked_fill(padding[..., None], 0)
+            return original(unpacked, src, None, src_key_padding_mask, is_causal)
+        vars(unpacked)["norm"] = None  # The fast path applies the norm after the zeros are in.
+        output = original(unpacked, src, None, padding, is_causal).masked_fill(
+            padding[..., None], 0
+        )
         return output if self.norm is None else self.norm(output)
 
     return forward
 
 
 def _would_pack(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
-    """Whether only the view keeps torch from packing the batch, if that is padded on the right."""
+    """Whether torch would pack a right-padded batch, if it were not for the view."""
     first = encoder.layers[0]
     return (
         [*map(type, torch_private.active_modes())] == [View]

@@ -11,8 +11,8 @@ import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,63 +20,77 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.errors import user_line
 from abreast.failures import Remedy, Retry
-from abreast.sharding.call import map_operands, map_result, operands
+from abreast.sharding.core import ViewCore
 from abreast.sharding.opaque import kernels
+from abreast.sharding.operands import map_operands, map_result, operands
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
-from abreast.sharding.view import View
+from abreast.sharding.torch_functions import Args, Function
+
+T = TypeVar("T")
 
 
-def as_seen(view: View, gradient: Any, shard: Shard | None) -> Any:
-    """The gradient that one device would have, from the part that autograd has here."""
+def as_seen(view: ViewCore, gradient: T, shard: Shard | None) -> T | Tensor:
+    """Return the gradient that one device would have, from the part or term that autograd has."""
     if not isinstance(gradient, Tensor):
         return gradient
     return place(gradient.view_as(gradient), shard) if shard else view.sum(gradient)
 
 
-def as_held(view: View, gradient: Any, shard: Shard | None) -> Any:
-    """The reverse of `as_seen`, for the gradient of a tensor with this placement."""
+def as_held(view: ViewCore, gradient: T, shard: Shard | None) -> T | Tensor:
+    """Undo `as_seen`: return this replica's part or term of the gradient of a tensor.
+
+    `shard` is that tensor's. A replicated tensor's gradient is divided evenly into terms.
+    """
     if not isinstance(gradient, Tensor):
         return gradient
-    view.placement(gradient)
+    view.placement(gradient)  # Stops the pass if the gradient was made outside the mode.
     return view.distribute(gradient, shard) if shard else view.gather(gradient) / view.size
 
 
-class _Mark(NamedTuple):
+class _SavedPlacement(NamedTuple):
     """The placement of a tensor that autograd saves, and gives back as a new object."""
 
     shard: Shard | None
     shape: torch.Size
 
     @classmethod
-    def of(cls, value: object) -> _Mark | None:
+    def of(cls, value: object) -> _SavedPlacement | None:
         return cls(shard_of(value), value.shape) if isinstance(value, Tensor) else None
 
 
-def _marked(view: View, values: Sequence[Any], marks: Sequence[_Mark | None]) -> list[Any]:
-    for value, mark in zip(values, marks, strict=True):
-        if mark is not None and id(value) not in view.state:
+def _placed_again(
+    view: ViewCore, values: Sequence[object], saved: Sequence[_SavedPlacement | None]
+) -> list[object]:
+    """Attach the recorded placements to the tensors that autograd has given back."""
+    for value, record in zip(values, saved, strict=True):
+        if record is not None and id(value) not in view.state:
             # A hook that packs saved tensors under the view may have gathered one.
-            place(value, mark.shard if mark.shard and value.shape == mark.shape else DATA)
+            is_part = isinstance(value, Tensor) and value.shape == record.shape
+            place(value, record.shard if record.shard and is_part else DATA)
     return [*values]
 
 
 @contextlib.contextmanager
-def _entered(view: View, whole: bool) -> Iterator[None]:
+def _entered(view: ViewCore, whole: bool) -> Iterator[None]:
+    """Run the block under the view, and if `whole`, with nothing sharded."""
     with view.whole() if whole else contextlib.nullcontext(), view:
         yield
 
 
-def recomputed_under(
-    view: View, recompute: Callable[..., Any], given: Sequence[Any]
-) -> Callable[..., Any]:
+def recomputed_under(view: ViewCore, recompute: Function, given: Sequence[object]) -> Function:
+    """Wrap a checkpoint's function, so that its recomputation runs under the view too.
+
+    `given` are the checkpoint's inputs, whose placements the recomputation needs again.
+    """
     with torch_private.without_modes():
-        marks, whole = [*map(_Mark.of, given)], view.whole_depth > 0
+        saved = [*map(_SavedPlacement.of, given)]
+        whole = view.whole_depth > 0
     view.note_python_in_backward()
     view.collective_steps += 1
 
-    def again(*args: Any) -> Any:
+    def again(*args: object) -> object:
         with torch_private.without_modes():
-            _marked(view, args[len(args) - len(marks) :], marks)
+            _placed_again(view, args[len(args) - len(saved) :], saved)
         if view in torch_private.active_modes():  # The forward itself is differentiating.
             return recompute(*args)
         with torch_private.with_modes(), _entered(view, whole):
@@ -86,11 +100,14 @@ def recomputed_under(
     return again
 
 
-def hook_under(view: View, hook: Callable[..., Any], shard: Shard | None) -> Callable[..., Any]:
-    """A tensor hook. It gets the gathered gradient, since many hooks keep what they are given."""
+def hook_under(view: ViewCore, hook: Function, shard: Shard | None) -> Function:
+    """Wrap a tensor hook, so that it runs under the view and sees one device's gradient.
+
+    The gradient is gathered, since many hooks keep what they are given.
+    """
     view.note_python_in_backward()
 
-    def on_gradient(gradient: Tensor | None) -> Any:
+    def on_gradient(gradient: Tensor | None) -> object:
         view.op_name = "a gradient hook"
         seen = gradient if gradient is None else view.gather(as_seen(view, gradient, shard))
         with _entered(view, whole=True):
@@ -104,14 +121,21 @@ def hook_under(view: View, hook: Callable[..., Any], shard: Shard | None) -> Cal
 class _Application(NamedTuple):
     """How one call of a Function was run."""
 
-    inputs: tuple[Any, ...]
-    """As its forward got them."""
+    inputs: Args
+    """The inputs as the Function's forward got them, so after any gathering."""
     shards: list[Shard | None]
+    """The shards of the inputs that the caller passed, which their gradients must match."""
     gathered: bool
+    """Whether the Function ran on whole tensors."""
 
 
-def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -> Any:
-    """What `apply` gets when it looks up a Function's `forward` or `setup_context`."""
+def under_the_view(
+    view: ViewCore, cls: type[torch.autograd.Function], name: str, found: Function
+) -> object:
+    """Wrap a Function's `forward` or `setup_context`, which `apply` has just looked up.
+
+    The wrapper runs the method under the view, and arranges the same for the backward.
+    """
     has_setup = (
         type.__getattribute__(cls, "setup_context") is not torch_private.DEFAULT_SETUP_CONTEXT
     )
@@ -120,7 +144,7 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
     # A class that was sent by value has lost its `__qualname__`, but its functions have theirs.
     key = f"{cls.__module__}.{cls.__name__} {type.__getattribute__(cls, 'forward').__qualname__}"
 
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         application = view.applications.pop()
         if application is None:
             with torch_private.without_modes():
@@ -129,7 +153,7 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
             found(ctx, application.inputs, output)
             _redirect_backward(view, cls, key, ctx, application, output)
 
-    def forward(*given: Any) -> Any:
+    def forward(*given: object) -> object:
         ctx, inputs = ((), given) if has_setup else (given[:1], given[1:])
         application, output = _forward(view, cls, key, functools.partial(found, *ctx), inputs)
         if has_setup:
@@ -142,12 +166,22 @@ def under_the_view(view: View, cls: Any, name: str, found: Callable[..., Any]) -
 
 
 def _forward(
-    view: View, cls: Any, key: str, forward: Callable[..., Any], inputs: tuple[Any, ...]
-) -> tuple[_Application | None, Any]:
-    """Runs a Function's forward. The application is None if it ran natively on the local parts."""
+    view: ViewCore,
+    cls: type[torch.autograd.Function],
+    key: str,
+    forward: functools.partial[object],
+    inputs: Args,
+) -> tuple[_Application | None, object]:
+    """Run a Function's forward, and return how it was run, with its output.
+
+    A Function that is written in torch ops runs under the view like any other code. An opaque one
+    runs on gathered inputs, unless it is proven to work on parts. In that case its backward needs
+    no view either, and no `_Application` is returned.
+    """
     view.note(cls.__name__)
     view.collective_steps += 1
-    shards, seen = [*map(shard_of, inputs)], inputs
+    shards = [*map(shard_of, inputs)]
+    seen = inputs
     opaque = key in view.settings.lessons.kernels or _calls_an_extension(forward)
     if opaque and not view.whole_depth:
         with torch_private.without_modes():
@@ -161,9 +195,8 @@ def _forward(
                 output = _distinct(forward(*inputs), inputs, forward)
                 return None, kernels.place_results(output, proof, tensors)
             view.op_name = cls.__name__
-            with (
-                torch.enable_grad()
-            ):  # The copies are saved, and a double backward needs their past.
+            # The Function may save the copies, and a double backward needs their history.
+            with torch.enable_grad():
                 seen = map_operands(inputs, {}, lambda x: view.gather(x, fresh=True))[0]
             for copy, original in zip(operands(seen), tensors, strict=True):
                 if copy is not original:
@@ -179,9 +212,16 @@ def _forward(
     return _Application(seen, shards, gathered), output
 
 
-def _distinct(output: Any, inputs: Sequence[Any], forward: Any) -> Any:
-    """Autograd would replace a returned input with a view of its own, which has no placement."""
-    dirty = (forward.args[0].dirty_tensors or ()) if forward.args else ()
+def _distinct(
+    output: object, inputs: Sequence[object], forward: functools.partial[object]
+) -> object:
+    """Replace each input that a Function returns as it is with a view that has a placement.
+
+    Otherwise autograd would make such a view itself, without one.
+    """
+    dirty: Sequence[Tensor] = ()
+    if forward.args:  # The `ctx`, which a Function with a `setup_context` does not get here.
+        dirty = forward.args[0].dirty_tensors or ()
     returned = {id(x) for x in operands(inputs)} - {id(x) for x in dirty}
 
     def view_of(x: Tensor) -> Tensor:
@@ -191,18 +231,27 @@ def _distinct(output: Any, inputs: Sequence[Any], forward: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(view: View, key: str) -> Iterator[None]:
-    before, known = view.blame, key in view.settings.lessons.kernels
-    view.blame = before if known else lambda what: Retry(Remedy.GATHER_KERNEL, key, user_line())
+def _blaming(view: ViewCore, key: str) -> Iterator[None]:
+    """In the block, have a use of shards outside the mode retry with this Function gathered.
+
+    If the Function is gathered already, a retry would not help, and the usual refusal stands.
+    """
+    before = view.blame
+    if key not in view.settings.lessons.kernels:
+        view.blame = lambda what: Retry(Remedy.GATHER_KERNEL, key, user_line())
     try:
         yield
     finally:
         view.blame = before
 
 
-def _calls_an_extension(forward: Any) -> bool:
-    """An extension must not get a part beside a size or an index for the whole, even once."""
-    function = getattr(forward.func, "__wrapped__", forward.func)
+def _calls_an_extension(forward: functools.partial[object]) -> bool:
+    """Whether a Function's forward names a compiled extension other than torch or NumPy.
+
+    Other opaque Functions are found out by running them. That is unsafe for an extension, which
+    could read out of bounds if it got a part together with a size or an index for the whole.
+    """
+    function: Any = getattr(forward.func, "__wrapped__", forward.func)
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     for value in (function.__globals__.get(name) for name in names):
         module = value.__self__ if isinstance(value, types.BuiltinFunctionType) else value
@@ -212,18 +261,23 @@ def _calls_an_extension(forward: Any) -> bool:
     return False
 
 
-class _Context:
+class _BackwardContext:
     """The `ctx` that a hand-written backward gets: saved tensors come back with placements."""
 
-    def __init__(self, ctx: Any, view: View, marks: Sequence[_Mark | None]) -> None:
-        vars(self).update(_ctx=ctx, _view=view, _marks=marks)
+    _ctx: Any
+    _view: ViewCore
+    _saved: Sequence[_SavedPlacement | None]
+
+    def __init__(self, ctx: object, view: ViewCore, saved: Sequence[_SavedPlacement | None]) -> None:
+        # Assignments would go through `__setattr__`, and so land on the real `ctx`.
+        vars(self).update(_ctx=ctx, _view=view, _saved=saved)
 
     @property
-    def saved_tensors(self) -> tuple[Any, ...]:
+    def saved_tensors(self) -> tuple[object, ...]:
         with torch_private.without_modes():
-            return tuple(_marked(self._view, self._ctx.saved_tensors, self._marks))
+            return tuple(_placed_again(self._view, self._ctx.saved_tensors, self._saved))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._ctx, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -234,28 +288,36 @@ class _Context:
 
 
 def _redirect_backward(
-    view: View, cls: Any, key: str, ctx: Any, application: _Application, output: Any
+    view: ViewCore,
+    cls: type[torch.autograd.Function],
+    key: str,
+    ctx: Any,
+    application: _Application,
+    output: object,
 ) -> None:
+    """Make this call's backward run under the view, on one device's gradients."""
     view.note_python_in_backward()
     with torch_private.without_modes():
-        marks = [*map(_Mark.of, ctx.to_save or ())]
+        saved = [*map(_SavedPlacement.of, ctx.to_save or ())]
         shapes = [shape_of(x) if isinstance(x, Tensor) else None for x in application.inputs]
-    of_outputs = [*map(shard_of, output if isinstance(output, tuple) else (output,))]
-    of_inputs, gathered = application.shards, application.gathered
+    outputs = output if isinstance(output, tuple) else (output,)
+    output_shards = [*map(shard_of, outputs)]
+    # The closure must not hold `application`, which would keep the inputs alive.
+    input_shards, gathered = application.shards, application.gathered
 
-    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+    def backward(ctx: object, *grad_outputs: object) -> tuple[object, ...]:
         own = cls.backward if cls.vjp is torch.autograd.Function.vjp else cls.vjp
         view.note(cls.__name__)
-        seen = [as_seen(view, *pair) for pair in zip(grad_outputs, of_outputs, strict=True)]
+        seen = [as_seen(view, *pair) for pair in zip(grad_outputs, output_shards, strict=True)]
         with _blaming(view, key), view.whole() if gathered else contextlib.nullcontext():
             with view:
-                found = own(_Context(ctx, view, marks), *seen)
+                found = own(_BackwardContext(ctx, view, saved), *seen)
             found = [*found] if isinstance(found, tuple) else [found]
             for at, (gradient, shape) in enumerate(zip(found, shapes, strict=False)):
                 if isinstance(gradient, Tensor) and shape is not None:
                     if shape_of(gradient) != shape:  # Autograd sums a broadcast gradient itself.
                         gradient = place(view.gather(gradient).sum_to_size(shape), DATA)
-                    found[at] = as_held(view, gradient, of_inputs[at])
+                    found[at] = as_held(view, gradient, input_shards[at])
         return tuple(found)
 
     torch_private.set_backward(ctx, backward)

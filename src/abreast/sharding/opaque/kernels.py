@@ -1,15 +1,15 @@
 """Kernels that the mode cannot see into: Triton, fused attention, an extension's operator.
 
-Such a kernel runs on gathered operands at first. Beside that it is tried on each replica's own
-parts, and once the two agree, results and gradients, it runs on parts of those shapes. It must also
-ignore the other replicas' rows when they hold extreme values. This is the one place where evidence
-decides and not a rule, so audits go on checking it.
+Such a kernel runs on gathered operands at first. The first call with given shapes also tries it on
+each replica's own parts. If the results and gradients agree, and do not change when the other
+replicas' rows hold extreme values, the kernel is *proven*, and runs on parts of those shapes from
+then on. This is the one place where evidence decides and not a rule, so audits go on checking it.
 """
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding import collectives
-from abreast.sharding.call import Call, map_operands, operands, scan
+from abreast.sharding.call import Call
+from abreast.sharding.core import ViewCore
 from abreast.sharding.draws import generator_of
 from abreast.sharding.opaque import synthetic
 from abreast.sharding.opaque.synthetic import grad_output_for
+from abreast.sharding.operands import map_operands, operands, scan
 from abreast.sharding.placement import (
     CONSTANT,
     DATA,
@@ -31,18 +33,16 @@ from abreast.sharding.placement import (
     shard_of,
 )
 from abreast.sharding.settings import KernelProof
-
-if TYPE_CHECKING:
-    from abreast.sharding.view import View
+from abreast.sharding.torch_functions import Function, Kwargs
 
 _INDICES_AS_FLOATS = ("torchvision",)
 """These libraries pass indices, such as the image of each box, in floating-point tensors."""
 PROOFS_KEPT = 512
-"""Lengths that vary make a proof each, and all proofs are sent to the workers."""
+"""A limit on the proofs kept, since each new shape adds one and all are sent to the workers."""
 
 
-def run_if_proven(call: Call) -> Any:
-    """For a custom operator with sharded operands: its local result, or `NotImplemented`."""
+def run_if_proven(call: Call) -> object:
+    """Run a custom operator on the local parts if it is proven, else return `NotImplemented`."""
     if call.targets() or str(call.func).startswith(_INDICES_AS_FLOATS):
         return NotImplemented
     proof = proof_for(call.view, str(call.func), call.func, call.args, call.kwargs)
@@ -52,10 +52,10 @@ def run_if_proven(call: Call) -> Any:
     return place_results(call.func(*call.args, **call.kwargs), proof, call.tensors)
 
 
-def show_whole_gradients(view: "View", result: Any, given: Sequence[Tensor]) -> None:
-    """Has a gathered operator's backward see one device's gradients, and not a replica's terms.
+def show_whole_gradients(view: ViewCore, result: object, given: Sequence[Tensor]) -> None:
+    """Make a gathered operator's backward see one device's gradients, not a replica's terms.
 
-    It makes a difference if that backward is not linear, as when it clips.
+    This matters if that backward is not linear, as when it clips.
     """
     link, size = view.link, view.size
 
@@ -72,21 +72,25 @@ def show_whole_gradients(view: "View", result: Any, given: Sequence[Tensor]) -> 
             node.register_hook(shared_out)
 
 
-def place_results(result: Any, proof: Sequence[int | None], given: Sequence[Tensor]) -> Any:
-    lead = next(filter(None, map(shard_of, given)))
+def place_results(result: object, proof: Sequence[int | None], given: Sequence[Tensor]) -> object:
+    """Attach to a kernel's results the placements that its proof gives."""
+    first_shard = next(filter(None, map(shard_of, given)))
     for tensor, dim in zip(operands(result), proof, strict=True):
-        place(tensor, DATA if dim is None else lead.at(dim))
+        place(tensor, DATA if dim is None else first_shard.at(dim))
     return result
 
 
 def proof_for(
-    view: "View",
+    view: ViewCore,
     name: str,
-    kernel: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    kernel: Function,
+    args: Sequence[object],
+    kwargs: Kwargs,
 ) -> KernelProof:
-    """How the kernel's results are sharded, if it can run on these parts. Needs the view off."""
+    """Return the proof that a kernel can run on these parts, testing the kernel if need be.
+
+    Returns None if the kernel has to run on gathered operands. Call it with the view off.
+    """
     tensors: list[Tensor] = []
     constants: list[object] = []
     scan((*args, *kwargs.items()), tensors, constants)
@@ -94,24 +98,27 @@ def proof_for(
     if not lessons.shares_kernels or not _is_safe_on_parts(tensors, constants):
         return None
     forms = [(x.dim(), x.dtype, x.requires_grad, (s := shard_of(x)) and s.dim) for x in tensors]
-    kind, proofs = f"{name} {forms} {constants}", lessons.kernel_proofs
+    proofs = lessons.kernel_proofs
+    kind = f"{name} {forms} {constants}"
     key = f"{kind} {[(tuple(shape_of(x)), shard_of(x)) for x in tensors]}"
-    # A kernel that has failed for one shape is tried for no new one. That is noted under `kind`.
+    # A failure is stored under `kind`, so that the kernel is not tried again for other shapes.
     if key not in proofs and kind not in proofs:
         is_new = not any(each.startswith(kind) for each in proofs)
         with _without_effects(tensors):
             proof = _Experiment(view, kernel, args, kwargs).prove(is_new)
-        if {*view.link.meet(("kernel", name), proof)} != {proof} or proof is None:
+        all_agree = {*view.link.meet(("kernel", name), proof)} == {proof}
+        if proof is None or not all_agree:
             key, proof = kind, None
         proofs[key] = proof
         if len(proofs) > PROOFS_KEPT:
-            del proofs[next(filter(proofs.get, proofs), key)]
+            oldest_success = next(filter(proofs.get, proofs), key)
+            del proofs[oldest_success]
     return proofs.get(key)
 
 
 @contextlib.contextmanager
 def _without_effects(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """A trial moves no generator, adds nothing to a checkpoint, and warns of no overflow."""
+    """Keep an experiment from moving generators, adding to a checkpoint, or giving warnings."""
     with contextlib.ExitStack() as stack:
         for generator in map(generator_of, {x.device for x in tensors}):
             stack.callback(generator.set_state, generator.get_state())
@@ -122,24 +129,35 @@ def _without_effects(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _is_safe_on_parts(tensors: Sequence[Tensor], constants: Sequence[object]) -> bool:
-    """No operand can be an index, an offset or a count that points beyond a replica's part."""
+    """Whether no argument can be an index, an offset or a count that points beyond a part.
+
+    A kernel that reads out of bounds can end the process, so it must not even be tried.
+    """
     shards = [*filter(None, map(shard_of, tensors))]
     if not shards or len({shard[1:] for shard in shards}) > 1 or 0 in shards[0].sizes:
         return False
     length = shards[0].length
     if any(type(value) is int and value > 0 and value % length == 0 for value in constants):
         return False
-    return all(
-        (x.is_floating_point() or x.dtype == torch.bool)
-        and x.layout == torch.strided
-        and (shard_of(x) or x.dim() == 0 or placement_of(x) in (None, CONSTANT))
-        and (shard_of(x) or x.dim() < 2 or x.shape[0] != length or x.is_leaf)
-        for x in tensors
-    )
+    return all(_is_safe_operand(tensor, length) for tensor in tensors)
 
 
-class _Run(NamedTuple):
-    """One call of a kernel, apart from the model's graph."""
+def _is_safe_operand(tensor: Tensor, batch_length: int) -> bool:
+    """Whether a tensor holds no indices, and is either sharded or independent of the rows."""
+    if not (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        return False
+    if tensor.layout != torch.strided:
+        return False
+    if shard_of(tensor) or tensor.dim() == 0:
+        return True
+    if placement_of(tensor) not in (None, CONSTANT):
+        return False
+    # A computed constant with a row for each sample would not line up with a part of the batch.
+    return tensor.dim() < 2 or tensor.shape[0] != batch_length or tensor.is_leaf
+
+
+class _KernelRun(NamedTuple):
+    """One call of a kernel, on leaves that are detached from the model's graph."""
 
     results: list[Tensor]
     leaves: list[Tensor]
@@ -149,18 +167,20 @@ class _Experiment:
     """Tries a kernel on the operands of one call. Every replica makes one at the same point."""
 
     def __init__(
-        self, view: "View", kernel: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self, view: ViewCore, kernel: Function, args: Sequence[object], kwargs: Kwargs
     ) -> None:
         self._view, self._kernel, self._args, self._kwargs = view, kernel, args, kwargs
         self._given = [*{id(x): x for x in operands((*args, *kwargs.values()))}.values()]
         self._shards = [*map(shard_of, self._given)]
-        self._lead = next(filter(None, self._shards))
+        self._first_shard = next(filter(None, self._shards))
 
     def prove(self, with_extremes: bool) -> KernelProof:
+        """Return the kernel's proof, or None. `with_extremes` adds the synthetic scenarios."""
         wholes = [self._view.gather(x, fresh=True).detach() for x in self._given]
         proof = self._on_parts(wholes, is_real=True)
-        # Zeros, as behind a layer that starts at zero, give zeros whatever a kernel mixes. All
-        # replicas have to agree on this, since the comparison on parts has collectives.
+        # A uniform operand, such as the zeros after a zero-initialised layer, hides any mixing of
+        # rows, so the test is repeated with varied values. Home decides which operands are uniform,
+        # since the test has collectives and every replica has to take part.
         uniform = self._view.link.meet("uniform", [*map(synthetic.is_uniform, wholes)])[0]
         if any(uniform):
             pairs = enumerate(zip(wholes, uniform, strict=True))
@@ -168,45 +188,52 @@ class _Experiment:
             if self._on_parts(wholes, is_real=False) != proof:
                 return None
         if proof is not None and (with_extremes or any(uniform)):
-            shards = [None if dim is None else self._lead.at(dim) for dim in proof]
-            if any(self._notices_others(wholes, shards, each) for each in synthetic.TRIALS):
+            shards = [None if dim is None else self._first_shard.at(dim) for dim in proof]
+            if any(self._notices_others(wholes, shards, each) for each in synthetic.SCENARIOS):
                 return None
         return proof
 
-    def _run(self, values: Sequence[Tensor]) -> _Run:
+    def _run(self, values: Sequence[Tensor]) -> _KernelRun:
         pairs = zip(self._given, values, strict=True)
         leaves = {id(x): value.detach().requires_grad_(x.requires_grad) for x, value in pairs}
         # Clones, since fused kernels often write over their operands.
         args, kwargs = map_operands(self._args, self._kwargs, lambda x: leaves[id(x)].clone())
-        return _Run(operands(self._kernel(*args, **kwargs)), [*leaves.values()])
+        return _KernelRun(operands(self._kernel(*args, **kwargs)), [*leaves.values()])
 
     def _part(self, whole: Tensor, shard: Shard | None) -> Tensor:
         return shard.take(whole, self._view.rank) if shard else whole
 
     def _on_parts(self, wholes: Sequence[Tensor], *, is_real: bool) -> KernelProof:
-        """Compares the kernel on this replica's parts with the kernel on the whole operands."""
-        view, proof = self._view, None
+        """Compare the kernel on this replica's parts with the kernel on the whole operands.
+
+        `is_real` says that `wholes` are the model's own values, and not synthetic ones.
+        """
+        view = self._view
+        proof = None
         try:
             whole = self._run(wholes)
-            seeds = [*map(grad_output_for, whole.results)]
-            expected = _gradients(whole, seeds)
-        except Exception:  # Synthetic values may be none that it accepts, on any replica.
+            grad_outputs = [*map(grad_output_for, whole.results)]
+            expected = _gradients(whole, grad_outputs)
+        except Exception:  # The kernel may reject synthetic values, and then on every replica.
             if is_real:
                 raise
             return None
         found: list[Tensor | None] = [None] * len(expected)
         with contextlib.suppress(Exception):  # Whatever the reason, the kernel stays gathered.
-            local = self._run(self._given if is_real else [*map(self._part, wholes, self._shards)])
+            own = self._given if is_real else [*map(self._part, wholes, self._shards)]
+            local = self._run(own)
             pairs = zip(whole.results, local.results, strict=True)
-            dims = [_sharded_dim(one, part, self._lead) for one, part in pairs]
-            shards = [None if dim is None else self._lead.at(dim) for dim in dims]
+            dims = [_sharded_dim(one, part, self._first_shard) for one, part in pairs]
+            shards = [None if dim is None else self._first_shard.at(dim) for dim in dims]
             if all(map(_agrees, local.results, map(self._part, whole.results, shards))):
                 # A replicated result's gradient is a sum over the replicas.
                 parts = [
-                    shard.take(seed, view.rank) if shard else seed / view.size
-                    for seed, shard in zip(seeds, shards, strict=True)
+                    shard.take(grad_output, view.rank) if shard else grad_output / view.size
+                    for grad_output, shard in zip(grad_outputs, shards, strict=True)
                 ]
-                found, proof = _gradients(local, parts), tuple(dims)
+                found = _gradients(local, parts)
+                proof = tuple(dims)
+        # This loop has collectives, so a replica runs it even if its own results have differed.
         for shard, want, got in zip(self._shards, expected, found, strict=True):
             if want is not None:
                 if shard is None:
@@ -217,7 +244,7 @@ class _Experiment:
         return proof
 
     def _notices_others(
-        self, wholes: Sequence[Tensor], shards: Sequence[Shard | None], trial: synthetic.Trial
+        self, wholes: Sequence[Tensor], shards: Sequence[Shard | None], scenario: synthetic.Scenario
     ) -> bool:
         """Whether this replica's rows get other results or gradients when the other rows change.
 
@@ -228,7 +255,7 @@ class _Experiment:
             if shard is None or not (x.is_floating_point() or x.dtype == torch.bool):
                 return x
             found = torch.empty_like(x).copy_(synthetic.changed(x, others))
-            shard.put(found, self._view.rank, self._part(synthetic.changed(x, trial.own), shard))
+            shard.put(found, self._view.rank, self._part(synthetic.changed(x, scenario.own), shard))
             return found
 
         def own_rows(others: synthetic.Change) -> list[Tensor]:
@@ -236,29 +263,33 @@ class _Experiment:
                 [mixed(*pair, others) for pair in zip(wholes, self._shards, strict=True)]
             )
             pairs = [*zip(run.results, shards, strict=True)]
-            seeds = [mixed(grad_output_for(x), shard, others) for x, shard in pairs]
-            gradients = zip(_gradients(run, seeds), self._shards, strict=True)
+            grad_outputs = [mixed(grad_output_for(x), shard, others) for x, shard in pairs]
+            gradients = zip(_gradients(run, grad_outputs), self._shards, strict=True)
             pairs += [(x, shard) for x, shard in gradients if x is not None and shard]
             return [self._part(x.detach(), shard) for x, shard in pairs]
 
         try:
-            expected, found = own_rows(trial.own), own_rows(trial.others)
-        except Exception:  # It rejects such values, so it will not compute with them either.
+            expected, found = own_rows(scenario.own), own_rows(scenario.others)
+        except Exception:  # A kernel that rejects such values cannot mix them into a result.
             return False
-        return len(found) != len(expected) or not all(map(_repeats, found, expected))
+        return len(found) != len(expected) or not all(map(_agrees_where_finite, found, expected))
 
 
-def _sharded_dim(whole: Tensor, local: Tensor, lead: Shard) -> int | None:
+def _sharded_dim(whole: Tensor, local: Tensor, first_shard: Shard) -> int | None:
+    """Return the dimension in which a local result is a part of the whole one, or None."""
     pairs = enumerate(zip(whole.shape, local.shape, strict=True))
     dims = [dim for dim, (one, part) in pairs if one != part]
-    if len(dims) > 1 or (dims and whole.shape[dims[0]] != lead.length):
+    if len(dims) > 1 or (dims and whole.shape[dims[0]] != first_shard.length):
         raise ValueError("the result is not sharded as the operands are")
     return dims[0] if dims else None
 
 
-def _gradients(run: _Run, seeds: Sequence[Tensor]) -> list[Tensor | None]:
+def _gradients(run: _KernelRun, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
+    """Run the backward of a kernel's call, and return the gradient of each operand."""
     pairs = [
-        (x, seed.clone()) for x, seed in zip(run.results, seeds, strict=True) if x.requires_grad
+        (x, grad_output.clone())
+        for x, grad_output in zip(run.results, grad_outputs, strict=True)
+        if x.requires_grad
     ]
     if pairs:
         roots, given = zip(*pairs, strict=True)
@@ -266,8 +297,8 @@ def _gradients(run: _Run, seeds: Sequence[Tensor]) -> list[Tensor | None]:
     return [leaf.grad for leaf in run.leaves]
 
 
-def _repeats(found: Tensor, expected: Tensor) -> bool:
-    """`_agrees`, for results of extreme operands: where one is not finite, both must not be."""
+def _agrees_where_finite(found: Tensor, expected: Tensor) -> bool:
+    """Whether two results are finite in the same positions, and agree in those."""
     if found.shape != expected.shape or not expected.is_floating_point():
         return _agrees(found, expected)
     finite = expected.isfinite()
@@ -275,9 +306,11 @@ def _repeats(found: Tensor, expected: Tensor) -> bool:
 
 
 def _agrees(found: Tensor, expected: Tensor) -> bool:
+    """Whether two results are equal, up to rounding."""
     if found.shape != expected.shape:
         return False
     if not expected.is_floating_point():
         return torch.equal(found, expected)
-    scale, gap = expected.detach().double().norm(), (found - expected).detach().double().norm()
+    scale = expected.detach().double().norm()
+    gap = (found - expected).detach().double().norm()
     return bool(gap <= torch.finfo(expected.dtype).eps ** 0.75 * scale)

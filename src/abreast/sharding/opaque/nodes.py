@@ -1,11 +1,10 @@
-"""What the model's code gets for a tensor's `grad_fn`.
+"""The proxy that the model's code gets for a tensor's `grad_fn`.
 
 A hook on the real node would see only this replica's part of each gradient. Torch's node classes
 are written in C++ and cannot be patched, so the model gets a proxy.
 """
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -14,9 +13,10 @@ from torch.utils.hooks import RemovableHandle
 from abreast import torch_private
 from abreast.errors import user_line
 from abreast.failures import Refusal
+from abreast.sharding.core import ViewCore
 from abreast.sharding.opaque.functions import hook_under
 from abreast.sharding.placement import shard_of
-from abreast.sharding.view import View
+from abreast.sharding.torch_functions import Args, Function
 
 
 class NodeProxy:
@@ -26,14 +26,15 @@ class NodeProxy:
         result: The node's output, if that is known.
     """
 
-    __slots__ = ("_is_known", "_node", "_shard", "_view")
+    __slots__ = ("_knows_result", "_node", "_shard", "_view")
 
-    def __init__(self, view: View, node: Node, result: Tensor | None = None) -> None:
+    def __init__(self, view: ViewCore, node: Node, result: Tensor | None = None) -> None:
         self._view, self._node = view, node
-        self._is_known, self._shard = result is not None, shard_of(result)
+        self._knows_result = result is not None
+        self._shard = shard_of(result)
 
-    def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        if not self._is_known or torch_private.output_count(self._node) > 1:
+    def register_prehook(self, hook: Function) -> RemovableHandle:
+        if not self._knows_result or torch_private.output_count(self._node) > 1:
             _refuse()
         view = self._view
         view.collective_steps += 1
@@ -45,24 +46,30 @@ class NodeProxy:
             return gradient
 
         on_part = hook_under(view, on_whole, self._shard)
-        return self._node.register_prehook(
-            lambda given: None if (changed := on_part(*given)) is None else (changed,)
-        )
 
-    def register_hook(self, hook: Callable[..., Any]) -> NoReturn:
-        """The node's inputs on a replica are not those that it has on one device."""
+        def prehook(grad_outputs: Args) -> Args | None:
+            changed = on_part(*grad_outputs)
+            return None if changed is None else (changed,)
+
+        return self._node.register_prehook(prehook)
+
+    def register_hook(self, hook: Function) -> NoReturn:
+        """Refuse the hook, since the node has other inputs on a replica than on one device."""
         _refuse()
 
     @property
-    def next_functions(self) -> tuple[tuple[Any, int], ...]:
+    def next_functions(self) -> tuple[tuple["NodeProxy | None", int], ...]:
         edges = self._node.next_functions
-        return tuple((node and NodeProxy(self._view, node), number) for node, number in edges)
+        return tuple(
+            (None if node is None else NodeProxy(self._view, node), number)
+            for node, number in edges
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._node)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._node, name)
 
     def __eq__(self, other: object) -> bool:

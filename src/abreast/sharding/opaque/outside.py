@@ -10,7 +10,6 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,19 +20,22 @@ from abreast import torch_private
 from abreast.sharding.call import Call
 from abreast.sharding.opaque import encoder, functions
 from abreast.sharding.rules import op_of
+from abreast.sharding.torch_functions import Function
 from abreast.sharding.view import View
 
 _ABSENT = object()
 
 
 def current_view() -> View | None:
-    """The view that this thread's torch calls go through, if any. Inside a rule there is none."""
+    """Return the view that this thread's torch calls go through. Inside a rule there is none."""
     return next((mode for mode in torch_private.active_modes() if isinstance(mode, View)), None)
 
 
-def _made_visible(original: Callable[..., Any]) -> Callable[..., Any]:
+def _made_visible(original: Function) -> Function:
+    """Wrap a function that bypasses torch function modes, so that it goes through them."""
+
     @functools.wraps(original)
-    def through_the_mode(*args: Any, **kwargs: Any) -> Any:
+    def through_the_mode(*args: object, **kwargs: object) -> object:
         if not torch_private.active_modes():
             return original(*args, **kwargs)
         return torch.overrides.handle_torch_function(original, (), *args, **kwargs)
@@ -42,6 +44,7 @@ def _made_visible(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _from_numpy(call: Call) -> object:
+    """The rule for `torch.from_numpy`, whose result shares memory with its array."""
     array, view = call.args[0], call.view
     view.collective_steps += 1
     if not isinstance(array, np.ndarray) or array.flags.writeable:
@@ -51,11 +54,16 @@ def _from_numpy(call: Call) -> object:
     return view.replicated(tensor)
 
 
-op_of(torch.from_numpy).rule, op_of(torch.from_numpy).always = _from_numpy, True
+op_of(torch.from_numpy).rule = _from_numpy
+op_of(torch.from_numpy).always = True
 
 
-def _look_up(cls: type, name: str) -> Any:
-    """`apply` can be bound beforehand, or be written in C, but it has to look `forward` up."""
+def _look_up(cls: type, name: str) -> object:
+    """Look up an attribute of a Function, and under a view, wrap `forward` and `setup_context`.
+
+    This replaces `FunctionMeta.__getattribute__`. Patching `apply` would not do: the model may have
+    bound it beforehand, or it may be written in C. But every `apply` has to look `forward` up.
+    """
     found = type.__getattribute__(cls, name)
     if name in ("forward", "setup_context") and (view := current_view()) is not None:
         return functions.under_the_view(view, cls, name, found)
@@ -63,7 +71,9 @@ def _look_up(cls: type, name: str) -> Any:
 
 
 def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
-    def init(frame: object, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Wrap the constructor of a checkpoint's frame, to put its recomputation under the view."""
+
+    def init(frame: object, recompute: Function, *args: object, **kwargs: object) -> None:
         if (view := current_view()) is not None:
             given = torch_private.checkpoint_arguments(sys._getframe(1))
             recompute = functions.recomputed_under(view, recompute, given)
@@ -75,7 +85,7 @@ def _checkpoint_init(original: Callable[..., None]) -> Callable[..., None]:
 class _Patches:
     """Replacements for attributes of torch's, each given as its owner, its name and its value."""
 
-    def __init__(self, *patches: tuple[Any, str, Any]) -> None:
+    def __init__(self, *patches: tuple[object, str, object]) -> None:
         self._patches = [
             (owner, name, new, vars(owner).get(name, _ABSENT)) for owner, name, new in patches
         ]
@@ -83,20 +93,24 @@ class _Patches:
         self._are_on = False
 
     def switch(self, on: bool) -> None:
-        for owner, name, new, old in self._patches if on != self._are_on else ():
-            if on or old is not _ABSENT:
-                setattr(owner, name, new if on else old)
-            else:
+        if on == self._are_on:
+            return
+        for owner, name, new, old in self._patches:
+            if on:
+                setattr(owner, name, new)
+            elif old is _ABSENT:  # The attribute was inherited.
                 delattr(owner, name)
+            else:
+                setattr(owner, name, old)
         self._are_on = on
 
 
 @functools.cache
 def _patches() -> tuple[_Patches, _Patches]:
-    """The patches that must end with each call, and those in torch's core classes, which may stay.
+    """Return the patches that must end with each call, and those in core classes, which may stay.
 
-    `from torch import from_numpy` would bind a patch for good, and the snapshot of a model watches
-    the classes of its layers.
+    The first kind cannot stay because `from torch import from_numpy` would bind the patch for good,
+    and because a model's snapshot watches the classes of its layers for changes.
     """
     frame, layers = torch_private.CHECKPOINT_FRAME, torch.nn.TransformerEncoder
     per_call = _Patches(
@@ -115,18 +129,21 @@ def _patches() -> tuple[_Patches, _Patches]:
 
 
 def patched_names(owner: object) -> set[str]:
-    """The names in a module or a class of torch's or Python's that a pass may replace."""
+    """Return the names in a module or class of torch's or Python's that a pass may replace."""
     found = {name for patches in _patches() for each, name in patches.places if each is owner}
-    others = (torch, "batch_norm"), (warnings, "warn")  # By a region, and by the tracer.
+    # A region replaces the first of these, and the tracer the second.
+    others = (torch, "batch_norm"), (warnings, "warn")
     return found | {name for each, name in others if each is owner}
 
 
 @contextlib.contextmanager
 def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
-    """Not reentrant. `on=False` lifts the patches for Dynamo, which knows torch's by identity.
+    """Apply the patches for the length of the block. This is not reentrant.
 
-    A write to `Tensor` empties Python's attribute caches for every tensor, so a worker uses
-    `keep_core` to leave those patches in. They do nothing without a view.
+    Args:
+        on: False lifts the patches instead, for Dynamo, which knows torch's functions by identity.
+        keep_core: Leave the patches of core classes in afterwards, as a worker does. A write to
+            `Tensor` empties Python's attribute caches, and the patches do nothing without a view.
     """
     per_call, core = _patches()
     per_call.switch(on)

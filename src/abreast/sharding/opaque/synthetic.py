@@ -13,8 +13,12 @@ from torch import Tensor
 Change = Callable[[Tensor], Tensor]
 
 
-class Trial(NamedTuple):
-    """The kernel runs with `own` applied to all rows, and with `others` on the other replicas'."""
+class Scenario(NamedTuple):
+    """Two runs of a kernel, in which this replica's rows must get the same results.
+
+    The first applies `own` to all rows. The second applies `others` to the other replicas' rows
+    instead.
+    """
 
     own: Change
     others: Change
@@ -25,7 +29,7 @@ def _same(x: Tensor) -> Tensor:
 
 
 def _huge(x: Tensor) -> Tensor:
-    """Its squares, and sums of those, are still finite in the dtype that kernels add in."""
+    """Return large positive values, whose sums of squares are still finite in float32."""
     return (x.abs() + 1) * (1e3 if x.dtype == torch.float16 else 1e12)
 
 
@@ -33,18 +37,18 @@ def _tiny(x: Tensor) -> Tensor:
     return x * (1e-4 if x.dtype == torch.float16 else 1e-12)
 
 
-TRIALS = (
-    Trial(_same, _huge),
-    Trial(_same, lambda x: -_huge(x)),
-    Trial(_same, torch.zeros_like),
-    Trial(_same, lambda x: torch.full_like(x, torch.nan)),
-    Trial(_tiny, _same),
-    Trial(_huge, lambda x: -x),
+SCENARIOS = (
+    Scenario(_same, _huge),
+    Scenario(_same, lambda x: -_huge(x)),
+    Scenario(_same, torch.zeros_like),
+    Scenario(_same, lambda x: torch.full_like(x, torch.nan)),
+    Scenario(_tiny, _same),
+    Scenario(_huge, lambda x: -x),
 )
 
 
 def grad_output_for(result: Tensor, phase: int = 0) -> Tensor:
-    """A gradient in which every position counts differently, made without a generator."""
+    """Return a gradient in which every position counts differently, without using a generator."""
     steps = torch.arange(result.numel(), device=result.device, dtype=torch.float32)
     return steps.mul_(1.7).add_(phase).cos_().view(result.shape).to(result.dtype)
 
@@ -55,14 +59,14 @@ def is_uniform(tensor: Tensor) -> bool:
 
 
 def varied(like: Tensor, phase: int) -> Tensor:
-    """Unequal values in place of a uniform tensor. They lie in (0, 1), where most ops are valid."""
+    """Return unequal values in place of a uniform tensor, in (0, 1), where most ops are valid."""
     values = grad_output_for(torch.empty_like(like, dtype=torch.float32), phase)
     values = values > 0 if like.dtype == torch.bool else values / 4 + 0.5
     return torch.empty_like(like).copy_(values)
 
 
 def changed(operand: Tensor, change: Change) -> Tensor:
-    """A changed operand, as far as the kernel is likely to accept it."""
+    """Apply a change to an operand, as far as the kernel is likely to accept the values."""
     if operand.dtype == torch.bool:
         return operand if change in (_same, _tiny) else ~operand
     if bool((operand == operand.round()).all()):  # Whole numbers may be indices.

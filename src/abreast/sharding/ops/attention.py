@@ -1,7 +1,5 @@
 """Attention. It is shared by samples or heads, and for one long sample also by queries."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +24,7 @@ def _drops(call: Call) -> bool:
 
 @rule("scaled_dot_product_attention", always=True, draws=_drops)
 def attention(call: Call) -> object:
-    call.view.draws.before_fused_dropout(call)
+    call.before_fused_dropout()
     query, key, value = call.get(*_QUERY), call.get(*_KEY), call.get(*_VALUE)
     shard, ndim = getattr(query, ATTRIBUTE, None), query.dim()
     if key.dim() != ndim or value.dim() != ndim:
@@ -96,7 +94,7 @@ def _drops_in_training(call: Call) -> bool:
 @rule("multi_head_attention_forward", always=True, draws=_drops_in_training)
 def multi_head_attention(call: Call) -> object:
     """Its operands are time-first: (length, batch, features)."""
-    call.view.draws.before_fused_dropout(call)
+    call.before_fused_dropout()
     query, key, value = call.args[:3]
     padding, mask = (14, "key_padding_mask"), (16, "attn_mask")
     is_static = call.get(21, "static_k") is not None or call.get(22, "static_v") is not None
@@ -104,7 +102,7 @@ def multi_head_attention(call: Call) -> object:
         return NotImplemented
     masks = [each for each in (call.get(*padding), call.get(*mask)) if each is not None]
     # An exact draw fills the other replicas' rows with ones, which would mask all their keys.
-    is_exact = call.draws and call.view.draws.is_exact_for(call)
+    is_exact = call.draws and call.draws_exactly()
     if is_exact and any(each.dtype == torch.bool for each in masks):
         return NotImplemented
     found = lead_of((query, key, value))

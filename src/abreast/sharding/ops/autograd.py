@@ -8,10 +8,12 @@ from torch import Tensor
 
 from abreast.errors import user_line
 from abreast.failures import Refusal, sets_up
-from abreast.sharding.call import Call, operands
+from abreast.sharding.call import Call, Rule
 from abreast.sharding.opaque.functions import as_held, as_seen, hook_under
+from abreast.sharding.operands import operands
 from abreast.sharding.placement import DATA, place, shape_of, shard_of
-from abreast.sharding.rules import Function, Rule, op_of
+from abreast.sharding.rules import op_of
+from abreast.sharding.torch_functions import Function
 
 _Tensor: Any = Tensor
 
@@ -36,17 +38,19 @@ def _only_inside(call: Call, what: str) -> Tensor:
     return call.args[0]
 
 
-def _seeds(call: Call, outputs: Sequence[Tensor], given: Any) -> list[Tensor | None]:
+def _grad_outputs(
+    call: Call, outputs: Sequence[Tensor], given: Tensor | Sequence[Tensor | None] | None
+) -> list[Tensor]:
     if given is None or isinstance(given, Tensor):
         given = [given] * len(outputs)
-    seeds = []
-    for output, seed in zip(outputs, given, strict=True):
-        if seed is None and (shape := shape_of(output)).numel() == 1:
-            seed = place(output.new_ones(shape), DATA)
-        elif seed is None:
+    grad_outputs = []
+    for output, grad_output in zip(outputs, given, strict=True):
+        if grad_output is None and (shape := shape_of(output)).numel() == 1:
+            grad_output = place(output.new_ones(shape), DATA)
+        elif grad_output is None:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
-        seeds.append(as_held(call.view, seed, shard_of(output)))
-    return seeds
+        grad_outputs.append(as_held(call.view, grad_output, shard_of(output)))
+    return grad_outputs
 
 
 @_rule_for(torch.autograd.backward, Tensor.backward)
@@ -57,7 +61,7 @@ def backward(call: Call) -> object:
     if reaches_outside and not call.view.in_backward:
         raise Refusal("it calls `backward` in its forward", user_line())
     given = kwargs.pop("grad_tensors", kwargs.pop("gradient", None))
-    torch.autograd.backward(outputs, _seeds(call, outputs, given), **kwargs)
+    torch.autograd.backward(outputs, _grad_outputs(call, outputs, given), **kwargs)
     return None
 
 
@@ -71,8 +75,8 @@ def grad(call: Call) -> object:
     outside = {id(x) for x in inputs if _comes_from_outside(call, x)}
     if any(outside - {other} for other in view.has_history):
         raise Refusal("it takes a gradient that may pass through an earlier call", user_line())
-    seeds = _seeds(call, outputs, kwargs.pop("grad_outputs", None))
-    found = torch.autograd.grad(outputs, inputs, seeds, **kwargs)
+    grad_outputs = _grad_outputs(call, outputs, kwargs.pop("grad_outputs", None))
+    found = torch.autograd.grad(outputs, inputs, grad_outputs, **kwargs)
     return tuple([as_seen(view, g, shard_of(x)) for g, x in zip(found, inputs, strict=True)])
 
 

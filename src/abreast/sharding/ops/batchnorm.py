@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.call import Call, map_operands
-from abreast.sharding.collectives import Collective, Link, all_reduce
+from abreast.sharding.call import Call
+from abreast.sharding.collectives import Collective, Peers, all_reduce
+from abreast.sharding.core import ViewCore
+from abreast.sharding.operands import map_operands
 from abreast.sharding.placement import Shard, divide, place, shape_of, shard_of
 from abreast.sharding.rules import rule
-from abreast.sharding.view import View
 
 _FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias")
 _NATIVE = ("input", "weight", "bias", "running_mean", "running_var")
@@ -34,7 +35,7 @@ class _Layer(NamedTuple):
     eps: float
     counts: tuple[int, ...]
     """How many numbers of each channel each replica has."""
-    link: Link
+    link: Peers
 
 
 @rule("batch_norm", always=True)
@@ -77,7 +78,9 @@ def batch_norm(call: Call) -> object:
     return place(_joined(view, local, given["weight"], given["bias"], layer), shard)
 
 
-def _joined(view: View, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
+def _joined(
+    view: ViewCore, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer
+) -> Tensor:
     # Every replica must send the same statistics, and CUDA's kernels count in the buffers' dtype.
     wide = layer.running_mean is not None and layer.running_mean.element_size() >= 4
     on_cuda = x.is_cuda and view.settings.alike and wide and 0 not in layer.counts
@@ -94,7 +97,7 @@ class RecordedJoins:
         mismatch: Is raised if more layers run, or fewer.
     """
 
-    def __init__(self, view: View, counts: Sequence[tuple[int, ...]], mismatch: BaseException):
+    def __init__(self, view: ViewCore, counts: Sequence[tuple[int, ...]], mismatch: BaseException):
         self._view, self._counts, self._mismatch = view, iter(counts), mismatch
         self._thread, self._usual = threading.get_ident(), torch.batch_norm
 
@@ -141,7 +144,9 @@ def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 class _Anywhere(Collective):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer
+    ) -> Tensor:
         wide, total = x if x.element_size() >= 4 else x.float(), sum(layer.counts)
         if x.numel():
             own = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0.0))
@@ -199,7 +204,9 @@ class _Anywhere(Collective):
 
 class _OnCuda(Collective):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer
+    ) -> Tensor:
         assert layer.running_mean is not None
         dense, weight_ = _dense(x), None if weight is None else weight.contiguous()
         own = torch.stack(torch.batch_norm_stats(dense, layer.eps))
@@ -258,7 +265,12 @@ def _needed(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | No
 
 
 def _affine(
-    x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, eps: float
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
 ) -> Tensor:
     scale = scale if scale is None else _cast(scale, mean.dtype)
     shift = shift if shift is None else _cast(shift, mean.dtype)

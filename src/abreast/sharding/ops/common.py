@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.sharding.call import Call, map_result
+from abreast.sharding.call import Call
+from abreast.sharding.core import ViewCore
+from abreast.sharding.operands import map_result
 from abreast.sharding.placement import ATTRIBUTE, Shard, shape_of, shard_of
-from abreast.sharding.view import View
+from abreast.sharding.torch_functions import Kwargs
 
 Parameter = tuple[int, str]
 """A parameter of a torch function: its position and its name."""
@@ -34,7 +36,7 @@ def _keyword(call: Call, name: str) -> str:
     return name
 
 
-def argument(call: Call, position: int, name: str, default: Any = None) -> Any:
+def argument(call: Call, position: int, name: str, default: object = None) -> Any:
     if position < len(call.args):
         return call.args[position]
     return call.kwargs.get(_keyword(call, name), default) if call.kwargs else default
@@ -45,7 +47,7 @@ def first(call: Call) -> Any:
     return call.args[0] if call.args else argument(call, *INPUT)
 
 
-def replaced(call: Call, changes: Mapping[Parameter, Any]) -> tuple[list[Any], dict[str, Any]]:
+def replaced(call: Call, changes: Mapping[Parameter, object]) -> tuple[list[Any], Kwargs]:
     """The call's arguments with some changed, each where it was passed."""
     args, kwargs = [*call.args], {**call.kwargs}
     for (position, name), value in changes.items():
@@ -56,7 +58,7 @@ def replaced(call: Call, changes: Mapping[Parameter, Any]) -> tuple[list[Any], d
     return args, kwargs
 
 
-def dims_of(dims: Any, ndim: int) -> list[int] | None:
+def dims_of(dims: object, ndim: int) -> list[int] | None:
     """One dimension or several, counted from the front. None if any of them is not valid."""
     found = dims if isinstance(dims, tuple | list) else (dims,)
     if all(type(dim) is int and -ndim <= dim < ndim for dim in found):
@@ -64,7 +66,7 @@ def dims_of(dims: Any, ndim: int) -> list[int] | None:
     return None
 
 
-def dim_of(dim: Any, ndim: int) -> int | None:
+def dim_of(dim: object, ndim: int) -> int | None:
     return dim % ndim if type(dim) is int and -ndim <= dim < ndim else None
 
 
@@ -79,7 +81,7 @@ def sizes_of(call: Call, position: int, name: str) -> Sequence[int] | None:
     return sizes
 
 
-def _as_integers(view: View, sizes: Sequence[Any]) -> list[int] | None:
+def _as_integers(view: ViewCore, sizes: Sequence[Any]) -> list[int] | None:
     if any(map(shard_of, sizes)):
         return None
     view.collective_steps += any(isinstance(size, Tensor) for size in sizes)
@@ -89,7 +91,7 @@ def _as_integers(view: View, sizes: Sequence[Any]) -> list[int] | None:
         return None
 
 
-def local_length(view: View, shard: Shard) -> int:
+def local_length(view: ViewCore, shard: Shard) -> int:
     return shard.outer * shard.sizes[view.rank]
 
 
@@ -103,7 +105,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def broadcast_dim(tensor: Any, from_end: int) -> int | None:
+def broadcast_dim(tensor: object, from_end: int) -> int | None:
     """The operand's dimension so far from its end, or None if it is broadcast along it."""
     if not isinstance(tensor, Tensor) or (dim := tensor.dim() - from_end) < 0:
         return None
@@ -112,7 +114,7 @@ def broadcast_dim(tensor: Any, from_end: int) -> int | None:
     return None if size == 1 else dim
 
 
-def aligned(view: View, tensor: Tensor, shard: Shard, from_end: int) -> Tensor:
+def aligned(view: ViewCore, tensor: Tensor, shard: Shard, from_end: int) -> Tensor:
     """An operand, ready to broadcast against one that is sharded so far from its last dimension."""
     dim = tensor.dim() - from_end
     if dim >= 0 and getattr(tensor, ATTRIBUTE, None) == shard.at(dim):
@@ -124,7 +126,7 @@ def aligned(view: View, tensor: Tensor, shard: Shard, from_end: int) -> Tensor:
 
 def distributed(
     call: Call, placements: Mapping[Parameter, Shard | None]
-) -> tuple[list[Any], dict[str, Any]] | None:
+) -> tuple[list[Any], Kwargs] | None:
     """The arguments, with these placements for the operands named and all others gathered.
 
     None if an operand has not the size that its placement needs, or is not dense.
@@ -142,7 +144,7 @@ def distributed(
                 if not fits or x.layout != torch.strided:
                     return None
 
-    def prepared(value: Any, shard: Shard | None) -> Any:
+    def prepared(value: object, shard: Shard | None) -> object:
         def move(x: Tensor) -> Tensor:
             # Attention takes a faster path if its query is its key, so that identity is kept.
             if (key := (id(x), shard)) not in done:
@@ -181,7 +183,7 @@ def on_input(call: Call, shard: Shard | None, result: Shard | None = None) -> An
     return batched(call, {INPUT: shard}, result or shard)
 
 
-def apart_from(call: Call, dims: Any) -> Any:
+def apart_from(call: Call, dims: object) -> object:
     """Run an op that works along these dimensions of its input, and keeps the number of them."""
     x = first(call)
     if (shard := shard_of(x)) is None:
@@ -190,13 +192,13 @@ def apart_from(call: Call, dims: Any) -> Any:
     return on_input(call, shard) if used and shard.dim not in used else NotImplemented
 
 
-def with_rows(call: Call, dims: Any) -> Any:
+def with_rows(call: Call, dims: object) -> object:
     """`apart_from`, for a kernel that cannot take an empty part."""
     shard = shard_of(first(call))
     return apart_from(call, dims) if shard and all(shard.sizes) else NotImplemented
 
 
-def choose(view: View, x: Any, dims: Sequence[int]) -> Shard | None:
+def choose(view: ViewCore, x: object, dims: Sequence[int]) -> Shard | None:
     """`view.choose`, for an argument that may be no tensor, or one that cannot be split."""
     if not isinstance(x, Tensor):
         return None
@@ -206,7 +208,7 @@ def choose(view: View, x: Any, dims: Sequence[int]) -> Shard | None:
     return None if x.is_nested or x.is_quantized else view.choose(x, dims)
 
 
-def lead_of(tensors: Iterable[Any]) -> tuple[Tensor, Shard] | None:
+def lead_of(tensors: Iterable[Tensor]) -> tuple[Tensor, Shard] | None:
     """The first sharded operand, whose placement the others are given."""
     for tensor in tensors:
         if (shard := shard_of(tensor)) is not None:

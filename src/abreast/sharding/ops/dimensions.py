@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from abreast.sharding.call import Call
+from abreast.sharding.call import Call, Rule
 from abreast.sharding.ops.common import argument, dim_of, dims_of, first, on_input, sizes_of
 from abreast.sharding.placement import ATTRIBUTE, place, shape_of, shard_of
-from abreast.sharding.rules import Rule, op_of, rule
+from abreast.sharding.rules import op_of, rule
 
 
 def _swap(call: Call, one: object, other: object) -> object:

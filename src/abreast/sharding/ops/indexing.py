@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.sharding.call import Call, operands
+from abreast.sharding.call import Call
+from abreast.sharding.core import ViewCore
+from abreast.sharding.operands import operands
 from abreast.sharding.ops.common import aligned, broadcast_dim, lead_of
 from abreast.sharding.ops.concatenation import sliced
 from abreast.sharding.ops.lookups import routed
 from abreast.sharding.placement import ATTRIBUTE, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
-from abreast.sharding.view import View
 
 _ALL = slice(None)
 
@@ -46,7 +47,7 @@ class Index:
         """For each slice or None, the dimension of the result that it gives."""
 
     @classmethod
-    def parse(cls, index: Any, ndim: int) -> "Index | None":
+    def parse(cls, index: object, ndim: int) -> "Index | None":
         items = []
         for item in index if type(index) is tuple else (index,):
             if isinstance(item, np.integer):
@@ -74,7 +75,7 @@ def _lists_positions(item: Any) -> bool:
     return type(item) in (list, range) and bool(item) and all(type(each) is int for each in item)
 
 
-def _is_supported(item: Any) -> bool:
+def _is_supported(item: object) -> bool:
     if isinstance(item, Tensor):
         return item.dtype in (torch.int64, torch.int32) or (_is_mask(item) and item.dim() > 0)
     if type(item) is slice:
@@ -82,16 +83,16 @@ def _is_supported(item: Any) -> bool:
     return item is None or item is ... or type(item) is int
 
 
-def _is_advanced(item: Any) -> bool:
+def _is_advanced(item: object) -> bool:
     return isinstance(item, Tensor) and item.dim() > 0
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
 
 
-def _width(item: Any) -> int:
-    return item.dim() if _is_mask(item) else int(item is not None)
+def _width(item: object) -> int:
+    return item.dim() if isinstance(item, Tensor) and _is_mask(item) else int(item is not None)
 
 
 def _result_ndim(item: Tensor) -> int:
@@ -109,7 +110,7 @@ class Local(NamedTuple):
     """None after a mask along the batch, where the replicas have to count their rows."""
 
 
-def _localize(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | None:
+def _localize(view: ViewCore, x: Tensor, index: Index, *, reads: bool) -> Local | None:
     shard, items = shard_of(x), [*index.items]
     masks = [at for at in index.tensors if _is_mask(items[at])]
     if shard is not None:
@@ -139,7 +140,7 @@ def _localize(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | No
     return Local(view.gather(x), items, dim, lead[1].at(dim))
 
 
-def _by_owner(view: View, x: Tensor, index: Index, at: int) -> Local | None:
+def _by_owner(view: ViewCore, x: Tensor, index: Index, at: int) -> Local | None:
     """Indices along the sharded dimension that leave each row where it is: `h[arange(B), t]`."""
     items, shape = [*index.items], shape_of(index.items[at])
     along = shape.index(max(shape))
@@ -156,7 +157,7 @@ def _by_owner(view: View, x: Tensor, index: Index, at: int) -> Local | None:
     return Local(x, items, shard.dim, shard)
 
 
-def _by_mask(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | None:
+def _by_mask(view: ViewCore, x: Tensor, index: Index, *, reads: bool) -> Local | None:
     """A mask whose first dimension is the sharded one."""
     items, at = [*index.items], index.tensors[0]
     mask, dim = items[at], index.starts[at]
@@ -172,7 +173,7 @@ def _by_mask(view: View, x: Tensor, index: Index, *, reads: bool) -> Local | Non
     return Local(view.distribute(x, shard), items, index.block_start, None)
 
 
-def _simple(index: Any, shard: Shard, ndim: int) -> Shard | None:
+def _simple(index: object, shard: Shard, ndim: int) -> Shard | None:
     """The result's placement, for integers and slices that leave the sharded dimension whole."""
     items = index if type(index) is tuple else (index,)
     dim = out = 0
@@ -251,7 +252,7 @@ def setitem(call: Call) -> object:
     return None
 
 
-def _set_row(view: View, x: Tensor, index: Index, at: int, row: int, value: Any) -> object:
+def _set_row(view: ViewCore, x: Tensor, index: Index, at: int, row: int, value: Tensor | float) -> object:
     """`x[i] = value`. The other replicas write an empty slice, so that their graphs match."""
     shard, items = getattr(x, ATTRIBUTE), [*index.items]
     if not -shard.length <= row < shard.length:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abreast.sharding.call import Call
+from abreast.sharding.core import ViewCore
 from abreast.sharding.ops.common import (
     INPUT,
     Parameter,
@@ -24,7 +25,6 @@ from abreast.sharding.ops.common import (
 )
 from abreast.sharding.placement import ATTRIBUTE, CONSTANT, DATA, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
-from abreast.sharding.view import View
 
 _INDEX = (2, "index")
 
@@ -68,7 +68,7 @@ def one_hot(call: Call) -> object:
     return on_input(call, shard_of(first(call)))
 
 
-def routed(view: View, shard: Shard, index: Tensor) -> tuple[tuple[int, ...], Tensor] | None:
+def routed(view: ViewCore, shard: Shard, index: Tensor) -> tuple[tuple[int, ...], Tensor] | None:
     """For whole indices into a sharded dimension: how many each replica serves, and its own.
 
     None unless they are in range and in the order of the replicas, so that no row has to move.

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from abreast.sharding.call import Call, map_result
+from abreast.sharding.call import Call, Rule
+from abreast.sharding.operands import map_result
 from abreast.sharding.ops.common import (
     INPUT,
     Parameter,
@@ -23,10 +24,11 @@ from abreast.sharding.ops.common import (
     lead_of,
 )
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
-from abreast.sharding.rules import Rule, rule
+from abreast.sharding.rules import rule
+from abreast.sharding.torch_functions import Kwargs
 
 _TARGET = (1, "target")
-Count = Callable[[list[Any], dict[str, Any]], Tensor]
+Count = Callable[[list[Any], Kwargs], Tensor]
 
 
 def _loss(names: str) -> Callable[[Rule], Rule]:
@@ -123,7 +125,7 @@ def classification_with_its_layer(call: Call) -> object:
 def _labels_scored(call: Call, at: int) -> Count | Tensor:
     """The total weight of the labels at this position. Whole labels need no join for it."""
 
-    def scored(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    def scored(args: Sequence[Any], kwargs: Kwargs) -> Tensor:
         labels, ignored = args[at].long(), kwargs["ignore_index"]
         counts = labels != (-100 if ignored is None else ignored)
         if (weight := kwargs["weight"]) is None:
@@ -137,7 +139,7 @@ def _labels_scored(call: Call, at: int) -> Count | Tensor:
     return scored(call.args, call.kwargs) if is_whole and is_mean else scored
 
 
-def _total_weight(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+def _total_weight(args: list[Any], kwargs: Kwargs) -> Tensor:
     return kwargs["weight"].sum(dtype=accumulator(kwargs["weight"].dtype))
 
 

@@ -2,19 +2,17 @@
 
 import sys
 import traceback
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast.sharding.call import Call
+from abreast.sharding.core import ViewCore
 from abreast.sharding.opaque.nodes import NodeProxy
 from abreast.sharding.placement import ATTRIBUTE, shape_of, shard_of, strides_like
-from abreast.sharding.rules import Function, op_of, query, rule
-from abreast.sharding.view import View
+from abreast.sharding.rules import op_of, query, rule
+from abreast.sharding.torch_functions import Args, Function, Kwargs
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
 _MODES = ("abreast.", "torch.overrides", "torch.utils._device")
 """The modules that a question passes on its way to the answer."""
 
@@ -25,7 +23,7 @@ _MODES = ("abreast.", "torch.overrides", "torch.utils._device")
     is_mkldnn is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned
     has_names retains_grad result_type promote_types _version __hash__ _is_zerotensor"""
 )
-def same_on_every_part(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def same_on_every_part(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     return func(*args, **kwargs)
 
 
@@ -38,14 +36,14 @@ for _name in ("_record_function_enter_new", "_record_function_exit"):
 
 
 @query("is_leaf")
-def is_leaf(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def is_leaf(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     if id(args[0]) in view.state:
         view.require_leaves()
     return func(*args, **kwargs)
 
 
 @query("grad_fn")
-def node(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def node(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     view.require_leaves()  # Every node leads to the weights.
     found = func(*args, **kwargs)
     if found is None or view.size == 1 or _is_asked_by_torch():
@@ -61,19 +59,19 @@ def _is_asked_by_torch() -> bool:
     return asker.startswith(("torch.autograd.", "torch.utils.checkpoint", "torch._"))
 
 
-def _shape(view: View, tensor: Tensor) -> torch.Size:
+def _shape(view: ViewCore, tensor: Tensor) -> torch.Size:
     if not hasattr(tensor, ATTRIBUTE):
         view.admit(tensor)
     return shape_of(tensor)
 
 
 @query("shape")
-def shape(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def shape(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     return _shape(view, args[0])
 
 
 @query("size")
-def size(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def size(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     dim = args[1] if len(args) > 1 else kwargs.get("dim")
     if dim is None:
         return _shape(view, args[0])
@@ -82,22 +80,22 @@ def size(view: View, func: Function, args: Arguments, kwargs: Keywords) -> objec
 
 
 @query("__len__")
-def length(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def length(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     return _shape(view, args[0])[0] if args[0].dim() else func(*args)
 
 
 @query("numel nelement")
-def numel(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def numel(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     return _shape(view, args[0] if args else kwargs["input"]).numel()
 
 
 @query("nbytes")
-def nbytes(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def nbytes(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     return _shape(view, args[0]).numel() * args[0].element_size()
 
 
 @query("stride is_contiguous dim_order")
-def layout_in_memory(view: View, func: Function, args: Arguments, kwargs: Keywords) -> object:
+def layout_in_memory(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
     tensor, whole = args[0], _shape(view, args[0])
     if (shard := shard_of(tensor)) is None:
         return func(*args, **kwargs)
@@ -111,7 +109,7 @@ def layout_in_memory(view: View, func: Function, args: Arguments, kwargs: Keywor
 
 
 @query("_cudnn_rnn_flatten_weight")
-def flatten_parameters(view: View, func: Function, args: Arguments, kwargs: Keywords) -> None:
+def flatten_parameters(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> None:
     """It changes no number, and would move a replica's weights to memory that no update reaches."""
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from abreast.sharding.call import Call
 from abreast.sharding.ops.common import aligned, argument, broadcast_dim
-from abreast.sharding.ops.reshapes import stand_in
+from abreast.sharding.ops.reshapes import whole_like
 from abreast.sharding.placement import ATTRIBUTE, CONSTANT, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
 
@@ -108,6 +108,6 @@ def contiguous(call: Call) -> object:
     if result is x and x.size(shard.dim) <= 1:
         # A part of one row, or of none, counts as contiguous in layouts in which the whole is not.
         layout = argument(call, 1, "memory_format", torch.contiguous_format)
-        if not stand_in(x).is_contiguous(memory_format=layout):
+        if not whole_like(x).is_contiguous(memory_format=layout):
             return place(x.clone(memory_format=layout), shard)
     return result

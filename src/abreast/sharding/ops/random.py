@@ -5,7 +5,8 @@ from abreast.sharding.call import Call
 from abreast.sharding.ops.common import INPUT, batched
 from abreast.sharding.ops.pointwise import pointwise
 from abreast.sharding.placement import DATA, place, placement_of, shape_of, shard_of
-from abreast.sharding.rules import functions, op_of, rule
+from abreast.sharding.rules import op_of, rule
+from abreast.sharding.torch_functions import functions
 
 
 def always(call: Call) -> bool:
@@ -43,7 +44,7 @@ def for_each_element(call: Call) -> object:
     is_data = placement_of(tensor) is DATA and tensor.is_floating_point()
     if not (is_data and masks.can_mask(tensor) and tensor.shape[:1] == (lead.length,)):
         return NotImplemented
-    return NotImplemented if view.draws.is_exact_for(call) else batched(call, {INPUT: lead}, lead)
+    return NotImplemented if call.draws_exactly() else batched(call, {INPUT: lead}, lead)
 
 
 @rule("dropout", always=True, draws=_drops)

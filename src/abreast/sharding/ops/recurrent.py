@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from abreast.sharding.call import Call, map_result
+from abreast.sharding.call import Call
+from abreast.sharding.operands import map_result
 from abreast.sharding.ops.common import INPUT, batched, choose, distributed
 from abreast.sharding.placement import DATA, Shard, divide, place
 from abreast.sharding.rules import rule
@@ -36,7 +37,7 @@ def _drops(call: Call) -> bool:
 
 @rule("lstm gru rnn_tanh rnn_relu", always=True, draws=_drops)
 def layers(call: Call) -> object:
-    call.view.draws.before_fused_dropout(call)
+    call.before_fused_dropout()
     if len(call.args) != 9:
         return NotImplemented
     if _is_packed(call):
@@ -60,7 +61,7 @@ def _packed(call: Call) -> object:
     No placement describes that, so the results are gathered and put back in order.
     """
     view, (data, batch_sizes, state, *rest) = call.view, call.args
-    if view.whole_depth or (call.draws and view.draws.is_exact_for(call)):
+    if view.whole_depth or (call.draws and call.draws_exactly()):
         return NotImplemented
     batch_sizes = view.gather(batch_sizes)
     if not len(batch_sizes) or (count := int(batch_sizes[0])) < view.size:

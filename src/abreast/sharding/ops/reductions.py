@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.sharding.call import Call, operands
+from abreast.sharding.call import Call, Rule
 from abreast.sharding.collectives import Collective
+from abreast.sharding.operands import operands
 from abreast.sharding.ops.common import accumulator, argument, dims_of, first
 from abreast.sharding.ops.pointwise import pointwise
 from abreast.sharding.placement import DATA, Shard, place, shape_of, shard_of
-from abreast.sharding.rules import Rule, rule
+from abreast.sharding.rules import rule
 
 
-class Reduction(NamedTuple):
+class ShardedReduction(NamedTuple):
     """A reduction over dimensions that include the sharded one."""
 
     call: Call
@@ -35,7 +36,7 @@ class Reduction(NamedTuple):
         return sum(map(self.count_on, range(len(self.shard.sizes))))
 
 
-Join = Callable[[Reduction], Any]
+Join = Callable[[ShardedReduction], Any]
 """Gives the result or results with all dimensions kept, or NotImplemented."""
 
 
@@ -81,7 +82,7 @@ def _joined(call: Call, join: Join, shard: Shard, dims: list[int]) -> object:
     model = operands(call.func(*args, **kwargs))[0]
     if call.kwargs.get("dtype") is not None or model.is_floating_point():
         x = x.to(model.dtype).to(accumulator(model.dtype))
-    joined = join(Reduction(call, x, shard, dims))
+    joined = join(ShardedReduction(call, x, shard, dims))
     if joined is NotImplemented:
         return joined
 
@@ -94,29 +95,29 @@ def _joined(call: Call, join: Join, shard: Shard, dims: list[int]) -> object:
     return tuple(map(finished, joined)) if isinstance(joined, tuple) else finished(joined)
 
 
-def _sum(r: Reduction) -> Tensor:
+def _sum(r: ShardedReduction) -> Tensor:
     return r.call.view.sum(r.x.sum(r.dims, keepdim=True))
 
 
-def _nansum(r: Reduction) -> Tensor:
+def _nansum(r: ShardedReduction) -> Tensor:
     return r.call.view.sum(r.x.nansum(r.dims, keepdim=True))
 
 
-def _nanmean(r: Reduction) -> Tensor:
+def _nanmean(r: ShardedReduction) -> Tensor:
     count = r.x.isnan().logical_not().sum(r.dims, keepdim=True, dtype=r.x.dtype)
     total, count = r.call.view.sum(torch.stack([r.x.nansum(r.dims, keepdim=True), count]))
     return total / count.detach()
 
 
-def _count_nonzero(r: Reduction) -> Tensor:
+def _count_nonzero(r: ShardedReduction) -> Tensor:
     return _sum(r._replace(x=r.x != 0))
 
 
-def _all(r: Reduction) -> Tensor:
+def _all(r: ShardedReduction) -> Tensor:
     return _sum(r._replace(x=r.x == 0)) == 0
 
 
-def _moments(r: Reduction) -> object:
+def _moments(r: ShardedReduction) -> object:
     """Each replica sums squares about its own mean, so nothing cancels."""
     call, view = r.call, r.call.view
     unbiased = next((x for x in call.args[1:3] if type(x) is bool), call.kwargs.get("unbiased"))
@@ -150,7 +151,7 @@ class _Peak(Collective):
         return grad_output * ctx.shares, None, None
 
 
-def _extreme(r: Reduction, pick: Callable[..., Tensor]) -> Any:
+def _extreme(r: ShardedReduction, pick: Callable[..., Tensor]) -> Any:
     """Equal extremes share the gradient evenly, whichever replicas hold them."""
     if not all(r.shard.sizes):
         return NotImplemented
@@ -164,7 +165,7 @@ def _extreme(r: Reduction, pick: Callable[..., Tensor]) -> Any:
     return _Peak.apply(values, peak, ties / ties.sum(0))
 
 
-def _logsumexp(r: Reduction) -> object:
+def _logsumexp(r: ShardedReduction) -> object:
     shift = _extreme(r._replace(x=r.x.detach()), torch.amax)
     if shift is NotImplemented:
         return shift
@@ -172,7 +173,7 @@ def _logsumexp(r: Reduction) -> object:
     return _sum(r._replace(x=(r.x - shift).exp())).log() + shift
 
 
-def _norm(r: Reduction) -> object:
+def _norm(r: ShardedReduction) -> object:
     call = r.call
     order = call.get(1, "ord", call.kwargs.get("p"))
     if call.func is torch.linalg.norm and order not in (None, "fro") and len(r.dims) > 1:

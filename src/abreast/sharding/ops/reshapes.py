@@ -29,7 +29,7 @@ from abreast.sharding.placement import (
 from abreast.sharding.rules import rule
 
 
-def stand_in(x: Tensor) -> Tensor:
+def whole_like(x: Tensor) -> Tensor:
     """For a part of one row or none: a tensor without data, with the whole shape and strides.
 
     The gaps that a slice has left are kept, since they decide whether a view is possible.
@@ -81,7 +81,7 @@ def _reshape(call: Call, x: Tensor, wanted: Sequence[int] | None, *, copies: boo
     result = x.reshape(found[1]) if copies else x.view(found[1])
     if copies and shape[shard.dim] <= 1:
         try:
-            stand_in(x).view(wanted)
+            whole_like(x).view(wanted)
         except RuntimeError:  # One device makes a copy, so a write must not reach `x`.
             result = result.clone(memory_format=torch.contiguous_format)
     # Torch cannot work out a size of -1 for an empty part.
