@@ -41,8 +41,8 @@ class Aliases:
         self._weights = weights
         self._read_only: dict[int, tuple[str, object]] = {}
         self._cut: dict[int, object] = {}
-        """The storages of replicated tensors that shards are views of. Like the other tables,
-        this goes by storage key, and holds a weak reference that removes its entry."""
+        """The storages of replicated tensors that shards are views of. Each of these tables goes
+        by storage key, and holds a weak reference whose callback removes the entry."""
         self._loans: dict[int, _Loan] = {}
         self.gathered: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest shards with their copies, so that `h[i]` in a loop gathers once."""

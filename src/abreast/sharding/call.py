@@ -61,7 +61,7 @@ class Call:
         """Whether the call was `as_written` only after replicated operands were replaced by their
         parts. Set only while a region is being recorded."""
 
-    def get(self, position: int, name: str, default: Any = None) -> Any:
+    def get(self, position: int, name: str, default: object = None) -> Any:
         """Return an argument, whether it was passed by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 

@@ -20,7 +20,7 @@ from abreast.transport.packing import SMALL_BYTES, to_bytes
 T = TypeVar("T")
 
 
-class Peers(Protocol):
+class Communicator(Protocol):
     """What the view needs of a replica's connection to the other replicas of a call.
 
     Every method is a collective, and `tag` describes it. If the replicas' tags differ, or a replica
@@ -71,7 +71,7 @@ class AllGather(Collective):
     """Assembles the whole tensor from every replica's part."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, shard: Shard, link: Peers) -> Tensor:
+    def forward(ctx: Any, local: Tensor, shard: Shard, link: Communicator) -> Tensor:
         ctx.shard, ctx.link = shard, link
         shapes = [shard.local_shape(local.shape, rank) for rank in range(link.size)]
         sizes = [math.prod(shape) * local.element_size() for shape in shapes]
@@ -92,7 +92,7 @@ class ReduceScatter(Collective):
     """Adds up the replicas' terms, and leaves each replica with its part of the sum."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, shard: Shard, link: Peers) -> Tensor:
+    def forward(ctx: Any, term: Tensor, shard: Shard, link: Communicator) -> Tensor:
         ctx.shard, ctx.link = shard, link
         parts = [shard.take(term, rank) for rank in range(link.size)]
         own = parts[link.rank]
@@ -113,7 +113,7 @@ class _SmallAllReduce(Collective):
     """Adds up small tensors in a single exchange: every replica gathers all the terms."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, link: Peers) -> Tensor:
+    def forward(ctx: Any, term: Tensor, link: Communicator) -> Tensor:
         ctx.link = link
         # Every replica adds the terms in the same order, so all get the same bits.
         return link.all_gather("sum", term).sum(0, dtype=term.dtype)
@@ -131,7 +131,7 @@ def is_sum(node: object) -> bool:
     return type(node) is torch_private.node_class(_SmallAllReduce)
 
 
-def all_reduce(term: Tensor, link: Peers) -> Tensor:
+def all_reduce(term: Tensor, link: Communicator) -> Tensor:
     """Return the sum of every replica's term, as a new tensor on each."""
     term = term.to_dense()
     if link.size == 1:  # Home alone has no transport for its device.
@@ -144,7 +144,7 @@ def all_reduce(term: Tensor, link: Peers) -> Tensor:
     return total.view(term.shape).clone()
 
 
-def broadcast(tensor: Tensor, link: Peers) -> Tensor:
+def broadcast(tensor: Tensor, link: Communicator) -> Tensor:
     """Return home's tensor on every replica. Its whole gradient goes back to home."""
     on_home = Shard(0, 1, (1, *[0] * (link.size - 1)))
     local = tensor.unsqueeze(0).narrow(0, 0, on_home.sizes[link.rank])

@@ -21,7 +21,7 @@ from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry, sets_up
 from abreast.sharding import collectives
 from abreast.sharding.aliases import Aliases
-from abreast.sharding.collectives import Peers
+from abreast.sharding.collectives import Communicator
 from abreast.sharding.draws import Draws
 from abreast.sharding.flow import Flow
 from abreast.sharding.operands import operands
@@ -42,7 +42,7 @@ from abreast.sharding.settings import Findings, Settings
 T = TypeVar("T")
 
 
-class Recording(Protocol):
+class RuleLog(Protocol):
     """What rules write down while a module is being proven to be a region."""
 
     joins: list[tuple[int, ...]]
@@ -62,7 +62,7 @@ class ViewCore(TorchFunctionMode):
     def __init__(
         self,
         settings: Settings,
-        link: Peers,
+        link: Communicator,
         device: torch.device,
         state: Mapping[int, int] | None = None,
         weights: Mapping[int, int] | None = None,
@@ -87,7 +87,7 @@ class ViewCore(TorchFunctionMode):
         """Whether some stand-ins are not leaves, since one autograd node makes several of them."""
         self.has_history: Collection[int] = ()
         """The ids of the arguments and weights whose autograd history lies outside the call."""
-        self.recorder: Recording | None = None
+        self.recorder: RuleLog | None = None
         self.before_use: Callable[[Iterable[Tensor]], None] | None = None
         """While weights are still being broadcast: waits for those among an op's operands."""
         self.time_repeated: Callable[[str], contextlib.AbstractContextManager[None]] | None = None

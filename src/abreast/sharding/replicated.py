@@ -147,7 +147,7 @@ def _from_home(call: Call, result: object, chosen: Callable[[Tensor], bool]) -> 
 def _read_into_python(call: Call, value: object) -> object:
     """Handle a result that is no tensor, such as that of `item`, on which Python may branch.
 
-    The value is added to `view.values_read`, which shows if the replicas have read different ones.
+    The value goes into `view.values_read`, which is part of the key under which a region is found.
     """
     view = call.view
     view.collective_steps += 1

@@ -29,7 +29,7 @@ class Lessons:
     no_regions: set[Hashable] = field(default_factory=set)
     """Modules that must not run as regions."""
     cuts_arguments: bool = True
-    """Whether home may send each replica only its part of an argument."""
+    """Whether the replicated arguments of a call or a module may be sharded before it runs."""
     values_from_home: bool = False
     """Whether every replica uses home's Python values and draws, since its own have differed."""
 

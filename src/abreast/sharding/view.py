@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from abreast import torch_private
 from abreast.sharding import devices
 from abreast.sharding.call import Call, Op
-from abreast.sharding.core import Recording, ViewCore
+from abreast.sharding.core import RuleLog, ViewCore
 from abreast.sharding.operands import scan
 from abreast.sharding.placement import ATTRIBUTE, CONSTANT, DATA
 from abreast.sharding.replicated import run_gathered, run_replicated
@@ -28,7 +28,7 @@ _CONSTANTS_KEPT = 4096
 """Beyond so many, the constants are folded into the digest, which bounds their memory."""
 
 
-class OpObserver(Recording, Protocol):
+class OpObserver(RuleLog, Protocol):
     """Is told of each op while a module is being proven to be a region."""
 
     def note(

@@ -268,7 +268,9 @@ class _BackwardContext:
     _view: ViewCore
     _saved: Sequence[_SavedPlacement | None]
 
-    def __init__(self, ctx: object, view: ViewCore, saved: Sequence[_SavedPlacement | None]) -> None:
+    def __init__(
+        self, ctx: object, view: ViewCore, saved: Sequence[_SavedPlacement | None]
+    ) -> None:
         # Assignments would go through `__setattr__`, and so land on the real `ctx`.
         vars(self).update(_ctx=ctx, _view=view, _saved=saved)
 

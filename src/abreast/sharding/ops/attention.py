@@ -41,8 +41,8 @@ def attention(call: Call) -> object:
             return _shared(call, shard)
         # A causal kernel cannot be told where a replica's queries start.
         result = _shared(call, _by_heads(call))
-        if result is NotImplemented:
-            return result
+        if not isinstance(result, Tensor):
+            return NotImplemented
         call.as_written = False
         return place(call.view.distribute(result, shard).clone(), shard)
     if type(shard) is not Shard or shard.dim > ndim - 3:
@@ -72,7 +72,7 @@ def _by_heads(call: Call) -> Shard | None:
     return scaled(groups, query.dim() - 3, group)
 
 
-def _shared(call: Call, shard: Shard | None) -> Any:
+def _shared(call: Call, shard: Shard | None) -> object:
     # Fused kernels need not accept an empty part.
     if shard is None or not all(shard.sizes):
         return NotImplemented

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding.call import Call
-from abreast.sharding.collectives import Collective, Peers, all_reduce
+from abreast.sharding.collectives import Collective, Communicator, all_reduce
 from abreast.sharding.core import ViewCore
 from abreast.sharding.operands import map_operands
 from abreast.sharding.placement import Shard, divide, place, shape_of, shard_of
@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
     eps: float
     counts: tuple[int, ...]
     """How many numbers of each channel each replica has."""
-    link: Peers
+    link: Communicator
 
 
 @rule("batch_norm", always=True)

@@ -252,7 +252,7 @@ def setitem(call: Call) -> object:
     return None
 
 
-def _set_row(view: ViewCore, x: Tensor, index: Index, at: int, row: int, value: Tensor | float) -> object:
+def _set_row(view: ViewCore, x: Tensor, index: Index, at: int, row: int, value: Any) -> object:
     """`x[i] = value`. The other replicas write an empty slice, so that their graphs match."""
     shard, items = getattr(x, ATTRIBUTE), [*index.items]
     if not -shard.length <= row < shard.length:

@@ -210,7 +210,7 @@ def connectionist_temporal(call: Call) -> object:
     return view.sum(loss * (args[0].size(1) / shard.length) if reduction == "mean" else loss)
 
 
-def _own_sequences(call: Call, shard: Shard) -> list[Any] | None:
+def _own_sequences(call: Call, shard: Shard) -> list[object] | None:
     """CTC's local arguments, if the lengths are lists or all the labels lie in one row."""
     view = call.view
     targets, *lengths = map_result(call.args[1:], view.gather)
