@@ -47,7 +47,7 @@ class Aliases:
         self.gathered: deque[tuple[Tensor, Tensor]] = deque(maxlen=2)
         """The latest shards with their copies, so that `h[i]` in a loop gathers once."""
         self.for_backward: list[weakref.ref[object]] = []
-        """The hooks, checkpoints and their inputs, which the backward uses but no node has saved."""
+        """Hooks, checkpoints and their inputs: the backward uses them, but no node saved them."""
 
     def forbid_writes(self, tensor: Tensor, what: str) -> None:
         """Refuse any write to this tensor's storage. `what` names the tensor in the refusal."""
