@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from abreast.devices import assign_device
 from abreast.pool.hosts.launcher import JobLauncher
-from abreast.pool.hosts.line import Line
-from abreast.pool.hosts.torchrun_job import Address, RankInfo, TorchrunJob
+from abreast.pool.hosts.line import Line, StartWorker, WorkerStatus
+from abreast.pool.hosts.torchrun_job import RankInfo, StoreAddress, TorchrunJob
+from abreast.pool.losses import Cause
 
 CPU = torch.device("cpu")
 
@@ -19,8 +20,8 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def job(monkeypatch):
     store = dist.HashStore()
-    monkeypatch.setattr(Address, "connect", lambda _: store)
-    return TorchrunJob(0, 2, Address("", 0, ""), store)
+    monkeypatch.setattr(StoreAddress, "connect", lambda _: store)
+    return TorchrunJob(0, 2, StoreAddress("", 0, ""), store)
 
 
 def soon(question):
@@ -44,13 +45,13 @@ def test_a_relay_that_answers_before_the_start_has_returned_is_heard(job, monkey
     job.address.connect().set("member 1", pickle.dumps(member))
     launcher = JobLauncher(job, CPU)
 
-    def answer(name, *arguments):
-        if name == "start":
-            relay.send("state", arguments[0], "exited with status 3", False)
+    def answer(message):
+        if isinstance(message, StartWorker):
+            relay.send(WorkerStatus(message.generation, Cause("exited with status 3"), False))
 
-    def send_and_stall(line, *message, send=Line.send):
-        send(line, *message)
-        if message[0] == "start":
+    def send_and_stall(line, message, send=Line.send):
+        send(line, message)
+        if isinstance(message, StartWorker):
             time.sleep(0.5)  # As on a busy host, where the thread may lose its core here.
 
     relay = Line(job.address, 1, 0, answer)
@@ -58,16 +59,16 @@ def test_a_relay_that_answers_before_the_start_has_returned_is_heard(job, monkey
     for _ in ("the first start", "a restart"):
         launcher.open()
         process, _ = launcher.start(1)
-        assert soon(process.ended) == "exited with status 3"
+        assert soon(process.ended) == Cause("exited with status 3")
         process.stop()
     close_both(lambda: launcher.dismiss(0), relay.close)
 
 
 def test_an_error_in_handling_a_message_is_reported_at_once_and_by_name(job):
-    def start_a_worker(*message):
+    def start_a_worker(message):
         raise OSError("Too many open files")
 
     controller, relay = Line(job.address, 0, 1, print), Line(job.address, 1, 0, start_a_worker)
-    controller.send("start")
+    controller.send(StartWorker(1, {}))
     assert "OSError: Too many open files" in (soon(relay.trouble) or "no trouble")
     close_both(controller.close, relay.close)

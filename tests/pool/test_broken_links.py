@@ -10,14 +10,14 @@ import torch
 
 from abreast.errors import AbreastWarning
 from abreast.pool import Pool, WorkerLost, startup
-from abreast.pool.launch import LocalLauncher, Meeting
+from abreast.pool.launch import LocalLauncher, Rendezvous
 from abreast.transport.groups import Group, LinkBroken
 
 CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(frozen=True)
-class FailingToConnect(Meeting):
+class FailingToConnect(Rendezvous):
     error: Exception | None = None
     """None: it hangs."""
 
@@ -41,10 +41,10 @@ def own_pool():
 
 
 def fail_to_connect(pool, error):
-    def open_meeting(original=pool.launcher.open):
+    def open_rendezvous(original=pool.launcher.open):
         return FailingToConnect(**vars(original()), error=error)
 
-    pool.launcher.open, pool.launcher.transports = open_meeting, ("gloo", "shared")
+    pool.launcher.open, pool.launcher.transports = open_rendezvous, ("gloo", "shared")
     with pytest.raises(WorkerLost), pool.session((0, 1)):
         pass
 
@@ -83,9 +83,9 @@ def note_after_the_vote(worker):
 def test_home_stops_waiting_for_a_worker_that_has_given_up(own_pool):
     def wait_in_vain():
         with own_pool.session((0, 1)) as (worker_set, session):
-            session.send({1: partial(leave_home_waiting, worker_set.meeting.open_store)})
+            session.send({1: partial(leave_home_waiting, worker_set.rendezvous.open_store)})
             group = Group(
-                worker_set.meeting.open_store(), 0, 2, CPU, one_host=True, check=worker_set.check
+                worker_set.rendezvous.open_store(), 0, 2, CPU, one_host=True, check=worker_set.check
             )
             group.wait(group.start("broadcast", torch.ones(4), 1))
 

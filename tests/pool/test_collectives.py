@@ -45,7 +45,9 @@ class Trap:
         self._in_pass = self._in_collective = False
         self._patches = pytest.MonkeyPatch()
         owner, method, self._tag, inner = COLLECTIVES[name]
-        reduction = shared._Reduce if transport == "shared" else collective._Reduce
+        reduction = (
+            shared._SharedReduction if transport == "shared" else collective._CollectiveReduction
+        )
         self._wrap(Replica, name.split()[0], self._run_pass)
         self._wrap(owner, method, self._run_collective)
         self._wrap(*(inner or (reduction, "add")), self._run_inner)

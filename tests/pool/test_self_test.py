@@ -7,10 +7,10 @@ import torch
 
 from abreast.errors import AbreastWarning
 from abreast.pool import Pool
-from abreast.pool.launch import LocalLauncher, Meeting
+from abreast.pool.launch import LocalLauncher, Rendezvous
 
 
-class Corrupting(Meeting):
+class Corrupting(Rendezvous):
     def open(self, name, *args):
         transport = super().open(name, *args)
         if name == "gloo":
@@ -21,8 +21,8 @@ class Corrupting(Meeting):
 
 class FaultyMachine(LocalLauncher):
     def open(self):
-        meeting = super().open()
-        return Corrupting(*(getattr(meeting, f.name) for f in dataclasses.fields(meeting)))
+        rendezvous = super().open()
+        return Corrupting(*(getattr(rendezvous, f.name) for f in dataclasses.fields(rendezvous)))
 
 
 def test_wrong_values_lead_to_the_next_transport():

@@ -21,7 +21,7 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
     steps = train(model, lambda: score(model(torch.randn(6, 64))))
     next(steps)
 
-    events, under_backward, start, add = [], [], Group.start, collective._Reduce.add
+    events, under_backward, start, add = [], [], Group.start, collective._CollectiveReduction.add
     names = {part.weight.nbytes: name for name, part in parts.items()}
 
     def noting_start(group, name, *arguments):
@@ -34,7 +34,7 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
         add(reduction, *arguments)
 
     monkeypatch.setattr(Group, "start", noting_start)
-    monkeypatch.setattr(collective._Reduce, "add", noting_add)
+    monkeypatch.setattr(collective._CollectiveReduction, "add", noting_add)
     next(steps)
     assert events == [
         ("broadcast", "first"),

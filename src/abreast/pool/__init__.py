@@ -1,8 +1,28 @@
-"""Worker processes: starting them, talking to them, and noticing when they are lost."""
+"""Worker processes: starting them, talking to them, and noticing when they are lost.
 
+the controller  pool             lends the workers to one caller at a time, and recovers; start here
+                worker_set       one generation of workers: their channels, and checks for a loss
+                session          the messages, and the controller's side of an exchange
+                losses           why a worker was lost
+a worker        boot             the script that a worker starts with
+                worker           the loop that serves requests
+both            channel          pickled messages over a socket
+                heap             makes glibc keep freed memory, for CPU replicas
+start-up        launch           starts workers, and chooses the transport
+                process          the controller's handle on a worker's process
+                startup          the stages that new workers go through
+                nccl_trial       tries NCCL in processes that can be thrown away
+                selftest         checks a transport's collectives on known values
+                probe            measures the links, for `abreast doctor`
+                hosts/           workers on other hosts, under torchrun
+signals         interrupts       lets Ctrl-C end a backward pass on a GPU
+                signal_handlers  postpones the script's handlers until a call has ended
+"""
+
+from abreast.pool.losses import WorkerLost
 from abreast.pool.pool import Pool, pool_for, shutdown
 from abreast.pool.probe import probe
-from abreast.pool.session import Abandoned, Failure, Session, WorkerLost
+from abreast.pool.session import Abandoned, Failure, Session
 from abreast.pool.worker import Worker, WorkerTable
 
 __all__ = [

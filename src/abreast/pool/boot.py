@@ -15,7 +15,7 @@ PULSE_SECONDS = 0.2
 
 
 def keep_watch(controller: int, pulse: int) -> None:
-    """Show that this process is not frozen, and end it with the controller.
+    """Write to the pulse to show that this process is not frozen, and exit with the controller.
 
     End-of-file on the channel is not enough: a forked DataLoader worker keeps the other end open.
     """

@@ -5,17 +5,22 @@ import select
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
-GLANCE_SECONDS = 0.1
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+POLL_SECONDS = 0.1
+"""How often a wait pauses to check that the other end is still alive."""
 _LENGTH = struct.Struct("!Q")
 
 
-class Channel:
-    """Raises `EOFError` or `OSError` when the other end is gone.
+class Channel(Generic[Sent, Received]):
+    """One end of a socket that carries pickled messages, each preceded by its length.
 
-    Whenever the other end is not ready it calls `check`, which may raise: a frozen peer must not
-    hold up a large message forever.
+    Its methods raise `EOFError` or `OSError` when the other end is gone. While the other end is not
+    ready they call `check`, which may raise, so that a frozen peer cannot hold up a large message
+    forever.
     """
 
     def __init__(self, connection: socket.socket, check: Callable[[], None] | None = None) -> None:
@@ -23,13 +28,14 @@ class Channel:
         self.set_check(check)
 
     def set_check(self, check: Callable[[], None] | None) -> None:
+        """Replace `check`. Without one, the socket simply blocks."""
         self._check = check
         self._socket.setblocking(check is None)
 
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Sent) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         rest = memoryview(_LENGTH.pack(len(body)) + body)
         while rest:
@@ -38,9 +44,10 @@ class Channel:
             except BlockingIOError:
                 self._pause(select.POLLOUT)
 
-    def receive(self) -> Any:
+    def receive(self) -> Received:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return pickle.loads(self._read(length))
+        message: Received = pickle.loads(self._read(length))
+        return message
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -57,7 +64,8 @@ class Channel:
         return data
 
     def _pause(self, event: int) -> None:
+        """Wait briefly for the socket to be ready, and call `check` if it is not."""
         poller = select.poll()
         poller.register(self._socket, event)
-        if not poller.poll(GLANCE_SECONDS * 1000) and self._check:
+        if not poller.poll(POLL_SECONDS * 1000) and self._check:
             self._check()

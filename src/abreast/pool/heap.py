@@ -8,23 +8,24 @@ import ctypes
 import os
 import platform
 from functools import cache
-from typing import Any
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Parameters of `mallopt`, from malloc.h.
 
 
 @cache
-def _glibc() -> Any:
+def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @cache
 def keep_freed_memory() -> None:
-    if _glibc() and not any(name.startswith("MALLOC_") for name in os.environ):
-        _glibc().mallopt(_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
-        _glibc().mallopt(_TRIM_THRESHOLD, 1 << 30)
+    """Have glibc keep freed buffers for reuse, for the rest of this process's life."""
+    if (glibc := _glibc()) and not any(name.startswith("MALLOC_") for name in os.environ):
+        glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # The most that glibc accepts.
+        glibc.mallopt(_TRIM_THRESHOLD, 1 << 30)
 
 
 def return_freed_memory() -> None:
-    if _glibc():
-        _glibc().malloc_trim(0)
+    """Hand the memory that glibc has kept back to the system."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)

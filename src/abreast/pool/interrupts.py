@@ -15,11 +15,11 @@ from abreast import torch_private
 
 _pipe: tuple[int, int] | None = None
 _listener: int | None = None
-"""The thread that is in a backward pass."""
+"""The id of the thread inside `heeded`, on which `check` may raise."""
 
 
 def prepare() -> None:
-    """Take the wakeup descriptor, unless an event loop has it. Only the main thread can."""
+    """Take the wakeup descriptor, if this is the main thread and no event loop has taken it."""
     global _pipe
     if _pipe is None and threading.current_thread() is threading.main_thread():
         _pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -28,7 +28,7 @@ def prepare() -> None:
 
 
 def release() -> None:
-    """Undo `prepare`, if this thread can."""
+    """Undo `prepare`, if this is the main thread."""
     global _pipe
     if _pipe and threading.current_thread() is threading.main_thread():
         if (theirs := signal.set_wakeup_fd(-1)) != _pipe[1]:
@@ -39,7 +39,7 @@ def release() -> None:
 
 
 def _signals() -> bytes:
-    """Those since the last time."""
+    """Return the numbers of the signals that have arrived since the last call."""
     try:
         return os.read(_pipe[0], 1 << 16) if _pipe else b""
     except BlockingIOError:
@@ -48,7 +48,7 @@ def _signals() -> bytes:
 
 @contextlib.contextmanager
 def heeded() -> Iterator[None]:
-    """Have `check` raise on this thread, if it is not the main one."""
+    """Let `check` raise on this thread during the block, unless this is the main thread."""
     global _listener
     if _pipe and threading.get_ident() != threading.main_thread().ident:
         _signals()
@@ -60,7 +60,7 @@ def heeded() -> Iterator[None]:
 
 
 def check() -> None:
-    """Raise `KeyboardInterrupt` if the main thread is about to, once this backward has ended."""
+    """Raise `KeyboardInterrupt` if Ctrl-C came while the main thread waits for this backward."""
     if (
         _listener == threading.get_ident()
         and signal.SIGINT in _signals()

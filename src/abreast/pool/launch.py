@@ -1,4 +1,4 @@
-"""Where a pool's workers come from, and where they find each other."""
+"""Starts a pool's workers, chooses their transport, and tells them how to find each other."""
 
 import datetime
 import os
@@ -27,13 +27,12 @@ from abreast.transport.collective import CollectiveTransport
 from abreast.transport.shared import SharedTransport
 
 TRANSPORTS = ("shared", "collective", "gloo", "nccl")
-TRANSFER_TEST = "a test between the GPUs"
-"""How the trial's trouble begins if NCCL could connect, but failed to move data."""
 ENOUGH_SHARED_MEMORY = 1 << 30
 SHARED_MEMORY_FIX = "Without peer copies NCCL needs room in /dev/shm: give Docker --shm-size=1g."
 _HASH_SEED = os.environ.get("PYTHONHASHSEED", "").replace("random", "") or "0"
-"""It orders sets of strings. A random seed cannot be passed on, but all workers get the same one,
-so that a restarted worker keeps the order that was audited."""
+"""The workers' hash seed, which decides the order of sets of strings. If the controller's seed is
+random it cannot be passed on. All workers still get the same seed, so that a restarted worker keeps
+the order that was audited."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,11 @@ _NO_PEER_COPIES = _Workaround(
     "memory. Set NCCL_P2P_DISABLE=1 to start faster.",
 )
 _WORKAROUNDS = _NO_NVLS, _NO_PEER_COPIES
-"""The one that costs least comes first."""
+"""In the order in which they are tried, which is by the speed that they cost."""
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """What a process needs to open its end of any transport. It is sent to the workers."""
 
     open_store: Callable[[], dist.Store]
@@ -72,7 +71,10 @@ class Meeting:
     def open(
         self, name: str, rank: int, device: torch.device, check: Callable[[], None] = lambda: None
     ) -> Transport:
-        arena = None if self.arena is None else Arena(self.arena) if rank else own_arena()
+        """Open this rank's end of the named transport. Its waits call `check`, which may raise."""
+        arena = None
+        if self.arena is not None:
+            arena = Arena(self.arena) if rank else own_arena()
         if name == "shared":
             assert arena is not None
             return SharedTransport(rank, arena)
@@ -88,48 +90,58 @@ class Launcher(ABC):
     transports: tuple[str, ...]
     """The names to try in turn, fastest first."""
     alike: bool
-    """Whether all devices deal out the same random numbers from the same seed."""
+    """Whether all devices draw the same random numbers from the same seed."""
     starting_shares: tuple[float, ...]
+    """Each device's share of a batch, until its speed has been measured."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
         """Why a faster path is not used."""
         self.needs_trial = False
-        """Whether NCCL has yet to be tried with a stand-in, which `start(0)` starts."""
+        """Whether NCCL's trial is still to come. If so, `start(0)` starts the trial process."""
         self._workarounds: dict[_Workaround, str] = {}
-        """Those that the workers are started with, and the trouble that led to each."""
+        """The workarounds that new workers get, and the trouble that led to each."""
 
     @abstractmethod
-    def open(self) -> Meeting:
-        """Begin a new generation of workers."""
+    def open(self) -> Rendezvous:
+        """Begin a new generation of workers, and return how its members find each other."""
 
     @abstractmethod
-    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]: ...
+    def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
+        """Start a rank's process without waiting. Also returns the device that it must open."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free what `open` has set up."""
 
     @abstractmethod
     def threads(self, rank: int, team: Sequence[int], home_threads: int) -> int:
-        """How many threads a replica may use so that its host is not oversubscribed."""
+        """Return how many threads a replica may use without oversubscribing its host."""
 
     def label(self, rank: int) -> str:
+        """Name a rank's device for the user."""
         device = self.devices[rank]
         return f"{device} (replica {rank})" if self.devices.count(device) > 1 else str(device)
 
     def worker_variables(self) -> dict[str, str]:
-        """What each new worker's environment needs, on any host."""
+        """Return the environment variables that every new worker needs, on any host."""
         return {"PYTHONHASHSEED": _HASH_SEED} | {x.variable: x.value for x in self._workarounds}
 
-    def fall_back(self, trouble: str) -> bool:
-        """After a link has failed at start-up: choose a slower path, if one is left."""
-        for workaround in _WORKAROUNDS if self.needs_trial else ():
-            is_set = os.environ.get(workaround.variable) == workaround.value
-            # A broken NVLS stops NCCL from connecting. It is no cause of a failed transfer.
-            is_beside_the_point = workaround is _NO_NVLS and trouble.startswith(TRANSFER_TEST)
-            if not (is_set or is_beside_the_point or workaround in self._workarounds):
-                self._workarounds[workaround] = trouble
-                return True
+    def fall_back(self, trouble: str, *, has_connected: bool = False) -> bool:
+        """Choose a slower path after a link has failed at start-up. Returns whether one was left.
+
+        Args:
+            trouble: The error, for the warning.
+            has_connected: NCCL connected in the trial, and failed only when it moved data.
+        """
+        if self.needs_trial:
+            for workaround in _WORKAROUNDS:
+                is_set = os.environ.get(workaround.variable) == workaround.value
+                # A broken NVLS stops NCCL from connecting, so it cannot explain a later failure.
+                cannot_help = workaround is _NO_NVLS and has_connected
+                if not (is_set or cannot_help or workaround in self._workarounds):
+                    self._workarounds[workaround] = trouble
+                    return True
         self._workarounds.clear()
         if len(self.transports) == 1:
             return False
@@ -141,50 +153,57 @@ class Launcher(ABC):
         return True
 
     def end_trial(self) -> None:
+        """Skip the trial from now on, and apply its workarounds to the controller too."""
         self.needs_trial = False
         for workaround in self._workarounds:
-            # For good: NCCL reads it once, and the workers of any later pool must agree with us.
+            # The variable is never unset: NCCL reads it once in each process, and the workers of
+            # any later pool must agree with the controller.
             os.environ[workaround.variable] = workaround.value
-        if self._workarounds:  # The last one is what has helped.
+        if self._workarounds:  # The workaround that was added last is the one that helped.
             workaround, trouble = [*self._workarounds.items()][-1]
             self._note(workaround.note.format(trouble=trouble))
 
     def paths_left(self) -> int:
-        """Falls with each `fall_back` and `end_trial`."""
+        """Count the ways of starting that are left. `fall_back` and `end_trial` lower the count."""
+        if not self.needs_trial:
+            return len(self.transports)
         untried = len(_WORKAROUNDS) - len(self._workarounds)
-        return len(self.transports) + self.needs_trial * (1 + untried)
+        return len(self.transports) + 1 + untried
 
     def _note(self, note: str) -> None:
         self.notes.append(note)
         warn(note)
 
     def other_users(self, rank: int) -> list[str]:
-        """Who else is on this rank's device, where that is known."""
+        """Describe the other processes on this rank's device, as far as they are known."""
         return []
 
     def beyond_repair(self) -> str | None:
-        """Why a lost worker cannot be started again, if it cannot."""
+        """Return why a lost worker cannot be started again, or None if it can."""
         return None
 
 
 def shared_memory_bytes() -> int:
+    """Return the size of /dev/shm, which NCCL uses between GPUs that lack peer copies."""
     return shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
 
 
 def transports_for(devices: Sequence[torch.device]) -> tuple[str, ...]:
-    """For devices on this host."""
+    """List the transports to try for devices on this host, fastest first."""
     if all(device.type == "cpu" for device in devices) and _asked_for(devices) in ("", "shared"):
         return ("shared",)
     return collective_transports(devices, distinct_gpus(devices))
 
 
 def collective_transports(devices: Sequence[torch.device], distinct: bool) -> tuple[str, ...]:
+    """List the torch.distributed backends to try. `distinct`: each rank has a GPU of its own."""
     asked = _asked_for(devices)
     nccl = asked == "nccl" or (asked != "gloo" and distinct)
     return ("nccl", "gloo") if nccl and dist.is_nccl_available() else ("gloo",)
 
 
 def _asked_for(devices: Sequence[torch.device]) -> str:
+    """Return the value of ABREAST_TRANSPORT, or an empty string. Raises if it cannot be used."""
     asked = os.environ.get("ABREAST_TRANSPORT", "")
     if asked and asked not in TRANSPORTS:
         raise ValueError(
@@ -202,7 +221,10 @@ def _asked_for(devices: Sequence[torch.device]) -> str:
 
 
 def _file_store(descriptor: int) -> dist.Store:
-    # A TCPStore would listen on every interface. This file has no name and needs no cleaning up.
+    """Open a store in a nameless file, which needs no cleaning up.
+
+    A TCPStore would listen on every network interface.
+    """
     store = dist.FileStore(f"/proc/self/fd/{descriptor}", -1)
     store.set_timeout(datetime.timedelta(seconds=60))
     return store
@@ -220,10 +242,10 @@ class LocalLauncher(Launcher):
         self.needs_trial = self.transports[0] == "nccl" and distinct_gpus(devices)
         self._store: int | None = None
 
-    def open(self) -> Meeting:
+    def open(self) -> Rendezvous:
         if self._store is None:
             self._store = memory_file("abreast-store")
-        return Meeting(partial(_file_store, self._store), own_arena().descriptor)
+        return Rendezvous(partial(_file_store, self._store), own_arena().descriptor)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         assert self._store is not None

@@ -2,7 +2,7 @@
 
 On some machines direct copies between GPUs hang or corrupt data, and NCCL_P2P_DISABLE=1 cures that.
 But NCCL reads that variable once in a process, so the controller cannot find out by trying. A
-short-lived *stand-in* on home's GPU takes its rank here.
+short-lived *trial process* on home's GPU takes the controller's rank instead.
 """
 
 import time
@@ -12,37 +12,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.pool.launch import TRANSFER_TEST, Meeting
+from abreast.pool.launch import Rendezvous
+from abreast.pool.losses import TrialTransferFailed
 from abreast.pool.worker import Worker, WorkerTable
-from abreast.transport.groups import Group, LinkBroken
+from abreast.transport.groups import Group
 
 PATIENCE_SECONDS = 10.0
-"""For the GPUs to finish what takes them milliseconds."""
+"""How long the GPUs get for the trial's collectives, which should take milliseconds."""
 
 _SIZES = (16, 1 << 18)  # NCCL has different protocols for short and long messages.
 _GROUP = WorkerTable[Group]("NCCL trial")
 
 
-def run(meeting: Meeting, patience: float, worker: Worker) -> None:
-    """Raises `LinkBroken` if a collective hangs or gives wrong values."""
+def run(rendezvous: Rendezvous, patience: float, worker: Worker) -> None:
+    """Connect through NCCL and try each collective. Raises `LinkBroken` if anything fails."""
     rank, device = worker.team.index(worker.rank), worker.device
-    store = dist.PrefixStore("trial", meeting.open_store())
-    one_host = meeting.arena is not None
+    store = dist.PrefixStore("trial", rendezvous.open_store())
+    one_host = rendezvous.arena is not None
     group = Group(store, rank, len(worker.team), device, one_host=one_host, check=lambda: None)
     patterns = [(torch.arange(size, device=device) % 251).float() for size in _SIZES]
-    verdicts = [_right(group, rank, pattern) for pattern in patterns]
+    verdicts = [_check_collectives(group, rank, pattern) for pattern in patterns]
     _wait_for_gpu(device, patience)
     if not all(verdicts):
-        raise LinkBroken(f"{TRANSFER_TEST} gave wrong values")
+        raise TrialTransferFailed("a test between the GPUs gave wrong values")
     _GROUP.on(worker)[0] = group
 
 
 def close(worker: Worker) -> None:
-    """After all ranks have ended `run`. An earlier abort would drop data that is still leaving."""
+    """Close the trial's group.
+
+    This is a request of its own, sent after every rank has finished `run`. An earlier abort would
+    drop data that is still on its way to a peer.
+    """
     _GROUP.on(worker).pop(0).close()
 
 
-def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:
+def _check_collectives(group: Group, rank: int, pattern: Tensor) -> Tensor:
+    """Run each collective once, and return whether all values are right.
+
+    The answer stays a tensor on the GPU, since reading it would block if a collective hangs.
+    """
     ranks = torch.arange(group.size, device=pattern.device)[:, None]
     own, everyones = pattern + rank, pattern + ranks
     copy, total = own.clone(), own.clone()
@@ -59,8 +68,9 @@ def _right(group: Group, rank: int, pattern: Tensor) -> Tensor:
 
 
 def _wait_for_gpu(device: torch.device, patience: float) -> None:
+    """Wait for the current stream by polling, since `synchronize` has no timeout."""
     deadline = time.monotonic() + patience
     while not torch.cuda.current_stream(device).query():
         if time.monotonic() > deadline:
-            raise LinkBroken(f"{TRANSFER_TEST} hung for {patience:g} s")
+            raise TrialTransferFailed(f"a test between the GPUs hung for {patience:g} s")
         time.sleep(0.005)

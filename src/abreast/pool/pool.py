@@ -15,7 +15,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -24,7 +23,8 @@ from abreast.errors import DeviceFault, warn
 from abreast.failures import Interruption
 from abreast.pool import heap, interrupts, startup
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
-from abreast.pool.session import LOST_LINK, Session, WorkerLost, one_line
+from abreast.pool.losses import Cause, LossKind, WorkerLost
+from abreast.pool.session import Session
 from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport import Team
 from abreast.transport.groups import LinkBroken, keep_forever
@@ -33,14 +33,16 @@ from abreast.transport.groups import LinkBroken, keep_forever
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
 _WATCH_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
-"""During training, what workers may drop travels with the next request."""
+"""After this long without a session, workers are told which table entries to drop. During training
+that list travels with the next request instead."""
 
 
 class Pool:
     """Lends its workers to one caller at a time, restarts them, and drops devices that fail.
 
-    Home's host can block on its GPU anywhere, deaf even to Ctrl-C. So with NCCL a watcher thread
-    looks after the workers too, and frees the GPU when one of them is lost.
+    With NCCL, any CUDA call of the controller can block behind a collective whose peer has died,
+    and not even Ctrl-C ends it. So a watcher thread checks the workers too, and aborts the
+    collectives when a worker is lost.
     """
 
     def __init__(self, launcher: Launcher) -> None:
@@ -50,18 +52,23 @@ class Pool:
         self.dropped: dict[int, str] = {}
         """Ranks that get no more work, and why."""
         self.calls = 0
+        """Counts the attempts at a forward, as the clock by which losses count as recent."""
         self._lock = threading.RLock()
         self._losses: dict[int, list[int]] = defaultdict(list)
+        """By rank: the value of `calls` at each recent loss."""
         self._last_session = 0.0
         self._fault: str | None = None
+        """The message of a `DeviceFault` that is due from workers that have been stopped."""
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
+        """The watcher thread, and the event that ends it."""
 
     @property
     def ranks(self) -> Team:
+        """The ranks that still get work, home first."""
         return tuple(rank for rank in range(len(self.devices)) if rank not in self.dropped)
 
     def warm_up(self) -> None:
-        """Let the workers start while the controller does something else."""
+        """Start the workers' processes if there are none, without waiting for them."""
         with self._lock:
             if self.worker_set is not None or len(self.ranks) == 1:
                 return
@@ -86,15 +93,16 @@ class Pool:
 
     @contextlib.contextmanager
     def session(self, team: Team) -> Iterator[tuple[WorkerSet, Session]]:
-        """The pool, for one caller at a time. After `WorkerLost` the caller may try again.
+        """Lend the workers to the caller. After `WorkerLost` the caller may try again.
 
-        Leaving the block waits for its collectives, and raises if they did not end well. So what
-        arrived in it counts only afterwards.
+        Leaving the block waits for its collectives, and raises if they did not end well. So a
+        tensor that was received in the block can be trusted only after the block.
         """
         with self._lock:
             self.raise_fault()
             self.warm_up()
-            worker_set, reusable = self.worker_set, False
+            worker_set = self.worker_set
+            reusable = False
             if worker_set is None:
                 raise WorkerLost(0, "has no workers")
             try:
@@ -104,9 +112,8 @@ class Pool:
                 try:
                     yield worker_set, session
                 except (Exception, Interruption):
-                    if (
-                        session.all_have_voted
-                    ):  # The workers have voted, so their collectives will end.
+                    # Workers that have voted have started all their collectives, so those will end.
+                    if session.all_have_voted:
                         worker_set.synchronize()
                         reusable = True
                     raise
@@ -151,8 +158,8 @@ class Pool:
         if isinstance(trouble, WorkerLost):
             loss = trouble
         else:
-            loss = WorkerLost(0, f"{LOST_LINK} ({one_line(trouble)})")
-        if worker_set.stopped:  # An inner session has dealt with it.
+            loss = WorkerLost(0, *Cause.of_link(trouble))
+        if worker_set.stopped:  # An inner session has recovered from this loss already.
             return loss
         try:
             worker_set.note_loss(loss)
@@ -174,22 +181,27 @@ class Pool:
         return f"{who} {loss.cause}"
 
     def _start_with_less(self, worker_set: WorkerSet, loss: WorkerLost) -> bool:
-        """After a failed start: leave out the devices or the transport at fault, if any is."""
+        """After a failed start, leave out the devices or the transport at fault.
+
+        Returns whether the next start will differ from this one.
+        """
         unusable = {rank: reason for rank, reason in worker_set.unusable.items() if rank}
-        if loss.rank and (loss.lost_device or loss.out_of_memory):
+        if loss.rank and loss.kind & (LossKind.DEVICE | LossKind.MEMORY):
             unusable[loss.rank] = f"its worker {loss.cause}"
         for rank, reason in unusable.items():
             self._drop_unusable(rank, reason.splitlines()[0].rstrip("."))
         if unusable:
             return True
-        if loss.out_of_memory and self.launcher.needs_trial:  # The stand-in found no room.
+        if loss.out_of_memory and self.launcher.needs_trial:  # The trial process had no room.
             self.launcher.end_trial()
             return True
-        of_the_link = loss.lost_link or loss.rank == 0
-        cause = loss.cause.removeprefix(f"{LOST_LINK} (")[:-1] if loss.lost_link else loss.cause
-        return of_the_link and self.launcher.fall_back(cause)
+        if LossKind.LINK in loss.kind:
+            has_connected = LossKind.TRIAL_TRANSFER in loss.kind
+            return self.launcher.fall_back(loss.link_error, has_connected=has_connected)
+        return loss.rank == 0 and self.launcher.fall_back(loss.cause)
 
     def _drop_unusable(self, rank: int, reason: str) -> None:
+        """Give no more work to a device that failed at start-up, and warn."""
         self.dropped[rank] = f"it could not be used ({reason})"
         if users := self.launcher.other_users(rank):
             self.dropped[rank] += f", and is in use by {' and '.join(users)}"
@@ -199,6 +211,7 @@ class Pool:
         )
 
     def _count(self, loss: WorkerLost) -> None:
+        """Count a loss and warn. A device that is lost too often gets no more work."""
         recent = [at for at in self._losses[loss.rank] if at > self.calls - WITHIN_CALLS]
         self._losses[loss.rank] = [*recent, self.calls]
         if len(recent) + 1 < LOSSES_ALLOWED:
@@ -226,8 +239,8 @@ class Pool:
             idle = time.monotonic() - self._last_session > _IDLE_SECONDS
             if idle and worker_set.ready and self._lock.acquire(blocking=False):
                 try:
-                    with contextlib.suppress(WorkerLost):  # The next session will see it too.
-                        worker_set.take_out_garbage()
+                    with contextlib.suppress(WorkerLost):  # The next session will notice the loss.
+                        worker_set.send_forgotten()
                 finally:
                     self._lock.release()
 
@@ -255,24 +268,26 @@ class Pool:
             self.dropped.clear()
 
     def disown(self) -> None:
+        """In a forked child: leave the workers to the parent, and run everything on home."""
         if self.worker_set:
             self.worker_set.disown()
-            # Its groups wait in their destructors for threads that a fork does not copy.
+            # A process group's destructor waits for threads that a fork does not copy.
             keep_forever(self.worker_set)
-        self.worker_set, self._watcher, self._fault, self._lock = (
-            None,
-            None,
-            None,
-            threading.RLock(),
-        )
+        self.worker_set = None
+        self._watcher = None
+        self._fault = None
+        self._lock = threading.RLock()
         self.dropped = dict.fromkeys(range(1, len(self.devices)), "this is a forked process")
 
 
-_pools: dict[Any, Pool] = {}
+_pools: dict[object, Pool] = {}
+"""By devices and transports, or by the devices alone for a pool from `add_pool`."""
 _forked = False
+"""Whether this process was forked from one that had pools. Such a process starts no workers."""
 
 
 def pool_for(devices: tuple[torch.device, ...]) -> Pool:
+    """Return the pool for these devices, and create it on first use."""
     timeout_seconds()  # A bad value should fail now, not in the middle of a recovery.
     key = devices if devices in _pools else (devices, transports_for(devices))
     if key not in _pools:
@@ -299,6 +314,7 @@ def shutdown() -> None:
 
 @atexit.register
 def _stop_all() -> None:
+    """Stop every pool at exit, and print any `DeviceFault` that is still due."""
     for pool in list(_pools.values()):
         pool.stop()
         try:

@@ -1,4 +1,4 @@
-"""Measures a pool's links, for the doctor."""
+"""Measures a pool's links, for `abreast doctor`."""
 
 import time
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
+from abreast.pool.losses import WorkerLost
 from abreast.pool.pool import Pool, pool_for
-from abreast.pool.session import Session, WorkerLost
+from abreast.pool.session import Session
 from abreast.pool.startup import stage_seconds
 from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Spec
@@ -33,6 +34,7 @@ def _take(parcel: Parcel, worker: Worker) -> int:
 
 
 def _time_scatter(session: Session, size: int) -> float:
+    """Return the best of four times for sending so many bytes to each worker."""
     load = torch.ones(size, dtype=torch.uint8, device=session.transport.device)
     times = []
     for _ in range(4):
@@ -46,9 +48,10 @@ def _time_scatter(session: Session, size: int) -> float:
 
 
 def probe(devices: Sequence[torch.device]) -> Probe:
-    """Start workers on two or more devices, run the self-test, and time the way out to them."""
-    pool, start = pool_for(tuple(devices)), time.perf_counter()
-    while True:
+    """Start workers on two or more devices, run the self-test, and time transfers to them."""
+    pool = pool_for(tuple(devices))
+    start = time.perf_counter()
+    while True:  # A failed start is repeated for as long as the pool has something else to try.
         tried = pool.ranks, pool.launcher.paths_left()
         try:
             with (
@@ -58,7 +61,8 @@ def probe(devices: Sequence[torch.device]) -> Probe:
                 started = time.perf_counter() - start
                 latency, bulk = _time_scatter(session, 1), _time_scatter(session, _BYTES)
                 speed = _BYTES * (len(session.team) - 1) / bulk
-                name, notes = worker_set.transport.name, (*pool.launcher.notes, *worker_set.notes)
+                name = worker_set.transport.name
+                notes = (*pool.launcher.notes, *worker_set.notes)
         except WorkerLost as loss:
             if len(pool.ranks) == 1:
                 raise RuntimeError(" ".join(_left_out(pool))) from None

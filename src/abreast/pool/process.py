@@ -1,4 +1,9 @@
-"""The controller's handle on one worker, and how a worker on this host is started."""
+"""The controller's handle on one worker, and how a worker on this host is started.
+
+Beside its channel, a worker has a *pulse*: a pipe to which one of its threads writes a byte several
+times a second. The pulse shows that a busy worker is not frozen, and carries the cause if the
+worker gives up.
+"""
 
 import contextlib
 import os
@@ -10,10 +15,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from abreast.pool.session import LOST_DEVICE
+from abreast.pool.losses import Cause, LossKind
 
 LAST_WORDS = b"\0"
-"""A worker that cannot go on says why on its pulse, between two of these."""
+"""A worker that gives up writes its `Cause` to its pulse, between two of these bytes."""
 
 
 class WorkerProcess(ABC):
@@ -23,12 +28,12 @@ class WorkerProcess(ABC):
     """The controller's end of the channel."""
 
     @abstractmethod
-    def ended(self) -> str | None:
-        """How the worker ended, as in "was killed by SIGKILL", or None while it serves."""
+    def ended(self) -> Cause | None:
+        """Return why the worker died or gave up, or None while it serves."""
 
     @abstractmethod
-    def stirred(self) -> bool:
-        """Whether it showed any sign of life since the last time this was asked."""
+    def showed_life(self) -> bool:
+        """Whether the worker has shown any sign of life since the last call."""
 
     @abstractmethod
     def kill(self) -> None:
@@ -44,7 +49,11 @@ class WorkerProcess(ABC):
 
 
 class LocalProcess(WorkerProcess):
-    """A fresh interpreter on our own script: no fork, and the user's script does not run again."""
+    """A worker on this host: a fresh interpreter that runs `boot.py`.
+
+    A forked process could not use CUDA, and `multiprocessing`'s spawn would run the user's script
+    again.
+    """
 
     def __init__(self, environment: Mapping[str, str], descriptors: Sequence[int]) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -66,39 +75,43 @@ class LocalProcess(WorkerProcess):
             )
             self._handles = ours.pop_all()
         self.pid = self._process.pid
-        self._cpu_ticks, self._pulsed, self._last_words = "", False, ""
+        self._cpu_ticks = ""
+        self._pulsed = False
+        self._unparsed = b""
+        """The start of the last words, if a read has ended in the middle of them."""
+        self._last_words: Cause | None = None
 
     def _read_pulse(self) -> None:
+        """Empty the pipe, and note any sign of life and any last words."""
         with contextlib.suppress(BlockingIOError):
             heard = os.read(self._pulse, 1 << 16)
             self._pulsed |= bool(heard)
-            if LAST_WORDS in heard:
-                self._last_words = heard.split(LAST_WORDS)[1].decode(errors="replace")
+            _, opening, rest = (self._unparsed + heard).partition(LAST_WORDS)
+            words, closing, _ = rest.partition(LAST_WORDS)
+            self._unparsed = b"" if closing else opening + words
+            if closing:
+                self._last_words = Cause.decode(words)
 
-    def ended(self) -> str | None:
+    def ended(self) -> Cause | None:
         status = self._process.poll()
         self._read_pulse()
-        if self._last_words and (status is None or self._last_words.startswith(LOST_DEVICE)):
-            return self._last_words
         if status is None:
-            return None
-        if status >= 0:
-            return f"exited with status {status}"
-        hint = " (the host may be out of memory)" if status == -signal.SIGKILL else ""
-        with contextlib.suppress(ValueError):
-            return f"was killed by {signal.Signals(-status).name}{hint}"
-        return f"was killed by signal {-status}"
+            return self._last_words
+        # A ruined device explains a later death. A broken link may be only a symptom of one.
+        if self._last_words and LossKind.DEVICE in self._last_words.kind:
+            return self._last_words
+        return Cause(_describe_exit(status))
 
-    def stirred(self) -> bool:
+    def showed_life(self) -> bool:
         self._read_pulse()
         if self._pulsed:
             self._pulsed = False
             return True
-        # Native code that holds the GIL stops the pulse, but it does use the processor.
+        # Native code that holds the GIL stops the pulse, so processor time counts as life too.
         before = self._cpu_ticks
         with contextlib.suppress(OSError):
             fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-            self._cpu_ticks = " ".join(fields[11:13])
+            self._cpu_ticks = " ".join(fields[11:13])  # User time and system time.
         return self._cpu_ticks != before
 
     def kill(self) -> None:
@@ -106,10 +119,19 @@ class LocalProcess(WorkerProcess):
 
     def stop(self) -> None:
         self.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # It can be stuck inside a driver.
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in a driver.
             self._process.wait(timeout=5)
         self._handles.close()
 
     def disown(self) -> None:
         self._process.returncode = 0
         self._handles.close()
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = " (the host may be out of memory)" if status == -signal.SIGKILL else ""
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}{hint}"
+    return f"was killed by signal {-status}"

@@ -17,20 +17,25 @@ from abreast.transport.packing import to_bytes
 _NUMBERS = 1 << 16
 
 
-def _pattern(seed: int, device: torch.device) -> Tensor:
-    """Small whole numbers, so that sums are exact, and different ones for each seed."""
-    return ((torch.arange(_NUMBERS, device="cpu") * (2 * seed + 3)) % 251).float().to(device)
+def _pattern(rank: int, device: torch.device) -> Tensor:
+    """Return a rank's test values. They are small whole numbers, so that sums are exact."""
+    return ((torch.arange(_NUMBERS, device="cpu") * (2 * rank + 3)) % 251).float().to(device)
 
 
-def _differs(tensor: Tensor, *seeds: int) -> bool:
-    expected = torch.stack([_pattern(seed, torch.device("cpu")) for seed in seeds]).sum(0)
+def _differs(tensor: Tensor, *ranks: int) -> bool:
+    """Whether a tensor differs from the sum of these ranks' patterns."""
+    expected = torch.stack([_pattern(rank, torch.device("cpu")) for rank in ranks]).sum(0)
     return not torch.equal(tensor.cpu(), expected)
 
 
-def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel]) -> list[str]:
-    """The part that is the same on every replica. Returns the collectives that went wrong."""
-    team, own = peers.team, _pattern(transport.rank, transport.device)
-    weight, link = own.clone(), Link(team.index(transport.rank), len(team))
+def _try_collectives(
+    transport: Transport, peers: Peers, parcels: Mapping[int, Parcel]
+) -> list[str]:
+    """Run the collectives that all replicas enter alike, and name those that went wrong."""
+    team = peers.team
+    own = _pattern(transport.rank, transport.device)
+    weight = own.clone()
+    link = Link(team.index(transport.rank), len(team))
     transport.broadcast(team, {0: Bucket([weight]) if transport.rank else weight}).wait()
     wrong = {"broadcast": _differs(weight, 0)}
     with link.opened(transport, peers, deque()):
@@ -51,19 +56,19 @@ def _together(transport: Transport, peers: Peers, parcels: Mapping[int, Parcel])
 def _on_worker(posted: Parcel, expected: Parcel, worker: Worker) -> list[str]:
     (received,) = worker.transport.receive(worker.team, posted)
     flaws = ["scatter"] if _differs(received, worker.rank) else []
-    return flaws + _together(worker.transport, worker, {worker.rank: expected})
+    return flaws + _try_collectives(worker.transport, worker, {worker.rank: expected})
 
 
 def check(session: Session) -> str | None:
-    """What the session's transport gets wrong, if anything."""
+    """Describe what the session's transport gets wrong, or return None if it passes."""
     transport, workers = session.transport, session.team[1:]
     if transport.name == "shared":
-        return None  # Reading one's own memory is not among the things that go wrong.
+        return None  # Shared memory involves no copy between devices that could go wrong.
     patterns = {rank: _pattern(rank, transport.device) for rank in workers}
     spec = Spec.of(patterns[workers[0]])
     posted = transport.post({rank: [(patterns[rank], spec)] for rank in workers})
     expected = transport.expect({rank: [spec] for rank in workers})
     session.send({rank: partial(_on_worker, posted[rank], expected[rank]) for rank in workers})
     transport.scatter(session.team)()
-    flaws = {*_together(transport, session, expected)}.union(*session.values().values())
+    flaws = {*_try_collectives(transport, session, expected)}.union(*session.values().values())
     return f"wrong values from {', '.join(sorted(flaws))}" if flaws else None

@@ -1,83 +1,55 @@
-"""One exchange with a team of workers: requests go out, replicas meet, every worker votes.
+"""The messages between the controller and its workers, and the controller's side of an exchange.
 
-controller                          worker
-request ──────────────────────────▶ runs it
-        ◀────────────────────────── Meet(tag, note)     any number of times,
-all notes, or None to abandon ────▶                     at each joined reduction
-        ◀────────────────────────── Vote(value, failure)
+    controller                          worker
+    RequestMessage ───────────────────▶ runs the request
+            ◀────────────────────────── Meet     any number of meetings,
+    MeetingAnswer ────────────────────▶          while the request runs
+            ◀────────────────────────── Vote
+
+At a meeting every replica gives a *tag*, which says where it is, and a *note*, which is any small
+value. If all tags are equal, each replica gets all the notes. If they differ, or a worker has voted
+without coming, every replica that is waiting raises `Abandoned`.
+
+The messages that every request needs travel as plain tuples, because pickle looks each class up by
+its module and name, at both ends.
 """
 
 import contextlib
 import pickle
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from abreast.failures import Setback
+from abreast.pool.losses import OOM_SIGNS, Cause, WorkerLost
 from abreast.transport import Team, Transport
-from abreast.transport.groups import LinkBroken
 
-Request = Callable[[Any], Any]
-"""A picklable function of the worker's `Worker`."""
+T = TypeVar("T")
 
-
-# How the cause begins when a worker gives up. It is text, because it may come from another host.
-LOST_LINK, LOST_DEVICE = "lost its link", "lost its device"
-
-# The CPU allocator and CUDA's libraries have no exception class of their own for it.
-_OOM_SIGNS = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-_HARDWARE_SIGNS = ("ECC error", "NVLink", "unknown error", "busy or unavailable", "out of memory")
+Request = Callable[[Any], object]
+"""A picklable function that a worker calls with its `Worker`. The result goes into the vote."""
+TableKey = tuple[str, int]
+"""The name of a `WorkerTable`, and the number of one of its entries."""
 
 
 class Abandoned(BaseException):
     """Another replica failed or went another way. No `except Exception` may swallow this."""
 
 
-class WorkerLost(Setback):
-    """A worker died, froze or gave up. The pool is stopped by the time this leaves a session."""
-
-    def __init__(self, rank: int, cause: str) -> None:
-        super().__init__(rank, cause)
-        self.rank, self.cause = rank, cause
-
-    def copy(self) -> "WorkerLost":
-        """Without the traceback, whose frames hold activations."""
-        return WorkerLost(self.rank, self.cause)
-
-    @property
-    def lost_link(self) -> bool:
-        """The worker is alive, and its GPU goes on with what was queued."""
-        return self.cause.startswith(LOST_LINK)
-
-    @property
-    def lost_device(self) -> bool:
-        return self.cause.startswith(LOST_DEVICE)
-
-    @property
-    def failed_kernel(self) -> bool:
-        """The user's data or code ruined the device, and would ruin any other."""
-        return self.lost_device and not any(sign in self.cause for sign in _HARDWARE_SIGNS)
-
-    @property
-    def out_of_memory(self) -> bool:
-        signs = ("MemoryError", "'out of memory'", *_OOM_SIGNS)  # NCCL quotes CUDA's words.
-        return any(sign in self.cause for sign in signs)
-
-
 class RemoteTraceback(Exception):
-    """Shows, as the cause of an exception, where a worker raised it."""
+    """The `__cause__` of a worker's exception. Its text is the worker's traceback."""
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception in a form that survives the trip, whatever its class."""
+    """A worker's exception, in a form that can be sent even if the exception cannot be pickled."""
 
     summary: str
     trace: str
     pickled: bytes | None
+    """None if the exception cannot be pickled."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -89,6 +61,7 @@ class Failure:
         return cls(summary, trace, pickled)
 
     def exception(self, device: str) -> BaseException:
+        """Rebuild the exception, or a RuntimeError with its summary if unpickling fails."""
         error: BaseException = RuntimeError(self.summary)
         with contextlib.suppress(Exception):
             error = pickle.loads(self.pickled or b"")
@@ -97,42 +70,44 @@ class Failure:
 
 
 def is_oom(error: BaseException) -> bool:
+    """Whether an error means that the host or a device has run out of memory."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OOM_SIGNS)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in OOM_SIGNS)
     )
 
 
-def one_line(error: BaseException) -> str:
-    """The gist of an error, or of the error that broke a link."""
-    while isinstance(error, LinkBroken) and error.__cause__ is not None:
-        error = error.__cause__
-    first, *rest = str(error).strip().splitlines() or [""]
-    if "Last error:" in rest[:-1]:  # That is where torch puts NCCL's own explanation.
-        first = f"{rest[rest.index('Last error:') + 1]}; {first}"
-    return (first if isinstance(error, LinkBroken) else f"{type(error).__name__}: {first}")[:300]
-
-
 class Meet(NamedTuple):
-    """A worker has reached a point that all replicas must reach, and waits for the others."""
+    """A worker's message that it has reached a meeting, and waits for the other replicas."""
 
-    tag: Any
+    tag: Hashable
     note: Any
 
 
 class Vote(NamedTuple):
-    """A worker's answer to a request."""
+    """A worker's answer to a request: its result, or why there is none."""
 
     value: Any = None
     failure: Failure | None = None
     abandoned: bool = False
+    """Whether the request ended at a meeting that was abandoned."""
+
+
+RequestMessage = tuple[list[TableKey], Team, Request | None]
+"""The table entries to forget, the team, and the request. Without a request there is no vote."""
+MeetingAnswer = list[Any] | None
+"""Every replica's note, in the team's order, or None if the meeting is abandoned."""
+VoteMessage = tuple[object, Failure | None, bool]
+"""The fields of a `Vote`."""
+ToWorker = RequestMessage | MeetingAnswer
+ToController = Meet | VoteMessage
 
 
 class Switchboard(Protocol):
-    """The workers' channels, by rank."""
+    """The workers' channels, by rank. Each method raises `WorkerLost` if a worker is gone."""
 
     def request(self, rank: int, team: Team, request: Request) -> None: ...
-    def answer(self, rank: int, message: Any) -> None: ...
-    def receive(self, ranks: set[int]) -> tuple[int, Any]: ...
+    def send(self, rank: int, message: ToWorker) -> None: ...
+    def receive(self, ranks: set[int]) -> tuple[int, ToController]: ...
 
 
 class Session:
@@ -140,63 +115,72 @@ class Session:
 
     def __init__(self, switchboard: Switchboard, transport: Transport, team: Team) -> None:
         self._switchboard, self.transport, self.team = switchboard, transport, team
-        self._owing: set[int] = set()
+        self._awaited: set[int] = set()
         self._votes: dict[int, Vote] = {}
         self._abandoned = False
 
     @property
     def all_have_voted(self) -> bool:
         """Whether every worker is idle again."""
-        return not self._owing
+        return not self._awaited
 
     @property
     def awaited(self) -> set[int]:
         """The ranks that have not voted yet."""
-        return set(self._owing)
+        return set(self._awaited)
 
     def send(self, requests: Mapping[int, Request]) -> None:
-        self._owing, self._votes, self._abandoned = set(requests), {}, False
+        """Start an exchange: send each of these ranks its request, without waiting."""
+        self._awaited = set(requests)
+        self._votes = {}
+        self._abandoned = False
         for rank, request in requests.items():
             self._switchboard.request(rank, self.team, request)
 
-    def meet(self, tag: Any, note: Any) -> list[Any]:
+    def meet(self, tag: Hashable, note: T) -> list[T]:
+        """Wait for the workers at a meeting, and return all notes in the team's order.
+
+        Raises `Abandoned` if a worker has another tag, or votes instead of coming.
+        """
         if self._abandoned:
             raise Abandoned
         arrived: dict[int, Meet] = {}
-        while waiting := self._owing - set(arrived):
+        while waiting := self._awaited - set(arrived):
             rank, message = self._switchboard.receive(waiting)
             if isinstance(message, Meet):
                 arrived[rank] = message
+                has_left = message.tag != tag
             else:
                 self._count(rank, message)
-            if self._votes or message.tag != tag:
+                has_left = True
+            if has_left or self._votes:  # A worker that has voted will never come.
                 self._abandoned = True
                 break
         notes = None if self._abandoned else [note, *(arrived[at].note for at in self.team[1:])]
         for rank in arrived:
-            self._switchboard.answer(rank, notes)
+            self._switchboard.send(rank, notes)
         if notes is None:
             raise Abandoned
         return notes
 
     def votes(self) -> dict[int, Vote]:
-        """Wait for every worker; those still waiting for a meeting are sent away."""
-        while self._owing:
-            rank, message = self._switchboard.receive(self._owing)
+        """Wait for every worker's vote. Any meeting that a worker still asks for is abandoned."""
+        while self._awaited:
+            rank, message = self._switchboard.receive(self._awaited)
             if isinstance(message, Meet):
-                self._switchboard.answer(rank, None)
+                self._switchboard.send(rank, None)
             else:
                 self._count(rank, message)
         return dict(sorted(self._votes.items()))
 
     def values(self) -> dict[int, Any]:
-        """The votes on a request that only a broken worker can fail."""
+        """Wait for the results of a request that only a broken worker can fail, by rank."""
         votes = self.votes()
         for rank, vote in votes.items():
             if vote.failure:
-                raise WorkerLost(rank, f"failed with {vote.failure.summary}")
+                raise WorkerLost(rank, *Cause.quoting(f"failed with {vote.failure.summary}"))
         return {rank: vote.value for rank, vote in votes.items()}
 
-    def _count(self, rank: int, vote: tuple[Any, ...]) -> None:
-        self._owing.remove(rank)
+    def _count(self, rank: int, vote: VoteMessage) -> None:
+        self._awaited.remove(rank)
         self._votes[rank] = Vote(*vote)

@@ -10,6 +10,9 @@ A time limit must also end a call that never does. So a call that goes on for lo
 raises, the call is repeated. That costs a restart of the workers, so such a handler is made to wait
 longer the next time, and a periodic timer cannot keep a long call from ending.
 
+A call is interrupted at a wait for the workers, or by a *nudge*: a spare signal that a timer thread
+sends to the main thread, and whose handler raises if it finds the model's code running.
+
 Python's own handler for Ctrl-C is left alone: `KeyboardInterrupt` is raised at once.
 """
 
@@ -38,9 +41,10 @@ Handler = Callable[[int, FrameType | None], object]
 FIRST_DELAY_SECONDS = 1.0
 """How long a handler waits for a call to end, before the call is interrupted."""
 _BACK_OFF = 4
+"""The factor by which a handler's delay grows after it has interrupted a call without raising."""
 _NUDGE_SECONDS = 0.01
 _CAREFUL_NUDGES = 25
-"""So many times, an interruption waits for the main thread to be in the model's own code."""
+"""So many nudges interrupt only the model's own code. Later nudges interrupt library code too."""
 
 _SIGNALS = range(1, signal.NSIG)
 _MODEL_ENTRIES = enter_model.__code__, torch_private.run_backward.__code__
@@ -54,13 +58,15 @@ class HandlerOverdue(BaseException):
 
 
 class _Arrival(NamedTuple):
+    """A signal that has arrived, its handler, and when that handler becomes overdue."""
+
     number: int
     handler: Handler
     deadline: float
 
     @property
     def key(self) -> tuple[int, object]:
-        """It goes by the code, since a handler may install a new closure of itself each time."""
+        """Identifies the handler by its code, since it may install a new closure each time."""
         return self.number, getattr(self.handler, "__code__", type(self.handler))
 
 
@@ -78,7 +84,7 @@ class _Postponement:
         self._replaced: dict[int, _Postponed] = {}
 
     def begin(self) -> None:
-        """Replace the handlers. One that has not had its turn yet may still raise in here."""
+        """Replace the handlers. A handler that is not yet replaced may still raise in here."""
         global _current
         _current = self
         # This loop stays in C for signals without a handler. `signal.getsignal` is far slower.
@@ -95,7 +101,7 @@ class _Postponement:
         try:
             while self._replaced:
                 number, replacement = self._replaced.popitem()
-                if _signal.getsignal(number) is replacement:  # Or the call has set its own.
+                if _signal.getsignal(number) is replacement:  # The call may have set another.
                     _set_handler(number, replacement.handler)
         finally:
             _current = None
@@ -103,8 +109,9 @@ class _Postponement:
                 self._run_handlers()
 
     def note(self, number: int, handler: Handler) -> None:
+        """Record a signal for later, and start the timer thread if its handler may fall due."""
         arrival = _Arrival(number, handler, math.inf)
-        # Our own workers cause SIGCHLD as they end, and each DataLoader has a handler for it.
+        # SIGCHLD never interrupts: our own workers cause it, and a DataLoader has a handler for it.
         if number != signal.SIGCHLD:
             delay = _delays.get(arrival.key, FIRST_DELAY_SECONDS)
             arrival = _Arrival(number, handler, time.monotonic() + delay)
@@ -116,10 +123,11 @@ class _Postponement:
             _thread.start_new_thread(self._nudge, (_thread.get_ident(), _nudge_signal()))
 
     def is_overdue(self) -> bool:
+        """Whether a handler has waited too long, and the call can be interrupted."""
         return self.repeatable and time.monotonic() >= self.deadline
 
     def _nudge(self, main_thread: int, number: int) -> None:
-        """On a thread of its own. Only a signal can wake the main thread from a sleep."""
+        """Signal the main thread while a handler is overdue. Nothing else wakes it from a sleep."""
         while _current is self:
             if self.is_overdue():
                 signal.pthread_kill(main_thread, number)
@@ -127,7 +135,9 @@ class _Postponement:
 
     def _run_handlers(self) -> None:
         arrivals, self.arrivals = self.arrivals, []
-        self.deadline, self.nudges, self._is_timed = math.inf, 0, False
+        self.deadline = math.inf
+        self.nudges = 0
+        self._is_timed = False
         # Autograd's engine switches gradients off, and a handler may train or call the model.
         with torch.enable_grad() if torch_private.in_backward() else contextlib.nullcontext():
             _run(arrivals)
@@ -145,7 +155,7 @@ def _run(arrivals: list[_Arrival]) -> None:
 
 
 class _Postponed:
-    """Takes a handler's place during a call. At any other time it is that handler."""
+    """Takes a handler's place: it notes signals during a call, and passes them on otherwise."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -159,7 +169,7 @@ class _Postponed:
 
 _current: _Postponement | None = None
 _delays: dict[tuple[int, object], float] = {}
-"""For the handlers that have interrupted a call, only to let it go on."""
+"""By `_Arrival.key`: the longer delays of handlers that interrupted a call and did not raise."""
 interruptions = 0
 """How many calls have been interrupted so far."""
 
@@ -183,7 +193,7 @@ def _set_handler(number: int, handler: object) -> None:
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """Handlers run at the end of the outermost such block, and may raise there."""
+    """Postpone handlers until the outermost such block ends. They may raise there."""
     if _current is not None or not _on_main_thread():
         yield
         return
@@ -230,22 +240,23 @@ def run_overdue() -> None:
 
 
 def interrupt_if_overdue() -> None:
-    """For a wait that can be given up."""
+    """Raise `HandlerOverdue` if a handler has waited too long. Call it only where that is safe."""
     if _current is not None and _current.is_overdue() and _on_main_thread():
         _current.interrupted = True
         raise HandlerOverdue
 
 
 def raise_if_interrupted() -> None:
-    """A bare `except` in the model may have swallowed the interruption, and gone another way."""
+    """Raise `HandlerOverdue` again, in case a bare `except` in the model has swallowed it."""
     if _current is not None and _current.interrupted and _on_main_thread():
         raise HandlerOverdue
 
 
 def _nudge_signal() -> int:
-    """A signal that nobody else uses. Its handler stays, since a nudge may still be on its way.
+    """Install `_on_nudge` for a signal that nobody else uses, and return the signal's number.
 
-    Sending the script's signal again would not do: an event loop would see it twice.
+    The handler is never removed, since a nudge may still be on its way. Sending the script's own
+    signal again would not do: an event loop would see it twice.
     """
     candidates = range(signal.SIGRTMAX, signal.SIGRTMIN - 1, -1)
     number = next(n for n in candidates if _signal.getsignal(n) in (_on_nudge, signal.SIG_DFL))
@@ -254,7 +265,7 @@ def _nudge_signal() -> int:
 
 
 def _on_nudge(number: int, frame: FrameType | None) -> None:
-    """Interrupt the model's code, but nothing else: a commit, for one, cannot be undone."""
+    """Interrupt the call if the model's code is running. Other steps may be impossible to undo."""
     if _current is None or frame is None or isinstance(sys.exception(), HandlerOverdue):
         return
     caller: FrameType | None = frame
@@ -262,8 +273,8 @@ def _on_nudge(number: int, frame: FrameType | None) -> None:
         caller = caller.f_back
     if caller is None:
         return
-    # A library may be in the middle of its cleanup. But if that is where every nudge lands, the
-    # time goes into long ops, and the nudges land right after them.
+    # Code in torch or in this package may be in the middle of a cleanup, so it is spared at first.
+    # But a model that spends its time in long ops gets every nudge there, right after an op.
     _current.nudges += 1
     if _current.nudges > _CAREFUL_NUDGES or not frame.f_code.co_filename.startswith(_LIBRARY_FILES):
         interrupt_if_overdue()

@@ -1,10 +1,11 @@
 """Takes new workers to the point where they can serve calls. Every stage has a deadline.
 
 1. Each worker opens its device. One that is full or broken is dropped.
-2. NCCL is tried among the workers and a stand-in for the controller: see `nccl_trial`.
+2. NCCL is tried among the workers and a trial process on home's GPU: see `nccl_trial`.
 3. The controller joins them, and the first transport that passes the self-test is taken.
 
-A stage that fails raises `WorkerLost` or `LinkBroken`. The pool then starts again with less.
+A stage that fails raises `WorkerLost` or `LinkBroken`. The pool then starts again, without the
+device or the transport at fault.
 """
 
 from functools import partial
@@ -12,7 +13,8 @@ from functools import partial
 from abreast.errors import warn
 from abreast.pool import nccl_trial, selftest, worker
 from abreast.pool.launch import Launcher
-from abreast.pool.session import LOST_LINK, Session, WorkerLost
+from abreast.pool.losses import LossKind, WorkerLost
+from abreast.pool.session import Session
 from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport.groups import LinkBroken
 
@@ -25,15 +27,16 @@ def stage_seconds() -> float:
 
 
 def prepare(worker_set: WorkerSet, launcher: Launcher) -> None:
+    """Take new workers through all stages, and mark them as ready."""
+    # No transport is open yet, and this session carries only messages.
     session = Session(worker_set, None, worker_set.everyone)  # type: ignore[arg-type]
     _open_devices(worker_set, session)
     if 0 in worker_set.processes:
-        if (
-            0 not in worker_set.unusable
-        ):  # A GPU in exclusive mode, say, has no room for a stand-in.
+        # The trial is skipped if home's GPU admits no second process, as in exclusive mode.
+        if 0 not in worker_set.unusable:
             with worker_set.deadline(stage_seconds()):
                 _try_nccl(worker_set, session)
-        worker_set.dismiss_stand_in()
+        worker_set.stop_trial_process()
         launcher.end_trial()
     for name in launcher.transports:
         with worker_set.deadline(stage_seconds()):
@@ -52,17 +55,21 @@ def prepare(worker_set: WorkerSet, launcher: Launcher) -> None:
 
 
 def _open_devices(worker_set: WorkerSet, session: Session) -> None:
+    """Have each worker open its device, and record in `unusable` the ranks that cannot."""
     # Importing torch from a network drive can take minutes, so the clock starts after that.
     session.send(dict.fromkeys(worker_set.processes, worker.do_nothing))
     session.values()
     session.send(
-        {at: partial(worker.open_device, at, to) for at, to in worker_set.assignments.items()}
+        {
+            rank: partial(worker.open_device, rank, assignment)
+            for rank, assignment in worker_set.assignments.items()
+        }
     )
     try:
         with worker_set.deadline(stage_seconds()):
             votes = session.votes()
     except WorkerLost as loss:
-        if loss.rank == 0 and loss.cause.startswith(LOST_LINK):
+        if loss.rank == 0 and LossKind.LINK in loss.kind:  # The deadline has passed.
             reason = f"it did not open within {stage_seconds():g} s"
             worker_set.unusable = dict.fromkeys(session.awaited, reason)
         raise
@@ -74,7 +81,7 @@ def _open_devices(worker_set: WorkerSet, session: Session) -> None:
 
 
 def _try_nccl(worker_set: WorkerSet, session: Session) -> None:
-    request = partial(nccl_trial.run, worker_set.meeting, nccl_trial.PATIENCE_SECONDS)
+    request = partial(nccl_trial.run, worker_set.rendezvous, nccl_trial.PATIENCE_SECONDS)
     session.send(dict.fromkeys(worker_set.processes, request))
     session.values()
     session.send(dict.fromkeys(worker_set.processes, nccl_trial.close))

@@ -1,4 +1,7 @@
-"""A worker's life: idle on the channel, run one request, vote, and again."""
+"""A worker's main loop, its state, and the requests that start and connect it.
+
+A worker waits on its channel, runs one request, sends its vote, and waits again.
+"""
 
 import contextlib
 import gc
@@ -8,7 +11,7 @@ import socket
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import torch
@@ -17,58 +20,71 @@ from abreast.devices import DeviceAssignment, claim
 from abreast.devices.health import check_usable, device_error
 from abreast.pool import heap
 from abreast.pool.channel import Channel
-from abreast.pool.launch import Meeting
+from abreast.pool.launch import Rendezvous
+from abreast.pool.losses import Cause, one_line
 from abreast.pool.process import LAST_WORDS
-from abreast.pool.session import LOST_DEVICE, LOST_LINK, Abandoned, Failure, Meet, Vote, one_line
+from abreast.pool.session import (
+    Abandoned,
+    Failure,
+    Meet,
+    MeetingAnswer,
+    RequestMessage,
+    TableKey,
+    ToController,
+    Vote,
+)
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
 T = TypeVar("T")
-TableKey = tuple[str, int]
-"""The name of a `WorkerTable`, and the number of one of its entries."""
+_WorkerChannel = Channel[ToController, Any]
+"""What arrives depends on the moment: a `RequestMessage` when idle, else a `MeetingAnswer`."""
 
 
 class Worker:
-    """All that a request can reach in its worker."""
+    """The state of a worker process. Every request is called with it."""
 
     rank: int
     transport: Transport
     team: Team
 
-    def __init__(self, channel: Channel, pulse: int) -> None:
+    def __init__(self, channel: _WorkerChannel, pulse: int) -> None:
         self._channel, self._pulse = channel, pulse
         self.device = torch.device("cpu")
         self.tables: defaultdict[str, dict[int, object]] = defaultdict(dict)
-        """What the controller keeps here. Each is used through its `WorkerTable`."""
+        """The objects that the controller keeps here. Use each table through its `WorkerTable`."""
         self.slow_to_free: dict[TableKey, list[object]] = {}
         """Parts of the tables' entries that take little memory but long to free, such as autograd
         nodes. When such an entry is forgotten, these are freed only after the next vote."""
         self.after_vote: list[Callable[[], object]] = []
-        """Run and cleared right after the vote on this request has been sent."""
+        """Work that the controller need not wait for. It runs once, after the vote is sent."""
         self.starting = False
-        """During start-up the others wait in collectives, so any failure breaks the link."""
+        """Set during start-up, when other replicas wait in collectives and any error is fatal."""
 
-    def meet(self, tag: Any, note: Any) -> list[Any]:
+    def meet(self, tag: Hashable, note: T) -> list[T]:
+        """Wait at a meeting, and return all replicas' notes. May raise `Abandoned`."""
         self._channel.send(Meet(tag, note))
-        notes: list[Any] | None = self._channel.receive()
+        notes: MeetingAnswer = self._channel.receive()
         if notes is None:
             raise Abandoned
         return notes
 
-    def give_up(self, cause: str) -> NoReturn:
-        """Tell the controller, which may be blocked anywhere, and wait to be killed.
+    def give_up(self, cause: Cause) -> NoReturn:
+        """Report a fatal failure to the controller, and wait to be killed.
 
-        Exiting would cut off collectives of earlier calls that are still queued on the GPU.
+        The report goes through the pulse (see `process`), since the controller may be blocked and
+        not reading the channel. Exiting would cut off collectives of earlier calls that are still
+        queued on the GPU.
         """
-        select.select([], [self._pulse], [])
-        os.write(self._pulse, LAST_WORDS + cause.encode(errors="replace") + LAST_WORDS)
+        select.select([], [self._pulse], [])  # The pipe does not block, and may be full.
+        os.write(self._pulse, LAST_WORDS + cause.encode() + LAST_WORDS)
         while True:
             threading.Event().wait()
 
     def check_device(self) -> None:
-        """After a failed kernel every CUDA call fails, and only a new process helps."""
+        """Give up if the GPU is ruined. After a failed kernel, only a new process can use it."""
         if error := device_error(self.device):
-            self.give_up(f"{LOST_DEVICE} ({one_line(error).partition(': ')[2]})")
+            self.give_up(Cause.of_device(error))
 
 
 class WorkerTable(Generic[T]):
@@ -83,24 +99,30 @@ class WorkerTable(Generic[T]):
 
 
 def do_nothing(worker: Worker) -> None:
-    pass
+    """Return at once. The vote shows that the worker has finished its imports."""
 
 
 def open_device(rank: int, assignment: DeviceAssignment, worker: Worker) -> None:
+    """Take a rank and its device. Raises if the device is full or broken."""
     claim(assignment)
     check_usable(assignment.device)
-    worker.rank, worker.device, worker.starting = rank, assignment.device, True
+    worker.rank, worker.device = rank, assignment.device
+    worker.starting = True
     if worker.device.type == "cpu":
         heap.keep_freed_memory()
-    else:  # The host runs ahead, so a kernel mostly fails after the vote, while we are idle.
+    else:
+        # The host runs ahead of the GPU, so a kernel mostly fails after the vote. The worker is
+        # then waiting on its channel, and has to look for the failure there.
         worker._channel.set_check(worker.check_device)
 
 
-def open_transport(meeting: Meeting, name: str, worker: Worker) -> None:
-    worker.transport = meeting.open(name, worker.rank, worker.device)
+def open_transport(rendezvous: Rendezvous, name: str, worker: Worker) -> None:
+    """Open this worker's end of the named transport."""
+    worker.transport = rendezvous.open(name, worker.rank, worker.device)
 
 
 def finish_starting(worker: Worker) -> None:
+    """End start-up. From now on an error in a request is reported in the vote."""
     worker.starting = False
     if worker.device.type == "cuda":  # The start-up tests must not count as the model's memory.
         torch.cuda.empty_cache()
@@ -108,11 +130,12 @@ def finish_starting(worker: Worker) -> None:
 
 
 def connect(worker: Worker) -> None:
+    """Join the request's team."""
     join_team(worker.transport, worker.team)
 
 
 def join_team(transport: Transport, team: Team) -> None:
-    """On any replica. The others wait for it, so a failure breaks the link."""
+    """Connect a replica to its team. The others wait meanwhile, so an error breaks the link."""
     try:
         if transport.name == "nccl":
             torch.cuda.empty_cache()  # NCCL cannot use memory that torch has cached.
@@ -122,33 +145,37 @@ def join_team(transport: Transport, team: Team) -> None:
 
 
 def disconnect(worker: Worker) -> None:
+    """Free the process groups of all teams."""
     worker.transport.close()
 
 
 def wait_for_device(worker: Worker) -> None:
+    """Wait until the worker's GPU has run all that is queued."""
     if worker.device.type == "cuda":
         torch.cuda.synchronize(worker.device)
 
 
 def serve(connection: socket.socket, pulse: int) -> None:
     """Run requests until the controller is gone."""
-    warnings.simplefilter("ignore")  # The controller runs the same code and shows them once.
+    warnings.simplefilter("ignore")  # The controller runs the same code, and shows its warnings.
     gc.freeze()  # Collections need not visit torch's own million objects.
-    channel = Channel(connection)
+    channel: _WorkerChannel = Channel(connection)
     worker = Worker(channel, pulse)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _serve_one(channel, worker)
 
 
-def _serve_one(channel: Channel, worker: Worker) -> None:
-    forget, worker.team, request = channel.receive()
+def _serve_one(channel: _WorkerChannel, worker: Worker) -> None:
+    """Receive one message, drop the entries that it names, run its request, and vote."""
+    message: RequestMessage = channel.receive()
+    forget, worker.team, request = message
     for table, number in forget:
         worker.tables[table].pop(number, None)
         if (parts := worker.slow_to_free.pop((table, number), None)) and request is not None:
             worker.after_vote.append(parts.clear)
     if request is None:
-        gc.collect()  # We are idle, and a replica is as full of cycles as its model.
+        gc.collect()  # A forgotten copy of a model has reference cycles, and there is time now.
         heap.return_freed_memory()
         return
     try:
@@ -158,12 +185,12 @@ def _serve_one(channel: Channel, worker: Worker) -> None:
     except BaseException as error:
         worker.check_device()
         if isinstance(error, LinkBroken) or worker.starting:
-            worker.give_up(f"{LOST_LINK} ({one_line(error)})")
+            worker.give_up(Cause.of_link(error))
         vote = Vote(failure=Failure.of(error))
-    channel.send(tuple(vote))  # Each class in a message costs both ends an import.
+    channel.send((vote.value, vote.failure, vote.abandoned))
     try:
         while worker.after_vote:
             worker.after_vote.pop(0)()
     except BaseException as error:
         worker.check_device()
-        worker.give_up(f"failed after its vote ({one_line(error)})")
+        worker.give_up(Cause.quoting(f"failed after its vote ({one_line(error)})"))

@@ -9,25 +9,29 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from abreast.devices import DeviceAssignment
 from abreast.pool import interrupts, signal_handlers, worker
-from abreast.pool.channel import GLANCE_SECONDS, Channel
+from abreast.pool.channel import POLL_SECONDS, Channel
 from abreast.pool.launch import Launcher
+from abreast.pool.losses import Cause, LossKind, WorkerLost
 from abreast.pool.process import WorkerProcess
-from abreast.pool.session import LOST_LINK, Request, Session, WorkerLost
-from abreast.pool.worker import TableKey, WorkerTable
+from abreast.pool.session import Request, Session, TableKey, ToController, ToWorker
+from abreast.pool.worker import WorkerTable
 from abreast.transport import Team, Transport
+from abreast.transport.groups import LinkBroken
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 60.0
 MOST_TEAMS = 3
-"""Each team's communicators take GPU memory that torch does not count and cannot reuse."""
+"""How many teams stay connected under NCCL. Each team's communicators take GPU memory that torch
+does not count and cannot reuse."""
 
 
 def timeout_seconds() -> float:
+    """Return how long a worker may show no sign of life. Raises if ABREAST_TIMEOUT is invalid."""
     text = os.environ.get("ABREAST_TIMEOUT") or str(DEFAULT_TIMEOUT)
     try:
         seconds = float(text)
@@ -39,6 +43,11 @@ def timeout_seconds() -> float:
             f"Unset it, or set it like ABREAST_TIMEOUT={DEFAULT_TIMEOUT:.0f}."
         )
     return seconds
+
+
+def _likely_side_effect(loss: WorkerLost) -> tuple[bool, bool]:
+    """Sort key for losses: a dead worker first, then a lost device, and a lost link last."""
+    return LossKind.LINK in loss.kind, LossKind.DEVICE in loss.kind
 
 
 class WorkerSet:
@@ -54,27 +63,39 @@ class WorkerSet:
         """Start the processes, without waiting for them."""
         self._launcher = launcher
         self.everyone: Team = (0, *ranks)
-        self.ready = self.stopped = self.uses_nccl = False
+        self.ready = False
+        """Whether start-up has finished."""
+        self.stopped = False
+        self.uses_nccl = False
         self.notes: list[str] = []
+        """The transports that have failed their self-test, in words for the user."""
         self.on_stop: list[Callable[[], object]] = []
-        """Are called when these workers have been stopped, to drop what was kept for them."""
+        """Callbacks that drop what was kept for these workers, once they have been stopped."""
         self.processes: dict[int, WorkerProcess] = {}
         self.assignments: dict[int, DeviceAssignment] = {}
         self.unusable: dict[int, str] = {}
         """The ranks whose devices could not be opened, and why."""
         self.connected: set[Team] = set()
         self.loss: WorkerLost | None = None
+        """The loss that has ended this generation."""
         self.fault: str | None = None
         """The message of a `DeviceFault` that is due, since a kernel has failed on a worker."""
-        self._channels: dict[int, Channel] = {}
+        self._channels: dict[int, Channel[ToWorker, ToController]] = {}
         self._freed: set[Team] = set()
+        """The teams that have been disconnected once to save memory."""
         self._lock = threading.RLock()
+        # Rank 0 among the processes is the trial process: see `nccl_trial`.
         started = self.everyone if launcher.needs_trial else ranks
-        self._garbage: dict[int, deque[TableKey]] = {rank: deque() for rank in started}
+        self._forgotten: dict[int, deque[TableKey]] = {rank: deque() for rank in started}
+        """By rank: the table entries that the next message tells the worker to drop."""
         self._silence = dict.fromkeys(started, 0.0)
-        self._checked, self._watched = time.monotonic(), 0.0
+        """By rank: the seconds on the `_watched` clock since the last sign of life."""
+        self._checked = time.monotonic()
+        self._watched = 0.0
+        """A clock in seconds that runs only while `check` is being called."""
         self._deadline: tuple[float, float] | None = None
-        self.meeting = launcher.open()
+        """When the `deadline` block expires on the `_watched` clock, and its length."""
+        self.rendezvous = launcher.open()
         try:
             for rank in started:
                 self.processes[rank], self.assignments[rank] = launcher.start(rank)
@@ -83,16 +104,18 @@ class WorkerSet:
             self.stop()
             raise
 
-    def dismiss_stand_in(self) -> None:
+    def stop_trial_process(self) -> None:
+        """Stop the process that held rank 0 in the trial, so that the controller can take over."""
         with self._lock:
-            del self._channels[0], self._garbage[0]
+            del self._channels[0], self._forgotten[0]
             self.unusable.pop(0, None)
             self.processes.pop(0).stop()
 
     def open_transport(self, name: str) -> None:
-        self.transport = self.meeting.open(name, 0, self._launcher.devices[0], self.check)
+        """Open the named transport, on the controller and on every worker."""
+        self.transport = self.rendezvous.open(name, 0, self._launcher.devices[0], self.check)
         self.uses_nccl = name == "nccl"
-        self._ask_all(partial(worker.open_transport, self.meeting, name)).values()
+        self._ask_all(partial(worker.open_transport, self.rendezvous, name)).values()
 
     def _ask_all(self, request: Request) -> Session:
         session = Session(self, self.transport, self.everyone)
@@ -100,10 +123,12 @@ class WorkerSet:
         return session
 
     def session(self, team: Team) -> Session:
+        """Return a session with this team, and connect the team first if it is new."""
         self._raise_known_loss()
         session = Session(self, self.transport, team)
         if team not in self.connected and len(team) > 1:
-            # A team that comes back is kept, or batches of changing size would connect for ever.
+            # A team that was freed and came back no longer counts against the limit. Otherwise
+            # batches of changing size would disconnect and connect the same teams for ever.
             if self.uses_nccl and len(self.connected - self._freed) >= MOST_TEAMS:
                 self._freed |= self.connected
                 self.disconnect()
@@ -127,7 +152,8 @@ class WorkerSet:
     def synchronize(self) -> None:
         """Wait until home's collectives have ended, and raise `WorkerLost` unless they ended well.
 
-        An aborted collective ends too, and leaves garbage. But `loss` is set before any abort.
+        An aborted collective ends too, but leaves garbage. `loss` tells the two cases apart, since
+        it is set before any abort.
         """
         if not self.stopped:
             self.transport.synchronize()
@@ -145,30 +171,33 @@ class WorkerSet:
     def _forget(self, key: TableKey) -> None:
         """Queue a key for the next request. This is safe in a finalizer, on any thread."""
         if not self.stopped:
-            for garbage in self._garbage.values():
-                garbage.append(key)
+            for keys in self._forgotten.values():
+                keys.append(key)
 
-    def take_out_garbage(self) -> None:
-        for rank, garbage in self._garbage.items():
-            if garbage:
+    def send_forgotten(self) -> None:
+        """Have idle workers drop their forgotten entries now, and not at the next request."""
+        for rank, keys in self._forgotten.items():
+            if keys:
                 self.request(rank, self.everyone, None)
 
     def request(self, rank: int, team: Team, request: Request | None) -> None:
-        garbage = self._garbage[rank]
-        self.answer(rank, ([garbage.popleft() for _ in range(len(garbage))], team, request))
+        """Send a request, along with the keys of the table entries that the worker may drop."""
+        keys = self._forgotten[rank]  # A finalizer may append meanwhile, so it is not cleared.
+        self.send(rank, ([keys.popleft() for _ in range(len(keys))], team, request))
 
-    def answer(self, rank: int, message: Any) -> None:
+    def send(self, rank: int, message: ToWorker) -> None:
         try:
             self._channels[rank].send(message)
         except OSError:
             raise self._hung_up(rank) from None
 
-    def receive(self, ranks: set[int]) -> tuple[int, Any]:
+    def receive(self, ranks: set[int]) -> tuple[int, ToController]:
+        """Wait for the next message from any of these ranks. Returns the sender too."""
         poller = select.poll()
         by_descriptor = {self._channels[rank].descriptor: rank for rank in ranks}
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
-        while not (ready := poller.poll(GLANCE_SECONDS * 1000)):
+        while not (ready := poller.poll(POLL_SECONDS * 1000)):
             self.check()
         rank = by_descriptor[ready[0][0]]
         try:
@@ -178,7 +207,7 @@ class WorkerSet:
 
     @contextlib.contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
-        """Have `check` take the link for lost if this takes too long."""
+        """Have `check` report a lost link if the block takes longer than this."""
         self._deadline = self._watched + seconds, seconds
         try:
             yield
@@ -186,36 +215,51 @@ class WorkerSet:
             self._deadline = None
 
     def check(self) -> None:
-        """Raise if a worker is dead, frozen or has given up. Called while the controller waits."""
+        """Raise if a worker is dead, frozen or has given up, or if a signal should end the wait.
+
+        Every wait of the controller calls this at intervals.
+        """
         interrupts.check()
         signal_handlers.interrupt_if_overdue()
         with self._lock:
-            if loss := self.loss or self._gravest_loss():
+            if loss := self.loss or self._root_loss():
                 raise loss.copy()
-            # Only time spent watching counts, so a pause of the controller condemns nobody.
+            # A long gap between checks counts as a short one. Otherwise workers would seem frozen
+            # after the controller was paused, in a debugger for example.
             now = time.monotonic()
-            watched, self._checked = min(now - self._checked, 3 * GLANCE_SECONDS), now
+            watched = min(now - self._checked, 3 * POLL_SECONDS)
+            self._checked = now
             self._watched += watched
             for rank, process in self.processes.items():
-                self._silence[rank] = 0.0 if process.stirred() else self._silence[rank] + watched
+                self._silence[rank] = (
+                    0.0 if process.showed_life() else self._silence[rank] + watched
+                )
                 if self._silence[rank] > (limit := timeout_seconds()):
                     raise WorkerLost(rank, f"froze for more than {limit:g} s (ABREAST_TIMEOUT)")
             if (deadline := self._deadline) and self._watched > deadline[0]:
-                raise WorkerLost(0, f"{LOST_LINK} (no answer within {deadline[1]:g} s)")
+                late = LinkBroken(f"no answer within {deadline[1]:g} s")
+                raise WorkerLost(0, *Cause.of_link(late))
 
-    def _gravest_loss(self) -> WorkerLost | None:
-        """Those who survive a worker complain of their links, or even of their devices."""
+    def _root_loss(self) -> WorkerLost | None:
+        """Find the worker whose end most likely caused the others' failures, if any has ended.
+
+        When a worker dies, the survivors report broken links, or even ruined devices.
+        """
         ended = [(rank, process.ended()) for rank, process in self.processes.items()]
-        losses = [WorkerLost(rank, cause) for rank, cause in ended if cause]
-        return min(losses, key=lambda loss: (loss.lost_link, loss.lost_device), default=None)
+        losses = [WorkerLost(rank, *cause) for rank, cause in ended if cause]
+        return min(losses, key=_likely_side_effect, default=None)
 
     def _blame(self, loss: WorkerLost, patience: float) -> WorkerLost:
-        """A process closes its sockets a moment before it is seen to have ended."""
+        """Return the root cause of a loss, waiting up to `patience` seconds for it to show.
+
+        A dying process closes its sockets a moment before it is seen to have ended, so at first its
+        death looks like a broken link.
+        """
         deadline = time.monotonic() + patience
         while True:
             with self._lock:
-                found = self.loss or self._gravest_loss()
-            if (found and not found.lost_link) or time.monotonic() >= deadline:
+                found = self.loss or self._root_loss()
+            if (found and LossKind.LINK not in found.kind) or time.monotonic() >= deadline:
                 return (found or loss).copy()
             time.sleep(0.01)
 
@@ -223,17 +267,17 @@ class WorkerSet:
         return self._blame(WorkerLost(rank, "closed its channel"), patience=2)
 
     def note_loss(self, loss: WorkerLost) -> None:
-        """Set `loss` and `fault`, unless an earlier loss has. `loss` may follow from another."""
+        """Record the root cause of a loss in `loss` and `fault`, unless one is recorded already."""
         with self._lock:
             if self.loss:
                 return
             if not loss.out_of_memory:
-                loss = self._blame(loss, patience=1 if loss.lost_link else 0)
+                loss = self._blame(loss, patience=1 if LossKind.LINK in loss.kind else 0)
             self.loss = loss.copy()
             self._note_failed_kernel(loss)
 
     def _note_failed_kernel(self, loss: WorkerLost | None) -> None:
-        if loss and loss.failed_kernel and self.ready:
+        if loss and LossKind.KERNEL in loss.kind and self.ready:
             self.fault = (
                 f"abreast: a kernel failed on {self._launcher.label(loss.rank)}, and its worker "
                 f"{loss.cause}. The likely cause is a label, token id or other index that is out "
@@ -242,17 +286,21 @@ class WorkerSet:
             )
 
     def interrupt(self) -> None:
-        """Free home's GPU. The workers go first, since NCCL's abort waits for its peers."""
+        """Kill the workers, and abort the collectives that block home's GPU.
+
+        The workers go first, since NCCL's abort waits for its peers.
+        """
         for process in self.processes.values():
             process.kill()
         if hasattr(self, "transport"):
             self.transport.interrupt()
 
     def stop(self) -> None:
+        """End the workers, and free all that was held for them."""
         try:
             with self._lock:
                 # A failed kernel is worth an error even if nobody has waited for its results.
-                self._note_failed_kernel(self.loss or self._gravest_loss())
+                self._note_failed_kernel(self.loss or self._root_loss())
         finally:
             self.stopped = True
             self.interrupt()
@@ -266,6 +314,7 @@ class WorkerSet:
                 self.on_stop.pop()()
 
     def disown(self) -> None:
+        """In a forked child: close the descriptors, and leave the parent's workers running."""
         self.stopped = True
         for process in self.processes.values():
             process.disown()

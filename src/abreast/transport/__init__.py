@@ -1,4 +1,16 @@
-"""Moves tensors between replicas. Knows nothing of models, processes or messages."""
+"""Moves tensors between replicas. Knows nothing of models, processes or messages.
+
+the interface   interface   what every transport offers; start here
+                link        the collectives within a pass, which no message announces
+layout          packing     tensors of any dtype and strides in one buffer of bytes
+                buckets     weights and their gradients in flat tensors
+NCCL and Gloo   collective  the transport on torch.distributed
+                groups      process groups whose waits can be interrupted
+                waiter      a wait for the GPU that can be interrupted
+shared memory   shared      the transport for CPU replicas on one host
+                arena       allocates shared memory, and keeps it safe across forks
+                mailboxes   reusable blocks of the arena, to and from each worker
+"""
 
 from abreast.transport.interface import Arrivals, Parcel, Peers, SharedTensor, Team, Transport
 from abreast.transport.packing import Spec

@@ -14,7 +14,7 @@ import os
 import threading
 import weakref
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +27,15 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class Extent(NamedTuple):
+    """Where a block lies in the arena's file, in bytes."""
+
     offset: int
     size: int
 
 
 @cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
+    """Load libc. Python's `mmap` would keep a descriptor for each of thousands of tensors."""
     # Python's own mmap keeps a descriptor per mapping, and a model has thousands of tensors.
     libc = ctypes.CDLL(None, use_errno=True)
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -47,7 +50,7 @@ def _libc() -> Any:
 
 
 def _checked(result: int, action: str) -> int:
-    """The result of a call to libc, which raises if it has failed."""
+    """Return the result of a call to libc, or raise OSError if the call has failed."""
     if result == -1:
         number = ctypes.get_errno()
         raise OSError(number, f"cannot {action} shared memory: {os.strerror(number)}")
@@ -55,7 +58,7 @@ def _checked(result: int, action: str) -> int:
 
 
 def memory_file(name: str) -> int:
-    """A new memfd's descriptor. Conda's Python is built for a glibc without `os.memfd_create`."""
+    """Create a memfd, and return its descriptor. Conda's Python lacks `os.memfd_create`."""
     return _checked(_libc().memfd_create(name.encode(), _MFD_CLOEXEC), "create")
 
 
@@ -71,8 +74,9 @@ class _ForkCopy:
 
     def __init__(self, blocks: dict[int, Extent]) -> None:
         self.blocks = blocks
-        """By address."""
-        *offsets, size = 0, *itertools.accumulate(_in_whole_pages(x.size) for x in blocks.values())
+        """The blocks that are copied, by their addresses."""
+        sizes = [_in_whole_pages(extent.size) for extent in blocks.values()]
+        *offsets, size = itertools.accumulate(sizes, initial=0)
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._places = [
@@ -81,19 +85,23 @@ class _ForkCopy:
         ]
 
     def update(self) -> None:
+        """Copy the blocks that have changed since the last fork."""
         for block, copy, size in self._places:
             if _libc().memcmp(copy, block, size):  # A write would end the sharing of its pages.
                 ctypes.memmove(copy, block, size)
 
     def replace_blocks(self) -> None:
         """In the child: move each copy to its block's address."""
-        # Unmapping the addresses that the copy leaves could hit whatever is mapped there next.
+        # The mmap object must never be freed: it would unmap its old addresses, which may hold
+        # something else by then.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
         for block, copy, size in self._places:
             _checked(_libc().mremap(copy, size, size, _MREMAP_TO_ADDRESS, block), "replace")
 
 
 class Arena:
+    """A file in memory that the controller allocates blocks from, and that workers map."""
+
     def __init__(self, descriptor: int | None = None) -> None:
         """Create an arena, or open the one whose descriptor this process inherited."""
         self._owner = os.getpid() if descriptor is None else None
@@ -101,15 +109,16 @@ class Arena:
         self._end = 0
         self._lock = threading.Lock()
         self._mapped: dict[int, Extent] = {}
-        self._inherited: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The blocks that this process has mapped, by address."""
+        self._inherited: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         """By address: the memory of the blocks that a forked child gets a copy of."""
         self._fork_copy: _ForkCopy | None = None
         self._forking = threading.local()
 
     def allocate(self, size: int, *, inherited: bool = False) -> tuple[Tensor, Extent]:
-        """Fresh bytes, which go back to the system when the tensor's storage dies.
+        """Allocate a block, which goes back to the system when the tensor's storage is freed.
 
-        If they are `inherited`, a forked child finds them as they were at the fork.
+        If the block is `inherited`, a forked child finds it as it was at the fork.
         """
         with self._lock:
             extent = Extent(self._end, max(size, 1))
@@ -118,6 +127,7 @@ class Arena:
         return self.open(extent, inherited=inherited), extent
 
     def open(self, extent: Extent, *, inherited: bool = False) -> Tensor:
+        """Map a block as a tensor of bytes, until the tensor's storage is freed."""
         address = self._map(None, extent, mmap.MAP_SHARED)
         self._mapped[address] = extent
         memory = (ctypes.c_char * extent.size).from_address(address)
@@ -127,9 +137,11 @@ class Arena:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def extent_of(self, storage: torch.UntypedStorage) -> Extent | None:
+        """Return where a storage lies in the arena, or None if it lies elsewhere."""
         return self._mapped.get(storage.data_ptr())
 
     def before_fork(self) -> None:
+        """Copy the inherited blocks, for the child."""
         # These references keep other threads from freeing a block, or the copy, meanwhile.
         forking = self._forking
         forking.memory, forking.copy = dict(self._inherited.items()), None
@@ -145,17 +157,19 @@ class Arena:
         vars(self._forking).clear()
 
     def after_fork_in_child(self) -> None:
+        """Replace the inherited blocks with memory that the parent does not share."""
         if copy := self._forking.copy:
             copy.replace_blocks()
-        else:  # There was no memory for it. At least the child's writes must not reach the parent.
+        else:  # There was no memory for a copy. At least keep the child's writes from the parent.
             for address in self._forking.memory:
                 self._map(address, self._mapped[address], mmap.MAP_PRIVATE | _MAP_FIXED)
-        self._inherited.clear()  # They are ordinary memory now, and fork as such.
-        self._fork_copy, self._lock = None, threading.Lock()
+        self._inherited.clear()  # The blocks are ordinary memory now, and need no copy at a fork.
+        self._fork_copy = None
+        self._lock = threading.Lock()
         vars(self._forking).clear()
 
     def drop_fork_copy(self) -> None:
-        """Leave its memory to the children, so that it is freed when they end."""
+        """Leave the copy for forks to the children, so that it is freed when they end."""
         self._fork_copy = None
 
     def _map(self, address: int | None, extent: Extent, flags: int) -> int:
@@ -175,7 +189,7 @@ class Arena:
 
 @cache
 def own_arena() -> Arena:
-    """The controller's arena. Weights live in it, so it outlasts every pool."""
+    """Return the controller's arena. Weights live in it, so it outlasts every pool."""
     arena = Arena()
     os.register_at_fork(
         before=arena.before_fork,

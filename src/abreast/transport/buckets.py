@@ -45,7 +45,7 @@ def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> 
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its memory has no gaps or overlap, and holds its values as they are."""
+    """Whether a tensor's memory has no gaps or overlap, and needs no conjugation or negation."""
     if tensor.is_conj() or tensor.is_neg():
         return False
     pairs = zip(tensor.shape, tensor.stride(), dense_strides(tensor, tensor.shape), strict=True)
@@ -53,21 +53,28 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 class Bucket:
-    """The memory that some tensors of one dtype have now, whatever they are bound to later."""
+    """Tensors of one dtype and device that travel as one flat tensor.
+
+    The bucket keeps the memory that the tensors have now, even if their `.data` is replaced later.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         # Through `.data`, since a version bump would break graphs that wait for their backward.
         self.memory = [tensor.data for tensor in tensors]
         self._views = [_flat(each) if is_dense(each) else None for each in self.memory]
+        """A flat view of each tensor, or None for a tensor that is not dense."""
         self._dense = [view for view in self._views if view is not None]
         self._sizes = [tensor.numel() for tensor in tensors]
-        self.dtype, self.device, self.numel = tensors[0].dtype, tensors[0].device, sum(self._sizes)
+        self.dtype, self.device = tensors[0].dtype, tensors[0].device
+        self.numel = sum(self._sizes)
         self.in_one_piece = len(tensors) == len(self._dense) == 1
+        """Whether the bucket is a single dense tensor, which can travel without a copy."""
 
     def pack(self, *, copy: bool = False, padded_to: int = 1) -> Tensor:
-        """The values, in the order of their memory. Unless `copy` is set, it may be that memory.
+        """Return all values as one flat tensor, each tensor's in the order of its memory.
 
-        A copy is filled up with zeros to a multiple of `padded_to` bytes.
+        Unless `copy` is set, the result may be the bucket's own memory. A copy is padded with zeros
+        to a multiple of `padded_to` bytes.
         """
         if self.in_one_piece and not copy:
             return self._dense[0]
@@ -80,6 +87,7 @@ class Bucket:
         return torch.cat(parts)
 
     def unpack(self, flat: Tensor) -> None:
+        """Copy the values from `pack` into the bucket's tensors."""
         if len(self._dense) == len(self._views):
             torch.split_with_sizes_copy(flat.to(self.device), self._sizes, out=self._dense)
             return
@@ -110,13 +118,16 @@ class GradBucket:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._forms = [(x.shape, dense_strides(x, x.shape)) for x in weights]
         self._strides = [tuple(strides) for _, strides in self._forms]
-        self.numel, self.dtype = sum(map(Tensor.numel, weights)), weights[0].dtype
-        self.spec, self._device = Spec.contiguous([self.numel], self.dtype), weights[0].device
+        self.dtype, self._device = weights[0].dtype, weights[0].device
+        self.numel = sum(map(Tensor.numel, weights))
+        self.spec = Spec.contiguous([self.numel], self.dtype)
         self._flat: Tensor | None = None
         self._users = 0
+        """The references to the storage of `_flat` when only this object holds any."""
         self._views: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
+        """Return a view of a flat tensor for each weight, with that weight's shape and strides."""
         if id(flat) not in self._views:
             if len(self._views) > 16:
                 self._views.clear()
@@ -128,14 +139,13 @@ class GradBucket:
         return [part.as_strided(*form) for part, form in zip(parts, self._forms, strict=True)]
 
     def filled(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Return one flat tensor that holds these gradients."""
         if len(gradients) == 1:  # A large weight's gradient travels in its own memory.
             shape, strides = self._forms[0]
-            fits = gradients[0].stride() == strides and is_dense(gradients[0])
-            return _flat(
-                gradients[0]
-                if fits
-                else gradients[0].new_empty_strided(shape, strides).copy_(gradients[0])
-            )
+            gradient = gradients[0]
+            if gradient.stride() != strides or not is_dense(gradient):
+                gradient = gradient.new_empty_strided(shape, strides).copy_(gradient)
+            return _flat(gradient)
         if self._flat is None or torch_private.storage_users(self._flat) != self._users:
             self._views.clear()
             self._flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
@@ -145,14 +155,21 @@ class GradBucket:
         return self._flat
 
     def copy(self, gradients: Sequence[Tensor], flat: Tensor) -> None:
-        views, usual = self.views_of(flat), [*map(eq, map(Tensor.stride, gradients), self._strides)]
+        """Copy the gradients into their places in a flat tensor."""
+        views = self.views_of(flat)
+        # `map` and `compress` keep these loops in C, since they cover every weight in every step.
+        usual = [*map(eq, map(Tensor.stride, gradients), self._strides)]
         if all(usual):
             torch_private.copy_all(views, gradients)
             return
-        # One gradient with other strides than its weight would cost a kernel for each in the list.
+        # Torch copies a list in one kernel only if all strides match. So the gradients whose
+        # strides differ from their weights' are copied apart from the rest.
         for chosen in usual, [*map(not_, usual)]:
             torch_private.copy_all([*compress(views, chosen)], [*compress(gradients, chosen)])
 
     def gradients_in(self, flat: Tensor) -> list[Tensor]:
-        """New tensors, which autograd takes over as `.grad` without a copy."""
+        """Return the gradients in a flat tensor, as new views of it.
+
+        Autograd takes a tensor over as `.grad` without a copy only if nothing else refers to it.
+        """
         return [*map(_DATA, self.views_of(flat))] if flat is self._flat else self._cut(flat)

@@ -1,9 +1,11 @@
 """The transport on torch.distributed: NCCL between distinct GPUs, Gloo otherwise.
 
-Mismatched collectives of equal size give wrong sums in silence, so none is entered on a guess.
+Mismatched collectives of equal size give wrong sums without an error, so a replica enters a
+collective only when it knows that the others will.
+
 Weights, inputs and gradient buckets follow a sequence that the controller's message fixes, and a
-replica that raises finishes it with zeros. One that cannot even do that breaks the link. For the
-collectives within a pass, see `link`.
+replica that raises finishes the sequence with zeros. A replica that cannot do even that raises
+`LinkBroken`. For the collectives within a pass, see `link`.
 
 Everything travels from buffers on the `wire` device: the GPU for NCCL, the CPU for Gloo.
 """
@@ -11,7 +13,7 @@ Everything travels from buffers on the `wire` device: the GPU for NCCL, the CPU 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,7 @@ from abreast.transport.interface import (
     Arrivals,
     Parcel,
     Reduction,
+    ShareNotes,
     Team,
     Transport,
 )
@@ -40,20 +43,31 @@ from abreast.transport.packing import (
 )
 from abreast.transport.waiter import DeviceWaiter
 
-_AS_THEY_ARE = torch.float32, torch.float64
+_NATIVE_DTYPES = torch.float32, torch.float64
 """Other dtypes travel as bytes, since NCCL and Gloo know only some."""
 _KEPT_BYTES = 1 << 20
+"""Scatter buffers up to this size are kept for the next step."""
 
 
 class _Groups(NamedTuple):
+    """A team's two process groups.
+
+    All members of a group must start its collectives in the same order. But a replica reduces a
+    gradient bucket as soon as it is full, which may be before or after a collective of the model.
+    """
+
     bulk: Group
-    joins: Group
-    """Replicas launch a bucket when it is full, so buckets and joins have no common order."""
+    """For weights, arguments and gradient buckets."""
+    in_pass: Group
+    """For the collectives within a pass."""
 
 
 @contextlib.contextmanager
-def _committed() -> Iterator[None]:
-    """The others are already in this collective, and only a restart can get them out of it."""
+def _errors_break_link() -> Iterator[None]:
+    """Turn any error into `LinkBroken`, in code that other replicas are already waiting for.
+
+    They have entered the matching collective, and only a restart can get them out of it.
+    """
     try:
         yield
     except Exception as error:
@@ -81,13 +95,16 @@ class CollectiveTransport(Transport):
         self._mailboxes = Mailboxes(arena) if arena else None
         self._groups: dict[Team, _Groups] = {}
         self._posted: tuple[Tensor, list[int]] | None = None
-        self._rooms: dict[tuple[Spec, ...], tuple[Tensor, list[Tensor]]] = {}
-        self._nothing = self._reserve = self.buffer(0)
+        """What `scatter` will send, and how many of its bytes go to each member."""
+        self._kept_buffers: dict[tuple[Spec, ...], tuple[Tensor, list[Tensor]]] = {}
+        self._empty = self.buffer(0)
+        self._spare = self._empty
+        """Set aside for `skip_all_gather`, which must work when no memory is left."""
         self._waiter: DeviceWaiter | None = None
 
     def connect(self, team: Team) -> None:
-        if len(self._reserve) < (size := (len(team) + 1) * ALL_GATHER_BYTES):
-            self._reserve = self.buffer(size)
+        if len(self._spare) < (size := (len(team) + 1) * ALL_GATHER_BYTES):
+            self._spare = self.buffer(size)
         self._groups[team] = _Groups(
             *(
                 Group(
@@ -121,35 +138,41 @@ class CollectiveTransport(Transport):
             waiter.close()
 
     def buffer(self, size: int) -> Tensor:
+        """Allocate bytes on the wire device."""
         with torch.inference_mode(False):
-            # After an abort, kernels that are already queued may read it as indices.
+            # After an abort, queued kernels may use the unfilled buffer as indices. Zeros are
+            # in range, where garbage would ruin the GPU.
             make = torch.zeros if self._nccl else torch.empty
             return make(size, dtype=torch.uint8, device=self.wire)
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         if not buckets:
             return Arrivals()
-        with _committed():
+        with _errors_break_link():
             return _Broadcast(self, self._groups[team].bulk, buckets)
 
-    def _room_for(self, specs: tuple[Spec, ...]) -> tuple[Tensor, list[Tensor]]:
-        """A buffer with a view for each tensor. Small ones are kept for the next step."""
-        if (room := self._rooms.get(specs)) is None:
+    def _buffer_for(self, specs: tuple[Spec, ...]) -> tuple[Tensor, list[Tensor]]:
+        """Return a buffer for these tensors and a view for each. Small buffers are reused."""
+        if (found := self._kept_buffers.get(specs)) is None:
             with torch.inference_mode(False):
                 buffer = self.buffer(total_bytes(specs))
-                room = buffer, unpack(buffer, specs)
+                found = buffer, unpack(buffer, specs)
             if len(buffer) <= _KEPT_BYTES:
-                self._rooms = {**dict([*self._rooms.items()][-3:]), specs: room}
-        return room
+                latest = [*self._kept_buffers.items()][-3:]
+                self._kept_buffers = dict([*latest, (specs, found)])
+        return found
 
     def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
         # Tensors that are still on the CPU go straight to their own devices, not through home.
         direct = self._mailboxes if self.device.type != "cpu" else None
-        parcels, wired, sizes = {}, [], [0]
+        parcels = {}
+        wired = []
+        sizes = [0]  # The controller sends nothing to itself.
         for rank, pairs in tensors.items():
             hosted = tuple(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu)
             parcels[rank] = Parcel(tuple(spec for _, spec in pairs), hosted=hosted)
-            wired += (own := [pair for at, pair in enumerate(pairs) if at not in hosted])
+            own = [pair for at, pair in enumerate(pairs) if at not in hosted]
+            wired += own
             sizes.append(total_bytes([spec for _, spec in own]))
             if direct and hosted:
                 box = direct.reserve(rank, [pairs[at][1] for at in hosted])
@@ -160,7 +183,7 @@ class CollectiveTransport(Transport):
         if not any(sizes):
             return parcels
         values, specs = zip(*wired, strict=True)
-        outgoing, views = self._room_for(specs)
+        outgoing, views = self._buffer_for(specs)
         fill(views, values)
         self._posted = outgoing, sizes
         self.bytes_moved += sum(sizes)
@@ -170,17 +193,22 @@ class CollectiveTransport(Transport):
         posted, self._posted = self._posted, None
         if posted is None:
             return lambda: None
-        (outgoing, sizes), group = posted, self._groups[team].bulk
-        work = group.start("alltoall_base", self._nothing, outgoing, [0] * len(team), sizes)
+        outgoing, sizes = posted
+        group = self._groups[team].bulk
+        # A scatter whose parts differ in size is an all-to-all in which only rank 0 sends.
+        work = group.start("alltoall_base", self._empty, outgoing, [0] * len(team), sizes)
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
         specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted)
-        with _committed():
-            (incoming, (*views,)), group = self._room_for(specs), self._groups[team].bulk
+        with _errors_break_link():
+            incoming, kept_views = self._buffer_for(specs)
+            views = [*kept_views]
+            group = self._groups[team].bulk
             if parcel.in_collective:
-                sizes, nothing = [len(incoming)] + [0] * (len(team) - 1), [0] * len(team)
-                group.wait(group.start("alltoall_base", incoming, self._nothing, sizes, nothing))
+                nothing = [0] * len(team)
+                sizes = [len(incoming), *nothing[1:]]
+                group.wait(group.start("alltoall_base", incoming, self._empty, sizes, nothing))
         if self._mailboxes and parcel.hosted:
             box = Parcel(tuple(parcel.specs[at] for at in parcel.hosted), parcel.extent)
             for at, view in zip(parcel.hosted, self._mailboxes.read(self.rank, box), strict=True):
@@ -192,20 +220,21 @@ class CollectiveTransport(Transport):
         return {rank: Parcel(tuple(specs[rank])) for rank in specs}
 
     def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
-        return _Reduce(self._groups[team].bulk, next(iter(parcels.values())).specs)
+        return _CollectiveReduction(self._groups[team].bulk, next(iter(parcels.values())).specs)
 
     def needs_meeting(self, tensor: Tensor) -> bool:
         # Through NCCL, a tensor on the host would cost a wait for the device.
         return not tensor.numel() or (self._nccl and tensor.is_cpu)
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
-        group = self._groups[team].joins
+        group = self._groups[team].in_pass
         own = tensor if tensor.device == self.wire else tensor.to(self.wire)
         own = own.contiguous()
-        if own.dtype not in _AS_THEY_ARE or own.is_neg():
+        if own.dtype not in _NATIVE_DTYPES or own.is_neg():
             own = to_bytes(own)
         # Gloo wants each replica's slice of the result to have the shape of its input.
-        row, joined = own.unsqueeze(0), own.new_empty(group.size, *own.shape)
+        row = own.unsqueeze(0)
+        joined = own.new_empty(group.size, *own.shape)
         ready()
         group.wait(group.start(torch_private.ALL_GATHER, joined, row))
         self.bytes_moved += 2 * own.nbytes * (group.size - 1)
@@ -214,39 +243,49 @@ class CollectiveTransport(Transport):
         return joined.to(tensor.device).view(tensor.dtype).view(group.size, *tensor.shape)
 
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
-        group, size = self._groups[team].joins, math.prod(shape) * dtype.itemsize
-        with _committed():
-            zeros = self._reserve[: size * (group.size + 1)].zero_()
-            zeros = zeros.view(dtype) if dtype in _AS_THEY_ARE else zeros
+        group = self._groups[team].in_pass
+        size = math.prod(shape) * dtype.itemsize
+        with _errors_break_link():
+            zeros = self._spare[: size * (group.size + 1)].zero_()
+            zeros = zeros.view(dtype) if dtype in _NATIVE_DTYPES else zeros
             own = len(zeros) // (group.size + 1)
             group.wait(group.start(torch_private.ALL_GATHER, zeros[own:], zeros[:own]))
 
     def all_to_all(
         self,
         team: Team,
-        meet: Callable[[Any], list[Any]],
+        meet: ShareNotes,
         outgoing: Sequence[Tensor],
         incoming: Sequence[int],
     ) -> Sequence[Tensor]:
-        group, device, own = self._groups[team].joins, outgoing[0].device, team.index(self.rank)
+        group = self._groups[team].in_pass
+        device = outgoing[0].device
+        own = team.index(self.rank)
         parts = [part[:0] if at == own else part for at, part in enumerate(outgoing)]
-        sent, received = [*map(len, parts)], [*incoming[:own], 0, *incoming[own + 1 :]]
+        sent = [*map(len, parts)]
+        received = [*incoming[:own], 0, *incoming[own + 1 :]]
         self.bytes_moved += sum(sent) + sum(received)
         if self._nccl and outgoing[0].is_cpu:
             notes = meet([part.numpy().tobytes() for part in parts])
             return [from_note(note[own]) for note in notes]
-        source, target = torch.cat(parts).to(self.wire), self.buffer(sum(received))
+        # The buffers come before the meeting, so that no replica can fail after it.
+        source = torch.cat(parts).to(self.wire)
+        target = self.buffer(sum(received))
         meet(None)
         group.wait(group.start("alltoall_base", target, source, received, sent))
         return target.to(device).split(received)
 
 
 class _Broadcast(Arrivals):
+    """Starts a broadcast for each bucket, and unpacks a bucket when it is waited for."""
+
     def __init__(
         self, transport: CollectiveTransport, group: Group, buckets: Mapping[int, Tensor | Bucket]
     ) -> None:
-        self._group, self.pending = group, True
-        self._started: list[tuple[int, Any, Bucket | None, Tensor]] = []
+        self._group = group
+        self.pending = True
+        self._started: list[tuple[int, dist.Work, Bucket | None, Tensor]] = []
+        """Each bucket's position, its collective, where to unpack it if at all, and its buffer."""
         for position, bucket in buckets.items():
             target = None
             if isinstance(bucket, Tensor):
@@ -254,10 +293,8 @@ class _Broadcast(Arrivals):
             elif bucket.in_one_piece and bucket.device == transport.wire:
                 flat = bucket.pack()
             else:
-                target, flat = (
-                    bucket,
-                    torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire),
-                )
+                target = bucket
+                flat = torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire)
             if flat.numel():
                 work = group.start("broadcast", flat.view(torch.uint8), 0)
                 self._started.append((position, work, target, flat))
@@ -268,15 +305,18 @@ class _Broadcast(Arrivals):
             _, work, target, flat = self._started.pop(0)
             self._group.wait(work)
             if target is not None:
-                with _committed(), torch.no_grad(), torch_private.without_modes():
+                with _errors_break_link(), torch.no_grad(), torch_private.without_modes():
                     target.unpack(flat)
         self.pending = bool(self._started)
 
 
-class _Reduce(Reduction):
+class _CollectiveReduction(Reduction):
+    """Starts a `reduce` onto the controller for each bucket, as soon as it is added."""
+
     def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
         self._group, self._specs = group, specs
-        self._started: list[tuple[Any, Tensor]] = []
+        self._started: list[tuple[dist.Work | None, Tensor]] = []
+        """Each bucket's collective, unless the bucket is empty, and its buffer on the wire."""
         self._added: list[tuple[GradBucket, Tensor]] = []
 
     def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
@@ -286,11 +326,12 @@ class _Reduce(Reduction):
 
     def _start(self, flat: Tensor) -> None:
         real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
-        self._started.append((self._group.start("reduce", real, 0) if len(flat) else None, flat))
+        work = self._group.start("reduce", real, 0) if len(flat) else None
+        self._started.append((work, flat))
 
     def drain(self) -> None:
         if missing := self._specs[len(self._started) :]:
-            with _committed():  # The sums are thrown away, so one buffer serves them all.
+            with _errors_break_link():  # The sums are thrown away, so one buffer serves them all.
                 size = max(spec.nbytes for spec in missing)
                 zeros = torch.zeros(size, dtype=torch.uint8, device=self._group.wire)
                 for spec in missing:
@@ -302,5 +343,6 @@ class _Reduce(Reduction):
                 self._group.wait(work)
 
     def totals(self, position: int) -> Sequence[Tensor]:
-        (grad_bucket, flat), on_wire = self._added[position], self._started[position][1]
+        grad_bucket, flat = self._added[position]
+        _, on_wire = self._started[position]
         return grad_bucket.gradients_in(flat if on_wire is flat else flat.copy_(on_wire))

@@ -16,11 +16,11 @@ from abreast import torch_private
 
 # The pool decides when a worker is lost. A group must outlast a controller paused in a debugger.
 _NEVER = datetime.timedelta(days=20)
-_GLANCE = datetime.timedelta(milliseconds=100)
+_POLL = datetime.timedelta(milliseconds=100)
 ABORT_SECONDS = 20.0
 
-# Torch reads these when a group is made. Its defaults end the process, and a notebook with it.
-_SPARE_THE_PROCESS = {
+# Torch reads these when a group is made. With its defaults an NCCL error would end the process.
+_NCCL_SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -35,13 +35,16 @@ class LinkBroken(BaseException):
     """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
 
 
-def keep_forever(value: Any) -> None:
-    """Its destructor never runs, not even at exit."""
+def keep_forever(value: object) -> None:
+    """Leak an object, so that its destructor never runs, not even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def in_background(action: Callable[[], object], name: str) -> threading.Thread | None:
-    """For calls into CUDA that may never return. None if it had to run on this thread."""
+    """Start a call into CUDA that may never return on a daemon thread, and return the thread.
+
+    If no thread can be started, the call runs on this thread and the result is None.
+    """
     thread = threading.Thread(target=action, name=name, daemon=True)
     try:
         thread.start()
@@ -53,6 +56,7 @@ def in_background(action: Callable[[], object], name: str) -> threading.Thread |
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -66,7 +70,13 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 class Group:
-    """One communicator. `check` raises if waiting any longer is pointless."""
+    """A process group of NCCL or Gloo that torch.distributed's global state knows nothing of.
+
+    Args:
+        wire: The device of the tensors that it moves. A GPU means NCCL, and the CPU means Gloo.
+        one_host: All members are on this host, so the group can use the loopback interface.
+        check: Called at intervals during waits. It raises to end a wait that is pointless.
+    """
 
     def __init__(
         self,
@@ -81,19 +91,20 @@ class Group:
         self.wire, self.size, self._check = wire, size, check
         self._on_gpu = wire.type == "cuda"
         self.backend: Any = None
-        self._last: Any = None
-        """The latest collective. It holds that collective's buffers."""
-        # Gloo needs it in `close`, and NCCL only in `wait_for_last`, which no worker calls.
+        self._last: dist.Work | None = None
+        """The latest collective. Keeping it also keeps its buffers alive."""
+        # Gloo needs `_last` in `close`. NCCL needs it only in `wait_for_last`, on the controller.
         self._keeps_last = rank == 0 or not self._on_gpu
         self._aborted = False
         self._given_up = threading.Event()
-        variables = dict(_SPARE_THE_PROCESS) if wire.type == "cuda" else {}
-        # NCCL reads its interface once per process, and under torchrun the user's groups need it.
+        variables = dict(_NCCL_SETTINGS) if wire.type == "cuda" else {}
+        # On one host NCCL stays on the loopback interface. Not under torchrun: NCCL reads the
+        # variable once in each process, and the user's own groups may need the network.
         if variables and one_host and not {"NCCL_SOCKET_IFNAME", "RANK"} & set(os.environ):
             variables["NCCL_SOCKET_IFNAME"] = "lo"
 
         def connect() -> None:
-            own_keys = self._gather_members(store, rank)
+            own_keys = self._wait_for_members(store, rank)
             if wire.type == "cuda":
                 torch.cuda.set_device(wire)
                 self.backend = torch_private.nccl_group(own_keys, rank, size, _NEVER)
@@ -112,10 +123,10 @@ class Group:
             self._start_abort()
             raise
 
-    def _gather_members(self, store: dist.Store, rank: int) -> dist.Store:
-        """Wait for all members here, since nothing ends a backend's own wait for a missing one.
+    def _wait_for_members(self, store: dist.Store, rank: int) -> dist.Store:
+        """Wait until all members have arrived, and return a fresh part of the store for them.
 
-        Returns a part of the store that no earlier group of the same name has used.
+        A backend would wait for them too, but nothing can end that wait if a member is missing.
         """
         own_keys = dist.PrefixStore(str(store.add(f"groups of {rank}", 1)), store)
         own_keys.set(f"member {rank}", "here")
@@ -125,6 +136,7 @@ class Group:
         return own_keys
 
     def _interruptibly(self, action: Callable[[], None]) -> None:
+        """Run a blocking call on another thread, so that this thread can go on calling `check`."""
         failures: list[Exception] = []
 
         def run() -> None:
@@ -136,28 +148,29 @@ class Group:
         thread = threading.Thread(target=run, name="abreast-connect", daemon=True)
         thread.start()
         while thread.is_alive():
-            thread.join(_GLANCE.total_seconds())
+            thread.join(_POLL.total_seconds())
             self._check()
         if failures:
             raise LinkBroken(str(failures[0])) from failures[0]
 
-    def start(self, collective: str, *arguments: Any) -> Any:
+    def start(self, collective: str, *arguments: object) -> dist.Work:
+        """Start the backend's collective of this name, without waiting for it."""
         try:
-            work = getattr(self.backend, collective)(*arguments)
+            work: dist.Work = getattr(self.backend, collective)(*arguments)
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
         if self._keeps_last:
             self._last = work
         return work
 
-    def wait(self, work: Any) -> None:
-        """With NCCL this only orders the current stream after the work; the host goes on."""
+    def wait(self, work: dist.Work) -> None:
+        """Wait for a collective. With NCCL only the current stream waits, and the host goes on."""
         try:
             while not self._on_gpu:
                 try:
-                    work.wait(_GLANCE)
+                    work.wait(_POLL)
                     return
-                except RuntimeError:  # Either the glance is over, or the wait below raises again.
+                except RuntimeError:  # A timeout, or an error that the wait below raises again.
                     self._check()
                     if work.is_completed():
                         break
@@ -176,17 +189,17 @@ class Group:
         return work is not None
 
     def close(self) -> None:
-        """For several groups use `close_all`."""
+        """Abort the group. For several groups use `close_all`, which aborts them all at once."""
         abort_all([self])
         # Gloo's destructor waits for its collectives, which never end when a link is cut.
         if not self._on_gpu and self._last is not None:
             with suppress(RuntimeError):
-                self._last.wait(5 * _GLANCE)
+                self._last.wait(5 * _POLL)
             if not self._last.is_completed():
                 keep_forever(self.backend)
 
     def _start_abort(self) -> threading.Thread | None:
-        """Returns the thread that aborts, the first time only."""
+        """Start to abort an NCCL group. Returns the thread that does so, the first time only."""
         if not self._on_gpu or self.backend is None or self._aborted:
             return None
 
@@ -203,7 +216,7 @@ def abort_all(groups: Iterable[Group]) -> None:
 
     An abort waits for the device, where another group's kernel may be spinning. So all run at once,
     each on a thread. (`ncclGroupStart` would not do: it binds one thread, and torch aborts on a new
-    one.) One that has not returned by the deadline is left behind.
+    thread.) An abort that has not returned by the deadline is left behind.
     """
     threads = [thread for group in groups if (thread := group._start_abort())]
     deadline = time.monotonic() + ABORT_SECONDS

@@ -14,7 +14,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from abreast.transport.arena import Extent
 from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.packing import Spec
 
+T = TypeVar("T")
+
 Team = tuple[int, ...]
 """The ranks that take part in a call, in order. The first is always 0, the controller."""
 
@@ -30,12 +32,15 @@ _keys = itertools.count()
 
 
 class Parcel(NamedTuple):
+    """Describes the tensors of one transfer between the controller and one worker."""
+
     specs: tuple[Spec, ...]
     extent: Extent | None = None
     """Where in shared memory the tensors lie, if that is how they travel."""
     hosted: tuple[int, ...] = ()
-    """Beside a collective: the positions of the tensors that lie there."""
+    """On the collective transport: the positions of the tensors that lie in `extent`."""
     in_collective: bool = False
+    """Whether the worker has to enter a collective for the other tensors."""
 
 
 class Address(NamedTuple):
@@ -65,14 +70,24 @@ class Peers(Protocol):
 
     team: Team
 
-    def meet(self, tag: Hashable, note: Any) -> list[Any]:
-        """Wait for all to arrive with the same tag and return their notes, or abandon the call."""
+    def meet(self, tag: Hashable, note: T) -> list[T]:
+        """Wait for all replicas to arrive with the same tag, and return all their notes.
+
+        Raises `Abandoned` if a replica has failed or gone another way.
+        """
+
+
+class ShareNotes(Protocol):
+    """`Peers.meet`, with the tag already chosen."""
+
+    def __call__(self, note: T, /) -> list[T]: ...
 
 
 class Arrivals:
     """Buckets of weights that may still be on their way, in the order of the broadcast."""
 
     pending = False
+    """Whether any bucket has yet to be waited for."""
 
     def wait(self, position: int | None = None) -> None:
         """Make the buckets up to this position, or all of them, safe to use."""
@@ -83,7 +98,10 @@ class Reduction(ABC):
 
     @abstractmethod
     def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
-        """Hand over this replica's terms of the next bucket. A single one may be written to."""
+        """Hand over this replica's gradients for the next bucket.
+
+        If the bucket has only one gradient, the sum may overwrite that tensor.
+        """
 
     @abstractmethod
     def drain(self) -> None:
@@ -91,11 +109,15 @@ class Reduction(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """After the vote: the others may be waiting for this replica's vote until then."""
+        """Wait for the sums.
+
+        Call this only after the vote, since until then other replicas may be waiting for this
+        replica's vote.
+        """
 
     @abstractmethod
     def totals(self, position: int) -> Sequence[Tensor]:
-        """On the controller, after `wait`: the sums of one bucket."""
+        """Return the summed gradients of one bucket. Only on the controller, after `wait`."""
 
 
 class Transport(ABC):
@@ -109,10 +131,10 @@ class Transport(ABC):
         self.rank = rank
         self.device = device
         self.bytes_moved = 0
-        """On the controller: all that it has sent to workers or had from them."""
+        """On the controller: the bytes sent to workers and received from them so far."""
 
     def connect(self, team: Team) -> None:  # noqa: B027
-        """Called by all members at once, before the first call of a team."""
+        """Set up a team's connections. All members call this at once, before their first pass."""
 
     def close(self) -> None:  # noqa: B027
         """Free the groups of all teams. They may be connected again."""
@@ -121,7 +143,7 @@ class Transport(ABC):
         """On the controller: wait until the device has run all collectives that were started."""
 
     def interrupt(self) -> None:  # noqa: B027
-        """From any thread: unblock the device after a worker was lost."""
+        """Abort the collectives that block the device after a loss. Any thread may call this."""
 
     def share(self, tensor: Tensor, shared: SharedTensor) -> None:  # noqa: B027
         """Make a tensor available to `attach`. That may move its memory."""
@@ -131,7 +153,7 @@ class Transport(ABC):
         return spec.empty(self.device)
 
     def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:  # noqa: B027
-        """Before each pass, unless the transport broadcasts weights: update what workers map."""
+        """Update the copies that workers map, before a pass. Only if weights are not broadcast."""
 
     @abstractmethod
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
@@ -143,11 +165,14 @@ class Transport(ABC):
 
     @abstractmethod
     def scatter(self, team: Team) -> Callable[[], object]:
-        """Start to send what was posted. The result waits until it has gone."""
+        """Start to send what was posted. Returns a function that waits until it has been sent."""
 
     @abstractmethod
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        """Views that hold until the next parcel. `own_copy` makes them the receiver's own."""
+        """On a worker: return the tensors of a parcel, as views that hold until the next parcel.
+
+        Use `own_copy` to keep a tensor for longer.
+        """
 
     @abstractmethod
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
@@ -162,7 +187,10 @@ class Transport(ABC):
         return True
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
-        """For a tensor that needs no meeting. `ready` is called once nothing can fail any more."""
+        """Stack every replica's tensor, for a tensor that needs no meeting.
+
+        `ready` is called after everything that could fail, right before the collective starts.
+        """
         raise NotImplementedError
 
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -173,8 +201,12 @@ class Transport(ABC):
     def all_to_all(
         self,
         team: Team,
-        meet: Callable[[Any], list[Any]],
+        meet: ShareNotes,
         outgoing: Sequence[Tensor],
         incoming: Sequence[int],
     ) -> Sequence[Tensor]:
-        """Exchange flat tensors of bytes, after the replicas have met."""
+        """Send each replica a flat tensor of bytes, and return the tensor from each.
+
+        `outgoing` and the sizes in `incoming` are in the team's order. This replica's own entry in
+        the result means nothing. The replicas always meet first, through `meet`.
+        """

@@ -1,6 +1,6 @@
 """The collectives within a pass, which the model's code sets off and no message announces.
 
-Before each one the replicas meet over their channels and compare tags, so that none enters a
+Before each collective the replicas meet over their channels and compare tags, so that none enters a
 collective that another will not. That costs a round trip, too much for every BatchNorm. So the
 controller sends along the *schedule* that the last such pass followed, and a small all-gather that
 is next on it needs no meeting. A replica that leaves the schedule, because it raised or went
@@ -12,7 +12,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class ScheduledAllGather(NamedTuple):
+    """An all-gather on a schedule, with all that a replica needs to take part with zeros."""
+
     tag: Hashable
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -48,22 +50,28 @@ def leave_schedule(
 def finishing(
     transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
 ) -> Iterator[None]:
-    """Around all that a replica does in a pass: however it ends, nobody is left waiting."""
+    """Surround a replica's part of a pass, so that however it ends no replica is left waiting."""
     try:
         yield
-    except (Exception, Interruption):  # Anything else ends the workers, or comes from a meeting.
+    # Any other failure stops the workers anyway, or comes from a meeting, where no replica is left
+    # in a collective.
+    except (Exception, Interruption):
         leave_schedule(transport, team, rest)
         raise
     leave_schedule(transport, team, rest)
 
 
 class Link:
-    """One replica's connection to the others of a call. Graphs keep it, and each pass opens it."""
+    """One replica's connection to the others of a call.
+
+    Autograd graphs keep the link from the forward for the backward, so each pass opens it anew.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
+        """This replica's position in the team, and the team's size."""
         self.taken: list[ScheduledAllGather | None] = []
-        """The collectives of the latest pass."""
+        """The collectives of the latest pass, which become the next such pass's schedule."""
         self._transport: Transport
         self._peers: Peers
         self._rest: deque[ScheduledAllGather | None]
@@ -77,8 +85,14 @@ class Link:
         rest: deque[ScheduledAllGather | None],
         waiting: Callable[[], None] | None = None,
     ) -> Iterator[None]:
-        """`rest` is the schedule, and is used up. `waiting` is called at both ends of each wait."""
-        self._transport, self._peers, self._rest, self.taken = transport, peers, rest, []
+        """Open the link for one pass.
+
+        Args:
+            rest: The schedule. The pass removes each collective from it as it goes.
+            waiting: Called before and after each wait for other replicas, to time the waits.
+        """
+        self._transport, self._peers, self._rest = transport, peers, rest
+        self.taken = []
         self._waiting = waiting or _nothing
         try:
             yield
@@ -87,6 +101,10 @@ class Link:
             del self._transport, self._peers
 
     def _follow(self, step: ScheduledAllGather | None) -> bool:
+        """Record a collective, and return whether it is the next on the schedule.
+
+        If it is not, this replica leaves the schedule.
+        """
         scheduled = bool(self._rest) and self._rest[0] == step
         if scheduled:
             self._rest.popleft()
@@ -96,22 +114,22 @@ class Link:
         return scheduled
 
     def meet(self, tag: Hashable, note: T) -> list[T]:
+        """Meet the other replicas, and return all their notes in the team's order."""
         if self.size == 1:
             return [note]
         self._follow(None)
         return self._meet(tag, note)
 
-    def _meet(self, tag: Hashable, note: Any) -> list[Any]:
+    def _meet(self, tag: Hashable, note: T) -> list[T]:
         self._waiting()
         notes = self._peers.meet((len(self.taken), tag), note)
         self._waiting()
         return notes
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
-        step, transport = (
-            ScheduledAllGather(tag, tuple(tensor.shape), tensor.dtype),
-            self._transport,
-        )
+        """Stack every replica's small tensor along a new first dimension."""
+        step = ScheduledAllGather(tag, tuple(tensor.shape), tensor.dtype)
+        transport = self._transport
         if transport.needs_meeting(tensor):
             notes = self.meet(step, to_note(tensor))
             transport.bytes_moved += 2 * len(notes[0]) * (self.size - 1)
@@ -131,6 +149,7 @@ class Link:
     def all_to_all(
         self, tag: Hashable, outgoing: Sequence[Tensor], incoming: Sequence[int]
     ) -> Sequence[Tensor]:
+        """Send each replica its flat tensor of bytes, and receive `incoming` bytes from each."""
         team = self._peers.team
         return self._transport.all_to_all(
             team, lambda note: self.meet(tag, note), outgoing, incoming

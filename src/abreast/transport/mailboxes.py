@@ -11,7 +11,10 @@ from abreast.transport.packing import Spec, fill, total_bytes, unpack
 
 
 class Mailboxes:
-    """One direction. Blocks are kept, since the first touch of a page costs more than a copy."""
+    """A block of shared memory for each worker, for transfers in one direction.
+
+    The blocks are reused, since the first touch of a fresh page costs more than copying into it.
+    """
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
@@ -19,7 +22,7 @@ class Mailboxes:
         self._views: dict[int, deque[tuple[Parcel, list[Tensor]]]] = {}
 
     def reserve(self, rank: int, specs: Sequence[Spec]) -> Parcel:
-        """On the controller: room for these tensors, in place of what the box held."""
+        """On the controller: make room for these tensors, in place of what the block held."""
         size = total_bytes(specs)
         if not size:
             return Parcel(tuple(specs), Extent(0, 0))
@@ -32,7 +35,7 @@ class Mailboxes:
         fill(self.read(rank, parcel), tensors)
 
     def read(self, rank: int, parcel: Parcel) -> list[Tensor]:
-        """Views of the box. A step's few kinds of parcel come again in the next, and so do they."""
+        """Return views of a parcel's tensors. They are cached, since each step repeats parcels."""
         for known, views in self._views.get(rank, ()):
             if known == parcel:
                 return views

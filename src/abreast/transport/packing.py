@@ -43,7 +43,7 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The room it takes in a buffer, padding included."""
+        """The bytes that the tensor takes in a buffer, rounded up to `ALIGNMENT`."""
         if self.sparse:
             return self.sparse[0].nbytes + self.sparse[1].nbytes
         return -(-math.prod(self.shape) * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
@@ -54,9 +54,10 @@ class Spec(NamedTuple):
 
 
 def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Strides without gaps or overlap that keep the order of dimensions in `like`'s memory.
+    """Return strides without gaps or overlap that order the dimensions as `like`'s memory does.
 
-    Kernels are chosen by that order (channels-last), and random numbers are dealt out in it.
+    The order has to be kept: torch chooses kernels by it (channels-last), and draws random numbers
+    in it.
     """
     given = () if like.is_contiguous() else like.stride()
     return _dense_strides(tuple(shape), () if 0 in given else given)
@@ -82,7 +83,7 @@ _nbytes = functools.lru_cache(maxsize=1024)(attrgetter("nbytes"))
 
 
 def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
-    """A view of the buffer for each dense tensor, and two for each sparse one."""
+    """Yield a view of the buffer for each dense tensor, and two for each sparse tensor."""
     typed: dict[torch.dtype, Tensor] = {}
     offset = buffer.storage_offset()
     for spec in specs:
@@ -95,12 +96,13 @@ def _places(buffer: Tensor, specs: Sequence[Spec]) -> Iterator[Tensor]:
 
 
 def pack(buffer: Tensor, specs: Sequence[Spec], tensors: Sequence[Tensor]) -> None:
+    """Copy tensors into a buffer of bytes, in the layout that `unpack` reads."""
     if total_bytes(specs):
         fill([*_places(buffer, specs)], tensors)
 
 
 def fill(views: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    """`pack`, for a buffer that has been unpacked already."""
+    """Copy tensors into the views that `unpack` has made of a buffer."""
     given = map(Tensor.detach, tensors) if torch.is_grad_enabled() else tensors
     torch_private.copy_all(_dense_parts(views), _dense_parts(given))
 
@@ -114,26 +116,25 @@ def _dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def unpack(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
-    """Views of the buffer, valid for as long as nothing else is packed into it."""
+    """Return a view for each spec. The views hold until the buffer is packed again."""
     if not len(buffer):  # Only a buffer with elements can be viewed as another dtype.
         buffer = buffer.new_empty(ALIGNMENT)
     places = _places(buffer, specs)
     return [
-        torch.sparse_coo_tensor(
-            next(places),
-            next(places),
-            spec.shape,
-            is_coalesced=spec.sparse[2],
-            check_invariants=False,
-        )
-        if spec.sparse
-        else next(places)
+        _next_sparse(places, spec, spec.sparse[2]) if spec.sparse else next(places)
         for spec in specs
     ]
 
 
+def _next_sparse(places: Iterator[Tensor], spec: Spec, is_coalesced: bool) -> Tensor:
+    indices, values = next(places), next(places)
+    return torch.sparse_coo_tensor(
+        indices, values, spec.shape, is_coalesced=is_coalesced, check_invariants=False
+    )
+
+
 def own_copy(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
-    """A copy on the receiver's device that owns its memory and its version counter."""
+    """Copy a received tensor to the device, with memory and a version counter of its own."""
     if spec.on_host:
         return tensor.to("cpu", copy=True)
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
@@ -142,6 +143,7 @@ def own_copy(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
 
 
 def to_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's values as a flat uint8 tensor, without a copy if it is contiguous."""
     if not tensor.numel():
         return tensor.new_empty(0, dtype=torch.uint8)
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -149,11 +151,12 @@ def to_bytes(tensor: Tensor) -> Tensor:
 
 
 def to_note(tensor: Tensor) -> bytes:
-    """A small tensor on the host, for a message."""
+    """Return the bytes of a small CPU tensor, to send as a note at a meeting."""
     return to_bytes(tensor).numpy().tobytes()
 
 
 def from_note(data: bytes) -> Tensor:
+    """Return a note's bytes as a flat uint8 tensor on the CPU."""
     if not data:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +15,20 @@ from abreast.transport.interface import (
     Parcel,
     Reduction,
     SharedTensor,
+    ShareNotes,
     Team,
     Transport,
 )
 from abreast.transport.mailboxes import Mailboxes
-from abreast.transport.packing import SMALL_BYTES, Spec, fill, from_note, to_note, total_bytes
+from abreast.transport.packing import (
+    ALIGNMENT,
+    SMALL_BYTES,
+    Spec,
+    fill,
+    from_note,
+    to_note,
+    total_bytes,
+)
 
 
 class SharedTransport(Transport):
@@ -33,7 +41,7 @@ class SharedTransport(Transport):
         super().__init__(rank, torch.device("cpu"))
         self._arena = arena
         self._outgoing, self._incoming = Mailboxes(arena), Mailboxes(arena)
-        self._board: tuple[Tensor, Extent] | None = None
+        self._exchange_block: tuple[Tensor, Extent] | None = None
         self._has_mapped_copies = False
 
     def share(self, tensor: Tensor, shared: SharedTensor) -> None:
@@ -41,6 +49,8 @@ class SharedTransport(Transport):
         extent = self._arena.extent_of(storage)
         # Memory that cannot be resized is also someone else's: NumPy's, a file's, a process's.
         movable = storage.resizable() and not storage.is_shared() and storage.nbytes() > 0
+        # A movable storage is swapped for shared memory in place, so the optimizer's updates reach
+        # the workers with no copy. Any other tensor gets a copy there, which `refresh` updates.
         if extent is None and movable and torch_private.CAN_SWAP_MEMORY:
             block, extent = self._arena.allocate(storage.nbytes(), inherited=True)
             block.untyped_storage().copy_(storage)
@@ -59,7 +69,7 @@ class SharedTransport(Transport):
         return _view(self._arena.open(address.extent), spec, address.offset, address.stride)
 
     def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:
-        self._arena.drop_fork_copy()  # Training goes on, so the forks in a row are over.
+        self._arena.drop_fork_copy()  # A pass begins, so a DataLoader has finished forking.
         if not self._has_mapped_copies:
             return
         for tensor, shared in tensors:
@@ -92,22 +102,29 @@ class SharedTransport(Transport):
         return {rank: self._incoming.reserve(rank, specs[rank]) for rank in specs}
 
     def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
-        return _Reduce(self.rank, {at: self._incoming.read(at, parcels[at]) for at in parcels})
+        return _SharedReduction(
+            self.rank, {at: self._incoming.read(at, parcels[at]) for at in parcels}
+        )
 
     def all_to_all(
         self,
         team: Team,
-        meet: Callable[[Any], list[Any]],
+        meet: ShareNotes,
         outgoing: Sequence[Tensor],
         incoming: Sequence[int],
     ) -> Sequence[Tensor]:
+        """Exchange bytes. Each replica's parts travel in its note, or in shared memory if large.
+
+        A note holds the small parts by offset, the offset of each receiver's part, and how many
+        bytes of shared memory the sender needs.
+        """
         own = team.index(self.rank)
         self.bytes_moved += (
             sum(map(len, outgoing)) - len(outgoing[own]) + sum(incoming) - incoming[own]
         )
         # A gather sends everyone the same tensor, which is then written once.
         parts = {id(part): part for at, part in enumerate(outgoing) if at != own}
-        sizes = [-(-len(part) // 64) * 64 for part in parts.values()]
+        sizes = [-(-len(part) // ALIGNMENT) * ALIGNMENT for part in parts.values()]
         starts = dict(zip(parts, itertools.accumulate([0, *sizes]), strict=False))
         places = [starts.get(id(part), 0) for part in outgoing]
         small = None
@@ -116,27 +133,30 @@ class SharedTransport(Transport):
         notes = meet((small, places, 0 if small is not None else sum(sizes)))
         offsets = [0, *itertools.accumulate(size for *_, size in notes)]
         if offsets[-1]:
-            board = self._open_board(offsets[-1], meet)
-            for key, part in parts.items() if small is None else ():
-                board.narrow(0, offsets[own] + starts[key], len(part)).copy_(part)
-            meet(None)
-        return [
-            outgoing[own][:0]
-            if at == own or not incoming[at]
-            else board.narrow(0, offsets[at] + where[own], incoming[at])
-            if data is None
-            else from_note(data[where[own]])
-            for at, (data, where, _) in enumerate(notes)
-        ]
+            block = self._open_exchange_block(offsets[-1], meet)
+            if small is None:
+                for key, part in parts.items():
+                    block.narrow(0, offsets[own] + starts[key], len(part)).copy_(part)
+            meet(None)  # No replica may read the block before all have written to it.
+        received = []
+        for at, (small_parts, their_places, _) in enumerate(notes):
+            if at == own or not incoming[at]:
+                received.append(outgoing[own][:0])
+            elif small_parts is None:
+                received.append(block.narrow(0, offsets[at] + their_places[own], incoming[at]))
+            else:
+                received.append(from_note(small_parts[their_places[own]]))
+        return received
 
-    def _open_board(self, size: int, meet: Callable[[Any], list[Any]]) -> Tensor:
-        """The block for large exchanges. Only the controller can allocate one."""
-        if self.rank == 0 and (self._board is None or self._board[1].size < size):
-            self._board = self._arena.allocate(1 << (size - 1).bit_length())
-        extent = meet(self._board and self._board[1])[0]
-        if self._board is None or self._board[1] != extent:
-            self._board = self._arena.open(extent), extent
-        return self._board[0]
+    def _open_exchange_block(self, size: int, meet: ShareNotes) -> Tensor:
+        """Return the shared block for large exchanges, which the controller allocates."""
+        if self.rank == 0 and (self._exchange_block is None or self._exchange_block[1].size < size):
+            self._exchange_block = self._arena.allocate(1 << (size - 1).bit_length())
+        extent = meet(self._exchange_block[1] if self._exchange_block else None)[0]
+        assert extent is not None
+        if self._exchange_block is None or self._exchange_block[1] != extent:
+            self._exchange_block = self._arena.open(extent), extent
+        return self._exchange_block[0]
 
 
 def _view(block: Tensor, spec: Spec, offset: int, stride: Sequence[int]) -> Tensor:
@@ -144,10 +164,15 @@ def _view(block: Tensor, spec: Spec, offset: int, stride: Sequence[int]) -> Tens
     return empty.set_(block.untyped_storage(), offset, spec.shape, stride)
 
 
-class _Reduce(Reduction):
-    """Workers write each bucket while it is still in cache; the controller adds them up."""
+class _SharedReduction(Reduction):
+    """Sums gradients through shared memory.
+
+    A worker writes each bucket out while its gradients are still in the processor's cache. The
+    controller adds the buckets up after the vote.
+    """
 
     def __init__(self, rank: int, boxes: dict[int, list[Tensor]]) -> None:
+        """`boxes` has, for each worker, a flat tensor in shared memory for each bucket."""
         self._rank, self._boxes = rank, boxes
         self._added: list[tuple[GradBucket, Sequence[Tensor]]] = []
 
@@ -166,7 +191,7 @@ class _Reduce(Reduction):
     def totals(self, position: int) -> Sequence[Tensor]:
         grad_bucket, totals = self._added[position]
         terms = [grad_bucket.views_of(boxes[position]) for boxes in self._boxes.values()]
-        if terms and len(totals) > 1:
+        if terms and len(totals) > 1:  # Only a bucket's single gradient may be overwritten.
             totals = torch_private.sums(totals, terms.pop(0))
             self._added[position] = grad_bucket, ()
         for each in terms:

@@ -16,8 +16,8 @@ class DeviceWaiter:
 
     `Event.synchronize` cannot be interrupted, and behind a collective with a dead peer it never
     returns. Polling `Event.query` is no better: it holds the GIL, and it blocks while another
-    thread has the driver's lock, as one does that frees memory behind that collective. The thread
-    that would abort the collective could then never run.
+    thread has the driver's lock, as a thread does that frees memory behind that collective. The
+    thread that would abort the collective could then never run.
     """
 
     def __init__(self, device: torch.device) -> None:

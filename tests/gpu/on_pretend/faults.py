@@ -56,7 +56,7 @@ def fail_a_kernel_later(worker):
     torch.ones(3, device="cuda")[torch.full((1,), 3, device="cuda")]
 
 
-def test_settling_brings_a_failed_kernel_to_light(twins):
+def test_synchronizing_brings_a_failed_kernel_to_light(twins):
     twins.on_worker(partial(keep_busy, 0.5))
     twins.pool.synchronize()
     assert twins.on_worker(is_idle)
@@ -209,8 +209,8 @@ def keep_two_groups(open_store, worker):
 
 def test_kernels_that_wait_for_a_dead_peer_are_all_ended(twins, monkeypatch):
     with twins.pool.session((0, 1)) as (worker_set, session):
-        session.send({1: partial(keep_two_groups, worker_set.meeting.open_store)})
-        both = two_groups(worker_set.meeting.open_store, 0, worker_set.check)
+        session.send({1: partial(keep_two_groups, worker_set.rendezvous.open_store)})
+        both = two_groups(worker_set.rendezvous.open_store, 0, worker_set.check)
         session.values()
     abreast.shutdown()
     tensor = torch.ones(4, device="cuda")

@@ -5,6 +5,11 @@
 
 A relay starts an ordinary worker as its child, so that a worker on any host has home's device
 number and can be restarted. Tensors do not take this way: workers join the collective transport.
+
+torchrun_job  this process's rank in the job, and the job's store
+launcher      the controller's side
+relay         every other rank's side
+line          the messages between the two
 """
 
 from abreast.pool.hosts.launcher import lead

@@ -1,25 +1,33 @@
-"""The controller's side of a torchrun job: its workers are the other ranks'."""
+"""The controller's side of a torchrun job, in which each other rank hosts one worker."""
 
 import contextlib
 import os
 import pickle
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from abreast.devices import DeviceAssignment, assign_device
 from abreast.devices.comparison import nominal_shares
-from abreast.pool.hosts.line import Line
+from abreast.pool.hosts.line import (
+    ChannelData,
+    ExitRelay,
+    Line,
+    LineMessage,
+    StartWorker,
+    StopWorker,
+    WorkerStatus,
+)
 from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
-from abreast.pool.launch import Launcher, Meeting, collective_transports
+from abreast.pool.launch import Launcher, Rendezvous, collective_transports
+from abreast.pool.losses import Cause
 from abreast.pool.pool import add_pool
 from abreast.pool.process import LocalProcess, WorkerProcess
 
 
 def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
-    """Wait for the other ranks. From now on, the launcher's devices mean them."""
+    """Wait for the other ranks, and have their workers serve the returned launcher's devices."""
     launcher = JobLauncher(job, home)
     add_pool(launcher)
     return launcher
@@ -31,31 +39,32 @@ class RemoteProcess(WorkerProcess):
     def __init__(self, line: Line, generation: int) -> None:
         self._line, self._generation = line, generation
         self.connection, self._far_end = socket.socketpair()
-        self._ended: str | None = None
-        self._stirred = True  # As last reported: a silent line is not a frozen worker.
+        self._ended: Cause | None = None
+        self._showed_life = True  # As last reported: a silent line is not a frozen worker.
 
     def start(self, variables: dict[str, str]) -> None:
         """Have the relay start the worker. Its answers may reach `handle` before this returns."""
-        self._line.send("start", self._generation, variables)
+        self._line.send(StartWorker(self._generation, variables))
         self._line.pass_on(self._far_end, self._generation)
 
-    def handle(self, name: str, generation: int, *arguments: Any) -> None:
-        if generation != self._generation:
-            return
-        if name == "state":
-            self._ended, self._stirred = arguments
-        else:
-            with contextlib.suppress(OSError):  # It has been stopped.
-                self._far_end.sendall(*arguments)
+    def handle(self, message: LineMessage) -> None:
+        """Take a message from the relay, unless it concerns an earlier worker."""
+        if isinstance(message, WorkerStatus) and message.generation == self._generation:
+            self._ended, self._showed_life = message.ended, message.showed_life
+        elif isinstance(message, ChannelData) and message.generation == self._generation:
+            with contextlib.suppress(OSError):  # `stop` has closed the socket.
+                self._far_end.sendall(message.data)
 
-    def ended(self) -> str | None:
-        return self._ended or (self._line.trouble() and "was lost with its host")
+    def ended(self) -> Cause | None:
+        if self._ended is None and self._line.trouble():
+            return Cause("was lost with its host")
+        return self._ended
 
-    def stirred(self) -> bool:
-        return self._stirred
+    def showed_life(self) -> bool:
+        return self._showed_life
 
     def kill(self) -> None:
-        self._line.send("stop")
+        self._line.send(StopWorker())
 
     def stop(self) -> None:
         self.kill()
@@ -72,12 +81,20 @@ class JobLauncher(Launcher):
 
     def __init__(self, job: TorchrunJob, home: torch.device) -> None:
         super().__init__()
-        self._job, self._generation, self._controller = job, 0, os.getpid()
-        store, others = job.address.connect(), range(1, job.size)
+        self._job = job
+        self._generation = 0
+        self._controller = os.getpid()
+        store = job.address.connect()
+        others = range(1, job.size)
         store.set("home", pickle.dumps(home))  # type: ignore[arg-type]
         answers = {rank: pickle.loads(store.get(f"member {rank}")) for rank in others}
-        self._members: list[RankInfo] = [RankInfo.here(home), *(m for m, _ in answers.values())]
-        self._assignments: dict[int, DeviceAssignment] = {at: p for at, (_, p) in answers.items()}
+        self._members: list[RankInfo] = [
+            RankInfo.here(home),
+            *(info for info, _ in answers.values()),
+        ]
+        self._assignments: dict[int, DeviceAssignment] = {
+            rank: assignment for rank, (_, assignment) in answers.items()
+        }
         self._processes: dict[int, RemoteProcess] = {}
         self._lines = {rank: self._open_line(rank) for rank in others}
 
@@ -93,11 +110,13 @@ class JobLauncher(Launcher):
         self.starting_shares = nominal_shares(gpus)
 
     def _open_line(self, rank: int) -> Line:
-        return Line(self._job.address, 0, rank, lambda *told: self._processes[rank].handle(*told))
+        return Line(
+            self._job.address, 0, rank, lambda message: self._processes[rank].handle(message)
+        )
 
-    def open(self) -> Meeting:
+    def open(self) -> Rendezvous:
         self._generation += 1
-        return Meeting(self._job.address.within(self._generation).connect, arena=None)
+        return Rendezvous(self._job.address.within(self._generation).connect, arena=None)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         variables = self.worker_variables()
@@ -131,6 +150,6 @@ class JobLauncher(Launcher):
         """Have the other ranks exit with this status."""
         if os.getpid() == self._controller:
             for line in self._lines.values():
-                line.send("exit", status)
+                line.send(ExitRelay(status))
             for line in self._lines.values():
                 line.close()

@@ -1,15 +1,22 @@
-"""What every rank but the first does: keep a worker, and pass its messages on."""
+"""The side of every rank but the first: it hosts one worker, and passes its messages on."""
 
 import contextlib
 import pickle
 import sys
 import threading
-from typing import Any
 
 import torch
 
 from abreast.devices import assign_device
-from abreast.pool.hosts.line import BEAT_SECONDS, Line
+from abreast.pool.hosts.line import (
+    BEAT_SECONDS,
+    ChannelData,
+    ExitRelay,
+    Line,
+    LineMessage,
+    StartWorker,
+    WorkerStatus,
+)
 from abreast.pool.hosts.torchrun_job import RankInfo, TorchrunJob
 from abreast.pool.process import LocalProcess
 
@@ -24,39 +31,46 @@ def serve(job: TorchrunJob, device: torch.device) -> int:
 
 
 class _Relay:
+    """Starts and stops a worker on the controller's orders."""
+
     def __init__(self, job: TorchrunJob, environment: dict[str, str]) -> None:
         self._rank, self._environment = job.rank, environment
         self._worker: LocalProcess | None = None
-        self._generation, self._status = -1, 1
-        self._over, self._lock = threading.Event(), threading.Lock()
-        with self._lock:
+        self._generation = -1
+        self._status = 1
+        self._over = threading.Event()
+        self._lock = threading.Lock()
+        with self._lock:  # A message may reach `_handle` before `_line` is assigned.
             self._line = Line(job.address, job.rank, 0, self._handle)
 
     def run(self) -> int:
+        """Report the worker's status until told to exit, or until the controller is lost."""
         while not self._over.wait(BEAT_SECONDS):
             if trouble := self._line.trouble():
                 print(f"abreast: rank {self._rank} has lost rank 0 ({trouble}).", file=sys.stderr)
                 break
             with self._lock:
                 if worker := self._worker:
-                    self._line.send("state", self._generation, worker.ended(), worker.stirred())
+                    self._line.send(
+                        WorkerStatus(self._generation, worker.ended(), worker.showed_life())
+                    )
         self._line.close()
         return self._status
 
-    def _handle(self, name: str, *arguments: Any) -> None:
-        if name == "data":
-            with contextlib.suppress(OSError):  # Its end is reported with its state.
+    def _handle(self, message: LineMessage) -> None:
+        if isinstance(message, ChannelData):
+            with contextlib.suppress(OSError):  # `run` reports a worker that has ended.
                 if self._worker:
-                    self._worker.connection.sendall(arguments[1])
+                    self._worker.connection.sendall(message.data)
             return
-        with self._lock:
+        with self._lock:  # Every other message begins by stopping the worker.
             if self._worker:
                 self._worker.stop()
                 self._worker = None
-            if name == "start":
-                self._generation, variables = arguments
-                self._worker = LocalProcess(self._environment | variables, ())
+            if isinstance(message, StartWorker):
+                self._generation = message.generation
+                self._worker = LocalProcess(self._environment | message.variables, ())
                 self._line.pass_on(self._worker.connection, self._generation)
-            elif name == "exit":
-                (self._status,) = arguments
+            elif isinstance(message, ExitRelay):
+                self._status = message.status
                 self._over.set()

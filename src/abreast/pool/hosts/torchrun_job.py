@@ -31,7 +31,7 @@ class RankInfo(NamedTuple):
         return cls(socket.gethostname(), device, gpu, torch.get_num_threads())
 
 
-class Address(NamedTuple):
+class StoreAddress(NamedTuple):
     """Where the job's store is. It is all that a worker needs to find the others."""
 
     host: str
@@ -39,12 +39,13 @@ class Address(NamedTuple):
     prefix: str
 
     def connect(self) -> dist.Store:
-        # Silence is timed by the lines: a store's own time-out would only add noise.
+        # Each `Line` times its own silence, so the store's waits need no limit once connected.
         store = dist.TCPStore(self.host, self.port, timeout=datetime.timedelta(seconds=300))
         store.set_timeout(datetime.timedelta(days=20))
         return dist.PrefixStore(self.prefix, store)
 
     def within(self, name: object) -> Self:
+        """Return the address of a part of the store with keys of its own."""
         return self._replace(prefix=f"{self.prefix}/{name}")
 
 
@@ -54,21 +55,25 @@ class TorchrunJob:
 
     rank: int
     size: int
-    address: Address
+    address: StoreAddress
     store: dist.Store
-    """Rank 0 may be the one that serves it, so it is kept open."""
+    """Kept open because this object may be the store's server, on rank 0."""
 
     @staticmethod
     def is_running() -> bool:
+        """Whether torchrun started this process, and `join` has not hidden the job yet."""
         return dist.is_available() and dist.is_torchelastic_launched() and "RANK" in os.environ
 
     @classmethod
     def join(cls) -> Self:
-        """Also hides the job, or libraries would switch to their own distributed mode."""
+        """Join the job, and remove torchrun's variables from the environment.
+
+        Libraries that saw those variables would switch to their own distributed mode.
+        """
         store, rank, size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         for name in list(os.environ):
             if name in _TORCHRUN_VARIABLES or name.startswith("TORCHELASTIC_"):
                 del os.environ[name]
-        return cls(rank, size, Address(host, port, f"abreast/{attempt}"), store)
+        return cls(rank, size, StoreAddress(host, port, f"abreast/{attempt}"), store)
