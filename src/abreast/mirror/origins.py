@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from abreast.errors import is_user_file
@@ -32,6 +32,8 @@ _IMPORTED_AT_START_UP = {
     *itertools.takewhile("site".__ne__, [*sys.modules] if "site" in sys.modules else ())
 } - {"__main__"}
 
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_WRITE_GLOBAL = dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
 
 
@@ -122,15 +124,7 @@ def mentions(code: types.CodeType) -> Mentions:
     """Read from a function's bytecode which names and modules it mentions."""
     strings = {value for value in code.co_consts if isinstance(value, str)}
     names = {*code.co_names, *filter(str.isidentifier, strings)}
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
-    modules: set[str] = set()
-    for at, instruction in enumerate(instructions):
-        if instruction.opname == "IMPORT_NAME":
-            level, members = (each.argval for each in instructions[at - 2 : at])
-            module = "." * level + instruction.argval
-            prefix = module if module.endswith(".") else f"{module}."
-            modules |= {module, *(prefix + member for member in members or ())}
+    global_names, modules = {*_global_names(code)}, {*_imported_modules(code)}
     if not names.isdisjoint(("import_module", "__import__", "modules")):
         modules |= strings
     for inner in code.co_consts:
@@ -142,3 +136,29 @@ def mentions(code: types.CodeType) -> Mentions:
     if "globals" in names:
         global_names |= names
     return Mentions(frozenset(names), frozenset(global_names), frozenset(modules))
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    """Yield the globals that a function uses. `dis` would take most of a walk's time for this."""
+    argument = 0
+    for opcode, byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        argument |= byte
+        if opcode == _LOAD_GLOBAL:
+            yield code.co_names[argument >> 1]  # The lowest bit is a flag.
+        elif opcode in _WRITE_GLOBAL:
+            yield code.co_names[argument]
+        argument = argument << 8 if opcode == dis.EXTENDED_ARG else 0
+
+
+def _imported_modules(code: types.CodeType) -> Iterator[str]:
+    """Yield the names in a function's import statements, as far as they may be modules."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for at, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            level, members = (each.argval for each in instructions[at - 2 : at])
+            module = "." * level + instruction.argval
+            prefix = module if module.endswith(".") else f"{module}."
+            yield module
+            yield from (prefix + member for member in members or ())

@@ -337,7 +337,8 @@ class StateSearch:
 
     def _consider(self, names: NamespaceProgress) -> None:
         """Decide for each newly wanted name in a namespace whether to watch and follow it."""
-        wanted = self._wanted(names)
+        if not (wanted := self._wanted(names)):
+            return
         names.considered |= wanted
         wanted = (
             {name for name in wanted if not name.startswith(("__", "_abc_"))}

@@ -220,6 +220,9 @@ def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
     conditions = exchange.team, workers, call.modes, call.surroundings.environment
     broadcasts = exchange.transport.broadcasts_weights
     trust.enter(call.lineage, call.snapshot, conditions, call.context.backend, broadcasts)
+    # Each decoding step has a longer cache, and so new shapes, which a proof would never pay for.
+    if call.context.method == "generate" and not trust.backends:
+        return Stage.OFF
     if trust.enabled and call.mode is Mode.PROOF:
         return Stage.PROVE
     if trust.enabled and call.mode is Mode.EXACT:
