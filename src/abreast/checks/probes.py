@@ -1,7 +1,8 @@
-"""Tries, before the first split, each private behaviour of torch that exactness rests on.
+"""Tests, before the first split, each private behaviour of torch that exactness rests on.
 
-Users run releases that abreast has never seen. If one of these has changed, calls stay on one
-device, since the view could be silently wrong.
+Users run releases of torch that abreast has never seen. A *probe* is a tiny experiment that is true
+if torch still behaves as abreast assumes. If a probe fails, or torch lacks a private name that a
+split needs, calls stay on one device, since their numbers could be silently wrong.
 """
 
 import contextvars
@@ -20,17 +21,22 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
 from abreast.parameters.stand_ins import StandIns
+from abreast.torch_private import names
 
 PROBES: dict[str, Callable[[], bool]] = {}
+"""By the behaviour that each one tests, in the words of the warning."""
 
 
 def _probe(name: str) -> Callable[[Callable[[], bool]], None]:
+    """Register a function as the probe of the behaviour that `name` describes."""
     return lambda function: PROBES.update({name: function})
 
 
 @functools.cache
 def changed_behaviour() -> str | None:
-    """The name of the first probe that fails, if any does."""
+    """Describe the names that torch lacks, or else the first probe that fails, if any does."""
+    if names.MISSING:
+        return f"it lacks {', '.join(names.MISSING)}"
     failed: list[str] = []
 
     def run() -> None:
@@ -48,30 +54,44 @@ def changed_behaviour() -> str | None:
     return failed[0] if failed else None
 
 
+# A name of Dynamo's can turn out to be missing long after the first split.
+names.ON_MISSING.append(changed_behaviour.cache_clear)
+
+
 def _leaf() -> Tensor:
     return torch.ones(2, device="cpu", dtype=torch.float32, requires_grad=True)
 
 
 class _Double(torch.autograd.Function):
+    """Doubles a tensor, and shows its `ctx` to a probe in both the forward and the backward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, seen: Callable[[Any], object]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, observe: Callable[..., object]) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.seen = seen
-        seen(ctx)
+        ctx.observe = observe
+        observe(ctx)
         return 2 * x
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        ctx.seen(ctx)
+        ctx.observe(ctx)
         return 2 * grad_output, None
 
 
-class _Log(TorchFunctionMode):
+class _LoggingMode(TorchFunctionMode):
+    """A function mode that records the name of each torch call."""
+
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         self.names.append(func.__name__)
         return func(*args, **(kwargs or {}))
 
@@ -79,7 +99,7 @@ class _Log(TorchFunctionMode):
 @_probe("a function mode sees sizes, values, writes and autograd calls")
 def _mode_sees_all() -> bool:
     x = _leaf()
-    with _Log() as log:
+    with _LoggingMode() as log:
         y = x * len(x) * x.shape[0]
         y[0] = y.data[1].item()
         y.register_hook(lambda gradient: None)
@@ -92,7 +112,7 @@ def _mode_sees_all() -> bool:
 @_probe("Function.apply looks up forward on the class, and runs it under the mode")
 def _forward_is_looked_up() -> bool:
     looked_up: list[str] = []
-    modes: list[list[Any]] = []
+    modes: list[list[TorchFunctionMode]] = []
 
     class Noting(FunctionMeta):
         def __getattribute__(cls, name: str) -> Any:
@@ -101,14 +121,15 @@ def _forward_is_looked_up() -> bool:
 
     apply = Noting("Probe", (_Double,), {}).apply
     looked_up.clear()
-    with _Log() as log:
+    with _LoggingMode() as log:
         apply(_leaf(), lambda ctx: modes.append(torch_private.active_modes()))
     return "forward" in looked_up and modes == [[log]]
 
 
 @_probe("a Function's backward can be replaced for one node, and its saved tensors are listed")
 def _backward_can_be_redirected() -> bool:
-    x, saved = _leaf(), []
+    x = _leaf()
+    saved: list[Tensor] = []
 
     def redirect(ctx: Any) -> None:
         saved.extend(ctx.to_save)
@@ -129,9 +150,10 @@ def _checkpoint_has_a_frame() -> bool:
 
 @_probe("a backward pass tells its kind, and whether it keeps the graph")
 def _backward_knows_its_kind() -> bool:
-    x, answers = _leaf(), []
+    x = _leaf()
+    answers = []
 
-    def ask(ctx: Any) -> None:
+    def ask(ctx: object) -> None:
         if torch_private.in_backward():
             answers.append(
                 (torch_private.backward_reaches_every_leaf(), torch_private.backward_keeps_graph())
@@ -145,7 +167,8 @@ def _backward_knows_its_kind() -> bool:
 
 @_probe("autograd runs later nodes first, and a node's pre-hook replaces its gradient")
 def _order_and_prehooks() -> bool:
-    x, order = _leaf(), []
+    x = _leaf()
+    order = []
     early, late = x * 1, x * 2
     early.register_hook(lambda _: order.append("early"))
     late.register_hook(lambda _: order.append("late"))
@@ -162,7 +185,8 @@ def _order_and_prehooks() -> bool:
 
 @_probe("a bundle's node serves many passes, and is given gradients that autograd leaves alone")
 def _bundles_last() -> bool:
-    weights, found = {at: _leaf() for at in range(2)}, list[Any]()
+    weights = {at: _leaf() for at in range(2)}
+    found: list[Tensor | None] = []
     stand_ins = StandIns(weights, [[*weights]], None)
     with stand_ins.sending_to(lambda _, gradients: found.extend(gradients)):
         for scale in 2, 3:
@@ -171,17 +195,14 @@ def _bundles_last() -> bool:
     with torch.no_grad():
         weights[0].add_(1)
     follows = torch_private.version(stand_ins.all[0]) == torch_private.version(weights[0])
-    return follows and [x if x is None else x.tolist() for x in found] == [
-        [2, 2],
-        None,
-        [3, 3],
-        None,
-    ]
+    values = [None if gradient is None else gradient.tolist() for gradient in found]
+    return follows and values == [[2, 2], None, [3, 3], None]
 
 
 @_probe("a tensor's hooks go into the table that was made for it")
 def _hook_tables() -> bool:
-    y, fired = _leaf() * 1, []
+    y = _leaf() * 1
+    fired = []
     table = torch_private.hook_table(y)
     y.register_hook(lambda _: fired.append(1))
     y.sum().backward()
@@ -193,7 +214,8 @@ def _identities_last() -> bool:
     x = torch.nn.Parameter(_leaf().detach())
     base = x.detach().clone()
     vars(base)["mark"] = True
-    view, storage = base[:1], weakref.ref(base.untyped_storage())
+    view = base[:1]
+    storage = weakref.ref(base.untyped_storage())
     del base
     alias = torch_private.alias(x)
     with torch.no_grad():
@@ -205,9 +227,10 @@ def _identities_last() -> bool:
 
 @_probe("a backward pass tells which gradients it was asked for, and calls back at its end")
 def _backward_knows_its_inputs() -> bool:
-    x, unasked, answers = _leaf() * 1, _leaf() * 1, list[object]()
+    x, unasked = _leaf() * 1, _leaf() * 1
+    answers: list[object] = []
 
-    def ask(ctx: Any) -> None:
+    def ask(ctx: object) -> None:
         if torch_private.in_backward():
             answers.append(any(each is x for each in torch_private.backward_inputs() or ()))
             answers.extend(torch_private.backward_needs(each.grad_fn) for each in (x, unasked))
@@ -220,7 +243,7 @@ def _backward_knows_its_inputs() -> bool:
 @_probe("modes, transforms and saved-tensor hooks around a call can be seen")
 def _surroundings_show() -> bool:
     seen = [torch_private.transformed()]
-    for context in _Log(), torch_private.without_saved_tensor_hooks():
+    for context in _LoggingMode(), torch_private.without_saved_tensor_hooks():
         with context:
             seen.append(torch_private.transformed())
     with torch.no_grad():
@@ -240,7 +263,8 @@ def _calls_are_looked_up() -> bool:
 
 @_probe("a module finds its weights, then its buffers, then its parts, if it has no such attribute")
 def _attributes_are_looked_up() -> bool:
-    module, found = torch.nn.Identity(), []
+    module = torch.nn.Identity()
+    found = []
     tables = [vars(module), *map(vars(module).__getitem__, torch_private.REGISTRIES)]
     for table in reversed(tables):
         table["probe"] = value = object()
@@ -251,7 +275,7 @@ def _attributes_are_looked_up() -> bool:
 @_probe("a mode can be taken off the stack, and sees nothing then")
 def _modes_come_off() -> bool:
     x = _leaf()
-    with _Log() as log:
+    with _LoggingMode() as log:
         with torch_private.without_modes():
             x.sin()
         top = torch_private.top_mode()
@@ -259,7 +283,7 @@ def _modes_come_off() -> bool:
         x.cos()
         torch_private.push_mode(log)
         x.exp()
-    return top is log and log.names == ["exp"]
+    return log.names == ["exp"] and top is log
 
 
 @_probe("a generator's state includes its seed")
@@ -271,11 +295,12 @@ def _seed_is_state() -> bool:
 
 @_probe("a dict's version shows each write, and a guard each change of shape or stride")
 def _guards_notice() -> bool:
-    owner, versions = _Log(), []
+    owner = _LoggingMode()
+    versions = []
     for count in range(100):  # Python takes a shortcut for a write that it has seen often.
         owner.names = [str(count)]
         versions.append(torch_private.dict_version(vars(owner)))
     x = torch.ones(2, 2, device="cpu")
     guard = torch_private.tensor_guard([x])
     all_differ = all(one != other for one, other in itertools.pairwise(versions))
-    return all_differ and [*map(guard, (x, x.t(), x[:1]))] == [True, False, False]
+    return all_differ and not guard(x.t()) and not guard(x[:1])

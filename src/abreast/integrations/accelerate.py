@@ -1,7 +1,7 @@
-"""Accelerate needs nothing in one process. Under a launcher, it must not wrap the model again."""
+"""Keeps Accelerate from distributing a parallelized model again. One process needs no help."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from abreast.integrations.ownership import devices_of, two_launchers
 from abreast.integrations.patching import Method, wrap_methods
@@ -15,7 +15,10 @@ WITHOUT_A_LAUNCHER = (
 )
 
 
-def _prepare(method: Method, accelerator: "Accelerator", /, *args: Any, **kwargs: Any) -> Any:
+def _prepare(
+    method: Method, accelerator: "Accelerator", /, *args: object, **kwargs: object
+) -> object:
+    """Raise before an Accelerator with several processes wraps a parallelized model."""
     kind = accelerator.distributed_type.value
     if kind != "NO":
         for given in (*args, *kwargs.values()):

@@ -1,11 +1,11 @@
-"""Lightning must run a parallelized model as one device, and that device must be its home.
+"""Checks that Lightning runs a parallelized model on one device, which is the model's home.
 
-On several GPUs its default is DDP, which starts the script again for each of them. So the check
-comes before Lightning's launcher.
+On several GPUs Lightning's default is DDP, which starts the script again for each GPU. So the check
+has to come before Lightning's launcher.
 """
 
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from lightning import Fabric, Trainer
 
 _running: list["Trainer"] = []
+"""The Trainers that are inside `fit`, `validate`, `test` or `predict`."""
 
 
 def _check(runner: "Trainer | Fabric", name: str, model: object) -> None:
-    devices, strategy = devices_of(model), runner.strategy
+    """Raise if the runner's strategy does not fit a parallelized model. `name` is for the text."""
+    devices = devices_of(model)
+    strategy = runner.strategy
     if not devices:
         return
     home = devices[0]
@@ -35,7 +38,8 @@ def _check(runner: "Trainer | Fabric", name: str, model: object) -> None:
         raise other_home("Lightning", strategy.root_device, home, f"Write {fix}")
 
 
-def _run(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
+def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> object:
+    """Check a Trainer's model, and then call `fit`, `validate`, `test` or `predict`."""
     model = args[0] if args else kwargs.get("model")
     _check(trainer, "Trainer", trainer.lightning_module if model is None else model)
     _running.append(trainer)
@@ -46,12 +50,13 @@ def _run(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> An
 
 
 def _check_late_arrival(model: nn.Module) -> None:
-    """A LightningModule may build and parallelize its parts in `setup` or `configure_model`."""
+    """Check a model that is parallelized while a Trainer runs, as in `configure_model`."""
     for trainer in _running:
         _check(trainer, "Trainer", model)
 
 
-def _set_up(method: Method, fabric: "Fabric", /, *args: Any, **kwargs: Any) -> Any:
+def _set_up(method: Method, fabric: "Fabric", /, *args: object, **kwargs: object) -> object:
+    """Check a model before Fabric sets it up."""
     _check(fabric, "Fabric", args[0] if args else kwargs.get("module"))
     return method(fabric, *args, **kwargs)
 

@@ -9,9 +9,10 @@ Devices = tuple[torch.device, ...]
 
 
 def devices_of(model: object) -> Devices:
-    """The devices of a model or of its outermost parallelized part, home first. Empty if plain.
+    """Return the devices of a model or of its outermost parallelized part, home first.
 
-    The part counts because PEFT, Lightning and others put the user's model inside one of theirs.
+    A part counts because PEFT, Lightning and others put the user's model inside a module of theirs.
+    The result is empty if nothing is parallelized.
     """
     if isinstance(model, nn.Module) and parallelized_models():
         for module in model.modules():
@@ -21,7 +22,7 @@ def devices_of(model: object) -> Devices:
 
 
 def two_launchers(framework: str, devices: Devices, to_keep_abreast: str) -> RuntimeError:
-    """The error for a framework that would run a process for each device, as abreast does."""
+    """Make the error for a framework that would run a process for each device, like abreast."""
     return RuntimeError(
         f"{framework}, but abreast already shares this model among "
         f"{', '.join(map(str, devices))}. Keep one of the two. To keep abreast, {to_keep_abreast}. "
@@ -30,7 +31,7 @@ def two_launchers(framework: str, devices: Devices, to_keep_abreast: str) -> Run
 
 
 def other_home(framework: str, device: torch.device, home: torch.device, fix: str) -> RuntimeError:
-    """The error for a framework that would put the model and its batches elsewhere than home."""
+    """Make the error for a framework that would put the model and its batches away from home."""
     return RuntimeError(
         f"{framework} would put the model and its batches on {device}, but abreast keeps the model "
         f"on {home}, the first of its devices. {fix}, or list {device} first among the devices."

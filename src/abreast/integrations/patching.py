@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-Patch = Callable[[ModuleType], None]
-Method = Callable[..., Any]
+Patcher = Callable[[ModuleType], None]
+"""A function that patches a module which has just been imported."""
+Method = Callable[..., object]
 
 
-def when_imported(name: str, patch: Patch) -> None:
+def when_imported(name: str, patch: Patcher) -> None:
     """Call `patch` with the module of that name: now if it is imported, or else once it is."""
     if module := sys.modules.get(name):
         patch(module)
@@ -26,7 +26,7 @@ def wrap_methods(module: ModuleType, owner: str, names: Sequence[str], wrapper: 
     """Make each method of a class call `wrapper(method, self, ...)` in its place.
 
     A name that this release of the library lacks is left out, because a failure here would break
-    its import for scripts that parallelize nothing.
+    the library's import for scripts that parallelize nothing.
     """
     cls = getattr(module, owner, None)
     for name in names:
@@ -36,17 +36,17 @@ def wrap_methods(module: ModuleType, owner: str, names: Sequence[str], wrapper: 
 
 def _wrapped(method: Method, wrapper: Method) -> Method:
     @functools.wraps(method)
-    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: object, /, *args: object, **kwargs: object) -> object:
         return wrapper(method, self, *args, **kwargs)
 
     return call
 
 
 class _PatchingFinder(MetaPathFinder):
-    """Lets Python's other finders find a module, and has it patched once it has run."""
+    """Lets Python's other finders find a module, and has the module patched once it has run."""
 
     def __init__(self) -> None:
-        self.patches: dict[str, Patch] = {}
+        self.patches: dict[str, Patcher] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -64,12 +64,13 @@ class _PatchingFinder(MetaPathFinder):
 
 
 class _PatchingLoader(Loader):
-    """Stands in for a module's loader until the module runs."""
+    """Wraps a module's own loader, and patches the module once that loader has run it."""
 
-    def __init__(self, loader: Loader, patch: Patch) -> None:
-        self._loader, self._patch = loader, patch
+    def __init__(self, loader: Loader, patch: Patcher) -> None:
+        self._loader = loader
+        self._patch = patch
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:

@@ -1,16 +1,16 @@
 """Makes Hugging Face's Trainer take a parallelized model for one large GPU.
 
 When it sees N GPUs, Trainer wraps the model in `nn.DataParallel`, expects N partial losses, and
-multiplies their mean by N. A parallelized model returns the whole loss. So its arguments become
-those of one GPU, the model's home, with the batch that N would have had. From then on Trainer and
-its subclasses run their one-GPU code.
+multiplies their mean by N. A parallelized model returns the whole loss. So Trainer's arguments are
+changed to those of one GPU, the model's home, with the batch that N GPUs would have had. From then
+on Trainer and its subclasses run their one-GPU code.
 """
 
 import inspect
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import nn
@@ -19,28 +19,29 @@ from abreast.devices import parse_devices
 from abreast.integrations import trl
 from abreast.integrations.accelerate import WITHOUT_A_LAUNCHER
 from abreast.integrations.ownership import Devices, devices_of, other_home, two_launchers
-from abreast.integrations.patching import Method, Patch, wrap_methods
+from abreast.integrations.patching import Method, Patcher, wrap_methods
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
 
-_DATA_PARALLEL = nn.DataParallel  # `abreast run` gives that name to a subclass.
+_DATA_PARALLEL = nn.DataParallel  # Torch's own class. `abreast run` rebinds the name to a subclass.
 _parallelize: Callable[[nn.Module], object] | None = None
 
 
 def parallelize_every_model(parallelize: Callable[[nn.Module], object]) -> None:
-    """For `abreast run`: have a Trainer's model parallelized though the script does not ask."""
+    """Have each Trainer's model parallelized without the script asking, for `abreast run`."""
     global _parallelize
     _parallelize = parallelize
 
 
 class _BatchOfAll(int):
-    """A batch size for all GPUs that remembers the one for each, so that it is multiplied once.
+    """A batch size for all GPUs that remembers the size for one, so it is multiplied only once.
 
     Scripts give the same arguments, or copies of them, to several Trainers.
     """
 
     each: int
+    """The batch size for one GPU."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -50,6 +51,7 @@ class _BatchOfAll(int):
 
 
 def _multiplied(size: int, gpus: int) -> int:
+    """Return the batch size for so many GPUs, whether or not `size` was multiplied before."""
     each = size.each if isinstance(size, _BatchOfAll) else size
     if gpus == 1:
         return each
@@ -59,7 +61,7 @@ def _multiplied(size: int, gpus: int) -> int:
 
 
 def _adopt(trainer: "Trainer", model: object) -> None:
-    """Fit a Trainer to its model, if that is parallelized. Doing so again changes nothing."""
+    """Fit a Trainer to its model, if the model is parallelized. A second call changes nothing."""
     args = getattr(trainer, "args", None)
     if args is None or not isinstance(model, nn.Module):
         return
@@ -72,11 +74,11 @@ def _adopt(trainer: "Trainer", model: object) -> None:
         trainer._train_batch_size = args.train_batch_size
     wrapper = getattr(trainer, "model_wrapped", None)
     if isinstance(wrapper, _DATA_PARALLEL) and wrapper.module is model:
-        trainer.model_wrapped = model  # It has trained before the model was parallelized.
+        trainer.model_wrapped = model  # Trainer made the wrapper before `parallelize` was called.
 
 
 def _fit(args: "TrainingArguments", model: nn.Module) -> bool:
-    """Makes the arguments those of one large GPU. False if the model leaves them as they are."""
+    """Make the arguments those of one large GPU. Returns False if the model needs no change."""
     devices = devices_of(model)
     if not devices:
         return False
@@ -107,11 +109,13 @@ def _is_ours_to_share(args: "TrainingArguments", model: nn.Module) -> bool:
 
 
 def _as_one_gpu(args: "TrainingArguments", devices: Devices) -> None:
-    home, gpus = devices[0], len({device for device in devices if device.type != "cpu"})
+    """Point the arguments at home alone, and multiply their batch sizes by the number of GPUs."""
+    home = devices[0]
+    gpus = len({device for device in devices if device.type != "cpu"})
     if args.device.type != home.type:
         fix = "Pass use_cpu=True" if home.type == "cpu" else "Leave out use_cpu"
         raise other_home("Trainer", args.device, home, fix)
-    args._n_gpu = int(home.type != "cpu")
+    args._n_gpu = 0 if home.type == "cpu" else 1
     if home.type == "cuda":
         # TrainingArguments chose GPU 0, and Accelerate sends batches to the current one.
         vars(args)["_setup_devices"] = home
@@ -119,12 +123,13 @@ def _as_one_gpu(args: "TrainingArguments", devices: Devices) -> None:
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         setattr(args, name, _multiplied(getattr(args, name), max(gpus, 1)))
     if args.n_gpu > 1 or args.train_batch_size != args.per_device_train_batch_size:
-        raise _misfit("still counts several GPUs")
+        raise _unsupported_trainer("still counts several GPUs")
     if home.type == "cuda" and args.device != home:
-        raise _misfit(f"keeps to {args.device} instead of {home}")
+        raise _unsupported_trainer(f"keeps to {args.device} instead of {home}")
 
 
-def _misfit(what: str) -> RuntimeError:
+def _unsupported_trainer(what: str) -> RuntimeError:
+    """Make the error for a release of Trainer on which our changes do not have their effect."""
     from transformers import __version__
 
     return RuntimeError(
@@ -134,36 +139,42 @@ def _misfit(what: str) -> RuntimeError:
     )
 
 
-def _create_accelerator(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
-    """Trainer calls this before it reads its arguments, and again when a search changes them."""
+def _create_accelerator(
+    method: Method, trainer: "Trainer", /, *args: object, **kwargs: object
+) -> object:
+    """Fit a Trainer before it reads its arguments, and again when a search has changed them."""
     _adopt(trainer, getattr(trainer, "model", None))
     return method(trainer, *args, **kwargs)
 
 
-def _call_model_init(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
+def _call_model_init(
+    method: Method, trainer: "Trainer", /, *args: object, **kwargs: object
+) -> object:
+    """Fit a Trainer to the model that its `model_init` has just made."""
     model = method(trainer, *args, **kwargs)
     _adopt(trainer, model)
     return model
 
 
-def _run(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> Any:
-    _adopt(trainer, trainer.model)  # It may have been parallelized since the Trainer was made.
+def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> object:
+    """Fit a Trainer, and then call `train`, `evaluate` or `predict`."""
+    _adopt(trainer, trainer.model)  # The model may have been parallelized after the Trainer.
     trl.share_reference_model(trainer)
 
     def refuse_data_parallel(parent: nn.Module, name: str, part: nn.Module | None) -> None:
         if isinstance(parent, _DATA_PARALLEL) and part is trainer.model and devices_of(part):
-            raise _misfit("still wraps the model in nn.DataParallel")
+            raise _unsupported_trainer("still wraps the model in nn.DataParallel")
 
-    # This watches torch rather than Trainer, so it holds whatever a release renames.
+    # The hook watches torch rather than Trainer, so it works whatever a release of Trainer renames.
     with nn.modules.module.register_module_module_registration_hook(refuse_data_parallel):
         return method(trainer, *args, **kwargs)
 
 
-def _init(method: Method, trainer: "Trainer", /, *args: Any, **kwargs: Any) -> None:
-    """Some of TRL's trainers read the batch size before they call `Trainer.__init__`."""
+def _init(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> None:
+    """Fit the arguments of a TRL trainer that reads the batch size before `Trainer.__init__`."""
     try:
         given = inspect.signature(method).bind(trainer, *args, **kwargs).arguments
-    except TypeError:  # The call itself raises that.
+    except TypeError:  # The arguments are wrong, and `method` will say so below.
         given = {}
     if given.get("args") is not None and isinstance(model := given.get("model"), nn.Module):
         _fit(given["args"], model)
@@ -180,7 +191,7 @@ def _patch(module: ModuleType) -> None:
     wrap_methods(module, "Trainer", ["train", "evaluate", "predict"], _run)
 
 
-PATCHES: dict[str, Patch] = {
+PATCHES: dict[str, Patcher] = {
     "transformers.trainer": _patch,
     **{module: partial(_patch_init, owner) for module, owner in trl.EARLY_READERS.items()},
 }

@@ -3,13 +3,13 @@
 import functools
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from abreast.api import parallelize, parallelized_models
 from abreast.integrations.ownership import devices_of
-from abreast.integrations.patching import Method, Patch, wrap_methods
+from abreast.integrations.patching import Method, Patcher, wrap_methods
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
@@ -29,9 +29,11 @@ _SIZE_WAS_GIVEN = "_generation_batch_size_was_given"
 def follow_batch_size(args: "TrainingArguments") -> None:
     """Derive `generation_batch_size` again, after the batch size has changed.
 
-    It equals `steps_per_generation` batches. The user gives at most one of the two, and that stays.
+    It is `steps_per_generation` batches. The user gives at most one of these two settings,
+    and that setting is kept.
     """
-    total, batch = getattr(args, "generation_batch_size", None), args.train_batch_size
+    total = getattr(args, "generation_batch_size", None)
+    batch = args.train_batch_size
     if total is None:
         return
     if getattr(args, "steps_per_generation", None) is None:
@@ -52,20 +54,20 @@ def follow_batch_size(args: "TrainingArguments") -> None:
 
 
 def share_reference_model(trainer: "Trainer") -> None:
-    """DPO and GRPO load a frozen copy of the model themselves, which sees every batch too."""
+    """Parallelize the frozen copy of the model that DPO and GRPO load, and run on every batch."""
     reference = getattr(trainer, "ref_model", None)
     if not isinstance(reference, nn.Module) or devices_of(reference):
         return
     devices = devices_of(trainer.model)
-    # One that the user has put elsewhere, perhaps to save memory, stays there.
+    # A reference that the user has put elsewhere, perhaps to save memory, stays there.
     if len(devices) > 1 and {weight.device for weight in reference.parameters()} == {devices[0]}:
         parallelize(reference, devices)
 
 
-def _load(load: Method, model_id: str, *args: Any, **kwargs: Any) -> Any:
-    """Load the reference of a parallelized model onto its home.
+def _load(load: Method, model_id: str, *args: object, **kwargs: object) -> object:
+    """Load the reference model of a parallelized model onto that model's home.
 
-    TRL's default would spread its layers over every visible GPU, listed or not.
+    TRL's default would spread the reference's layers over every visible GPU, listed or not.
     """
     for model in parallelized_models():
         if getattr(model, "name_or_path", None) == model_id:
@@ -83,6 +85,7 @@ def _patch_loading(module: ModuleType) -> None:
 
 
 def _note_what_was_given(method: Method, config: "GRPOConfig", /) -> None:
+    """Record whether the user gave `generation_batch_size`, before TRL derives a value for it."""
     setattr(config, _SIZE_WAS_GIVEN, getattr(config, "generation_batch_size", None) is not None)
     method(config)
 
@@ -98,7 +101,7 @@ _GENERATING = {
     "trl.experimental.sdpo.sdpo_config": "SDPOConfig",
 }
 
-PATCHES: dict[str, Patch] = {
+PATCHES: dict[str, Patcher] = {
     "trl.trainer.utils": _patch_loading,
     **{module: functools.partial(_patch_config, owner) for module, owner in _GENERATING.items()},
 }

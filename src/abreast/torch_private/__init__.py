@@ -1,4 +1,8 @@
-"""Every use of a private torch name, so that a new torch release is checked in one place."""
+"""Every use of a private torch name, so that a new torch release is checked in one place.
+
+`names` says how a private name is declared, and what happens in a release that lacks it. `patches`
+lists what abreast replaces in torch and other libraries. The other files wrap one area of torch.
+"""
 
 # ruff: noqa: F403
 from abreast.torch_private.autograd import *

@@ -1,17 +1,28 @@
-"""Process groups that torch.distributed does not know of."""
+"""Makes process groups without registering them, so the script's own remain the only ones."""
 
 import datetime
 from typing import Any
 
 import torch.distributed as dist
 
+from abreast.torch_private.names import required_attributes
+
 ALL_GATHER = "_allgather_base"
-"""A backend's all-gather into one flat tensor. The one into a list costs a copy for each rank."""
+"""The method that all-gathers into one flat tensor. Gathering into a list copies once per rank."""
+
+# A build of torch may leave either backend out, and then nothing asks for its groups.
+if hasattr(dist, "ProcessGroupGloo"):
+    required_attributes(
+        "torch.distributed.ProcessGroupGloo", ALL_GATHER, "_Options._devices", "_Options._timeout"
+    )
+if hasattr(dist, "ProcessGroupNCCL"):
+    required_attributes("torch.distributed.ProcessGroupNCCL", ALL_GATHER, "Options._timeout")
 
 
 def gloo_group(
     store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, *, loopback: bool
 ) -> Any:
+    """Join a Gloo group. With `loopback`, it listens on 127.0.0.1 only."""
     gloo: Any = dist.ProcessGroupGloo
     if not loopback:
         return gloo(store, rank, size, timeout)
@@ -22,6 +33,7 @@ def gloo_group(
 
 
 def nccl_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """Join an NCCL group."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout

@@ -1,40 +1,47 @@
-"""Dynamo's guards, which test in C++ what takes Python ten times as long. They import nothing."""
+"""Dynamo's guards, which test in C++ what takes Python ten times as long.
+
+They are part of `torch._C`, so using them does not import Dynamo.
+"""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from abreast.torch_private.names import optional
 
 
-class _Held(list[object]):
+class _KeptAlive(list[object]):
     """Keeps objects alive, so that no others get their ids. It takes no part in a comparison."""
 
     def __eq__(self, other: object) -> bool:
         return True
 
 
-def _identities(table: dict[Any, Any]) -> object:
-    return [*table, *map(id, table.values())], _Held(table.values())
+def _identities(table: Mapping[object, object]) -> object:
+    """Do the work of `dict_version` in Python, which adds milliseconds to a step."""
+    return [*table, *map(id, table.values())], _KeptAlive(table.values())
 
 
-dict_version: Callable[[dict[Any, Any]], object] = (
-    _identities if sys.version_info[:3] == (3, 13, 0) else _C._dynamo.guards.dict_version
+dict_version: Callable[[Mapping[Any, object]], object] = optional(
+    "torch._C._dynamo.guards.dict_version", _identities
 )
-"""For a dict that is not empty: stays equal only for as long as it holds the same objects.
+"""Return a value that stays equal only while a non-empty dict holds the same objects."""
 
-In Python 3.13.0, setting an attribute goes past the hook that torch's version counts on (CPython's
-gh-125608). Comparing identities instead adds milliseconds to a step.
-"""
+if sys.version_info[:3] == (3, 13, 0):
+    # There, setting an attribute skips the hook that torch's version needs (CPython's gh-125608).
+    dict_version = _identities
+
+_TensorGuards = optional("torch._C._dynamo.guards.TensorGuards", None)
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Given the tensors again, it is true only if their shapes and strides are the same.
+    """Make a function that takes the tensors again, and is true only if their forms are the same.
 
-    It is also false under other modes, such as autocast.
+    A form is a shape, strides and a dtype. False proves nothing, so the caller then has to compare
+    for itself: the guard also fails under another mode, such as autocast, or if torch has none.
     """
-    guards = _C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if _TensorGuards is None:
+        return lambda *tensors: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

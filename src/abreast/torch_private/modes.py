@@ -6,13 +6,38 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
-_C: Any = torch._C
+from abreast.torch_private.names import optional, required, required_attributes
+
+Switch = Callable[[], AbstractContextManager[object]]
+
+required_attributes("torch.autograd", "_engine_run_backward", "forward_ad._current_level")
+required_attributes("torch.nn.utils.parametrize", "_cache_enabled")
+
+_DeviceContext = required("torch.utils._device.DeviceContext")
+_in_function_transform = required("torch._C._are_functorch_transforms_active")
+_jit_trace = required("torch._C._get_tracing_state")
+_dispatch_mode_count = required("torch._C._len_torch_dispatch_stack")
+_saved_tensor_hooks = required("torch._C._autograd._top_saved_tensors_default_hooks")
+_is_forward_grad_enabled = required("torch._C._is_fwd_grad_enabled")
+_function_mode_count = required("torch._C._len_torch_function_stack")
+_function_mode_at = required("torch._C._get_function_stack_at")
+_function_modes = required("torch.overrides._get_current_function_mode_stack")
+_are_function_modes_on = required("torch._C._is_torch_function_mode_enabled")
+_is_profiling = optional("torch._C._autograd._profiler_enabled", lambda: False)
+
+pop_mode: Callable[[], TorchFunctionMode] = required("torch._C._pop_torch_function_stack")
+"""Take the innermost function mode off this thread's stack, and return it."""
+push_mode: Callable[[TorchFunctionMode], None] = required("torch._C._push_on_torch_function_stack")
+"""Put a function mode on this thread's stack."""
+without_modes: Switch = required("torch._C.DisableTorchFunction")
+"""Switch off all function modes, and the `__torch_function__` of subclasses, inside a block."""
+with_modes: Switch = required("torch._C._EnableTorchFunction")
+"""Undo `without_modes` inside a block."""
+
 _BACKWARD_FUNCTIONS = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 
 
@@ -23,20 +48,28 @@ class TransparentMode(TorchFunctionMode):
     it computed under it. Subclasses define `run`.
     """
 
-    def run(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Handle one torch call, other than a call that starts a backward pass."""
         raise NotImplementedError
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if not any(func is each for each in _BACKWARD_FUNCTIONS):
             return self.run(func, args, kwargs or {})
         # Torch takes a mode off while it handles a call, and `func` would come back here if the
-        # mode were put on again now. So it is put on where `func` enters the autograd engine.
+        # mode were put on again now. So the mode is put on where `func` enters autograd's engine.
         autograd: Any = torch.autograd
-        enter_engine, thread = autograd._engine_run_backward, threading.get_ident()
+        enter_engine = autograd._engine_run_backward
+        thread = threading.get_ident()
 
-        def under_this_mode(*args: Any, **kwargs: Any) -> Any:
+        def under_this_mode(*args: object, **kwargs: object) -> object:
             with self if threading.get_ident() == thread else nullcontext():
                 return enter_engine(*args, **kwargs)
 
@@ -49,7 +82,7 @@ class TransparentMode(TorchFunctionMode):
 
 @contextmanager
 def without_transparent_modes() -> Iterator[None]:
-    """Take the innermost modes off for a while, as far as they are `TransparentMode`s."""
+    """Take the `TransparentMode`s at the top of this thread's stack off inside a block."""
     lifted = []
     while isinstance(top_mode(), TransparentMode):
         lifted.append(pop_mode())
@@ -61,56 +94,47 @@ def without_transparent_modes() -> Iterator[None]:
 
 
 def transformed() -> str | None:
-    """What is watching or rewriting this thread's torch calls, if anything."""
-    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "a function transform"
-    if _C._get_tracing_state() is not None or _C._len_torch_dispatch_stack():
-        return "a tracer or dispatch mode"
-    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        return "a checkpoint or saved-tensor hooks"
-    if not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-        return "a reentrant checkpoint or another autograd.Function"
-    if parametrize._cache_enabled:
-        return "parametrize.cached()"
-    if _C._len_torch_function_stack() and not all(
-        isinstance(mode, DeviceContext | TransparentMode) for mode in _function_modes()
-    ):
-        return "a TorchFunctionMode"
+    """Describe what is watching or rewriting this thread's torch calls, if anything is."""
+    try:
+        if _in_function_transform() or forward_ad._current_level >= 0:
+            return "a function transform"
+        if _jit_trace() is not None or _dispatch_mode_count():
+            return "a tracer or dispatch mode"
+        if _saved_tensor_hooks(True) is not None:
+            return "a checkpoint or saved-tensor hooks"
+        # Torch switches forward-mode gradients off while a Function's forward runs.
+        if not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled():
+            return "a reentrant checkpoint or another autograd.Function"
+        if parametrize._cache_enabled:
+            return "parametrize.cached()"
+        if _function_mode_count() and not all(
+            isinstance(mode, _DeviceContext | TransparentMode) for mode in _function_modes()
+        ):
+            return "a TorchFunctionMode"
+    except AttributeError:  # Torch lacks a name. The call goes on to the probes, which refuse it.
+        pass
     return None
 
 
-def _function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
+def active_modes() -> list[TorchFunctionMode]:
+    """List the torch function modes that would see a call now, outermost first."""
+    return _function_modes() if _are_function_modes_on() else []
 
 
-def active_modes() -> list[Any]:
-    """The torch function modes that would see a call now, outermost first."""
-    return _function_modes() if _C._is_torch_function_mode_enabled() else []
-
-
-def top_mode() -> Any:
-    return (
-        _C._get_function_stack_at(depth - 1) if (depth := _C._len_torch_function_stack()) else None
-    )
-
-
-pop_mode: Callable[[], Any] = _C._pop_torch_function_stack
-push_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
-without_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+def top_mode() -> TorchFunctionMode | None:
+    """Return the innermost function mode on this thread's stack, if there is one."""
+    depth = _function_mode_count()
+    return _function_mode_at(depth - 1) if depth else None
 
 
 def default_device() -> torch.device | None:
-    if not _C._len_torch_function_stack():
+    """Return the device from `with torch.device(...)` or `set_default_device`, if one is set."""
+    if not _function_mode_count():
         return None
-    modes = [mode for mode in _function_modes() if isinstance(mode, DeviceContext)]
+    modes = [mode for mode in _function_modes() if isinstance(mode, _DeviceContext)]
     return modes[-1].device if modes else None
 
 
-with_modes: Callable[[], AbstractContextManager[Any]] = _C._EnableTorchFunction
-
-
-def in_profile(name: str) -> AbstractContextManager[Any]:
-    """`record_function`, which takes its time even when no profiler listens."""
-    return (
-        torch.profiler.record_function(name) if _C._autograd._profiler_enabled() else nullcontext()
-    )
+def in_profile(name: str) -> AbstractContextManager[object]:
+    """Label a block for a running profiler. `record_function` is slow even without one."""
+    return torch.profiler.record_function(name) if _is_profiling() else nullcontext()

@@ -6,16 +6,33 @@ from types import FrameType
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from abreast.torch_private.names import required, required_attributes
+
 CALL = "_call_impl"
-"""`Module.__call__` and Dynamo both look this up on the instance, so no class has to change."""
+"""The method that runs a module's hooks and forward.
+
+`Module.__call__` and Dynamo both look it up on the instance, so no class has to be patched.
+"""
 COMPILED_CALL = "_compiled_call_impl"
+"""The attribute in which `module.compile()` keeps the compiled call."""
 APPLY = "_apply"
+"""The method behind `to`, `cuda`, `half` and the like."""
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+"""The tables of the hooks that a module's call runs."""
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The tables that `Module.__getattr__` searches, in its order."""
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 BOOKKEEPING = MODULE_ATTRIBUTES - {"training", *CALL_HOOKS, *REGISTRIES}
 """Attributes of every module that no forward pass reads."""
-_PLAIN_CALL, _hooks = nn.Module._call_impl, nn.modules.module
+
+required_attributes("torch.nn.Module", COMPILED_CALL, APPLY, "_wrapped_call_impl")
+required_attributes("torch.nn.Module()", *CALL_HOOKS, *REGISTRIES)
+required_attributes("torch.nn.modules.module", *(f"_global{name}" for name in CALL_HOOKS))
+
+_PLAIN_CALL = required(f"torch.nn.Module.{CALL}", None)
+CAN_INTERCEPT_CALLS = _PLAIN_CALL is not None
+"""Whether torch has `CALL`. Without it, a module's calls never reach abreast."""
+_hooks = nn.modules.module
 
 
 class Ours:
@@ -26,15 +43,20 @@ class Ours:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
+    """Whether the module has forward or backward hooks of its own."""
+    try:
+        return bool(
+            module._forward_pre_hooks
+            or module._forward_hooks
+            or module._backward_pre_hooks
+            or module._backward_hooks
+        )
+    except AttributeError:  # Torch keeps its hooks elsewhere now, so there may be some.
+        return True
 
 
 def has_global_hooks() -> bool:
+    """Whether any forward or backward hook is registered for all modules."""
     return bool(
         _hooks._global_forward_pre_hooks
         or _hooks._global_forward_hooks
@@ -44,26 +66,32 @@ def has_global_hooks() -> bool:
 
 
 def hooks_registered() -> int:
-    """How many hooks of any kind this process has registered so far."""
+    """Count the hooks of any kind that this process has registered so far."""
     return RemovableHandle.next_id
 
 
 def calls_only_forward(module: nn.Module) -> bool:
-    """Whether torch's call of this module would run no hook or override. It is flat for speed."""
-    return type(module)._call_impl is _PLAIN_CALL and not (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or _hooks._global_forward_pre_hooks
-        or _hooks._global_forward_hooks
-        or _hooks._global_backward_pre_hooks
-        or _hooks._global_backward_hooks
-    )
+    """Whether torch's call of this module would run no hook and no override.
+
+    This runs for each module in each step, so it repeats `has_hooks` and `has_global_hooks` inline.
+    """
+    try:
+        return type(module)._call_impl is _PLAIN_CALL and not (
+            module._forward_pre_hooks
+            or module._forward_hooks
+            or module._backward_pre_hooks
+            or module._backward_hooks
+            or _hooks._global_forward_pre_hooks
+            or _hooks._global_forward_hooks
+            or _hooks._global_backward_pre_hooks
+            or _hooks._global_backward_hooks
+        )
+    except AttributeError:  # Torch lacks a name, so the call is left to torch's own code.
+        return False
 
 
 def called_modules(frame: FrameType | None) -> Iterator[nn.Module]:
-    """The modules whose calls are on the stack, innermost first."""
+    """Yield the modules whose calls are on the stack, innermost first."""
     while frame is not None:
         if frame.f_code is nn.Module._wrapped_call_impl.__code__:
             yield frame.f_locals["self"]

@@ -1,33 +1,38 @@
 """Torch's operators and their schemas."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import torch
-import torch.utils.checkpoint
+from abreast.torch_private.names import required, required_attributes
 
-_C: Any = torch._C
+required_attributes("torch.ops.aten.add", "_qualified_op_name", "_schemas", "Tensor._schema")
 
+_OpOverload = required("torch._ops.OpOverload")
+_OpOverloadPacket = required("torch._ops.OpOverloadPacket")
 
-NATIVE_NAMESPACES = (_C._nn, _C._VariableFunctions)
+NATIVE_NAMESPACES = (required("torch._C._nn"), required("torch._C._VariableFunctions"))
+"""Where torch keeps the C++ functions that its Python functions call."""
+
+# These only name ops that have a rule. If torch lacks such an op, no model can call it.
 GROUPED_MM = "_grouped_mm"
 TRUTH_TESTS = ("_is_any_true", "_is_all_true")
-"""Distributions validate their arguments with these."""
+"""The ops with which `torch.distributions` validates arguments."""
 
 
 def is_custom_op(func: object) -> bool:
     """Whether this is an operator that an extension or `torch.library` has registered."""
     packet = getattr(func, "overloadpacket", func)
-    return isinstance(packet, torch._ops.OpOverloadPacket) and not (
+    return isinstance(packet, _OpOverloadPacket) and not (
         packet._qualified_op_name.startswith(("aten::", "prims::"))
     )
 
 
-def written_by_schema(func: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """For a function of `torch.ops`: the arguments that its schema says it writes to."""
-    if isinstance(func, torch._ops.OpOverload):
+def written_by_schema(
+    func: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[object]:
+    """List the arguments that a function of `torch.ops` writes to, according to its schema."""
+    if isinstance(func, _OpOverload):
         schemas = [func._schema]
-    elif isinstance(func, torch._ops.OpOverloadPacket):
+    elif isinstance(func, _OpOverloadPacket):
         schemas = [*func._schemas.values()]
     else:
         return []
