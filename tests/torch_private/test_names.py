@@ -19,7 +19,7 @@ from abreast.torch_private import names
 OPTIONAL = [path for path, is_required in names.DECLARED.items() if not is_required]
 REQUIRED = [path for path, is_required in names.DECLARED.items() if is_required]
 USED_BEFORE_THE_PROBES = [
-    "torch._C",
+    "torch._C._autograd",
     "torch._C._nn",
     "torch._C._current_graph_task_id",
     "torch._C._disabled_torch_function_impl",
@@ -36,7 +36,7 @@ OF_DYNAMO = ["torch._dynamo.eval_frame.OptimizedModule", "torch._TorchCompileWra
 if os.environ.get("ABREAST_TEST_ALL_NAMES"):
     HIDDEN = [*dict.fromkeys(USED_BEFORE_THE_PROBES + OF_DYNAMO + REQUIRED)]
 else:
-    HIDDEN = [*dict.fromkeys(USED_BEFORE_THE_PROBES + OF_DYNAMO[:1] + REQUIRED[::12])]
+    HIDDEN = [*dict.fromkeys(USED_BEFORE_THE_PROBES + OF_DYNAMO[:1] + REQUIRED[::30])]
 
 
 @pytest.fixture(scope="module")

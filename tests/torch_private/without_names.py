@@ -8,6 +8,7 @@ most of them. So does a worker, which is a new process.
 import builtins
 import contextlib
 import copy
+import faulthandler
 import gc
 import importlib
 import inspect
@@ -125,6 +126,7 @@ def main():
     gc.freeze()
     for paths in json.loads(sys.argv[1]):
         if (child := os.fork()) == 0:
+            faulthandler.dump_traceback_later(120, exit=True)
             try:
                 result = run(paths)
             except BaseException:

@@ -10,13 +10,19 @@ from abreast.torch_private.names import required_attributes
 ALL_GATHER = "_allgather_base"
 """The method that all-gathers into one flat tensor. Gathering into a list copies once per rank."""
 
-# A build of torch may leave either backend out, and then nothing asks for its groups.
-if hasattr(dist, "ProcessGroupGloo"):
+# A build of torch may leave either backend out, and then nothing asks for its groups. The classes
+# are checked where torch defines them, since a tool may have wrapped those in `torch.distributed`.
+if hasattr(dist.distributed_c10d, "ProcessGroupGloo"):
     required_attributes(
-        "torch.distributed.ProcessGroupGloo", ALL_GATHER, "_Options._devices", "_Options._timeout"
+        "torch.distributed.distributed_c10d.ProcessGroupGloo",
+        ALL_GATHER,
+        "_Options._devices",
+        "_Options._timeout",
     )
-if hasattr(dist, "ProcessGroupNCCL"):
-    required_attributes("torch.distributed.ProcessGroupNCCL", ALL_GATHER, "Options._timeout")
+if hasattr(dist.distributed_c10d, "ProcessGroupNCCL"):
+    required_attributes(
+        "torch.distributed.distributed_c10d.ProcessGroupNCCL", ALL_GATHER, "Options._timeout"
+    )
 
 
 def gloo_group(

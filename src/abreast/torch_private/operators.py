@@ -12,6 +12,9 @@ _OpOverloadPacket = required("torch._ops.OpOverloadPacket")
 NATIVE_NAMESPACES = (required("torch._C._nn"), required("torch._C._VariableFunctions"))
 """Where torch keeps the C++ functions that its Python functions call."""
 
+SET_GRAD_ENABLED = required("torch._C._set_grad_enabled")
+"""The function that a function mode sees for `torch.no_grad()` and its relatives."""
+
 # These only name ops that have a rule. If torch lacks such an op, no model can call it.
 GROUPED_MM = "_grouped_mm"
 TRUTH_TESTS = ("_is_any_true", "_is_all_true")
