@@ -64,7 +64,7 @@ SET_ORDER_FIX = (
 )
 
 
-def sets_up(what: str, where: str | None = None) -> Refusal:
+def setup_refusal(what: str, where: str | None = None) -> Refusal:
     """The refusal for something that a model usually does in its first call only."""
     return Refusal(f"it {what}", where, expected=True, parts_too=True, lasting=False)
 

@@ -19,6 +19,7 @@ from abreast.torch_private import names
 OPTIONAL = [path for path, is_required in names.DECLARED.items() if not is_required]
 REQUIRED = [path for path, is_required in names.DECLARED.items() if is_required]
 USED_BEFORE_THE_PROBES = [
+    "torch._C",
     "torch._C._autograd",
     "torch._C._nn",
     "torch._C._current_graph_task_id",

@@ -114,6 +114,8 @@ def _pool_for(model: nn.Module, devices: tuple[torch.device, ...]) -> pool.Pool 
         return None
     if sys.platform != "linux":
         reason = "workers need Linux"
+    elif not torch_private.CAN_INTERCEPT_CALLS:
+        reason = f"torch {torch.__version__} lacks torch.nn.Module.{torch_private.CALL}"
     elif isinstance(model, torch.jit.ScriptModule):
         reason = "TorchScript hides a model's calls"
     else:
@@ -188,7 +190,7 @@ def release(model: M) -> M:
             observer(inner)
     if parallel := _models.pop(inner, None):
         parallel.released = True
-        parallel.let_go()
+        parallel.drop_weight_references()
     intercept.uninstall(model)
     return model
 

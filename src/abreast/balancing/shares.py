@@ -122,7 +122,7 @@ class Balancer:
         """By rank: its rows and its time before the shares last moved."""
         self._payoffs: dict[int, _Payoff] = {}
 
-    def fixed(self, *, measured: bool) -> "Balancer":
+    def for_rehearsal(self, *, measured: bool) -> "Balancer":
         """Make a separate balancer for a rehearsal, which starts from the shares in use.
 
         `measured` says whether those are the measured shares or the starting ones.

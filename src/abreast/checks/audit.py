@@ -86,7 +86,7 @@ class _Differs(Refusal):
     """The split run and the whole one gave other numbers."""
 
 
-def check_masks_for_now() -> contextlib.AbstractContextManager[None]:
+def using_check_masks() -> contextlib.AbstractContextManager[None]:
     """Have the block's split calls use the dropout masks of a check (see `sharding.masks`)."""
     return masks.using(masks.Masks.FIXED if other_threads_run() else masks.Masks.SEEDED)
 
@@ -217,7 +217,7 @@ class Audit:
         context, plan, cut_down, rows = subject
 
         def attempt() -> AuditResult:
-            with check_masks_for_now():
+            with using_check_masks():
                 call = SplitCall(context, plan, Mode.EXACT, rows, cut_down)
                 with call.generators:
                     return self._compare(call)

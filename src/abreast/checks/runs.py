@@ -21,7 +21,7 @@ from abreast.parameters.stand_ins import Swap
 from abreast.pool.session import is_oom
 from abreast.runtime.controller.backward import BackwardRequest, SavedForward, backward_pass
 from abreast.runtime.controller.call import SplitCall
-from abreast.runtime.controller.commit import outer_results
+from abreast.runtime.controller.commit import results_for_the_script
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.replica.replica import without_warnings
 from abreast.runtime.replica.results import stored_values
@@ -60,7 +60,7 @@ def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
 def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
     """Run the backward of a split forward. Also returns the error that the backward raised."""
     replica, snapshot, weights = attempt.replica, call.snapshot, call.weights
-    value, changes = outer_results(call, attempt, attempt.outputs)
+    value, changes = results_for_the_script(call, attempt, attempt.outputs)
     flat = _flatten(call, value, changes)
     run = Run(
         flat.outline,

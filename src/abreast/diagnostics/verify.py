@@ -23,12 +23,12 @@ from abreast.api.wrap import unwrapped
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import Ledger, record_laps
 from abreast.checks import comparison
-from abreast.checks.audit import check_masks_for_now
+from abreast.checks.audit import using_check_masks
 from abreast.checks.runs import scaled_grad_output
 from abreast.checks.whole_masks import check_masks
 from abreast.diagnostics.report import compute_share
 from abreast.diagnostics.verification import Difference, Verification
-from abreast.dispatch.rehearsal import Manner, Rehearsal
+from abreast.dispatch.rehearsal import Rehearsal, RehearsalMode
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracker import Tracker
@@ -91,8 +91,8 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
             found, eps = _against_a_plain_copy(model, step, parallel, steady, has_masks=False)
             regions = "as in a steady step" if facts.calls_with_regions else None
         else:  # One device draws other numbers than a steady step, so that takes two comparisons.
-            with check_masks_for_now():
-                parallel.rehearse(Manner.EXACT)
+            with using_check_masks():
+                parallel.rehearse(RehearsalMode.EXACT)
                 with CheckMasks() if facts.is_stochastic else contextlib.nullcontext():
                     exact = _run(model, step, parallel)
                 found, eps = _against_a_plain_copy(
@@ -116,7 +116,7 @@ def _run_steady(
     """Run the step until it runs as it would in a training loop, and return the last run."""
     calm_runs = 0
     for _ in range(MOST_RUNS_TO_PROVE):
-        facts = parallel.rehearse(Manner.STEADY)
+        facts = parallel.rehearse(RehearsalMode.STEADY)
         numbers = _run(model, step, parallel)
         # One such run is not enough: a call with new shapes does not look for regions yet.
         calm_runs = 0 if facts.could_prove_more else calm_runs + 1
@@ -166,16 +166,16 @@ def _against_the_view(
     if facts.is_compiled and facts.is_stochastic:
         return [], "compiled. Those with dropout were not compared: a compiler draws its own masks"
 
-    def run(manner: Manner) -> Numbers:
+    def run(manner: RehearsalMode) -> Numbers:
         parallel.rehearse(manner)
         return _run(model, step, parallel)
 
-    expected = run(Manner.UNDER_THE_VIEW)
+    expected = run(RehearsalMode.UNDER_THE_VIEW)
     found = _compare(expected, steady, eps)
     if any(each.excess > 1 for each in found):
         repeats = (
-            *_compare(expected, run(Manner.UNDER_THE_VIEW), eps),
-            *_compare(steady, run(Manner.STEADY), eps),
+            *_compare(expected, run(RehearsalMode.UNDER_THE_VIEW), eps),
+            *_compare(steady, run(RehearsalMode.STEADY), eps),
         )
         if any(each.excess > 1 for each in repeats):
             return [], "but were not compared: the same seed does not repeat the step's numbers"

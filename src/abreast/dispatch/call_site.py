@@ -140,7 +140,7 @@ class CallSite:
         # 5. If it was not split, run it whole.
         drew: WasSplit | WasWhole | None = None
         if isinstance(outcome, Split):
-            parallel.ledger.leave()
+            parallel.ledger.note_end()
             value, drew = outcome
         else:
             if may_move:
@@ -199,7 +199,7 @@ class CallSite:
             )
             parallel.dispatchers.add(self.dispatcher)
         self.dispatcher.rehearsal = parallel.rehearsal
-        parallel.ledger.arrive()
+        parallel.ledger.note_start()
         if watch is not None:
             watch.mark()
         try:

@@ -24,7 +24,7 @@ from abreast import torch_private
 from abreast.balancing.ledger import CallRecord, Ledger
 from abreast.checks.audit import Audit, without_regions
 from abreast.checks.schedule import AuditSchedule
-from abreast.dispatch.rehearsal import Manner, Rehearsal
+from abreast.dispatch.rehearsal import Rehearsal, RehearsalMode
 from abreast.dispatch.repeats import WasSplit, cutting_as
 from abreast.errors import definition, user_line
 from abreast.failures import Raised, Refusal
@@ -187,10 +187,10 @@ class Dispatcher:
             kind.refusal = refusal
             kind.refused.start()
 
-    def let_go(self) -> None:
+    def drop_weight_references(self) -> None:
         """Drop every reference to the weights' memory."""
         for kind in self._kinds.values():
-            kind.plan.let_go()
+            kind.plan.drop_weight_references()
 
     @contextlib.contextmanager
     def for_rehearsal(
@@ -208,7 +208,9 @@ class Dispatcher:
                 other._kinds[key] = replace(kind, audits=audits, refused=refused, unshared={})
                 for name in "balancer", "calls", "next_audit":
                     stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
-                kind.plan.balancer = kind.plan.balancer.fixed(measured=self._options.measures)
+                kind.plan.balancer = kind.plan.balancer.for_rehearsal(
+                    measured=self._options.measures
+                )
             yield other
 
     # Before a split
@@ -249,7 +251,7 @@ class Dispatcher:
         self, context: CallContext, kind: _Kind, earlier: WasSplit | None
     ) -> SplitCall | Refusal:
         """Return the call to run, after its audit if one is due, or a reason not to try."""
-        is_exact = self.rehearsal is not None and self.rehearsal.manner is Manner.EXACT
+        is_exact = self.rehearsal is not None and self.rehearsal.manner is RehearsalMode.EXACT
         purpose = Mode.EXACT if is_exact else Mode.NORMAL
         call = SplitCall(context, kind.plan, purpose)
         is_repetition = _repeats(call, earlier)
@@ -295,7 +297,7 @@ class Dispatcher:
         if earlier is not None and _repeats(call, earlier):
             call.rows = earlier.rows
             stack.enter_context(cutting_as(earlier, call.plan, self._options.dim))
-        if self.rehearsal is not None and self.rehearsal.manner is Manner.UNDER_THE_VIEW:
+        if self.rehearsal is not None and self.rehearsal.manner is RehearsalMode.UNDER_THE_VIEW:
             stack.enter_context(without_regions(call.plan))
         return stack
 

@@ -28,7 +28,7 @@ from abreast.clones import clone_in_use
 from abreast.dispatch.call_site import Args, CallSite, Kwargs
 from abreast.dispatch.parallel import Parallel, parallel_of
 from abreast.errors import warn
-from abreast.regions.compiled import Tracing
+from abreast.regions.compiled import CompiledRegionState
 from abreast.runtime.turns import await_turn, exclusive, this_thread
 from abreast.torch_private import Backend, Ours, calls_only_forward
 
@@ -95,7 +95,7 @@ class _MoveInterceptor(_Interceptor):
         if method := self._method_of_a_clone():
             return method(*args, **kwargs)
         if (parallel := parallel_of(self._module())) and not this_thread.undivided:
-            parallel.let_go()
+            parallel.drop_weight_references()
         return self._plain()(*args, **kwargs)
 
 
@@ -124,7 +124,7 @@ class _MethodInterceptor(_Interceptor):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
-            if Tracing.inside_replica or _exporting() or _in_one_graph():
+            if CompiledRegionState.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
         if this_thread.undivided or self.site.parallel.released:

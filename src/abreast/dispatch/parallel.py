@@ -13,7 +13,7 @@ from abreast import torch_private
 from abreast.balancing.ledger import CallRecord, Ledger
 from abreast.dispatch.dispatcher import Dispatcher
 from abreast.dispatch.moves import Mover
-from abreast.dispatch.rehearsal import Manner, Rehearsal
+from abreast.dispatch.rehearsal import Rehearsal, RehearsalMode
 from abreast.dispatch.repeats import Repeats
 from abreast.pool import Pool
 from abreast.runtime.controller.plan import Options
@@ -86,7 +86,7 @@ class Parallel:
             for site in self.sites:
                 site.dispatcher, site.record, site.repeats = states.get(site, (None, None, None))
 
-    def rehearse(self, manner: Manner) -> Rehearsal:
+    def rehearse(self, manner: RehearsalMode) -> Rehearsal:
         """Begin one run of the user's step, within `rehearsing`.
 
         Every run starts from the same generator state, so its calls would be taken for repetitions
@@ -98,10 +98,10 @@ class Parallel:
         self.rehearsal = Rehearsal(manner)
         return self.rehearsal
 
-    def let_go(self) -> None:
+    def drop_weight_references(self) -> None:
         """Drop every reference to the weights' memory, so that `.to()` can free it at once."""
         for dispatcher in self.dispatchers:
-            dispatcher.let_go()
+            dispatcher.drop_weight_references()
 
 
 def parallel_of(module: nn.Module) -> Parallel | None:

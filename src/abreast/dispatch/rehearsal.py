@@ -7,7 +7,7 @@ import enum
 from dataclasses import dataclass
 
 
-class Manner(enum.Enum):
+class RehearsalMode(enum.Enum):
     """How the split calls of a rehearsal are run."""
 
     STEADY = "as any call is, with the regions that are proven"
@@ -19,7 +19,7 @@ class Manner(enum.Enum):
 class Rehearsal:
     """One run of a step. The dispatchers fill in all fields but the first."""
 
-    manner: Manner = Manner.STEADY
+    manner: RehearsalMode = RehearsalMode.STEADY
     calls_with_regions: int = 0
     could_prove_more: bool = False
     """Whether another run could prove more regions."""

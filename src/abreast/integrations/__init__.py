@@ -11,14 +11,7 @@ patching       how a library is patched
 ownership      which devices a model has, and the errors for a framework that wants them too
 """
 
-import torch
-from torch import nn
-
-from abreast import torch_private
-from abreast.api import on_parallelize
-from abreast.errors import warn
 from abreast.integrations import accelerate, lightning, transformers, trl
-from abreast.integrations.ownership import devices_of
 from abreast.integrations.patching import when_imported
 
 
@@ -27,15 +20,3 @@ def install() -> None:
     for library in (accelerate, lightning, transformers, trl):
         for module, patch in library.PATCHES.items():
             when_imported(module, patch)
-    if not torch_private.CAN_INTERCEPT_CALLS:
-        on_parallelize(_warn_that_calls_are_not_seen)
-
-
-def _warn_that_calls_are_not_seen(model: nn.Module) -> None:
-    """Give the warning that the first call would give, if only that call could reach abreast."""
-    if len(devices := devices_of(model)) > 1:
-        warn(
-            f"{type(model).__name__} is not split because torch {torch.__version__} lacks "
-            f"torch.nn.Module.{torch_private.CALL}. It runs on {devices[0]}. "
-            "Use a release of torch that abreast is tested with."
-        )

@@ -17,6 +17,7 @@ import numpy as np
 
 _PATIENCE_SECONDS = 10
 """The longest wait for NumPy's generator. Its owner may itself be waiting for this thread."""
+_DRAW_IN_FLIGHT_SECONDS = 0.002
 _NUMPY: Any = np.random  # We use it in ways that its type stubs do not allow.
 _GLOBAL_RANDOM: object = random.random.__self__  # type: ignore[attr-defined]
 
@@ -59,6 +60,10 @@ def _private_numpy() -> Iterator[None]:
     gated = _GatedLock(_NUMPY.get_bit_generator().lock)
     _draw_under(gated)
     try:
+        # A thread that began a draw meanwhile is waiting for the old lock. It has to finish first.
+        time.sleep(_DRAW_IN_FLIGHT_SECONDS)
+        with gated:
+            pass
         yield
     finally:
         gated.gate.set()

@@ -86,6 +86,8 @@ class NamespaceProgress:
     holder: type[holders.Namespace] = holders.Namespace
     by_attribute: bool = False
     """Whether code can get at the owner itself, and so may read any mentioned name from it."""
+    was_listed: bool = False
+    """All its names have been considered, for code that computes names."""
     cursor: int = 0
     """How many of the mentioned names have been considered."""
     wanted: set[str] = field(default_factory=set)
@@ -324,8 +326,10 @@ class StateSearch:
         if names.by_attribute:
             wanted.update(self._mentioned[names.cursor :])
             names.cursor = len(self._mentioned)
-            if self._is_dynamic and names.origin is not Origin.PLATFORM:
+            if self._is_dynamic and names.origin is not Origin.PLATFORM and not names.was_listed:
                 wanted.update(self._under_any_name(names))
+                # More of the user's names count once the user's own code is seen to compute names.
+                names.was_listed = names.origin is Origin.PACKAGE
         return wanted - names.considered
 
     def _under_any_name(self, names: NamespaceProgress) -> Iterable[str]:

@@ -47,7 +47,7 @@ def _signals() -> bytes:
 
 
 @contextlib.contextmanager
-def heeded() -> Iterator[None]:
+def enabled() -> Iterator[None]:
     """Let `check` raise on this thread during the block, unless this is the main thread."""
     global _listener
     if _pipe and threading.get_ident() != threading.main_thread().ident:

@@ -25,7 +25,7 @@ After a few more, Dynamo gives up on the function and runs it with no guards at 
 """
 
 
-class Tracing:
+class CompiledRegionState:
     """Says whether a compiled region is running.
 
     This is a class attribute because Dynamo reads that as a constant, and cannot read a
@@ -50,7 +50,7 @@ class InterceptedForward(Ours):
         """The instance's own `forward` that this object hides, if there is one."""
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if Tracing.inside_replica:
+        if CompiledRegionState.inside_replica:
             return self.__wrapped__(*args, **kwargs)
         # A shallow copy of the module shares this object, but has to run with its own attributes.
         clone = clone_in_use(sys._getframe(1), "forward", self, self._module)
@@ -103,12 +103,12 @@ def run(
     if not proven and _compilations[function] > _TRUSTED_COMPILATIONS:
         raise Retry(Remedy.PROVE_REGIONS)
     graphs = torch_private.graphs_compiled()
-    Tracing.inside_replica = True
+    CompiledRegionState.inside_replica = True
     try:
         with outside.patched(on=False), torch.compiler.set_stance("default"):
             result = function(module, *args, **kwargs)
     finally:
-        Tracing.inside_replica = False
+        CompiledRegionState.inside_replica = False
     if torch_private.graphs_compiled() != graphs:
         _compilations[function] += 1
         if not proven:

@@ -28,7 +28,7 @@ from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall
 from abreast.regions.proof import Region
 from abreast.regions.table import Entry, RegionTable
 from abreast.regions.trace import Recorder, form_of
-from abreast.sharding.ops.batchnorm import RecordedJoins
+from abreast.sharding.ops.batchnorm import RecordedBatchNorms
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import Backend
@@ -358,7 +358,7 @@ class Regions:
             with self._untraced():
                 result = compiled.run(module, backend, call.args, call.kwargs, proven)
         elif region.batchnorm_counts:
-            with RecordedJoins(view, region.batchnorm_counts, self._mismatch(at)):
+            with RecordedBatchNorms(view, region.batchnorm_counts, self._mismatch(at)):
                 result = self._run_eagerly(call, region)
         else:
             result = self._run_eagerly(call, region)

@@ -140,5 +140,5 @@ def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
     # This runs at each region's entry, so the usual case is decided by loops in C.
     if max(map(len, map(vars, tensors)), default=0) <= 1:
         return False
-    others = (vars(x) for x in tensors if id(x) not in view.state)
+    others = (vars(x) for x in tensors if id(x) not in view.weight_positions)
     return any(len(torch_private.own_attributes(each)) > 1 for each in others)

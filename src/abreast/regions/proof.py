@@ -166,7 +166,7 @@ def record(
     containers = call.containers(changed_containers)
     outputs, inside = flatten_outputs(result, call, containers), tree.flatten_each(containers)
     if (
-        any(placement_of(x) is None and id(x) not in view.state for x in outputs.tensors)
+        any(placement_of(x) is None and id(x) not in view.weight_positions for x in outputs.tensors)
         or not only_modules(outputs.others, call.flat.containers)
         or any_has_attributes(view, outputs.tensors)
     ):

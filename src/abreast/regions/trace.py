@@ -19,10 +19,12 @@ from torch.overrides import TorchFunctionMode
 from abreast.errors import PACKAGE, enter_model
 from abreast.mirror.origins import Origin, origin_of_scope
 from abreast.regions import handlers
-from abreast.sharding.call import Call, operands, scan
+from abreast.sharding.call import Call, Op
+from abreast.sharding.operands import operands, scan
 from abreast.sharding.ops.pointwise import cast, pointwise
 from abreast.sharding.placement import ATTRIBUTE, Shard, shard_of
-from abreast.sharding.rules import OPS, Function, Op, op_of
+from abreast.sharding.rules import OPS, op_of
+from abreast.sharding.torch_functions import Function
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
 
@@ -82,7 +84,7 @@ class Recorder:
 
     def number(self, tensor: Tensor) -> int:
         """Return a tensor's number. For a weight that is its negated id, in every call."""
-        if id(tensor) in self._view.state:
+        if id(tensor) in self._view.weight_positions:
             return -id(tensor)
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = next(self._count)
@@ -138,7 +140,7 @@ class Recorder:
         self.steps.append(
             RecordedOp(call.op, _comparable(call.op, constants), given, numbers, forms, cuts)
         )
-        self.weights += [x for x in call.tensors if id(x) in view.state]
+        self.weights += [x for x in call.tensors if id(x) in view.weight_positions]
         self.written += map(storage_key, written)
 
 

@@ -60,7 +60,7 @@ class Trust:
         self._disagreed: set[Hashable] = set()
         self._known: tuple[Lineage, object] | None = None
 
-    def end(self) -> None:
+    def forget_regions(self) -> None:
         """Forget all regions, on every replica."""
         self.epoch += 1
         self.table = RegionTable()
@@ -87,7 +87,7 @@ class Trust:
             numbered, exposed = enumerate(snapshot.modules), lineage.walk.exposed
             self.exposed = frozenset(at for at, module in numbered if id(module) in exposed)
         if known != self._known:
-            self.end()
+            self.forget_regions()
 
     def _survey(
         self, modules: Sequence[nn.Module], backend: Backend | None, broadcasts: bool

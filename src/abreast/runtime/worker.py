@@ -33,7 +33,7 @@ from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
-from abreast.transport.link import Link, finishing
+from abreast.transport.link import Link, completing_schedule
 from abreast.transport.packing import own_copy
 
 log = logging.getLogger("abreast")
@@ -158,7 +158,7 @@ def _joining_pass(
     buckets = {at: weights.read_only[at] for at in header.broadcast}
     arrivals = transport.broadcast(worker.team, buckets)
     worker.after_vote.append(arrivals.wait)
-    with finishing(transport, worker.team, context.schedule):
+    with completing_schedule(transport, worker.team, context.schedule):
         weights.restore(received[:writable])
         pairs = zip(received[writable:], parcel.specs[writable:], strict=True)
         tensors = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]

@@ -70,7 +70,7 @@ class Aliases:
         table[key] = _Loan(shard, weakref.ref(copy), ended, (copy.shape, copy.stride()))
 
     @property
-    def has_loans(self) -> bool:
+    def has_gathered_views(self) -> bool:
         return bool(self._loans)
 
     def source(self, tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
 from abreast.errors import user_line
-from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.failures import Refusal, Remedy, Retry, setup_refusal
 from abreast.sharding import collectives
 from abreast.sharding.aliases import Aliases
 from abreast.sharding.collectives import Communicator
@@ -74,7 +74,7 @@ class ViewCore(TorchFunctionMode):
         self.rows = settings.rows
         self.device = device
         self.device_type = device.type  # Torch formats this string anew for each read.
-        self.state = state or {}
+        self.weight_positions = state or {}
         self.aliases = Aliases(weights or {})
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
 
@@ -96,7 +96,7 @@ class ViewCore(TorchFunctionMode):
 
         # What the pass has done so far
         self.findings = Findings()
-        self.flow = Flow(self.state)
+        self.flow = Flow(self.weight_positions)
         self.collective_steps = 0
         """Counts all that a region cannot do: communication, sharding, reading values."""
         self.inexact_steps = 0
@@ -133,7 +133,7 @@ class ViewCore(TorchFunctionMode):
         self._first_node = torch_private.next_node_number()
         self._digest = 0
         self._constants = []
-        self.flow = Flow(self.state)
+        self.flow = Flow(self.weight_positions)
 
     def end(self) -> None:
         """Finish a pass: leave the private random streams, and drop what only the pass needed."""
@@ -185,10 +185,12 @@ class ViewCore(TorchFunctionMode):
         Such a tensor is a weight, or was made where the mode could not see. In the second case it
         is known to be replicated only if the code that made it cannot have read a shard.
         """
-        if id(tensor) in self.state:
+        if id(tensor) in self.weight_positions:
             return CONSTANT
         if isinstance(tensor, Parameter):
-            raise sets_up("creates a parameter, or uses one from outside the model", user_line())
+            raise setup_refusal(
+                "creates a parameter, or uses one from outside the model", user_line()
+            )
         if tensor.requires_grad and torch_private.predates(tensor, self._first_node):
             raise Refusal(
                 "it uses a tensor that needs a gradient, and that is neither an argument nor "
@@ -227,7 +229,7 @@ class ViewCore(TorchFunctionMode):
     def replicated(self, result: T, kind: Replicate = DATA) -> T:
         """Mark the new tensors in a result as replicated."""
         for tensor in operands(result):
-            if not hasattr(tensor, ATTRIBUTE) and id(tensor) not in self.state:
+            if not hasattr(tensor, ATTRIBUTE) and id(tensor) not in self.weight_positions:
                 setattr(tensor, ATTRIBUTE, kind)
         return result
 

@@ -83,7 +83,10 @@ class View(ViewCore):
             elif placement is not CONSTANT:
                 sharded = True
             elif isinstance(tensor, Parameter):
-                if self.used is not None and (position := self.state.get(id(tensor))) is not None:
+                if (
+                    self.used is not None
+                    and (position := self.weight_positions.get(id(tensor))) is not None
+                ):
                     self.used.append(position)
                 if op.rule is None and tensor.requires_grad:
                     self.require_leaves()

@@ -47,7 +47,7 @@ def leave_schedule(
 
 
 @contextlib.contextmanager
-def finishing(
+def completing_schedule(
     transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
 ) -> Iterator[None]:
     """Surround a replica's part of a pass, so that however it ends no replica is left waiting."""
@@ -70,7 +70,7 @@ class Link:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         """This replica's position in the team, and the team's size."""
-        self.taken: list[ScheduledAllGather | None] = []
+        self.collectives_run: list[ScheduledAllGather | None] = []
         """The collectives of the latest pass, which become the next such pass's schedule."""
         self._transport: Transport
         self._peers: Peers
@@ -92,7 +92,7 @@ class Link:
             waiting: Called before and after each wait for other replicas, to time the waits.
         """
         self._transport, self._peers, self._rest = transport, peers, rest
-        self.taken = []
+        self.collectives_run = []
         self._waiting = waiting or _nothing
         try:
             yield
@@ -110,7 +110,7 @@ class Link:
             self._rest.popleft()
         else:
             leave_schedule(self._transport, self._peers.team, self._rest)
-        self.taken.append(step)
+        self.collectives_run.append(step)
         return scheduled
 
     def meet(self, tag: Hashable, note: T) -> list[T]:
@@ -122,7 +122,7 @@ class Link:
 
     def _meet(self, tag: Hashable, note: T) -> list[T]:
         self._waiting()
-        notes = self._peers.meet((len(self.taken), tag), note)
+        notes = self._peers.meet((len(self.collectives_run), tag), note)
         self._waiting()
         return notes
 

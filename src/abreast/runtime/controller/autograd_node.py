@@ -59,7 +59,7 @@ def attach(
             own = inputs
             if others:
                 own = {at: x for at, x in inputs.items() if at in reached or at not in others}
-            oldest_first = sorted(outputs, key=lambda at: (graph.age(at), at))
+            oldest_first = sorted(outputs, key=lambda at: (graph.sequence_number(at), at))
             attached.update(Chain(split_graph, own).attach({at: values[at] for at in oldest_first}))
     return attached
 
@@ -282,12 +282,12 @@ class Chain:
 
         def on_replicas() -> BackwardResult:
             with (
-                interrupts.heeded(),
+                interrupts.enabled(),
                 torch_private.in_profile(f"abreast: {context.name} backward"),
                 torch.no_grad(),
             ):
                 result = self._split_graph.backward(request)
-                context.ledger.leave()
+                context.ledger.note_end()
             return result
 
         result = run_exclusively(on_replicas)

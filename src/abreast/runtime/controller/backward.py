@@ -378,7 +378,7 @@ def _learn(
 ) -> None:
     """Tell the plan which collectives this pass made, and which weights got no dense gradient."""
     plan, replica = call.plan, saved.replica
-    plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.taken))
+    plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
     if plan.weights is replica.weights and request.accumulates and request.has_effects:
         sparse = {at for at in outcome.gradients.others if gradients[at].is_sparse}
         missing = (replica.weights.trained.keys() - gradients.keys()).intersection(request.wanted)

@@ -109,7 +109,7 @@ class SplitCall:
         try:
             yield
         except BaseException:
-            self.plan.trust.end()  # The replicas have stopped at different points.
+            self.plan.trust.forget_regions()  # The replicas have stopped at different points.
             if device_error(self.context.home) is None:
                 self.roll_back()
             raise

@@ -18,7 +18,7 @@ from abreast.runtime.controller import autograd_node, deferred, overlaps
 from abreast.runtime.controller.call import SplitCall
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.forward import Attempt
-from abreast.runtime.controller.saved_arguments import SavedArguments, hand_over
+from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
 from abreast.runtime.controller.split_graph import SplitGraph
 from abreast.runtime.replica.results import (
     attributes_of,
@@ -54,7 +54,7 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
         may_be_replayed = replica.has_graph or has_deferred_outputs
         arguments = SavedArguments(call.context.arguments) if may_be_replayed else None
         outputs = _outputs_for_the_script(call, attempt, split_graph, arguments)
-        value, changes = outer_results(call, attempt, outputs)
+        value, changes = results_for_the_script(call, attempt, outputs)
     except tree.TooDeep as error:
         call.roll_back()
         raise Refusal(f"in what it returns, {error}") from None
@@ -73,7 +73,7 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
             split_graph.watch(Edits(arguments, attempt, outputs), outputs)
         else:
             arguments.record(())
-        hand_over(call)
+        drop_arguments(call)
     return value
 
 
@@ -87,7 +87,7 @@ def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
         warn(f"{names} ran out of memory, so rows move to others despite the fixed shares.")
 
 
-def outer_results(
+def results_for_the_script(
     call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
 ) -> tuple[object, Changes]:
     """Return the call's value and its changes to the model, as the script has to see them.
@@ -124,7 +124,7 @@ def _outputs_for_the_script(
     replica, parts = attempt.replica, attempt.results.tensors
     outputs = deferred.all_outputs(call, attempt, arguments)
     views = _find_views(call, attempt)
-    if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_loans:
+    if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_gathered_views:
         overlaps.rejoin(outputs, parts, replica.view.aliases, views)
     for at in [*views]:
         # Gradients from other outputs pass through this view, so it needs a node of its own.
@@ -186,7 +186,7 @@ def _find_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
     arguments = {storage_key(x): x for x in call.context.arguments.tensors}
     keys = {*results.storages}
     are_new = keys.isdisjoint(arguments) and weights.storages.keys().isdisjoint(keys)
-    if are_new and len(keys) == len(results.tensors) and not aliases.has_loans:
+    if are_new and len(keys) == len(results.tensors) and not aliases.has_gathered_views:
         return {}
     bases = _outputs_that_can_be_bases(attempt)
     runs_python = attempt.replica.view.findings.runs_python

@@ -191,7 +191,10 @@ def _likely_saved(attempt: Attempt) -> list[int]:
     ]
     if not candidates:
         return []
-    newest = max((endpoint for endpoint in endpoints if endpoint in graph.endpoints), key=graph.age)
+    newest = max(
+        (endpoint for endpoint in endpoints if endpoint in graph.endpoints),
+        key=graph.sequence_number,
+    )
     room = WATCHED_OUTPUT_BYTES
     found: list[int] = []
     for at in reversed(candidates):

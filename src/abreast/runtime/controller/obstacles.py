@@ -9,7 +9,7 @@ from torch import nn
 
 from abreast import torch_private
 from abreast.errors import definition
-from abreast.failures import Refusal, sets_up
+from abreast.failures import Refusal, setup_refusal
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.walk import Walk
 
@@ -64,7 +64,7 @@ class Obstacles:
 def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
     """Raise `Refusal` if the model holds a tensor that workers cannot have a copy of."""
     if any(map(nn.parameter.is_lazy, snapshot.tensors)):
-        raise sets_up("has lazy layers that are not set up yet")
+        raise setup_refusal("has lazy layers that are not set up yet")
     for tensor in snapshot.tensors:
         if tensor.layout != torch.strided or not torch_private.is_plain(tensor):
             raise Refusal(f"it holds a {type(tensor).__name__} that is not a plain dense tensor")

@@ -135,7 +135,7 @@ class Plan:
         self.weights = new = Weights(snapshot, self.store.lay_out(snapshot, self.may_bundle), old)
         self.unreduced, self.reductions = frozenset(), Recent(4)
         if old is not None and not new.continue_from(old):
-            self.trust.end()
+            self.trust.forget_regions()
         return new
 
     def on_workers(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
@@ -152,14 +152,14 @@ class Plan:
             now = dict(zip(map(id, weights.originals), new.shared, strict=True))
             before = zip(map(id, old_weights.originals), old.shared, strict=True)
             if any(now.get(key, shared) is not shared for key, shared in before):
-                self.trust.end()
+                self.trust.forget_regions()
         self._on_workers = weights, new
         return new
 
-    def let_go(self) -> None:
+    def drop_weight_references(self) -> None:
         """Drop every reference to the weights' memory, since the model is being moved."""
         self.weights = self._on_workers = None
-        self.trust.end()
+        self.trust.forget_regions()
 
     # Learning from attempts
 
@@ -186,7 +186,7 @@ class Plan:
 
     def learn(self, failure: Retry | NotShipped, context: CallContext) -> None:
         """Change what the next attempt does. Raises `Refusal` if that has been tried before."""
-        self.trust.end()
+        self.trust.forget_regions()
         if isinstance(failure, NotShipped):
             if not context.tracker.learn(failure.name):
                 reason = f"it uses `{failure.name}`, which cannot be sent to a worker"

@@ -76,6 +76,6 @@ class SavedArguments:
         return old
 
 
-def hand_over(call: SplitCall) -> None:
+def drop_arguments(call: SplitCall) -> None:
     """Take the arguments from a committed call, so that only its `SavedArguments` keeps them."""
     call.context = dataclasses.replace(call.context, arguments=_NO_ARGUMENTS)

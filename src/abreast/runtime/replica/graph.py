@@ -92,7 +92,7 @@ class Graph:
             self.endpoints[number] = _Endpoint(edge, placement, form, leaf)
         return number
 
-    def close(self) -> None:
+    def end_forward(self) -> None:
         """Record that the forward has made its last node."""
         self._next_node = torch_private.next_node_number()
 
@@ -103,7 +103,7 @@ class Graph:
         """Whether an endpoint is the direct result of an all-reduce, as a loss often is."""
         return endpoint in self.endpoints and collectives.is_sum(self.endpoints[endpoint].edge.node)
 
-    def age(self, endpoint: int) -> int:
+    def sequence_number(self, endpoint: int) -> int:
         """Return a number for when an endpoint was made. It can depend only on lower ones."""
         known = self.endpoints[endpoint]
         return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
@@ -112,7 +112,7 @@ class Graph:
         """Whether any of the other endpoints was computed from this one."""
         if endpoint not in self.endpoints:
             return False
-        edge, age = self.endpoints[endpoint].edge, self.age(endpoint)
+        edge, age = self.endpoints[endpoint].edge, self.sequence_number(endpoint)
         pending = [self.endpoints[at].edge.node for at in others if at in self.endpoints]
         seen: set[Node] = set()
         while pending:
@@ -127,7 +127,7 @@ class Graph:
     def not_behind(self, roots: Iterable[int], endpoints: Iterable[int], limit: float) -> set[int]:
         """Find the `endpoints` that a search of `limit` nodes does not reach from the `roots`."""
         left = {at: self.endpoints[at].edge.node for at in endpoints}
-        oldest = min(map(self.age, left), default=0)
+        oldest = min(map(self.sequence_number, left), default=0)
         pending = [self.endpoints[at].edge.node for at in roots] if left else []
         seen: set[Node] = set()
         while pending and len(seen) < limit:

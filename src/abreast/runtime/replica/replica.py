@@ -18,7 +18,7 @@ import abreast.sharding.ops  # noqa: F401  Importing the rules registers them.
 from abreast import torch_private, tree
 from abreast.balancing.clock import Stopwatch, finished_laps
 from abreast.errors import enter_model, user_line
-from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.failures import Refusal, Remedy, Retry, setup_refusal
 from abreast.mirror.shipping import withholding
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.mirror.tracing import Tracer
@@ -184,7 +184,7 @@ class Replica:
             if self.discovery and self.discovery.has_found_state:
                 raise Retry(Remedy.WATCH_MORE)
             if has_set_attributes:
-                raise sets_up("sets an attribute on a weight or a buffer")
+                raise setup_refusal("sets an attribute on a weight or a buffer")
             if arguments.fingerprint(given) != fingerprint:
                 raise Refusal("it changes a container or an array that it was given")
             view.before_use = None
@@ -194,7 +194,7 @@ class Replica:
             if view.findings.runs_python:
                 self.arguments, self.stored = (given, fingerprint), writes.changes()
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
-            self.graph.close()
+            self.graph.end_forward()
             deferred = results.worth_deferring() if orders.defers else []
             pairs = enumerate(zip(results.tensors, results.placements, strict=True))
             leaving = [LocalTensor(*pair) for at, pair in pairs if at not in deferred]
@@ -342,7 +342,7 @@ class Replica:
             return Collector(self.link, parts, self.view.device, in_ballot)
 
     def _ballot(self, collector: Collector) -> Ballot:
-        self.view.note(len(self.link.taken))
+        self.view.note(len(self.link.collectives_run))
         laps = finished_laps() if self.link.rank else ()
         return Ballot(self.view.digest(), collector.payload, laps)
 

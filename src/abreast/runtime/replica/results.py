@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import tree
-from abreast.failures import Refusal, Remedy, Retry, sets_up
+from abreast.failures import Refusal, Remedy, Retry, setup_refusal
 from abreast.mirror.holders import CLASS, Entries, Sealed
 from abreast.mirror.origins import is_importable
 from abreast.mirror.snapshot import Changes, Snapshot
@@ -32,7 +32,7 @@ def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
         if not isinstance(holder, Sealed):
             keys = [key for key in snapshot.edits(index, contents) if key in contents]
             if isinstance(holder, Entries) and tree.flatten(keys).tensors:
-                raise sets_up("starts to use tensors as the keys of a dict")
+                raise setup_refusal("starts to use tensors as the keys of a dict")
             yield from map(contents.__getitem__, keys)
         elif not isinstance(holder.value, Sealed.RESTORABLE):
             raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
@@ -61,7 +61,7 @@ class Results:
     ) -> None:
         self.value, self.changes = value, changes
         if any(CLASS in snapshot.edits(index, contents) for index, contents in changes.items()):
-            raise sets_up("changes the class of an object")
+            raise setup_refusal("changes the class of an object")
         stored = [*stored_values(snapshot, changes)]
         try:
             flat = tree.flatten((value, stored), snapshot.watched)
@@ -70,7 +70,7 @@ class Results:
             raise Refusal(f"in what it returns, {error}") from None
         self.stores_tensors = bool(in_model and in_model.tensors)
         if in_model and _has_new_model_parts(in_model, snapshot, weights):
-            raise sets_up("creates or replaces parameters, modules or hooks")
+            raise setup_refusal("creates or replaces parameters, modules or hooks")
         for other in flat.others:
             known = (
                 id(other) in snapshot.watched
@@ -95,7 +95,7 @@ class Results:
         # A view of an argument has to be made from the script's tensor. Home can locate such a view
         # only if the argument was not cut before it was sent.
         of_inputs = {*map(storage_key, inputs)}
-        if view.aliases.has_loans or not of_inputs.isdisjoint(self.storages):
+        if view.aliases.has_gathered_views or not of_inputs.isdisjoint(self.storages):
             for source in map(view.aliases.source, self.tensors):
                 if shard_of(source) and storage_key(source) in of_inputs and source.numel():
                     raise Retry(Remedy.NO_CUTS)

@@ -63,7 +63,7 @@ def _placed_again(
 ) -> list[object]:
     """Attach the recorded placements to the tensors that autograd has given back."""
     for value, record in zip(values, saved, strict=True):
-        if record is not None and id(value) not in view.state:
+        if record is not None and id(value) not in view.weight_positions:
             # A hook that packs saved tensors under the view may have gathered one.
             is_part = isinstance(value, Tensor) and value.shape == record.shape
             place(value, record.shard if record.shard and is_part else DATA)

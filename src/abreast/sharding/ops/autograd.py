@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from abreast.errors import user_line
-from abreast.failures import Refusal, sets_up
+from abreast.failures import Refusal, setup_refusal
 from abreast.sharding.call import Call, Rule
 from abreast.sharding.opaque.functions import as_held, as_seen, hook_under
 from abreast.sharding.operands import operands
@@ -29,7 +29,7 @@ def _rule_for(*functions: Function, writes: bool = False) -> Callable[[Rule], Ru
 
 def _comes_from_outside(call: Call, tensor: Tensor) -> bool:
     """Replicas work on stand-ins for these, so what is done to their gradients would be lost."""
-    return id(tensor) in call.view.state or id(tensor) in call.view.arguments
+    return id(tensor) in call.view.weight_positions or id(tensor) in call.view.arguments
 
 
 def _only_inside(call: Call, what: str) -> Tensor:
@@ -116,8 +116,8 @@ def set_grad(call: Call) -> object:
 def set_requires_grad(call: Call) -> object:
     tensor, wanted = call.args[0], bool(call.get(1, "requires_grad", True))
     if wanted != tensor.requires_grad and _comes_from_outside(call, tensor):
-        raise sets_up("changes whether a weight or an argument needs a gradient", user_line())
-    if wanted and id(tensor) in call.view.state:
+        raise setup_refusal("changes whether a weight or an argument needs a gradient", user_line())
+    if wanted and id(tensor) in call.view.weight_positions:
         call.view.require_leaves()
     return call.func(*call.args, **call.kwargs)
 
@@ -125,7 +125,7 @@ def set_requires_grad(call: Call) -> object:
 @_rule_for(_Tensor.data.__set__, writes=True)
 def set_data(call: Call) -> object:
     view, (tensor, values) = call.view, call.args
-    if id(tensor) in view.state:
+    if id(tensor) in view.weight_positions:
         return call.func(tensor, view.gather(values, fresh=True))
     place(tensor, shard_of(values) or DATA)
     if tensor.requires_grad and tensor.shape != values.shape:

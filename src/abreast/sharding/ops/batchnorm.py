@@ -52,7 +52,9 @@ def batch_norm(call: Call) -> object:
         x, [dim for dim in range(x.dim()) if dim != 1 and (dim == 0 or shard_of(x))]
     )
     if shard is None:
-        view.collective_steps += bool(training)  # `RecordedJoins` would take it for a sharded one.
+        view.collective_steps += bool(
+            training
+        )  # `RecordedBatchNorms` would take it for a sharded one.
         return NotImplemented
     own_statistics = training and not view.settings.sync_batchnorm
     if own_statistics:
@@ -87,7 +89,7 @@ def _joined(
     return (_on_cuda if on_cuda else _anywhere)(x, weight, bias, layer)
 
 
-class RecordedJoins:
+class RecordedBatchNorms:
     """Lets a region have BatchNorm, although the view is off in it.
 
     For the length of the region, this stands in for `torch.batch_norm`, which `F.batch_norm` calls.

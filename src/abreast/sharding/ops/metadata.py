@@ -6,6 +6,7 @@ import traceback
 import torch
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.sharding.call import Call
 from abreast.sharding.core import ViewCore
 from abreast.sharding.opaque.nodes import NodeProxy
@@ -27,7 +28,7 @@ def same_on_every_part(view: ViewCore, func: Function, args: Args, kwargs: Kwarg
     return func(*args, **kwargs)
 
 
-for _func in (torch.device, torch._C._set_grad_enabled):
+for _func in (torch.device, torch_private.SET_GRAD_ENABLED):
     op_of(_func).query = same_on_every_part
 for _name in ("_record_function_enter_new", "_record_function_exit"):
     _packet = getattr(torch.ops.profiler, _name)
@@ -37,7 +38,7 @@ for _name in ("_record_function_enter_new", "_record_function_exit"):
 
 @query("is_leaf")
 def is_leaf(view: ViewCore, func: Function, args: Args, kwargs: Kwargs) -> object:
-    if id(args[0]) in view.state:
+    if id(args[0]) in view.weight_positions:
         view.require_leaves()
     return func(*args, **kwargs)
 
