@@ -28,6 +28,9 @@ from abreast.torch_private import Ours, dict_version
 Contents = dict[Any, Any]
 """A holder's values, by name or by position."""
 
+FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+"""What a function holds outside its `__dict__` and its closure."""
+
 CLASS = "__class__"
 """The key under which an object's class is listed among its attributes."""
 

@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.mirror import holders, triton_kernels
-from abreast.mirror.holders import Holder
+from abreast.mirror.holders import FUNCTION_FIELDS, Holder
 from abreast.mirror.origins import (
     Mentions,
     Origin,
@@ -53,7 +53,6 @@ CONSTANTS = (
 )
 """Objects that hold nothing to follow, and of which a worker gets an equal one."""
 
-FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
 _CONSTRUCTION = {"__init__", "__new__", "__post_init__"}
 _NOT_IN_A_FORWARD = {"__class__", "__dir__", "__init_subclass__", "__subclasshook__", "__sizeof__"}
@@ -324,7 +323,12 @@ class StateSearch:
         """Take the names that have become of interest in a namespace since the last time."""
         wanted, names.wanted = names.wanted, set()
         if names.by_attribute:
-            wanted.update(self._mentioned[names.cursor :])
+            mentioned = {*self._mentioned[names.cursor :]}
+            if names.origin is Origin.PACKAGE and isinstance(names.owner, types.ModuleType):
+                # Code mentions these for `nn.Module`. A lazy package has a `_modules` of its own,
+                # with thousands of names that each call would have to check.
+                mentioned.difference_update(torch_private.REGISTRIES)
+            wanted |= mentioned
             names.cursor = len(self._mentioned)
             if self._is_dynamic and names.origin is not Origin.PLATFORM and not names.was_listed:
                 wanted.update(self._under_any_name(names))

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, compress, repeat
-from operator import call, is_, is_not, ne
+from operator import attrgetter, call, is_, is_not, ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from torch import Tensor, nn
 
 from abreast.mirror.holders import (
     CLASS,
+    FUNCTION_FIELDS,
+    Elements,
     Attributes,
     Contents,
     Entries,
@@ -41,6 +43,8 @@ Override = tuple[int, object, Any]
 """The index of a holder, a key, and what to put there. For a list or a set the key is `WHOLE`."""
 
 _ABSENT = object()
+_PLAIN_CONTAINERS = dict, OrderedDict, list, set
+_read_function_fields = attrgetter(*FUNCTION_FIELDS)
 
 
 class Place(NamedTuple):
@@ -251,7 +255,9 @@ class _Scan:
         self._tables: dict[int, Contents] = {}
         """Dicts that are checked by their version."""
         self._containers: dict[int, Any] = {}
-        """Dicts and lists that are checked item by item."""
+        """Dicts, lists and sets that are checked item by item."""
+        self._functions: dict[int, object] = {}
+        """Functions, whose code and default arguments are checked."""
         self._fields: dict[int, Slots] = {}
         self._others: set[int] = set()
         """Holders that have no quick check, and so are always candidates."""
@@ -267,11 +273,13 @@ class _Scan:
                 self._owners[index] = target
             elif type(holder) is Entries and _version_is_enough(target):
                 self._tables[index] = holder.container
-            elif kind in (Entries, Items) and type(target) in (dict, OrderedDict, list):
+            elif kind in (Entries, Items, Elements) and type(target) in _PLAIN_CONTAINERS:
                 self._containers[index] = target
+            elif type(holder) is Slots and holder.names == FUNCTION_FIELDS:
+                self._functions[index] = holder.owner
             elif isinstance(holder, Slots):
                 self._fields[index] = holder
-            else:
+            elif not (kind is Sealed and type(target) is object):  # A sentinel cannot change.
                 self._others.add(index)
         self._versioned = [*self._owners, *self._tables]
         self._readers = [each for holder in self._fields.values() for each in holder.readers]
@@ -303,10 +311,16 @@ class _Scan:
         self._items: list[object] = []
         for index, container in self._filled.items():
             self._live.append(container)
-            if type(container) is not list:
+            if type(container) is set:
+                self._items += _in_order_of(container, contents[index].values())
+            elif type(container) is list:
+                self._items += contents[index].values()
+            else:
                 self._live.append(container.values())
-                self._items += contents[index]
-            self._items += contents[index].values()
+                self._items += (*contents[index], *contents[index].values())
+        self._function_fields = [
+            contents[index][name] for index in self._functions for name in FUNCTION_FIELDS
+        ]
         self._values = [
             contents[index].get(name, _ABSENT)
             for index, holder in self._fields.items()
@@ -331,6 +345,9 @@ class _Scan:
             map(is_, chain.from_iterable(self._live), self._items)
         ):
             found.update(self._filled)
+        fields = chain.from_iterable(map(_read_function_fields, self._functions.values()))
+        if not all(map(is_, fields, self._function_fields)):
+            found.update(self._functions)
         try:
             values = map(call, self._readers)
             found.update(compress(self._reader_indices, map(is_not, values, self._values)))
@@ -345,6 +362,12 @@ class _Scan:
             for position in [*differing]:
                 if self._versioned[position] in indices:
                     self._versions[position] = self._latest[position]
+
+
+def _in_order_of(container: set[object], elements: Iterable[object]) -> list[object]:
+    """Sort elements into the order in which a set yields them. Any that it lacks come last."""
+    positions = {id(element): at for at, element in enumerate([*container])}
+    return sorted(elements, key=lambda element: positions.get(id(element), len(positions)))
 
 
 def _version_is_enough(table: object) -> bool:

@@ -10,8 +10,7 @@ from functools import cached_property
 
 from torch import nn
 
-from abreast.mirror.holders import Entries, Slots
-from abreast.mirror.search import FUNCTION_FIELDS
+from abreast.mirror.holders import FUNCTION_FIELDS, Entries, Slots
 from abreast.mirror.snapshot import Snapshot, is_atom
 from abreast.torch_private import CALL_HOOKS, REGISTRIES
 
