@@ -27,11 +27,11 @@ class Setback(BaseException):
     """The base of the failures that `retry` may recover from."""
 
 
-class Interruption(Setback):
+class CleanStop(Setback):
     """The base of the failures after which the workers are still of use."""
 
 
-class Refusal(Interruption):
+class Refusal(CleanStop):
     """The call cannot be split. It runs on home, and the module calls in it get their own chance.
 
     Args:
@@ -39,7 +39,7 @@ class Refusal(Interruption):
         where: The user's file and line.
         fix: What the user can change.
         expected: Nothing is wrong, as with a batch of one. It is reported, but nobody is warned.
-        parts_too: The module calls inside it stay whole as well.
+        submodules_too: The module calls inside it stay whole as well.
         lasting: It holds for later calls of the same kind too, so they are not tried.
     """
 
@@ -50,12 +50,12 @@ class Refusal(Interruption):
         fix: str | None = None,
         *,
         expected: bool = False,
-        parts_too: bool = False,
+        submodules_too: bool = False,
         lasting: bool = True,
     ) -> None:
         super().__init__(reason)
         self.reason, self.where, self.fix = reason, where, fix
-        self.expected, self.parts_too, self.lasting = expected, parts_too, lasting
+        self.expected, self.submodules_too, self.lasting = expected, submodules_too, lasting
 
 
 SET_ORDER_FIX = (
@@ -66,7 +66,7 @@ SET_ORDER_FIX = (
 
 def setup_refusal(what: str, where: str | None = None) -> Refusal:
     """The refusal for something that a model usually does in its first call only."""
-    return Refusal(f"it {what}", where, expected=True, parts_too=True, lasting=False)
+    return Refusal(f"it {what}", where, expected=True, submodules_too=True, lasting=False)
 
 
 class Remedy(enum.Enum):
@@ -89,7 +89,7 @@ class Remedy(enum.Enum):
     RESEND_ALL = "send the whole model again, and take Python values from home"
 
 
-class Retry(Interruption):
+class Retry(CleanStop):
     """The attempt cannot go on, but one with this remedy, applied to this subject, may."""
 
     def __init__(self, remedy: Remedy, subject: Hashable = None, where: str | None = None) -> None:
@@ -97,7 +97,7 @@ class Retry(Interruption):
         self.remedy, self.subject, self.where = remedy, subject, where
 
 
-class NotShipped(Interruption):
+class NotShipped(CleanStop):
     """The model's code has used an object that stayed at home."""
 
     def __init__(self, name: str) -> None:
@@ -105,7 +105,7 @@ class NotShipped(Interruption):
         self.name = name
 
 
-class OutOfRoom(Interruption):
+class OutOfRoom(CleanStop):
     """Some replicas ran out of memory, and nothing else went wrong."""
 
     def __init__(self, ranks: Sequence[int], error: BaseException, *, for_weights: bool = False):
@@ -113,7 +113,7 @@ class OutOfRoom(Interruption):
         self.ranks, self.error, self.for_weights = ranks, error, for_weights
 
 
-class Raised(Interruption):
+class Raised(CleanStop):
     """Code raised on a replica. Only a whole run can tell whether one device would raise too."""
 
     def __init__(self, error: BaseException) -> None:

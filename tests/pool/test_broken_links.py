@@ -76,7 +76,7 @@ def leave_home_waiting(open_store, worker):
 
 def note_after_the_vote(worker):
     notes = worker.tables["test"].setdefault("notes", [])
-    worker.after_vote.append(lambda: notes.append(os.getpid()))
+    worker.after_reply.append(lambda: notes.append(os.getpid()))
     return list(notes)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from abreast.parameters import freshness
-from abreast.transport import SharedTensor, Spec
+from abreast.transport import Spec, WorkerCopies
 from abreast.transport.buckets import Bucket
 from tests.support.setups import Setup
 
@@ -43,7 +43,7 @@ def values(shape, dtype):
 
 
 def is_noticed(tensors, edit):
-    shared = [SharedTensor(Spec.of(x)) for x in tensors]
+    shared = [WorkerCopies(Spec.of(x)) for x in tensors]
     weights = freshness.BroadcastBucket(Bucket(tensors), tensors, shared, {})
     freshness.changed_buckets((0, 1), [weights], may_wait=True)
     assert not freshness.changed_buckets((0, 1), [weights], may_wait=True).packed

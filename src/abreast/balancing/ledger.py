@@ -165,6 +165,10 @@ class Timing:
     laps_due: int = 0
     """How many laps have yet to arrive, from all replicas, for the phases that have run."""
 
+    def expect_pass(self) -> None:
+        """Expect the laps of a pass: one from each replica, and one with the controller's waits."""
+        self.laps_due += len(self.rows) + 1
+
 
 def record_laps(rank: int, laps: Iterable[Lap]) -> None:
     """Add a replica's laps to the timings and the ledgers that they belong to."""

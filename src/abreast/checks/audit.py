@@ -76,7 +76,7 @@ class _Subject(NamedTuple):
 
     context: CallContext
     plan: Plan
-    cut_down: dict[int, int] | None = None
+    sample_dims: dict[int, int] | None = None
     """The dimensions along which its arguments have been cut down."""
     rows: Rows | None = None
     """The rows of each device. By default the plan's balancer deals them."""
@@ -214,11 +214,11 @@ class Audit:
 
     def _compare_with_retries(self, subject: _Subject) -> AuditResult:
         """Compare the two runs, and start again whenever one of them has to be repeated."""
-        context, plan, cut_down, rows = subject
+        context, plan, sample_dims, rows = subject
 
         def attempt() -> AuditResult:
             with using_check_masks():
-                call = SplitCall(context, plan, Mode.EXACT, rows, cut_down)
+                call = SplitCall(context, plan, Mode.EXACT, rows, sample_dims)
                 with call.generators:
                     return self._compare(call)
 
@@ -236,7 +236,7 @@ class Audit:
         try:
             view = attempt.replica.view
             ran_regions = attempt.replica.regions.ran_natively
-            if not view.findings.shared:
+            if not view.findings.used_workers:
                 return AuditResult()
             disturbed = call.generators.disturbed()
             self._workers = [*attempt.rows][1:]
@@ -245,7 +245,7 @@ class Audit:
             call.roll_back()
         is_stochastic = view.draws.is_stochastic
         self._ran_all_regions = context.options.sync_batchnorm and not (
-            is_stochastic or call.cut_down
+            is_stochastic or call.sample_dims
         )
         del attempt, view  # The whole run needs their memory.
         context.pool.synchronize()
@@ -268,11 +268,11 @@ class Audit:
             return AuditResult(self._timed(call, first.times, is_stochastic))
         if disturbed or first.disturbed:
             return AuditResult(left_out=_DISTURBED)
-        if call.cut_down and mismatch.field == "gradients" and _normalises_too_few_rows(call):
+        if call.sample_dims and mismatch.field == "gradients" and _normalises_too_few_rows(call):
             return AuditResult()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
-        if not call.cut_down:  # Before refusing the call, try it without each speed-up.
+        if not call.sample_dims:  # Before refusing the call, try it without each speed-up.
             if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
                 plan.lessons.shares_kernels = False
                 self._warn(finding, "Its opaque kernels now get the whole batch")

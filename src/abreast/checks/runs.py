@@ -25,7 +25,7 @@ from abreast.runtime.controller.commit import results_for_the_script
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.replica.replica import without_warnings
 from abreast.runtime.replica.results import stored_values
-from abreast.runtime.turns import undivided
+from abreast.runtime.turns import without_splitting
 from abreast.sharding.opaque.kernels import grad_output_for
 
 MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
@@ -129,10 +129,10 @@ def run_whole(
         stack.callback(weights.undo_rebinding)
         stack.callback(snapshot.roll_back, repeated=True)
         for manager in (
-            undivided(),
+            without_splitting(),
             torch_private.eagerly(),
             contextlib.redirect_stdout(io.StringIO()),
-            without_warnings(bool(call.cut_down)),
+            without_warnings(bool(call.sample_dims)),
         ):
             stack.enter_context(manager)
         start = clock()

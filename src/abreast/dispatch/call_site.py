@@ -1,7 +1,7 @@
 """Runs each call of a parallelized module: split, or whole with a reason that the user is told.
 
 A call runs *whole* when the module's own method gets the whole batch, on home. The module's
-*parts*, which are its submodules, have call sites of their own, and may still be split.
+submodules have call sites of their own, and may still be split.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from abreast.torch_private import Backend
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 
-ASK_PARTS_EVERY = 16
+ASK_SUBMODULES_EVERY = 16
 """Once all parts of a module have stayed whole for this many calls, they are asked again only in
 one call out of this many. Asking each part in each call would slow a small model."""
 _NO_CONTEXT = contextlib.nullcontext()
@@ -42,7 +42,7 @@ class _Nesting(threading.local):
     """How many such calls there are."""
     explained = False
     """Whether the user was warned about one of these calls. Its parts then give no warnings."""
-    parts_considered = 0
+    submodules_considered = 0
     """Counts the calls that were not already known to stay whole."""
     watch: Stopwatch | None = None
     """Times the outermost whole call, without the parts that are split."""
@@ -91,14 +91,14 @@ class CallSite:
             record = self.record = parallel.ledger.record(self.name)
 
         # 1. Take a shortcut for a part that is known to stay whole.
-        if not is_outermost and self._is_light_part(module):
+        if not is_outermost and self._is_light_submodule(module):
             return whole(*args, **kwargs)
         known = self.dispatcher.still_whole(module, (args, kwargs)) if self.dispatcher else None
         may_draw = known is None or (self.repeats is not None and self.repeats.has_drawn)
-        if known and known.parts_too and not (may_draw or is_outermost) and backend is None:
+        if known and known.submodules_too and not (may_draw or is_outermost) and backend is None:
             record.calls += 1
-            return _run_undivided(whole, args, kwargs)
-        _nesting.parts_considered += 1
+            return _run_without_splitting(whole, args, kwargs)
+        _nesting.submodules_considered += 1
         if known is None:
             self._calls_all_whole = 0
             if transform := torch_private.transformed():
@@ -147,11 +147,11 @@ class CallSite:
                 args, kwargs = parallel.mover.bring_home(args, kwargs)
             split_calls = Repeats.split_calls
             value, refusal = self._run_unsplit(outcome, whole, args, kwargs, backend)
-            had_split_parts = Repeats.split_calls != split_calls
+            had_split_submodules = Repeats.split_calls != split_calls
             # The key holds the generator's state, so it changes when the call draws.
-            if repeats and (had_split_parts or repeats.key(args, kwargs) != key):
+            if repeats and (had_split_submodules or repeats.key(args, kwargs) != key):
                 is_known = isinstance(earlier, WasWhole)
-                drew = earlier if is_known else WasWhole(refusal, had_split_parts)
+                drew = earlier if is_known else WasWhole(refusal, had_split_submodules)
 
         # 6. If it drew random numbers, remember how it ran, for step 3 of a later call.
         if repeats and drew:
@@ -160,7 +160,7 @@ class CallSite:
                 self._check_repetition(earlier, drew)
         return parallel.mover.deliver(value) if is_outermost else value
 
-    def _is_light_part(self, module: nn.Module) -> bool:
+    def _is_light_submodule(self, module: nn.Module) -> bool:
         """Whether the module is a part that is too cheap to split on its own."""
         if self._is_light is None:
             self._is_light = _is_light(module) and module is not self.parallel.model()
@@ -170,17 +170,19 @@ class CallSite:
         """Find a reason that rules out any split call of this model."""
         parallel, pool = self.parallel, self.parallel.pool
         if pool is None:
-            return Refusal("it has only one device", expected=True, parts_too=True)
+            return Refusal("it has only one device", expected=True, submodules_too=True)
         if len(pool.dropped) == len(pool.devices) - 1:
             reason = f"no worker is left: {next(iter(pool.dropped.values()))}"
-            return Refusal(reason, expected=True, parts_too=True)
+            return Refusal(reason, expected=True, submodules_too=True)
         pool.raise_fault()
         if parallel.mover.away:
-            return Refusal(f"the model is not on {pool.devices[0]}", expected=True, parts_too=True)
+            return Refusal(
+                f"the model is not on {pool.devices[0]}", expected=True, submodules_too=True
+            )
         if changed := probes.changed_behaviour():
             reason = f"torch {torch.__version__} has changed a behaviour that exactness rests on"
             fix = "Use a release of torch that abreast is tested with."
-            return Refusal(f"{reason}: {changed}", fix=fix, parts_too=True)
+            return Refusal(f"{reason}: {changed}", fix=fix, submodules_too=True)
         return None
 
     @contextlib.contextmanager
@@ -219,7 +221,7 @@ class CallSite:
             self.record.reason = f"it runs under {transform}"
         if "checkpoint" in transform and self.repeats is not None and self.repeats.has_drawn:
             self._check_under_checkpoint(self.repeats, args, kwargs)
-        return self._run_whole(whole, args, kwargs, parts_too=True)
+        return self._run_whole(whole, args, kwargs, submodules_too=True)
 
     def _run_unsplit(
         self,
@@ -235,17 +237,19 @@ class CallSite:
         """
         if isinstance(outcome, Failed):
             value = self._run_after_failure(outcome, whole, args, kwargs)
-            return value, _with_its_parts(outcome.refusal)
-        parts_stay_whole = self._calls_all_whole > ASK_PARTS_EVERY
-        if parts_stay_whole and self._calls_all_whole % ASK_PARTS_EVERY != 0:
+            return value, _with_its_submodules(outcome.refusal)
+        parts_stay_whole = self._calls_all_whole > ASK_SUBMODULES_EVERY
+        if parts_stay_whole and self._calls_all_whole % ASK_SUBMODULES_EVERY != 0:
             self._calls_all_whole += 1
-            return self._run_whole(whole, args, kwargs, parts_too=True), _with_its_parts(outcome)
-        before = _nesting.parts_considered
+            return self._run_whole(whole, args, kwargs, submodules_too=True), _with_its_submodules(
+                outcome
+            )
+        before = _nesting.submodules_considered
         self._explain(outcome)
-        if backend is not None and outcome.parts_too:
+        if backend is not None and outcome.submodules_too:
             whole = torch.compile(whole, **backend.keywords)
-        value = self._run_whole(whole, args, kwargs, outcome.parts_too, not outcome.expected)
-        all_whole = _nesting.parts_considered == before and not outcome.parts_too
+        value = self._run_whole(whole, args, kwargs, outcome.submodules_too, not outcome.expected)
+        all_whole = _nesting.submodules_considered == before and not outcome.submodules_too
         self._calls_all_whole = self._calls_all_whole + 1 if all_whole else 0
         return value, outcome
 
@@ -265,7 +269,7 @@ class CallSite:
         """Object if a call under a checkpoint, which stays whole, repeats a call that was split."""
         key = repeats.key(args, kwargs)
         earlier = repeats.find(key)
-        if isinstance(earlier, WasSplit) or (earlier and earlier.had_split_parts):
+        if isinstance(earlier, WasSplit) or (earlier and earlier.had_split_submodules):
             repeats.forget(key)  # The checkpoint's recomputation has to stay whole too.
             self._object_to_other_masks("it runs under a checkpoint")
 
@@ -288,7 +292,7 @@ class CallSite:
         If this run raises too, the user gets their own error and traceback, as on one device.
         """
         try:
-            value = self._run_whole(whole, args, kwargs, parts_too=True)
+            value = self._run_whole(whole, args, kwargs, submodules_too=True)
         except Exception as error:
             # If the whole batch merely does not fit, the replica's error is the one to show.
             if is_oom(error) and not is_oom(failed.error):
@@ -313,7 +317,7 @@ class CallSite:
         if strict:
             raise NotSplittable(message + fix)
         parallel.warned.add(key)
-        parts = "" if refusal.parts_too else ", and its parts are split where they can be"
+        parts = "" if refusal.submodules_too else ", and its parts are split where they can be"
         warn(f"{message} It runs on {parallel.settings.devices[0]}{parts}.{fix}")
 
     def _run_whole(
@@ -321,13 +325,13 @@ class CallSite:
         whole: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
-        parts_too: bool,
+        submodules_too: bool,
         explained: bool = False,
     ) -> object:
         """Call the module's own method, and time a sample of such calls for the report.
 
         Args:
-            parts_too: Keep the calls of the module's parts whole as well.
+            submodules_too: Keep the calls of the module's parts whole as well.
             explained: The user has been warned about this call, so its parts need not warn.
         """
         parallel, record = self.parallel, self.record
@@ -340,7 +344,7 @@ class CallSite:
         parallel.running_whole.append(thread)
         _nesting.depth += 1
         _nesting.explained = was_explained or explained
-        this_thread.undivided = parts_too
+        this_thread.splitting_is_off = submodules_too
         try:
             await_turn()
             value = whole(*args, **kwargs)
@@ -348,7 +352,7 @@ class CallSite:
                 watch.__exit__(None)
             return value
         finally:
-            this_thread.undivided = False
+            this_thread.splitting_is_off = False
             _nesting.explained = was_explained
             _nesting.depth -= 1
             parallel.running_whole.remove(thread)
@@ -367,20 +371,20 @@ def _note_bypass(parallel: Parallel) -> None:
         parallel.ledger.forward_was_bypassed |= owner is parallel.model()
 
 
-def _run_undivided(whole: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+def _run_without_splitting(whole: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call `whole` with no call inside it being split, and without timing it."""
-    this_thread.undivided = True
+    this_thread.splitting_is_off = True
     try:
         return whole(*args, **kwargs)
     finally:
-        this_thread.undivided = False
+        this_thread.splitting_is_off = False
 
 
 @functools.lru_cache(maxsize=64)
-def _with_its_parts(refusal: Refusal) -> Refusal:
+def _with_its_submodules(refusal: Refusal) -> Refusal:
     """Return the same refusal, but one that keeps the module's parts whole too."""
     return Refusal(
-        refusal.reason, refusal.where, refusal.fix, expected=refusal.expected, parts_too=True
+        refusal.reason, refusal.where, refusal.fix, expected=refusal.expected, submodules_too=True
     )
 
 

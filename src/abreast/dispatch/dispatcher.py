@@ -54,12 +54,16 @@ FIRST_RETRY = 100
 PASSING_REFUSALS = 2
 """After so many in a row, a refusal that usually holds for only one call is taken to last."""
 
-FASTER_WHOLE = Refusal("it was measured to be faster on one device", expected=True, parts_too=True)
-NOTHING_SHARED = Refusal(
-    "it has no heavy operation on a batch that could be shared", expected=True, parts_too=True
+FASTER_WHOLE = Refusal(
+    "it was measured to be faster on one device", expected=True, submodules_too=True
 )
-IN_BACKWARD = Refusal("it runs in a backward pass", expected=True, parts_too=True)
-OTHER_THREAD = Refusal("another thread is running the model whole", expected=True, parts_too=True)
+NOTHING_SHARED = Refusal(
+    "it has no heavy operation on a batch that could be shared", expected=True, submodules_too=True
+)
+IN_BACKWARD = Refusal("it runs in a backward pass", expected=True, submodules_too=True)
+OTHER_THREAD = Refusal(
+    "another thread is running the model whole", expected=True, submodules_too=True
+)
 
 
 class Split(NamedTuple):
@@ -339,7 +343,7 @@ class Dispatcher:
         view, regions = attempt.replica.view, attempt.replica.regions
         kind.plan.note_success()
         kind.refusals_in_a_row, kind.has_regions = 0, regions.ran_natively
-        if view.findings.shared and view.findings.first is not None:
+        if view.findings.used_workers and view.findings.first is not None:
             self._note_shared_work(attempt, kind.plan, view.findings.first)
         elif len(attempt.rows) > 1:
             self._record.refuse(NOTHING_SHARED)
@@ -389,7 +393,7 @@ class Dispatcher:
             raised.where or self._definition(module),
             raised.fix,
             expected=raised.expected and not lasts,
-            parts_too=raised.parts_too and not lasts,
+            submodules_too=raised.submodules_too and not lasts,
         )
         if lasts:
             kind.refusal = refusal

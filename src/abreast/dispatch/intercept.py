@@ -94,7 +94,7 @@ class _MoveInterceptor(_Interceptor):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if method := self._method_of_a_clone():
             return method(*args, **kwargs)
-        if (parallel := parallel_of(self._module())) and not this_thread.undivided:
+        if (parallel := parallel_of(self._module())) and not this_thread.splitting_is_off:
             parallel.drop_weight_references()
         return self._plain()(*args, **kwargs)
 
@@ -127,7 +127,7 @@ class _MethodInterceptor(_Interceptor):
             if CompiledRegionState.inside_replica or _exporting() or _in_one_graph():
                 return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
-        if this_thread.undivided or self.site.parallel.released:
+        if this_thread.splitting_is_off or self.site.parallel.released:
             return self._plain()(*args, **kwargs)
         return self.dispatch(args, kwargs, None)
 
@@ -179,7 +179,7 @@ def _from_compiled(interceptor: _MethodInterceptor, args: Args, kwargs: Kwargs) 
 
     The replicas are compiled instead, each with the backend that the user has chosen.
     """
-    if this_thread.undivided or interceptor.site.parallel.released:
+    if this_thread.splitting_is_off or interceptor.site.parallel.released:
         return interceptor._plain()(*args, **kwargs)
     return interceptor.dispatch(args, kwargs, torch_private.calling_backend())
 
@@ -199,7 +199,7 @@ class _ModuleCallInterceptor(_MethodInterceptor):
             if called is not module and (method := self._method_of_a_clone()):
                 return method(*args, **kwargs)
             if calls_only_forward(module):
-                if this_thread.undivided:
+                if this_thread.splitting_is_off:
                     return module.forward(*args, **kwargs)
                 if not (self.site.parallel.released or torch.compiler.is_compiling()):
                     return self.site.call(module, module.forward, args, kwargs, None)
@@ -221,7 +221,7 @@ class _CompiledCall(_Interceptor):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         wrapper = self._module()
-        if not (torch.compiler.is_compiling() or this_thread.undivided):
+        if not (torch.compiler.is_compiling() or this_thread.splitting_is_off):
             model = torch_private.compiled_original(wrapper)
             if model is not None and parallel_of(model) and not torch_private.has_hooks(wrapper):
                 backend = torch_private.compile_backend(wrapper)
@@ -252,7 +252,7 @@ class _BetweenHooks(_Interceptor):
     def __call__(self, *args: object, **kwargs: object) -> object:
         self.remove()
         whole = self.covered or self._plain()
-        if this_thread.undivided:
+        if this_thread.splitting_is_off:
             return whole(*args, **kwargs)
         return self._site.call(self._module(), whole, args, kwargs, self._backend)
 
@@ -320,7 +320,7 @@ def _bypass(wrapper: nn.Module) -> None:
 
 def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     """Intercept a submodule that is added to a parallelized model, or bypass a new wrapper."""
-    if part is None or this_thread.undivided:
+    if part is None or this_thread.splitting_is_off:
         return
     if parallel := parallel_of(parent):
         if parallel_of(part) is None:

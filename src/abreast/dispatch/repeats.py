@@ -44,7 +44,7 @@ class WasWhole:
     """A call that drew random numbers and was not split, though its parts may have been."""
 
     refusal: Refusal
-    had_split_parts: bool
+    had_split_submodules: bool
     """Whether some of its parts drew on their shards."""
     repeats: int = 0
 

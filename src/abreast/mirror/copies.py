@@ -24,13 +24,13 @@ from abreast.mirror.tracker import Lineage
 from abreast.pool import Failure, Session, Worker, WorkerTable
 from abreast.pool.worker_set import WorkerSet
 from abreast.sharding.placement import ATTRIBUTE
-from abreast.transport import SharedTensor, Spec
+from abreast.transport import Spec, WorkerCopies
 from abreast.transport.interface import Address
 
 SNAPSHOTS = WorkerTable[Snapshot]("snapshots")
 """By the key of a lineage."""
 TENSORS = WorkerTable[Tensor]("tensors")
-"""By the key of a `SharedTensor`."""
+"""By the key of a `WorkerCopies`."""
 
 
 class CannotCopy(Exception):
@@ -41,7 +41,7 @@ class _Copy(NamedTuple):
     """What one worker's copy is equal to."""
 
     snapshot: Snapshot
-    shared: list[SharedTensor]
+    shared: list[WorkerCopies]
 
 
 @dataclass
@@ -76,7 +76,7 @@ def update(
     session: Session,
     snapshot: Snapshot,
     lineage: Lineage,
-    shared: list[SharedTensor],
+    shared: list[WorkerCopies],
 ) -> dict[int, Failure]:
     """Update the team's copies, except for the values of tensors. Returns failures by rank.
 
@@ -113,14 +113,16 @@ def update(
     now = _Copy(snapshot, shared)
     failures: dict[int, Failure] = {}
     differing: list[int] = []
-    for rank, vote in session.votes().items():
+    for rank, reply in session.replies().items():
         copies.by_rank.pop(rank, None)
-        if vote.failure:
-            failures[rank] = vote.failure
+        if reply.failure:
+            failures[rank] = reply.failure
             continue
         for each in shared:
             each.ranks.add(rank)
-        pairs = zip(shipments[rank].holders, vote.value, expected[id(shipments[rank])], strict=True)
+        pairs = zip(
+            shipments[rank].holders, reply.value, expected[id(shipments[rank])], strict=True
+        )
         if wrong := [index for index, theirs, own in pairs if theirs != own]:
             differing += wrong
         else:
@@ -132,7 +134,7 @@ def update(
 
 
 def _shipment(
-    snapshot: Snapshot, lineage: Lineage, shared: list[SharedTensor], held: _Copy | None
+    snapshot: Snapshot, lineage: Lineage, shared: list[WorkerCopies], held: _Copy | None
 ) -> _Shipment:
     """Pickle a patch for a worker that has the copy `held`, or else all objects."""
     walk = lineage.walk
@@ -160,7 +162,7 @@ def _items_kept(earlier: Sequence[Contents], now: Contents) -> int:
 
 
 def _to_patch(
-    held: _Copy, snapshot: Snapshot, shared: list[SharedTensor]
+    held: _Copy, snapshot: Snapshot, shared: list[WorkerCopies]
 ) -> dict[int, list[Hashable]] | None:
     """Find the holders that a patch has to set, each with the keys of its newly shared tensors.
 
@@ -194,7 +196,7 @@ class _Attach:
     attributes: dict[str, object]
 
     @classmethod
-    def of(cls, tensor: Tensor, weight: SharedTensor) -> "_Attach":
+    def of(cls, tensor: Tensor, weight: WorkerCopies) -> "_Attach":
         is_parameter = isinstance(tensor, nn.Parameter)
         withheld = {name: shipping.Withheld(name) for name in vars(tensor) if name != ATTRIBUTE}
         attributes = withheld | plain_attributes(tensor)
@@ -226,7 +228,7 @@ class _Update:
         cls,
         lineage: Lineage,
         snapshot: Snapshot,
-        shared: Sequence[SharedTensor],
+        shared: Sequence[WorkerCopies],
         rank: int,
         shipment: _Shipment,
     ) -> "_Update":

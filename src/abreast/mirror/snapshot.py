@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from abreast.mirror.holders import (
     CLASS,
     FUNCTION_FIELDS,
-    Elements,
     Attributes,
     Contents,
+    Elements,
     Entries,
     Extended,
     Holder,

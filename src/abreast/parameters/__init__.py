@@ -15,7 +15,7 @@ four forms:
                   alone makes a small file. Only an original gets a `.grad`.
     worker copy   A worker's tensor for an original. On the shared transport it maps the original's
                   memory. On the others it is a copy, which a broadcast keeps up to date.
-                  `SharedTensor` is the controller's record of these copies.
+                  `WorkerCopies` is the controller's record of these copies.
     stand-in      A tensor with the memory of an original or a worker copy, and an autograd history
                   of its own. During a pass it takes the place of each weight that needs a gradient.
     bucket slice  The weight's values or its gradient in a flat buffer, on the way between replicas.

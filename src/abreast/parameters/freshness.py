@@ -3,7 +3,8 @@
 A new version or an optimizer step means that a bucket has changed. But edits through `.data` and
 fused kernels move no version, so for the other buckets a checksum on the device decides. A forward
 on a GPU reads the checksum only at the vote, when the whole pass is queued behind it, and is
-repeated if it shows an edit. A backward cannot be repeated, so it reads the checksum first.
+repeated if it shows an edit. Repeating a backward would take a replay of its forward, which edited
+weights rule out. So a backward reads the checksum before it starts.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from abreast import torch_private
 from abreast.retries import BackOff
-from abreast.transport import SharedTensor, Team, Transport
+from abreast.transport import Team, Transport, WorkerCopies
 from abreast.transport.buckets import Bucket
 
 _ROW_LENGTHS = 1021, 1031, 1033, 1039, 1049, 1051, 1061, 1063
@@ -81,7 +82,7 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 class _LastBroadcast:
     """What the workers' copies of one bucket hold."""
 
-    def __init__(self, shared: Sequence[SharedTensor]) -> None:
+    def __init__(self, shared: Sequence[WorkerCopies]) -> None:
         self.keys = [each.key for each in shared]
         self.is_current = False
         """False once any of these weights has been broadcast as a part of another bucket."""
@@ -91,7 +92,7 @@ class _LastBroadcast:
         self.sent_unasked = BackOff(_SENT_UNASKED)
 
 
-LastBroadcasts = weakref.WeakKeyDictionary[SharedTensor, _LastBroadcast]
+LastBroadcasts = weakref.WeakKeyDictionary[WorkerCopies, _LastBroadcast]
 
 
 class BroadcastBucket:
@@ -101,7 +102,7 @@ class BroadcastBucket:
         self,
         bucket: Bucket,
         originals: Sequence[Tensor],
-        shared: Sequence[SharedTensor],
+        shared: Sequence[WorkerCopies],
         last_broadcasts: LastBroadcasts,
     ) -> None:
         self.bucket, self.shared, self._last_broadcasts = bucket, shared, last_broadcasts

@@ -21,7 +21,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.mirror.holders import Entries, Holder
 from abreast.mirror.snapshot import Snapshot
-from abreast.sharding.collectives import Collective
+from abreast.sharding.collectives import OwnFunction
 
 Receiver = Callable[[Sequence[int], Sequence[Tensor | None]], None]
 """A function that takes a bundle's positions and their gradients. It must not write to those."""
@@ -197,7 +197,7 @@ def _anchor() -> Tensor:
     return torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
 
 
-class _Bundle(Collective):
+class _Bundle(OwnFunction):
     """Makes a bundle. The weights come in a list, so that autograd gets no edges to them."""
 
     @staticmethod

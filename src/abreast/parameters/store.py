@@ -16,7 +16,7 @@ from abreast.parameters.weights import Layout, Weights
 from abreast.pool import Pool
 from abreast.pool.worker_set import WorkerSet
 from abreast.torch_private import storage_key
-from abreast.transport import SharedTensor, Spec, arena, buckets
+from abreast.transport import Spec, WorkerCopies, arena, buckets
 
 SMALL_BUFFER_BYTES = 64 << 10
 
@@ -27,7 +27,7 @@ class OnWorkers(NamedTuple):
     """The copies that one generation of workers has of a model's weights."""
 
     workers: weakref.ref[WorkerSet]
-    shared: list[SharedTensor]
+    shared: list[WorkerCopies]
     """One for each weight."""
     buckets: list[BroadcastBucket]
     """One for each bucket of read-only weights."""
@@ -36,7 +36,7 @@ class OnWorkers(NamedTuple):
 class _Sharing(NamedTuple):
     """How one original is shared with the workers."""
 
-    shared: SharedTensor
+    shared: WorkerCopies
     form: object
     """The original's memory and attributes at the time. With others it has to be shared anew."""
     watchers: Sequence[object]
@@ -115,7 +115,7 @@ class ParameterStore:
         return found
 
     def share(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
-        """Give each weight a `SharedTensor`. An original that has one already keeps it."""
+        """Give each weight a `WorkerCopies`. An original that has one already keeps it."""
         if self._workers is None or self._workers() is not workers:
             self._workers, self._sharings = weakref.ref(workers), {}
             workers.on_stop.append(self._sharings.clear)
@@ -136,12 +136,12 @@ class ParameterStore:
         ]
         return OnWorkers(weakref.ref(workers), shared, broadcast)
 
-    def _share(self, original: Tensor, workers: WorkerSet, *, is_writable: bool) -> SharedTensor:
+    def _share(self, original: Tensor, workers: WorkerSet, *, is_writable: bool) -> WorkerCopies:
         sharings, key = self._sharings, id(original)
         known = sharings.get(key)
         if known is not None and known.form == _form(original, is_writable):
             return known.shared
-        shared = SharedTensor(Spec.of(original, copies.on_host(original, workers.transport.device)))
+        shared = WorkerCopies(Spec.of(original, copies.on_host(original, workers.transport.device)))
         if not is_writable:  # Of a writable tensor each worker needs a private copy.
             workers.transport.share(original, shared)
         workers.forget_with(shared, copies.TENSORS, shared.key)

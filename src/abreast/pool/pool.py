@@ -20,7 +20,7 @@ import torch
 
 from abreast.devices.health import device_error
 from abreast.errors import DeviceFault, warn
-from abreast.failures import Interruption
+from abreast.failures import CleanStop
 from abreast.pool import heap, interrupts, startup
 from abreast.pool.launch import Launcher, LocalLauncher, transports_for
 from abreast.pool.losses import Cause, LossKind, WorkerLost
@@ -111,9 +111,9 @@ class Pool:
                 session = worker_set.session(team)
                 try:
                     yield worker_set, session
-                except (Exception, Interruption):
+                except (Exception, CleanStop):
                     # Workers that have voted have started all their collectives, so those will end.
-                    if session.all_have_voted:
+                    if session.all_have_replied:
                         worker_set.synchronize()
                         reusable = True
                     raise
@@ -122,7 +122,7 @@ class Pool:
                 raise self._recover(worker_set, trouble) from None
             except BaseException as error:
                 # After a loss, the error may come from the garbage of an aborted collective.
-                if worker_set.loss and isinstance(error, Exception | Interruption):
+                if worker_set.loss and isinstance(error, Exception | CleanStop):
                     raise self._recover(worker_set, worker_set.loss) from None
                 if not reusable:
                     self.stop()

@@ -4,11 +4,11 @@
     RequestMessage ───────────────────▶ runs the request
             ◀────────────────────────── Meet     any number of meetings,
     MeetingAnswer ────────────────────▶          while the request runs
-            ◀────────────────────────── Vote
+            ◀────────────────────────── Reply
 
 At a meeting every replica gives a *tag*, which says where it is, and a *note*, which is any small
-value. If all tags are equal, each replica gets all the notes. If they differ, or a worker has voted
-without coming, every replica that is waiting raises `Abandoned`.
+value. If all tags are equal, each replica gets all the notes. If they differ, or a worker has
+replied without coming, every replica that is waiting raises `Abandoned`.
 
 The messages that every request needs travel as plain tuples, because pickle looks each class up by
 its module and name, at both ends.
@@ -29,7 +29,7 @@ from abreast.transport import Team, Transport
 T = TypeVar("T")
 
 Request = Callable[[Any], object]
-"""A picklable function that a worker calls with its `Worker`. The result goes into the vote."""
+"""A picklable function that a worker calls with its `Worker`. The result goes into the reply."""
 TableKey = tuple[str, int]
 """The name of a `WorkerTable`, and the number of one of its entries."""
 
@@ -83,7 +83,7 @@ class Meet(NamedTuple):
     note: Any
 
 
-class Vote(NamedTuple):
+class Reply(NamedTuple):
     """A worker's answer to a request: its result, or why there is none."""
 
     value: Any = None
@@ -93,13 +93,13 @@ class Vote(NamedTuple):
 
 
 RequestMessage = tuple[list[TableKey], Team, Request | None]
-"""The table entries to forget, the team, and the request. Without a request there is no vote."""
+"""The table entries to forget, the team, and the request. Without a request there is no reply."""
 MeetingAnswer = list[Any] | None
 """Every replica's note, in the team's order, or None if the meeting is abandoned."""
-VoteMessage = tuple[object, Failure | None, bool]
-"""The fields of a `Vote`."""
+ReplyMessage = tuple[object, Failure | None, bool]
+"""The fields of a `Reply`."""
 ToWorker = RequestMessage | MeetingAnswer
-ToController = Meet | VoteMessage
+ToController = Meet | ReplyMessage
 
 
 class Switchboard(Protocol):
@@ -111,28 +111,28 @@ class Switchboard(Protocol):
 
 
 class Session:
-    """The controller's side of the exchange: send requests, meet the workers, count their votes."""
+    """Sends requests to a team's workers, meets them, and collects their replies."""
 
     def __init__(self, switchboard: Switchboard, transport: Transport, team: Team) -> None:
         self._switchboard, self.transport, self.team = switchboard, transport, team
         self._awaited: set[int] = set()
-        self._votes: dict[int, Vote] = {}
+        self._replies: dict[int, Reply] = {}
         self._abandoned = False
 
     @property
-    def all_have_voted(self) -> bool:
+    def all_have_replied(self) -> bool:
         """Whether every worker is idle again."""
         return not self._awaited
 
     @property
     def awaited(self) -> set[int]:
-        """The ranks that have not voted yet."""
+        """The ranks that have not replied yet."""
         return set(self._awaited)
 
     def send(self, requests: Mapping[int, Request]) -> None:
         """Start an exchange: send each of these ranks its request, without waiting."""
         self._awaited = set(requests)
-        self._votes = {}
+        self._replies = {}
         self._abandoned = False
         for rank, request in requests.items():
             self._switchboard.request(rank, self.team, request)
@@ -140,7 +140,7 @@ class Session:
     def meet(self, tag: Hashable, note: T) -> list[T]:
         """Wait for the workers at a meeting, and return all notes in the team's order.
 
-        Raises `Abandoned` if a worker has another tag, or votes instead of coming.
+        Raises `Abandoned` if a worker has another tag, or replies instead of coming.
         """
         if self._abandoned:
             raise Abandoned
@@ -153,7 +153,7 @@ class Session:
             else:
                 self._count(rank, message)
                 has_left = True
-            if has_left or self._votes:  # A worker that has voted will never come.
+            if has_left or self._replies:  # A worker that has replied will never come.
                 self._abandoned = True
                 break
         notes = None if self._abandoned else [note, *(arrived[at].note for at in self.team[1:])]
@@ -163,24 +163,24 @@ class Session:
             raise Abandoned
         return notes
 
-    def votes(self) -> dict[int, Vote]:
-        """Wait for every worker's vote. Any meeting that a worker still asks for is abandoned."""
+    def replies(self) -> dict[int, Reply]:
+        """Wait for every worker's reply. Any meeting that a worker still asks for is abandoned."""
         while self._awaited:
             rank, message = self._switchboard.receive(self._awaited)
             if isinstance(message, Meet):
                 self._switchboard.send(rank, None)
             else:
                 self._count(rank, message)
-        return dict(sorted(self._votes.items()))
+        return dict(sorted(self._replies.items()))
 
     def values(self) -> dict[int, Any]:
         """Wait for the results of a request that only a broken worker can fail, by rank."""
-        votes = self.votes()
-        for rank, vote in votes.items():
-            if vote.failure:
-                raise WorkerLost(rank, *Cause.quoting(f"failed with {vote.failure.summary}"))
-        return {rank: vote.value for rank, vote in votes.items()}
+        replies = self.replies()
+        for rank, reply in replies.items():
+            if reply.failure:
+                raise WorkerLost(rank, *Cause.quoting(f"failed with {reply.failure.summary}"))
+        return {rank: reply.value for rank, reply in replies.items()}
 
-    def _count(self, rank: int, vote: VoteMessage) -> None:
+    def _count(self, rank: int, reply: ReplyMessage) -> None:
         self._awaited.remove(rank)
-        self._votes[rank] = Vote(*vote)
+        self._replies[rank] = Reply(*reply)

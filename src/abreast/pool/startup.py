@@ -67,7 +67,7 @@ def _open_devices(worker_set: WorkerSet, session: Session) -> None:
     )
     try:
         with worker_set.deadline(stage_seconds()):
-            votes = session.votes()
+            votes = session.replies()
     except WorkerLost as loss:
         if loss.rank == 0 and LossKind.LINK in loss.kind:  # The deadline has passed.
             reason = f"it did not open within {stage_seconds():g} s"

@@ -1,6 +1,6 @@
 """A worker's main loop, its state, and the requests that start and connect it.
 
-A worker waits on its channel, runs one request, sends its vote, and waits again.
+A worker waits on its channel, runs one request, sends its reply, and waits again.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ from abreast.pool.session import (
     Failure,
     Meet,
     MeetingAnswer,
+    Reply,
     RequestMessage,
     TableKey,
     ToController,
-    Vote,
 )
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
@@ -55,9 +55,9 @@ class Worker:
         """The objects that the controller keeps here. Use each table through its `WorkerTable`."""
         self.slow_to_free: dict[TableKey, list[object]] = {}
         """Parts of the tables' entries that take little memory but long to free, such as autograd
-        nodes. When such an entry is forgotten, these are freed only after the next vote."""
-        self.after_vote: list[Callable[[], object]] = []
-        """Work that the controller need not wait for. It runs once, after the vote is sent."""
+        nodes. When such an entry is forgotten, these are freed only after the next reply."""
+        self.after_reply: list[Callable[[], object]] = []
+        """Work that the controller need not wait for. It runs once, after the reply is sent."""
         self.starting = False
         """Set during start-up, when other replicas wait in collectives and any error is fatal."""
 
@@ -99,7 +99,7 @@ class WorkerTable(Generic[T]):
 
 
 def do_nothing(worker: Worker) -> None:
-    """Return at once. The vote shows that the worker has finished its imports."""
+    """Return at once. The reply shows that the worker has finished its imports."""
 
 
 def open_device(rank: int, assignment: DeviceAssignment, worker: Worker) -> None:
@@ -111,7 +111,7 @@ def open_device(rank: int, assignment: DeviceAssignment, worker: Worker) -> None
     if worker.device.type == "cpu":
         heap.keep_freed_memory()
     else:
-        # The host runs ahead of the GPU, so a kernel mostly fails after the vote. The worker is
+        # The host runs ahead of the GPU, so a kernel mostly fails after the reply. The worker is
         # then waiting on its channel, and has to look for the failure there.
         worker._channel.set_check(worker.check_device)
 
@@ -122,7 +122,7 @@ def open_transport(rendezvous: Rendezvous, name: str, worker: Worker) -> None:
 
 
 def finish_starting(worker: Worker) -> None:
-    """End start-up. From now on an error in a request is reported in the vote."""
+    """End start-up. From now on an error in a request is reported in the reply."""
     worker.starting = False
     if worker.device.type == "cuda":  # The start-up tests must not count as the model's memory.
         torch.cuda.empty_cache()
@@ -167,30 +167,30 @@ def serve(connection: socket.socket, pulse: int) -> None:
 
 
 def _serve_one(channel: _WorkerChannel, worker: Worker) -> None:
-    """Receive one message, drop the entries that it names, run its request, and vote."""
+    """Receive one message, drop the entries that it names, run its request, and reply."""
     message: RequestMessage = channel.receive()
     forget, worker.team, request = message
     for table, number in forget:
         worker.tables[table].pop(number, None)
         if (parts := worker.slow_to_free.pop((table, number), None)) and request is not None:
-            worker.after_vote.append(parts.clear)
+            worker.after_reply.append(parts.clear)
     if request is None:
         gc.collect()  # A forgotten copy of a model has reference cycles, and there is time now.
         heap.return_freed_memory()
         return
     try:
-        vote = Vote(request(worker))
+        reply = Reply(request(worker))
     except Abandoned:
-        vote = Vote(abandoned=True)
+        reply = Reply(abandoned=True)
     except BaseException as error:
         worker.check_device()
         if isinstance(error, LinkBroken) or worker.starting:
             worker.give_up(Cause.of_link(error))
-        vote = Vote(failure=Failure.of(error))
-    channel.send((vote.value, vote.failure, vote.abandoned))
+        reply = Reply(failure=Failure.of(error))
+    channel.send((reply.value, reply.failure, reply.abandoned))
     try:
-        while worker.after_vote:
-            worker.after_vote.pop(0)()
+        while worker.after_reply:
+            worker.after_reply.pop(0)()
     except BaseException as error:
         worker.check_device()
-        worker.give_up(Cause.quoting(f"failed after its vote ({one_line(error)})"))
+        worker.give_up(Cause.quoting(f"failed after its reply ({one_line(error)})"))

@@ -254,7 +254,7 @@ class Regions:
             self._under_view.append((call.at, region))
             region.was_rerun_under_view = True
             region = None
-        if view.findings.runs_python:
+        if view.findings.backward_runs_code:
             self._decisions[signature] = cuts, region
         result = self._run(call, region, cuts=cuts, proven=proven)
         if region and region.changed_containers and self._may_hand_over(region, call):
@@ -270,7 +270,7 @@ class Regions:
         Writes to arguments, the compiler and a recomputation each need the full list of tensors.
         """
         is_eager = self._stage is Stage.USE and call.at not in self._backends
-        return is_eager and not (region.written or self._view.findings.runs_python)
+        return is_eager and not (region.written or self._view.findings.backward_runs_code)
 
     def _recompute(self, call: ModuleCall) -> object:
         """Repeat the forward's decision for a call that a checkpoint runs again in the backward."""

@@ -25,21 +25,21 @@ _owner: int | None = None
 class _ThreadState(threading.local):
     """What abreast has to know about the current thread."""
 
-    undivided = False
-    """Whether calls must stay whole, as the thread is in a replica or in a call that is whole."""
+    splitting_is_off = False
+    """The thread is in a replica, or in a whole call whose submodules have to stay whole too."""
 
 
 this_thread = _ThreadState()
 
 
 @contextmanager
-def undivided() -> Iterator[None]:
+def without_splitting() -> Iterator[None]:
     """Keep this thread's module calls from being split, until the block ends."""
-    before, this_thread.undivided = this_thread.undivided, True
+    before, this_thread.splitting_is_off = this_thread.splitting_is_off, True
     try:
         yield
     finally:
-        this_thread.undivided = before
+        this_thread.splitting_is_off = before
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
     snapshot, orders, reduction = replica.snapshot, work.orders, None
-    runs_python = replica.view.findings.runs_python
+    backward_runs_code = replica.view.findings.backward_runs_code
     try:
         with (
             _joining_pass(worker, message.header, replica.weights) as (context, values, arrivals),
@@ -88,7 +88,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
         ):
             reduction = worker.transport.reduce(worker.team, {worker.rank: work.sums})
             arrivals.wait()
-            if runs_python:  # That code has to find the Python state as it is on home now.
+            if backward_runs_code:  # That code has to find the Python state as it is on home now.
                 stack.enter_context(showing_changes(replica, message.argument_changes))
                 stack.enter_context(snapshot.reinstated())
                 snapshot.apply(replica.stored)
@@ -99,7 +99,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
             rebound = dict(zip(message.rebound, received, strict=True))
             with _reporting_writes(worker, replica):
                 outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
-        if orders.accumulates and not (orders.retain_graph or runs_python):
+        if orders.accumulates and not (orders.retain_graph or backward_runs_code):
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
             edges: list[object] = [replica.graph.endpoints[at].edge for at in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
@@ -107,7 +107,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
     finally:  # The other replicas wait for every bucket, whatever has failed here.
         reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: work.sums})
         reduction.drain()
-        worker.after_vote.append(reduction.wait)
+        worker.after_reply.append(reduction.wait)
 
 
 def send_home(call_key: int, position: int, worker: Worker) -> Ballot:
@@ -157,7 +157,7 @@ def _joining_pass(
     received = transport.receive(worker.team, parcel)
     buckets = {at: weights.read_only[at] for at in header.broadcast}
     arrivals = transport.broadcast(worker.team, buckets)
-    worker.after_vote.append(arrivals.wait)
+    worker.after_reply.append(arrivals.wait)
     with completing_schedule(transport, worker.team, context.schedule):
         weights.restore(received[:writable])
         pairs = zip(received[writable:], parcel.specs[writable:], strict=True)

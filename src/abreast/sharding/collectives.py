@@ -63,11 +63,11 @@ class _Unpatched(FunctionMeta):
     __getattribute__ = type.__getattribute__
 
 
-class Collective(torch.autograd.Function, metaclass=_Unpatched):
+class OwnFunction(torch.autograd.Function, metaclass=_Unpatched):
     """The base of abreast's own Functions, which run on local tensors with the view off."""
 
 
-class AllGather(Collective):
+class AllGather(OwnFunction):
     """Assembles the whole tensor from every replica's part."""
 
     @staticmethod
@@ -88,7 +88,7 @@ class AllGather(Collective):
         return ReduceScatter.apply(grad_output.to_dense(), ctx.shard, ctx.link), None, None
 
 
-class ReduceScatter(Collective):
+class ReduceScatter(OwnFunction):
     """Adds up the replicas' terms, and leaves each replica with its part of the sum."""
 
     @staticmethod
@@ -109,7 +109,7 @@ class ReduceScatter(Collective):
         return AllGather.apply(grad_output, ctx.shard, ctx.link), None, None
 
 
-class _SmallAllReduce(Collective):
+class _SmallAllReduce(OwnFunction):
     """Adds up small tensors in a single exchange: every replica gathers all the terms."""
 
     @staticmethod

@@ -3,7 +3,7 @@
 `View` adds the dispatch of ops on top. Rules see only this part, as `call.view`.
 
 Nothing forces the replicas to run the same ops, so each keeps a *digest*: a hash of its ops, with
-their constants and operands. The replicas compare digests when they meet.
+their constants and operands. The controller compares the digests at the vote.
 """
 
 import contextlib
@@ -55,8 +55,8 @@ class ViewCore(TorchFunctionMode):
     """All of a `View` but its `__torch_function__`.
 
     Args:
-        state: By id, the positions of the weights. They are replicated, with no placement attached.
-        weights: For each storage of a read-only weight, the weight's position.
+        weight_positions: By id. Weights are replicated, with no placement attached.
+        read_only_storages: For each storage of a read-only weight, the weight's position.
     """
 
     def __init__(
@@ -64,8 +64,8 @@ class ViewCore(TorchFunctionMode):
         settings: Settings,
         link: Communicator,
         device: torch.device,
-        state: Mapping[int, int] | None = None,
-        weights: Mapping[int, int] | None = None,
+        weight_positions: Mapping[int, int] | None = None,
+        read_only_storages: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
@@ -74,8 +74,8 @@ class ViewCore(TorchFunctionMode):
         self.rows = settings.rows
         self.device = device
         self.device_type = device.type  # Torch formats this string anew for each read.
-        self.weight_positions = state or {}
-        self.aliases = Aliases(weights or {})
+        self.weight_positions = weight_positions or {}
+        self.aliases = Aliases(read_only_storages or {})
         self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
 
         # Set by the runtime, before or during a pass
@@ -171,7 +171,7 @@ class ViewCore(TorchFunctionMode):
     def note_python_in_backward(self) -> None:
         """Record that the backward will run the model's code: a Function, hook or checkpoint."""
         self.require_leaves()
-        self.findings.runs_python = True
+        self.findings.backward_runs_code = True
 
     # Tensors that the view has not made
 
@@ -282,7 +282,7 @@ class ViewCore(TorchFunctionMode):
         """Record a new sharding, as opposed to one that a result inherits from an operand."""
         if self.findings.first is None:
             self.findings.first = shard
-        self.findings.shared |= any(shard.sizes[1:])
+        self.findings.used_workers |= any(shard.sizes[1:])
 
     def choose(self, tensor: Tensor, dims: Sequence[int]) -> Shard | None:
         """Choose how a heavy op shards an operand, given the dimensions that it can work along.

@@ -58,14 +58,14 @@ class Findings:
 
     first: Shard | None = None
     """The sharding that the report describes, and that the next call expects."""
-    shared: bool = False
+    used_workers: bool = False
     """Whether some replica other than home held a part of something."""
     gather_count: int = 0
     split_arguments: dict[int, Shard] = field(default_factory=dict)
     """By position: the call's arguments that an op sharded, and how."""
     gathers: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     """The bytes gathered, by the op's name and the user's line."""
-    runs_python: bool = False
+    backward_runs_code: bool = False
     """Whether the backward will run the model's code: a Function, a hook or a checkpoint."""
     needs_leaves: bool = False
     """Whether the model's code could notice if its weights were not leaves of the graph."""

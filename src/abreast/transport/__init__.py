@@ -12,7 +12,7 @@ shared memory   shared      the transport for CPU replicas on one host
                 mailboxes   reusable blocks of the arena, to and from each worker
 """
 
-from abreast.transport.interface import Arrivals, Parcel, Peers, SharedTensor, Team, Transport
+from abreast.transport.interface import Arrivals, Parcel, Peers, Team, Transport, WorkerCopies
 from abreast.transport.packing import Spec
 
-__all__ = ["Arrivals", "Parcel", "Peers", "SharedTensor", "Spec", "Team", "Transport"]
+__all__ = ["Arrivals", "Parcel", "Peers", "Spec", "Team", "Transport", "WorkerCopies"]

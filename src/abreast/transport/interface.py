@@ -52,7 +52,7 @@ class Address(NamedTuple):
 
 
 @dataclass(eq=False)
-class SharedTensor:
+class WorkerCopies:
     """The controller's record of a tensor of which workers keep a copy or a view."""
 
     spec: Spec
@@ -145,14 +145,14 @@ class Transport(ABC):
     def interrupt(self) -> None:  # noqa: B027
         """Abort the collectives that block the device after a loss. Any thread may call this."""
 
-    def share(self, tensor: Tensor, shared: SharedTensor) -> None:  # noqa: B027
+    def share(self, tensor: Tensor, shared: WorkerCopies) -> None:  # noqa: B027
         """Make a tensor available to `attach`. That may move its memory."""
 
     def attach(self, spec: Spec, address: Address | None) -> Tensor:
         """On a worker: map a shared tensor, or allocate room for its copy."""
         return spec.empty(self.device)
 
-    def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:  # noqa: B027
+    def refresh(self, tensors: Iterable[tuple[Tensor, WorkerCopies]]) -> None:  # noqa: B027
         """Update the copies that workers map, before a pass. Only if weights are not broadcast."""
 
     @abstractmethod

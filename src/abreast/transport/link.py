@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from abreast.failures import Interruption
+from abreast.failures import CleanStop
 from abreast.transport.interface import Peers, Team, Transport
 from abreast.transport.packing import from_note, to_note
 
@@ -55,7 +55,7 @@ def completing_schedule(
         yield
     # Any other failure stops the workers anyway, or comes from a meeting, where no replica is left
     # in a collective.
-    except (Exception, Interruption):
+    except (Exception, CleanStop):
         leave_schedule(transport, team, rest)
         raise
     leave_schedule(transport, team, rest)

@@ -14,10 +14,10 @@ from abreast.transport.interface import (
     Arrivals,
     Parcel,
     Reduction,
-    SharedTensor,
     ShareNotes,
     Team,
     Transport,
+    WorkerCopies,
 )
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import (
@@ -44,7 +44,7 @@ class SharedTransport(Transport):
         self._exchange_block: tuple[Tensor, Extent] | None = None
         self._has_mapped_copies = False
 
-    def share(self, tensor: Tensor, shared: SharedTensor) -> None:
+    def share(self, tensor: Tensor, shared: WorkerCopies) -> None:
         storage = tensor.untyped_storage()
         extent = self._arena.extent_of(storage)
         # Memory that cannot be resized is also someone else's: NumPy's, a file's, a process's.
@@ -68,7 +68,7 @@ class SharedTransport(Transport):
             return super().attach(spec, address)
         return _view(self._arena.open(address.extent), spec, address.offset, address.stride)
 
-    def refresh(self, tensors: Iterable[tuple[Tensor, SharedTensor]]) -> None:
+    def refresh(self, tensors: Iterable[tuple[Tensor, WorkerCopies]]) -> None:
         self._arena.drop_fork_copy()  # A pass begins, so a DataLoader has finished forking.
         if not self._has_mapped_copies:
             return

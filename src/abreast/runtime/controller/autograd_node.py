@@ -217,7 +217,11 @@ class Chain:
         last of them is repeated with its effects.
         """
         run = self._runs.pop(run_id, None)
-        if run and run.last_request and self._split_graph.saved.replica.view.findings.runs_python:
+        if (
+            run
+            and run.last_request
+            and self._split_graph.saved.replica.view.findings.backward_runs_code
+        ):
             self._run_pass(run, run.last_request._replace(has_effects=True, create_graph=False))
 
     def _is_watched(self, at: int, run: _EngineRun, is_plain: bool) -> bool:
@@ -248,12 +252,12 @@ class Chain:
         if not grad_outputs:
             return {}
         # The model's backward code may be a reentrant checkpoint, which needs a plain backward.
-        runs_python = self._split_graph.saved.replica.view.findings.runs_python
+        backward_runs_code = self._split_graph.saved.replica.view.findings.backward_runs_code
         request = BackwardRequest(
             grad_outputs,
             overridden=[at for at in grad_outputs if at in run.delivered],
             wanted=wanted,
-            accumulates=is_plain and (info.is_first or runs_python),
+            accumulates=is_plain and (info.is_first or backward_runs_code),
             retain_graph=not info.is_first or torch_private.backward_keeps_graph(),
             create_graph=torch.is_grad_enabled(),
             has_effects=info.is_first,

@@ -154,7 +154,7 @@ def backward_pass(
             _learn(call, saved, request, orders, outcome, gradients)
         if was_edited is not None and was_edited():
             raise Retry(Remedy.CHECK_EDITS_FIRST)
-    saved.timing.laps_due += len(saved.rows) + 1
+    saved.timing.expect_pass()
     saved.timing.has_backward = True
     return _result(outcome, gradients)
 
@@ -204,13 +204,15 @@ def _orders(call: SplitCall, replica: Replica, request: BackwardRequest) -> Back
 
     buckets, others = plan.reductions.at((weights.layout.key, wanted, unreduced), sort_into_buckets)
     accumulates = request.accumulates and not request.create_graph
-    runs_python = replica.view.findings.runs_python
+    backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
-    if accumulates and not (request.overridden or runs_python):  # No hook can miss the sum's node.
+    if accumulates and not (
+        request.overridden or backward_runs_code
+    ):  # No hook can miss the sum's node.
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
         tracked = [at for at, gradient in grad_outputs.items() if gradient.requires_grad]
-    if accumulates and request.has_effects and runs_python:
+    if accumulates and request.has_effects and backward_runs_code:
         hooked = [at for at, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
     return BackwardOrders(
         roots=tuple(grad_outputs),
@@ -243,7 +245,7 @@ def _changes_since_forward(saved: SavedForward, in_arguments: bytes) -> _Changes
     replica, snapshot, weights = saved.replica, saved.replica.snapshot, saved.replica.weights
     rebound = {at: weights.originals[at].data for at in weights.rebound()}
     found = _ChangesSinceForward(rebound, in_arguments, [], [], [])
-    if not replica.view.findings.runs_python:
+    if not replica.view.findings.backward_runs_code:
         return found
     for index, contents in snapshot.changes().items():
         holder, committed = snapshot.holders[index], saved.committed.get(index, {})
@@ -304,18 +306,18 @@ def _scatter(
         listed = *backup, *(x for x in parts if x is not None), *changes.rebound.values()
         return [(x, Spec.of(x, copies.on_host(x, home))) for x in listed]
 
-    runs_python = replica.view.findings.runs_python
+    backward_runs_code = replica.view.findings.backward_runs_code
     setup = PassSetup(
         measures=call.context.options.measures,
         schedule=plan.schedules.get(_schedule_key(saved, orders), ()),
         modes=Modes.here(home),
-        surroundings=Surroundings.here() if runs_python else None,
+        surroundings=Surroundings.here() if backward_runs_code else None,
         home=home,
         logs=log.isEnabledFor(logging.DEBUG),
     )
-    generators = Generators.here(home) if runs_python else None
-    # A backward cannot be repeated for weights that were edited since the forward, so it waits for
-    # their checksum. That wait is short, since the forward has left the GPU's queue empty.
+    generators = Generators.here(home) if backward_runs_code else None
+    # Weights that were edited since the forward rule out a replay, so their checksum has to be read
+    # before the pass. That wait is short, since the forward has left the GPU's queue empty.
     pass_context = exchange.scatter(
         worker.backward, message, tensors, setup, generators, saved.buckets, may_wait=True
     )
@@ -328,7 +330,7 @@ def _as_the_script_left_it(
 ) -> Iterator[None]:
     """Show home's replica the script's changes. Afterwards it joins all remaining reductions."""
     try:
-        if replica.view.findings.runs_python:
+        if replica.view.findings.backward_runs_code:
             with (
                 replica.snapshot.overridden(changes.for_home),
                 showing_changes(replica, changes.in_arguments),
@@ -345,7 +347,7 @@ def _vote(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[in
     try:
         return exchange.count_votes()
     finally:
-        if exchange.session.all_have_voted:
+        if exchange.session.all_have_replied:
             log.debug("waiting for the reduction")
             reduction.wait()
             replica.ask_who_wrote(exchange.session)

@@ -1,6 +1,6 @@
 """What the attempts at one split forward have in common, and how one follows from a failed one.
 
-Nothing that the script can see changes before the commit: an attempt that fails is rolled back.
+An attempt may write to the model, as BatchNorm does. Until the commit, that can be rolled back.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class Mode(enum.Enum):
     EXACT = "a check, with one device's random draws and BatchNorm whatever the options say"
     DRY_RUN = "a check that runs as the script's call does, and is rolled back"
     PROOF = "an extra run that proves the regions of a compiled model, and is rolled back"
-    REPLAY = "a repetition of a committed call, for its backward or for an output that was lost"
+    REPLAY = "a committed call that is run again, for its backward or for an output that was lost"
 
 
 class SplitCall:
@@ -53,7 +53,8 @@ class SplitCall:
     Args:
         purpose: The mode of the attempt that the caller wants.
         rows: The rows to try first. By default the plan's balancer deals them.
-        cut_down: If an audit has cut the batch down: the dimension of each argument, by position.
+        sample_dims: If an audit runs on the batch's first rows only: by position, the dimension
+            along which each argument was shortened.
     """
 
     def __init__(
@@ -62,9 +63,14 @@ class SplitCall:
         plan: Plan,
         purpose: Mode = Mode.NORMAL,
         rows: Rows | None = None,
-        cut_down: Mapping[int, int] | None = None,
+        sample_dims: Mapping[int, int] | None = None,
     ) -> None:
-        self.context, self.plan, self.purpose, self.cut_down = context, plan, purpose, cut_down
+        self.context, self.plan, self.purpose, self.sample_dims = (
+            context,
+            plan,
+            purpose,
+            sample_dims,
+        )
         self.modes, self.surroundings = Modes.here(context.home), Surroundings.here()
         self.generators = CallGenerators(context.pool, context.contested_generators)
         tensors = context.arguments.tensors
@@ -176,7 +182,7 @@ class SplitCall:
         remedy = failure.remedy if isinstance(failure, Retry) else None
         if remedy is Remedy.PROVE_FIRST:
             return
-        if remedy is Remedy.NO_CUTS and self.cut_down:
+        if remedy is Remedy.NO_CUTS and self.sample_dims:
             raise Refusal("it needs an argument whole") from None
         context = self.context
         self.plan.learn(failure, context)  # That ends the regions, which a compiled model needs.

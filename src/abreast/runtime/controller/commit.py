@@ -123,19 +123,22 @@ def _outputs_for_the_script(
     """
     replica, parts = attempt.replica, attempt.results.tensors
     outputs = deferred.all_outputs(call, attempt, arguments)
-    views = _find_views(call, attempt)
+    tensor_views = _find_tensor_views(call, attempt)
     if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_gathered_views:
-        overlaps.rejoin(outputs, parts, replica.view.aliases, views)
-    for at in [*views]:
+        overlaps.rejoin(outputs, parts, replica.view.aliases, tensor_views)
+    for at in [*tensor_views]:
         # Gradients from other outputs pass through this view, so it needs a node of its own.
         if replica.graph.feeds(replica.outputs[at], replica.outputs):
-            outputs[at] = _make_view(views.pop(at), parts[at], outputs).detach()
+            outputs[at] = _make_view(tensor_views.pop(at), parts[at], outputs).detach()
     for at in attempt.outputs:
         cls = type(parts[at])
         if cls is not type(outputs[at]) and torch_private.only_labels(cls):
             outputs[at] = torch_private.leaf_of(cls, outputs[at], False)
-    _attach_histories(call, attempt, split_graph, outputs, views)
-    for at, view in views.items():  # These come last, to inherit the histories of their bases.
+    _attach_histories(call, attempt, split_graph, outputs, tensor_views)
+    for (
+        at,
+        view,
+    ) in tensor_views.items():  # These come last, to inherit the histories of their bases.
         outputs[at] = _make_view(view, parts[at], outputs)
     for at, part in enumerate(parts):
         if len(vars(part)) > 1:  # One attribute is the placement.
@@ -148,14 +151,14 @@ def _attach_histories(
     attempt: Attempt,
     split_graph: SplitGraph,
     outputs: dict[int, Tensor],
-    views: Collection[int],
+    tensor_views: Collection[int],
 ) -> None:
     """Replace each output that needs a gradient with one in the script's graph, except `views`."""
     replica, parts = attempt.replica, attempt.results.tensors
     endpoints = {
         at: endpoint
         for at, endpoint in enumerate(replica.outputs)
-        if endpoint in replica.graph.endpoints and at not in views
+        if endpoint in replica.graph.endpoints and at not in tensor_views
     }
     if not endpoints:
         return
@@ -171,7 +174,7 @@ def _attach_histories(
             outputs[at].retain_grad()
     outputs_share_memory = len({*map(storage_key, attached.values())}) < len(attached)
     if outputs_share_memory or len(inputs) > len(trained):
-        split_graph.shared_memory = overlaps.shared_memory(attached, arguments)
+        split_graph.aliased_outputs = overlaps.aliased_outputs(attached, arguments)
 
 
 def _make_view(view: _ViewOf, part: Tensor, outputs: dict[int, Tensor]) -> Tensor:
@@ -180,7 +183,7 @@ def _make_view(view: _ViewOf, part: Tensor, outputs: dict[int, Tensor]) -> Tenso
     return view_of(base, part, shape_of(part), view.offset)
 
 
-def _find_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
+def _find_tensor_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
     """Find the outputs that are views of an argument, a weight or another output, by position."""
     results, weights, aliases = attempt.results, call.weights, attempt.replica.view.aliases
     arguments = {storage_key(x): x for x in call.context.arguments.tensors}
@@ -189,25 +192,25 @@ def _find_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
     if are_new and len(keys) == len(results.tensors) and not aliases.has_gathered_views:
         return {}
     bases = _outputs_that_can_be_bases(attempt)
-    runs_python = attempt.replica.view.findings.runs_python
-    views: dict[int, _ViewOf] = {}
+    backward_runs_code = attempt.replica.view.findings.backward_runs_code
+    tensor_views: dict[int, _ViewOf] = {}
     for at, (part, key) in enumerate(zip(results.tensors, results.storages, strict=True)):
         if not part.numel() or part.is_conj():
             continue
         # A view's gradient would go to its base on home, and so bypass the model's hooks on it.
-        if part.requires_grad and runs_python:
+        if part.requires_grad and backward_runs_code:
             continue
         is_replicated = isinstance(results.placements[at], Replicate)
         if is_replicated and (key in arguments or key in weights.storages):
             base = arguments[key] if key in arguments else weights.originals[weights.storages[key]]
             has_own_history = part.requires_grad and torch_private.base_of(part) is None
             if base.dtype == part.dtype and not has_own_history:
-                views[at] = _ViewOf(base, int(part.storage_offset()))
+                tensor_views[at] = _ViewOf(base, int(part.storage_offset()))
         elif at in attempt.outputs:
             base_at = bases.get(storage_key(aliases.source(part)), at)
             if base_at != at and _is_view_of_output(attempt, at, base_at):
-                views[at] = _ViewOf(base_at, int(part.storage_offset()))
-    return views
+                tensor_views[at] = _ViewOf(base_at, int(part.storage_offset()))
+    return tensor_views
 
 
 def _outputs_that_can_be_bases(attempt: Attempt) -> dict[int, int]:

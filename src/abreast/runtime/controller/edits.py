@@ -78,7 +78,7 @@ class Edits:
     def follow(self, attempt: Attempt) -> None:
         """Record the tensors of home's replica, after the forward and after each replay."""
         parts, findings = attempt.results.tensors, attempt.replica.view.findings
-        self._runs_python = findings.runs_python
+        self._backward_runs_code = findings.backward_runs_code
         self._memory = [
             None if x.is_sparse else StorageWeakRef(x.untyped_storage())
             for x in self._on_home(attempt)
@@ -112,7 +112,9 @@ class Edits:
             differs = self.has_waited_for_an_edit = True
         found = {*filter(values.has_changed, unmoved)} if differs else set()
         found.update(filter(self._is_rebound, self._versions))
-        if self._runs_python:  # A hook may hold a tensor whose version autograd does not check.
+        if (
+            self._backward_runs_code
+        ):  # A hook may hold a tensor whose version autograd does not check.
             moved = ((at, self._memory[at]) for at in self._versions.keys() - unmoved)
             found.update(at for at, memory in moved if memory is None or not memory.expired())
         if may_wait or differs:
@@ -203,7 +205,7 @@ def _likely_saved(attempt: Attempt) -> list[int]:
             found.append(at)
             continue
         # No later op can have saved the newest output, but the model's backward code may hold it.
-        may_be_held = endpoints[at] != newest or replica.view.findings.runs_python
+        may_be_held = endpoints[at] != newest or replica.view.findings.backward_runs_code
         if may_be_held and size <= room and len(found) < WATCHED_OUTPUTS:
             found.append(at)
             room -= size

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from abreast.balancing.clock import Stopwatch, finished_laps
 from abreast.balancing.ledger import WALL, Ledger, record_laps
-from abreast.failures import Interruption, OutOfRoom, Raised, Remedy, Retry
+from abreast.failures import CleanStop, OutOfRoom, Raised, Remedy, Retry
 from abreast.mirror.settings import Generators
 from abreast.parameters import freshness
 from abreast.parameters.freshness import BroadcastBucket
@@ -51,7 +51,8 @@ class RemoteHandle:
 class Exchange:
     """One pass of a team: `scatter`, then `running_on_home`, then `count_votes`.
 
-    Replicas go by their positions in the team here. A team of home alone has no workers.
+    The arguments of `scatter` and the payloads go by position in the team, and all else by rank in
+    the pool. A team of home alone has no workers.
     """
 
     def __init__(self, pool: Pool, worker_set: WorkerSet | None, session: Session) -> None:
@@ -148,7 +149,7 @@ class Exchange:
                 yield
         except Abandoned:
             pass  # Another replica has failed or gone another way, as its vote will show.
-        except (Exception, Interruption) as error:
+        except (Exception, CleanStop) as error:
             self._errors[0] = error
 
     def count_votes(self) -> dict[int, bytes]:
@@ -180,7 +181,7 @@ class Exchange:
         """Return each worker's ballot by position, or None if it has not finished the pass."""
         log.debug("waiting for the votes of workers %s", self.workers)
         ballots: dict[int, Ballot | None] = {}
-        for rank, vote in self.session.votes().items():
+        for rank, vote in self.session.replies().items():
             ballot = ballots[self.team.index(rank)] = vote.value
             if vote.failure:
                 self._errors[rank] = self.error_of(rank, vote.failure)
@@ -209,6 +210,6 @@ def _root_cause(errors: Mapping[int, BaseException]) -> BaseException:
     if full := [rank for rank, error in errors.items() if is_oom(error)]:
         return OutOfRoom(full, errors[full[0]].with_traceback(None))
     for error in errors.values():
-        if isinstance(error, Interruption):
+        if isinstance(error, CleanStop):
             return error
     return Raised(next(iter(errors.values())))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast.balancing.ledger import Timing
-from abreast.failures import Interruption, OutOfRoom, Raised, Refusal, Remedy, Retry, Setback
+from abreast.failures import CleanStop, OutOfRoom, Raised, Refusal, Remedy, Retry, Setback
 from abreast.mirror import copies
 from abreast.mirror.settings import Generators
 from abreast.mirror.tracker import Discovery
@@ -92,7 +92,7 @@ def forward_pass(call: SplitCall) -> Attempt:
                 outputs = _whole_outputs(outcome, payloads)
                 if call.mode is not Mode.REPLAY:
                     _learn(call, replica, orders)
-    timing.laps_due += len(call.rows) + 1
+    timing.expect_pass()
     call.conclude(replica.regions.could_prove_more)
     return Attempt(
         rows=call.rows,
@@ -181,7 +181,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     # A replay keeps the call's cuts, since its random draws depend on them.
     if not is_replay or call.cuts[0] != sizes:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
-        call.cuts = sizes, cuts_along(call.cut_down or learnt, tensors, sizes)
+        call.cuts = sizes, cuts_along(call.sample_dims or learnt, tensors, sizes)
     stage, is_traced = Stage.OFF, False
     if not is_replay:
         stage = _stage_of_regions(call, exchange)
@@ -210,7 +210,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         defers=plan.defers and not is_exact,
         quiet=call.mode is not Mode.NORMAL,
         traced=is_traced,
-        rowwise=bool(call.cut_down),
+        rowwise=bool(call.sample_dims),
     )
 
 
@@ -309,7 +309,7 @@ def _vote(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> dict[in
     """Count the votes. Returns the workers' payloads, or raises the failure to recover from."""
     try:
         return exchange.count_votes()
-    except Interruption as failure:
+    except CleanStop as failure:
         if (replica := call.replica) is not None:
             replica.ask_who_wrote(exchange.session)
             remedy = call.mode is not Mode.REPLAY and _blame_state(call, replica, orders, failure)
@@ -319,7 +319,7 @@ def _vote(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> dict[in
 
 
 def _blame_state(
-    call: SplitCall, replica: Replica, orders: ForwardOrders, failure: Interruption
+    call: SplitCall, replica: Replica, orders: ForwardOrders, failure: CleanStop
 ) -> Retry | None:
     """Find another remedy than a failure asks for, if Python state may be what has caused it."""
     if replica.discovery and replica.discovery.has_found_state:
@@ -348,7 +348,7 @@ def _learn(call: SplitCall, replica: Replica, orders: ForwardOrders) -> None:
     plan = call.plan
     plan.schedules.put(orders.settings.rows, tuple(replica.link.collectives_run))
     plan.note_attempt(replica)
-    if not call.cut_down:
+    if not call.sample_dims:
         plan.batch.learn(call.context.arguments.tensors, replica.view.findings)
     if call.mode is not Mode.EXACT:
         plan.trust.note_call(_shapes(call), orders.stage, replica.regions.could_prove_more)

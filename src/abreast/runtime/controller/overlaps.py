@@ -1,7 +1,7 @@
 """Outputs that overlap in memory on one device, such as `h[:, :-1]` and `h[:, 1:]`.
 
 Each output comes home as a tensor of its own, so those that overlap are put into one buffer again.
-They still have a history each, and `SharedMemory` reports an edit that needs a common one.
+They still have a history each, and `AliasedOutputs` reports an edit that needs a common one.
 """
 
 import functools
@@ -203,7 +203,7 @@ def _must_share_rows(local: Tensor, others: Iterable[Tensor], rows: Shard) -> bo
     )
 
 
-class SharedMemory:
+class AliasedOutputs:
     """Tensors that overlap in memory, but have a history each.
 
     Autograd records an in-place edit of one of them in that one's history alone. One device would
@@ -242,7 +242,9 @@ class SharedMemory:
         return any(edited - {key} for key in used)
 
 
-def shared_memory(outputs: Mapping[int, Tensor], arguments: Sequence[Tensor]) -> list[SharedMemory]:
+def aliased_outputs(
+    outputs: Mapping[int, Tensor], arguments: Sequence[Tensor]
+) -> list[AliasedOutputs]:
     """Find the groups that overlap, among the outputs and the arguments that have a history."""
     groups: dict[int, dict[int, Tensor]] = {}
     given = ((-1 - at, x) for at, x in enumerate(arguments) if x.grad_fn is not None)
@@ -253,7 +255,7 @@ def shared_memory(outputs: Mapping[int, Tensor], arguments: Sequence[Tensor]) ->
     for group in (each for each in groups.values() if len(each) > 1):
         keys = _overlapping({key: Geometry.of(x) for key, x in group.items()})
         if keys and keys[-1] >= 0:
-            found.append(SharedMemory({key: group[key] for key in keys}))
+            found.append(AliasedOutputs({key: group[key] for key in keys}))
     return found
 
 

@@ -26,7 +26,7 @@ from abreast.runtime.controller.call import Rows, SplitCall
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.forward import Attempt
-from abreast.runtime.controller.overlaps import SharedMemory
+from abreast.runtime.controller.overlaps import AliasedOutputs
 
 CHECKED_AT_ONCE = 3
 """In its first passes a plan waits for the GPU to tell whether a call's tensors were edited since
@@ -66,7 +66,7 @@ class SplitGraph:
 
     def __init__(self, call: SplitCall, attempt: Attempt) -> None:
         self.call, self.saved = call, SavedForward.of(attempt, {})
-        self.shared_memory: Sequence[SharedMemory] = ()
+        self.aliased_outputs: Sequence[AliasedOutputs] = ()
         self._edits: Edits | None = None
         """None once the graph has been used up."""
         self._made_graphs: list[BackwardRequest] = []
@@ -90,7 +90,7 @@ class SplitGraph:
         name, endpoints = self.call.context.name, self.saved.replica.graph.endpoints
         if not endpoints.keys() >= request.grad_outputs.keys() and not self._edits:
             raise RuntimeError(_SECOND_TIME.format(name=name))
-        if any(group.misses_an_edit(request.grad_outputs) for group in self.shared_memory):
+        if any(group.misses_an_edit(request.grad_outputs) for group in self.aliased_outputs):
             raise RuntimeError(_VIEW_EDITED.format(name=name))
         needs_replay, has_run_alone = self.saved.is_lost, False
         rows: Rows | None = self.saved.rows
@@ -185,8 +185,8 @@ class SplitGraph:
         if what := edits.read_by_backward(edited, self.saved.replica):
             self._replay_on_home(edits, edited, what)
         edits.mark_outputs()
-        runs_python = self.saved.replica.view.findings.runs_python
-        changes = edits.arguments.changes() if runs_python else b""
+        backward_runs_code = self.saved.replica.view.findings.backward_runs_code
+        changes = edits.arguments.changes() if backward_runs_code else b""
         result = backward_pass(
             call, self.saved, request, argument_changes=changes, was_edited=was_edited
         )

@@ -72,6 +72,7 @@ class Graph:
         self._stand_ins, self._weights = stand_ins, stand_ins.all
         self._count = count
         self.endpoints: dict[int, _Endpoint] = {}
+        """Those that need a gradient, without the weights."""
         self._next_node = 0
         """Higher than autograd's sequence number of any node that the passes so far have made."""
 

@@ -34,7 +34,7 @@ from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.graph import Gradients, Graph
 from abreast.runtime.replica.results import Results, stored_values
 from abreast.runtime.replica.writes import Writes
-from abreast.runtime.turns import undivided
+from abreast.runtime.turns import without_splitting
 from abreast.sharding.opaque import outside
 from abreast.sharding.placement import DATA, place, placement_of, shard_of, unplace
 from abreast.sharding.rowwise import RowwiseView
@@ -156,7 +156,7 @@ class Replica:
     ) -> ForwardOutcome:
         """Run the model's method, and start to send its outputs home.
 
-        The model's objects are left as they were found. What was stored in them is in the results.
+        Writes to Python state are taken back and put in the results. Writes to buffers stay.
 
         Args:
             given: This replica's copy of the arguments.
@@ -191,7 +191,7 @@ class Replica:
             results = Results(
                 view, snapshot, self.weights, inputs, {*known_objects}, value, writes.certain
             )
-            if view.findings.runs_python:
+            if view.findings.backward_runs_code:
                 self.arguments, self.stored = (given, fingerprint), writes.changes()
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
             self.graph.end_forward()
@@ -227,7 +227,7 @@ class Replica:
                     stack.callback(setattr, weight, "data", weight.data)
                     weight.data = values
                 tracer = self._new_tracer()
-                if view.findings.runs_python:
+                if view.findings.backward_runs_code:
                     stack.enter_context(self._noting_backward_writes())
                     stack.enter_context(self._running_model_code(tracer))
                 stack.enter_context(_tracing(tracer))
@@ -253,7 +253,7 @@ class Replica:
             with (
                 watch,
                 self.link.opened(context.transport, context.peers, context.schedule, on_wait),
-                undivided(),
+                without_splitting(),
                 # The model's code may call `autograd.grad`, which must not wait for the GPU's only
                 # backward thread: this pass may be running on it.
                 torch.autograd.set_multithreading_enabled(False),

@@ -78,7 +78,7 @@ class Writes:
         is a thread's, but only if that worker has run at least as many ops as home.
         """
         writers = self._snapshot.writers
-        if not self._in_doubt or not session.all_have_voted or writers.are_known(self.places):
+        if not self._in_doubt or not session.all_have_replied or writers.are_known(self.places):
             return
         session.send(dict.fromkeys(session.team[1:], _report))
         reports = [report for report in session.values().values() if report is not None]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding.call import Call
-from abreast.sharding.collectives import Collective, Communicator, all_reduce
+from abreast.sharding.collectives import Communicator, OwnFunction, all_reduce
 from abreast.sharding.core import ViewCore
 from abreast.sharding.operands import map_operands
 from abreast.sharding.placement import Shard, divide, place, shape_of, shard_of
@@ -144,7 +144,7 @@ def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return _column((value,), dtype, device)[0]
 
 
-class _Anywhere(Collective):
+class _Anywhere(OwnFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer
@@ -204,7 +204,7 @@ class _Anywhere(Collective):
         return _needed(ctx, (of_input, of_weight, of_bias))
 
 
-class _OnCuda(Collective):
+class _OnCuda(OwnFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _Layer

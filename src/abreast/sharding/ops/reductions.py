@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding.call import Call, Rule
-from abreast.sharding.collectives import Collective
+from abreast.sharding.collectives import OwnFunction
 from abreast.sharding.operands import operands
 from abreast.sharding.ops.common import accumulator, argument, dims_of, first
 from abreast.sharding.ops.pointwise import pointwise
@@ -138,7 +138,7 @@ def _moments(r: ShardedReduction) -> object:
     return (result, mean) if call.op.name.endswith("mean") else result
 
 
-class _Peak(Collective):
+class _Peak(OwnFunction):
     """The largest of the replicas' values, with the gradient divided in given shares."""
 
     @staticmethod
