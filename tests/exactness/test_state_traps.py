@@ -310,6 +310,23 @@ def test_the_ids_of_weights_as_keys(parity):
         )
 
 
+GAINS_IN_A_HOOK = """
+GAINS = {}
+class Scaler:
+    def scale(self, weight, gradient): return self.scaled(weight, gradient)
+    def scaled(self, weight, gradient): return gradient * GAINS.get(id(weight), 1)
+"""
+
+
+def test_the_ids_of_weights_as_keys_that_only_the_backward_reads(setup, make_module):
+    body = "h.register_hook(functools.partial(Scaler().scale, self.a.bias)); return h"
+    module = package(make_module, GAINS_IN_A_HOOK, body)
+    model = abreast.parallelize(module.Net(), setup.devices, shares=setup.shares, strict=True)
+    module.GAINS[id(model.a.bias)] = 3
+    with pytest.raises(abreast.NotSplittable, match="`GAINS`"):
+        model(batch(device=setup.home))
+
+
 def test_a_table_of_weights_that_is_replaced(parity):
     class Own(nn.Module):
         def __init__(self):

@@ -315,7 +315,7 @@ class Audit:
         plan.defers = False  # All outputs have to come home to be compared.
         try:
             with (
-                contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised, NotShipped),
+                contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised),
                 _noticing_no_room(),
             ):
                 call, native = self._run_steady()
@@ -331,6 +331,8 @@ class Audit:
                     finding = f"its {mismatch.field} differ when regions run natively: {details}"
                     self._warn(finding, "Its regions are given up")
                     plan.learn(Retry(Remedy.NO_REGIONS), context)
+        except NotShipped as missing:  # This ends the regions, which are then proven again.
+            plan.learn(missing, context)
         finally:
             plan.defers = defers
 

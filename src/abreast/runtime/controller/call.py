@@ -98,8 +98,14 @@ class SplitCall:
         self._proofs_left = self._rounds_of_proofs = 0
 
     def use(self, snapshot: Snapshot) -> None:
-        """Have the next attempts run on this snapshot, which is the tracker's current one."""
+        """Have the next attempts run on the tracker's current snapshot, or raise `Refusal`.
+
+        Each attempt and each audit may find more Python state, and with it a new obstacle.
+        """
         self.snapshot, self.lineage = snapshot, self.context.tracker.lineage
+        if found := self.context.obstacles.find(snapshot, self.lineage.walk):
+            # The next call finds it before it starts, and stays whole for as long as it holds.
+            raise Refusal(found.refusal.reason, found.refusal.where, lasting=False)
 
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:
@@ -189,8 +195,6 @@ class SplitCall:
         is_compiled = self.plan.trust.backends and self.purpose is not Mode.EXACT
         self._proofs_left = PROOFS_IN_A_ROW if is_compiled else 0
         self.use(context.current_snapshot())
-        if found := context.obstacles.find(self.snapshot, self.lineage.walk):
-            raise found.refusal
 
     def make_room(self, failure: OutOfRoom, rows: Rows) -> None:
         """Have the next attempt move rows off the full devices. Raises if nothing else fits."""

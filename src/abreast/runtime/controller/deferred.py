@@ -60,8 +60,12 @@ class DeferredOutputs:
     def read(self, position: int) -> Tensor:
         """Return a whole output. It is fetched, or computed again if its workers were lost."""
         fetch = functools.partial(self._fetch_or_replay, position)
-        with torch_private.with_modes(), torch.no_grad():
-            return run_exclusively(lambda: retry(fetch, self._recover))
+
+        def read_without_history() -> Tensor:
+            with torch_private.with_modes(), torch.no_grad():
+                return retry(fetch, self._recover)
+
+        return run_exclusively(read_without_history)  # Signal handlers keep the script's modes.
 
     def _recover(self, failure: Setback) -> bool:
         """Allow another try after a lost worker, and raise an ordinary error for anything else."""
