@@ -4,9 +4,9 @@
     Refusal         anything that rules out a split the dispatcher   runs the call whole
     Raised          the vote                        the dispatcher   runs it whole, to get one
                                                                      device's own error
-    Retry           the view, a region, the vote    `retry`          applies the remedy, and repeats
+    Retry           any step of a pass              `retry`          applies the remedy, and repeats
     NotShipped      a `Withheld` object             `retry`          sends the object, or refuses
-    OutOfRoom       the vote                        `retry`          moves rows, or raises
+    OutOfRoom       the vote, or an allocation      `retry`          moves rows, or raises
     WorkerLost      the pool, after a restart       `retry`          repeats the pass
     LinkBroken      `transport.groups`              the pool         restarts the workers
     Abandoned       a meeting of the replicas       the vote         counts a vote with no result

@@ -123,8 +123,8 @@ def test_a_tiny_call_stays_whole_unless_nothing_may_depend_on_the_clock(setup, m
 
 @pytest.fixture
 def large(monkeypatch):
-    """Any model counts as large, so that its first audit is cut down where it can be."""
-    monkeypatch.setattr(audit, "CUT_DOWN_FROM", 0)
+    """Any model counts as large, so that its first audit is truncated where it can be."""
+    monkeypatch.setattr(audit, "TRUNCATED_FROM", 0)
 
 
 def noting_its_rows(body, log):

@@ -177,7 +177,7 @@ def test_a_log_that_the_script_keeps_on_a_region_leaves_the_replicas_alike(parit
     monkeypatch.setattr(Plan, "learn", lambda *given: retries.append(given) or learn(*given))
 
     def noting(plan, replica):
-        used_regions.append(replica.regions.ran_natively)
+        used_regions.append(replica.regions.ran_a_region)
         note(plan, replica)
 
     monkeypatch.setattr(Plan, "note_attempt", noting)

@@ -5,7 +5,7 @@ import threading
 import torch
 
 from abreast.sharding import ops
-from abreast.sharding.settings import Lessons, Settings
+from abreast.sharding.settings import Lessons, ViewSettings
 from abreast.sharding.view import View
 
 __all__ = ["ThreadLink", "on_replicas", "ops"]
@@ -38,7 +38,9 @@ def on_replicas(function, rows, **settings):
     def run(rank):
         link = ThreadLink(rank, barrier, board)
         try:
-            results[rank] = function(View(Settings(rows, Lessons(), cpu, **settings), link, cpu))
+            results[rank] = function(
+                View(ViewSettings(rows, Lessons(), cpu, **settings), link, cpu)
+            )
             link.meet("end", None)
         except BaseException as error:
             errors.append(error)

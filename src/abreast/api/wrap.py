@@ -83,7 +83,7 @@ def wrap(
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
     options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm, dim)
-    settings = Choices(chosen, options, _method_names(inner, methods))
+    choices = Choices(chosen, options, _method_names(inner, methods))
     check_available(chosen)
     workers = _pool_for(inner, chosen)
 
@@ -92,9 +92,9 @@ def wrap(
     # If the model is parallelized already, its device is our choice and not the script's.
     came_from = [] if parallel else [weight.device for weight in inner.parameters()]
     move_home(inner, chosen[0])
-    if parallel is None or parallel.settings != settings or parallel.pool is not workers:
+    if parallel is None or parallel.choices != choices or parallel.pool is not workers:
         release(model)
-        parallel = _models[inner] = Parallel(inner, settings, workers)
+        parallel = _models[inner] = Parallel(inner, choices, workers)
         for observer in _observers:
             observer(inner)
     parallel.mover.leftovers.watch(chosen, output_device, came_from)
@@ -103,7 +103,7 @@ def wrap(
     ):  # On one GPU, arguments may still have to move.
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
-        for method in settings.methods:
+        for method in choices.methods:
             intercept.install_method(inner, parallel, name, method)
     return model
 

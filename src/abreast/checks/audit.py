@@ -6,8 +6,8 @@ Both runs go forward and backward, with exact random draws and the masks of `sha
 both are rolled back. The split run comes first: a bad index among a worker's rows then breaks only
 that worker's CUDA context, and not the script's.
 
-A *cut-down* audit takes only as many rows as home's share, if the forward treats all rows alike.
-The first audit of a large model is cut down, and so is each of a batch that does not fit on home.
+A *truncated* audit takes only as many rows as home's share, if the forward treats all rows alike.
+The first audit of a large model is truncated, and so is each of a batch that does not fit on home.
 
 The comparison with home cannot run a region with dropout, nor any region on a batch that is cut
 down. Such regions are checked at their real shapes, against the same split call without regions.
@@ -53,8 +53,8 @@ from abreast.sharding.draws import generator_of
 
 RETIMED_BELOW_SECONDS = 0.25
 """A whole run that takes less is timed again, since cold caches make up much of its time."""
-CUT_DOWN_FROM = 1 << 26
-"""From this product of weight elements and rows, a first audit is cut down. A smaller call is
+TRUNCATED_FROM = 1 << 26
+"""From this product of weight elements and rows, a first audit is truncated. A smaller call is
 audited on its whole batch, which costs little and shows more."""
 
 _TOO_LARGE = "the whole batch does not fit on one device"
@@ -68,7 +68,7 @@ class AuditResult(NamedTuple):
     """How long home alone took. It is set only if the two runs were compared and agreed."""
     left_out: str | None = None
     """Why the runs could not be compared."""
-    was_cut_down: bool = False
+    was_truncated: bool = False
 
 
 class _Subject(NamedTuple):
@@ -76,8 +76,8 @@ class _Subject(NamedTuple):
 
     context: CallContext
     plan: Plan
-    sample_dims: dict[int, int] | None = None
-    """The dimensions along which its arguments have been cut down."""
+    truncated_dims: dict[int, int] | None = None
+    """The dimensions along which its arguments have been truncated."""
     rows: Rows | None = None
     """The rows of each device. By default the plan's balancer deals them."""
 
@@ -134,7 +134,7 @@ class Audit:
             if self._has_regions and not self._ran_all_regions:
                 self._check_regions()
         finally:
-            if not result.was_cut_down:  # The whole batch took more memory than a step needs.
+            if not result.was_truncated:  # The whole batch took more memory than a step needs.
                 heap.return_freed_memory()
             if self._context.home.type == "cuda":
                 torch.cuda.empty_cache()
@@ -146,9 +146,9 @@ class Audit:
         """Compare the split call with home's: on the whole batch, on a few rows, or on both."""
         context, plan, schedule = self._context, self._plan, self._schedule
         weight_elements = sum(map(Tensor.numel, context.current_snapshot().tensors))
-        is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= CUT_DOWN_FROM
-        starts_cut_down = not schedule.whole_batch_fits or (is_large and not plan.calls)
-        on_few_rows = self._on_few_rows() if starts_cut_down else None
+        is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= TRUNCATED_FROM
+        starts_truncated = not schedule.whole_batch_fits or (is_large and not plan.calls)
+        on_few_rows = self._on_few_rows() if starts_truncated else None
         if isinstance(on_few_rows, AuditResult):
             return on_few_rows
         # A difference on few rows may be only rounding in a statistic, so the whole batch decides.
@@ -156,14 +156,14 @@ class Audit:
             with contextlib.suppress(_NoRoom), _noticing_no_room():
                 return self._compare_with_retries(_Subject(context, plan))
             schedule.whole_batch_fits = False
-        if not starts_cut_down:
+        if not starts_truncated:
             on_few_rows = self._on_few_rows()
         if isinstance(on_few_rows, _Differs):
             raise on_few_rows
         return on_few_rows or AuditResult(left_out=_TOO_LARGE)
 
     def _on_few_rows(self) -> AuditResult | _Differs | None:
-        """Compare the runs on a batch that is cut down.
+        """Compare the runs on a batch that is truncated.
 
         Returns None if the forward does not take a part of its batch, or if that part does not fit
         either. A difference is returned and not raised, since the whole batch may overrule it.
@@ -178,7 +178,7 @@ class Audit:
             return _Differs(differs.reason, fix=differs.fix)
         except (Refusal, Raised, _NoRoom):
             return None
-        return result._replace(was_cut_down=True) if result.times else None
+        return result._replace(was_truncated=True) if result.times else None
 
     def _first_rows(self) -> _Subject | None:
         """Cut the call down to as many rows as home's share. Returns None if it cannot be cut."""
@@ -205,7 +205,7 @@ class Audit:
             if at in dims
         }
         fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
-        context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_host))
+        context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_cpu))
         if plan.calls:  # Use a spare plan, since a change of team ends a plan's regions.
             lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
             plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
@@ -214,11 +214,11 @@ class Audit:
 
     def _compare_with_retries(self, subject: _Subject) -> AuditResult:
         """Compare the two runs, and start again whenever one of them has to be repeated."""
-        context, plan, sample_dims, rows = subject
+        context, plan, truncated_dims, rows = subject
 
         def attempt() -> AuditResult:
             with using_check_masks():
-                call = SplitCall(context, plan, Mode.EXACT, rows, sample_dims)
+                call = SplitCall(context, plan, Mode.EXACT, rows, truncated_dims)
                 with call.generators:
                     return self._compare(call)
 
@@ -235,7 +235,7 @@ class Audit:
         attempt = _split_forward(call)
         try:
             view = attempt.replica.view
-            ran_regions = attempt.replica.regions.ran_natively
+            ran_regions = attempt.replica.regions.ran_a_region
             if not view.findings.used_workers:
                 return AuditResult()
             disturbed = call.generators.disturbed()
@@ -245,7 +245,7 @@ class Audit:
             call.roll_back()
         is_stochastic = view.draws.is_stochastic
         self._ran_all_regions = context.options.sync_batchnorm and not (
-            is_stochastic or call.sample_dims
+            is_stochastic or call.truncated_dims
         )
         del attempt, view  # The whole run needs their memory.
         context.pool.synchronize()
@@ -268,11 +268,11 @@ class Audit:
             return AuditResult(self._timed(call, first.times, is_stochastic))
         if disturbed or first.disturbed:
             return AuditResult(left_out=_DISTURBED)
-        if call.sample_dims and mismatch.field == "gradients" and _normalises_too_few_rows(call):
+        if call.truncated_dims and mismatch.field == "gradients" and _normalises_too_few_rows(call):
             return AuditResult()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
-        if not call.sample_dims:  # Before refusing the call, try it without each speed-up.
+        if not call.truncated_dims:  # Before refusing the call, try it without each speed-up.
             if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
                 plan.lessons.shares_kernels = False
                 self._warn(finding, "Its opaque kernels now get the whole batch")

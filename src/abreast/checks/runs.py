@@ -110,7 +110,7 @@ def run_whole(
     """Run a call on home alone. `mode` surrounds its forward, and `masks` both of its passes."""
     context, snapshot, weights = call.context, call.snapshot, call.weights
     given = context.arguments
-    pairs = zip(given.tensors, given.on_host, given.labels, strict=True)
+    pairs = zip(given.tensors, given.on_cpu, given.labels, strict=True)
     inputs = [
         label.put_on(x.detach() if stays else x.detach().to(context.home))
         for x, stays, label in pairs
@@ -132,7 +132,7 @@ def run_whole(
             without_splitting(),
             torch_private.eagerly(),
             contextlib.redirect_stdout(io.StringIO()),
-            without_warnings(bool(call.sample_dims)),
+            without_warnings(bool(call.truncated_dims)),
         ):
             stack.enter_context(manager)
         start = clock()

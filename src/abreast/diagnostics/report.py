@@ -93,7 +93,7 @@ def report(model: nn.Module) -> Report:
         )
     with exclusive():
         record_laps(0, finished_laps())
-        peaks = peak_bytes(parallel.pool, parallel.settings.devices[0])
+        peaks = peak_bytes(parallel.pool, parallel.choices.devices[0])
     ledger = parallel.ledger
     elapsed = (
         ledger.last_activity - (ledger.first_call or time.perf_counter()) - ledger.setup_seconds
@@ -102,7 +102,7 @@ def report(model: nn.Module) -> Report:
         "model": type(parallel.model()).__name__,
         "transport": ledger.transport,
         "devices": [
-            _device(parallel, at, peaks.get(at)) for at in range(len(parallel.settings.devices))
+            _device(parallel, at, peaks.get(at)) for at in range(len(parallel.choices.devices))
         ],
         "calls": [_call(record) for record in ledger.records.values() if record.calls],
         "parallel_fraction": min(1.0, ledger.split_seconds / elapsed) if elapsed > 0 else 0.0,
@@ -125,7 +125,7 @@ def _device(parallel: Parallel, rank: int, peak: int | None) -> DeviceFacts:
     ledger, pool = parallel.ledger, parallel.pool
     rows = ledger.last_rows or {0: 1}
     return {
-        "device": pool.launcher.label(rank) if pool else str(parallel.settings.devices[rank]),
+        "device": pool.launcher.label(rank) if pool else str(parallel.choices.devices[rank]),
         "share": rows.get(rank, 0) / sum(rows.values()),
         "compute_share": compute_share(ledger, rank),
         "rows": ledger.rows[rank],

@@ -71,7 +71,7 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
         )
     if parallel.pool is None:
         return Verification((), 0.0, ("The model has only one device.",))
-    options = parallel.settings.options
+    options = parallel.choices.options
     # With fixed shares, calls are split even where that does not pay.
     shares = options.shares or tuple(parallel.pool.launcher.starting_shares)
     with (
@@ -143,7 +143,7 @@ def _against_a_plain_copy(
         if _count_calls(parallel.ledger) > calls:
             raise ValueError(_NOT_CALLED)
         ops = comparison.kinds_in(model)
-        home = parallel.settings.devices[0]
+        home = parallel.choices.devices[0]
         eps = max(comparison.rounding(x, home, ops) for x in dtypes if x.is_floating_point)
         found = _compare(plain, split, eps)
         if any(each.excess > 1 for each in found):
@@ -227,7 +227,7 @@ def _whole_batch_must_fit(parallel: Parallel) -> Iterator[None]:
             raise
         raise torch.OutOfMemoryError(
             f"abreast: verify runs the whole batch on a copy of the model on "
-            f"{parallel.settings.devices[0]}, where it does not fit. Give step a smaller batch: "
+            f"{parallel.choices.devices[0]}, where it does not fit. Give step a smaller batch: "
             "a few rows for each device are enough."
         ) from error
 
@@ -236,7 +236,7 @@ def _whole_batch_must_fit(parallel: Parallel) -> Iterator[None]:
 
 
 def _snapshot(model: nn.Module, parallel: Parallel) -> tuple[Snapshot, Tracker]:
-    tracker = Tracker(["generate", *parallel.settings.methods])
+    tracker = Tracker(["generate", *parallel.choices.methods])
     return tracker.current(unwrapped(model)), tracker
 
 
@@ -269,7 +269,7 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
     for module in plain_model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    home = parallel.settings.devices[0]
+    home = parallel.choices.devices[0]
     dtypes = {torch.float64}
 
     def note_dtypes(module: nn.Module, _: object) -> None:
@@ -279,7 +279,7 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
     for module in unwrapped(plain_model).modules():
         module.register_forward_pre_hook(note_dtypes)
     if home.type != "cpu":  # On one GPU, this only moves the arguments and the results.
-        alone = lookup(parallelize(plain_model, [home], methods=parallel.settings.methods))
+        alone = lookup(parallelize(plain_model, [home], methods=parallel.choices.methods))
         assert alone is not None
         alone.mover.output_device = parallel.mover.output_device
     try:
@@ -301,7 +301,7 @@ def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
     try:
         for leaf in leaves:
             leaf.grad = None
-        with Generators.preserved(parallel.settings.devices[0]):
+        with Generators.preserved(parallel.choices.devices[0]):
             yield
     finally:
         snapshot.roll_back()

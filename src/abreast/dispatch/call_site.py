@@ -30,7 +30,7 @@ Args = tuple[object, ...]
 Kwargs = dict[str, object]
 
 ASK_SUBMODULES_EVERY = 16
-"""Once all parts of a module have stayed whole for this many calls, they are asked again only in
+"""Once all its submodules have stayed whole for this many calls, they are asked again only in
 one call out of this many. Asking each part in each call would slow a small model."""
 _NO_CONTEXT = contextlib.nullcontext()
 
@@ -45,7 +45,7 @@ class _Nesting(threading.local):
     submodules_considered = 0
     """Counts the calls that were not already known to stay whole."""
     watch: Stopwatch | None = None
-    """Times the outermost whole call, without the parts that are split."""
+    """Times the outermost whole call, without the submodules that are split."""
 
 
 _nesting = _Nesting()
@@ -115,7 +115,7 @@ class CallSite:
         key = 0
         if may_draw and parallel.pool is not None:
             if (repeats := self.repeats) is None:
-                repeats = self.repeats = Repeats(parallel.settings.devices[0])
+                repeats = self.repeats = Repeats(parallel.choices.devices[0])
             key = repeats.key(args, kwargs)
             earlier = repeats.find(key)
 
@@ -130,10 +130,10 @@ class CallSite:
         elif refusal := self._why_nothing_is_split():
             outcome = refusal
         else:
-            stays_on_host = functools.partial(parallel.mover.stays_on_host, may_move=may_move)
+            stays_on_cpu = functools.partial(parallel.mover.stays_on_cpu, may_move=may_move)
             with self._dispatching(record) as dispatcher:
                 split = functools.partial(
-                    dispatcher.call, module, (args, kwargs), backend, stays_on_host, earlier
+                    dispatcher.call, module, (args, kwargs), backend, stays_on_cpu, earlier
                 )
                 outcome = run_exclusively(split)
 
@@ -194,7 +194,7 @@ class CallSite:
             self.dispatcher = Dispatcher(
                 parallel.pool,
                 parallel.ledger,
-                parallel.settings.options,
+                parallel.choices.options,
                 record,
                 self._method,
                 parallel.running_whole,
@@ -308,7 +308,7 @@ class CallSite:
         assert record is not None
         record.refuse(refusal)
         key = refusal.reason, refusal.where
-        strict = parallel.settings.options.strict
+        strict = parallel.choices.options.strict
         if refusal.expected or _nesting.explained or (key in parallel.warned and not strict):
             return
         where = f" ({refusal.where})" if refusal.where else ""
@@ -318,7 +318,7 @@ class CallSite:
             raise NotSplittable(message + fix)
         parallel.warned.add(key)
         parts = "" if refusal.submodules_too else ", and its parts are split where they can be"
-        warn(f"{message} It runs on {parallel.settings.devices[0]}{parts}.{fix}")
+        warn(f"{message} It runs on {parallel.choices.devices[0]}{parts}.{fix}")
 
     def _run_whole(
         self,
@@ -332,7 +332,7 @@ class CallSite:
 
         Args:
             submodules_too: Keep the calls of the module's parts whole as well.
-            explained: The user has been warned about this call, so its parts need not warn.
+            explained: The user has been warned about this call, so its submodules need not warn.
         """
         parallel, record = self.parallel, self.record
         thread = threading.get_ident()
@@ -340,7 +340,7 @@ class CallSite:
         watch = None
         assert record is not None
         if not _nesting.depth and (key := parallel.ledger.sample_whole(record)) is not None:
-            watch = _nesting.watch = Stopwatch(parallel.settings.devices[0], key, WHOLE).__enter__()
+            watch = _nesting.watch = Stopwatch(parallel.choices.devices[0], key, WHOLE).__enter__()
         parallel.running_whole.append(thread)
         _nesting.depth += 1
         _nesting.explained = was_explained or explained

@@ -140,13 +140,13 @@ class Dispatcher:
         module: nn.Module,
         given: Given,
         backend: Backend | None,
-        stays_on_host: Callable[[Sequence[Tensor]], list[bool]],
+        stays_on_cpu: Callable[[Sequence[Tensor]], list[bool]],
         earlier: WasSplit | None,
     ) -> Split | Refusal | Failed:
         """Run a call split, or say why it has to run whole.
 
         Args:
-            stays_on_host: Tells which of the arguments' tensors are on the CPU on purpose.
+            stays_on_cpu: Tells which of the arguments' tensors are on the CPU on purpose.
             earlier: How an earlier call was split, if this one repeats it for its random numbers.
         """
         self._last_whole = None
@@ -156,7 +156,7 @@ class Dispatcher:
         if kind.refusal is not None and kind.refused.skip_call():
             return self._stay_whole(module, given, kind.refusal, kind.refused.skip_call)
         try:
-            context = self._context(module, Arguments(given, stays_on_host), backend)
+            context = self._context(module, Arguments(given, stays_on_cpu), backend)
             call = self._prepare(context, kind, earlier)
             if isinstance(call, Refusal):
                 return call
@@ -324,7 +324,7 @@ class Dispatcher:
         log.debug("auditing call %d of %s", record.calls, context.name)
         with self._ledger.setting_up():
             audit = Audit(context, plan, kind.audits, record.calls, kind.has_regions)
-            times, record.audit, plan.audit_was_cut_down = audit.run()
+            times, record.audit, plan.audit_was_truncated = audit.run()
         log.debug(
             "%s was audited at call %d: %s", context.name, record.calls, times or record.audit
         )
@@ -342,16 +342,16 @@ class Dispatcher:
         """Tell the plan, the report and any rehearsal of a committed call."""
         view, regions = attempt.replica.view, attempt.replica.regions
         kind.plan.note_success()
-        kind.refusals_in_a_row, kind.has_regions = 0, regions.ran_natively
-        if view.findings.used_workers and view.findings.first is not None:
-            self._note_shared_work(attempt, kind.plan, view.findings.first)
+        kind.refusals_in_a_row, kind.has_regions = 0, regions.ran_a_region
+        if view.findings.used_workers and view.findings.batch_sharding is not None:
+            self._note_shared_work(attempt, kind.plan, view.findings.batch_sharding)
         elif len(attempt.rows) > 1:
             self._record.refuse(NOTHING_SHARED)
             kind.unshared.setdefault(call.batch_size, BackOff(FIRST_RETRY)).start()
         else:
             self._record.refuse(FASTER_WHOLE)
         if (rehearsal := self.rehearsal) is not None:
-            rehearsal.calls_with_regions += regions.ran_natively
+            rehearsal.calls_with_regions += regions.ran_a_region
             rehearsal.could_prove_more |= regions.could_prove_more
             rehearsal.is_stochastic |= view.draws.is_stochastic
             rehearsal.has_local_statistics |= not self._options.sync_batchnorm
@@ -364,7 +364,7 @@ class Dispatcher:
     def _note_shared_work(self, attempt: Attempt, plan: Plan, first_sharding: Shard) -> None:
         findings, record = attempt.replica.view.findings, self._record
         plan.calls += 1
-        if plan.audit_was_cut_down and findings.gather_count and plan.calls == 1:
+        if plan.audit_was_truncated and findings.gather_count and plan.calls == 1:
             plan.next_audit = 0  # The whole batch has gone another way than the audited rows.
         proofs = plan.lessons.kernel_proofs if plan.lessons.shares_kernels else {}
         self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])

@@ -262,7 +262,7 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 
 def install(model: nn.Module, parallel: Parallel, name: str) -> None:
-    """Intercept the calls of a module and of all its parts."""
+    """Intercept the calls of a module and of all its submodules."""
     _prepare_torch()
     # A parametrization computes a weight, so it has no batch to split.
     computing_weights: set[nn.Module] = set()
@@ -299,7 +299,7 @@ def install_method(model: nn.Module, parallel: Parallel, name: str, method: str)
 
 
 def uninstall(model: nn.Module) -> None:
-    """Remove the interceptors from a module and from all its parts."""
+    """Remove the interceptors from a module and from all its submodules."""
     for module in model.modules():
         _strip(vars(module))
         _recompile(module)
@@ -318,7 +318,7 @@ def _bypass(wrapper: nn.Module) -> None:
         vars(wrapper)["forward"] = _Passthrough(wrapper, "forward")
 
 
-def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
+def _on_new_submodule(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     """Intercept a submodule that is added to a parallelized model, or bypass a new wrapper."""
     if part is None or this_thread.splitting_is_off:
         return
@@ -332,6 +332,6 @@ def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
 @functools.cache
 def _prepare_torch() -> None:
     """Install the two process-wide hooks: for new submodules, and for pickling."""
-    nn.modules.module.register_module_module_registration_hook(_on_new_part)
+    nn.modules.module.register_module_module_registration_hook(_on_new_submodule)
     # This is set on the class, since an interceptor could not tell which clone is being pickled.
     nn.Module.__reduce_ex__ = _reduce_without_interceptors  # type: ignore[method-assign,assignment]

@@ -121,7 +121,7 @@ class Mover:
             move_home(model, self._home)
         return True
 
-    def stays_on_host(self, tensors: Sequence[Tensor], may_move: bool) -> list[bool]:
+    def stays_on_cpu(self, tensors: Sequence[Tensor], may_move: bool) -> list[bool]:
         """Tell for each tensor argument whether it is on the CPU on purpose.
 
         `may_move` is what `prepare` has returned. It is false in a call that the model makes
@@ -139,7 +139,7 @@ class Mover:
     def bring_home(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Given:
         """Move the arguments of a whole call to home."""
         tensors = _tensors((args, kwargs))
-        pairs = zip(tensors, self.stays_on_host(tensors, may_move=True), strict=True)
+        pairs = zip(tensors, self.stays_on_cpu(tensors, may_move=True), strict=True)
         return _moved((args, kwargs), [x for x, stays in pairs if not stays], self._home)
 
     def deliver(self, value: T) -> T:

@@ -44,12 +44,12 @@ class Parallel:
         pool: The workers, or None if the model runs on one device.
     """
 
-    def __init__(self, model: nn.Module, settings: Choices, pool: Pool | None) -> None:
+    def __init__(self, model: nn.Module, choices: Choices, pool: Pool | None) -> None:
         self.model = weakref.ref(model)
-        self.settings = settings
+        self.choices = choices
         self.pool = pool
         self.ledger = Ledger()
-        self.mover = Mover(model, settings.devices[0])
+        self.mover = Mover(model, choices.devices[0])
         self.released = False
         """Whether `release` has made the model a plain one again."""
         self.running_whole: list[int] = []
@@ -67,11 +67,11 @@ class Parallel:
         What these calls count and refuse is dropped afterwards, so that `verify` changes neither
         the report nor the way in which later calls run.
         """
-        before = self.ledger, self.settings, self.warned
+        before = self.ledger, self.choices, self.warned
         states = {site: (site.dispatcher, site.record, site.repeats) for site in self.sites}
         self.ledger = Ledger()
         self.warned = {*self.warned}
-        self.settings = dataclasses.replace(self.settings, options=options)
+        self.choices = dataclasses.replace(self.choices, options=options)
         try:
             with contextlib.ExitStack() as stack:
                 for site in states:
@@ -81,7 +81,7 @@ class Parallel:
                         site.dispatcher = stack.enter_context(temporary)
                 yield self.ledger
         finally:
-            self.ledger, self.settings, self.warned = before
+            self.ledger, self.choices, self.warned = before
             self.rehearsal = None
             for site in self.sites:
                 site.dispatcher, site.record, site.repeats = states.get(site, (None, None, None))

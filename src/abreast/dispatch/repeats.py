@@ -41,11 +41,11 @@ class WasSplit(NamedTuple):
 
 @dataclass(slots=True)
 class WasWhole:
-    """A call that drew random numbers and was not split, though its parts may have been."""
+    """A call that drew random numbers and was not split, though its submodules may have been."""
 
     refusal: Refusal
     had_split_submodules: bool
-    """Whether some of its parts drew on their shards."""
+    """Whether some of its submodules drew on their shards."""
     repeats: int = 0
 
 

@@ -17,7 +17,7 @@ def devices_of(model: object) -> Devices:
     if isinstance(model, nn.Module) and parallelized_models():
         for module in model.modules():
             if parallel := lookup(module):
-                return tuple(parallel.settings.devices)
+                return tuple(parallel.choices.devices)
     return ()
 
 

@@ -66,7 +66,7 @@ def plain_attributes(tensor: Tensor) -> dict[str, object]:
     return {name: value for name, value in vars(tensor).items() if is_atom(value)}
 
 
-def on_host(tensor: Tensor, home: torch.device) -> bool:
+def on_cpu(tensor: Tensor, home: torch.device) -> bool:
     """Whether a tensor is on the CPU although home is not, and so stays there on workers too."""
     return tensor.is_cpu and home.type != "cpu"
 

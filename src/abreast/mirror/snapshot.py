@@ -32,7 +32,7 @@ from abreast.mirror.holders import (
     Sealed,
     Slots,
 )
-from abreast.mirror.writers import WHOLE, Writers, other_threads_run
+from abreast.mirror.writers import ALL_KEYS, Writers, other_threads_run
 from abreast.torch_private import dict_version
 from abreast.tree import ATOM_TYPES
 
@@ -40,7 +40,7 @@ Changes = dict[int, Contents]
 """By the index of a holder: its contents now, where they differ from the snapshot's."""
 
 Override = tuple[int, object, Any]
-"""The index of a holder, a key, and what to put there. For a list or a set the key is `WHOLE`."""
+"""The index of a holder, a key, and what to put there. A list or a set has `ALL_KEYS`."""
 
 _ABSENT = object()
 _PLAIN_CONTAINERS = dict, OrderedDict, list, set
@@ -174,7 +174,7 @@ class Snapshot:
             for index, key, value in overrides:
                 holder = self.holders[index]
                 before = holder.read()
-                if key is WHOLE and not holder.named:
+                if key is ALL_KEYS and not holder.named:
                     stack.callback(holder.write, before)
                     holder.write(value)
                 else:

@@ -11,9 +11,9 @@ from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from abreast.mirror.holders import Contents, Holder, Namespace
 
 Written = Mapping[int, Collection[Hashable]]
-"""By the index of a holder: the keys that were written to. A list or a set has only `WHOLE`."""
+"""By the index of a holder: the keys that were written to. A list or a set has only `ALL_KEYS`."""
 
-WHOLE = None
+ALL_KEYS = None
 
 
 def other_threads_run() -> bool:

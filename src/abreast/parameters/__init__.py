@@ -12,7 +12,7 @@ goes by its position in the model's snapshot, which is the same on every replica
 four forms:
 
     original      The script's own tensor, on home. It owns its storage, so a layer that is saved
-                  alone makes a small file. Only an original gets a `.grad`.
+                  alone makes a small file. Only an original keeps a `.grad` after a pass.
     worker copy   A worker's tensor for an original. On the shared transport it maps the original's
                   memory. On the others it is a copy, which a broadcast keeps up to date.
                   `WorkerCopies` is the controller's record of these copies.

@@ -227,12 +227,12 @@ def read_later(flag: Tensor) -> Callable[[], bool]:
     """Start to copy a flag to the host. The result waits for that copy only, and reads it."""
     if not flag.is_cuda:
         return lambda: bool(flag)
-    on_host = flag.to("cpu", non_blocking=True)
+    on_cpu = flag.to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(flag.device).record_event()
 
     def read() -> bool:
         if not copied.query():
             copied.synchronize()
-        return bool(on_host)
+        return bool(on_cpu)
 
     return read

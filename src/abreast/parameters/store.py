@@ -141,7 +141,7 @@ class ParameterStore:
         known = sharings.get(key)
         if known is not None and known.form == _form(original, is_writable):
             return known.shared
-        shared = WorkerCopies(Spec.of(original, copies.on_host(original, workers.transport.device)))
+        shared = WorkerCopies(Spec.of(original, copies.on_cpu(original, workers.transport.device)))
         if not is_writable:  # Of a writable tensor each worker needs a private copy.
             workers.transport.share(original, shared)
         workers.forget_with(shared, copies.TENSORS, shared.key)

@@ -121,7 +121,7 @@ class Regions:
         """While a module is recorded: the view's `collective_steps` when that began."""
         self._under_view: list[tuple[int, Region]] = []
         """The regions that this call has recorded, or has run under the view inside a recording."""
-        self.ran_natively = False
+        self.ran_a_region = False
         self.stale: set[int] = set()
         """The modules whose regions were proven for another Python state than this call's."""
         self.could_prove_more = (
@@ -340,7 +340,7 @@ class Regions:
             proven: False for a compiled region at a length that it was not proven for.
         """
         view, at = self._view, call.at
-        self.ran_natively = True
+        self.ran_a_region = True
         call = call.distributed(view, region.distributes) if region.distributes else call
         view.note_region(at, call.flat.tensors)
         region.runs += 1

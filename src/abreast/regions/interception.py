@@ -73,7 +73,7 @@ class Modules:
         The innermost calling module that does not run whole yet has to do so in the next attempt.
         """
         # The tensor may have leaked from a region.
-        if self._regions.ran_natively and "made outside" in what:
+        if self._regions.ran_a_region and "made outside" in what:
             return Retry(Remedy.NO_REGIONS, where=user_line())
         indices = {id(module): at for at, module in enumerate(self._modules)}
         for module in torch_private.called_modules(sys._getframe(1)):

@@ -52,18 +52,18 @@ class Arguments:
     """The controller's record of a call's arguments. Raises `Refusal` if they cannot be shared.
 
     Args:
-        stays_on_host: Says for each tensor whether the replicas have to get it on the CPU.
+        stays_on_cpu: Says for each tensor whether the replicas have to get it on the CPU.
     """
 
     def __init__(
-        self, given: Given, stays_on_host: Callable[[Sequence[Tensor]], list[bool]]
+        self, given: Given, stays_on_cpu: Callable[[Sequence[Tensor]], list[bool]]
     ) -> None:
         try:
             self.given, self.flat = given, tree.flatten(given)
         except tree.TooDeep as error:
             raise Refusal(f"in its arguments, {error}") from None
         self.tensors = self.flat.tensors
-        self.on_host = stays_on_host(self.tensors)
+        self.on_cpu = stays_on_cpu(self.tensors)
         """For each tensor: whether it is on the CPU on purpose, although home is an accelerator."""
         self.labels = [*map(Label.of, self.tensors)]
         for tensor, label in zip(self.tensors, self.labels, strict=True):

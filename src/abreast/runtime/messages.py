@@ -12,7 +12,7 @@ from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.snapshot import Override
 from abreast.regions.dispatch import Stage
 from abreast.sharding.placement import Shard
-from abreast.sharding.settings import Settings
+from abreast.sharding.settings import ViewSettings
 from abreast.torch_private import Backend
 from abreast.transport import Parcel
 from abreast.transport.link import Schedule
@@ -29,7 +29,7 @@ class ForwardOrders(NamedTuple):
     """What the controller has decided about a forward. Every replica gets the same."""
 
     method: str
-    settings: Settings
+    settings: ViewSettings
     cuts: Sequence[Shard | None]
     """For each tensor among the arguments: how it was sharded before it was sent, if it was."""
     stage: Stage
@@ -50,7 +50,7 @@ class ForwardOrders(NamedTuple):
     traced: bool
     """Home records which functions run. To prove regions, all replicas do."""
     rowwise: bool
-    """An audit has cut the batch down, so the forward must stop before it picks any row."""
+    """An audit has truncated the batch, so the forward must stop before it picks any row."""
 
 
 class BackwardOrders(NamedTuple):
@@ -61,7 +61,7 @@ class BackwardOrders(NamedTuple):
 
     roots: Sequence[int]
     """The endpoints that are given a `grad_output`."""
-    overridden: Sequence[int]
+    with_inflow: Sequence[int]
     """The roots whose `grad_output` already includes what flows in from inside the call."""
     past_sum: Sequence[int]
     """The roots that are all-reduced sums, as a loss is. The pass starts at each replica's term

@@ -127,7 +127,7 @@ _small_all_reduce = torch_private.quick_apply(_SmallAllReduce)
 
 
 def is_sum(node: object) -> bool:
-    """Whether an autograd node is an `all_reduce`, whose input is this replica's term."""
+    """Whether a node is a small `all_reduce`, whose input is this replica's term."""
     return type(node) is torch_private.node_class(_SmallAllReduce)
 
 

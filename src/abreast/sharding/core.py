@@ -37,7 +37,7 @@ from abreast.sharding.placement import (
     shape_of,
     shard_of,
 )
-from abreast.sharding.settings import Findings, Settings
+from abreast.sharding.settings import Findings, ViewSettings
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class ViewCore(TorchFunctionMode):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ViewSettings,
         link: Communicator,
         device: torch.device,
         weight_positions: Mapping[int, int] | None = None,
@@ -197,7 +197,7 @@ class ViewCore(TorchFunctionMode):
                 "an attribute of the model",
                 user_line(),
             )
-        if self.findings.first is not None and not self.whole_depth:
+        if self.findings.batch_sharding is not None and not self.whole_depth:
             self.unseen("uses a tensor that was made outside torch's Python API")
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
@@ -280,8 +280,8 @@ class ViewCore(TorchFunctionMode):
 
     def note_sharding(self, shard: Shard) -> None:
         """Record a new sharding, as opposed to one that a result inherits from an operand."""
-        if self.findings.first is None:
-            self.findings.first = shard
+        if self.findings.batch_sharding is None:
+            self.findings.batch_sharding = shard
         self.findings.used_workers |= any(shard.sizes[1:])
 
     def choose(self, tensor: Tensor, dims: Sequence[int]) -> Shard | None:
@@ -311,7 +311,7 @@ class ViewCore(TorchFunctionMode):
         shard = Shard(found[0], 1, divide(shape[found[0]], self.rows))
         if type(current) is Shard and len(dims) == 1 and not self._knows_batch_dim:
             # Earlier ops could take any dimension, whereas this op shows which one is the batch.
-            self.findings.first, self.findings.split_arguments = shard, {}
+            self.findings.batch_sharding, self.findings.split_arguments = shard, {}
         self._knows_batch_dim |= len(dims) == 1
         return shard
 

@@ -1,4 +1,4 @@
-"""A view for a batch that an audit has cut down to its first rows.
+"""A view for a batch that an audit has truncated to its first rows.
 
 Those rows are a valid batch only for a forward that never picks rows. An index into the batch, such
 as a graph's edges or mixup's permutation, may now be out of range, and on CUDA that is fatal to

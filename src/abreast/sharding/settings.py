@@ -34,7 +34,7 @@ class Lessons:
     """Whether every replica uses home's Python values and draws, since its own have differed."""
 
 
-class Settings(NamedTuple):
+class ViewSettings(NamedTuple):
     """How a call is split. Every replica is given the same."""
 
     rows: tuple[int, ...]
@@ -56,7 +56,7 @@ class Settings(NamedTuple):
 class Findings:
     """What happened under one view."""
 
-    first: Shard | None = None
+    batch_sharding: Shard | None = None
     """The sharding that the report describes, and that the next call expects."""
     used_workers: bool = False
     """Whether some replica other than home held a part of something."""

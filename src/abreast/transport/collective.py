@@ -169,14 +169,14 @@ class CollectiveTransport(Transport):
         wired = []
         sizes = [0]  # The controller sends nothing to itself.
         for rank, pairs in tensors.items():
-            hosted = tuple(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu)
-            parcels[rank] = Parcel(tuple(spec for _, spec in pairs), hosted=hosted)
-            own = [pair for at, pair in enumerate(pairs) if at not in hosted]
+            via_mailbox = tuple(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu)
+            parcels[rank] = Parcel(tuple(spec for _, spec in pairs), via_mailbox=via_mailbox)
+            own = [pair for at, pair in enumerate(pairs) if at not in via_mailbox]
             wired += own
             sizes.append(total_bytes([spec for _, spec in own]))
-            if direct and hosted:
-                box = direct.reserve(rank, [pairs[at][1] for at in hosted])
-                direct.write(rank, box, [pairs[at][0] for at in hosted])
+            if direct and via_mailbox:
+                box = direct.reserve(rank, [pairs[at][1] for at in via_mailbox])
+                direct.write(rank, box, [pairs[at][0] for at in via_mailbox])
                 parcels[rank] = parcels[rank]._replace(extent=box.extent)
                 self.bytes_moved += total_bytes(box.specs)
         self._posted = None
@@ -200,7 +200,7 @@ class CollectiveTransport(Transport):
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.hosted)
+        specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.via_mailbox)
         with _errors_break_link():
             incoming, kept_views = self._buffer_for(specs)
             views = [*kept_views]
@@ -209,9 +209,11 @@ class CollectiveTransport(Transport):
                 nothing = [0] * len(team)
                 sizes = [len(incoming), *nothing[1:]]
                 group.wait(group.start("alltoall_base", incoming, self._empty, sizes, nothing))
-        if self._mailboxes and parcel.hosted:
-            box = Parcel(tuple(parcel.specs[at] for at in parcel.hosted), parcel.extent)
-            for at, view in zip(parcel.hosted, self._mailboxes.read(self.rank, box), strict=True):
+        if self._mailboxes and parcel.via_mailbox:
+            box = Parcel(tuple(parcel.specs[at] for at in parcel.via_mailbox), parcel.extent)
+            for at, view in zip(
+                parcel.via_mailbox, self._mailboxes.read(self.rank, box), strict=True
+            ):
                 views.insert(at, view)
         return views
 

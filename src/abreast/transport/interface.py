@@ -37,7 +37,7 @@ class Parcel(NamedTuple):
     specs: tuple[Spec, ...]
     extent: Extent | None = None
     """Where in shared memory the tensors lie, if that is how they travel."""
-    hosted: tuple[int, ...] = ()
+    via_mailbox: tuple[int, ...] = ()
     """On the collective transport: the positions of the tensors that lie in `extent`."""
     in_collective: bool = False
     """Whether the worker has to enter a collective for the other tensors."""

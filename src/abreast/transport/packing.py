@@ -24,18 +24,18 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-    on_host: bool = False
+    on_cpu: bool = False
     """The tensor stays on the CPU although its replica runs on an accelerator."""
     sparse: tuple["Spec", "Spec", bool] | None = None
     """Indices, values and whether they are coalesced."""
 
     @classmethod
-    def of(cls, tensor: Tensor, on_host: bool = False) -> "Spec":
+    def of(cls, tensor: Tensor, on_cpu: bool = False) -> "Spec":
         shape = tuple(tensor.shape)
         if tensor.is_sparse:
             indices, values = map(cls.of, torch_private.sparse_parts(tensor))
-            return cls(shape, (), tensor.dtype, on_host, (indices, values, tensor.is_coalesced()))
-        return cls(shape, dense_strides(tensor, shape), tensor.dtype, on_host)
+            return cls(shape, (), tensor.dtype, on_cpu, (indices, values, tensor.is_coalesced()))
+        return cls(shape, dense_strides(tensor, shape), tensor.dtype, on_cpu)
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> "Spec":
@@ -49,7 +49,7 @@ class Spec(NamedTuple):
         return -(-math.prod(self.shape) * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
     def empty(self, device: torch.device) -> Tensor:
-        where = "cpu" if self.on_host else device
+        where = "cpu" if self.on_cpu else device
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=where)
 
 
@@ -135,7 +135,7 @@ def _next_sparse(places: Iterator[Tensor], spec: Spec, is_coalesced: bool) -> Te
 
 def own_copy(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
     """Copy a received tensor to the device, with memory and a version counter of its own."""
-    if spec.on_host:
+    if spec.on_cpu:
         return tensor.to("cpu", copy=True)
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
         return tensor.pin_memory().to(device, non_blocking=True)

@@ -255,7 +255,7 @@ class Chain:
         backward_runs_code = self._split_graph.saved.replica.view.findings.backward_runs_code
         request = BackwardRequest(
             grad_outputs,
-            overridden=[at for at in grad_outputs if at in run.delivered],
+            with_inflow=[at for at in grad_outputs if at in run.delivered],
             wanted=wanted,
             accumulates=is_plain and (info.is_first or backward_runs_code),
             retain_graph=not info.is_first or torch_private.backward_keeps_graph(),

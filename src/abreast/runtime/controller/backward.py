@@ -18,7 +18,7 @@ from abreast.mirror import copies
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, Override, is_atom, is_plain_data
-from abreast.mirror.writers import WHOLE
+from abreast.mirror.writers import ALL_KEYS
 from abreast.parameters.freshness import BroadcastBucket
 from abreast.pool import WorkerLost, signal_handlers
 from abreast.runtime import worker
@@ -54,7 +54,7 @@ class BackwardRequest(NamedTuple):
     """What autograd asks of a split call. Tensors go by their numbers as endpoints of its graph."""
 
     grad_outputs: Mapping[int, Tensor]
-    overridden: Sequence[int]
+    with_inflow: Sequence[int]
     """The outputs whose `grad_output` already includes what flows in from inside the call."""
     wanted: Sequence[int]
     accumulates: bool
@@ -165,7 +165,8 @@ def _undone_unless_it_counts(
 ) -> Iterator[list[Tensor]]:
     """Undo what the model's own backward code does, if the pass fails or must have no effects.
 
-    Yields the backup of the writable weights.
+    Yields the backup of the writable weights. After an error of the model's own they are not
+    restored, as on one device.
     """
     home, weights = call.context.home, replica.weights
     replica.forget_writes()
@@ -207,7 +208,7 @@ def _orders(call: SplitCall, replica: Replica, request: BackwardRequest) -> Back
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
     if accumulates and not (
-        request.overridden or backward_runs_code
+        request.with_inflow or backward_runs_code
     ):  # No hook can miss the sum's node.
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
@@ -216,7 +217,7 @@ def _orders(call: SplitCall, replica: Replica, request: BackwardRequest) -> Back
         hooked = [at for at, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
     return BackwardOrders(
         roots=tuple(grad_outputs),
-        overridden=tuple(request.overridden),
+        with_inflow=tuple(request.with_inflow),
         past_sum=tuple(past_sum),
         tracked=tuple(tracked),
         buckets=buckets,
@@ -250,7 +251,7 @@ def _changes_since_forward(saved: SavedForward, in_arguments: bytes) -> _Changes
     for index, contents in snapshot.changes().items():
         holder, committed = snapshot.holders[index], saved.committed.get(index, {})
         if not holder.named and is_plain_data([*contents.values()]):
-            found.for_workers.append((index, WHOLE, contents))
+            found.for_workers.append((index, ALL_KEYS, contents))
             continue
         if not holder.named and len(contents) != len(committed or snapshot.contents[index]):
             continue  # If the backward reads this list, the digest shows that workers lack it.
@@ -304,7 +305,7 @@ def _scatter(
     def tensors(position: int) -> list[tuple[Tensor, Spec]]:
         parts = [part_of(whole, placement, position) for whole, placement in grad_outputs]
         listed = *backup, *(x for x in parts if x is not None), *changes.rebound.values()
-        return [(x, Spec.of(x, copies.on_host(x, home))) for x in listed]
+        return [(x, Spec.of(x, copies.on_cpu(x, home))) for x in listed]
 
     backward_runs_code = replica.view.findings.backward_runs_code
     setup = PassSetup(

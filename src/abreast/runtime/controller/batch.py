@@ -62,10 +62,10 @@ class Batch:
 
     def learn(self, tensors: Sequence[Tensor], findings: Findings) -> None:
         """Choose the cuts after the first call, and drop any that turn out to cause gathers."""
-        if findings.first is None:
+        if findings.batch_sharding is None:
             return
         if self._cuts is None:
-            self._find(tensors, sum(findings.first.sizes), findings)
+            self._find(tensors, sum(findings.batch_sharding.sizes), findings)
         elif (baseline := self._baseline) is not None:
             self._baseline = None
             if findings.gather_count > baseline.gathers:  # Some argument is needed whole as well.

@@ -53,7 +53,7 @@ class SplitCall:
     Args:
         purpose: The mode of the attempt that the caller wants.
         rows: The rows to try first. By default the plan's balancer deals them.
-        sample_dims: If an audit runs on the batch's first rows only: by position, the dimension
+        truncated_dims: If an audit runs on the batch's first rows only: by position, the dimension
             along which each argument was shortened.
     """
 
@@ -63,13 +63,13 @@ class SplitCall:
         plan: Plan,
         purpose: Mode = Mode.NORMAL,
         rows: Rows | None = None,
-        sample_dims: Mapping[int, int] | None = None,
+        truncated_dims: Mapping[int, int] | None = None,
     ) -> None:
-        self.context, self.plan, self.purpose, self.sample_dims = (
+        self.context, self.plan, self.purpose, self.truncated_dims = (
             context,
             plan,
             purpose,
-            sample_dims,
+            truncated_dims,
         )
         self.modes, self.surroundings = Modes.here(context.home), Surroundings.here()
         self.generators = CallGenerators(context.pool, context.contested_generators)
@@ -188,7 +188,7 @@ class SplitCall:
         remedy = failure.remedy if isinstance(failure, Retry) else None
         if remedy is Remedy.PROVE_FIRST:
             return
-        if remedy is Remedy.NO_CUTS and self.sample_dims:
+        if remedy is Remedy.NO_CUTS and self.truncated_dims:
             raise Refusal("it needs an argument whole") from None
         context = self.context
         self.plan.learn(failure, context)  # That ends the regions, which a compiled model needs.

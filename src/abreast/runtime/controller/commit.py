@@ -153,7 +153,7 @@ def _attach_histories(
     outputs: dict[int, Tensor],
     tensor_views: Collection[int],
 ) -> None:
-    """Replace each output that needs a gradient with one in the script's graph, except `views`."""
+    """Put each output that needs a gradient into the script's graph, except `tensor_views`."""
     replica, parts = attempt.replica, attempt.results.tensors
     endpoints = {
         at: endpoint

@@ -87,7 +87,7 @@ class Edits:
             at: torch_private.version_counter(parts[at]) for at in self._counters
         }
         # A gather copies, and so does a reshape of a part whose rows are not adjacent.
-        shards = findings.first, *attempt.cuts, *findings.split_arguments.values()
+        shards = findings.batch_sharding, *attempt.cuts, *findings.split_arguments.values()
         self._may_have_copied = bool(findings.gather_count) or any(
             type(shard) is Shard and (shard.dim or shard.outer > 1) for shard in shards
         )

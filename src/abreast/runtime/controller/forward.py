@@ -34,7 +34,7 @@ from abreast.runtime.messages import ForwardMessage, ForwardOrders, PassHeader, 
 from abreast.runtime.replica.replica import ForwardOutcome, PassContext, Replica
 from abreast.runtime.replica.results import Results
 from abreast.sharding.placement import Shard
-from abreast.sharding.settings import Settings
+from abreast.sharding.settings import ViewSettings
 from abreast.transport import Arrivals, Spec
 
 log = logging.getLogger("abreast")
@@ -181,7 +181,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     # A replay keeps the call's cuts, since its random draws depend on them.
     if not is_replay or call.cuts[0] != sizes:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
-        call.cuts = sizes, cuts_along(call.sample_dims or learnt, tensors, sizes)
+        call.cuts = sizes, cuts_along(call.truncated_dims or learnt, tensors, sizes)
     stage, is_traced = Stage.OFF, False
     if not is_replay:
         stage = _stage_of_regions(call, exchange)
@@ -190,7 +190,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         is_traced = may_run_new_code or is_exact or stage is Stage.PROVE
     return ForwardOrders(
         method=context.method,
-        settings=Settings(
+        settings=ViewSettings(
             sizes,
             plan.lessons,
             context.home,
@@ -210,7 +210,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         defers=plan.defers and not is_exact,
         quiet=call.mode is not Mode.NORMAL,
         traced=is_traced,
-        rowwise=bool(call.sample_dims),
+        rowwise=bool(call.truncated_dims),
     )
 
 
@@ -239,7 +239,7 @@ def _shards(call: SplitCall, orders: ForwardOrders, position: int) -> list[tuple
     arguments = call.context.arguments
     pairs = zip(map(memory_of, arguments.tensors), orders.cuts, strict=True)
     parts = [cut.take(whole, position) if cut else whole for whole, cut in pairs]
-    return [*zip(parts, arguments.on_host, strict=True)]
+    return [*zip(parts, arguments.on_cpu, strict=True)]
 
 
 def _scatter(
@@ -268,7 +268,7 @@ def _scatter(
 
     def tensors(position: int) -> list[tuple[Tensor, Spec]]:
         pairs = *((flat, False) for flat in call.backup), *_shards(call, orders, position)
-        return [(tensor, Spec.of(tensor, on_host)) for tensor, on_host in pairs]
+        return [(tensor, Spec.of(tensor, on_cpu)) for tensor, on_cpu in pairs]
 
     setup = PassSetup(
         measures=context.options.measures,
@@ -289,7 +289,7 @@ def _home_arguments(
 ) -> tuple[Given, list[Tensor], dict[int, object]]:
     """Make home's copy of the arguments. Also returns its tensors and its containers' originals."""
     arguments, home = call.context.arguments, call.context.home
-    parts = [x if on_host else x.to(home) for x, on_host in _shards(call, orders, 0)]
+    parts = [x if on_cpu else x.to(home) for x, on_cpu in _shards(call, orders, 0)]
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals
@@ -348,7 +348,7 @@ def _learn(call: SplitCall, replica: Replica, orders: ForwardOrders) -> None:
     plan = call.plan
     plan.schedules.put(orders.settings.rows, tuple(replica.link.collectives_run))
     plan.note_attempt(replica)
-    if not call.sample_dims:
+    if not call.truncated_dims:
         plan.batch.learn(call.context.arguments.tensors, replica.view.findings)
     if call.mode is not Mode.EXACT:
         plan.trust.note_call(_shapes(call), orders.stage, replica.regions.could_prove_more)

@@ -80,7 +80,8 @@ class CallContext:
 class Plan:
     """What has been learnt about calls with the same kinds of arguments, grad mode and autocast.
 
-    No number rests on a plan: whatever is out of date in it only costs time.
+    An outdated plan costs time, not correctness. Its rows and cuts do decide which dropout masks
+    the replicas draw.
     """
 
     def __init__(self, store: ParameterStore, shares: Sequence[float], dim: int) -> None:
@@ -90,7 +91,8 @@ class Plan:
         self.schedules: Recent[Schedule] = Recent(16)
         """The collectives of the latest forward and backward passes, by their rows."""
         self.calls = self.next_audit = 0
-        self.audit_was_cut_down = False
+        """The committed calls in which workers had a share, and the count at which to audit."""
+        self.audit_was_truncated = False
         self.defers = True
         """False once the script has read an output that was left on the replicas."""
 

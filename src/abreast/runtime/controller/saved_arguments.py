@@ -56,7 +56,7 @@ class SavedArguments:
         given = tree.replace(self._copy, lambda leaf: leaf, done=done)
         context = call.context
         call.context = dataclasses.replace(
-            context, arguments=Arguments(given, lambda _: arguments.on_host)
+            context, arguments=Arguments(given, lambda _: arguments.on_cpu)
         )
         try:
             return replay(call, rows)

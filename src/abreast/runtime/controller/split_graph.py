@@ -1,7 +1,8 @@
 """Keeps the replicas' graphs of a committed call, and runs the backward passes through them.
 
-It is too late to refuse the call by then. So if a pass fails, for a lost worker or for lack of
-memory, the forward is replayed and the pass is repeated. Anything else becomes an ordinary error.
+It is too late to refuse the call by then. So if a pass fails for a lost worker or for lack of
+memory, the forward is replayed and the pass is repeated. A pass that does something for which the
+replicas were not prepared is repeated once, on home alone. What still fails is an ordinary error.
 """
 
 import math

@@ -208,7 +208,7 @@ class Graph:
             # Even a failed pass must leave no `.grad` behind, or the next would add to it.
             stack.callback(self._clear_leaves)
             stack.callback(reducer.take_rest)
-            for at in orders.overridden:
+            for at in orders.with_inflow:
                 stack.callback(_override(self.endpoints[at].edge, grad_outputs[at]).remove)
             if orders.accumulates:
                 with nested.kept_apart({at: self._weights[at] for at in orders.hooked}, roots):

@@ -411,6 +411,6 @@ def _stored_tensors(snapshot: Snapshot) -> list[Tensor]:
     return tree.flatten(values, snapshot.watched).tensors
 
 
-def without_warnings(is_cut_down: bool) -> contextlib.AbstractContextManager[object]:
-    """Silence a forward on a batch that an audit has cut down: it is not the user's batch."""
-    return warnings.catch_warnings(action="ignore") if is_cut_down else contextlib.nullcontext()
+def without_warnings(is_truncated: bool) -> contextlib.AbstractContextManager[object]:
+    """Silence a forward on a batch that an audit has truncated: it is not the user's batch."""
+    return warnings.catch_warnings(action="ignore") if is_truncated else contextlib.nullcontext()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from abreast.mirror.snapshot import Changes, Snapshot
-from abreast.mirror.writers import WHOLE, Written, other_threads_run, restricted
+from abreast.mirror.writers import ALL_KEYS, Written, other_threads_run, restricted
 from abreast.pool import Session, Worker, WorkerTable
 
 LATEST_WRITES = WorkerTable[tuple[Written, int]]("latest writes")
@@ -54,7 +54,7 @@ class Writes:
     def _as_places(self, edited: Written) -> Written:
         """Keep the keys of holders that have names. Any other, such as a list, is one place."""
         holders = self._snapshot.holders
-        return {at: keys if holders[at].named else [WHOLE] for at, keys in edited.items()}
+        return {at: keys if holders[at].named else [ALL_KEYS] for at, keys in edited.items()}
 
     def changes(self) -> Changes:
         """Return all that the pass has written, as far as is known now."""

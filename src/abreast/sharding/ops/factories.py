@@ -10,7 +10,11 @@ from abreast.sharding.rules import rule
 @rule("full new_full", always=True)
 def constant(call: Call) -> object:
     view, at = call.view, int(call.op.name.startswith("new"))
-    if view.findings.first is not None and not view.whole_depth and len(call.tensors) == at:
+    if (
+        view.findings.batch_sharding is not None
+        and not view.whole_depth
+        and len(call.tensors) == at
+    ):
         is_full = call.op.name.endswith("full")
         sizes = call.get(at, "size") if is_full else sizes_of(call, at, "size")
         is_plain = not call.kwargs.keys() & {"requires_grad", "layout", "names", "size"}

@@ -37,7 +37,7 @@ def embedding(call: Call) -> object:
     if call.kwargs.get("max_norm") is not None or call.kwargs.get("scale_grad_by_freq"):
         return NotImplemented
     ids = first(call)
-    if call.view.findings.first and _are_positions(ids):
+    if call.view.findings.batch_sharding and _are_positions(ids):
         return NotImplemented
     return on_input(call, choose(call.view, ids, range(ids.dim())))
 

@@ -38,7 +38,7 @@ def for_each_element(call: Call) -> object:
     if any(map(shard_of, call.tensors)):
         return pointwise(call)
     view, tensor = call.view, call.tensors[0]
-    lead = view.findings.first
+    lead = view.findings.batch_sharding
     if lead is None or lead[:2] != (0, 1) or view.whole_depth or call.targets() or not call.draws:
         return NotImplemented
     is_data = placement_of(tensor) is DATA and tensor.is_floating_point()
