@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 # The oldest supported release of torch and a later one. The `dev` extra pins the one between.
-OTHER_TORCHES := 2.11.0 2.14.1
+OLDEST_TORCH := 2.11.0
+LATEST_TORCH := 2.14.1
 # Rules go by name, so each release's own list of ops has to check them.
 BY_VERSION := tests/exactness tests/sharding/test_opinfo.py::test_the_rules_agree_with_one_device
 
@@ -25,8 +26,11 @@ lint: $(VENV)/.dev-installed
 test-frameworks: $(VENV)/.frameworks-installed
 	$(BIN)/pytest -m frameworks
 
-test-versions: $(OTHER_TORCHES:%=.venv-%/.installed)
-	for torch in $(OTHER_TORCHES); do .venv-$$torch/bin/pytest $(BY_VERSION) || exit; done
+# `make test` covers both transports, so each of these takes one. The oldest torch takes shared
+# memory, which works differently there.
+test-versions: .venv-$(OLDEST_TORCH)/.installed .venv-$(LATEST_TORCH)/.installed
+	.venv-$(OLDEST_TORCH)/bin/pytest $(BY_VERSION) -k "not gloo"
+	.venv-$(LATEST_TORCH)/bin/pytest $(BY_VERSION) -k "not shared- and not shared]"
 
 test-opinfo: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sharding.opinfo
