@@ -8,14 +8,21 @@ LATEST_TORCH := 2.14.1
 # Rules go by name, so each release's own list of ops has to check them.
 BY_VERSION := tests/exactness tests/sharding/test_opinfo.py::test_the_rules_agree_with_one_device
 
-.PHONY: demo test lint test-versions test-frameworks test-opinfo
+.PHONY: demo test test-exactness test-others lint test-versions test-frameworks test-opinfo
 .PHONY: test-gpu test-pretend check-gpu check-pretend
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
 
+# The two halves take about as long as each other, and neither keeps two cores busy.
 test: lint
-	$(BIN)/pytest -m "not frameworks and not pretend"
+	$(MAKE) --jobs 2 --output-sync test-exactness test-others
+
+test-exactness: $(VENV)/.dev-installed
+	$(BIN)/pytest -m "not frameworks and not pretend" tests/exactness
+
+test-others: $(VENV)/.dev-installed
+	$(BIN)/pytest -m "not frameworks and not pretend" --ignore tests/exactness
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

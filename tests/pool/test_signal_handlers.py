@@ -54,7 +54,7 @@ def normed():
 MOMENTS = {
     "audit": (View, "__torch_function__", 0),
     "forward": (Link, "_follow", 2),
-    "vote": (Session, "votes", 2),
+    "vote": (Session, "replies", 2),
     "backward": (Replica, "backward", 2),
 }
 
