@@ -57,5 +57,6 @@ def test_evaluation_and_a_change_of_structure_reuse_the_buckets_of_training(monk
 def test_a_layer_that_is_saved_alone_makes_a_small_file():
     model = abreast.parallelize(nn.Sequential(mlp(), nn.Linear(3, 50_000)), "cpu*2", shares=[1, 1])
     model(torch.randn(6, 4)).sum().backward()
+    assert lookup(model).ledger.records["Sequential"].split_calls == 1
     torch.save(model[0].state_dict(), file := io.BytesIO())
     assert len(file.getvalue()) < model[1].weight.nbytes / 20

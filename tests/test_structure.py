@@ -54,6 +54,7 @@ def test_forward_is_at_most_eight_frames_below_the_users_call():
     for _ in range(4):  # An audit's runs and the proofs of regions lie deeper.
         model(torch.randn(6, 4), 0)
     assert 0 < model(torch.randn(6, 4), 1)[1] <= 8
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 5
 
 
 def test_each_process_logs_each_phase(caplog, capfd):

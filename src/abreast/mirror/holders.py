@@ -279,7 +279,17 @@ class Attributes(Holder):
 _is_ours = partial(type.__subclasscheck__, Ours)
 
 
-class Namespace(Holder):
+class _OfNames(Holder):
+    """A holder that is written name by name, through its own `put` and `remove`."""
+
+    def write(self, contents: Contents) -> None:
+        for name in self.read().keys() - contents.keys():
+            self.remove(name)
+        for name, value in contents.items():
+            self.put(name, value)
+
+
+class Namespace(_OfNames):
     """Some names in a Python module, a class or a function, also those that are not set yet.
 
     Args:
@@ -300,12 +310,6 @@ class Namespace(Holder):
 
     def read(self) -> Contents:
         return {name: self.table[name] for name in sorted(self.table.keys() & self.names)}
-
-    def write(self, contents: Contents) -> None:
-        for name in self.read().keys() - contents.keys():
-            self.remove(name)
-        for name, value in contents.items():
-            self.put(name, value)
 
     def put(self, key: str, value: object) -> None:
         if not isinstance(self.owner, type):
@@ -342,7 +346,7 @@ def table_of(owner: object) -> dict[str, object]:
     return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
-class Slots(Holder):
+class Slots(_OfNames):
     """Attributes outside any dict: an object's `__slots__`, or a function's code and defaults."""
 
     def __init__(self, owner: object, names: tuple[str, ...]) -> None:
@@ -368,12 +372,6 @@ class Slots(Holder):
             except (AttributeError, ValueError):
                 continue
         return contents
-
-    def write(self, contents: Contents) -> None:
-        for name in self.read().keys() - contents.keys():
-            self.remove(name)
-        for name, value in contents.items():
-            self.put(name, value)
 
     def put(self, key: str, value: object) -> None:
         object.__setattr__(self.owner, key, value)

@@ -162,4 +162,6 @@ _stores: weakref.WeakKeyDictionary[Pool, ParameterStore] = weakref.WeakKeyDictio
 
 def store_of(pool: Pool) -> ParameterStore:
     """Return the store of a pool, which all models on its devices have in common."""
-    return _stores.setdefault(pool, ParameterStore())
+    if pool not in _stores:
+        _stores[pool] = ParameterStore()
+    return _stores[pool]
