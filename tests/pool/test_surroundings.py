@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast.pool.launch import LocalLauncher
 from abreast.transport.arena import Arena
 from tests.support.training import Net, mlp, score, train
 
@@ -151,3 +152,14 @@ def test_a_python_that_was_built_without_memfd_create(parity, monkeypatch):
     @parity
     def script(wrap):
         yield from train(wrap(mlp()))
+
+
+def test_an_ended_pools_store_never_touches_a_file_that_the_script_opens_later(tmp_path):
+    launcher = LocalLauncher((torch.device("cpu"),) * 2)
+    store = launcher.open().open_store()
+    store.set("key", "value")
+    launcher.close()
+    with open(tmp_path / "checkpoint", "wb"):  # It gets the lowest free descriptor.
+        store.set("late", "as from a thread that was left behind")
+        del store
+    assert (tmp_path / "checkpoint").read_bytes() == b""

@@ -24,6 +24,7 @@ from abreast.pool.process import LocalProcess, WorkerProcess
 from abreast.transport import Transport
 from abreast.transport.arena import Arena, memory_file, own_arena
 from abreast.transport.collective import CollectiveTransport
+from abreast.transport.groups import keep_forever
 from abreast.transport.shared import SharedTransport
 
 TRANSPORTS = ("shared", "collective", "gloo", "nccl")
@@ -227,6 +228,7 @@ def _file_store(descriptor: int) -> dist.Store:
     """
     store = dist.FileStore(f"/proc/self/fd/{descriptor}", -1)
     store.set_timeout(datetime.timedelta(seconds=60))
+    keep_forever(store)  # Its destructor writes to the file, and aborts the process if that fails.
     return store
 
 
@@ -241,10 +243,13 @@ class LocalLauncher(Launcher):
         self.starting_shares = starting_shares(devices)
         self.needs_trial = self.transports[0] == "nccl" and distinct_gpus(devices)
         self._store: int | None = None
+        """The descriptor of the present generation's store. Its number is never given back: a store
+        opens its file by that number for each access, also on a thread that we have left behind,
+        and must not find a file of the script's there."""
 
     def open(self) -> Rendezvous:
-        if self._store is None:
-            self._store = memory_file("abreast-store")
+        self._point_store_at(memory_file("abreast-store"))
+        assert self._store is not None
         return Rendezvous(partial(_file_store, self._store), own_arena().descriptor)
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
@@ -260,9 +265,15 @@ class LocalLauncher(Launcher):
         return other_users(self.devices[rank])
 
     def close(self) -> None:
-        if self._store is not None:
-            os.close(self._store)
-            self._store = None
+        self._point_store_at(os.open(os.devnull, os.O_RDWR))
+
+    def _point_store_at(self, descriptor: int) -> None:
+        """Have the store's descriptor refer to another file, whose own descriptor is used up."""
+        if self._store is None:
+            self._store = descriptor
+        else:
+            os.dup2(descriptor, self._store, inheritable=False)
+            os.close(descriptor)
 
     def threads(self, rank: int, team: Sequence[int], home_threads: int) -> int:
         return max(1, home_threads // len(team))
