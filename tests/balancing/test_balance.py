@@ -12,17 +12,17 @@ from abreast.balancing.shares import Balancer, apportion
 TOTAL = 96
 
 
-def simulate(seconds, *, steps=60, overhead=0.0, noise=0.0, measures=True, audited=True):
+def simulate(seconds, *, steps=60, overhead=0.0, noise=0.0, balances_by_speed=True, audited=True):
     """The rows of each step, if `seconds[rank](rows)` is how long a device takes."""
     balancer, chance = Balancer([1 / len(seconds)] * len(seconds)), random.Random(0)
     history = []
     if audited:
         balancer.timed_whole(TOTAL, seconds[0](TOTAL), 0.0)
     for _ in range(steps):
-        if measures and not balancer.pays(TOTAL):
+        if balances_by_speed and not balancer.pays(TOTAL):
             history.append({0: TOTAL})
             continue
-        rows = balancer.rows(TOTAL, TOTAL, range(len(seconds)), measures=measures)
+        rows = balancer.rows(TOTAL, TOTAL, range(len(seconds)), balances_by_speed=balances_by_speed)
         busy = {at: seconds[at](n) * (1 + chance.uniform(-noise, noise)) for at, n in rows.items()}
         wall = max(busy.values()) + overhead * (len(rows) > 1)
         balancer.started(Timing(None, "", rows, busy=defaultdict(float, busy), wall=wall), TOTAL)
@@ -65,7 +65,7 @@ def test_the_audit_shows_that_more_rows_would_cost_home_no_more_time():
 
 
 def test_without_measuring_nothing_depends_on_the_times():
-    history = simulate([float, lambda rows: 9 * rows], overhead=900, measures=False)
+    history = simulate([float, lambda rows: 9 * rows], overhead=900, balances_by_speed=False)
     assert history == [{0: 48, 1: 48}] * 60
 
 

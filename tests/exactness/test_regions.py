@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast.regions import trust
+from abreast.regions import policy
 from abreast.sharding.opaque.outside import current_view
 from tests.exactness.test_transformers import MODELS
 from tests.support.training import Net, mlp, score, train
@@ -251,7 +251,7 @@ def test_compiled_layers_run_compiled_on_every_replica_at_any_length(parity, set
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::DeprecationWarning")
 def test_a_compiled_model_whose_regions_never_settle_stops_proving_them(parity, monkeypatch):
-    monkeypatch.setattr(trust, "PROOFS_FOR_COMPILING", 2)
+    monkeypatch.setattr(policy, "PROOFS_FOR_COMPILING", 2)
 
     def forward(m, x):
         return m.f(x.max().item() * m.first(x))

@@ -102,8 +102,8 @@ class _Payoff:
 class Balancer:
     """Deals the rows of one plan's calls, and decides whether splitting them pays.
 
-    A call's *size* is the number of elements in its arguments. With `measures` false, nothing that
-    the balancer decides depends on the clock.
+    A call's *size* is the number of elements in its arguments. Without `balances_by_speed`,
+    nothing that the balancer decides depends on the clock.
     """
 
     def __init__(self, shares: Sequence[float]) -> None:
@@ -166,12 +166,12 @@ class Balancer:
         self._payoff(elements).pays = False
 
     def rows(
-        self, total: int, elements: int, ranks: Sequence[int], *, measures: bool
+        self, total: int, elements: int, ranks: Sequence[int], *, balances_by_speed: bool
     ) -> dict[int, int] | None:
         """Deal each device's rows, home's first. Returns None if no way to fit them is left."""
-        if measures:
+        if balances_by_speed:
             self._learn()
-        all_shares = self._shares if measures else self._starting_shares
+        all_shares = self._shares if balances_by_speed else self._starting_shares
         shares = {at: all_shares[at] for at in ranks}
         for limits in self.memory.limits(elements / total):
             able = [at for at in ranks if self._starting_shares[at] and limits.get(at, total) >= 1]
@@ -180,7 +180,7 @@ class Balancer:
             able.sort(key=lambda rank: (rank != 0, -shares[rank]))
             able = able[:total]
             # A device whose measured share is below half a row is used only if memory requires it.
-            floor = sum(shares.values()) / total / 2 if measures else 0
+            floor = sum(shares.values()) / total / 2 if balances_by_speed else 0
             worthwhile = [rank for rank in able if rank == 0 or shares[rank] > floor]
             for team in worthwhile, able:
                 if sum(limits.get(rank, total) for rank in team) >= total:

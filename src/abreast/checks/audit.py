@@ -94,12 +94,12 @@ def using_check_masks() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def without_regions(plan: Plan) -> Iterator[None]:
     """Have the block's calls run all modules under the view. The regions stay proven."""
-    before = plan.trust.enabled
-    plan.trust.enabled = False
+    before = plan.region_policy.enabled
+    plan.region_policy.enabled = False
     try:
         yield
     finally:
-        plan.trust.enabled = before
+        plan.region_policy.enabled = before
 
 
 class Audit:
@@ -147,7 +147,7 @@ class Audit:
         context, plan, schedule = self._context, self._plan, self._schedule
         weight_elements = sum(map(Tensor.numel, context.current_snapshot().tensors))
         is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= TRUNCATED_FROM
-        starts_truncated = not schedule.whole_batch_fits or (is_large and not plan.calls)
+        starts_truncated = not schedule.whole_batch_fits or (is_large and not plan.shared_calls)
         on_few_rows = self._on_few_rows() if starts_truncated else None
         if isinstance(on_few_rows, AuditResult):
             return on_few_rows
@@ -191,7 +191,7 @@ class Audit:
         if not 2 <= count < call.batch_size:
             return None
         rows = None
-        if plan.calls or count < 2 * len(shares):
+        if plan.shared_calls or count < 2 * len(shares):
             # Home shares these few rows with one worker, and the workers take turns.
             workers = [*shares][1:]
             worker = workers[self._schedule.turn % len(workers)]
@@ -206,7 +206,7 @@ class Audit:
         }
         fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
         context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_cpu))
-        if plan.calls:  # Use a spare plan, since a change of team ends a plan's regions.
+        if plan.shared_calls:  # Use a spare plan, since a change of team ends a plan's regions.
             lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
             plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
             plan.lessons, plan.batch = lessons, batch
@@ -289,7 +289,7 @@ class Audit:
     def _timed(self, call: SplitCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
         """Return how long home alone needs. It is timed again if the first time would mislead."""
         is_short = times.forward + times.backward < RETIMED_BELOW_SECONDS
-        if not (call.context.options.measures and (is_short or had_check_masks)):
+        if not (call.context.options.balances_by_speed and (is_short or had_check_masks)):
             return times
         if had_check_masks:  # Real dropout takes longer than the masks of a check.
             with _scratch_generator_state(call.context.home):
@@ -304,7 +304,7 @@ class Audit:
         Both runs start from the same generator state, so they draw the same masks.
         """
         context, plan = self._context, self._plan
-        if plan.trust.backends:  # A compiler draws and rounds in its own way.
+        if plan.region_policy.backends:  # A compiler draws and rounds in its own way.
             return
 
         def under_the_view() -> Run:
@@ -352,7 +352,7 @@ class Audit:
         passed = [self._schedule.passed_at.get(worker, 0) for worker in self._workers]
         first = min(passed, default=0) + 1
         last = self._number - 1
-        if not self._plan.calls or first > last:
+        if not self._plan.shared_calls or first > last:
             return None
         return f"The numbers may be wrong from call {first} to call {last}"
 

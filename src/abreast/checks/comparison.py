@@ -49,7 +49,7 @@ def rounding(dtype: torch.dtype, device: torch.device, ops: Sequence[str] = KIND
 def precision(call: SplitCall, run: Run) -> float:
     """Return the rounding error of the coarsest arithmetic that a call is known to have used."""
     tensors = (*call.weights.trained.values(), *call.context.arguments.tensors, *run.results)
-    dtypes = {x.dtype for x in tensors} | {call.modes.autocast or torch.float64}
+    dtypes = {x.dtype for x in tensors} | {call.torch_modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
     return max(
         rounding(dtype, call.context.home, kinds_in(call.context.module)) for dtype in floats

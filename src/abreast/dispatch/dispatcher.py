@@ -210,10 +210,10 @@ class Dispatcher:
             for key, kind in self._kinds.items():
                 audits, refused = copy.deepcopy((kind.audits, kind.refused))
                 other._kinds[key] = replace(kind, audits=audits, refused=refused, unshared={})
-                for name in "balancer", "calls", "next_audit":
+                for name in "balancer", "shared_calls", "next_audit":
                     stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
                 kind.plan.balancer = kind.plan.balancer.for_rehearsal(
-                    measured=self._options.measures
+                    measured=self._options.balances_by_speed
                 )
             yield other
 
@@ -256,8 +256,8 @@ class Dispatcher:
     ) -> SplitCall | Refusal:
         """Return the call to run, after its audit if one is due, or a reason not to try."""
         is_exact = self.rehearsal is not None and self.rehearsal.manner is RehearsalMode.EXACT
-        purpose = Mode.EXACT if is_exact else Mode.NORMAL
-        call = SplitCall(context, kind.plan, purpose)
+        wanted_mode = Mode.EXACT if is_exact else Mode.NORMAL
+        call = SplitCall(context, kind.plan, wanted_mode)
         is_repetition = _repeats(call, earlier)
         if not is_repetition and (refusal := self._not_worth_splitting(call, kind)):
             return refusal
@@ -271,7 +271,7 @@ class Dispatcher:
                 kind.plan.balancer.too_small(call.elements)
                 return FASTER_WHOLE
             # The audit has taught the plan where the batch lies, and has found more Python state.
-            call, snapshot = SplitCall(context, kind.plan, purpose), context.current_snapshot()
+            call, snapshot = SplitCall(context, kind.plan, wanted_mode), context.current_snapshot()
         call.use(snapshot)
         return call
 
@@ -285,7 +285,7 @@ class Dispatcher:
         options, balancer, elements = self._options, kind.plan.balancer, call.elements
 
         def is_faster_whole() -> bool:
-            return options.measures and not balancer.pays(elements)
+            return options.balances_by_speed and not balancer.pays(elements)
 
         if is_faster_whole():
             return self._stay_whole(module, given, FASTER_WHOLE, is_faster_whole)
@@ -314,7 +314,7 @@ class Dispatcher:
 
     def _is_audit_due(self, kind: _Kind) -> bool:
         if self.rehearsal is not None:  # `verify` has to show what later calls do, not to mend it.
-            return kind.plan.calls == kind.plan.next_audit == 0
+            return kind.plan.shared_calls == kind.plan.next_audit == 0
         return kind.audits.is_due(kind.plan, self._circumstances())
 
     def _audit(self, call: SplitCall, kind: _Kind) -> bool:
@@ -331,7 +331,11 @@ class Dispatcher:
         if times is not None or record.audit:
             kind.audits.note_audit(plan, before, self._circumstances(), time.monotonic() - start)
         # Without room for the whole batch, the balancer must not think of running it on home.
-        if times is None or not context.options.measures or not kind.audits.whole_batch_fits:
+        if (
+            times is None
+            or not context.options.balances_by_speed
+            or not kind.audits.whole_batch_fits
+        ):
             return False
         plan.balancer.timed_whole(*times)
         return times.forward * call.elements / times.elements < TOO_QUICK_SECONDS
@@ -355,7 +359,7 @@ class Dispatcher:
             rehearsal.could_prove_more |= regions.could_prove_more
             rehearsal.is_stochastic |= view.draws.is_stochastic
             rehearsal.has_local_statistics |= not self._options.sync_batchnorm
-            rehearsal.is_compiled |= bool(kind.plan.trust.backends)
+            rehearsal.is_compiled |= bool(kind.plan.region_policy.backends)
         if not view.draws.on_shards_so_far:
             return Split(value, None)
         cuts = {at: cut.dim for at, cut in enumerate(attempt.cuts) if cut}
@@ -363,8 +367,8 @@ class Dispatcher:
 
     def _note_shared_work(self, attempt: Attempt, plan: Plan, first_sharding: Shard) -> None:
         findings, record = attempt.replica.view.findings, self._record
-        plan.calls += 1
-        if plan.audit_was_truncated and findings.gather_count and plan.calls == 1:
+        plan.shared_calls += 1
+        if plan.audit_was_truncated and findings.gather_count and plan.shared_calls == 1:
             plan.next_audit = 0  # The whole batch has gone another way than the audited rows.
         proofs = plan.lessons.kernel_proofs if plan.lessons.shares_kernels else {}
         self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])
@@ -407,7 +411,7 @@ class Dispatcher:
         refusal = Refusal(
             f"it fails on a part of the batch ({type(error).__name__}: {first_line})",
             user_line(frames) or self._definition(module),
-            lasting=not kind.plan.calls,
+            lasting=not kind.plan.shared_calls,
         )
         return Failed(error, refusal, lambda: self._refuse(module, kind, refusal))
 

@@ -12,7 +12,7 @@ dispatch      decides for each module call whether it runs natively; start here
 interception  replaces the modules' `forward` during a pass, so that `dispatch` sees their calls
 module_call   a call's arguments, and how a region cuts them
 table         the regions that a replica has found
-trust         the controller's policy: when to prove regions, and when to forget them
+policy        the controller's policy: when to prove regions, and when to forget them
 proof         records a module's call, and watches its first native run
 trace         the ops that those two runs compare
 effects       whether a call changes Python state, which a region must not do

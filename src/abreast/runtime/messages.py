@@ -39,6 +39,8 @@ class ForwardOrders(NamedTuple):
     """The modules that can be reached in more ways than through one parent."""
     backends: Mapping[int, Backend]
     """The modules that the user has compiled."""
+    begins_step: bool
+    """CUDA graphs may reuse their outputs' memory, since no compiled call awaits its backward."""
     withheld: Sequence[NamedPlace]
     """Where the model holds objects that workers lack. Home must not use them either."""
     streams_weights: bool
@@ -83,11 +85,11 @@ class BackwardOrders(NamedTuple):
 class PassSetup(NamedTuple):
     """What a worker needs for any pass, and what seldom differs from the step before."""
 
-    measures: bool
+    times_waits: bool
     """Whether waits for other replicas have to be timed separately, which takes events on a GPU."""
     schedule: Schedule
     """The collectives that the last such pass has made."""
-    modes: Modes
+    torch_modes: Modes
     surroundings: Surroundings | None
     """None for a backward that runs no code of the model's."""
     home: torch.device

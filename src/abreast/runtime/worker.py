@@ -152,7 +152,7 @@ def _joining_pass(
     log.debug("receiving %d tensors and %d buckets", len(parcel.specs), len(header.broadcast))
     transport, writable = worker.transport, len(weights.writable)
     context = PassContext(
-        transport, worker, deque(setup.schedule), header.timing_key, setup.measures
+        transport, worker, deque(setup.schedule), header.timing_key, setup.times_waits
     )
     received = transport.receive(worker.team, parcel)
     buckets = {at: weights.read_only[at] for at in header.broadcast}
@@ -169,7 +169,7 @@ def _joining_pass(
             setup.surroundings.adopt()
         if header.generators:
             header.generators.restore(worker.device)
-        with setup.modes.entered(setup.home, worker.device, for_good=True):
+        with setup.torch_modes.entered(setup.home, worker.device, for_good=True):
             yield context, tensors, arrivals
     log.debug("voting")
 

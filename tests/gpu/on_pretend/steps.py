@@ -15,6 +15,7 @@ from torch import nn
 
 import abreast
 from abreast.parameters import freshness
+from abreast.runtime.replica.replica import Replica
 from abreast.transport.groups import Group
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend import driver
@@ -122,8 +123,14 @@ def test_a_graphs_indices_never_reach_a_kernel_with_a_part_of_its_nodes():
 def test_the_compiled_regions_of_a_call_are_one_step_for_cuda_graphs(monkeypatch):
     model = nn.Sequential(mlp(), nn.BatchNorm1d(3), mlp(3))
     model = torch.compile(abreast.parallelize(model, [0, 1], shares=[1, 1]), backend="eager")
-    for _ in range(3):
-        model(torch.randn(16, 4)).sum().backward()
+    # Dynamo's garbage may keep the replica of a proof alive, which never gets a backward.
+    replicas, forward = [], Replica.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Replica, "forward", lambda *given: replicas.append(given[0]) or forward(*given)
+        )
+        for _ in range(3):
+            model(torch.randn(16, 4)).sum().backward()
     steps = []
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: steps.append(1))
     (model(torch.randn(16, 4)) + model(torch.randn(16, 4))).sum().backward()

@@ -309,9 +309,9 @@ def _scatter(
 
     backward_runs_code = replica.view.findings.backward_runs_code
     setup = PassSetup(
-        measures=call.context.options.measures,
+        times_waits=call.context.options.balances_by_speed,
         schedule=plan.schedules.get(_schedule_key(saved, orders), ()),
-        modes=Modes.here(home),
+        torch_modes=Modes.here(home),
         surroundings=Surroundings.here() if backward_runs_code else None,
         home=home,
         logs=log.isEnabledFor(logging.DEBUG),

@@ -5,6 +5,7 @@ An attempt may write to the model, as BatchNorm does. Until the commit, that can
 
 import contextlib
 import enum
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -34,6 +35,10 @@ ROWS_WHEN_UNKNOWN = 60
 PROOFS_IN_A_ROW, ROUNDS_OF_PROOFS = 5, 2
 """Limits for the attempts in `Mode.PROOF`, within one call."""
 
+awaiting_backward: "weakref.WeakSet[SplitCall]" = weakref.WeakSet()
+"""The committed calls of compiled models that have had no backward yet. An attempt that was rolled
+back must not count, though Dynamo's garbage may keep its replica alive."""
+
 
 class Mode(enum.Enum):
     """What an attempt at a forward is for."""
@@ -51,7 +56,7 @@ class SplitCall:
     It outlives its commit, with the snapshot and the generators that it began with, for a replay.
 
     Args:
-        purpose: The mode of the attempt that the caller wants.
+        wanted_mode: The mode of the attempt that the caller wants.
         rows: The rows to try first. By default the plan's balancer deals them.
         truncated_dims: If an audit runs on the batch's first rows only: by position, the dimension
             along which each argument was shortened.
@@ -61,17 +66,17 @@ class SplitCall:
         self,
         context: CallContext,
         plan: Plan,
-        purpose: Mode = Mode.NORMAL,
+        wanted_mode: Mode = Mode.NORMAL,
         rows: Rows | None = None,
         truncated_dims: Mapping[int, int] | None = None,
     ) -> None:
-        self.context, self.plan, self.purpose, self.truncated_dims = (
+        self.context, self.plan, self.wanted_mode, self.truncated_dims = (
             context,
             plan,
-            purpose,
+            wanted_mode,
             truncated_dims,
         )
-        self.modes, self.surroundings = Modes.here(context.home), Surroundings.here()
+        self.torch_modes, self.surroundings = Modes.here(context.home), Surroundings.here()
         self.generators = CallGenerators(context.pool, context.contested_generators)
         tensors = context.arguments.tensors
         self.batch_size = plan.batch.size(tensors)
@@ -82,7 +87,7 @@ class SplitCall:
         """The size of the arguments, by which the balancer compares calls."""
 
         # The rest belongs to the latest attempt.
-        self.mode = purpose
+        self.mode = wanted_mode
         self.rows: Rows = rows or {}
         """Empty if the next attempt has to deal them."""
         self.cuts: tuple[tuple[int, ...], Sequence[Shard | None]] = (), ()
@@ -111,7 +116,7 @@ class SplitCall:
     def attempting(self) -> Iterator[None]:
         """Surround an attempt: deal its rows, back up the weights, and roll back if it fails."""
         if self.mode is not Mode.REPLAY:
-            self.mode = Mode.PROOF if self._proofs_left else self.purpose
+            self.mode = Mode.PROOF if self._proofs_left else self.wanted_mode
             self.weights = self.plan.weights_for(self.snapshot)
         if not self.rows or not self.rows.keys() <= {*self.context.pool.ranks}:
             self.rows = self.deal()
@@ -121,7 +126,8 @@ class SplitCall:
         try:
             yield
         except BaseException:
-            self.plan.trust.forget_regions()  # The replicas have stopped at different points.
+            # The replicas have stopped at different points, so their regions may differ.
+            self.plan.region_policy.forget_regions()
             if device_error(self.context.home) is None:
                 self.roll_back()
             raise
@@ -129,8 +135,10 @@ class SplitCall:
     def deal(self) -> Rows:
         """Ask the balancer how many rows each device gets."""
         record_laps(0, finished_laps())
-        ranks, measures = self.context.pool.ranks, self.context.options.measures
-        rows = self.plan.balancer.rows(self.total_rows, self.elements, ranks, measures=measures)
+        ranks, balances_by_speed = self.context.pool.ranks, self.context.options.balances_by_speed
+        rows = self.plan.balancer.rows(
+            self.total_rows, self.elements, ranks, balances_by_speed=balances_by_speed
+        )
         return rows or {0: self.total_rows}
 
     def conclude(self, could_prove_more: bool) -> None:
@@ -156,9 +164,9 @@ class SplitCall:
 
     def _may_start_proofs(self) -> bool:
         return (
-            self.purpose is not Mode.EXACT
+            self.wanted_mode is not Mode.EXACT
             and self._rounds_of_proofs < ROUNDS_OF_PROOFS
-            and self.plan.trust.affords_proof(self.plan.calls)
+            and self.plan.region_policy.affords_proof(self.plan.shared_calls)
         )
 
     def roll_back(self) -> None:
@@ -167,7 +175,7 @@ class SplitCall:
             self.replica = None
             replica.undo_writes()
         self.weights.restore(self.backup)
-        self.modes.restore(self.context.home)
+        self.torch_modes.restore(self.context.home)
         self.generators.roll_back()
 
     def recover(self, failure: Setback) -> bool:
@@ -192,21 +200,24 @@ class SplitCall:
             raise Refusal("it needs an argument whole") from None
         context = self.context
         self.plan.learn(failure, context)  # That ends the regions, which a compiled model needs.
-        is_compiled = self.plan.trust.backends and self.purpose is not Mode.EXACT
+        is_compiled = self.plan.region_policy.backends and self.wanted_mode is not Mode.EXACT
         self._proofs_left = PROOFS_IN_A_ROW if is_compiled else 0
         self.use(context.current_snapshot())
 
     def make_room(self, failure: OutOfRoom, rows: Rows) -> None:
         """Have the next attempt move rows off the full devices. Raises if nothing else fits."""
         balancer, pool = self.plan.balancer, self.context.pool
-        if self.purpose is Mode.EXACT:
+        if self.wanted_mode is Mode.EXACT:
             raise failure.error
         pool.synchronize()  # A bad label among the rows that move must not reach another device.
         for rank in failure.ranks:
             count = 1 if failure.for_weights else rows[rank]
             balancer.memory.fails(rank, count, self.elements / self.total_rows)
         self.rows = {}
-        if balancer.rows(self.total_rows, self.elements, pool.ranks, measures=False) is not None:
+        if (
+            balancer.rows(self.total_rows, self.elements, pool.ranks, balances_by_speed=False)
+            is not None
+        ):
             return
         balancer.memory.failed.clear()  # Memory may be freed before the next call.
         tried = ", ".join(f"{count} on {pool.launcher.label(rank)}" for rank, count in rows.items())

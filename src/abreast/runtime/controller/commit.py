@@ -15,7 +15,7 @@ from abreast.errors import warn
 from abreast.failures import Refusal
 from abreast.mirror.snapshot import Changes
 from abreast.runtime.controller import autograd_node, deferred, overlaps
-from abreast.runtime.controller.call import SplitCall
+from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
@@ -67,6 +67,8 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
     split_graph.saved.committed = changes if replica.stored else {}
     call.replica = None
     replica.forget_writes()
+    if replica.has_graph and call.plan.region_policy.backends:
+        awaiting_backward.add(call)
     _tell_balancer(call, attempt)
     if arguments is not None:
         if replica.has_graph:

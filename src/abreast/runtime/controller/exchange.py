@@ -138,7 +138,7 @@ class Exchange:
             self._transfers = [transport.scatter(team), transport.broadcast(team, packed).wait]
             self._schedule.extend(setup.schedule)
         return PassContext(
-            transport, self.session, self._schedule, self._timing_key, setup.measures
+            transport, self.session, self._schedule, self._timing_key, setup.times_waits
         )
 
     @contextlib.contextmanager

@@ -23,7 +23,7 @@ from abreast.retries import retry
 from abreast.runtime import worker
 from abreast.runtime.arguments import Given, memory_of
 from abreast.runtime.controller.batch import cuts_along
-from abreast.runtime.controller.call import Mode, Rows, SplitCall
+from abreast.runtime.controller.call import Mode, Rows, SplitCall, awaiting_backward
 from abreast.runtime.controller.exchange import (
     UNTIMED,
     Exchange,
@@ -132,7 +132,11 @@ def replay(call: SplitCall, rows: Rows | None) -> Attempt:
     home = call.context.home
     call.mode, call.rows = Mode.REPLAY, rows or {}
     call.generators.assume_all_drawn()
-    with call.snapshot.reinstated(), Generators.preserved(home), call.modes.entered(home, home):
+    with (
+        call.snapshot.reinstated(),
+        Generators.preserved(home),
+        call.torch_modes.entered(home, home),
+    ):
         present = call.weights.back_up()
         try:
             call.roll_back()
@@ -176,7 +180,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     """Decide how the replicas run this attempt."""
     context, plan, options = call.context, call.plan, call.context.options
     tensors, sizes = context.arguments.tensors, tuple(call.rows.values())
-    is_replay, is_exact = call.mode is Mode.REPLAY, call.purpose is Mode.EXACT
+    is_replay, is_exact = call.mode is Mode.REPLAY, call.wanted_mode is Mode.EXACT
     context.arguments.find_weights(call.weights.originals)
     # A replay keeps the call's cuts, since its random draws depend on them.
     if not is_replay or call.cuts[0] != sizes:
@@ -202,9 +206,10 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         ),
         cuts=call.cuts[1],
         stage=stage,
-        no_regions=plan.trust.excluded,
-        exposed=plan.trust.exposed,
-        backends=plan.trust.backends,
+        no_regions=plan.region_policy.excluded,
+        exposed=plan.region_policy.exposed,
+        backends=plan.region_policy.backends,
+        begins_step=not awaiting_backward,
         withheld=call.lineage.walk.resources,
         streams_weights=plan.streams_weights,
         defers=plan.defers and not is_exact,
@@ -216,18 +221,21 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
 
 def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
     """Ask the plan whether this attempt uses regions, proves them, or runs without them."""
-    trust, workers = call.plan.trust, exchange.worker_set and weakref.ref(exchange.worker_set)
-    conditions = exchange.team, workers, call.modes, call.surroundings.environment
+    policy, workers = (
+        call.plan.region_policy,
+        exchange.worker_set and weakref.ref(exchange.worker_set),
+    )
+    conditions = exchange.team, workers, call.torch_modes, call.surroundings.environment
     broadcasts = exchange.transport.broadcasts_weights
-    trust.enter(call.lineage, call.snapshot, conditions, call.context.backend, broadcasts)
+    policy.enter(call.lineage, call.snapshot, conditions, call.context.backend, broadcasts)
     # Each decoding step has a longer cache, and so new shapes, which a proof would never pay for.
-    if call.context.method == "generate" and not trust.backends:
+    if call.context.method == "generate" and not policy.backends:
         return Stage.OFF
-    if trust.enabled and call.mode is Mode.PROOF:
+    if policy.enabled and call.mode is Mode.PROOF:
         return Stage.PROVE
-    if trust.enabled and call.mode is Mode.EXACT:
+    if policy.enabled and call.mode is Mode.EXACT:
         return Stage.USE
-    return trust.stage(_shapes(call), first=not call.plan.calls)
+    return policy.stage(_shapes(call), first=not call.plan.shared_calls)
 
 
 def _shapes(call: SplitCall) -> Hashable:
@@ -260,7 +268,7 @@ def _scatter(
             call_key=call_key,
             snapshot_key=call.lineage.key,
             plan_key=plan.key,
-            regions_epoch=plan.trust.epoch,
+            regions_epoch=plan.region_policy.epoch,
             layout=call.weights.pickled_layout,
             orders=pickled_orders,
             arguments=pickled_arguments,
@@ -271,9 +279,9 @@ def _scatter(
         return [(tensor, Spec.of(tensor, on_cpu)) for tensor, on_cpu in pairs]
 
     setup = PassSetup(
-        measures=context.options.measures,
+        times_waits=context.options.balances_by_speed,
         schedule=plan.schedules.get(orders.settings.rows, ()),
-        modes=call.modes,
+        torch_modes=call.torch_modes,
         surroundings=call.surroundings,
         home=context.home,
         logs=log.isEnabledFor(logging.DEBUG),
@@ -299,7 +307,7 @@ def _home_replica(call: SplitCall, orders: ForwardOrders) -> Replica:
     context, plan = call.context, call.plan
     discover = functools.partial(Discovery, context.tracker, call.lineage, call.snapshot)
     replica = Replica(
-        call.snapshot, call.weights, plan.trust.table, orders, 0, context.home, discover
+        call.snapshot, call.weights, plan.region_policy.table, orders, 0, context.home, discover
     )
     replica.weights_used = None if plan.knows_weights_used else []
     return replica
@@ -331,7 +339,7 @@ def _blame_state(
         # A guard may cover something that keeps changing on home alone, such as a library's cache.
         for at in replica.regions.stale:
             key = module_key(replica.regions.modules[at], at)
-            if call.plan.trust.has_disagreed_before(key):
+            if call.plan.region_policy.has_disagreed_before(key):
                 return Retry(Remedy.NO_REGION, key)
     return None
 
@@ -351,4 +359,4 @@ def _learn(call: SplitCall, replica: Replica, orders: ForwardOrders) -> None:
     if not call.truncated_dims:
         plan.batch.learn(call.context.arguments.tensors, replica.view.findings)
     if call.mode is not Mode.EXACT:
-        plan.trust.note_call(_shapes(call), orders.stage, replica.regions.could_prove_more)
+        plan.region_policy.note_call(_shapes(call), orders.stage, replica.regions.could_prove_more)

@@ -20,7 +20,7 @@ from abreast.parameters.weights import Weights
 from abreast.pool import Pool
 from abreast.pool.worker_set import WorkerSet
 from abreast.recent import Recent
-from abreast.regions.trust import Trust
+from abreast.regions.policy import RegionPolicy
 from abreast.runtime import worker
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.controller.batch import Batch
@@ -49,7 +49,7 @@ class Options:
     dim: int = 0
 
     @property
-    def measures(self) -> bool:
+    def balances_by_speed(self) -> bool:
         """Whether shares follow measured speed."""
         return self.shares is None and not torch.are_deterministic_algorithms_enabled()
 
@@ -87,10 +87,10 @@ class Plan:
     def __init__(self, store: ParameterStore, shares: Sequence[float], dim: int) -> None:
         self.key, self.store = next(_keys), store
         self.lessons, self.balancer = Lessons(), Balancer(shares)
-        self.batch, self.trust, self.paths = Batch(dim), Trust(), Paths()
+        self.batch, self.region_policy, self.paths = Batch(dim), RegionPolicy(), Paths()
         self.schedules: Recent[Schedule] = Recent(16)
         """The collectives of the latest forward and backward passes, by their rows."""
-        self.calls = self.next_audit = 0
+        self.shared_calls = self.next_audit = 0
         """The committed calls in which workers had a share, and the count at which to audit."""
         self.audit_was_truncated = False
         self.defers = True
@@ -137,7 +137,7 @@ class Plan:
         self.weights = new = Weights(snapshot, self.store.lay_out(snapshot, self.may_bundle), old)
         self.unreduced, self.reductions = frozenset(), Recent(4)
         if old is not None and not new.continue_from(old):
-            self.trust.forget_regions()
+            self.region_policy.forget_regions()
         return new
 
     def on_workers(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
@@ -154,14 +154,14 @@ class Plan:
             now = dict(zip(map(id, weights.originals), new.shared, strict=True))
             before = zip(map(id, old_weights.originals), old.shared, strict=True)
             if any(now.get(key, shared) is not shared for key, shared in before):
-                self.trust.forget_regions()
+                self.region_policy.forget_regions()
         self._on_workers = weights, new
         return new
 
     def drop_weight_references(self) -> None:
         """Drop every reference to the weights' memory, since the model is being moved."""
         self.weights = self._on_workers = None
-        self.trust.forget_regions()
+        self.region_policy.forget_regions()
 
     # Learning from attempts
 
@@ -188,7 +188,7 @@ class Plan:
 
     def learn(self, failure: Retry | NotShipped, context: CallContext) -> None:
         """Change what the next attempt does. Raises `Refusal` if that has been tried before."""
-        self.trust.forget_regions()
+        self.region_policy.forget_regions()
         if isinstance(failure, NotShipped):
             if not context.tracker.learn(failure.name):
                 reason = f"it uses `{failure.name}`, which cannot be sent to a worker"
@@ -211,7 +211,7 @@ class Plan:
             is_new = subject not in subjects[remedy]
             subjects[remedy].add(subject)
         elif remedy is Remedy.NO_REGIONS:
-            is_new, self.trust.enabled = self.trust.enabled, False
+            is_new, self.region_policy.enabled = self.region_policy.enabled, False
         elif remedy is Remedy.NO_CUTS:
             is_new, lessons.cuts_arguments = lessons.cuts_arguments, False
         elif remedy is Remedy.AWAIT_WEIGHTS:

@@ -23,7 +23,7 @@ from abreast.runtime.controller.backward import (
     SavedForward,
     backward_pass,
 )
-from abreast.runtime.controller.call import Rows, SplitCall
+from abreast.runtime.controller.call import Rows, SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.forward import Attempt
@@ -93,6 +93,7 @@ class SplitGraph:
             raise RuntimeError(_SECOND_TIME.format(name=name))
         if any(group.misses_an_edit(request.grad_outputs) for group in self.aliased_outputs):
             raise RuntimeError(_VIEW_EDITED.format(name=name))
+        awaiting_backward.discard(self.call)
         needs_replay, has_run_alone = self.saved.is_lost, False
         rows: Rows | None = self.saved.rows
 

@@ -6,7 +6,6 @@ import io
 import logging
 import sys
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -45,9 +44,6 @@ from abreast.transport.link import Link, ScheduledAllGather
 
 log = logging.getLogger("abreast")
 
-_awaiting_backward: "weakref.WeakSet[Replica]" = weakref.WeakSet()
-"""The replicas whose compiled regions have run forward, but not yet backward."""
-
 
 class PassContext(NamedTuple):
     """One replica's connections for one pass, and how that pass is timed."""
@@ -57,7 +53,7 @@ class PassContext(NamedTuple):
     schedule: deque[ScheduledAllGather | None]
     """The collectives that are expected. They are taken off as the pass makes them."""
     timing_key: int
-    measures: bool
+    times_waits: bool
     """Whether waits for other replicas have to be timed separately, which takes events on a GPU."""
 
 
@@ -218,7 +214,6 @@ class Replica:
         """
         view = self.view
         view.in_backward = True
-        _awaiting_backward.discard(self)
         log.debug("backward: running, with %d buckets to reduce", len(orders.buckets))
         with self._pass(context, "backward"):
             with contextlib.ExitStack() as stack:
@@ -247,7 +242,7 @@ class Replica:
     def _pass(self, context: PassContext, name: str) -> Iterator[Stopwatch]:
         """Open the link and the view for one pass, and time it."""
         watch = Stopwatch(self.view.device, context.timing_key, name)
-        on_wait = watch.mark if context.measures or self.view.device_type == "cpu" else None
+        on_wait = watch.mark if context.times_waits or self.view.device_type == "cpu" else None
         self.view.begin()
         try:
             with (
@@ -288,8 +283,9 @@ class Replica:
         view.used, view.has_bundles = self.weights_used, bool(self.weights.layout.bundles)
         if orders.backends:
             view.require_leaves()
-            if view.device_type == "cuda":
-                self._begin_compiled_step()
+            # Torch would otherwise take each compiled region for a step of its own.
+            if view.device_type == "cuda" and orders.begins_step:
+                torch.compiler.cudagraph_mark_step_begin()
 
     def _await_weights(self, operands: Iterable[Tensor]) -> None:
         last_bucket = max([self.weights.bucket_of.get(id(x), -1) for x in operands], default=-1)
@@ -297,17 +293,6 @@ class Replica:
             self._arrivals.wait(last_bucket)
             if not self._arrivals.pending:
                 self.view.before_use = None
-
-    def _begin_compiled_step(self) -> None:
-        """Tell CUDA graphs that a step begins, so that they may reuse their outputs' memory.
-
-        Otherwise torch would take each region for a step. Like torch, this begins no step while a
-        backward is pending.
-        """
-        if not _awaiting_backward:
-            torch.compiler.cudagraph_mark_step_begin()
-        if torch.is_grad_enabled():
-            _awaiting_backward.add(self)
 
     def _new_tracer(self) -> Tracer | None:
         """Make a tracer, if this pass has to record which Python functions it runs."""

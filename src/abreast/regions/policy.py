@@ -39,7 +39,7 @@ class _Progress:
     """Whether proofs have been restarted. The first restart is immediate, and later ones wait."""
 
 
-class Trust:
+class RegionPolicy:
     """Chooses the `Stage` of each call of one plan. Modules go by their indices in the snapshot."""
 
     def __init__(self) -> None:
