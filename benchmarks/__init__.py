@@ -5,6 +5,7 @@ python -m benchmarks            the race against one device, DDP and nn.DataPara
 python -m benchmarks.balance    balancing and overhead, on simulated devices
 python -m benchmarks.scaling    the cost of the first steps, and of a job ten times the size
 python -m benchmarks.traffic    the bytes that a step moves
+python -m benchmarks.libraries  the work that stays on home, with other libraries
 python -m benchmarks.finetune   a pretrained model's loss curves and text beside one device's
 python -m benchmarks.soak       killed workers, and leaks
 """
