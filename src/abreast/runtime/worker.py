@@ -33,6 +33,7 @@ from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.groups import LinkBroken
+from abreast.transport.interface import Reduction
 from abreast.transport.link import Link, completing_schedule
 from abreast.transport.packing import own_copy
 
@@ -79,14 +80,13 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
     """Run a backward pass on a graph that this worker has kept."""
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
-    snapshot, orders, reduction = replica.snapshot, work.orders, None
+    snapshot, orders = replica.snapshot, work.orders
+    reduction = worker.transport.reduce(worker.team, {worker.rank: work.sums})
     backward_runs_code = replica.view.findings.backward_runs_code
     try:
-        with (
-            _joining_pass(worker, message.header, replica.weights) as (context, values, arrivals),
-            contextlib.ExitStack() as stack,
-        ):
-            reduction = worker.transport.reduce(worker.team, {worker.rank: work.sums})
+        with contextlib.ExitStack() as stack:
+            joining = _joining_pass(worker, message.header, replica.weights, reduction)
+            context, values, arrivals = stack.enter_context(joining)
             arrivals.wait()
             if backward_runs_code:  # That code has to find the Python state as it is on home now.
                 stack.enter_context(showing_changes(replica, message.argument_changes))
@@ -105,7 +105,6 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
         return outcome.ballot
     finally:  # The other replicas wait for every bucket, whatever has failed here.
-        reduction = reduction or worker.transport.reduce(worker.team, {worker.rank: work.sums})
         reduction.drain()
         worker.after_reply.append(reduction.wait)
 
@@ -137,7 +136,7 @@ def _updated_plan(worker: Worker, message: ForwardMessage, snapshot: Snapshot) -
 
 @contextlib.contextmanager
 def _joining_pass(
-    worker: Worker, header: PassHeader, weights: Weights
+    worker: Worker, header: PassHeader, weights: Weights, reduction: Reduction | None = None
 ) -> Iterator[tuple[PassContext, list[Tensor], Arrivals]]:
     """Receive a pass's tensors, and take over home's modes and generators.
 
@@ -158,7 +157,7 @@ def _joining_pass(
     buckets = {at: weights.read_only[at] for at in header.broadcast}
     arrivals = transport.broadcast(worker.team, buckets)
     worker.after_reply.append(arrivals.wait)
-    with completing_schedule(transport, worker.team, context.schedule):
+    with completing_schedule(transport, worker.team, context.schedule, reduction):
         weights.restore(received[:writable])
         pairs = zip(received[writable:], parcel.specs[writable:], strict=True)
         tensors = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]

@@ -320,6 +320,8 @@ class _CollectiveReduction(Reduction):
         self._started: list[tuple[dist.Work | None, Tensor]] = []
         """Each bucket's collective, unless the bucket is empty, and its buffer on the wire."""
         self._added: list[tuple[GradBucket, Tensor]] = []
+        self._zeros: Tensor | None = None
+        """What `drain` sends. The sums are thrown away, so one buffer serves them all."""
 
     def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
         flat = grad_bucket.filled(gradients)
@@ -330,14 +332,16 @@ class _CollectiveReduction(Reduction):
         real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
         work = self._group.start("reduce", real, 0) if len(flat) else None
         self._started.append((work, flat))
+        self.launched += 1
 
-    def drain(self) -> None:
-        if missing := self._specs[len(self._started) :]:
-            with _errors_break_link():  # The sums are thrown away, so one buffer serves them all.
-                size = max(spec.nbytes for spec in missing)
-                zeros = torch.zeros(size, dtype=torch.uint8, device=self._group.wire)
+    def drain(self, count: int | None = None) -> None:
+        if missing := self._specs[self.launched : count]:
+            with _errors_break_link():
+                if self._zeros is None:
+                    size = max(spec.nbytes for spec in self._specs[self.launched :])
+                    self._zeros = torch.zeros(size, dtype=torch.uint8, device=self._group.wire)
                 for spec in missing:
-                    self._start(zeros.view(spec.dtype)[: spec.shape[0]])
+                    self._start(self._zeros.view(spec.dtype)[: spec.shape[0]])
 
     def wait(self) -> None:
         for work, _ in self._started:

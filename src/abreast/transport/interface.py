@@ -96,6 +96,9 @@ class Arrivals:
 class Reduction(ABC):
     """Sums buckets of gradients onto the controller while the backward pass still runs."""
 
+    launched = 0
+    """For how many buckets this replica has started a collective."""
+
     @abstractmethod
     def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
         """Hand over this replica's gradients for the next bucket.
@@ -104,8 +107,8 @@ class Reduction(ABC):
         """
 
     @abstractmethod
-    def drain(self) -> None:
-        """Take part in the remaining buckets with zeros, without waiting for any."""
+    def drain(self, count: int | None = None) -> None:
+        """Take part with zeros until `count` buckets, or all, are launched. Waits for none."""
 
     @abstractmethod
     def wait(self) -> None:

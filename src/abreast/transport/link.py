@@ -6,6 +6,11 @@ controller sends along the *schedule* that the last such pass followed, and a sm
 is next on it needs no meeting. A replica that leaves the schedule, because it raised or went
 another way, first takes part with zeros in all that is scheduled before the next meeting. So nobody
 is left waiting in a collective, and the difference shows at that meeting or at the vote.
+
+A backward also reduces gradient buckets, on another group. A replica that raises in one launches
+its remaining buckets and all-gathers in the order in which the others launch them. On a GPU a
+bucket is queued behind every earlier all-gather, so in any other order a replica that waits for its
+device between two of them, as the allocator does near its limit, would wait for good.
 """
 
 import contextlib
@@ -18,7 +23,7 @@ import torch
 from torch import Tensor
 
 from abreast.failures import CleanStop
-from abreast.transport.interface import Peers, Team, Transport
+from abreast.transport.interface import Peers, Reduction, Team, Transport
 from abreast.transport.packing import from_note, to_note
 
 T = TypeVar("T")
@@ -30,6 +35,8 @@ class ScheduledAllGather(NamedTuple):
     tag: Hashable
     shape: tuple[int, ...]
     dtype: torch.dtype
+    buckets_before: int = 0
+    """How many gradient buckets were launched before it. Replicas need not agree on this."""
 
 
 Schedule = tuple[ScheduledAllGather | None, ...]
@@ -37,18 +44,30 @@ Schedule = tuple[ScheduledAllGather | None, ...]
 
 
 def leave_schedule(
-    transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
+    transport: Transport,
+    team: Team,
+    rest: deque[ScheduledAllGather | None],
+    given_up: Reduction | None = None,
 ) -> None:
-    """Take part with zeros in what is scheduled before the next meeting, and forget the rest."""
+    """Take part with zeros in what is scheduled before the next meeting, and forget the rest.
+
+    Args:
+        given_up: The reduction of a backward that has failed. Its buckets go between the steps.
+    """
     steps = [*itertools.takewhile(bool, rest)]
     rest.clear()
     for step in filter(None, steps):
+        if given_up:
+            given_up.drain(step.buckets_before)
         transport.skip_all_gather(team, step.shape, step.dtype)
 
 
 @contextlib.contextmanager
 def completing_schedule(
-    transport: Transport, team: Team, rest: deque[ScheduledAllGather | None]
+    transport: Transport,
+    team: Team,
+    rest: deque[ScheduledAllGather | None],
+    reduction: Reduction | None = None,
 ) -> Iterator[None]:
     """Surround a replica's part of a pass, so that however it ends no replica is left waiting."""
     try:
@@ -56,8 +75,11 @@ def completing_schedule(
     # Any other failure stops the workers anyway, or comes from a meeting, where no replica is left
     # in a collective.
     except (Exception, CleanStop):
-        leave_schedule(transport, team, rest)
+        leave_schedule(transport, team, rest, reduction)
         raise
+    finally:
+        if reduction:
+            reduction.drain()
     leave_schedule(transport, team, rest)
 
 
@@ -76,6 +98,7 @@ class Link:
         self._peers: Peers
         self._rest: deque[ScheduledAllGather | None]
         self._waiting: Callable[[], None] = _nothing
+        self._reduction: Reduction | None = None
 
     @contextlib.contextmanager
     def opened(
@@ -84,20 +107,22 @@ class Link:
         peers: Peers,
         rest: deque[ScheduledAllGather | None],
         waiting: Callable[[], None] | None = None,
+        reduction: Reduction | None = None,
     ) -> Iterator[None]:
         """Open the link for one pass.
 
         Args:
             rest: The schedule. The pass removes each collective from it as it goes.
             waiting: Called before and after each wait for other replicas, to time the waits.
+            reduction: That of a backward pass.
         """
         self._transport, self._peers, self._rest = transport, peers, rest
         self.collectives_run = []
-        self._waiting = waiting or _nothing
+        self._waiting, self._reduction = waiting or _nothing, reduction
         try:
             yield
         finally:
-            self._waiting = _nothing
+            self._waiting, self._reduction = _nothing, None
             del self._transport, self._peers
 
     def _follow(self, step: ScheduledAllGather | None) -> bool:
@@ -105,7 +130,8 @@ class Link:
 
         If it is not, this replica leaves the schedule.
         """
-        scheduled = bool(self._rest) and self._rest[0] == step
+        due = self._rest[0] if self._rest else ()
+        scheduled = due[:3] == step[:3] if due and step else due is step
         if scheduled:
             self._rest.popleft()
         else:
@@ -128,18 +154,19 @@ class Link:
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
         """Stack every replica's small tensor along a new first dimension."""
-        step = ScheduledAllGather(tag, tuple(tensor.shape), tensor.dtype)
+        form = tag, tuple(tensor.shape), tensor.dtype
         transport = self._transport
         if transport.needs_meeting(tensor):
-            notes = self.meet(step, to_note(tensor))
+            notes = self.meet(form, to_note(tensor))
             transport.bytes_moved += 2 * len(notes[0]) * (self.size - 1)
             if not tensor.numel():
                 return tensor.new_empty(self.size, *tensor.shape)
             return from_note(b"".join(notes)).view(tensor.dtype).view(self.size, *tensor.shape)
 
         def ready() -> None:
-            if not self._follow(step):
-                self._meet(step, None)
+            buckets = self._reduction.launched if self._reduction else 0
+            if not self._follow(ScheduledAllGather(*form, buckets)):
+                self._meet(form, None)
             self._waiting()
 
         stacked = transport.all_gather(self._peers.team, tensor, ready)

@@ -182,7 +182,7 @@ class _SharedReduction(Reduction):
             torch_private.copy_all(grad_bucket.views_of(box), gradients)
         self._added.append((grad_bucket, () if self._rank else gradients))
 
-    def drain(self) -> None:
+    def drain(self, count: int | None = None) -> None:
         pass
 
     def wait(self) -> None:

@@ -1,6 +1,7 @@
 """Faults in the middle of training over NCCL, while the host runs ahead of the GPUs."""
 
 import copy
+import itertools
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from torch import nn
 
 import abreast
 from abreast.errors import AbreastWarning, DeviceFault
@@ -18,6 +20,7 @@ from abreast.failures import Refusal
 from abreast.transport import Spec, groups
 from abreast.transport.groups import Group, LinkBroken
 from tests.gpu.on_pretend.training import Twins, keep_busy
+from tests.support.pretend import nccl
 from tests.support.training import Net, mlp
 
 pytestmark = pytest.mark.timeout(50)
@@ -176,6 +179,42 @@ def test_ctrl_c_does_not_wait_for_a_backward(tmp_path):
     assert all(weight.grad is None for weight in model.parameters())
     model(torch.randn(16, 4)).sum().backward()
     assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == 2
+
+
+class RaisesOnNan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if gradient.isnan().any():
+            raise ValueError("a bad gradient")
+        return gradient
+
+
+def take_launches(worker=None):
+    return nccl.take_launches()
+
+
+@pytest.mark.parametrize("bad_row", [0, -1], ids=["on home", "on the worker"])
+def test_a_rank_that_fails_in_backward_launches_in_the_order_of_the_others(twins, bad_row):
+    """In any other order, a healthy rank that waits for its device waits for good."""
+    layers = [(nn.Linear(1100, 1100), nn.BatchNorm1d(1100)) for _ in range(3)]
+    model = Net(lambda m, x: RaisesOnNan.apply(m.f(x)), f=nn.Sequential(*sum(layers, ())))
+    abreast.parallelize(model, [0, 1], shares=[1, 1], strict=True)
+    x, gradient = torch.randn(8, 1100).cuda(), torch.randn(8, 1100).cuda()
+    for _ in range(3):
+        model(x).backward(gradient)
+    output = model(x)
+    gradient[bad_row] = torch.nan
+    twins.on_worker(take_launches), take_launches()
+    with pytest.raises(ValueError, match="a bad gradient"):
+        output.backward(gradient)
+    on_home, on_worker = take_launches(), twins.on_worker(take_launches)
+    assert on_home == on_worker
+    assert on_home.count("all-gather") >= 3
+    assert len([*itertools.groupby(name == "all-gather" for name in on_home)]) >= 6  # Interleaved.
 
 
 def test_a_broken_link_in_a_call_costs_only_a_restart(twins, tmp_path):

@@ -13,6 +13,7 @@ import datetime
 import functools
 import math
 import os
+import queue
 import threading
 import time
 import types
@@ -33,6 +34,12 @@ _SLOW_LINK_SECONDS = 0.1
 
 live_communicators = set()
 _gloo_groups = []  # Never freed: their destructors wait for collectives that may never end.
+_launches = queue.SimpleQueue()  # Not a list, which abreast would take for state of the model's.
+
+
+def take_launches():
+    """Name the collectives that this process has launched since the last call, on any group."""
+    return [_launches.get() for _ in range(_launches.qsize())]
 
 
 @functools.cache
@@ -187,30 +194,37 @@ class ProcessGroupNCCL:
         torch.cuda.current_stream(self.device).query()
         return [(tensor, _on_host(tensor)) for tensor in tensors]
 
-    def _work(self, transfer, results):
+    def _work(self, name, transfer, results):
+        _launches.put(name)
         work = Work(self, transfer, results)
         self._last = work._steps[-1]
         return work
 
     def allreduce(self, tensors):
         pairs = self._copies(*tensors)
-        return self._work(self.gloo.allreduce([pairs[0][1]]), pairs)
+        return self._work("all-reduce", self.gloo.allreduce([pairs[0][1]]), pairs)
 
     def broadcast(self, tensor, root):
         pairs = self._copies(tensor)
-        return self._work(self.gloo.broadcast(pairs[0][1], root), pairs * (self.rank != root))
+        return self._work(
+            "broadcast", self.gloo.broadcast(pairs[0][1], root), pairs * (self.rank != root)
+        )
 
     def reduce(self, tensor, root):
         pairs = self._copies(tensor)
-        return self._work(self.gloo.reduce(pairs[0][1], root), pairs * (self.rank == root))
+        return self._work(
+            "reduce", self.gloo.reduce(pairs[0][1], root), pairs * (self.rank == root)
+        )
 
     def _allgather_base(self, output, given):
         (_, own), pair = self._copies(given, output)
-        return self._work(self.gloo._allgather_base(pair[1], own), [pair])
+        return self._work("all-gather", self.gloo._allgather_base(pair[1], own), [pair])
 
     def alltoall_base(self, output, given, received, sent):
         (_, own), pair = self._copies(given, output)
-        return self._work(self.gloo.alltoall_base(pair[1], own, received, sent), [pair])
+        return self._work(
+            "all-to-all", self.gloo.alltoall_base(pair[1], own, received, sent), [pair]
+        )
 
 
 def install():

@@ -145,7 +145,7 @@ def backward_pass(
             pass_context, reduction = _scatter(
                 call, saved, exchange, orders, grad_outputs, changes, backup
             )
-            with exchange.running_on_home(), _as_the_script_left_it(replica, changes, reduction):
+            with exchange.running_on_home(reduction), _as_the_script_left_it(replica, changes):
                 own = [part_of(whole, placement, 0) for whole, placement in grad_outputs]
                 outcome = replica.backward(pass_context, orders, own, reduction, changes.rebound)
                 exchange.own_ballot = outcome.ballot
@@ -326,21 +326,16 @@ def _scatter(
 
 
 @contextlib.contextmanager
-def _as_the_script_left_it(
-    replica: Replica, changes: _ChangesSinceForward, reduction: Reduction
-) -> Iterator[None]:
-    """Show home's replica the script's changes. Afterwards it joins all remaining reductions."""
-    try:
-        if replica.view.findings.backward_runs_code:
-            with (
-                replica.snapshot.overridden(changes.for_home),
-                showing_changes(replica, changes.in_arguments),
-            ):
-                yield
-        else:
+def _as_the_script_left_it(replica: Replica, changes: _ChangesSinceForward) -> Iterator[None]:
+    """Show home's replica the script's changes."""
+    if replica.view.findings.backward_runs_code:
+        with (
+            replica.snapshot.overridden(changes.for_home),
+            showing_changes(replica, changes.in_arguments),
+        ):
             yield
-    finally:
-        reduction.drain()
+    else:
+        yield
 
 
 def _vote(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[int, bytes]:

@@ -24,6 +24,7 @@ from abreast.runtime.messages import Ballot, PassHeader, PassSetup, pickled
 from abreast.runtime.replica.replica import PassContext
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
+from abreast.transport.interface import Reduction
 from abreast.transport.link import ScheduledAllGather, completing_schedule
 from abreast.transport.shared import SharedTransport
 
@@ -142,10 +143,10 @@ class Exchange:
         )
 
     @contextlib.contextmanager
-    def running_on_home(self) -> Iterator[None]:
+    def running_on_home(self, reduction: Reduction | None = None) -> Iterator[None]:
         """Surround home's part. A failure in it is kept back until the workers have voted too."""
         try:
-            with completing_schedule(self.transport, self.team, self._schedule):
+            with completing_schedule(self.transport, self.team, self._schedule, reduction):
                 yield
         except Abandoned:
             pass  # Another replica has failed or gone another way, as its vote will show.

@@ -215,7 +215,7 @@ class Replica:
         view = self.view
         view.in_backward = True
         log.debug("backward: running, with %d buckets to reduce", len(orders.buckets))
-        with self._pass(context, "backward"):
+        with self._pass(context, "backward", reduction):
             with contextlib.ExitStack() as stack:
                 for at, values in rebound.items():
                     weight = self.weights.in_pass[at]
@@ -239,7 +239,9 @@ class Replica:
     # The parts of a pass
 
     @contextlib.contextmanager
-    def _pass(self, context: PassContext, name: str) -> Iterator[Stopwatch]:
+    def _pass(
+        self, context: PassContext, name: str, reduction: Reduction | None = None
+    ) -> Iterator[Stopwatch]:
         """Open the link and the view for one pass, and time it."""
         watch = Stopwatch(self.view.device, context.timing_key, name)
         on_wait = watch.mark if context.times_waits or self.view.device_type == "cpu" else None
@@ -247,7 +249,9 @@ class Replica:
         try:
             with (
                 watch,
-                self.link.opened(context.transport, context.peers, context.schedule, on_wait),
+                self.link.opened(
+                    context.transport, context.peers, context.schedule, on_wait, reduction
+                ),
                 without_splitting(),
                 # The model's code may call `autograd.grad`, which must not wait for the GPU's only
                 # backward thread: this pass may be running on it.
