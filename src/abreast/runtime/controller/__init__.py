@@ -6,6 +6,7 @@ the forward    forward            `forward_pass`: one attempt, from top to botto
 the backward   backward           `backward_pass`: one attempt, from top to bottom
                split_graph        keeps the replicas' graphs, and recovers between backward attempts
                autograd_node      ties the call into the script's autograd graph
+               gates              one pass for outputs that depend on different inputs
 both           exchange           sends the messages of a pass, and counts its votes
                cores              home's part of the processor, beside CPU workers
 across calls   plan               what has been learnt about one kind of call

@@ -22,12 +22,13 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from abreast import torch_private
 from abreast.pool import interrupts
 from abreast.runtime.controller import node_hooks
 from abreast.runtime.controller.backward import BackwardRequest, BackwardResult
+from abreast.runtime.controller.gates import Gate, gates
 from abreast.runtime.controller.missing_gradients import (
     Hooks,
     skip_missing_gradients,
@@ -36,6 +37,9 @@ from abreast.runtime.controller.missing_gradients import (
 from abreast.runtime.controller.split_graph import SplitGraph
 from abreast.runtime.replica.graph import Component, is_only_result
 from abreast.runtime.turns import run_exclusively
+
+_GATE = -1
+"""Stands for an endpoint where a chain's only input is its gate."""
 
 
 def attach(
@@ -55,13 +59,28 @@ def attach(
         components = [Component({*values}, set())]
     attached: dict[int, Tensor] = {}
     with torch.enable_grad():
-        for outputs, reached in components:
-            own = inputs
-            if others:
-                own = {at: x for at, x in inputs.items() if at in reached or at not in others}
+        chains = _chains(split_graph, inputs, others, components)
+        for chain, (outputs, _) in zip(chains, components, strict=True):
             oldest_first = sorted(outputs, key=lambda at: (graph.sequence_number(at), at))
-            attached.update(Chain(split_graph, own).attach({at: values[at] for at in oldest_first}))
+            attached.update(chain.attach({at: values[at] for at in oldest_first}))
     return attached
+
+
+def _chains(
+    split_graph: SplitGraph,
+    inputs: Mapping[int, Tensor],
+    others: Sequence[int],
+    components: Sequence[Component],
+) -> list["Chain"]:
+    """Make a chain for each component, on the leaf weights and on the `others` that it reaches."""
+    weights = dict(inputs)
+    for at in others:
+        del weights[at]
+    own = [{at: inputs[at] for at in sorted(reached)} for _, reached in components]
+    if len(own) == 1:
+        return [Chain(split_graph, weights | own[0])]
+    made = gates(weights, own, split_graph.call.context.home)
+    return [Chain(split_graph, {_GATE: token}, gate) for gate, token in made]
 
 
 class _ChainOutput(NamedTuple):
@@ -82,8 +101,8 @@ class _EngineRun:
     tokens: list[Tensor] = field(default_factory=list)
     """With `create_graph`: the token of each node that has run, for the new node to depend on."""
     has_looked_for_inputs: bool = False
-    inputs: Sequence[Tensor | GradientEdge] | None = None
-    """The `inputs` that the script gave to `autograd.grad` or `backward`, if they were found."""
+    inputs: set[int] | None = None
+    """The numbers of the nodes of the script's `inputs` to this backward, if those were found."""
     last_request: BackwardRequest | None = None
 
 
@@ -115,10 +134,16 @@ class _NodeContext(Protocol):
 
 
 class Chain:
-    """The autograd nodes of those outputs of a call that depend on the same inputs."""
+    """The autograd nodes of those outputs of a call that depend on the same inputs.
 
-    def __init__(self, split_graph: SplitGraph, inputs: Mapping[int, Tensor]) -> None:
-        self._split_graph = split_graph
+    Args:
+        gate: Runs the first node's pass in its place, if the call has several chains.
+    """
+
+    def __init__(
+        self, split_graph: SplitGraph, inputs: Mapping[int, Tensor], gate: Gate | None = None
+    ) -> None:
+        self._split_graph, self._gate = split_graph, gate
         self._inputs = dict(inputs)
         self._outputs: dict[int, _ChainOutput] = {}
         self._with_node_hooks: set[int] = set()
@@ -140,7 +165,7 @@ class Chain:
             hooks = torch_private.hook_table(output)
             self._outputs[at] = _ChainOutput(weakref.ref(output), hooks, number)
             sources, earlier, inputs = (), (at,), [output]
-        others = self._inputs.keys() - self._split_graph.saved.replica.weights.parameters
+        others = {*self._inputs} - self._split_graph.saved.replica.weights.parameters
         self._devices = {at: self._inputs[at].device for at in others}
         # The first node holds the inputs' histories. Only leaves are needed here, for their hooks.
         for at in others:
@@ -234,15 +259,11 @@ class Chain:
         if is_plain:
             return False
         if not run.has_looked_for_inputs:
-            run.inputs = torch_private.backward_inputs()
             run.has_looked_for_inputs = True
-        if run.inputs is None:
-            return True
-        nodes = (x.grad_fn if isinstance(x, Tensor) else x.node for x in run.inputs)
-        return any(
-            node is not None and torch_private.node_number(node) == output.node_number
-            for node in nodes
-        )
+            if (inputs := torch_private.backward_inputs()) is not None:
+                nodes = (x.grad_fn if isinstance(x, Tensor) else x.node for x in inputs)
+                run.inputs = {*map(torch_private.node_number, filter(None, nodes))}
+        return run.inputs is None or output.node_number in run.inputs
 
     def _gradients(
         self, run: _EngineRun, info: _NodeInfo, wanted: Sequence[int], is_plain: bool
@@ -262,7 +283,13 @@ class Chain:
             create_graph=torch.is_grad_enabled(),
             has_effects=info.is_first,
         )
-        if any(map(torch_private.is_batched, grad_outputs.values())):
+        if self._gate and info.is_first:
+            self._gate.postpone(request, functools.partial(self._answer, run))
+            return {}
+        return self._answer(run, request)
+
+    def _answer(self, run: _EngineRun, request: BackwardRequest) -> dict[int, Tensor]:
+        if any(map(torch_private.is_batched, request.grad_outputs.values())):
             return self._run_pass_for_each_slice(run, request)
         run.last_request = request
         return self._run_pass(run, request)
@@ -297,7 +324,7 @@ class Chain:
         result = run_exclusively(on_replicas)
         # On one device a weight's hooks fire once in each nested backward, as of a checkpoint.
         for gradients in result.nested:
-            weights = [self._inputs[at] for at in gradients]
+            weights = [self._split_graph.call.weights.trained[at] for at in gradients]
             torch.autograd.backward(weights, [*gradients.values()], retain_graph=False)
         if result.new_results:
             self._attach_gradients(run, request, result)

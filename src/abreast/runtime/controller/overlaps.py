@@ -24,6 +24,9 @@ from abreast.sharding.placement import Shard, shape_of, shard_of
 from abreast.torch_private import storage_key, version
 from abreast.transport.packing import to_bytes
 
+_COMPARED_IN_PAIRS = 4
+"""More tensors of one storage than this are first sorted into groups that lie apart."""
+
 
 class Geometry(NamedTuple):
     """Where a tensor lies in its storage. The fields are the arguments of `as_strided`."""
@@ -58,8 +61,35 @@ def _overlap(one: Geometry, other: Geometry) -> bool:
 
 def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
     """List, in order, the keys of the geometries that overlap with another."""
-    pairs = itertools.combinations(places, 2)
-    return sorted({at for pair in pairs if _overlap(*map(places.__getitem__, pair)) for at in pair})
+    groups = [places]
+    if len(places) > _COMPARED_IN_PAIRS:  # The results of `unbind` or `split` may be hundreds.
+        whole = max(each.end for each in places.values())
+        for period in whole, *next(iter(places.values())).strides:
+            groups = [part for group in groups for part in _kept_apart(group, max(period, 1))]
+    found: set[int] = set()
+    for group in groups:
+        for pair in itertools.combinations(group, 2):
+            if not found.issuperset(pair) and _overlap(*map(places.__getitem__, pair)):
+                found.update(pair)
+    return sorted(found)
+
+
+def _kept_apart(places: Mapping[int, Geometry], period: int) -> list[Mapping[int, Geometry]]:
+    """Divide geometries into groups that cannot overlap, by their offsets modulo `period`."""
+    spans = []
+    for at, (shape, strides, offset) in places.items():
+        steps = tuple(stride % period for stride in strides)
+        folded = Geometry(shape, steps, offset % period)
+        if folded.end > period:  # It wraps around, so any offset may be among its own.
+            return [places]
+        spans.append((folded.offset, folded.end, at))
+    groups: list[dict[int, Geometry]] = []
+    reached = 0
+    for start, end, at in sorted(spans):
+        if start >= reached:
+            groups.append({})
+        groups[-1][at], reached = places[at], max(reached, end)
+    return [*groups]
 
 
 def rejoin(

@@ -144,15 +144,20 @@ class Graph:
         """
         leaves = {id(self._leaf(at)): at for at in inputs}
         first_reached_from: dict[Node, int] = {}
-        connected: list[Component] = []
+        component_of: dict[int, Component] = {}
         for output in outputs:
-            new = self._search(output, leaves, first_reached_from)
-            for old in [each for each in connected if each.outputs & new.outputs]:
-                connected.remove(old)
-                new = Component(new.outputs | old.outputs, new.inputs | old.inputs)
-            connected.append(new)
+            linked, reached = self._search(output, leaves, first_reached_from)
+            component_of[output] = Component({output}, reached)
+            for other in linked:
+                pair = component_of[output], component_of[other]
+                # Moving the smaller into the larger keeps the time near linear in their number.
+                small, large = sorted(pair, key=lambda each: len(each.outputs))
+                if small is not large:
+                    large.outputs.update(small.outputs)
+                    large.inputs.update(small.inputs)
+                    component_of.update(dict.fromkeys(small.outputs, large))
         by_inputs: dict[frozenset[int], set[int]] = {}
-        for each in connected:
+        for each in {id(each): each for each in component_of.values()}.values():
             by_inputs.setdefault(frozenset(each.inputs), set()).update(each.outputs)
         return [Component(group, set(reached)) for reached, group in by_inputs.items()]
 
