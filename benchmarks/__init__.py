@@ -1,6 +1,7 @@
 """Measurements, each a ratio within one run. `docs/performance.md` has the figures and methods.
 
 python -m benchmarks.host       what a step costs the host, beside DDP
+python -m benchmarks.counts     a step's Python calls, launches, collectives, messages and waits
 python -m benchmarks            the race against one device, DDP and nn.DataParallel
 python -m benchmarks.balance    balancing and overhead, on simulated devices
 python -m benchmarks.scaling    the cost of the first steps, and of a job ten times the size
