@@ -40,6 +40,10 @@ def test_the_waits_launches_and_memory_of_a_step(pretend):
     pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/steps.py", timeout=390)
 
 
+def test_what_batchnorm_asks_of_the_host(pretend):
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/batch_norm.py")
+
+
 MACHINES = {
     "full_and_broken_cards": {"cards": [{}, {"free": 0}, {}, {"error": "uncorrectable ECC error"}]},
     "a_card_that_hangs": {"cards": [{}, {"error": "hang"}]},

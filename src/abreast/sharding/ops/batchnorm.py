@@ -126,22 +126,22 @@ class RecordedBatchNorms:
 
 
 @functools.lru_cache(maxsize=256)
-def _column(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _vector(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Filled on the device, since a copy from the host would wait for it."""
     with torch.inference_mode(False):
-        return torch.stack([torch.full((1,), n, dtype=dtype, device=device) for n in numbers])
+        return torch.cat([torch.full((1,), n, dtype=dtype, device=device) for n in numbers])
 
 
 @functools.lru_cache(maxsize=256)
 def _fractions(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Each replica's part of a channel's numbers, as a column."""
-    return _column(tuple(count / sum(counts) for count in counts), dtype, device)
+    return _vector(tuple(count / sum(counts) for count in counts), dtype, device)[:, None]
 
 
 @functools.lru_cache(maxsize=256)
 def _number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """An op wraps and converts a Python number each time, which takes longer than its kernel."""
-    return _column((value,), dtype, device)[0]
+    return _vector((value,), dtype, device)
 
 
 class _Anywhere(OwnFunction):
@@ -213,7 +213,7 @@ class _OnCuda(OwnFunction):
         dense, weight_ = _dense(x), None if weight is None else weight.contiguous()
         own = torch.stack(torch.batch_norm_stats(dense, layer.eps))
         means, inverses = layer.link.all_gather("statistics", own).unbind(1)
-        counts = _column(layer.counts, layer.running_mean.dtype, x.device).view(-1)
+        counts = _vector(layer.counts, layer.running_mean.dtype, x.device)
         mean, inverse = torch.batch_norm_gather_stats_with_counts(
             dense, means, inverses, *layer[:2], layer.momentum, layer.eps, counts
         )
@@ -234,7 +234,7 @@ class _OnCuda(OwnFunction):
         of_input = None
         if ctx.needs_input_grad[0]:
             sums = layer.link.all_gather("sums", torch.stack(own)).sum(0).unbind()
-            counts = _column(layer.counts, torch.int32, x.device).view(-1)
+            counts = _vector(layer.counts, torch.int32, x.device)
             scale = None if weight is None else _cast(weight, mean.dtype)
             of_input = torch.batch_norm_backward_elemt(*saved, scale, sums[0], sums[1], counts)
         return _needed(ctx, (of_input, of_weight, of_bias))
@@ -262,8 +262,13 @@ def _differentiable_backward(
 
 
 def _needed(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    pairs = zip(gradients, ctx.needs_input_grad, strict=False)
-    return *[gradient if needed else None for gradient, needed in pairs], None
+    (of_input, of_weight, of_bias), needs = gradients, ctx.needs_input_grad
+    return (
+        of_input if needs[0] else None,
+        of_weight if needs[1] else None,
+        of_bias if needs[2] else None,
+        None,
+    )
 
 
 def _affine(
@@ -288,5 +293,5 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _dense(x: Tensor) -> Tensor:
-    formats = torch.channels_last, torch.channels_last_3d
-    return x if any(x.is_contiguous(memory_format=each) for each in formats) else x.contiguous()
+    channels_last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    return x if x.is_contiguous(memory_format=channels_last) else x.contiguous()
