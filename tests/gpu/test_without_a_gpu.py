@@ -44,6 +44,11 @@ def test_what_batchnorm_asks_of_the_host(pretend):
     pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/batch_norm.py")
 
 
+@pytest.mark.timeout(400)
+def test_the_links_and_nccls_settings(pretend):
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/links.py", timeout=390)
+
+
 MACHINES = {
     "full_and_broken_cards": {"cards": [{}, {"free": 0}, {}, {"error": "uncorrectable ECC error"}]},
     "a_card_that_hangs": {"cards": [{}, {"error": "hang"}]},
@@ -55,6 +60,7 @@ MACHINES = {
     "broken_nvls": {"nvls": "broken"},
     "a_slow_link": {"link": "slow"},
     "communicators_of_passing_teams": {"cards": [{}, {"model": "T4"}, {"model": "4090"}]},
+    "four_rows_on_each_of_eight_cards": {"cards": [{}] * 8},
 }
 
 
@@ -65,9 +71,10 @@ def test_start_up(pretend, name):
 
 
 UNDER_TORCHRUN = """
-import torch, abreast
+import os, torch, abreast
 
 abreast.pool.nccl_trial.PATIENCE_SECONDS = 1
+os.environ["NCCL_PROTO"] = "Simple"  # The other ranks have to hear of it.
 model = abreast.parallelize(torch.nn.Linear(4, 3), shares=[1, 1])
 x = torch.randn(8, 4).cuda()
 torch.testing.assert_close(model(x), x @ model.weight.T + model.bias)

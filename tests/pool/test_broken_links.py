@@ -3,14 +3,16 @@
 import dataclasses
 import os
 import threading
+import time
 from functools import partial
 
 import pytest
 import torch
 
 from abreast.errors import AbreastWarning
-from abreast.pool import Pool, WorkerLost, startup
+from abreast.pool import Pool, WorkerLost, pool_for, startup
 from abreast.pool.launch import LocalLauncher, Rendezvous
+from abreast.pool.worker import do_nothing
 from abreast.transport.groups import Group, LinkBroken
 
 CPU = torch.device("cpu")
@@ -99,3 +101,25 @@ def test_what_a_worker_leaves_for_after_its_vote_runs_once(own_pool):
         for count in range(3):
             session.send({1: note_after_the_vote})
             assert len(session.values()[1]) == count
+
+
+def _gather(delay, worker):
+    time.sleep(delay)
+    worker.transport.all_gather(worker.team, torch.ones(2), lambda: None)
+
+
+def test_a_collective_that_a_live_worker_never_joins_counts_as_a_loss(monkeypatch):
+    def gather(request):
+        with pool.session((0, 1)) as (_, session):
+            monkeypatch.setenv("ABREAST_TIMEOUT", "1")
+            session.send({1: request})
+            session.transport.all_gather(session.team, torch.ones(2), lambda: None)
+            session.values()
+
+    monkeypatch.setenv("ABREAST_TRANSPORT", "gloo")
+    pool = pool_for((CPU, CPU))
+    gather(partial(_gather, 2))  # A worker that is only slow is left alone.
+    places = r"replica 0. waits in a collective.*allgather no.*replica 1. waits for a message"
+    with pytest.warns(AbreastWarning, match=places), pytest.raises(WorkerLost):
+        gather(do_nothing)
+    pool.forgive()

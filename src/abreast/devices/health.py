@@ -11,7 +11,7 @@ from abreast.devices.inventory import describe_gpu
 from abreast.devices.spec import DeviceError
 
 _LEAST_FREE_BYTES = 512 << 20
-"""NCCL and cuBLAS take about this much before a model takes any."""
+"""NCCL and cuBLAS take at least this much before a model takes any, and more with more GPUs."""
 
 
 def device_error(device: torch.device) -> RuntimeError | None:

@@ -4,6 +4,7 @@ the controller  pool             lends the workers to one caller at a time, and 
                 worker_set       one generation of workers: their channels, and checks for a loss
                 session          the messages, and the controller's side of an exchange
                 losses           why a worker was lost
+                stalls           notices that all replicas wait for each other
 a worker        boot             the script that a worker starts with
                 worker           the loop that serves requests
 both            channel          pickled messages over a socket
@@ -12,6 +13,7 @@ start-up        launch           starts workers, and chooses the transport
                 process          the controller's handle on a worker's process
                 startup          the stages that new workers go through
                 nccl_trial       tries NCCL in processes that can be thrown away
+                nccl_variables   passes the script's settings of NCCL on to the workers
                 selftest         checks a transport's collectives on known values
                 probe            measures the links, for `abreast doctor`
                 hosts/           workers on other hosts, under torchrun

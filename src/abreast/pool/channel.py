@@ -26,6 +26,8 @@ class Channel(Generic[Sent, Received]):
     def __init__(self, connection: socket.socket, check: Callable[[], None] | None = None) -> None:
         self._socket, self.descriptor = connection, connection.fileno()
         self.set_check(check)
+        self.listens, self.received = False, 0
+        """Whether a thread waits for the next message to begin, and how many have begun."""
 
     def set_check(self, check: Callable[[], None] | None) -> None:
         """Replace `check`. Without one, the socket simply blocks."""
@@ -45,7 +47,9 @@ class Channel(Generic[Sent, Received]):
                 self._pause(select.POLLOUT)
 
     def receive(self) -> Received:
+        self.listens = True
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        self.listens, self.received = False, self.received + 1
         message: Received = pickle.loads(self._read(length))
         return message
 

@@ -29,8 +29,9 @@ def run(rendezvous: Rendezvous, patience: float, worker: Worker) -> None:
     rank, device = worker.team.index(worker.rank), worker.device
     store = dist.PrefixStore("trial", rendezvous.open_store())
     one_host = rendezvous.arena is not None
-    group = Group(store, rank, len(worker.team), device, one_host=one_host, check=lambda: None)
-    patterns = [(torch.arange(size, device=device) % 251).float() for size in _SIZES]
+    size = len(worker.team)
+    group = Group(store, rank, size, device, one_host=one_host, check=lambda: None, for_pairs=True)
+    patterns = [(torch.arange(length, device=device) % 251).float() for length in _SIZES]
     verdicts = [_check_collectives(group, rank, pattern) for pattern in patterns]
     _wait_for_gpu(device, patience)
     if not all(verdicts):

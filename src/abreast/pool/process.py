@@ -1,8 +1,8 @@
 """The controller's handle on one worker, and how a worker on this host is started.
 
 Beside its channel, a worker has a *pulse*: a pipe to which one of its threads writes a byte several
-times a second. The pulse shows that a busy worker is not frozen, and carries the cause if the
-worker gives up.
+times a second. The pulse shows that a busy worker is not frozen. It also carries the cause if the
+worker gives up, and the worker's reports that it only waits.
 """
 
 import contextlib
@@ -11,14 +11,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from abreast.pool.losses import Cause, LossKind
+from abreast.pool.stalls import FRESH_SECONDS, Wait
 
 LAST_WORDS = b"\0"
 """A worker that gives up writes its `Cause` to its pulse, between two of these bytes."""
+WAIT_BEGINS, WAIT_ENDS = b"\1", b"\2"
+"""A `Wait` comes between these two."""
 
 
 class WorkerProcess(ABC):
@@ -34,6 +38,10 @@ class WorkerProcess(ABC):
     @abstractmethod
     def showed_life(self) -> bool:
         """Whether the worker has shown any sign of life since the last call."""
+
+    @abstractmethod
+    def waiting(self) -> Wait | None:
+        """Return the wait that the worker has just reported, if it has."""
 
     @abstractmethod
     def kill(self) -> None:
@@ -80,12 +88,16 @@ class LocalProcess(WorkerProcess):
         self._unparsed = b""
         """The start of the last words, if a read has ended in the middle of them."""
         self._last_words: Cause | None = None
+        self._wait, self._wait_heard_at = b"", 0.0
 
     def _read_pulse(self) -> None:
-        """Empty the pipe, and note any sign of life and any last words."""
+        """Empty the pipe, and note any sign of life, any wait and any last words."""
         with contextlib.suppress(BlockingIOError):
             heard = os.read(self._pulse, 1 << 16)
             self._pulsed |= bool(heard)
+            _, begins, report = heard.rpartition(WAIT_BEGINS)
+            if begins and WAIT_ENDS in report:
+                self._wait, self._wait_heard_at = report.partition(WAIT_ENDS)[0], time.monotonic()
             _, opening, rest = (self._unparsed + heard).partition(LAST_WORDS)
             words, closing, _ = rest.partition(LAST_WORDS)
             self._unparsed = b"" if closing else opening + words
@@ -113,6 +125,10 @@ class LocalProcess(WorkerProcess):
             fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
             self._cpu_ticks = " ".join(fields[11:13])  # User time and system time.
         return self._cpu_ticks != before
+
+    def waiting(self) -> Wait | None:
+        is_fresh = self._wait and time.monotonic() - self._wait_heard_at < FRESH_SECONDS
+        return Wait.decode(self._wait) if is_fresh else None
 
     def kill(self) -> None:
         self._process.kill()  # A worker owns nothing that is worth a graceful exit.

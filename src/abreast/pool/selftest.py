@@ -40,7 +40,9 @@ def _try_collectives(
     wrong = {"broadcast": _differs(weight, 0)}
     with link.opened(transport, peers, deque()):
         stacked = link.all_gather("test", own)
-        parts = link.all_to_all("test", [to_bytes(own)] * len(team), [own.nbytes] * len(team))
+        # Copies, since one tensor for all would travel in an all-gather.
+        outgoing = [to_bytes(own).clone() for _ in team]
+        parts = link.all_to_all("test", outgoing, [own.nbytes] * len(team))
     wrong["all-gather"] = any(map(_differs, stacked, team))
     others = [
         (part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank

@@ -31,6 +31,7 @@ def prepare(worker_set: WorkerSet, launcher: Launcher) -> None:
     # No transport is open yet, and this session carries only messages.
     session = Session(worker_set, None, worker_set.everyone)  # type: ignore[arg-type]
     _open_devices(worker_set, session)
+    worker_set.pass_on_nccl_variables()
     if 0 in worker_set.processes:
         # The trial is skipped if home's GPU admits no second process, as in exclusive mode.
         if 0 not in worker_set.unusable:

@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import threading
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -22,7 +23,7 @@ from abreast.pool import heap
 from abreast.pool.channel import Channel
 from abreast.pool.launch import Rendezvous
 from abreast.pool.losses import Cause, one_line
-from abreast.pool.process import LAST_WORDS
+from abreast.pool.process import LAST_WORDS, WAIT_BEGINS, WAIT_ENDS
 from abreast.pool.session import (
     Abandoned,
     Failure,
@@ -33,6 +34,7 @@ from abreast.pool.session import (
     TableKey,
     ToController,
 )
+from abreast.pool.stalls import REPORT_SECONDS, WaitClock
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
 
@@ -80,6 +82,16 @@ class Worker:
         os.write(self._pulse, LAST_WORDS + cause.encode() + LAST_WORDS)
         while True:
             threading.Event().wait()
+
+    def report_waits(self) -> NoReturn:
+        """Tell the controller, through the pulse, whenever this worker only waits. See `stalls`."""
+        clock, channel = WaitClock(), self._channel
+        while True:
+            time.sleep(REPORT_SECONDS)
+            transport = getattr(self, "transport", None)
+            if wait := clock.read(transport, channel.listens, channel.received):
+                with contextlib.suppress(OSError):  # The pipe fills up while nobody reads it.
+                    os.write(self._pulse, WAIT_BEGINS + wait.encode() + WAIT_ENDS)
 
     def check_device(self) -> None:
         """Give up if the GPU is ruined. After a failed kernel, only a new process can use it."""
@@ -161,6 +173,7 @@ def serve(connection: socket.socket, pulse: int) -> None:
     gc.freeze()  # Collections need not visit torch's own million objects.
     channel: _WorkerChannel = Channel(connection)
     worker = Worker(channel, pulse)
+    threading.Thread(target=worker.report_waits, name="abreast-waits", daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _serve_one(channel, worker)

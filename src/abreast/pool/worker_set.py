@@ -12,12 +12,13 @@ from functools import partial
 from typing import TypeVar
 
 from abreast.devices import DeviceAssignment
-from abreast.pool import interrupts, signal_handlers, worker
+from abreast.pool import interrupts, nccl_variables, signal_handlers, worker
 from abreast.pool.channel import POLL_SECONDS, Channel
 from abreast.pool.launch import Launcher
 from abreast.pool.losses import Cause, LossKind, WorkerLost
 from abreast.pool.process import WorkerProcess
 from abreast.pool.session import Request, Session, TableKey, ToController, ToWorker
+from abreast.pool.stalls import WaitClock, describe_stall
 from abreast.pool.worker import WorkerTable
 from abreast.transport import Team, Transport
 from abreast.transport.groups import LinkBroken
@@ -28,6 +29,9 @@ DEFAULT_TIMEOUT = 60.0
 MOST_TEAMS = 3
 """How many teams stay connected under NCCL. Each team's communicators take GPU memory that torch
 does not count and cannot reuse."""
+SOON_SESSIONS = 256
+"""A team that was freed and is needed again within so many sessions is in regular use. The pairs of
+an audit, which takes the workers in turn, are not."""
 
 
 def timeout_seconds() -> float:
@@ -81,8 +85,10 @@ class WorkerSet:
         self.fault: str | None = None
         """The message of a `DeviceFault` that is due, since a kernel has failed on a worker."""
         self._channels: dict[int, Channel[ToWorker, ToController]] = {}
-        self._freed: set[Team] = set()
-        """The teams that have been disconnected once to save memory."""
+        self._sessions = 0
+        self._freed: dict[Team, int] = {}
+        """The teams that were disconnected to save memory, and at which count of sessions."""
+        self._regular: set[Team] = set()
         self._lock = threading.RLock()
         # Rank 0 among the processes is the trial process: see `nccl_trial`.
         started = self.everyone if launcher.needs_trial else ranks
@@ -95,6 +101,9 @@ class WorkerSet:
         """A clock in seconds that runs only while `check` is being called."""
         self._deadline: tuple[float, float] | None = None
         """When the `deadline` block expires on the `_watched` clock, and its length."""
+        self._wait_clock, self._listens, self._received = WaitClock(), False, 0
+        """The controller's own waits: whether it is in `receive`, and how often it has been."""
+        self._nccl_variables = nccl_variables.NcclVariables(launcher.worker_variables())
         self.rendezvous = launcher.open()
         try:
             for rank in started:
@@ -117,6 +126,14 @@ class WorkerSet:
         self.uses_nccl = name == "nccl"
         self._ask_all(partial(worker.open_transport, self.rendezvous, name)).values()
 
+    def pass_on_nccl_variables(self) -> None:
+        """Give the workers the script's settings of NCCL, before they make communicators."""
+        if changes := self._nccl_variables.take_changes():
+            # No transport may be open yet, and this session carries only messages.
+            session = Session(self, None, self.everyone)  # type: ignore[arg-type]
+            session.send(dict.fromkeys(self.processes, partial(nccl_variables.apply, changes)))
+            session.values()
+
     def _ask_all(self, request: Request) -> Session:
         session = Session(self, self.transport, self.everyone)
         session.send(dict.fromkeys(self.everyone[1:], request))
@@ -126,12 +143,16 @@ class WorkerSet:
         """Return a session with this team, and connect the team first if it is new."""
         self._raise_known_loss()
         session = Session(self, self.transport, team)
+        self._sessions += 1
         if team not in self.connected and len(team) > 1:
-            # A team that was freed and came back no longer counts against the limit. Otherwise
-            # batches of changing size would disconnect and connect the same teams for ever.
-            if self.uses_nccl and len(self.connected - self._freed) >= MOST_TEAMS:
-                self._freed |= self.connected
+            # A team in regular use does not count against the limit. Otherwise batches of changing
+            # size would disconnect and connect the same teams for ever.
+            if team in self._freed and self._sessions - self._freed[team] <= SOON_SESSIONS:
+                self._regular.add(team)
+            if self.uses_nccl and len(self.connected - self._regular) >= MOST_TEAMS:
+                self._freed |= dict.fromkeys(self.connected, self._sessions)
                 self.disconnect()
+            self.pass_on_nccl_variables()
             session.send(dict.fromkeys(team[1:], worker.connect))
             worker.join_team(self.transport, team)
             session.values()
@@ -197,8 +218,10 @@ class WorkerSet:
         by_descriptor = {self._channels[rank].descriptor: rank for rank in ranks}
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
+        self._listens = True
         while not (ready := poller.poll(POLL_SECONDS * 1000)):
             self.check()
+        self._listens, self._received = False, self._received + 1
         rank = by_descriptor[ready[0][0]]
         try:
             return rank, self._channels[rank].receive()
@@ -215,7 +238,7 @@ class WorkerSet:
             self._deadline = None
 
     def check(self) -> None:
-        """Raise if a worker is dead, frozen or has given up, or if a signal should end the wait.
+        """Raise if a worker is lost, all replicas are stuck, or a signal should end the wait.
 
         Every wait of the controller calls this at intervals.
         """
@@ -239,6 +262,14 @@ class WorkerSet:
             if (deadline := self._deadline) and self._watched > deadline[0]:
                 late = LinkBroken(f"no answer within {deadline[1]:g} s")
                 raise WorkerLost(0, *Cause.of_link(late))
+            if self.ready and not self.stopped and (stall := self._stall()):
+                raise WorkerLost(0, stall)
+
+    def _stall(self) -> str | None:
+        """Say where each replica waits, if they have all waited for too long."""
+        waits = {0: self._wait_clock.read(self.transport, self._listens, self._received)}
+        waits |= {rank: process.waiting() for rank, process in self.processes.items()}
+        return describe_stall(waits, timeout_seconds(), self._launcher.label)
 
     def _root_loss(self) -> WorkerLost | None:
         """Find the worker whose end most likely caused the others' failures, if any has ended.

@@ -38,9 +38,17 @@ def gloo_group(
     return gloo(store, rank, size, options)
 
 
-def nccl_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
-    """Join an NCCL group."""
+def nccl_group(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: datetime.timedelta,
+    channels: int | None = None,
+) -> Any:
+    """Join an NCCL group. It uses at most so many `channels`, if that is given."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout
+    if channels:
+        options.config.max_ctas = channels
     return nccl(store, rank, size, options)

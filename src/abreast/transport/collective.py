@@ -25,6 +25,7 @@ from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.groups import Group, LinkBroken, abort_all, close_all
 from abreast.transport.interface import (
     Arrivals,
+    LinkProgress,
     Parcel,
     Reduction,
     ShareNotes,
@@ -33,6 +34,7 @@ from abreast.transport.interface import (
 )
 from abreast.transport.mailboxes import Mailboxes
 from abreast.transport.packing import (
+    ALIGNMENT,
     ALL_GATHER_BYTES,
     Spec,
     fill,
@@ -57,9 +59,9 @@ class _Groups(NamedTuple):
     """
 
     bulk: Group
-    """For weights, arguments and gradient buckets."""
+    """For weights and gradient buckets. It has all of NCCL's channels, and runs no all-to-all."""
     in_pass: Group
-    """For the collectives within a pass."""
+    """For the arguments, and the collectives within a pass."""
 
 
 @contextlib.contextmanager
@@ -72,6 +74,15 @@ def _errors_break_link() -> Iterator[None]:
         yield
     except Exception as error:
         raise LinkBroken(f"it could not take part in a transfer ({error})") from error
+
+
+def _is_even_gather(outgoing: Sequence[Tensor], incoming: Sequence[int]) -> bool:
+    """Whether an all-to-all is an all-gather that padding to equal parts enlarges only a little.
+
+    NCCL's own runs on its rings, and needs no copy of the part for each peer.
+    """
+    is_gather = all(part is outgoing[0] for part in outgoing)
+    return is_gather and 0 < max(incoming) * len(incoming) <= 1.25 * sum(incoming)
 
 
 class CollectiveTransport(Transport):
@@ -114,6 +125,7 @@ class CollectiveTransport(Transport):
                     self.wire,
                     one_host=self._mailboxes is not None,
                     check=self._check,
+                    for_pairs=purpose == "in_pass",
                 )
                 for purpose in _Groups._fields
             )
@@ -126,6 +138,11 @@ class CollectiveTransport(Transport):
         if any(started):
             self._waiter = self._waiter or DeviceWaiter(self.device)
             self._waiter.wait(self._check)
+
+    def progress(self) -> LinkProgress:
+        each = [group.progress() for groups in list(self._groups.values()) for group in groups]
+        last = " and ".join(x.last for x in each if x.last)
+        return LinkProgress(sum(x.events for x in each), any(x.is_pending for x in each), last)
 
     def interrupt(self) -> None:
         abort_all(group for groups in list(self._groups.values()) for group in groups)
@@ -194,7 +211,7 @@ class CollectiveTransport(Transport):
         if posted is None:
             return lambda: None
         outgoing, sizes = posted
-        group = self._groups[team].bulk
+        group = self._groups[team].in_pass
         # A scatter whose parts differ in size is an all-to-all in which only rank 0 sends.
         work = group.start("alltoall_base", self._empty, outgoing, [0] * len(team), sizes)
         return lambda: group.wait(work)
@@ -204,7 +221,7 @@ class CollectiveTransport(Transport):
         with _errors_break_link():
             incoming, kept_views = self._buffer_for(specs)
             views = [*kept_views]
-            group = self._groups[team].bulk
+            group = self._groups[team].in_pass
             if parcel.in_collective:
                 nothing = [0] * len(team)
                 sizes = [len(incoming), *nothing[1:]]
@@ -271,6 +288,14 @@ class CollectiveTransport(Transport):
             notes = meet([part.numpy().tobytes() for part in parts])
             return [from_note(note[own]) for note in notes]
         # The buffers come before the meeting, so that no replica can fail after it.
+        if self._nccl and _is_even_gather(outgoing, incoming):
+            size = -(-max(incoming) // ALIGNMENT) * ALIGNMENT
+            target = self.buffer(len(team) * size)
+            rows = target.view(len(team), size)
+            rows[own, : incoming[own]] = outgoing[0]
+            meet(None)
+            group.wait(group.start(torch_private.ALL_GATHER, target, rows[own]))
+            return [row[:length] for row, length in zip(rows.to(device), incoming, strict=True)]
         source = torch.cat(parts).to(self.wire)
         target = self.buffer(sum(received))
         meet(None)
@@ -301,6 +326,9 @@ class _Broadcast(Arrivals):
                 work = group.start("broadcast", flat.view(torch.uint8), 0)
                 self._started.append((position, work, target, flat))
                 transport.bytes_moved += flat.nbytes * (group.size - 1)
+
+    def is_pending(self, position: int) -> bool:
+        return bool(self._started) and self._started[0][0] <= position
 
     def wait(self, position: int | None = None) -> None:
         while self._started and (position is None or self._started[0][0] <= position):

@@ -5,6 +5,7 @@ import datetime
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,11 +14,17 @@ import torch
 import torch.distributed as dist
 
 from abreast import torch_private
+from abreast.transport.interface import LinkProgress
 
-# The pool decides when a worker is lost. A group must outlast a controller paused in a debugger.
+# The pool decides when a worker is lost or a collective is stuck. A group must outlast a controller
+# that is paused in a debugger.
 _NEVER = datetime.timedelta(days=20)
 _POLL = datetime.timedelta(milliseconds=100)
 ABORT_SECONDS = 20.0
+PAIR_CHANNELS = 8
+"""The most channels of an NCCL group that runs all-to-alls. Torch sends their empty parts too, so
+NCCL connects every pair of ranks on every channel, at 12 MiB each, and has 32 between H100s.
+NCCL_MAX_P2P_NCHANNELS would not do: it is read once in a process, for the script's groups too."""
 
 # Torch reads these when a group is made. With its defaults an NCCL error would end the process.
 _NCCL_SETTINGS = {
@@ -76,6 +83,7 @@ class Group:
         wire: The device of the tensors that it moves. A GPU means NCCL, and the CPU means Gloo.
         one_host: All members are on this host, so the group can use the loopback interface.
         check: Called at intervals during waits. It raises to end a wait that is pointless.
+        for_pairs: The group runs all-to-alls, and so is limited to `PAIR_CHANNELS`.
     """
 
     def __init__(
@@ -87,6 +95,7 @@ class Group:
         *,
         one_host: bool,
         check: Callable[[], None],
+        for_pairs: bool = False,
     ) -> None:
         self.wire, self.size, self._check = wire, size, check
         self._on_gpu = wire.type == "cuda"
@@ -95,6 +104,12 @@ class Group:
         """The latest collective. Keeping it also keeps its buffers alive."""
         # Gloo needs `_last` in `close`. NCCL needs it only in `wait_for_last`, on the controller.
         self._keeps_last = rank == 0 or not self._on_gpu
+        self._started, self._latest = 0, ""
+        """How many collectives were started, and the name of the last."""
+        self._unfinished: deque[torch.futures.Future[int]] = deque()
+        """With NCCL: torch's watchdog completes these, so `progress` need not ask CUDA."""
+        self._is_waiting, self._waits_ended = False, 0
+        """With Gloo: whether the host is in `wait`, and how often it has left it."""
         self._aborted = False
         self._given_up = threading.Event()
         variables = dict(_NCCL_SETTINGS) if wire.type == "cuda" else {}
@@ -107,7 +122,8 @@ class Group:
             own_keys = self._wait_for_members(store, rank)
             if wire.type == "cuda":
                 torch.cuda.set_device(wire)
-                self.backend = torch_private.nccl_group(own_keys, rank, size, _NEVER)
+                channels = PAIR_CHANNELS if for_pairs else None
+                self.backend = torch_private.nccl_group(own_keys, rank, size, _NEVER, channels)
             else:
                 self.backend = torch_private.gloo_group(
                     own_keys, rank, size, _NEVER, loopback=one_host
@@ -156,15 +172,30 @@ class Group:
     def start(self, collective: str, *arguments: object) -> dist.Work:
         """Start the backend's collective of this name, without waiting for it."""
         try:
-            work: dist.Work = getattr(self.backend, collective)(*arguments)
+            work = getattr(self.backend, collective)(*arguments)
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
         if self._keeps_last:
             self._last = work
+        if self._on_gpu:
+            self._unfinished.append(work.get_future_result())
+        self._started, self._latest = self._started + 1, collective
         return work
+
+    def progress(self) -> LinkProgress:
+        """Say how far the collectives have got. Any one thread at a time may call this."""
+        while self._unfinished and self._unfinished[0].done():
+            self._unfinished.popleft()
+        ended = self._started - len(self._unfinished) if self._on_gpu else self._waits_ended
+        name = self._latest.removesuffix("_base").strip("_")
+        is_pending = self._is_waiting or bool(self._unfinished)
+        return LinkProgress(
+            self._started + ended, is_pending, name and f"{name} no. {self._started}"
+        )
 
     def wait(self, work: dist.Work) -> None:
         """Wait for a collective. With NCCL only the current stream waits, and the host goes on."""
+        self._is_waiting = not self._on_gpu
         try:
             while not self._on_gpu:
                 try:
@@ -177,6 +208,9 @@ class Group:
             work.wait()
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
+        finally:
+            self._is_waiting = False
+            self._waits_ended += 1
 
     def wait_for_last(self) -> bool:
         """`wait` for the latest collective, which NCCL runs after all earlier ones of this group.

@@ -65,6 +65,17 @@ class WorkerCopies:
     """If the tensor cannot move into shared memory: the copy there, which workers map instead."""
 
 
+class LinkProgress(NamedTuple):
+    """How far one replica's collectives have got."""
+
+    events: int = 0
+    """It changes whenever one of them starts or ends."""
+    is_pending: bool = False
+    """Whether the host or its device is waiting for one."""
+    last: str = ""
+    """The latest of each process group, in words."""
+
+
 class Peers(Protocol):
     """The replicas of one call, as each of them sees the others."""
 
@@ -88,6 +99,10 @@ class Arrivals:
 
     pending = False
     """Whether any bucket has yet to be waited for."""
+
+    def is_pending(self, position: int) -> bool:
+        """Whether any bucket up to this position has yet to be waited for."""
+        return False
 
     def wait(self, position: int | None = None) -> None:
         """Make the buckets up to this position, or all of them, safe to use."""
@@ -144,6 +159,10 @@ class Transport(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """On the controller: wait until the device has run all collectives that were started."""
+
+    def progress(self) -> LinkProgress:
+        """Say how far the collectives have got, without calling CUDA. Another thread may ask."""
+        return LinkProgress()
 
     def interrupt(self) -> None:  # noqa: B027
         """Abort the collectives that block the device after a loss. Any thread may call this."""
@@ -212,4 +231,6 @@ class Transport(ABC):
 
         `outgoing` and the sizes in `incoming` are in the team's order. This replica's own entry in
         the result means nothing. The replicas always meet first, through `meet`.
+
+        A replica may list one tensor object for everybody only if all do, with the same `incoming`.
         """

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from abreast.failures import CleanStop
-from abreast.transport.interface import Peers, Reduction, Team, Transport
+from abreast.transport.interface import Arrivals, Peers, Reduction, Team, Transport
 from abreast.transport.packing import from_note, to_note
 
 T = TypeVar("T")
@@ -151,6 +151,13 @@ class Link:
         notes = self._peers.meet((len(self.collectives_run), tag), note)
         self._waiting()
         return notes
+
+    def wait_for_weights(self, arrivals: Arrivals, position: int | None = None) -> None:
+        """Call `Arrivals.wait`, and time it as a wait: a replica that waits is not a slow one."""
+        if position is None or arrivals.is_pending(position):
+            self._waiting()
+            arrivals.wait(position)
+            self._waiting()
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:
         """Stack every replica's small tensor along a new first dimension."""

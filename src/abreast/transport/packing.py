@@ -137,9 +137,20 @@ def own_copy(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
     """Copy a received tensor to the device, with memory and a version counter of its own."""
     if spec.on_cpu:
         return tensor.to("cpu", copy=True)
-    if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device, copy=True)
+    return upload(tensor, device) if tensor.is_cpu else tensor.to(device, copy=True)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a CPU tensor to a device, without waiting for what is queued on a GPU.
+
+    Only a copy from pinned memory leaves the host free. The GPU reads that memory later, so even a
+    pinned tensor is staged: its owner may refill it at once.
+    """
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if device.type != "cuda" or not is_plain:
+        return tensor.to(device, copy=True)
+    staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return staged.to(device, non_blocking=True)
 
 
 def to_bytes(tensor: Tensor) -> Tensor:

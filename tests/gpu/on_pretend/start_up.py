@@ -3,12 +3,17 @@
 import os
 
 import pytest
+import torch
+from torch import nn
 
+import abreast
+from abreast.checks import schedule
 from abreast.diagnostics.machine_checkup import check_up
 from abreast.errors import AbreastWarning
 from abreast.pool import nccl_trial, startup, worker_set
 from tests.gpu.on_pretend.training import Twins
 from tests.support.pretend.nccl import live_communicators
+from tests.support.training import Net
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -81,6 +86,34 @@ def test_communicators_of_passing_teams(monkeypatch):
         assert session.values() == {1: 0, 2: each}
     twins.assert_trains(working=(0, 1, 2))
     assert len(use((0, 1), (0, 2), (0, 1))) == 3  # Those that come back are kept.
+
+
+def test_four_rows_on_each_of_eight_cards(monkeypatch, tmp_path):
+    """They are audited although home cannot hold the batch, and the audits' teams are freed."""
+
+    def forward(m, x):
+        h = m.f(x).sin()
+        with torch._C.DisableTorchFunction():  # Only an audit can see this.
+            h.data.mul_(2 if os.getpid() != m.home and os.path.exists(m.fault) else 1)
+        return h.mean(1)
+
+    monkeypatch.setattr(schedule, "SECOND_AUDIT", 2)
+    monkeypatch.setattr(schedule, "SHARE_OF_TIME", 1e9)
+    monkeypatch.setattr(worker_set, "SOON_SESSIONS", 0)
+    fault, x = tmp_path / "fault", torch.randn(32, 512, 1)
+    model = Net(forward, f=nn.Linear(1, 512), home=os.getpid(), fault=str(fault))
+    abreast.parallelize(model, [*range(8)], shares=[1] * 8, strict=True)
+    row_bytes, card = 512 * 512 * 4, torch.cuda.get_device_properties(0)
+    torch.cuda.set_per_process_memory_fraction(30 * row_bytes / card.total_memory)
+    for _ in range(11):
+        model(x).sum().backward()
+        assert len(live_communicators) <= 2 * worker_set.MOST_TEAMS
+    facts = abreast.report(model).to_dict()
+    assert [device["rows"] for device in facts["devices"]] == [44] * 8
+    assert facts["calls"][0]["audit"] is None
+    fault.touch()
+    with pytest.raises(abreast.NotSplittable, match="audit"):
+        [model(x).sum().backward() for _ in range(3)]
 
 
 def count_communicators(worker):

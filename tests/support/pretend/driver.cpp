@@ -9,6 +9,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
+#include <cmath>
 #include <thread>
 
 namespace pretend {
@@ -61,6 +62,8 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
   static Mark& place(void* event) { return *static_cast<Mark*>(event); }
   void record(void** event, const Stream& s, DeviceIndex, c10::EventFlag) const override {
     Mark here = mark(use(s.device()).index());
+    double reached = busy_until(here.device);
+    here.reached = std::isfinite(reached) ? reached : here.time;
     if (!*event) *event = new Mark;
     place(*event) = here;
   }
@@ -72,7 +75,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
   }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
     if (!queryEvent(start) || !queryEvent(end)) cuda_error(600, "device not ready");
-    return 1000 * (place(end).time - place(start).time);
+    return 1000 * (place(end).reached - place(start).reached);
   }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard)

@@ -26,6 +26,7 @@ struct Mark {
   int device;
   int64_t hold;  // The last hold before it.
   double time;
+  double reached = 0;  // For an event: when the device will get there, as far as was known.
 };
 
 Mark mark(int device);
@@ -48,3 +49,5 @@ void inherit_doubt(const std::vector<c10::Storage>& read, const std::vector<c10:
 [[noreturn]] void cuda_error(int code, const std::string& text);
 
 }  // namespace pretend
+
+extern "C" double busy_until(int device);

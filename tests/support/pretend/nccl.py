@@ -31,6 +31,7 @@ _GLANCE = datetime.timedelta(milliseconds=50)
 _TO_NOTICE_A_DEATH = datetime.timedelta(seconds=5)
 _ALWAYS = datetime.timedelta(days=20)
 _SLOW_LINK_SECONDS = 0.1
+_CHANNELS, _BYTES_PER_CHANNEL = 32, 12 << 20  # For each peer, as between H100s.
 
 live_communicators = set()
 _gloo_groups = []  # Never freed: their destructors wait for collectives that may never end.
@@ -40,6 +41,17 @@ _launches = queue.SimpleQueue()  # Not a list, which abreast would take for stat
 def take_launches():
     """Name the collectives that this process has launched since the last call, on any group."""
     return [_launches.get() for _ in range(_launches.qsize())]
+
+
+def bytes_for_pairs():
+    """What this process's communicators hold outside torch, for sends between pairs of ranks."""
+    return sum(each.bytes_for_pairs for each in live_communicators)
+
+
+def stall_links():
+    """No collective of this process's communicators will end any more, on any rank."""
+    for each in live_communicators:
+        each.flaw = "hang"
 
 
 @functools.cache
@@ -76,6 +88,13 @@ class Work:
             end = torch.frombuffer(self._end, dtype=torch.float64)
         self._steps = [transfer, group.gloo.allreduce([end], latest)]
         self._waited = False
+
+    def get_future_result(self):
+        """Torch's watchdog completes this future, so asking it calls no CUDA function."""
+        launched, end = self._steps[-1], self._end
+        return types.SimpleNamespace(
+            done=lambda: launched.is_completed() and end.value <= time.monotonic()
+        )
 
     def is_completed(self):
         """Also true of work that has failed."""
@@ -117,30 +136,34 @@ class Work:
 
 
 class ProcessGroupNCCL:
-    Options = types.SimpleNamespace
+    class Options:
+        def __init__(self):
+            self.config = types.SimpleNamespace(max_ctas=_CHANNELS)
 
     def __init__(self, store, rank, size, options):
         assert all(os.environ.get(name) == "0" for name in _KILLS_THE_PROCESS)
         self._watchdog_nap = 4e-3 * int(os.getenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "15000"))
         self.rank, self.device = rank, torch.device("cuda", torch.cuda.current_device())
         self.aborted, self.failed_at, self._holds, self._lock = False, None, [], threading.Lock()
-        self._store = store
+        self._store, self.bytes_for_pairs = store, 0
+        self._peer_channels = (size - 1) * min(options.config.max_ctas, _CHANNELS)
         if SETTINGS.get("nvls") == "broken" and os.environ.get("NCCL_NVLS_ENABLE") != "0":
             raise RuntimeError("NCCL error: unhandled cuda error: Cuda failure 'invalid argument'")
         card = f"{os.getenv('NCCL_HOSTID')}/{torch.cuda.get_device_properties(self.device).uuid}"
-        store.set(f"rank {rank}", f"{card} {os.getpid()} {_uses_peer_copies()}")
+        protocol = os.getenv("NCCL_PROTO")
+        store.set(f"rank {rank}", f"{card} {os.getpid()} {_uses_peer_copies()},{protocol}")
         members = [store.get(f"rank {each}").decode().split() for each in range(size)]
-        cards, self._pids, peer_copies = zip(*members, strict=True)
+        cards, self._pids, settings = zip(*members, strict=True)
         if len(set(cards)) < size:
             raise RuntimeError("Duplicate GPU detected")
-        if len(set(peer_copies)) > 1:
+        if len(set(settings)) > 1:
             raise RuntimeError("NCCL error: internal error: the ranks chose different transports")
         if not _uses_peer_copies() and SETTINGS.get("shared_memory") == "small":
             raise RuntimeError("NCCL error: Error while creating shared memory segment /dev/shm/n")
         self.flaw = SETTINGS.get("peer_copies") if _uses_peer_copies() else None
         self.gloo = torch_private.gloo_group(store, rank, size, _ALWAYS, loopback=True)
         self._last = None
-        live_communicators.add(id(self))
+        live_communicators.add(self)
 
     def __del__(self):
         if last := getattr(self, "_last", None):
@@ -182,7 +205,7 @@ class ProcessGroupNCCL:
             for hold in self._holds:
                 driver.cut_hold(self.device.index, hold)
         driver.drain(self.device.index)
-        live_communicators.discard(id(self))
+        live_communicators.discard(self)
 
     def _copies(self, *tensors):
         if self.failed_at:  # Torch's watchdog sleeps with a lock that every collective needs.
@@ -221,6 +244,8 @@ class ProcessGroupNCCL:
         return self._work("all-gather", self.gloo._allgather_base(pair[1], own), [pair])
 
     def alltoall_base(self, output, given, received, sent):
+        # Torch sends the empty parts too, so NCCL connects every pair on every channel.
+        self.bytes_for_pairs = self._peer_channels * _BYTES_PER_CHANNEL
         (_, own), pair = self._copies(given, output)
         return self._work(
             "all-to-all", self.gloo.alltoall_base(pair[1], own, received, sent), [pair]

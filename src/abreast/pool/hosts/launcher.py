@@ -24,6 +24,7 @@ from abreast.pool.launch import Launcher, Rendezvous, collective_transports
 from abreast.pool.losses import Cause
 from abreast.pool.pool import add_pool
 from abreast.pool.process import LocalProcess, WorkerProcess
+from abreast.pool.stalls import Wait
 
 
 def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
@@ -41,6 +42,7 @@ class RemoteProcess(WorkerProcess):
         self.connection, self._far_end = socket.socketpair()
         self._ended: Cause | None = None
         self._showed_life = True  # As last reported: a silent line is not a frozen worker.
+        self._waiting: Wait | None = None
 
     def start(self, variables: dict[str, str]) -> None:
         """Have the relay start the worker. Its answers may reach `handle` before this returns."""
@@ -51,6 +53,7 @@ class RemoteProcess(WorkerProcess):
         """Take a message from the relay, unless it concerns an earlier worker."""
         if isinstance(message, WorkerStatus) and message.generation == self._generation:
             self._ended, self._showed_life = message.ended, message.showed_life
+            self._waiting = message.waiting
         elif isinstance(message, ChannelData) and message.generation == self._generation:
             with contextlib.suppress(OSError):  # `stop` has closed the socket.
                 self._far_end.sendall(message.data)
@@ -62,6 +65,9 @@ class RemoteProcess(WorkerProcess):
 
     def showed_life(self) -> bool:
         return self._showed_life
+
+    def waiting(self) -> Wait | None:
+        return self._waiting
 
     def kill(self) -> None:
         self._line.send(StopWorker())

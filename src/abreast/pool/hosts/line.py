@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from abreast.pool.hosts.torchrun_job import StoreAddress
 from abreast.pool.losses import Cause
+from abreast.pool.stalls import Wait
 from abreast.pool.worker_set import timeout_seconds
 
 BEAT_SECONDS = 0.25
@@ -44,6 +45,7 @@ class WorkerStatus(NamedTuple):
     generation: int
     ended: Cause | None
     showed_life: bool
+    waiting: Wait | None = None
 
 
 class ChannelData(NamedTuple):

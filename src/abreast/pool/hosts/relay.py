@@ -51,9 +51,8 @@ class _Relay:
                 break
             with self._lock:
                 if worker := self._worker:
-                    self._line.send(
-                        WorkerStatus(self._generation, worker.ended(), worker.showed_life())
-                    )
+                    status = worker.ended(), worker.showed_life(), worker.waiting()
+                    self._line.send(WorkerStatus(self._generation, *status))
         self._line.close()
         return self._status
 

@@ -36,6 +36,7 @@ from abreast.runtime.replica.results import Results
 from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
 from abreast.transport import Arrivals, Spec
+from abreast.transport.packing import upload
 
 log = logging.getLogger("abreast")
 
@@ -297,7 +298,11 @@ def _home_arguments(
 ) -> tuple[Given, list[Tensor], dict[int, object]]:
     """Make home's copy of the arguments. Also returns its tensors and its containers' originals."""
     arguments, home = call.context.arguments, call.context.home
-    parts = [x if on_cpu else x.to(home) for x, on_cpu in _shards(call, orders, 0)]
+    from_host = home.type == "cuda"
+    parts = [
+        x if on_cpu else upload(x, home) if from_host and x.is_cpu else x.to(home)
+        for x, on_cpu in _shards(call, orders, 0)
+    ]
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals

@@ -280,8 +280,8 @@ class Replica:
     def _prepare_weights(self, arrivals: Arrivals) -> None:
         """Wait for the weights, or have each op wait for those that it uses."""
         view, orders = self.view, self._orders
-        if not orders.streams_weights:
-            arrivals.wait()
+        if not orders.streams_weights and arrivals.pending:
+            self.link.wait_for_weights(arrivals)
         self._arrivals = arrivals
         view.before_use = self._await_weights if arrivals.pending else None
         view.used, view.has_bundles = self.weights_used, bool(self.weights.layout.bundles)
@@ -294,7 +294,7 @@ class Replica:
     def _await_weights(self, operands: Iterable[Tensor]) -> None:
         last_bucket = max([self.weights.bucket_of.get(id(x), -1) for x in operands], default=-1)
         if last_bucket >= 0:
-            self._arrivals.wait(last_bucket)
+            self.link.wait_for_weights(self._arrivals, last_bucket)
             if not self._arrivals.pending:
                 self.view.before_use = None
 
