@@ -61,7 +61,7 @@ def tiny() -> nn.Sequential:
 
 
 def hooked(model: nn.Sequential) -> nn.Module:
-    model[2].register_forward_hook(lambda *_: None)
+    model[2].register_forward_hook(lambda *_: time.time() and None)  # The clock exists once.
     return model
 
 

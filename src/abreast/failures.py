@@ -81,6 +81,7 @@ class Remedy(enum.Enum):
     NO_CUTS = "cut no argument before an op asks for it"
     NO_BUNDLES = "give each weight a leaf as its stand-in"
     MAKE_WRITABLE = "treat a weight that the call writes to as a writable one"
+    MAKE_EDITABLE = "give each replica a private copy of an argument that the call writes to"
     AWAIT_WEIGHTS = "wait for all weights before the call starts"
     RESEND_WEIGHTS = "send weights that were edited unseen"
     CHECK_EDITS_FIRST = "look for edits of the call's tensors before its backward, and not after"

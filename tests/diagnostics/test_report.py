@@ -75,7 +75,7 @@ def test_whole_calls_count_for_home_alone(wrap, monkeypatch):
 
 def test_a_refused_deep_model_fits_a_screen_with_the_reason_first(wrap):
     model = wrap(nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(12))))
-    model[3].register_forward_hook(lambda *_: None)
+    model[3].register_full_backward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="hook"):
         model(torch.randn(12, 4))
     text = str(abreast.report(model))

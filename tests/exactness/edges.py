@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from abreast.pool import signal_handlers
+
 STEPS = range(7)
 LATE = 5
 """The first call is audited and regions are trusted from the third, so trouble starts here."""
@@ -30,6 +32,11 @@ def deep(h):
 
 def batch(**options):
     return torch.randn(12, 4, **options)
+
+
+def force_a_replay():
+    """Have the replicas' graphs count as lost, as after Ctrl-C. A real loss costs a restart."""
+    signal_handlers.interruptions += 1
 
 
 def outcome(action):

@@ -349,7 +349,7 @@ def test_an_array_argument_that_forward_edits(parity):
         counts += edits
         return net.a(x) * torch.tensor(counts)
 
-    @parity(warns="changes a container or an array", work="shared")
+    @parity
     def script(wrap):
         model, counts = wrap(Net(forward)), np.ones(4)
         for step in STEPS:

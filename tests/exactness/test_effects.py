@@ -80,14 +80,6 @@ def test_a_list_outside_the_model(parity):
             yield list(seen)
 
 
-def test_an_argument_changed_in_place(parity):
-    @parity(warns="argument in place")
-    def script(wrap):
-        model, x = wrap(Net(lambda m, x: m.f(x.mul_(2)), f=mlp())), torch.randn(13, 4)
-        for _ in train(model, lambda: score(model(x))):
-            yield x
-
-
 def test_an_embedding_that_renormalises(parity):
     @parity
     def script(wrap):
@@ -95,7 +87,7 @@ def test_an_embedding_that_renormalises(parity):
         yield from train(model, lambda: score(model(torch.randint(20, (13,)))))
 
 
-def test_hooks_see_the_whole_batch_once(parity):
+def test_backward_hooks_see_the_whole_batch_once(parity):
     @parity(warns="hook")
     def script(wrap):
         model, seen = wrap(nn.Sequential(mlp(4, 4), mlp())), []
@@ -117,11 +109,11 @@ def test_strict_raises_on_a_refusal_and_changes_nothing(setup):
     class Writes(nn.Sequential):
         def forward(self, x):
             h = super().forward(x)
-            return h + x.mul_(2)
+            return h + x[0].mul_(2)
 
     model = Writes(nn.Linear(4, 4), nn.BatchNorm1d(4))
     abreast.parallelize(model, setup.devices, shares=setup.shares, strict=True)
-    line, x = Writes.forward.__code__.co_firstlineno + 2, torch.ones(12, 4)
+    line, x = Writes.forward.__code__.co_firstlineno + 2, torch.ones(1, 4).expand(12, 4)
     for _ in range(2):
         with pytest.raises(abreast.NotSplittable, match=rf"argument.*test_effects.py:{line}"):
             model(x)

@@ -49,7 +49,7 @@ def test_work_done_on_every_replica_is_noticed(parity):
 def test_a_refusal_has_to_be_expected(parity):
     class Writes(nn.Sequential):
         def forward(self, x):
-            return super().forward(x.mul_(2))
+            return super().forward(x.unsqueeze_(0)[0])
 
     def script(wrap):
         yield from train(wrap(Writes(mlp())))

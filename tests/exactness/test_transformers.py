@@ -1,5 +1,7 @@
 """Hugging Face models with labels, padding and default settings are split at the top call."""
 
+import time
+
 import pytest
 import torch
 import transformers as hf
@@ -78,7 +80,7 @@ def test_those_hooks_see_whole_batches_when_the_top_call_is_refused(parity):
     @parity(work="shared", warns="hook", tolerance=1e-5)
     def script(wrap):
         model = wrap(MODELS["bert"][0]().eval())
-        model.bert.embeddings.register_forward_hook(lambda *_: None)
+        model.bert.embeddings.register_forward_hook(lambda *_: time.time() and None)
         for _ in range(3):
             yield model(**text(12, 6), output_hidden_states=True).hidden_states
 

@@ -1,6 +1,7 @@
 """The runs that an audit compares. Each goes forward and backward, and leaves no trace."""
 
 import contextlib
+import dataclasses
 import io
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from abreast import torch_private, tree
 from abreast.checks import comparison
 from abreast.checks.comparison import Run
 from abreast.errors import DeviceFault, enter_model
-from abreast.failures import NotShipped, Raised
+from abreast.failures import NotShipped, Raised, Refusal
 from abreast.mirror.settings import Generators
 from abreast.mirror.shipping import withholding
 from abreast.mirror.snapshot import Changes
@@ -23,6 +24,8 @@ from abreast.runtime.controller.backward import BackwardRequest, SavedForward, b
 from abreast.runtime.controller.call import SplitCall
 from abreast.runtime.controller.commit import results_for_the_script
 from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.replica import containers
+from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.replica import without_warnings
 from abreast.runtime.replica.results import stored_values
 from abreast.runtime.turns import without_splitting
@@ -51,17 +54,23 @@ class WholeRun(NamedTuple):
     """The generators that it drew from, and that another thread moved meanwhile."""
 
 
-def _flatten(call: SplitCall, value: object, changes: Changes) -> tree.Flat:
-    """Flatten all that a call gave: the value that it returned, and what it stored in the model."""
+def _flatten(call: SplitCall, value: object, changes: Changes, edited: list[object]) -> tree.Flat:
+    """Flatten all that a call gave: what it returned, stored in the model, and edited."""
     stored = [*stored_values(call.snapshot, changes)]
-    return tree.flatten((value, stored), call.snapshot.watched, repeats=True)
+    return tree.flatten((value, stored, edited), call.snapshot.watched, repeats=True)
 
 
 def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
     """Run the backward of a split forward. Also returns the error that the backward raised."""
     replica, snapshot, weights = attempt.replica, call.snapshot, call.weights
-    value, changes = results_for_the_script(call, attempt, attempt.outputs)
-    flat = _flatten(call, value, changes)
+    if attempt.results.edited:  # The script's own containers lack the edits.
+        attempt = dataclasses.replace(attempt, originals={})
+    try:
+        value, changes, contents = results_for_the_script(call, attempt, attempt.outputs)
+        written = [attempt.outputs[at] for at in attempt.results.of_arguments.values()]
+        flat = _flatten(call, value, changes, [*contents, *written])
+    except tree.TooDeep as error:
+        raise Refusal(f"in what it returns, {error}") from None
     run = Run(
         flat.outline,
         [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
@@ -115,11 +124,16 @@ def run_whole(
         label.put_on(x.detach() if stays else x.detach().to(context.home))
         for x, stays, label in pairs
     ]
+    for at in call.editable:
+        inputs[at] = given.labels[at].put_on(inputs[at].detach().clone())
+    editable = EditableInputs(inputs, call.editable)
     stand_ins = {at: torch_private.alias(x) for at, x in weights.trained.items()}
     weights_in_pass = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
     (args, kwargs), _ = given.with_tensors(inputs, weights_in_pass)
+    record = containers.Containers(tree.flatten((args, kwargs)))
     swap = Swap(snapshot, stand_ins)
-    leaves = stand_ins | {-1 - at: x for at, x in enumerate(inputs) if x.requires_grad}
+    ends = dict(enumerate(inputs)) | editable.leaves
+    leaves = stand_ins | {-1 - at: x for at, x in ends.items() if x.requires_grad}
     placeholders = withholding(call.lineage.walk.resources)
     clock = _clock(context.home)
     backward_error = None
@@ -147,10 +161,12 @@ def run_whole(
         disturbed = call.generators.disturbed()
         written = snapshot.own_changes(repeated=True)
         changes = {at: x for at, x in written.items() if not snapshot.only_observes(at, x)}
-        flat = _flatten(call, value, changes)
+        edited = [*map(containers.read, record.edited()), *editable.tensors.values()]
+        flat = _flatten(call, value, changes, edited)
         writable = weights.back_up()
         # An argument or a weight that is returned as it is has no part in the call's graph.
         passed_through = {*map(id, (*inputs, *stand_ins.values(), *weights.originals))}
+        passed_through -= {*map(id, editable.tensors.values())}
         roots = [
             (x, scaled_grad_output(x, at))
             for at, x in enumerate(flat.tensors)
@@ -160,8 +176,8 @@ def run_whole(
         if roots and leaves:
             try:
                 with snapshot.overridden(placeholders), swap.applied(), masks():
-                    ends, grad_outputs = zip(*roots, strict=True)
-                    torch_private.run_backward(ends, grad_outputs, None, retain_graph=False)
+                    outputs, grad_outputs = zip(*roots, strict=True)
+                    torch_private.run_backward(outputs, grad_outputs, None, retain_graph=False)
             except (Exception, NotShipped) as error:
                 if is_oom(error):
                     raise

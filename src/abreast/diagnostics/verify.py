@@ -36,6 +36,7 @@ from abreast.parameters.weights import forms_of
 from abreast.pool.session import is_oom
 from abreast.runtime.replica.graph import nodes_behind
 from abreast.runtime.turns import exclusive
+from abreast.sharding.kept import names as kept_names
 from abreast.sharding.masks import CheckMasks
 
 M = TypeVar("M", bound=nn.Module)
@@ -236,7 +237,7 @@ def _whole_batch_must_fit(parallel: Parallel) -> Iterator[None]:
 
 
 def _snapshot(model: nn.Module, parallel: Parallel) -> tuple[Snapshot, Tracker]:
-    tracker = Tracker(["generate", *parallel.choices.methods])
+    tracker = Tracker(["generate", *parallel.choices.methods, *kept_names()])
     return tracker.current(unwrapped(model)), tracker
 
 

@@ -14,6 +14,7 @@ finding it    tracing        records which functions a pass runs
               origins        whose code a function or class is: the user's, a package's or torch's
               search         follows all that the functions which ran can read
               walk           does so for a whole model, and decides what stays at home
+              hooks          which of the script's forward hooks can run on every replica
               sendable       which of a library's values can be copied to a worker
 watching it   holders        the mutable places, behind one interface
               snapshot       what they held at one moment: to notice changes, and to undo them

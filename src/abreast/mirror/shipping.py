@@ -33,6 +33,7 @@ from abreast.mirror.origins import Origin, can_be_imported, is_importable, modul
 from abreast.mirror.search import LOCKS
 from abreast.mirror.snapshot import Override, Snapshot, edits, is_atom
 from abreast.mirror.walk import Walk
+from abreast.sharding import kept
 
 _FUNCTION_DETAILS = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
@@ -230,6 +231,8 @@ class _SnapshotPickler(cloudpickle.Pickler):
             return _new_lock, (list(LOCKS).index(kind),)
         if triton_kernels.is_kernel(value):
             return triton_kernels.reduce(value)
+        if issubclass(kind, Tensor) and (name := kept.name_of(value)) is not None:
+            return kept.unsent, (name,)
         if issubclass(kind, Tensor) and not value.is_cpu:
             raise pickle.PicklingError(f"a tensor on {value.device} is kept out of reach")
         return super().reducer_override(value)

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -125,9 +126,12 @@ class Tracker:
             if isinstance(holder, Elements):  # A set has no stable positions, so it is sent whole.
                 keys = [*before, *contents]
             old, new = (_followed_values(holder, each, keys) for each in (before, contents))
-            if not all(isinstance(x, Tensor) or is_plain_data(x) for x in (*old, *new)):
+            # A dropped list stays watched, so one that holds tensors takes a new walk to free them.
+            old = [x for x in old if not _stays_home(x, walk, (tuple,))]
+            sent = [*old, *(x for x in new if not _stays_home(x, walk, (tuple, list, dict)))]
+            if not all(isinstance(x, Tensor) or is_plain_data(x) for x in sent):
                 return None
-            tensors_moved |= any(isinstance(x, Tensor) for x in (*old, *new))
+            tensors_moved |= any(isinstance(x, Tensor) for x in sent)
             for value in new:
                 if not isinstance(value, Tensor):
                     walk.follow_data(value, walk.labels[index])
@@ -162,6 +166,14 @@ def _followed_values(holder: Holder, contents: Contents, keys: list[Hashable]) -
     return [contents[key] for key in keys if key in contents and holder.follows(key)]
 
 
+def _stays_home(value: Any, walk: Walk, containers: tuple[type, ...], depth: int = 8) -> bool:
+    """Whether a value has only atoms and kept tensors in it, inside these kinds of containers."""
+    if type(value) not in containers or not depth:
+        return is_atom(value) or walk.keeps_home(value)
+    items = [*value, *value.values()] if type(value) is dict else value
+    return all(_stays_home(item, walk, containers, depth - 1) for item in items)
+
+
 def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
     """Set a snapshot's `tensors` and `places` from its contents."""
     found: dict[int, tuple[Tensor, list[Place]]] = {}
@@ -172,7 +184,7 @@ def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
         if isinstance(holder, Sealed) or ATOM_TYPES.issuperset(map(type, contents.values())):
             continue
         for key, value in contents.items():
-            if isinstance(value, Tensor) and holder.follows(key):
+            if isinstance(value, Tensor) and holder.follows(key) and not walk.keeps_home(value):
                 found.setdefault(id(value), (value, []))[1].append(Place(index, key))
             elif type(value) is weakref.ref:
                 observed.append((id(value()), Place(index, key, weak=True)))

@@ -19,6 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from abreast import torch_private
 from abreast.mirror import holders, sendable
+from abreast.mirror.hooks import HookSearch
 from abreast.mirror.origins import (
     Mentions,
     Origin,
@@ -40,6 +41,7 @@ from abreast.mirror.search import (
 )
 from abreast.mirror.snapshot import is_atom
 from abreast.mirror.tracing import Code
+from abreast.sharding import kept
 
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _ENTRY_POINTS = ("forward", "backward", "setup_context")
@@ -97,9 +99,14 @@ class Walk(StateSearch):
         """The ids of the modules that can be reached in more ways than through one parent."""
         self.own_hooks: dict[int, str] = {}
         """By id: the hooks that are part of the model, and the package that each is from."""
+        self.script_hooks: set[int] = set()
+        """The ids of the script's forward hooks that run on every replica."""
+        self.hooks_for_home: dict[int, str] = {}
+        """By id: the script's other forward hooks, each with what it uses that rules that out."""
         self.obstacle: str | None = None
         """Why the model cannot be split, if the walk has found a reason."""
         self._copies_packages = copies_packages
+        self._needed = frozenset(names)
         self._user_names = UserNames()
         self._waiting: dict[str, list[int]] = {}
         """By name: the holders whose attribute is followed once the user's code mentions it."""
@@ -113,7 +120,7 @@ class Walk(StateSearch):
         }
 
         self._visit(root, type(root).__name__)
-        self._learn_from_user(["forward", *torch_private.MODULE_ATTRIBUTES, *names])
+        self._learn_from_user(["forward", *torch_private.MODULE_ATTRIBUTES, *self._needed])
         self._visit_class_once(Tensor)
         for each in given:
             self._enqueue(each, "an argument")
@@ -141,6 +148,10 @@ class Walk(StateSearch):
         self._enqueue(value, label)
         while self._queue:
             self._queue.popleft()()
+
+    def keeps_home(self, value: object) -> bool:
+        """Whether a value is a tensor that a hook has kept, and that no call is known to read."""
+        return (name := kept.name_of(value)) is not None and name not in self._needed
 
     def withholds(self, value: object) -> bool:
         """Whether workers get a placeholder for a value that is not a tensor."""
@@ -183,7 +194,8 @@ class Walk(StateSearch):
             self.obstacle = f"it can reach `{label}`, which cannot be sent to a worker"
             return
         if isinstance(value, Tensor):
-            self.pinned.append(value)
+            if not self.keeps_home(value):
+                self.pinned.append(value)
         elif isinstance(value, nn.Module) and id(value) in self._seen:
             self.exposed.add(id(value))
         elif isinstance(value, type) and origin_of(value) is Origin.USER:
@@ -222,16 +234,32 @@ class Walk(StateSearch):
         self.modules.append(len(self.holders) - 1)
         for name in names:
             value = vars(module).get(name)
-            if value and not isinstance(value, (*CONSTANTS, set)):
+            is_sent = isinstance(value, (*CONSTANTS, set)) or name in torch_private.HOOK_OPTIONS
+            if value and not is_sent:
                 self.withheld[id(value)] = name
 
     def _visit_hook(self, hook: object, table: str) -> None:
-        """Follow a forward hook if it computes a weight, or is from the model's own package."""
-        is_own = isinstance(hook, _WEIGHT_HOOKS) or package_of(hook) in self._model_packages
-        if is_own and "forward" in table:
+        """Follow a forward hook, if it can run on every replica."""
+        if "forward" not in table:
+            return
+        if isinstance(hook, _WEIGHT_HOOKS) or package_of(hook) in self._model_packages:
             self.own_hooks[id(hook)] = package_of(hook)
             self._enqueue(hook, table)
             self._learn_from_user([getattr(hook, "name", "")])
+            return
+        module = self.holders[self.modules[-1]].target
+        assert isinstance(module, nn.Module)
+        if self._root_id in map(id, module.modules()):  # This hook runs around the split call.
+            return
+        found = HookSearch(hook, module, lambda x: self._copies_packages and self._can_copy(x))
+        if found.obstacle is not None:
+            self.hooks_for_home[id(hook)] = found.obstacle
+            return
+        self.script_hooks.add(id(hook))
+        self._enqueue(hook, table)
+        self._learn_from_user(found.names)
+        for function in found.functions:
+            self._assume_runs(function)
 
     # NamespaceProgress
 

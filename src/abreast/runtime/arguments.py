@@ -19,7 +19,7 @@ from abreast.sharding.placement import ATTRIBUTE
 
 Given = tuple[tuple[object, ...], dict[str, object]]
 """A call's `args` and `kwargs`."""
-_LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
+LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
 
 
 class Label(NamedTuple):
@@ -104,7 +104,7 @@ class Arguments:
         tensors = _with_weights(self.labels, tensors, weights)
         done: dict[int, object] = dict(zip(map(id, self.tensors), tensors, strict=True))
         try:
-            copy = tree.replace(self.given, _copy_array, copy=True, done=done)
+            copy = tree.replace(self.given, _copy_if_mutable, copy=True, done=done)
         except tree.TooDeep as error:
             raise Refusal(f"in its arguments, {error}") from None
         originals = (*self.flat.containers.values(), *self.flat.others)
@@ -141,7 +141,7 @@ def _with_weights(
 def fingerprint(given: Given) -> object:
     """Return a value that changes if a pass stores something in its arguments or edits an array."""
     values = *given[0], *given[1].values()
-    if _LEAF_TYPES.issuperset(map(type, values)):
+    if LEAF_TYPES.issuperset(map(type, values)):
         return [_own_attributes(x) for x in values if type(x) is Tensor]
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
@@ -192,8 +192,10 @@ class _PositionUnpickler(pickle.Unpickler):
         return self._known[position]
 
 
-def _copy_array(leaf: object) -> object:
-    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+def _copy_if_mutable(leaf: object) -> object:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy(order="K")
+    return leaf.copy() if isinstance(leaf, set) else leaf
 
 
 def _is_transferable(tensor: Tensor) -> bool:

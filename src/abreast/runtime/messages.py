@@ -32,6 +32,8 @@ class ForwardOrders(NamedTuple):
     settings: ViewSettings
     cuts: Sequence[Shard | None]
     """For each tensor among the arguments: how it was sharded before it was sent, if it was."""
+    editable: Mapping[int, tuple[int, ...] | None]
+    """The tensors among the arguments that the forward may write to. See `replica.editable`."""
     stage: Stage
     no_regions: frozenset[int]
     """The modules that must not be regions, by their indices in the snapshot."""

@@ -13,6 +13,7 @@ opaque/          code that the mode cannot see into: Functions, hooks, checkpoin
 
 collectives      gathers and sums that autograd can differentiate
 aliases          in-place writes through gathered copies
+kept             what hooks have kept, which stays on home until a call reads it
 draws            random numbers
 masks            reproducible dropout, for audits and `verify`
 devices          rewrites the devices that the model's code names

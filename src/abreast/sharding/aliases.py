@@ -39,7 +39,7 @@ class Aliases:
 
     def __init__(self, weights: Mapping[int, int]) -> None:
         self._weights = weights
-        self._read_only: dict[int, tuple[str, object]] = {}
+        self._read_only: dict[int, tuple[str | int, object]] = {}
         self._cut: dict[int, object] = {}
         """The storages of replicated tensors that shards are views of. Each of these tables goes
         by storage key, and holds a weak reference whose callback removes the entry."""
@@ -49,8 +49,13 @@ class Aliases:
         self.for_backward: list[weakref.ref[object]] = []
         """Hooks, checkpoints and their inputs: the backward uses them, but no node saved them."""
 
-    def forbid_writes(self, tensor: Tensor, what: str) -> None:
-        """Refuse any write to this tensor's storage. `what` names the tensor in the refusal."""
+    def forbid_writes(self, tensor: Tensor, what: str | int) -> None:
+        """Stop the pass at any write to this tensor's storage.
+
+        Args:
+            what: Names the tensor in the refusal. For an argument of a forward it is the position,
+                and the next attempt edits a copy.
+        """
         key, table = storage_key(tensor), self._read_only
         memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
         table[key] = what, weakref.ref(memory, lambda _: table.pop(key, None))
@@ -91,7 +96,9 @@ class Aliases:
             if key in self._weights:
                 raise Retry(Remedy.MAKE_WRITABLE, self._weights[key], user_line())
             if key in self._read_only:
-                raise Refusal(f"it changes {self._read_only[key][0]} in place", user_line())
+                if isinstance(what := self._read_only[key][0], int):
+                    raise Retry(Remedy.MAKE_EDITABLE, what, user_line())
+                raise Refusal(f"it changes {what} in place", user_line())
             if key in self._cut and shard_of(target):
                 raise Retry(Remedy.NO_CUTS, where=user_line())
             self._forget_gathers(key)

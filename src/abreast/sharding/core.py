@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import torch_private
 from abreast.errors import user_line
-from abreast.failures import Refusal, Remedy, Retry, setup_refusal
-from abreast.sharding import collectives
+from abreast.failures import NotShipped, Refusal, Remedy, Retry, setup_refusal
+from abreast.sharding import collectives, kept
 from abreast.sharding.aliases import Aliases
 from abreast.sharding.collectives import Communicator
 from abreast.sharding.draws import Draws
@@ -187,6 +187,11 @@ class ViewCore(TorchFunctionMode):
         """
         if id(tensor) in self.weight_positions:
             return CONSTANT
+        if (name := kept.name_of(tensor)) is not None:
+            if not self.in_backward:
+                raise NotShipped(name)
+            if self.size > 1:  # It is too late to send it, so home has to repeat the call alone.
+                raise Refusal(f"its backward reads `{name}`, from an earlier call", user_line())
         if isinstance(tensor, Parameter):
             raise setup_refusal(
                 "creates a parameter, or uses one from outside the model", user_line()

@@ -1,7 +1,7 @@
 """Runs an op on whole tensors, with the same result on every replica, when no rule applies."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -120,7 +120,9 @@ def _may_depend_on_rounding(call: Call) -> bool:
     them differently.
     """
     name = call.op.name
-    arguments = call.view.arguments
+    arguments: Collection[int] = call.view.arguments
+    if call.view.settings.lessons.edited_arguments:  # An edit may have rounded.
+        arguments = ()
     if name.startswith("new") or name.endswith("_like"):
         return False
     return any(

@@ -30,6 +30,8 @@ class Lessons:
     """Modules that must not run as regions."""
     cuts_arguments: bool = True
     """Whether the replicated arguments of a call or a module may be sharded before it runs."""
+    edited_arguments: set[int] = field(default_factory=set)
+    """The positions of the tensor arguments that the call writes to."""
     values_from_home: bool = False
     """Whether every replica uses home's Python values and draws, since its own have differed."""
 

@@ -19,6 +19,11 @@ APPLY = "_apply"
 """The method behind `to`, `cuda`, `half` and the like."""
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 """The tables of the hooks that a module's call runs."""
+HOOK_OPTIONS = (
+    *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"),
+    "_forward_hooks_always_called",
+)
+"""The tables that say, by the keys of the forward hooks, how each is called."""
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The tables that `Module.__getattr__` searches, in its order."""
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))

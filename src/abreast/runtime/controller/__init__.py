@@ -3,6 +3,7 @@
 the forward    forward            `forward_pass`: one attempt, from top to bottom; start here
                call               what the attempts at one call share, and recovery between them
                commit             makes an attempt's results the script's
+               write_back         repeats the forward's edits on the script's own arguments
 the backward   backward           `backward_pass`: one attempt, from top to bottom
                split_graph        keeps the replicas' graphs, and recovers between backward attempts
                autograd_node      ties the call into the script's autograd graph
@@ -15,6 +16,7 @@ across calls   plan               what has been learnt about one kind of call
                obstacles          what rules out a split before it is tried
 rollback       generators         the random generators, beside other threads that draw
 outputs        deferred           large outputs that stay on their replicas until they are read
+               keeping            outputs that hooks keep, and the calls that those hold on to
                overlaps           outputs that share memory
                node_hooks         hooks on an output's `grad_fn`
                missing_gradients  hooks of tensors that get no gradient

@@ -43,9 +43,16 @@ _GATE = -1
 
 
 def attach(
-    split_graph: SplitGraph, inputs: Mapping[int, Tensor], values: Mapping[int, Tensor]
+    split_graph: SplitGraph,
+    inputs: Mapping[int, Tensor],
+    values: Mapping[int, Tensor],
+    into: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
-    """Return the outputs in `values`, each with a history that leads to the call's `inputs`."""
+    """Return the outputs in `values`, each with a history that leads to the call's `inputs`.
+
+    Args:
+        into: For the outputs that are edited arguments: the script's tensor, which is overwritten.
+    """
     replica = split_graph.saved.replica
     graph, trained = replica.graph, replica.weights.trained
     # An output may get an edge to a leaf weight that it does not depend on, since a gradient of
@@ -62,7 +69,7 @@ def attach(
         chains = _chains(split_graph, inputs, others, components)
         for chain, (outputs, _) in zip(chains, components, strict=True):
             oldest_first = sorted(outputs, key=lambda at: (graph.sequence_number(at), at))
-            attached.update(chain.attach({at: values[at] for at in oldest_first}))
+            attached.update(chain.attach({at: values[at] for at in oldest_first}, into))
     return attached
 
 
@@ -151,7 +158,7 @@ class Chain:
         self._runs: dict[int, _EngineRun] = {}
         """By the engine's id for each: the backwards that have not reached the first node yet."""
 
-    def attach(self, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def attach(self, values: Mapping[int, Tensor], into: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Make a node for each output, given oldest first. Returns the outputs with a history."""
         attached: dict[int, Tensor] = {}
         sources = tuple(self._inputs)
@@ -161,6 +168,8 @@ class Chain:
         for at, value in values.items():
             info = _NodeInfo(self, sources, earlier, (at,), is_first=not earlier)
             attached[at] = output = _apply((info, (value,)), *inputs)[0]
+            if at in into:
+                attached[at] = output = into[at].copy_(output)
             number = torch_private.node_number(output.grad_fn)
             hooks = torch_private.hook_table(output)
             self._outputs[at] = _ChainOutput(weakref.ref(output), hooks, number)

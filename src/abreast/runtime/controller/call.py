@@ -24,6 +24,7 @@ from abreast.pool import WorkerLost
 from abreast.runtime.controller.exchange import out_of_room_on_home
 from abreast.runtime.controller.generators import CallGenerators
 from abreast.runtime.controller.plan import CallContext, Plan
+from abreast.runtime.replica.editable import Editable
 from abreast.runtime.replica.replica import Replica
 from abreast.sharding.placement import Shard
 
@@ -92,6 +93,7 @@ class SplitCall:
         """Empty if the next attempt has to deal them."""
         self.cuts: tuple[tuple[int, ...], Sequence[Shard | None]] = (), ()
         """The sizes that the arguments were cut for, and each argument's placement."""
+        self.editable: Editable = {}
         self.snapshot: Snapshot
         self.lineage: Lineage
         self.weights: Weights
@@ -99,6 +101,7 @@ class SplitCall:
         """The values of the writable weights before the call."""
         self.replica: Replica | None = None
         """Home's, until the attempt is committed or rolled back."""
+        self.is_retired = False
         self._versions: list[int] = []
         self._proofs_left = self._rounds_of_proofs = 0
 
@@ -230,6 +233,11 @@ class SplitCall:
             f"shared. The last try was {tried}. {fitted} "
             "Use a smaller batch, and accumulate gradients to keep its effective size."
         ) from failure.error
+
+    def retire(self) -> None:
+        """Let go of the snapshot of a committed call, which then cannot be replayed."""
+        self.is_retired = True
+        del self.snapshot, self.lineage
 
     def weights_have_changed(self) -> bool:
         """Whether the script has edited a weight since this call, which rules out a replay."""

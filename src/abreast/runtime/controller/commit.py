@@ -8,18 +8,20 @@ import logging
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.errors import warn
 from abreast.failures import Refusal
 from abreast.mirror.snapshot import Changes
-from abreast.runtime.controller import autograd_node, deferred, overlaps
+from abreast.runtime.controller import autograd_node, deferred, keeping, overlaps, write_back
 from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
 from abreast.runtime.controller.split_graph import SplitGraph
+from abreast.runtime.replica import containers
 from abreast.runtime.replica.results import (
     attributes_of,
     comes_from,
@@ -41,6 +43,16 @@ class _ViewOf(NamedTuple):
     offset: int
 
 
+class ScriptResults(NamedTuple):
+    """All that a call gives the script, with whole tensors in it."""
+
+    value: object
+    changes: Changes
+    """What it has stored in the model."""
+    contents: list[object]
+    """The new contents of each container that it has edited among its arguments."""
+
+
 def commit(call: SplitCall, attempt: Attempt) -> object:
     """Make an attempt's results the script's, and return the call's value.
 
@@ -53,8 +65,10 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
     try:
         may_be_replayed = replica.has_graph or has_deferred_outputs
         arguments = SavedArguments(call.context.arguments) if may_be_replayed else None
+        if attempt.results.edited:
+            _prepare_write_back(call, attempt, arguments)
         outputs = _outputs_for_the_script(call, attempt, split_graph, arguments)
-        value, changes = results_for_the_script(call, attempt, outputs)
+        value, changes, contents = results_for_the_script(call, attempt, outputs)
     except tree.TooDeep as error:
         call.roll_back()
         raise Refusal(f"in what it returns, {error}") from None
@@ -64,6 +78,12 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
     for at, memory in replica.rebound.items():
         call.weights.originals[at].data = memory
     call.snapshot.apply(changes)
+    if edited := attempt.results.edited:
+        for copy, new in zip(edited.containers, contents, strict=True):
+            containers.write(attempt.originals[id(copy)], new)
+        if arguments is not None and replica.arguments is not None and edited.everything:
+            # The model's backward code has to see what the script changes from here on.
+            arguments.containers = containers.Containers(call.context.arguments.flat)
     split_graph.saved.committed = changes if replica.stored else {}
     call.replica = None
     replica.forget_writes()
@@ -76,7 +96,26 @@ def commit(call: SplitCall, attempt: Attempt) -> object:
         else:
             arguments.record(())
         drop_arguments(call)
+    keeps_outputs = bool(changes and call.lineage.walk.script_hooks) and keeping.note_kept(
+        call, changes
+    )
+    if keeps_outputs or (edited and replica.arguments):
+        keeping.retire_earlier_calls(split_graph)
     return value
+
+
+def _prepare_write_back(
+    call: SplitCall, attempt: Attempt, arguments: SavedArguments | None
+) -> None:
+    """Raise all that may still stop the commit, since the script's tensors are overwritten next."""
+    results = attempt.results
+    assert results.edited is not None
+    originals = [attempt.originals[id(copy)] for copy in results.edited.containers]
+    write_back.check_containers(originals, call.context.arguments, call.snapshot.watched)
+    if results.of_arguments:
+        results_for_the_script(call, attempt, attempt.outputs)
+    if arguments is not None:
+        arguments.before_write_back(results.of_arguments)
 
 
 def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
@@ -91,8 +130,8 @@ def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
 
 def results_for_the_script(
     call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
-) -> tuple[object, Changes]:
-    """Return the call's value and its changes to the model, as the script has to see them.
+) -> ScriptResults:
+    """Return the call's value and its changes, as the script has to see them.
 
     Whole outputs replace home's parts, and the script's own arguments and weights replace the
     copies and stand-ins that the replica ran on.
@@ -103,6 +142,8 @@ def results_for_the_script(
     replacements.update((id(results.tensors[at]), output) for at, output in outputs.items())
 
     def original(leaf: object) -> object:
+        if type(leaf) is np.ndarray and _is_only_gathered_copy(attempt, leaf):
+            return leaf.copy(order="K")  # The view hands such arrays out as read-only.
         position = weights.positions.get(id(leaf))
         return leaf if position is None else weights.originals[position]
 
@@ -113,7 +154,23 @@ def results_for_the_script(
         for key, item in contents.items():
             if key not in before or before[key] is not item:
                 after[key] = tree.replace(item, original, closed=closed, done=replacements)
-    return tree.replace(results.value, original, closed=closed, done=replacements), changes
+    value = tree.replace(results.value, original, closed=closed, done=replacements)
+    edits: list[object] = []
+    if results.edited:  # One list keeps all that is read alive, so that no id is used twice.
+        edits = [*map(containers.read, results.edited.containers)]
+        edits = tree.replace(edits, original, closed=closed, done=replacements)
+    return ScriptResults(value, changes, edits)
+
+
+def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
+    """Whether an array was gathered from a shard whose memory the script has in no other form."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if not isinstance(copy := array.base, Tensor):
+        return False
+    shard = attempt.replica.view.aliases.source(copy)
+    known = *attempt.results.storages, *map(storage_key, attempt.inputs)
+    return shard is not copy and storage_key(shard) not in known
 
 
 def _outputs_for_the_script(
@@ -136,16 +193,29 @@ def _outputs_for_the_script(
         cls = type(parts[at])
         if cls is not type(outputs[at]) and torch_private.only_labels(cls):
             outputs[at] = torch_private.leaf_of(cls, outputs[at], False)
-    _attach_histories(call, attempt, split_graph, outputs, tensor_views)
-    for (
-        at,
-        view,
-    ) in tensor_views.items():  # These come last, to inherit the histories of their bases.
+    edited = _write_to_arguments(call, attempt, outputs) if attempt.results.of_arguments else {}
+    _attach_histories(call, attempt, split_graph, outputs, tensor_views, edited)
+    for position, at in attempt.results.of_arguments.items():
+        outputs[at] = call.context.arguments.tensors[position]
+    # These come last, to inherit the histories of their bases.
+    for at, view in tensor_views.items():
         outputs[at] = _make_view(view, parts[at], outputs)
     for at, part in enumerate(parts):
         if len(vars(part)) > 1:  # One attribute is the placement.
             vars(outputs[at]).update(attributes_of(part))
     return outputs
+
+
+def _write_to_arguments(
+    call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    """Overwrite the edited arguments. Returns those that wait for a history, by their endpoints."""
+    results, tensors = attempt.results, call.context.arguments.tensors
+    assert results.edited is not None
+    assert results.edited.inputs is not None
+    values = {position: outputs[at] for position, at in results.of_arguments.items()}
+    waiting = write_back.write_tensors(results.edited.inputs, tensors, values)
+    return {attempt.replica.outputs[results.of_arguments[at]]: tensors[at] for at in waiting}
 
 
 def _attach_histories(
@@ -154,6 +224,7 @@ def _attach_histories(
     split_graph: SplitGraph,
     outputs: dict[int, Tensor],
     tensor_views: Collection[int],
+    edited: dict[int, Tensor],
 ) -> None:
     """Put each output that needs a gradient into the script's graph, except `tensor_views`."""
     replica, parts = attempt.replica, attempt.results.tensors
@@ -169,14 +240,15 @@ def _attach_histories(
     given = zip(replica.inputs, arguments, strict=True)
     inputs.update((endpoint, x) for endpoint, x in given if x.requires_grad)
     values = {endpoint: outputs[at] for at, endpoint in endpoints.items()}
-    attached = autograd_node.attach(split_graph, inputs, values)
+    attached = autograd_node.attach(split_graph, inputs, values, edited)
     for at, endpoint in endpoints.items():
         outputs[at] = attached[endpoint]
         if parts[at].retains_grad or parts[at].is_leaf:  # One device would fill its `.grad`.
             outputs[at].retain_grad()
     outputs_share_memory = len({*map(storage_key, attached.values())}) < len(attached)
     if outputs_share_memory or len(inputs) > len(trained):
-        split_graph.aliased_outputs = overlaps.aliased_outputs(attached, arguments)
+        others = [x for at, x in enumerate(arguments) if at not in attempt.results.of_arguments]
+        split_graph.aliased_outputs = overlaps.aliased_outputs(attached, others)
 
 
 def _make_view(view: _ViewOf, part: Tensor, outputs: dict[int, Tensor]) -> Tensor:

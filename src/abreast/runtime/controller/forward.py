@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,7 @@ from abreast.runtime.controller.exchange import (
     RemoteHandle,
     out_of_room_on_home,
 )
+from abreast.runtime.controller.write_back import choose_editable
 from abreast.runtime.messages import ForwardMessage, ForwardOrders, PassHeader, PassSetup
 from abreast.runtime.replica.replica import ForwardOutcome, PassContext, Replica
 from abreast.runtime.replica.results import Results
@@ -115,6 +116,8 @@ def replay(call: SplitCall, rows: Rows | None) -> Attempt:
 
     It raises only ordinary errors, since it is too late to refuse the call.
     """
+    if call.is_retired:
+        raise call.cannot_replay("its hooks keep outputs, and too many later calls have come since")
     if call.weights_have_changed():
         raise call.cannot_replay("its weights have been changed in place since")
 
@@ -186,9 +189,13 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     # A replay keeps the call's cuts, since its random draws depend on them.
     if not is_replay or call.cuts[0] != sizes:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
+        if edited := plan.lessons.edited_arguments:  # Home needs them whole, to copy them back.
+            learnt = {at: dim for at, dim in learnt.items() if at not in edited}
         call.cuts = sizes, cuts_along(call.truncated_dims or learnt, tensors, sizes)
     stage, is_traced = Stage.OFF, False
     if not is_replay:
+        if wanted := plan.lessons.edited_arguments:
+            _make_editable(call, wanted)
         stage = _stage_of_regions(call, exchange)
         outline = context.arguments.flat.outline
         may_run_new_code = plan.paths.may_be_new(context.tracker.epoch, outline)
@@ -206,6 +213,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
             history=any(x.grad_fn is not None for x in tensors),
         ),
         cuts=call.cuts[1],
+        editable=call.editable,
         stage=stage,
         no_regions=plan.region_policy.excluded,
         exposed=plan.region_policy.exposed,
@@ -218,6 +226,11 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         traced=is_traced,
         rowwise=bool(call.truncated_dims),
     )
+
+
+def _make_editable(call: SplitCall, wanted: Collection[int]) -> None:
+    chosen = choose_editable(call.context.arguments, wanted, call.weights.storages)
+    call.editable = {at: None if call.cuts[1][at] else strides for at, strides in chosen.items()}
 
 
 def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
@@ -303,6 +316,8 @@ def _home_arguments(
         x if on_cpu else upload(x, home) if from_host and x.is_cpu else x.to(home)
         for x, on_cpu in _shards(call, orders, 0)
     ]
+    for at in orders.editable:
+        parts[at] = parts[at].clone()
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals

@@ -1,4 +1,4 @@
-"""Finds what rules out a split before it is tried, such as a hook on a part of the model."""
+"""Finds what rules out a split before it is tried, such as a backward hook on a submodule."""
 
 import traceback
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Obstacles:
         if self._seen is None or self._seen.tensors is not snapshot.tensors:
             _check_tensors(snapshot, self._home)
         if self._seen is None or self._seen.holders is not snapshot.holders:
-            self._hooks = _hooks_on_parts(snapshot)
+            self._hooks = _hooks_on_parts(snapshot, walk)
         self._seen = snapshot
         if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
             reason = "a global module hook must see each part's whole batch"
@@ -54,7 +54,10 @@ class Obstacles:
         waiting = _packages_in_a_forward() - {"torch"} if self._hooks else set()
         for module, table, key in self._hooks:
             if walk.own_hooks.get(id(table[key]), "") in {"", *waiting}:
-                reason = f"a hook on a {type(module).__name__} inside it must see the whole batch"
+                hook = f"a hook on a {type(module).__name__} inside it"
+                reason = f"{hook} must see the whole batch"
+                if used := walk.hooks_for_home.get(id(table[key])):
+                    reason = f"{hook} uses {used}, and so must run only once"
                 own = id(table[key]) in walk.own_hooks
                 refusal = Refusal(reason, definition(table[key]))
                 return Obstacle(refusal, lambda: key in table and not own)  # noqa: B023
@@ -72,15 +75,19 @@ def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
             raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
 
 
-def _hooks_on_parts(snapshot: Snapshot) -> list[_ModuleHook]:
-    """List the hooks of the modules that the root may call. Its own run around the split call."""
+def _hooks_on_parts(snapshot: Snapshot, walk: Walk) -> list[_ModuleHook]:
+    """List the hooks of the modules that the root may call. Its own run around the split call.
+
+    The script's forward hooks that run on every replica are left out.
+    """
     root, *parts = snapshot.modules
     return [
-        _ModuleHook(module, table, key)
+        _ModuleHook(module, vars(module)[name], key)
         for module in filter(torch_private.has_hooks, parts)
         if not any(inner is root for inner in module.modules())
-        for table in (vars(module)[name] for name in torch_private.CALL_HOOKS)
-        for key in table
+        for name in torch_private.CALL_HOOKS
+        for key, hook in vars(module)[name].items()
+        if "forward" not in name or id(hook) not in walk.script_hooks
     ]
 
 

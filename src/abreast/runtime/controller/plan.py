@@ -206,6 +206,7 @@ class Plan:
             Remedy.GATHER_MODULE: lessons.whole_modules,
             Remedy.GATHER_KERNEL: lessons.kernels,  # type: ignore[dict-item]
             Remedy.NO_REGION: lessons.no_regions,
+            Remedy.MAKE_EDITABLE: lessons.edited_arguments,  # type: ignore[dict-item]
         }
         if remedy in subjects:
             is_new = subject not in subjects[remedy]
@@ -238,6 +239,10 @@ _OUTSIDE_TORCH = "it runs code outside torch's Python API on a part of the batch
 _REASONS = {
     Remedy.NO_CUTS: "it writes to, or returns, a view of a part of an argument",
     Remedy.MAKE_WRITABLE: "it writes to a tensor that shares its memory with another weight",
+    Remedy.MAKE_EDITABLE: (
+        "it changes an argument in place that is a subclass, is a leaf that needs a gradient, or "
+        "shares its memory with another tensor of the call"
+    ),
     Remedy.RESEND_ALL: "its replicas make different calls, or pass different numbers to them",
 }
 """Why a call is refused, by the remedy that has not helped."""

@@ -3,8 +3,9 @@
 The script is free to refill its tensors, arrays and containers once the call has returned.
 """
 
+import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class SavedArguments:
         self.given = arguments
         self.tensors = [*map(memory_of, arguments.tensors)]
         self.values = _NO_VALUES
+        self._before_edits: dict[int, Tensor] = {}
         flat = arguments.flat
         # The script cannot edit the first three containers: `args`, `kwargs`, and their pair.
         has_containers = len(flat.containers) > 3 or flat.others
@@ -34,6 +36,25 @@ class SavedArguments:
         if self.containers is not None:
             done: dict[int, object] = {**self.containers.copies}
             self._copy = tree.replace(arguments.given, lambda leaf: leaf, copy=True, done=done)
+
+    def before_write_back(self, positions: Collection[int]) -> None:
+        """Keep the values of the tensors that the commit is about to overwrite.
+
+        The script's objects are let go of. They will hold the call's outputs, whose nodes hold this
+        record, and no garbage collection ends a cycle that runs through autograd's graph.
+        """
+        self._before_edits = {at: self.tensors[at].clone() for at in positions}
+        done: dict[int, object] = {id(self.given.tensors[at]): self.tensors[at] for at in positions}
+        self._copy = tree.replace(self._copy, lambda leaf: leaf, done=done)
+        tensors = [
+            self.tensors[at] if at in positions else x for at, x in enumerate(self.given.tensors)
+        ]
+        self.given, self.containers = copy.copy(self.given), None
+        self.given.given, self.given.flat, self.given.tensors = (
+            self._copy,
+            _NO_ARGUMENTS.flat,
+            tensors,
+        )
 
     def record(self, outputs: Sequence[Tensor]) -> None:
         """Record the arguments' values, and after them those of some outputs, all in one copy."""
@@ -65,6 +86,8 @@ class SavedArguments:
 
     def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
         """Return a tensor with the values that an argument had at the call."""
+        if at in self._before_edits:
+            return self._before_edits[at]
         if self.values is _NO_VALUES or not self.values.has_changed(at):
             return self.tensors[at]
         if (old := self.values.old(at)) is None:

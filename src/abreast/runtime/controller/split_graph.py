@@ -53,6 +53,10 @@ _VIEW_EDITED = (
     "edited in place. A split call cannot carry that edit into the other's gradient. Edit a clone, "
     "or use the op's out-of-place form."
 )
+_RETIRED = (
+    "abreast: Trying to backward through the graph a second time, but later calls of {name} have "
+    "taken this one's place. Run both backward passes before those, with retain_graph=True."
+)
 _SECOND_TIME = (
     "abreast: Trying to backward through the graph a second time, but the first backward has freed "
     "the call of {name}. Pass retain_graph=True to the first one."
@@ -86,9 +90,24 @@ class SplitGraph:
             if endpoint in replica.graph.endpoints
         }
 
+    @property
+    def is_used_up(self) -> bool:
+        """Whether backward passes have freed all that another one would need."""
+        return self._edits is None
+
+    def retire(self) -> None:
+        """Let go of the model's Python state, and so give up replays. See `keeping`."""
+        self.call.retire()
+        self.saved.replica.forget_model()
+        self.saved.committed = {}
+        if self.saved.replica.view.findings.backward_runs_code:
+            self._edits = None
+
     def backward(self, request: BackwardRequest) -> BackwardResult:
         """Run a backward pass, with as many replays of the forward as that takes."""
         name, endpoints = self.call.context.name, self.saved.replica.graph.endpoints
+        if self.call.is_retired and self.saved.replica.view.findings.backward_runs_code:
+            raise RuntimeError(_RETIRED.format(name=name))
         if not endpoints.keys() >= request.grad_outputs.keys() and not self._edits:
             raise RuntimeError(_SECOND_TIME.format(name=name))
         if any(group.misses_an_edit(request.grad_outputs) for group in self.aliased_outputs):

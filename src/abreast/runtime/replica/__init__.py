@@ -2,8 +2,9 @@
 
 replica     runs a forward under the view, and the backward passes that follow it; start here
 graph       the autograd graph that a replica keeps between those
-results     what a forward has returned and stored
+results     what a forward has returned, stored and edited
+editable    the tensor arguments that a forward may edit in place
 writes      what a pass has written to the model's Python state
 collect     brings tensors from the replicas to home
-containers  the script's changes to a call's containers, between its forward and its backward
+containers  changes to the containers among the arguments, by the forward or by the script
 """

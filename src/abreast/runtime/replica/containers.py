@@ -1,6 +1,7 @@
-"""Carries the script's changes to a call's containers and arrays into the replicas' copies.
+"""Finds changes to the containers and arrays among a call's arguments, and makes them in a copy.
 
-A hook or a hand-written backward that was given a dict reads it as it is when the backward runs.
+Changes travel both ways. What a forward puts into its copy of a dict goes to the script's dict. And
+a hook or a hand-written backward that was given a dict reads it as the script has left it.
 """
 
 import contextlib
@@ -8,23 +9,25 @@ import copy
 import enum
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from abreast import tree
+from abreast.failures import Refusal
 from abreast.mirror.shipping import Withheld
 from abreast.runtime.arguments import (
+    Given,
     fingerprint,
     is_the_same_everywhere,
     pickled_around,
     unpickled_around,
 )
-from abreast.runtime.replica.replica import Replica
 
 T = TypeVar("T")
 
+_MUTABLE = (MutableMapping, MutableSequence, set)
 _REPLACED = "an item of the call's arguments"
 
 
@@ -32,7 +35,8 @@ class Containers:
     """A record of what the containers, arrays and sets among a call's arguments held at first."""
 
     def __init__(self, flat: tree.Flat) -> None:
-        self._objects = _objects(flat)
+        self.objects: list[Any] = [*flat.containers.values(), *flat.tensors, *flat.others]
+        """All but the atoms in the arguments, in an order that every copy of them shares."""
         self._contents = tree.Contents(flat)
         self._deque_lengths = _deque_lengths(flat.containers.values())
         self.copies = {
@@ -42,53 +46,81 @@ class Containers:
 
     def changed_arrays(self) -> list[np.ndarray]:
         """Return the old values of the arrays that have changed."""
-        olds = (self.copies[id(self._objects[at])] for at in self._changed_copies())
+        olds = (self.copies[id(self.objects[at])] for at in self._changed_copies())
         return [old for old in olds if isinstance(old, np.ndarray)]
 
     def _changed_copies(self) -> Iterator[int]:
         """Yield the positions of the arrays and sets that differ from their copies."""
         if not self.copies:
             return
-        for at, now in enumerate(self._objects):
+        for at, now in enumerate(self.objects):
             if (old := self.copies.get(id(now))) is None:
                 continue
             has_changed = now != old if isinstance(old, set) else now.tobytes() != old.tobytes()
             if has_changed:
                 yield at
 
+    def _changed(self) -> list[int]:
+        """List the positions of all objects that have changed."""
+        now = _deque_lengths(self.objects[: len(self._deque_lengths)])
+        resized = (at for at, length in enumerate(now) if length != self._deque_lengths[at])
+        return sorted({*self._contents.changed(), *resized, *self._changed_copies()})
+
+    def edited(self) -> list[object]:
+        """List what a forward has changed. Raises `Refusal` if `write` cannot repeat a change."""
+        found = [self.objects[at] for at in self._changed()]
+        for each in found:
+            if isinstance(each, np.ndarray):
+                old = self.copies[id(each)]
+                can_write = isinstance(old, np.ndarray) and _form(old) == _form(each)
+            else:
+                can_write = isinstance(each, _MUTABLE) or tree.plain_base(type(each)) is not None
+            if not can_write:
+                what = type(each).__name__
+                raise Refusal(
+                    f"it changes a {what} that it was given, in a way that it cannot pass on"
+                )
+        return found
+
     def changes(self) -> bytes:
         """Pickle the new contents of each object that has changed, for `showing_changes`."""
-        now = _deque_lengths(self._objects[: len(self._deque_lengths)])
-        resized = (at for at, length in enumerate(now) if length != self._deque_lengths[at])
-        positions = sorted({*self._contents.changed(), *resized, *self._changed_copies()})
-        if not positions:
+        if not (positions := self._changed()):
             return b""
-        known = {id(each): each for each in self._objects}
-        contents = [(at, _read(self._objects[at])) for at in positions]
-        return pickled_around(
-            [(at, _sendable(each, known)) for at, each in contents], self._objects
-        )
+        known = {id(each): each for each in self.objects}
+        contents = [(at, read(self.objects[at])) for at in positions]
+        return pickled_around([(at, _sendable(each, known)) for at, each in contents], self.objects)
+
+
+class HeldArguments(NamedTuple):
+    """A replica's copy of the arguments, kept for backward code that may read it."""
+
+    given: Given
+    fingerprint: object
+    objects: list[Any]
+    """The `Containers.objects` that the forward began with."""
+
+
+class _HasArguments(Protocol):
+    arguments: HeldArguments | None
 
 
 @contextlib.contextmanager
-def showing_changes(replica: Replica, changes: bytes) -> Iterator[None]:
+def showing_changes(replica: _HasArguments, changes: bytes) -> Iterator[None]:
     """Apply changes to a replica's copy of the arguments, for one backward pass."""
     with contextlib.ExitStack() as stack:
         if changes and replica.arguments is not None:
-            given = replica.arguments[0]
-            objects = _objects(tree.flatten(given))
+            given, _, objects = replica.arguments
             for at, contents in unpickled_around(changes, objects):
-                stack.callback(_write, objects[at], _read(objects[at]))
-                _write(objects[at], contents)
+                stack.callback(write, objects[at], read(objects[at]))
+                write(objects[at], contents)
             # The replica checks this fingerprint for changes that its own backward makes.
             stack.callback(setattr, replica, "arguments", replica.arguments)
-            replica.arguments = given, fingerprint(given)
+            replica.arguments = HeldArguments(given, fingerprint(given), objects)
         yield
 
 
-def _objects(flat: tree.Flat) -> list[Any]:
-    """List all but the atoms in the arguments, in an order that every copy of them shares."""
-    return [*flat.containers.values(), *flat.tensors, *flat.others]
+def _form(array: np.ndarray) -> object:
+    return array.shape, array.dtype
 
 
 def _deque_lengths(containers: Iterable[object]) -> list[int]:
@@ -96,8 +128,8 @@ def _deque_lengths(containers: Iterable[object]) -> list[int]:
     return [len(each) if isinstance(each, deque) else 0 for each in containers]
 
 
-def _read(container: Any) -> object:
-    """Return a shallow copy of a container's contents, in the form that `_write` takes."""
+def read(container: Any) -> object:
+    """Return a shallow copy of a container's contents, in the form that `write` takes."""
     if isinstance(container, np.ndarray | set):
         return copy.copy(container)
     if tree.plain_base(type(container)) is not None:
@@ -105,7 +137,7 @@ def _read(container: Any) -> object:
     return [*container.items()] if isinstance(container, MutableMapping) else [*container]
 
 
-def _write(container: Any, contents: Any) -> None:
+def write(container: Any, contents: Any) -> None:
     """Replace a container's contents in place."""
     base: Any = tree.plain_base(type(container))
     if isinstance(container, np.ndarray):
@@ -119,8 +151,8 @@ def _write(container: Any, contents: Any) -> None:
         container.clear()
         if isinstance(container, MutableSequence):
             container.extend(contents)
-        else:
-            container.update(contents)
+        else:  # A Counter would count the pairs of a list.
+            container.update(dict(contents) if isinstance(container, Mapping) else contents)
 
 
 def _sendable(contents: T, known: Mapping[int, object]) -> T:

@@ -30,8 +30,10 @@ from abreast.regions.table import RegionTable
 from abreast.runtime import arguments
 from abreast.runtime.messages import BackwardOrders, Ballot, ForwardOrders
 from abreast.runtime.replica.collect import Collector, LocalTensor
+from abreast.runtime.replica.containers import Containers, HeldArguments
+from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.graph import Gradients, Graph
-from abreast.runtime.replica.results import Results, stored_values
+from abreast.runtime.replica.results import Edited, Results, stored_values
 from abreast.runtime.replica.writes import Writes
 from abreast.runtime.turns import without_splitting
 from abreast.sharding.opaque import outside
@@ -130,8 +132,7 @@ class Replica:
         # These two are kept only if the backward may run code of the model's, which can read them.
         self.stored: Changes = {}
         """What the forward has stored in the model."""
-        self.arguments: tuple[arguments.Given, object] | None = None
-        """This replica's copy of the arguments, with its fingerprint."""
+        self.arguments: HeldArguments | None = None
 
         # These two belong to the latest pass.
         self.discovery: Discovery | None = None
@@ -163,10 +164,13 @@ class Replica:
         view, orders, snapshot = self.view, self._orders, self.snapshot
         log.debug("forward: running %s on rows %s", orders.method, orders.settings.rows)
         with self._pass(context, "forward") as watch:
-            self._place_inputs(inputs)
+            editable = EditableInputs(inputs, orders.editable) if orders.editable else None
+            self._place_inputs(inputs, editable.leaves if editable else {})
             self._prepare_weights(arrivals)
             view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
-            fingerprint = arguments.fingerprint(given)
+            attributes = arguments.fingerprint(((*inputs,), {}))
+            are_leaves = arguments.LEAF_TYPES.issuperset(map(type, (*given[0], *given[1].values())))
+            containers = None if are_leaves else Containers(tree.flatten(given))
             tracer = self._new_tracer()
             try:
                 with self._running_model_code(tracer), _tracing(tracer):
@@ -181,14 +185,15 @@ class Replica:
                 raise Retry(Remedy.WATCH_MORE)
             if has_set_attributes:
                 raise setup_refusal("sets an attribute on a weight or a buffer")
-            if arguments.fingerprint(given) != fingerprint:
-                raise Refusal("it changes a container or an array that it was given")
+            if arguments.fingerprint(((*inputs,), {})) != attributes:
+                raise Refusal("it sets an attribute on a tensor that it was given")
             view.before_use = None
-            results = Results(
-                view, snapshot, self.weights, inputs, {*known_objects}, value, writes.certain
-            )
+            edited = Edited.find(containers, editable) if containers or editable else None
+            known, stored = {*known_objects}, writes.certain
+            results = Results(view, snapshot, self.weights, inputs, known, value, stored, edited)
             if view.findings.backward_runs_code:
-                self.arguments, self.stored = (given, fingerprint), writes.changes()
+                self._hold_arguments(given, inputs, containers)
+                self.stored = writes.changes()
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
             self.graph.end_forward()
             deferred = results.worth_deferring() if orders.defers else []
@@ -228,7 +233,10 @@ class Replica:
                 stack.enter_context(_tracing(tracer))
                 buckets = self.weights.grad_buckets(orders.buckets)
                 gradients = self.graph.run(orders, grad_outputs, buckets, reduction)
-            if self.arguments and arguments.fingerprint(self.arguments[0]) != self.arguments[1]:
+            if (
+                self.arguments
+                and arguments.fingerprint(self.arguments.given) != self.arguments.fingerprint
+            ):
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
@@ -262,8 +270,12 @@ class Replica:
             self.view.end()
             torch.clear_autocast_cache()  # It is keyed by stand-ins, whose values will change.
 
-    def _place_inputs(self, inputs: Sequence[Tensor]) -> None:
-        """Tell the view and the graph of the tensors among the arguments."""
+    def _place_inputs(self, inputs: Sequence[Tensor], leaves: Mapping[int, Tensor]) -> None:
+        """Tell the view and the graph of the tensors among the arguments.
+
+        Args:
+            leaves: By position: the leaves behind those editable arguments that need a gradient.
+        """
         view, weights = self.view, self.weights
         view.arguments = {id(tensor): at for at, tensor in enumerate(inputs)}
         view.flow.number_all(inputs)
@@ -271,11 +283,22 @@ class Replica:
         if self._orders.settings.history:
             with_history += [tensor for tensor in inputs if tensor.requires_grad]
         view.has_history = [*map(id, with_history)]
-        for tensor, cut in zip(inputs, self._orders.cuts, strict=True):
-            view.aliases.forbid_writes(place(tensor, cut or DATA), "an argument")
-            self.inputs.append(self.graph.add(tensor, cut or DATA))
+        for at, (tensor, cut) in enumerate(zip(inputs, self._orders.cuts, strict=True)):
+            place(tensor, cut or DATA)
+            if at not in self._orders.editable:
+                view.aliases.forbid_writes(tensor, at)
+            self.inputs.append(self.graph.add(leaves.get(at, tensor), cut or DATA))
             if cut:
                 view.note_sharding(cut)
+
+    def _hold_arguments(
+        self, given: arguments.Given, inputs: Sequence[Tensor], containers: Containers | None
+    ) -> None:
+        """Keep the arguments for the model's backward code, which may read but not edit them."""
+        objects = containers.objects if containers else []
+        self.arguments = HeldArguments(given, arguments.fingerprint(given), objects)
+        for tensor in inputs:
+            self.view.aliases.forbid_writes(tensor, "an argument")
 
     def _prepare_weights(self, arrivals: Arrivals) -> None:
         """Wait for the weights, or have each op wait for those that it uses."""
@@ -385,6 +408,11 @@ class Replica:
         if self.writes:
             self.writes.redo()
         self.forget_writes()
+
+    def forget_model(self) -> None:
+        """Let go of the model's Python state. No backward that runs the model's code may follow."""
+        self.snapshot, self.stored, self.arguments, self._discover = Snapshot(()), {}, None, None
+        del self.regions, self._modules
 
     def forget_writes(self) -> None:
         self.writes = self.discovery = None

@@ -1,9 +1,10 @@
-"""What a replica's forward returned, and what it stored in the model."""
+"""What a replica's forward returned, what it stored in the model, and which arguments it edited."""
 
 import re
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.parameters.weights import Weights
 from abreast.runtime.arguments import is_the_same_everywhere
 from abreast.runtime.replica.collect import LocalTensor
+from abreast.runtime.replica.containers import Containers
+from abreast.runtime.replica.editable import EditableInputs
 from abreast.sharding.placement import ATTRIBUTE, DATA, AnyPlacement, Shard, shape_of, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
@@ -38,6 +41,31 @@ def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
             raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
 
 
+class Edited(NamedTuple):
+    """What a forward has edited in a replica's copy of the arguments."""
+
+    containers: list[object]
+    """The containers, arrays and sets that have changed."""
+    inputs: EditableInputs | None
+    """The tensors that it may have written to."""
+    everything: list[object]
+    """All objects that were among the arguments. New tensors are looked for in each of them, since
+    a number that is set again can be a change on one replica and none on another."""
+
+    @classmethod
+    def find(cls, containers: Containers | None, inputs: EditableInputs | None) -> "Edited | None":
+        """Look at the arguments after the forward. Returns None if there is nothing to pass on."""
+        changed = containers.edited() if containers else []
+        if not (changed or inputs):
+            return None
+        return cls(changed, inputs, containers.objects if containers else [])
+
+    @property
+    def tensors(self) -> dict[int, Tensor]:
+        """The editable tensors, by their positions among the arguments."""
+        return self.inputs.tensors if self.inputs else {}
+
+
 class Results:
     """What a forward has returned and stored, with its tensors in the same order on all replicas.
 
@@ -47,6 +75,7 @@ class Results:
         inputs: This replica's tensors for the call's arguments.
         preexisting: The ids of other objects that were there before the call.
         changes: What the forward has stored in the model, or at least all that holds tensors.
+        edited: What it has edited among its arguments.
     """
 
     def __init__(
@@ -58,13 +87,15 @@ class Results:
         preexisting: Collection[int],
         value: object,
         changes: Changes,
+        edited: Edited | None,
     ) -> None:
-        self.value, self.changes = value, changes
+        self.value, self.changes, self.edited = value, changes, edited
         if any(CLASS in snapshot.edits(index, contents) for index, contents in changes.items()):
             raise setup_refusal("changes the class of an object")
         stored = [*stored_values(snapshot, changes)]
         try:
-            flat = tree.flatten((value, stored), snapshot.watched)
+            given_back = (edited.everything, edited.tensors) if edited else ()
+            flat = tree.flatten((value, stored, *given_back), snapshot.watched)
             in_model = tree.flatten(stored, snapshot.watched) if stored else None
         except tree.TooDeep as error:
             raise Refusal(f"in what it returns, {error}") from None
@@ -81,11 +112,21 @@ class Results:
             if not (known or holds_no_batch or is_the_same_everywhere(other)):
                 what = type(other).__name__
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
+        if edited and edited.inputs:  # These come back as outputs.
+            inputs = [x for at, x in enumerate(inputs) if at not in edited.tensors]
         given = {*map(id, inputs)}
         self.tensors = [
             x for x in flat.tensors if id(x) not in weights.positions and id(x) not in given
         ]
         """This replica's part of each output: a new tensor that is returned or stored."""
+        self.of_arguments: dict[int, int] = {}
+        """For each editable argument, by position: its position among the outputs."""
+        if edited and edited.inputs:
+            positions = {id(x): at for at, x in enumerate(self.tensors)}
+            self.of_arguments = {at: positions.pop(id(x)) for at, x in edited.tensors.items()}
+            edited.inputs.check(
+                [view.aliases.source(self.tensors[at]) for at in positions.values()]
+            )
         self.storages = [*map(storage_key, self.tensors)]
         placements = map(view.placement, self.tensors)
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
@@ -107,7 +148,7 @@ class Results:
     def worth_deferring(self) -> list[int]:
         """Find the large outputs beside a loss, such as logits, which most steps never read."""
         has_loss = any(not x.dim() and x.is_floating_point() for x in self.tensors)
-        if not has_loss or self.stores_tensors:
+        if not has_loss or self.stores_tensors or self.edited:
             return []
         return [
             at

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from abreast.mirror.snapshot import Changes, Snapshot
+from abreast.mirror.holders import Items, Pairs
+from abreast.mirror.snapshot import Changes, Snapshot, is_atom
 from abreast.mirror.writers import ALL_KEYS, Written, other_threads_run, restricted
 from abreast.pool import Session, Worker, WorkerTable
 
@@ -68,8 +69,18 @@ class Writes:
             self._snapshot.revert(self.changes())
 
     def redo(self) -> None:
-        """Put back what was taken back when this object was made."""
-        self._snapshot.apply(self.certain)
+        """Put back what was taken back when this object was made.
+
+        A list is written whole. But during a backward it had a replica's parts in place of the
+        outputs that the forward has stored there, so those items are taken as they are now.
+        """
+        snapshot, changes = self._snapshot, dict(self.certain)
+        for index, contents in changes.items():
+            if isinstance(holder := snapshot.holders[index], Items | Pairs):
+                pairs = zip(snapshot.contents[index].values(), holder.read().values(), strict=False)
+                now = {id(then): item for then, item in pairs if not is_atom(then)}
+                changes[index] = {at: now.get(id(item), item) for at, item in contents.items()}
+        snapshot.apply(changes)
 
     def ask_workers(self, session: Session, ops_run: int) -> None:
         """Find out who made the changes that are in doubt. Home calls this after the vote.

@@ -1,0 +1,92 @@
+"""Repeats a forward's edits of its arguments on the script's own tensors and containers.
+
+Replicas edit copies, so an attempt that does not count leaves the script's objects as they were.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Container, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.failures import Refusal
+from abreast.runtime.arguments import Arguments
+from abreast.runtime.replica.editable import Editable, EditableInputs
+from abreast.torch_private import storage_key
+
+
+def choose_editable(
+    arguments: Arguments, wanted: Collection[int], weight_storages: Container[int]
+) -> Editable:
+    """Select those of the `wanted` tensor arguments for which an edit of a copy is as good.
+
+    Another name for the same memory would not show the forward its own edit.
+    """
+    users = Counter(map(storage_key, arguments.tensors))
+    return {
+        at: x.stride()
+        for at, x in enumerate(arguments.tensors)
+        if at in wanted
+        and users[storage_key(x)] == 1
+        and storage_key(x) not in weight_storages
+        and _takes_any_edit(x)
+    }
+
+
+def _takes_any_edit(tensor: Tensor) -> bool:
+    """Whether one device lets any in-place op write to this tensor, as it does to a copy."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or _may_overlap(tensor):
+        return False
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_inference():
+        return torch.is_inference_mode_enabled()
+    base = torch_private.base_of(tensor)
+    has_history = not (tensor if base is None else base).is_leaf
+    return not tensor.requires_grad or (has_history and torch.is_grad_enabled())
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether two elements may have the same address, as those of an expanded tensor do."""
+    dims = sorted(pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[1] > 1)
+    spans = accumulate((stride * (size - 1) for stride, size in dims), initial=0)
+    return any(stride <= span for (stride, _), span in zip(dims, spans, strict=False))
+
+
+def check_containers(
+    edited: Sequence[object], arguments: Arguments, watched: Container[int]
+) -> None:
+    """Raise `Refusal` if the forward can also reach an edited container in some other way.
+
+    Args:
+        edited: The script's containers, arrays and sets, whose copies the forward has changed.
+        watched: The ids of the objects in the model's Python state.
+    """
+    arrays = [each for each in arguments.flat.others if isinstance(each, np.ndarray)]
+    for each in edited:
+        if id(each) in watched:
+            what = type(each).__name__
+            raise Refusal(f"it changes a {what} that it was given, and that the model holds too")
+        if isinstance(each, np.ndarray) and sum(np.may_share_memory(each, x) for x in arrays) > 1:
+            raise Refusal("it changes an array that shares its memory with another argument")
+
+
+def write_tensors(
+    inputs: EditableInputs, tensors: Sequence[Tensor], values: Mapping[int, Tensor]
+) -> set[int]:
+    """Copy `values` to the script's tensor arguments, by position, where no history is involved.
+
+    Returns the other positions. Those tensors are written when they get their autograd nodes.
+    """
+    with_history = set()
+    for at, whole in values.items():
+        if not inputs.has_new_version(at):
+            tensors[at].data.copy_(whole)
+        elif inputs.tensors[at].requires_grad:
+            with_history.add(at)
+        else:
+            tensors[at].copy_(whole)
+    return with_history
