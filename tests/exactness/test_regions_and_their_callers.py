@@ -224,3 +224,37 @@ def test_a_caller_whose_arguments_change_after_its_part_was_recorded(
             yield from train(model, steps=1)
 
     assert_native(logs[not settles], setup, calls=1)
+
+
+STRENGTH = 1
+
+
+def test_layers_of_one_class_that_are_proven_under_other_values_of_a_global(
+    parity, setup, tmp_path
+):
+    """Their guards share a snapshot of the globals only where those were the same."""
+    log = tmp_path / "ways"
+
+    def body(m, h):
+        return layers(m, h) * STRENGTH if STRENGTH else h - h.mean(0)
+
+    def forward(m, h, strengths):
+        global STRENGTH
+        total = 0
+        for part, strength in zip(m.parts, strengths, strict=True):
+            STRENGTH = strength
+            total = total + part(h).roll(1, 0)
+        STRENGTH = 1
+        return total
+
+    @parity(work="shared")
+    def script(wrap):
+        kind = type(noted(Net(body), log))
+        parts = nn.ModuleList(kind(body, f=mlp(3)) for _ in range(3))
+        model = wrap(Net(lambda m, x, how: forward(m, m.first(x), how), first=mlp(), parts=parts))
+        for step, strengths in enumerate([(1, 1, 2)] * STEADY + [(1, 0, 2), (2, 1, 0)]):
+            log.write_text("")
+            given = torch.randn(12, 4), strengths
+            yield from train(model, lambda given=given: score(model(*given)), steps=1)
+            if 0 < step < STEADY and parity.is_split(model):
+                assert_native(log, setup, calls=3)

@@ -112,7 +112,7 @@ class Snapshot:
 
     def _changes_in(self, scan: "_Scan") -> Changes:
         changes: Changes = {}
-        if not (candidates := scan.candidates()):
+        if not (scan.holders and (candidates := scan.candidates())):
             return changes
         for index in sorted(candidates):
             holder, before = self.holders[index], self.contents[index]
@@ -249,7 +249,7 @@ class _Scan:
     """
 
     def __init__(self, holders: Mapping[int, Holder]) -> None:
-        self._holders = holders
+        self.holders = holders
         self._owners: dict[int, object] = {}
         """Objects that are checked by their class and the version of their `__dict__`."""
         self._tables: dict[int, Contents] = {}
@@ -293,7 +293,7 @@ class _Scan:
 
     def after(self, contents: Sequence[Contents], changed: Iterable[int]) -> "_Scan":
         """Return a copy of this scan that expects new contents in the `changed` holders."""
-        if not (mine := self._holders.keys() & changed):
+        if not (mine := self.holders.keys() & changed):
             return self
         later = copy.copy(self)
         pairs = zip(self._versioned, self._versions, strict=True)
@@ -337,17 +337,21 @@ class _Scan:
         self._latest = self._versions_now()
         if self._latest != self._versions:
             found.update(compress(self._versioned, map(ne, self._latest, self._versions)))
-        if [*map(type, self._owners.values())] != self._classes:
+        if self._owners and [*map(type, self._owners.values())] != self._classes:
             found.update(self._owners)
-        if any(self._empty.values()):
+        if self._empty and any(self._empty.values()):
             found.update(compress(self._empty, self._empty.values()))
-        if [*map(len, self._filled.values())] != self._sizes or not all(
-            map(is_, chain.from_iterable(self._live), self._items)
+        if self._filled and (
+            [*map(len, self._filled.values())] != self._sizes
+            or not all(map(is_, chain.from_iterable(self._live), self._items))
         ):
             found.update(self._filled)
-        fields = chain.from_iterable(map(_read_function_fields, self._functions.values()))
-        if not all(map(is_, fields, self._function_fields)):
-            found.update(self._functions)
+        if self._functions:
+            fields = chain.from_iterable(map(_read_function_fields, self._functions.values()))
+            if not all(map(is_, fields, self._function_fields)):
+                found.update(self._functions)
+        if not self._readers:
+            return found
         try:
             values = map(call, self._readers)
             found.update(compress(self._reader_indices, map(is_not, values, self._values)))

@@ -10,17 +10,17 @@ import gc
 import os
 import threading
 import types
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from operator import eq, is_
+from operator import call, eq, is_
 from typing import Any
 
 from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.mirror import sendable
-from abreast.mirror.holders import Attributes, Contents, Holder, Namespace, Sealed
+from abreast.mirror.holders import Attributes, Contents, Holder, Namespace, Sealed, Slots
 from abreast.mirror.origins import Origin
 from abreast.mirror.search import NamespaceProgress, StateSearch
 from abreast.mirror.shipping import Withheld
@@ -37,6 +37,18 @@ class ModelState:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        self._of_code: dict[Hashable, Snapshot] = {}
+
+    def snapshot_of_code(self, holders: Sequence[Holder]) -> Snapshot:
+        """Take a snapshot of some globals, classes and functions, or reuse an equal one.
+
+        Layers of one class read the same of those. Each pass patches `torch` and `Tensor`, which
+        costs a snapshot a slow look at them, and a shared snapshot takes that look only once.
+        """
+        key = frozenset(map(_place_of, holders))
+        if key not in self._of_code or self._of_code[key].changes():
+            self._of_code[key] = Snapshot(holders)
+        return self._of_code[key]
 
     @cached_property
     def names(self) -> Mapping[int, set[str]]:
@@ -58,20 +70,27 @@ class Guard:
 
     def __init__(self, model: ModelState, given: Iterable[object], ran: Iterable[Code]) -> None:
         search = _GuardSearch(model, given, ran)
-        self._snapshot, self._checks = Snapshot(search.holders), search.checks
+        of_objects = Snapshot([each for each in search.holders if not each.per_process])
+        of_code = model.snapshot_of_code([each for each in search.holders if each.per_process])
+        self._snapshots, self._checks = (of_objects, of_code), search.checks
         self.covers_activations = any(map(placement_of, search.tensors))
         """Whether the code can reach tensors of this one call, so the guard never holds again."""
 
     def holds(self) -> bool:
         """Whether the region's code would read the same as when the guard was built."""
-        snapshot = self._snapshot
-        for index, contents in snapshot.changes().items():
-            holder, before = snapshot.holders[index], snapshot.contents[index]
-            if not (
-                _reads_the_same(holder, before, contents) or snapshot.only_observes(index, contents)
-            ):
-                return False
-        return all(check() for check in self._checks)
+        for snapshot in self._snapshots:
+            for index, now in snapshot.changes().items():
+                holder, before = snapshot.holders[index], snapshot.contents[index]
+                if not (_reads_the_same(holder, before, now) or snapshot.only_observes(index, now)):
+                    return False
+        return all(map(call, self._checks))
+
+
+def _place_of(holder: Holder) -> Hashable:
+    """Return a key that is equal for holders that watch the same names in the same place."""
+    if isinstance(holder, Namespace | Slots):
+        return type(holder), id(holder.owner), holder.names
+    return holder
 
 
 def _reads_the_same(holder: Holder, before: Contents, now: Contents) -> bool:
