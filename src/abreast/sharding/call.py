@@ -12,12 +12,15 @@ from abreast.sharding import masks
 from abreast.sharding.core import ViewCore
 from abreast.sharding.draws import own_part, widened
 from abreast.sharding.operands import map_operands, operands, placed, scan
-from abreast.sharding.placement import Shard, shard_of
+from abreast.sharding.placement import ATTRIBUTE, Shard, shard_of
 from abreast.sharding.torch_functions import Args, Function, Kwargs
 
 Rule = Callable[["Call"], object]
 """Runs a call on the replica's parts, or returns `NotImplemented` to have its operands gathered."""
 Query = Callable[[ViewCore, Function, Args, Kwargs], object]
+
+_ASK_FOR_A_WRITE = frozenset({"inplace", "out", "max_norm"})
+"""The keywords that `Call.targets` looks for."""
 
 
 @dataclass(slots=True)
@@ -36,6 +39,8 @@ class Op:
     """Tells whether a given call draws random numbers. None if the view does not know."""
     query: Query | None = None
     """Answers a question about metadata. These are frequent, so they skip all other bookkeeping."""
+    writes_unasked: bool = True
+    """Whether it may write to operands although neither its name nor a keyword says so."""
 
 
 class Call:
@@ -92,7 +97,11 @@ class Call:
                 self.as_written = self.on_parts = True
         if self.op.draws is not None and self.op.draws(self):
             return self._draw_on_shards(result, args, kwargs)
-        return placed(self.func(*args, **kwargs), result)
+        value = self.func(*args, **kwargs)
+        if type(value) is Tensor and type(result) is Shard:  # Nearly every op, so it is inlined.
+            setattr(value, ATTRIBUTE, result)
+            return value
+        return placed(value, result)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> tuple[Args, Kwargs]:
         """Return the arguments with each operand changed, as `map_operands` does."""
@@ -102,6 +111,8 @@ class Call:
         """Return the operands that the call writes to."""
         found: list[Tensor] = []
         kwargs = self.kwargs
+        if not (self.op.in_place or self.op.writes_unasked) and _ASK_FOR_A_WRITE.isdisjoint(kwargs):
+            return found
         if self.op.in_place or kwargs.get("inplace"):
             scan(self.args[:1] or self.tensors[:1], found, [])
         if "out" in kwargs:

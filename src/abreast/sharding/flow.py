@@ -37,19 +37,25 @@ class Flow:
     def note(self, name: str, given: Sequence[Tensor], result: object) -> None:
         """Add an op's operands, and number its results."""
         if name in _MAY_RETURN_THEIR_OPERAND:
-            for tensor, number in zip(operands(result), self._numbers_of(given), strict=False):
-                self._numbers[id(tensor)] = weakref.ref(tensor), number
+            if not given or result is not given[0]:
+                self._pass_on(given, result)
             return
-        self.operands += self._numbers_of(given)
+        self.use(given)
         if type(result) is Tensor:  # The usual case, inlined since this runs for every op.
-            self._count -= 1
-            self._numbers[id(result)] = weakref.ref(result), self._count
+            self._count = count = self._count - 1
+            self._numbers[id(result)] = weakref.ref(result), count
         else:
             self.number_all(operands(result))
 
     def use(self, tensors: Iterable[Tensor]) -> None:
-        """Add tensors that are read by something other than an op, or that leave the call."""
-        self.operands += self._numbers_of(tensors)
+        """Add tensors that an op or a region reads, or that leave the call."""
+        numbers, found = self._numbers, self.operands
+        for tensor in tensors:
+            key = id(tensor)
+            if key in numbers and (known := numbers[key])[0]() is tensor:
+                found.append(known[1])
+            else:
+                found.append(self._state.get(key))
 
     def number_all(self, tensors: Iterable[Tensor]) -> None:
         """Give each tensor a new number."""
@@ -57,12 +63,10 @@ class Flow:
             self._count -= 1
             self._numbers[id(tensor)] = weakref.ref(tensor), self._count
 
-    def _numbers_of(self, tensors: Iterable[Tensor]) -> list[int | None]:
-        found = []
-        for tensor in tensors:
-            known = self._numbers.get(id(tensor))
-            if known is not None and known[0]() is tensor:
-                found.append(known[1])
-            else:
-                found.append(self._state.get(id(tensor)))
-        return found
+    def _pass_on(self, given: Sequence[Tensor], result: object) -> None:
+        """Give each result the number of the operand at its position, and add no operand."""
+        start = len(self.operands)
+        self.use(given)
+        for tensor, number in zip(operands(result), self.operands[start:], strict=False):
+            self._numbers[id(tensor)] = weakref.ref(tensor), number
+        del self.operands[start:]

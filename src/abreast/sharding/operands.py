@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _PLAIN = {int, float, bool, complex, type(None), type(...), range, torch.dtype}
 _PLAIN |= {torch.layout, torch.memory_format}
+_SEQUENCES = tuple, list
 
 
 def placed(value: Any, result: Shard | Sequence[Shard]) -> Any:
@@ -41,9 +42,9 @@ def scan(values: Iterable[Any], tensors: list[Tensor], constants: list[object]) 
         kind = type(value)
         if kind in _PLAIN:
             constants.append(value)
-        elif isinstance(value, Tensor):
+        elif kind is Tensor or isinstance(value, Tensor):
             tensors.append(value)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, _SEQUENCES):
             constants.append("(")
             scan(value, tensors, constants)
             constants.append(")")
@@ -74,10 +75,8 @@ def map_operands(
 ) -> tuple[Args, Kwargs]:
     """Return the arguments with each operand changed. A tensor passed twice is changed once."""
     done: dict[int, Tensor] = {}
-    return (
-        tuple([_mapped(value, change, done) for value in args]),
-        {name: _mapped(value, change, done) for name, value in kwargs.items()},
-    )
+    changed = tuple([_mapped(value, change, done) for value in args])
+    return changed, {n: _mapped(x, change, done) for n, x in kwargs.items()} if kwargs else {}
 
 
 def map_result(result: T, change: Callable[[Tensor], Tensor]) -> T:
@@ -87,12 +86,12 @@ def map_result(result: T, change: Callable[[Tensor], Tensor]) -> T:
 
 def _mapped(value: Any, change: Callable[[Tensor], Tensor], done: dict[int, Tensor]) -> Any:
     if isinstance(value, Tensor):
-        if id(value) not in done:
-            done[id(value)] = change(value)
-        return done[id(value)]
+        if (key := id(value)) not in done:
+            done[key] = change(value)
+        return done[key]
     if type(value) is slice:
         return slice(*[_mapped(end, change, done) for end in (value.start, value.stop, value.step)])
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, _SEQUENCES):
         return value
     items = [_mapped(item, change, done) for item in value]
     if all(map(is_, items, value)):

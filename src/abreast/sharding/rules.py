@@ -14,6 +14,7 @@ graphs have to match, or their collectives would come in different orders in the
 
 from collections.abc import Callable
 
+from abreast import torch_private
 from abreast.sharding.call import Call, Op, Query, Rule
 from abreast.sharding.torch_functions import Function, functions, is_in_place, name_of
 
@@ -24,6 +25,7 @@ def op_of(func: Function) -> Op:
     """Return the table's entry for a function. An unknown function gets an entry with no rule."""
     if (op := OPS.get(func)) is None:
         op = OPS[func] = Op(name_of(func), is_in_place(func))
+        op.writes_unasked = op.name == "batch_norm" or torch_private.has_schema(func)
     return op
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 import threading
 import traceback
@@ -54,11 +55,8 @@ next_node_number: Callable[[], int] = required("torch._C._autograd._get_sequence
 """Return the sequence number that this thread's next autograd node will get."""
 current_backward: Callable[[], int] = required("torch._C._current_graph_task_id", lambda: -1)
 """Return the id of the backward pass that this thread is in, or -1 outside of one."""
-
-
-def node_number(node: Node) -> int:
-    """Return a node's sequence number. Of the nodes that are ready, the highest runs first."""
-    return node._sequence_nr()
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+"""Return a node's sequence number. Of the nodes that are ready, the highest runs first."""
 
 
 def output_count(node: Node) -> int:

@@ -29,6 +29,11 @@ def is_custom_op(func: object) -> bool:
     )
 
 
+def has_schema(func: object) -> bool:
+    """Whether this is a function of `torch.ops`."""
+    return isinstance(func, (_OpOverload, _OpOverloadPacket))
+
+
 def written_by_schema(
     func: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[object]:
