@@ -9,6 +9,7 @@ import argparse
 import cProfile
 import gc
 import os
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
@@ -51,28 +52,37 @@ class StepCounts(NamedTuple):
 
 
 def count(step: Callable[[], object]) -> StepCounts:
-    """Run `step` twice, under one profiler each, so that neither counts the other."""
+    """Run `step` three times, under one profiler at a time, so that neither counts the other."""
     with torch.autograd.profiler.profile() as profile:
         step()
     gc.collect()  # The finalizers of the first profile's garbage would count as calls.
-    with cProfile.Profile() as python:
-        step()
-    calls = {entry.code: entry.callcount for entry in python.getstats()}
+    # A long wait polls the workers, so a busy machine adds calls. The quieter step counts.
+    calls = min(_python_calls(step), _python_calls(step), key=Counter.total)
     sent, received, synchronized = (
-        calls.get(function.__code__, 0)
+        calls[function.__code__]
         for function in (Channel.send, Channel.receive, CollectiveTransport.synchronize)
     )
     events = profile.function_events
     thread = events[0].thread  # Gloo's own threads run ops too.
     ops = [each for each in events if each.thread == thread and _is_outermost_op(each)]
     return StepCounts(
-        python_calls=sum(entry.callcount for entry in python.getstats()),
+        python_calls=calls.total(),
         torch_ops=len(ops),
         launches=sum(map(_computes, ops)),
         collectives=sum(event.name.startswith("gloo:") for event in events),
         messages=sent + received,
         waits=received + synchronized,
     )
+
+
+def _python_calls(step: Callable[[], object]) -> Counter[object]:
+    """Count the calls of each function, by its code or, for a builtin, by its name."""
+    with cProfile.Profile() as profile:
+        step()
+    calls = Counter[object]()
+    for entry in profile.getstats():
+        calls[entry.code] += entry.callcount
+    return calls
 
 
 def _is_outermost_op(event: FunctionEvent) -> bool:
