@@ -170,6 +170,60 @@ def lora(wrap: Wrap) -> nn.Module:
     return train(model, lambda: model(input_ids=(x := tokens()), labels=x).loss)
 
 
+def quantised_lora(wrap: Wrap, **quantisation: object) -> nn.Module:
+    import peft
+    import transformers as hf
+
+    llama().save_pretrained("model")
+    config = hf.BitsAndBytesConfig(**quantisation)
+    base = type(llama()).from_pretrained("model", quantization_config=config, device_map="cpu")
+    base = peft.prepare_model_for_kbit_training(base)  # This switches checkpointing on.
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False)
+    model = wrap(peft.get_peft_model(base, adapters).train())
+    return train(model, lambda: model(input_ids=(x := tokens()), labels=x).loss)
+
+
+@script("bitsandbytes")
+def qlora(wrap: Wrap) -> nn.Module:
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    return quantised_lora(wrap, load_in_4bit=True, **nf4)
+
+
+@script("bitsandbytes")
+def lora_in_8_bits(wrap: Wrap) -> nn.Module:
+    return quantised_lora(wrap, load_in_8bit=True)
+
+
+@script("torchao")
+def lora_on_torchao(wrap: Wrap) -> nn.Module:
+    import peft
+    import transformers as hf
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    llama().save_pretrained("model")
+    config = hf.TorchAoConfig(Int8WeightOnlyConfig())
+    base = type(llama()).from_pretrained("model", quantization_config=config, device_map="cpu")
+    base.gradient_checkpointing_enable()
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False)
+    model = wrap(peft.get_peft_model(base, adapters).train())
+    return train(model, lambda: model(input_ids=(x := tokens()), labels=x).loss)
+
+
+@script("monai")
+def unet(wrap: Wrap) -> nn.Module:
+    import monai
+
+    model = wrap(monai.networks.nets.UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1))
+    dice = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
+
+    def loss() -> Tensor:
+        scans = [monai.data.MetaTensor(torch.randn(1, 16, 16, 16)) for _ in range(BATCH)]
+        images = monai.data.list_data_collate(scans)
+        return dice(model(images), images > 0)
+
+    return train(model, loss)
+
+
 @script("accelerate")
 def accelerate_loop(wrap: Wrap) -> nn.Module:
     import accelerate

@@ -1,10 +1,12 @@
 """Finds and replaces the tensors in any container, and keeps the container's type.
 
 A class written in plain Python is taken apart by its items and attributes, which covers
-dataclasses, distributions and caches. For any other, torch's pytree decides.
+dataclasses, distributions and caches. For any other, torch's pytree decides. A tensor whose class
+handles functions keeps its state in attributes, so `flatten` looks into those too.
 """
 
 import collections
+import contextlib
 import enum
 import pathlib
 import types
@@ -111,8 +113,13 @@ def _flatten(
         else:
             seen[key] = len(seen)
             add(kind)
-            if kind is Tensor or (kind not in _forms and isinstance(value, Tensor)):
+            if kind is Tensor:
                 flat.tensors.append(value)
+            elif kind not in _forms and isinstance(value, Tensor):
+                flat.tensors.append(value)
+                if key not in closed and torch_private.handles_functions(kind):
+                    add(tuple(attributes := attributes_of_tensor(value)))
+                    _flatten(attributes.values(), flat, seen, closed, depth + 1)
             elif key not in closed and (parts := _take_apart(value)):
                 flat.containers[key] = value
                 # A pytree's context comes in a list and may not be hashable, so its text is used.
@@ -122,6 +129,23 @@ def _flatten(
                 add(value)
             else:
                 flat.others.append(value)
+
+
+def attributes_of_tensor(tensor: Tensor) -> dict[str, object]:
+    """Return the attributes and slots of a tensor, without those that abreast or Dynamo has set."""
+    slots = {n: getattr(tensor, n) for n in slot_names(type(tensor)) if hasattr(tensor, n)}
+    own = torch_private.own_attributes(vars(tensor))
+    return {name: value for name, value in own.items() if not name.startswith("_abreast")} | slots
+
+
+def tensors_held_by(tensor: Tensor) -> list[Tensor]:
+    """List the tensors that can be reached through a tensor's attributes, and through theirs."""
+    flat = Flat([], [tensor], [], {})
+    seen = {id(tensor): 0}
+    for each in flat.tensors:  # The list grows meanwhile.
+        with contextlib.suppress(TooDeep):
+            _flatten(attributes_of_tensor(each).values(), flat, seen, (), 0)
+    return flat.tensors[1:]
 
 
 class Contents:

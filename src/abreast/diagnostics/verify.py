@@ -297,7 +297,7 @@ def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
     tensors = {id(x): x for x in (*model.parameters(), *model.buffers(), *snapshot.tensors)}
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise ValueError("The model has lazy layers. Call it once before verify, to set them up.")
-    leaves = [x for x in tensors.values() if x.is_leaf and x.layout == torch.strided]
+    leaves = [x for x in tensors.values() if x.is_leaf and torch_private.has_dense_memory(x)]
     before = [(x.data, x.detach().to("cpu", copy=True), x.grad, x.requires_grad) for x in leaves]
     try:
         for leaf in leaves:

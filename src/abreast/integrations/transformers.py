@@ -101,8 +101,7 @@ def _is_distributed(args: "TrainingArguments") -> bool:
 def _is_ours_to_share(args: "TrainingArguments", model: nn.Module) -> bool:
     """Whether Trainer would use `nn.DataParallel`, or would if it saw the chosen devices."""
     is_spread_out = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
-    is_quantized = any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
-    if _is_distributed(args) or is_spread_out or is_quantized:
+    if _is_distributed(args) or is_spread_out:
         return False
     devices = parse_devices()
     return args.n_gpu > 1 or (devices[0].type == args.device.type and devices != [args.device])

@@ -17,6 +17,7 @@ finding it    tracing        records which functions a pass runs
               hooks          which of the script's forward hooks can run on every replica
               sendable       which of a library's values can be copied to a worker
 watching it   holders        the mutable places, behind one interface
+              tensor_state   tensors that are more than their values: with attributes, or quantised
               snapshot       what they held at one moment: to notice changes, and to undo them
               tracker        keeps one module's snapshot current from call to call; start here
               writers        tells a call's own writes from those of other threads

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from abreast import torch_private
 from abreast.mirror import shipping
 from abreast.mirror.fingerprint import fingerprints
 from abreast.mirror.holders import Contents, Elements, Extended
@@ -176,8 +177,11 @@ def _to_patch(
     added = range(len(known.holders), len(snapshot.holders))
     keys: dict[int, list[Hashable]] = {index: [] for index in (*changed, *added)}
     had = {*held.shared}
-    for weight, places in zip(shared, snapshot.places, strict=True):
+    for tensor, weight, places in zip(snapshot.tensors, shared, snapshot.places, strict=True):
         if weight not in had:
+            # A carrier's holder on the worker would still be that of its old copy.
+            if id(tensor) in snapshot.watched:
+                return None
             if not places or any(type(snapshot.holders[at.holder]) is Elements for at in places):
                 return None
             for place in places:
@@ -194,16 +198,24 @@ class _Attach:
     address: Address | None
     is_parameter: bool
     attributes: dict[str, object]
+    same_as: int | None
+    """The key of the weight whose memory this one is."""
 
     @classmethod
     def of(cls, tensor: Tensor, weight: WorkerCopies) -> "_Attach":
         is_parameter = isinstance(tensor, nn.Parameter)
         withheld = {name: shipping.Withheld(name) for name in vars(tensor) if name != ATTRIBUTE}
         attributes = withheld | plain_attributes(tensor)
-        return cls(weight.key, weight.spec, weight.address, is_parameter, attributes)
+        return cls(
+            weight.key, weight.spec, weight.address, is_parameter, attributes, weight.same_as
+        )
 
     def __call__(self, worker: Worker) -> None:
-        tensor = worker.transport.attach(self.spec, self.address)
+        if self.same_as is None:
+            tensor = worker.transport.attach(self.spec, self.address)
+        else:
+            with torch_private.without_modes():
+                tensor = TENSORS.on(worker)[self.same_as].data
         if self.is_parameter:
             tensor = nn.Parameter(tensor, requires_grad=False)
         vars(tensor).update(self.attributes)
@@ -246,7 +258,7 @@ class _Update:
 
     def __call__(self, worker: Worker) -> list[int]:
         self.surroundings.adopt()
-        for attach in self.new:
+        for attach in sorted(self.new, key=lambda each: each.same_as is not None):
             attach(worker)
         tensors = [TENSORS.on(worker)[key] for key in self.weights]
         if self.is_patch:

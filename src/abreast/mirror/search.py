@@ -49,7 +49,7 @@ LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): thread
 CONSTANTS = (
     *(*ATOMS, *LOCKS, enum.Enum, re.Pattern, logging.Logger, np.dtype, np.ufunc, weakref.ref),
     *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
-    *(types.CodeType, types.WrapperDescriptorType),
+    *(types.CodeType, types.WrapperDescriptorType, *torch_private.OPERATOR_TYPES),
 )
 """Objects that hold nothing to follow, and of which a worker gets an equal one."""
 

@@ -13,11 +13,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
+import torch
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import NotShipped
-from abreast.mirror import triton_kernels
+from abreast.mirror import tensor_state, triton_kernels
 from abreast.mirror.holders import (
     CLASS,
     Attributes,
@@ -123,7 +124,7 @@ def _withheld_from(snapshot: Snapshot, walk: Walk) -> dict[int, str]:
             for name in torch_private.CALL_HOOKS:
                 yield from ((f"a hook in {name}", hook) for hook in vars(module)[name].values())
 
-    tensors = {*map(id, snapshot.tensors)}
+    tensors = {*map(id, snapshot.tensors), *walk.composites}
     return walk.withheld | {
         id(value): name
         for name, value in candidates()
@@ -216,6 +217,8 @@ class _SnapshotPickler(cloudpickle.Pickler):
             return getattr, self._walk.sentinels[id(value)]
         if id(value) in self._walk.instances:
             return _reduce_instance(value)
+        if id(value) in self._walk.composites:
+            return tensor_state.recipe_for(value, self._walk.composites[id(value)])
         if kind is weakref.ref:
             known = id(value()) in self._walk.instances or id(value()) in self._positions
             return _refer_weakly, (value() if known else None,)
@@ -223,6 +226,8 @@ class _SnapshotPickler(cloudpickle.Pickler):
             return self._reduce_function(value)
         if kind is types.CodeType:
             return marshal.loads, (marshal.dumps(value),)  # Cloudpickle drops the file's name.
+        if issubclass(kind, torch_private.OPERATOR_TYPES):
+            return _operator, (torch_private.path_in_ops(value),)
         if issubclass(kind, types.ModuleType) and kind is not types.ModuleType:
             return importlib.import_module, (value.__name__,)  # Such as `torch.backends.cudnn`.
         if issubclass(kind, type) and (place := _under_another_name(value)):
@@ -295,6 +300,10 @@ def _set_attributes(module: nn.Module, attributes: dict[str, object]) -> None:
 
 def _refer_weakly(target: object) -> object:
     return weakref.ref(set() if target is None else target)  # The set dies at once.
+
+
+def _operator(path: Sequence[str]) -> object:
+    return functools.reduce(getattr, path, torch.ops)
 
 
 def _new_lock(kind: int) -> object:

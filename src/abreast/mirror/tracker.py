@@ -89,6 +89,14 @@ class Tracker:
         self.reset()
         return were_copied
 
+    def notice_carriers(self, snapshot: Snapshot) -> bool:
+        """Walk again if a weight has been given state that code reads. Returns whether so."""
+        walk = self.lineage.walk
+        if snapshot is not self._snapshot or not any(map(walk.misses, snapshot.tensors)):
+            return False
+        self.reset()
+        return True
+
     def reset(self) -> None:
         """Start a new lineage, so that workers are sent all objects again."""
         self._snapshot = None
@@ -131,7 +139,10 @@ class Tracker:
             sent = [*old, *(x for x in new if not _stays_home(x, walk, (tuple, list, dict)))]
             if not all(isinstance(x, Tensor) or is_plain_data(x) for x in sent):
                 return None
-            tensors_moved |= any(isinstance(x, Tensor) for x in sent)
+            moved = [x for x in sent if isinstance(x, Tensor)]
+            if any(id(x) in snapshot.watched or walk.misses(x) for x in moved):
+                return None
+            tensors_moved |= bool(moved)
             for value in new:
                 if not isinstance(value, Tensor):
                     walk.follow_data(value, walk.labels[index])
@@ -192,6 +203,8 @@ def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
         if target in found:
             found[target][1].append(place)
     found.update((id(tensor), (tensor, [])) for tensor in walk.pinned)
+    for key in walk.composites:
+        found.pop(key, None)
     snapshot.tensors = [tensor for tensor, _ in found.values()]
     snapshot.places = [places for _, places in found.values()]
 

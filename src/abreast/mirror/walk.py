@@ -17,8 +17,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from abreast import torch_private
-from abreast.mirror import holders, sendable
+from abreast import torch_private, tree
+from abreast.mirror import holders, sendable, tensor_state
 from abreast.mirror.hooks import HookSearch
 from abreast.mirror.origins import (
     Mentions,
@@ -83,6 +83,8 @@ class Walk(StateSearch):
         """The objects that are watched attribute by attribute, and so are sent that way."""
         self.pinned: list[Tensor] = []
         """Tensors that sit where they cannot be swapped, as in a tuple."""
+        self.composites: dict[int, tuple[Tensor, ...]] = {}
+        """By the id of each composite: its components, if it is sparse."""
         self.withheld: dict[int, str] = {}
         """By id: what cannot be sent, and the name under which it was found."""
         self.resources: list[tuple[int, Hashable, str]] = []
@@ -108,6 +110,8 @@ class Walk(StateSearch):
         self._copies_packages = copies_packages
         self._needed = frozenset(names)
         self._user_names = UserNames()
+        self._with_unread_state: dict[int, tuple[Tensor, str]] = {}
+        """By id: the tensors with attributes that no code is known to read, and their labels."""
         self._waiting: dict[str, list[int]] = {}
         """By name: the holders whose attribute is followed once the user's code mentions it."""
         self._member_resources: list[tuple[NamespaceProgress, str]] = []
@@ -131,6 +135,10 @@ class Walk(StateSearch):
     def finish(self) -> None:
         first = len(self.holders)
         super().finish()
+        while carriers := [x for x in self._with_unread_state.values() if self.misses(x[0])]:
+            for tensor, label in carriers:
+                self._visit_tensor(tensor, label)
+            super().finish()
         for names, name in self._member_resources:
             found = (at for at in range(first, len(self.holders)) if self._holds(at, names))
             self.resources.append((next(found), name, name))
@@ -153,6 +161,14 @@ class Walk(StateSearch):
         """Whether a value is a tensor that a hook has kept, and that no call is known to read."""
         return (name := kept.name_of(value)) is not None and name not in self._needed
 
+    def misses(self, tensor: Tensor) -> bool:
+        """Whether a tensor is a composite or a carrier, and is not watched as one."""
+        if id(tensor) in self._seen or self.keeps_home(tensor):
+            return False
+        if tensor_state.has_own_class(tensor) or tensor_state.is_composite(tensor):
+            return True
+        return any(self.mentions(name) and not is_atom(x) for name, x in vars(tensor).items())
+
     def withholds(self, value: object) -> bool:
         """Whether workers get a placeholder for a value that is not a tensor."""
         if id(value) in self.withheld:
@@ -165,7 +181,7 @@ class Walk(StateSearch):
         for names in self._namespaces.values():
             if names.origin is Origin.USER and names.by_attribute:
                 for name, value in [*names.table.items()]:
-                    is_special = name.startswith(("__", "_abc_"))
+                    is_special = name.startswith(("__", "_abc_", "_abreast"))
                     is_method = isinstance(value, types.FunctionType) and name != "__wrapped__"
                     if name not in names.considered and (is_method or not is_special):
                         yield name, value
@@ -186,8 +202,27 @@ class Walk(StateSearch):
         if sendable.stays_at_home(value):
             self.withheld[id(value)] = label
             self.resources.append((index, key, label))
-        elif not isinstance(value, Tensor):  # The snapshot finds tensors where they lie.
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value, label)
+        else:
             self._enqueue(value, label)
+
+    def _visit_tensor(self, tensor: Tensor, label: str) -> None:
+        """Watch what a tensor is besides its values. The snapshot finds it where it lies."""
+        if not self.misses(tensor):
+            if id(tensor) not in self._seen and not all(map(is_atom, vars(tensor).values())):
+                self._with_unread_state[id(tensor)] = tensor, label
+            return
+        self._seen[id(tensor)] = tensor
+        if tensor_state.is_composite(tensor):
+            is_sparse = tensor.layout != torch.strided
+            components = torch_private.sparse_components(tensor) if is_sparse else ()
+            self.composites[id(tensor)] = components
+            self.pinned += components
+            self.add(tensor_state.Composite(tensor), label)
+        if slots := tree.slot_names(type(tensor)):
+            self._add_and_follow(holders.Slots(tensor, tuple(slots)), label, by_key=True)
+        self._add_and_follow(tensor_state.TensorAttributes(tensor), label, by_key=True)
 
     def _visit(self, value: object, label: str) -> None:
         if sendable.stays_at_home(value):  # No placeholder can go here, as in a tuple.
@@ -196,6 +231,7 @@ class Walk(StateSearch):
         if isinstance(value, Tensor):
             if not self.keeps_home(value):
                 self.pinned.append(value)
+                self._visit_tensor(value, label)
         elif isinstance(value, nn.Module) and id(value) in self._seen:
             self.exposed.add(id(value))
         elif isinstance(value, type) and origin_of(value) is Origin.USER:
@@ -337,7 +373,9 @@ class Walk(StateSearch):
         if sendable.stays_at_home(value):
             self.withheld[id(value)] = name
             self._member_resources.append((names, name))
-        elif not isinstance(value, Tensor):
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value, name)
+        else:
             self._enqueue(value, name)
 
     # Functions

@@ -3,6 +3,7 @@
 store      one for each pool: lays tensors out in buckets, and shares them with workers; start here
 weights    one model's tensors as a replica uses them
 stand_ins  the tensors that a replica differentiates in place of the originals
+packed     finds what belongs to frozen, quantised weights, so that it travels only once
 freshness  decides which buckets have to be broadcast again
 reducer    hands gradients to the transport, a bucket at a time
 

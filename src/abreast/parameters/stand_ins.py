@@ -106,6 +106,9 @@ class Swap:
         self._other_places: dict[Holder, dict[int, Tensor]] = {}
         """For each other holder: the stand-ins, by the ids of the tensors that they replace."""
         for at, stand_in in stand_ins.items():
+            if id(snapshot.tensors[at]) in snapshot.watched:
+                # With the same dict, what a pass sets on the stand-in is a write to the model.
+                stand_in.__dict__ = vars(snapshot.tensors[at])
             for index, key, weak in snapshot.places[at]:
                 holder = snapshot.holders[index]
                 if isinstance(holder, Entries) and type(holder.container) is dict and not weak:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast.mirror import copies
 from abreast.mirror.snapshot import Snapshot
+from abreast.parameters import packed
 from abreast.parameters.freshness import BroadcastBucket, LastBroadcasts
 from abreast.parameters.weights import Layout, Weights
 from abreast.pool import Pool
@@ -31,6 +32,16 @@ class OnWorkers(NamedTuple):
     """One for each weight."""
     buckets: list[BroadcastBucket]
     """One for each bucket of read-only weights."""
+
+
+class _Treatment(NamedTuple):
+    """How a layout treats one original."""
+
+    is_writable: bool
+    is_carrier: bool
+    may_move: bool
+    same_as: int | None
+    """The key of the `WorkerCopies` whose memory it is."""
 
 
 class _Sharing(NamedTuple):
@@ -81,8 +92,8 @@ class ParameterStore:
             may_bundle: The ids of the weights whose stand-ins need not be leaves.
         """
         tensors = snapshot.tensors
-        writable = self._writable(tensors)
-        read_only = [at for at in range(len(tensors)) if at not in writable]
+        writable, same_as = self._writable(snapshot), packed.duplicates(tensors)
+        read_only = [at for at in range(len(tensors)) if at not in writable and at not in same_as]
         frozen = [at for at in read_only if not tensors[at].requires_grad]
         trained = [at for at in read_only if tensors[at].requires_grad]
         # A forward can start on the first buckets while the others are still being broadcast.
@@ -99,16 +110,19 @@ class ParameterStore:
             writable=buckets.partition(tensors, sorted(writable), float("inf")),
             read_only=broadcast,
             bundles=[members for members in bundles if len(members) > 1],
+            same_as=same_as,
         )
 
-    def _writable(self, tensors: Sequence[Tensor]) -> set[int]:
+    def _writable(self, snapshot: Snapshot) -> set[int]:
         """Find the positions of the tensors that a forward may write to."""
+        tensors, of_frozen_weights = snapshot.tensors, packed.storages_of_frozen_weights(snapshot)
         users = Counter(map(storage_key, tensors))
         found = set()
         for at, tensor in enumerate(tensors):
             # BatchNorm and many other ops write to small buffers without saying so.
             is_buffer = not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
             is_small_buffer = is_buffer and tensor.nbytes <= SMALL_BUFFER_BYTES
+            is_small_buffer &= storage_key(tensor) not in of_frozen_weights
             can_be_restored = users[storage_key(tensor)] == 1 and buckets.is_dense(tensor)
             if can_be_restored and (is_small_buffer or tensor in self._written):
                 found.add(at)
@@ -120,10 +134,14 @@ class ParameterStore:
             self._workers, self._sharings = weakref.ref(workers), {}
             workers.on_stop.append(self._sharings.clear)
         writable = {*weights.writable_positions}
-        shared = [
-            self._share(original, workers, is_writable=at in writable)
-            for at, original in enumerate(weights.originals)
-        ]
+        of_sparse = packed.storages_of_sparse(weights.composites)
+        same_as, records = weights.layout.same_as, dict[int, WorkerCopies]()
+        for at in sorted(range(len(weights.originals)), key=same_as.__contains__):
+            other = records[same_as[at]].key if at in same_as else None
+            may_move = storage_key(weights.originals[at]) not in of_sparse
+            treatment = _Treatment(at in writable, at in weights.carriers, may_move, other)
+            records[at] = self._share(weights.originals[at], workers, treatment)
+        shared = [records[at] for at in sorted(records)]
         weights.note_move()
         broadcast = [
             BroadcastBucket(
@@ -136,25 +154,29 @@ class ParameterStore:
         ]
         return OnWorkers(weakref.ref(workers), shared, broadcast)
 
-    def _share(self, original: Tensor, workers: WorkerSet, *, is_writable: bool) -> WorkerCopies:
+    def _share(self, original: Tensor, workers: WorkerSet, treatment: _Treatment) -> WorkerCopies:
         sharings, key = self._sharings, id(original)
         known = sharings.get(key)
-        if known is not None and known.form == _form(original, is_writable):
+        if known is not None and known.form == _form(original, treatment):
             return known.shared
         shared = WorkerCopies(Spec.of(original, copies.on_cpu(original, workers.transport.device)))
-        if not is_writable:  # Of a writable tensor each worker needs a private copy.
+        shared.same_as, shared.may_move = treatment.same_as, treatment.may_move
+        # Of a writable tensor each worker needs a private copy.
+        if not treatment.is_writable and treatment.same_as is None:
             workers.transport.share(original, shared)
         workers.forget_with(shared, copies.TENSORS, shared.key)
         # The storage is watched too, since its address may be given to another storage.
-        watched = original, original.untyped_storage()
+        watched = [original] if treatment.is_writable else [original, original.untyped_storage()]
         watchers = [weakref.ref(each, lambda _: sharings.pop(key, None)) for each in watched]
-        sharings[key] = _Sharing(shared, _form(original, is_writable), watchers)
+        sharings[key] = _Sharing(shared, _form(original, treatment), watchers)
         return shared
 
 
-def _form(tensor: Tensor, is_writable: bool) -> object:
-    memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    return memory, copies.plain_attributes(tensor), [*vars(tensor)], is_writable
+def _form(tensor: Tensor, treatment: _Treatment) -> object:
+    # A writable tensor's values go with each pass, and a carrier's attributes with the snapshot.
+    address = None if treatment.is_writable else tensor.data_ptr()
+    attributes = () if treatment.is_carrier else (copies.plain_attributes(tensor), [*vars(tensor)])
+    return address, tensor.shape, tensor.stride(), tensor.dtype, attributes, treatment
 
 
 _stores: weakref.WeakKeyDictionary[Pool, ParameterStore] = weakref.WeakKeyDictionary()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private
 from abreast.mirror.snapshot import Snapshot
+from abreast.mirror.tensor_state import Composite
 from abreast.parameters.stand_ins import StandIns, Swap
 from abreast.torch_private import storage_key
 from abreast.transport.buckets import Bucket, GradBucket
@@ -32,6 +33,8 @@ class Layout(NamedTuple):
     """In the order in which they are broadcast."""
     bundles: list[list[int]]
     """Within those buckets: the weights whose stand-ins are the outputs of one autograd node."""
+    same_as: dict[int, int]
+    """For each weight that is the very memory of another, and is in no bucket: that other one."""
 
 
 def forms_of(tensors: Sequence[Tensor]) -> tuple[list[object], ...]:
@@ -84,7 +87,7 @@ class Weights:
             if layout.trained[at] and snapshot.places[at]
         }
         """By position: the originals that need a gradient, and that a stand-in can replace."""
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), torch_private.without_subclasses():
             earlier = previous.stand_ins if previous else None
             self.stand_ins: StandIns = StandIns(self.trained, layout.bundles, earlier)
             self.in_pass = [self.stand_ins.all.get(at, x) for at, x in enumerate(self.originals)]
@@ -93,12 +96,18 @@ class Weights:
             self.writable = [self._bucket(members) for members in layout.writable]
             self.read_only = [self._bucket(members) for members in layout.read_only]
         self.swap = Swap(snapshot, self.stand_ins.all)
-        self._attributes = [dict(vars(tensor)) for tensor in self.in_pass]
-        self._attribute_values = _attributes_of(self.in_pass)
+        self.carriers = {at for at, x in enumerate(self.originals) if id(x) in snapshot.watched}
+        """The weights whose attributes the snapshot watches."""
+        self._unwatched = [x for at, x in enumerate(self.in_pass) if at not in self.carriers]
+        self._attributes = [dict(vars(tensor)) for tensor in self._unwatched]
+        self._attribute_values = _attributes_of(self._unwatched)
+        self.composites = [each.value for each in snapshot.holders if isinstance(each, Composite)]
+        self.held = [*self.originals, *self.composites]
+        """What the model holds under each of the `positions`."""
 
         self.positions = {
             id(tensor): at
-            for at, tensor in enumerate(self.in_pass)
+            for at, tensor in enumerate((*self.in_pass, *self.composites))
             if at in self.trained or not tensor.requires_grad
         }
         """By id. A weight that needs a gradient but has no stand-in is missing, so its use is
@@ -111,6 +120,10 @@ class Weights:
             for bucket, members in enumerate(layout.read_only)
             for at in members
         }
+        for at, other in layout.same_as.items():
+            self.bucket_of[id(self.in_pass[at])] = self.bucket_of[id(self.in_pass[other])]
+        # An op on a composite reads its components, whichever buckets those are in.
+        self.bucket_of.update(dict.fromkeys(map(id, self.composites), len(layout.read_only) - 1))
         self.storages = {storage_key(tensor): at for at, tensor in enumerate(self.in_pass)}
         self.read_only_storages = {
             storage_key(self.in_pass[at]): at for members in layout.read_only for at in members
@@ -185,10 +198,10 @@ class Weights:
 
     def undo_attributes(self) -> bool:
         """Undo a forward's changes to the tensors' attributes. Returns whether it made any."""
-        if _are_the_same_objects(_attributes_of(self.in_pass), self._attribute_values):
+        if _are_the_same_objects(_attributes_of(self._unwatched), self._attribute_values):
             return False
         changed = False
-        for tensor, attributes in zip(self.in_pass, self._attributes, strict=True):
+        for tensor, attributes in zip(self._unwatched, self._attributes, strict=True):
             now, before = map(torch_private.own_attributes, (vars(tensor), attributes))
             changed |= not _are_the_same_objects([*now.values()], [*before.values()])
             vars(tensor).clear()

@@ -18,13 +18,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abreast import torch_private
+from abreast import torch_private, tree
 from abreast.mirror import sendable
 from abreast.mirror.holders import Attributes, Contents, Holder, Namespace, Sealed, Slots
 from abreast.mirror.origins import Origin
 from abreast.mirror.search import NamespaceProgress, StateSearch
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Snapshot, is_atom, is_plain_data
+from abreast.mirror.tensor_state import TensorAttributes
 from abreast.mirror.tracing import Code
 from abreast.sharding.placement import placement_of
 
@@ -58,6 +59,11 @@ class ModelState:
             if isinstance(holder, Namespace):
                 found.setdefault(id(holder.table), set()).update(holder.names)
         return found
+
+    @cached_property
+    def carriers(self) -> set[int]:
+        """The ids of the dicts of the tensors that carry state. A stand-in has its weight's."""
+        return {id(vars(x.target)) for x in self.snapshot.holders if type(x) is TensorAttributes}
 
 
 class Guard:
@@ -157,6 +163,9 @@ class _GuardSearch(StateSearch):
         # The test of the type keeps out weak proxies, which answer `isinstance` for their targets.
         if issubclass(type(value), Tensor) and isinstance(value, Tensor):
             self.tensors.append(value)
+            if id(vars(value)) in self._model.carriers and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._enqueue((type(value), *tree.attributes_of_tensor(value).values()), label)
         elif not sendable.is_resource(value):
             super()._visit(value, label)
 

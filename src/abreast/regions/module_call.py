@@ -133,12 +133,15 @@ def is_plain_data(tensor: Tensor) -> bool:
 
 
 def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
-    """Whether any of these tensors, weights aside, has an attribute besides its placement.
+    """Whether any of these tensors, weights aside, has code or an attribute besides its placement.
 
-    Such attributes are Python state that no snapshot or guard follows.
+    Those are Python state that no snapshot or guard follows.
     """
     # This runs at each region's entry, so the usual case is decided by loops in C.
-    if max(map(len, map(vars, tensors)), default=0) <= 1:
+    if max(map(len, map(vars, tensors)), default=0) <= 1 and {*map(type, tensors)} <= {Tensor}:
         return False
-    others = (vars(x) for x in tensors if id(x) not in view.weight_positions)
-    return any(len(torch_private.own_attributes(each)) > 1 for each in others)
+    return any(
+        len(torch_private.own_attributes(vars(x))) > 1 or torch_private.handles_functions(type(x))
+        for x in tensors
+        if id(x) not in view.weight_positions
+    )

@@ -7,5 +7,6 @@ worker       a worker's side of each pass
 replica/     what home and every worker do alike: run the model's code under the view
 messages     what the controller sends, and what each replica answers
 arguments    a call's arguments, and each replica's copy of them
+sealed_arguments  those that can only be pickled, such as a tokenizer's encodings
 turns        one split call at a time in a process
 """

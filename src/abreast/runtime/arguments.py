@@ -4,7 +4,8 @@ import io
 import pickle
 import types
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,10 +16,14 @@ from torch import Tensor, nn
 from abreast import torch_private, tree
 from abreast.failures import Refusal
 from abreast.mirror.origins import is_importable
-from abreast.sharding.placement import ATTRIBUTE
+from abreast.runtime.sealed_arguments import SealedArguments
+from abreast.sharding.placement import ATTRIBUTE, keep_placements_apart
 
 Given = tuple[tuple[object, ...], dict[str, object]]
 """A call's `args` and `kwargs`."""
+States = dict[int, dict[str, object]]
+"""By position: the attributes of each tensor whose class handles functions. The containers and
+tensors in those are treated like any others among the arguments."""
 LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
 
 
@@ -34,6 +39,8 @@ class Label(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Label":
         kind = type(tensor) if torch_private.only_labels(type(tensor)) else Tensor
+        if kind is not type(tensor) and torch_private.handles_functions(type(tensor)):
+            return cls(type(tensor), {}, tensor.requires_grad)  # See `Arguments.states`.
         attributes = {} if kind is not type(tensor) else dict(vars(tensor))
         attributes.pop(ATTRIBUTE, None)
         return cls(kind, attributes, tensor.requires_grad)
@@ -43,6 +50,7 @@ class Label(NamedTuple):
         if self.cls is Tensor:
             leaf = values.detach().requires_grad_() if self.requires_grad else values.detach()
         else:
+            keep_placements_apart(self.cls)
             leaf = torch_private.leaf_of(self.cls, values, self.requires_grad)
         vars(leaf).update(self.attributes)
         return leaf
@@ -66,16 +74,27 @@ class Arguments:
         self.on_cpu = stays_on_cpu(self.tensors)
         """For each tensor: whether it is on the CPU on purpose, although home is an accelerator."""
         self.labels = [*map(Label.of, self.tensors)]
-        for tensor, label in zip(self.tensors, self.labels, strict=True):
+        self.states: States = {}
+        self.metadata: set[int] = set()
+        """The positions of the tensors that are in `states`, such as an image's affine."""
+        for at, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
+            if label.cls is not Tensor and torch_private.handles_functions(label.cls):
+                self._note_state(at)
             has_odd_attributes = label.attributes and not _can_be_copied(label.attributes)
             if has_odd_attributes or not _is_transferable(tensor):
                 raise Refusal(
                     f"an argument is a {type(tensor).__name__} that is not a plain tensor"
                 )
-        for other in self.flat.others:
-            if not is_the_same_everywhere(other):
-                what = type(other).__name__
-                raise Refusal(f"an argument is a {what}, whose effects a worker cannot share")
+        opaque = [*filterfalse(is_the_same_everywhere, self.flat.others)]
+        self.sealed = SealedArguments(opaque) if opaque else None
+
+    def _note_state(self, at: int) -> None:
+        self.states[at] = tree.attributes_of_tensor(self.tensors[at])
+        held = {*map(id, tree.tensors_held_by(self.tensors[at]))}
+        for position, tensor in enumerate(self.tensors):
+            if id(tensor) in held:  # Moving a tensor to a device leaves its attributes behind.
+                self.metadata.add(position)
+                self.on_cpu[position] = tensor.is_cpu
 
     def code(self) -> Iterator[types.FunctionType | type]:
         """Yield the functions and classes among the arguments, whose code a forward may run."""
@@ -83,6 +102,7 @@ class Arguments:
             other for other in self.flat.others if isinstance(other, types.FunctionType | type)
         )
         yield from {*map(type, self.flat.containers.values())} - {tuple, list, dict}
+        yield from {*map(type, map(self.tensors.__getitem__, self.states))}
 
     def find_weights(self, weights: Sequence[Tensor]) -> None:
         """Label the arguments that are the model's parameters, so that `is` holds on a replica."""
@@ -90,6 +110,8 @@ class Arguments:
             if isinstance(tensor, nn.Parameter):
                 position = next((n for n, x in enumerate(weights) if x is tensor), None)
                 self.labels[at] = self.labels[at]._replace(weight=position)
+                if position is not None:  # The snapshot has its attributes.
+                    self.states.pop(at, None)
 
     def with_tensors(
         self, tensors: Sequence[Tensor], weights: Sequence[Tensor]
@@ -103,17 +125,23 @@ class Arguments:
         """
         tensors = _with_weights(self.labels, tensors, weights)
         done: dict[int, object] = dict(zip(map(id, self.tensors), tensors, strict=True))
+        if self.sealed:
+            done |= self.sealed.copies()
         try:
             copy = tree.replace(self.given, _copy_if_mutable, copy=True, done=done)
+            if self.states:
+                give_states(
+                    tensors, tree.replace(self.states, _copy_if_mutable, copy=True, done=done)
+                )
         except tree.TooDeep as error:
             raise Refusal(f"in its arguments, {error}") from None
         originals = (*self.flat.containers.values(), *self.flat.others)
-        return copy, {id(done[id(original)]): original for original in originals}
+        return copy, {id(done.get(id(original), original)): original for original in originals}
 
     def pickled(self) -> bytes:
         """Pickle the arguments for the workers, without the tensors' values."""
         try:
-            rest = pickled_around(self.given, self.tensors)
+            rest = pickled_around((self.given, self.states), self.tensors)
             # Cloudpickle is slower, and only a user's class or attribute can need it.
             are_plain = all(each.cls is Tensor and not each.attributes for each in self.labels)
             return (pickle if are_plain else cloudpickle).dumps((self.labels, rest))
@@ -127,7 +155,21 @@ def unpickle(
     """Rebuild the arguments on a worker, around these values. Also returns their tensors."""
     labels, rest = pickle.loads(data)
     tensors = [label.put_on(each) for label, each in zip(labels, values, strict=True)]
-    return unpickled_around(rest, _with_weights(labels, tensors, weights)), tensors
+    given, states = unpickled_around(rest, _with_weights(labels, tensors, weights))
+    if states:
+        give_states(tensors, states)
+    return given, tensors
+
+
+def give_states(tensors: Sequence[Tensor] | Mapping[int, Tensor], states: States) -> None:
+    """Set the attributes of some tensors, without running any code of their classes."""
+    for at, attributes in states.items():
+        slots = tree.slot_names(type(tensors[at]))
+        for name, value in attributes.items():
+            if name in slots:
+                object.__setattr__(tensors[at], name, value)
+            else:
+                vars(tensors[at])[name] = value
 
 
 def _with_weights(
@@ -153,8 +195,8 @@ def fingerprint(given: Given) -> object:
 
 def _own_attributes(tensor: Tensor) -> str:
     """Describe the attributes that the script or the model has set on a tensor."""
-    if vars(tensor).keys() <= {ATTRIBUTE}:
-        return ""
+    if vars(tensor).keys() <= {ATTRIBUTE} or torch_private.handles_functions(type(tensor)):
+        return ""  # `tree.flatten` lists the attributes of such a class.
     own = torch_private.own_attributes(vars(tensor))
     return "".join(repr(pair) for pair in own.items() if pair[0] != ATTRIBUTE)
 
@@ -202,7 +244,9 @@ def _is_transferable(tensor: Tensor) -> bool:
     """Whether a tensor's class and layout let its values be sent as bytes."""
     # A class with `fetched` is `Deferred`, the output of another split call.
     plain = torch_private.is_plain(tensor) or hasattr(type(tensor), "fetched")
-    return plain and tensor.layout in (torch.strided, torch.sparse_coo)
+    if not plain:
+        return torch_private.has_dense_memory(tensor)
+    return tensor.layout in (torch.strided, torch.sparse_coo)
 
 
 def _can_be_copied(value: object) -> bool:
@@ -228,5 +272,7 @@ def memory_of(tensor: Tensor) -> Tensor:
     """Return a plain tensor with the same memory and version counter, and no history."""
     if type(tensor) is Tensor:
         return tensor.detach()
+    if torch_private.handles_functions(type(tensor)):
+        return torch_private.leaf_of(Tensor, tensor, False)
     with torch.no_grad():
         return torch_private.leaf_of(Tensor, tensor.view_as(tensor), False)

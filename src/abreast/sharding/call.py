@@ -37,6 +37,8 @@ class Op:
     """Whether integer arguments only give the result's shape, which the rule makes local."""
     draws: Callable[["Call"], bool] | None = None
     """Tells whether a given call draws random numbers. None if the view does not know."""
+    by_identity: bool = False
+    """Whether the function is about the very tensor, as a hook is, so that no alias will do."""
     query: Query | None = None
     """Answers a question about metadata. These are frequent, so they skip all other bookkeeping."""
     writes_unasked: bool = True
@@ -114,6 +116,8 @@ class Call:
         if not (self.op.in_place or self.op.writes_unasked) and _ASK_FOR_A_WRITE.isdisjoint(kwargs):
             return found
         if self.op.in_place or kwargs.get("inplace"):
+            if self.op.name == "data" and self._rebinds_to_itself():
+                return found
             scan(self.args[:1] or self.tensors[:1], found, [])
         if "out" in kwargs:
             found += operands(kwargs["out"])
@@ -123,6 +127,14 @@ class Call:
             found += filter(shard_of, self.args[1:3])
         scan(torch_private.written_by_schema(self.func, self.args, kwargs), found, [])
         return found
+
+    def _rebinds_to_itself(self) -> bool:
+        """Whether this is `a.data = b` for two weights that are the same memory already."""
+        one, other = self.tensors[0], self.tensors[-1]
+        if not {id(one), id(other)} <= self.view.weight_positions.keys():
+            return False
+        is_dense = all(map(torch_private.has_dense_memory, self.tensors))
+        return is_dense and one.dtype == other.dtype and one.is_set_to(other)
 
     def draws_exactly(self) -> bool:
         """Whether this draw on shards has to give one device's numbers. See `draws.py`."""

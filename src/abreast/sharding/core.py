@@ -256,6 +256,7 @@ class ViewCore(TorchFunctionMode):
         copy = collectives.AllGather.apply(tensor, shard, self.link)
         if type(copy) is not type(tensor):
             copy = copy.as_subclass(type(tensor))
+            vars(copy).update(vars(tensor))
         place(copy, DATA)
         self.findings.gather_count += 1
         if self.rank == 0:

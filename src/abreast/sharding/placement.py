@@ -5,11 +5,14 @@ would be the obvious way, but hand-written Functions and kernels need real stora
 """
 
 import enum
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from abreast import torch_private
 
 T = TypeVar("T")
 
@@ -118,8 +121,38 @@ def place(result: T, placement: Placement) -> T:
 
 def unplace(tensor: Tensor) -> Tensor:
     """Remove a tensor's placement, and return the tensor."""
-    vars(tensor).pop(ATTRIBUTE, None)
+    if hasattr(tensor, ATTRIBUTE):
+        delattr(tensor, ATTRIBUTE)
     return tensor
+
+
+def keep_placements_apart(kind: type) -> None:
+    """Have the placements of a subclass's tensors kept in a table, if it handles functions.
+
+    Such a class often copies an operand's `__dict__` to the result, as MONAI's does. In there, the
+    operand's placement would overwrite the result's. A property of the class takes precedence.
+    """
+    if ATTRIBUTE not in vars(kind) and torch_private.handles_functions(kind):
+        setattr(kind, ATTRIBUTE, property(_look_up, _store, _forget))
+
+
+_kept_apart: dict[int, tuple[Placement, object]] = {}
+"""By the id of a tensor: its placement, and a weak reference that removes the entry."""
+
+
+def _look_up(tensor: Tensor) -> Placement:
+    if id(tensor) not in _kept_apart:
+        raise AttributeError(ATTRIBUTE)
+    return _kept_apart[id(tensor)][0]
+
+
+def _store(tensor: Tensor, placement: Placement) -> None:
+    key, table = id(tensor), _kept_apart
+    table[key] = placement, weakref.ref(tensor, lambda _: table.pop(key, None))
+
+
+def _forget(tensor: Tensor) -> None:
+    del _kept_apart[id(tensor)]
 
 
 def shape_of(tensor: Tensor) -> torch.Size:

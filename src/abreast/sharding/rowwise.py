@@ -6,7 +6,7 @@ the process. So this view stops before any op that could pick a row. Values chan
 depend on the batch's size or on a sum over it, so it checks on the host what a kernel would assert.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -37,7 +37,7 @@ class RowwiseView(View):
     """The storage keys of the weights."""
 
     def __torch_function__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if (op := op_of(func)).query is not None:
             return super().__torch_function__(func, types, args, kwargs)

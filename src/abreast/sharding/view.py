@@ -17,13 +17,15 @@ from abreast import torch_private
 from abreast.sharding import devices
 from abreast.sharding.call import Call, Op
 from abreast.sharding.core import RuleLog, ViewCore
+from abreast.sharding.opaque import subclasses
 from abreast.sharding.operands import scan
-from abreast.sharding.placement import ATTRIBUTE, CONSTANT, DATA
+from abreast.sharding.placement import ATTRIBUTE, CONSTANT, DATA, keep_placements_apart
 from abreast.sharding.replicated import run_gathered, run_replicated
 from abreast.sharding.rules import OPS, op_of
 from abreast.sharding.torch_functions import Args, Function, Kwargs
 
 _NO_KEYWORDS: Kwargs = {}
+_NO_SUBCLASS = (Tensor,)
 _CONSTANTS_KEPT = 4096
 """Beyond so many, the constants are folded into the digest, which bounds their memory."""
 
@@ -52,7 +54,7 @@ class View(ViewCore):
     recorder: OpObserver | None
 
     def __torch_function__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         # This runs for every op of the model. It is one function, and inlines `op_of` and
         # `placement`, because each further Python call would show in the time of a step.
@@ -62,6 +64,10 @@ class View(ViewCore):
             if self.recorder is not None:
                 self.recorder.note_query(op, args, kwargs)
             return op.query(self, func, args, kwargs)
+        if types and types != _NO_SUBCLASS and torch_private.is_due_to_handle(types):
+            for subclass in types:
+                keep_placements_apart(subclass)
+            return subclasses.run_handlers(self, op, func, types, args, kwargs)
 
         # Find the operands, and add the op and its other arguments to the digest.
         tensors: list[Tensor] = []
@@ -74,9 +80,11 @@ class View(ViewCore):
             scan(kwargs.values(), tensors, constants)
 
         # Read the placements. `kind` is that of the result, if no operand is sharded.
-        sharded = False
+        sharded = has_subclass = False
         kind = CONSTANT
         for tensor in tensors:
+            if type(tensor) is not Tensor and type(tensor) is not Parameter:
+                has_subclass = True
             placement = getattr(tensor, ATTRIBUTE, None) or self.admit(tensor)
             if placement is DATA:
                 kind = DATA
@@ -108,8 +116,10 @@ class View(ViewCore):
 
         result: object = NotImplemented
         try:
-            if op.rule is not None and (sharded or op.always) and "out" not in kwargs:
-                result = op.rule(call)
+            if has_subclass and any(map(torch_private.handles_operators, tensors)):
+                result = subclasses.run_opaque(call, kind)
+            elif op.rule is not None and (sharded or op.always) and "out" not in kwargs:
+                result = subclasses.apply_rule(op.rule, call) if has_subclass else op.rule(call)
             if result is NotImplemented:
                 result = run_gathered(call) if sharded else run_replicated(call, kind)
         except Exception:  # The model may catch the error, so all replicas must have raised it.

@@ -9,6 +9,9 @@ required_attributes("torch.ops.aten.add", "_qualified_op_name", "_schemas", "Ten
 _OpOverload = required("torch._ops.OpOverload")
 _OpOverloadPacket = required("torch._ops.OpOverloadPacket")
 
+OPERATOR_TYPES = (required("torch._ops._OpNamespace"), _OpOverloadPacket, _OpOverload)
+"""The classes of `torch.ops.aten`, `torch.ops.aten.mm` and `torch.ops.aten.mm.default`."""
+
 NATIVE_NAMESPACES = (required("torch._C._nn"), required("torch._C._VariableFunctions"))
 """Where torch keeps the C++ functions that its Python functions call."""
 
@@ -32,6 +35,12 @@ def is_custom_op(func: object) -> bool:
 def has_schema(func: object) -> bool:
     """Whether this is a function of `torch.ops`."""
     return isinstance(func, (_OpOverload, _OpOverloadPacket))
+
+
+def path_in_ops(value: object) -> list[str]:
+    """List the attributes that lead from `torch.ops` to an instance of the `OPERATOR_TYPES`."""
+    name = getattr(value, "name", None) if isinstance(value, OPERATOR_TYPES[0]) else value
+    return str(name).split(".")
 
 
 def written_by_schema(

@@ -241,6 +241,12 @@ LIBRARY_PATCHES = (
         "Notes whether the user gave generation_batch_size, before TRL derives it.",
     ),
     KnownPatch(
+        ("monai.data.meta_tensor:MetaTensor._abreast_placement",),
+        "sharding.placement",
+        Lasts.PROCESS,
+        "Any tensor class that handles functions gets this, since it may overwrite a `__dict__`.",
+    ),
+    KnownPatch(
         ("trl.trainer.utils:create_model_from_path",),
         "integrations.trl",
         Lasts.PROCESS,

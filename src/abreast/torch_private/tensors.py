@@ -79,9 +79,9 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def alias(tensor: Tensor) -> Tensor:
     """Make a leaf that needs a gradient, and shares the memory and version counter of `tensor`."""
-    if not isinstance(tensor, nn.Parameter):
+    if type(tensor) is Tensor and not isinstance(tensor, nn.Parameter):
         return tensor.detach().requires_grad_()
-    leaf = _make_subclass(nn.Parameter, tensor, True)
+    leaf = _make_subclass(type(tensor), tensor, True)
     vars(leaf).update(vars(tensor))
     return leaf
 

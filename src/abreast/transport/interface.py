@@ -63,6 +63,10 @@ class WorkerCopies:
     """None unless workers map the tensor."""
     mapped_copy: Tensor | None = None
     """If the tensor cannot move into shared memory: the copy there, which workers map instead."""
+    same_as: int | None = None
+    """If the tensor is the very memory of another, which travels for both: that one's key."""
+    may_move: bool = True
+    """False if torch may resize the tensor's storage, which shared memory does not allow."""
 
 
 class LinkProgress(NamedTuple):

@@ -51,7 +51,7 @@ class SharedTransport(Transport):
         movable = storage.resizable() and not storage.is_shared() and storage.nbytes() > 0
         # A movable storage is swapped for shared memory in place, so the optimizer's updates reach
         # the workers with no copy. Any other tensor gets a copy there, which `refresh` updates.
-        if extent is None and movable and torch_private.CAN_SWAP_MEMORY:
+        if extent is None and movable and shared.may_move and torch_private.CAN_SWAP_MEMORY:
             block, extent = self._arena.allocate(storage.nbytes(), inherited=True)
             block.untyped_storage().copy_(storage)
             torch_private.swap_memory(storage, block.untyped_storage())

@@ -120,7 +120,9 @@ class SplitCall:
         """Surround an attempt: deal its rows, back up the weights, and roll back if it fails."""
         if self.mode is not Mode.REPLAY:
             self.mode = Mode.PROOF if self._proofs_left else self.wanted_mode
-            self.weights = self.plan.weights_for(self.snapshot)
+            known, self.weights = self.plan.weights, self.plan.weights_for(self.snapshot)
+            if self.weights is not known and self.context.tracker.notice_carriers(self.snapshot):
+                raise Retry(Remedy.WATCH_MORE)
         if not self.rows or not self.rows.keys() <= {*self.context.pool.ranks}:
             self.rows = self.deal()
         if self.mode is not Mode.REPLAY:

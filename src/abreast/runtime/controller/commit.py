@@ -15,6 +15,7 @@ from abreast import torch_private, tree
 from abreast.errors import warn
 from abreast.failures import Refusal
 from abreast.mirror.snapshot import Changes
+from abreast.runtime.arguments import give_states
 from abreast.runtime.controller import autograd_node, deferred, keeping, overlaps, write_back
 from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
@@ -145,8 +146,14 @@ def results_for_the_script(
         if type(leaf) is np.ndarray and _is_only_gathered_copy(attempt, leaf):
             return leaf.copy(order="K")  # The view hands such arrays out as read-only.
         position = weights.positions.get(id(leaf))
-        return leaf if position is None else weights.originals[position]
+        return leaf if position is None else weights.held[position]
 
+    if results.states:
+        for at in results.states:
+            # The output has its place in the script's graph, so no other object can stand for it.
+            outputs[at].__class__ = type(results.tensors[at])
+        states = tree.replace(results.states, original, closed=closed, done=replacements)
+        give_states(outputs, states)
     changes: Changes = {}
     for index, contents in results.changes.items():
         before = call.snapshot.contents[index]
@@ -201,7 +208,8 @@ def _outputs_for_the_script(
     for at, view in tensor_views.items():
         outputs[at] = _make_view(view, parts[at], outputs)
     for at, part in enumerate(parts):
-        if len(vars(part)) > 1:  # One attribute is the placement.
+        # One attribute is the placement.
+        if len(vars(part)) > 1 and at not in attempt.results.states:
             vars(outputs[at]).update(attributes_of(part))
     return outputs
 

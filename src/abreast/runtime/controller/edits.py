@@ -129,7 +129,7 @@ class Edits:
         if at >= self._count or self._memory[at] is None:
             return False
         now, then = self.arguments.given.tensors[at], self.arguments.tensors[at]
-        if type(now) is not Tensor and not torch_private.is_plain(now):
+        if type(now) is not Tensor and not torch_private.has_dense_memory(now):
             return False
         return now.data_ptr() != then.data_ptr() or now.shape != then.shape
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from abreast import torch_private
 from abreast.balancing.ledger import Timing
 from abreast.failures import CleanStop, OutOfRoom, Raised, Refusal, Remedy, Retry, Setback
 from abreast.mirror import copies
@@ -91,6 +92,8 @@ def forward_pass(call: SplitCall) -> Attempt:
                     exchange.own_ballot = outcome.ballot
                 payloads = _vote(call, exchange, orders)
                 outcome.results.changes = replica.ask_who_wrote(exchange.session)
+                if context.arguments.sealed:
+                    context.arguments.sealed.check(call.snapshot.watched)
                 outputs = _whole_outputs(outcome, payloads)
                 if call.mode is not Mode.REPLAY:
                     _learn(call, replica, orders)
@@ -191,6 +194,8 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
         if edited := plan.lessons.edited_arguments:  # Home needs them whole, to copy them back.
             learnt = {at: dim for at, dim in learnt.items() if at not in edited}
+        if context.arguments.metadata:
+            learnt = {at: learnt[at] for at in learnt.keys() - context.arguments.metadata}
         call.cuts = sizes, cuts_along(call.truncated_dims or learnt, tensors, sizes)
     stage, is_traced = Stage.OFF, False
     if not is_replay:
@@ -367,7 +372,7 @@ def _blame_state(
 def _whole_outputs(outcome: ForwardOutcome, payloads: dict[int, bytes]) -> dict[int, Tensor]:
     """Put together the outputs that have come home, by their positions in the results."""
     positions = [at for at in range(len(outcome.results.tensors)) if at not in outcome.deferred]
-    with torch.no_grad(), out_of_room_on_home():
+    with torch.no_grad(), torch_private.without_subclasses(), out_of_room_on_home():
         return dict(zip(positions, outcome.collector.finish(payloads), strict=True))
 
 

@@ -69,8 +69,9 @@ def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
     if any(map(nn.parameter.is_lazy, snapshot.tensors)):
         raise setup_refusal("has lazy layers that are not set up yet")
     for tensor in snapshot.tensors:
-        if tensor.layout != torch.strided or not torch_private.is_plain(tensor):
-            raise Refusal(f"it holds a {type(tensor).__name__} that is not a plain dense tensor")
+        if not torch_private.has_dense_memory(tensor):
+            trained = ", and is trained" if tensor.requires_grad else ""
+            raise Refusal(f"it holds a {type(tensor).__name__} that is not a dense tensor{trained}")
         if not tensor.is_cpu and tensor.device != home:
             raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
 

@@ -173,7 +173,7 @@ class Plan:
         if used is None:
             return
         self.knows_weights_used, self.streams_weights = True, not findings.saw_unknown
-        parameters = [replica.weights.originals[at] for at in used]
+        parameters = [replica.weights.held[at] for at in used]
         has_new_order = self.store.note_use(parameters) and len(replica.weights.read_only) > 1
         if not findings.needs_leaves:
             # Autocast casts a weight once for all its uses only if it is a leaf.

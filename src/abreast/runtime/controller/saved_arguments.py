@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from abreast import tree
-from abreast.runtime.arguments import Arguments, memory_of
+from abreast.runtime.arguments import Arguments, give_states, memory_of
 from abreast.runtime.controller.call import Rows, SplitCall
 from abreast.runtime.controller.forward import Attempt, replay
 from abreast.runtime.controller.values import COPIED_BYTES, Values
@@ -32,10 +32,10 @@ class SavedArguments:
         # The script cannot edit the first three containers: `args`, `kwargs`, and their pair.
         has_containers = len(flat.containers) > 3 or flat.others
         self.containers = Containers(flat) if has_containers else None
-        self._copy = arguments.given
+        self._copy = arguments.given, arguments.states
         if self.containers is not None:
             done: dict[int, object] = {**self.containers.copies}
-            self._copy = tree.replace(arguments.given, lambda leaf: leaf, copy=True, done=done)
+            self._copy = tree.replace(self._copy, lambda leaf: leaf, copy=True, done=done)
 
     def before_write_back(self, positions: Collection[int]) -> None:
         """Keep the values of the tensors that the commit is about to overwrite.
@@ -51,7 +51,7 @@ class SavedArguments:
         ]
         self.given, self.containers = copy.copy(self.given), None
         self.given.given, self.given.flat, self.given.tensors = (
-            self._copy,
+            self._copy[0],
             _NO_ARGUMENTS.flat,
             tensors,
         )
@@ -74,7 +74,8 @@ class SavedArguments:
             for at, label in enumerate(arguments.labels)
         ]
         done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
-        given = tree.replace(self._copy, lambda leaf: leaf, done=done)
+        given, states = tree.replace(self._copy, lambda leaf: leaf, done=done)
+        give_states(tensors, states)
         context = call.context
         call.context = dataclasses.replace(
             context, arguments=Arguments(given, lambda _: arguments.on_cpu)

@@ -306,6 +306,8 @@ class Replica:
         if not orders.streams_weights and arrivals.pending:
             self.link.wait_for_weights(arrivals)
         self._arrivals = arrivals
+        for composite in self.weights.composites:
+            view.aliases.forbid_writes(composite, "a sparse or quantised weight")
         view.before_use = self._await_weights if arrivals.pending else None
         view.used, view.has_bundles = self.weights_used, bool(self.weights.layout.bundles)
         if orders.backends:
@@ -350,7 +352,7 @@ class Replica:
     def _collect(self, context: PassContext, parts: Sequence[LocalTensor]) -> Collector:
         log.debug("collecting %d tensors on home", len(parts))
         in_ballot = context.transport.name == "shared"
-        with torch.no_grad():
+        with torch.no_grad(), torch_private.without_subclasses():
             return Collector(self.link, parts, self.view.device, in_ballot)
 
     def _ballot(self, collector: Collector) -> Ballot:

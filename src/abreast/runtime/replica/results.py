@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from abreast import tree
+from abreast import torch_private, tree
 from abreast.failures import Refusal, Remedy, Retry, setup_refusal
 from abreast.mirror.holders import CLASS, Entries, Sealed
 from abreast.mirror.origins import is_importable
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.parameters.weights import Weights
-from abreast.runtime.arguments import is_the_same_everywhere
+from abreast.runtime.arguments import States, is_the_same_everywhere
 from abreast.runtime.replica.collect import LocalTensor
 from abreast.runtime.replica.containers import Containers
 from abreast.runtime.replica.editable import EditableInputs
+from abreast.runtime.sealed_arguments import pickle_of
 from abreast.sharding.placement import ATTRIBUTE, DATA, AnyPlacement, Shard, shape_of, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
@@ -109,7 +110,7 @@ class Results:
                 or type(other) is weakref.ref
             )
             holds_no_batch = isinstance(other, torch.Generator | types.ModuleType | re.Pattern)
-            if not (known or holds_no_batch or is_the_same_everywhere(other)):
+            if not (known or holds_no_batch or is_the_same_everywhere(other) or pickle_of(other)):
                 what = type(other).__name__
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
         if edited and edited.inputs:  # These come back as outputs.
@@ -130,8 +131,13 @@ class Results:
         self.storages = [*map(storage_key, self.tensors)]
         placements = map(view.placement, self.tensors)
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
-        for tensor in self.tensors:
-            if len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
+        self.states: States = {}
+        for at, tensor in enumerate(self.tensors):
+            if type(tensor) is not Tensor and torch_private.handles_operators(tensor):
+                raise Refusal(f"it returns or stores a new {type(tensor).__name__}, a wrapper")
+            if type(tensor) is not Tensor and torch_private.handles_functions(type(tensor)):
+                self.states[at] = tree.attributes_of_tensor(tensor)
+            elif len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
                 raise Refusal("it returns a tensor with another tensor as an attribute")
         # A view of an argument has to be made from the script's tensor. Home can locate such a view
         # only if the argument was not cut before it was sent.
@@ -180,6 +186,9 @@ def attributes_of(tensor: Tensor) -> dict[str, object]:
 
 def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Tensor:
     """Make a view of `base` with the strides of `like`, and with a history if `like` has one."""
+    if torch_private.handles_functions(type(base)):  # The commit gives the view its own class.
+        with torch_private.without_subclasses(), torch.enable_grad():
+            base = base.view_as(base)
     source = base if like.requires_grad else base.detach()
     with torch.enable_grad():
         return source.as_strided(shape, like.stride(), offset)

@@ -5,5 +5,6 @@ functions  runs hand-written Functions, hooks and checkpoints under the view, al
 nodes      a proxy for `grad_fn`, so that a hook on a node sees whole gradients
 kernels    tests whether an opaque kernel can run on a replica's part of the batch
 synthetic  the extreme operands for that test
+subclasses runs the code of tensor subclasses: under the view, or else as an opaque kernel
 encoder    keeps the zeros that `nn.TransformerEncoder` returns for padding
 """

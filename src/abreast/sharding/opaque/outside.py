@@ -19,6 +19,7 @@ from torch.autograd.function import FunctionMeta
 from abreast import torch_private
 from abreast.sharding.call import Call
 from abreast.sharding.opaque import encoder, functions
+from abreast.sharding.placement import ATTRIBUTE
 from abreast.sharding.rules import op_of
 from abreast.sharding.torch_functions import Function
 from abreast.sharding.view import View
@@ -129,11 +130,11 @@ def _patches() -> tuple[_Patches, _Patches]:
 
 
 def patched_names(owner: object) -> set[str]:
-    """Return the names in a module or class of torch's or Python's that a pass may replace."""
+    """Return the names in a Python module or a class that a pass may set."""
     found = {name for patches in _patches() for each, name in patches.places if each is owner}
     # A region replaces the first of these, and the tracer the second.
     others = (torch, "batch_norm"), (warnings, "warn")
-    return found | {name for each, name in others if each is owner}
+    return found | {ATTRIBUTE} | {name for each, name in others if each is owner}
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from abreast.sharding.ops import (
     reductions,
     reshapes,
     spatial,
+    unusual_tensors,
 )
 
 __all__ = [
@@ -42,4 +43,5 @@ __all__ = [
     "reductions",
     "reshapes",
     "spatial",
+    "unusual_tensors",
 ]

@@ -21,7 +21,7 @@ _Tensor: Any = Tensor
 def _rule_for(*functions: Function, writes: bool = False) -> Callable[[Rule], Rule]:
     def register(body: Rule) -> Rule:
         for op in map(op_of, functions):
-            op.rule, op.always, op.in_place = body, True, writes
+            op.rule, op.always, op.in_place, op.by_identity = body, True, writes, True
         return body
 
     return register

@@ -22,6 +22,7 @@ from abreast.sharding.ops.common import (
     on_input,
     replaced,
 )
+from abreast.sharding.ops.unusual_tensors import sparse_product
 from abreast.sharding.placement import ATTRIBUTE, DATA, Shard, place, shape_of, shard_of
 from abreast.sharding.rules import rule
 
@@ -126,8 +127,10 @@ def _ready(left: Tensor, right: Tensor) -> Shard | None:
 def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | None) -> object:
     factors = argument(call, *left), argument(call, *right)
     for x in factors:
-        if not isinstance(x, Tensor) or not x.dim() or x.layout != torch.strided:
+        if not isinstance(x, Tensor) or not x.dim():
             return NotImplemented
+        if x.layout != torch.strided:
+            return sparse_product(call) if left == INPUT else NotImplemented
     if added and len(call.args) > 3:  # An old form, with the coefficients among the operands.
         return NotImplemented
     if (ready := _ready(factors[0], factors[1])) is not None:
