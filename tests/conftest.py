@@ -3,11 +3,13 @@
 The workers of a pool are not leaks: tests share them, and they end with the run.
 """
 
+import math
 import signal
 
 import pytest
 
 import abreast
+from abreast.diagnostics import home_work, never_called
 from tests.pool.leaks import Census
 from tests.support.fixtures import parity, setup
 
@@ -29,6 +31,17 @@ def _leaves_nothing_behind():
     census = Census.take()
     yield
     _fail_on_leaks(census)
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings_of_an_idle_device(monkeypatch):
+    """These depend on the clock, or on earlier tests' models. A test of them overrides this."""
+    monkeypatch.setattr(home_work, "LEAST_SECONDS", math.inf)
+    monkeypatch.setattr(home_work, "LEAST_SECONDS_OUTSIDE", math.inf)
+    monkeypatch.setattr(never_called, "STEPS", math.inf)
+    yield
+    never_called._uncalled.clear()
+    never_called.update_hooks()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,6 @@
 """Train on several devices with one added line, and get the same numbers as on one."""
 
-from abreast import integrations
+from abreast import diagnostics, integrations
 from abreast.api import DataParallel, parallelize, release, shutdown
 from abreast.devices import parse_devices
 from abreast.diagnostics.report import report
@@ -18,4 +18,5 @@ __all__ = [
     "verify",
 ]
 
+diagnostics.install()
 integrations.install()

@@ -1,9 +1,11 @@
 """What abreast raises and warns with, and where in the user's code it points."""
 
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -39,12 +41,51 @@ def is_user_file(path: str) -> bool:
     return not installed and not path.startswith((PACKAGE, *_STANDARD_LIBRARY))
 
 
+def _is_users_frame(frame: FrameType) -> bool:
+    """Whether a frame runs code that the user has written, or else the program that they run."""
+    path = frame.f_code.co_filename
+    if frame.f_globals.get("__name__") == "__main__":  # Also `python -c`, and `python -m package`.
+        return not path.startswith((PACKAGE, *_STANDARD_LIBRARY))
+    # A name such as `<string>` is that of code which a library has generated.
+    return is_user_file(path) and not path.startswith("<")
+
+
+def _users_frame() -> FrameType:
+    """Find the innermost frame of the user's own code.
+
+    A library's thread has none, such as the one that runs a backward on a GPU. The main thread's is
+    then taken, since it is usually waiting for that work.
+    """
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    in_main = (frame for frame, _ in traceback.walk_stack(main or frames[0]))
+    return next(filter(_is_users_frame, itertools.chain(frames, in_main)), frames[-1])
+
+
+def script_line() -> str:
+    """Return the file and line of the user's code that is running, inside or outside a model."""
+    frame = _users_frame()
+    return f"{frame.f_code.co_filename.removeprefix(_working_directory())}:{frame.f_lineno}"
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd() + os.sep
+    except OSError:  # It has been deleted.
+        return ""
+
+
 def warn(message: str) -> None:
     """Warn at the innermost line of the user's own code."""
-    frame, level = sys._getframe(1), 2
-    while frame.f_back is not None and not is_user_file(frame.f_code.co_filename):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"abreast: {message}", AbreastWarning, stacklevel=level)
+    frame = _users_frame()
+    warnings.warn_explicit(
+        f"abreast: {message}",
+        AbreastWarning,
+        frame.f_code.co_filename,
+        frame.f_lineno,
+        frame.f_globals.get("__name__", "<string>"),
+        frame.f_globals.setdefault("__warningregistry__", {}),
+    )
 
 
 def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str | None:

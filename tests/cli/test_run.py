@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from importlib.metadata import version
 
 import pynvml
 import pytest
 import torch
 
+from abreast.dispatch import plain_calls
 from tests.diagnostics.made_up_driver import install_driver
 
 RUN = ("-m", "abreast", "run")
@@ -43,6 +45,44 @@ def train(model):
     print(torch.load("whole.pt", weights_only=False).module.layers[2].bias.item() < 0)
 
 train(DataParallel(Net(), device_ids=[5, 7], output_device=7))
+"""
+
+WITH_NO_LINE = """
+import copy, os, torch
+from torch import nn
+
+torch.manual_seed(0)
+torch.set_default_dtype(torch.float64)
+
+class Noted(nn.Linear):
+    def forward(self, x):
+        with open(self.log, "a") as log:
+            print(os.getpid(), os.getppid(), file=log)
+        return super().forward(x)
+
+def noted(log):
+    layer = Noted(4, 4)
+    layer.log = log
+    return layer
+
+class Rows(torch.utils.data.Dataset):
+    rows, transform = torch.randn(12, 5, 4), noted("transform").requires_grad_(False)
+    def __len__(self):
+        return 12
+    def __getitem__(self, at):
+        return self.transform(self.rows[at])
+
+teacher, student = noted("teacher"), copy.deepcopy(noted("student"))
+optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+for workers in 0, 1:
+    for x in torch.utils.data.DataLoader(Rows(), 6, num_workers=workers):
+        with torch.no_grad():
+            target = teacher(x)
+        optimizer.zero_grad()
+        loss = nn.MSELoss()(student(x), target)
+        loss.backward()
+        optimizer.step()
+        print(f"{loss.item():.9f}")
 """
 
 INTROSPECTION = """
@@ -84,6 +124,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     yield tmp_path
     sys.modules.pop("package", None)
+    for watcher in [*plain_calls._watchers]:
+        plain_calls.unwatch(watcher)
 
 
 def test_an_unchanged_script_is_shared_out_and_prints_the_same(python, tmp_path):
@@ -94,7 +136,24 @@ def test_an_unchanged_script_is_shared_out_and_prints_the_same(python, tmp_path)
     assert b"abreast" not in (tmp_path / "whole.pt").read_bytes()
     assert got.stdout == python("train.py").stdout
     assert "Net" in got.stderr, "no report"
-    assert "never wrapped" not in got.stderr
+    assert got.stderr.count("abreast: ") == got.stderr.count("abreast: sharing Net") == 1
+
+
+def test_a_script_with_no_line_has_its_models_shared_and_not_its_loader(python, tmp_path):
+    (tmp_path / "train.py").write_text(WITH_NO_LINE)
+    got = python(*RUN, "--devices", "cpu*2", "--shares", "3,2", "train.py")
+    assert got.returncode == 0, got.stderr
+    teacher, student, transform = (
+        (tmp_path / name).read_text().splitlines() for name in ("teacher", "student", "transform")
+    )
+    assert len({*teacher}) == len({*student} | {*teacher}) == 2
+    assert min(map(student.count, student)) >= 4, "a process took part in only some steps"
+    assert [*Counter(transform).values()] == [12, 12]
+    assert got.stderr.splitlines() == [
+        f"abreast: sharing Noted (20 parameters, train.py:{line}) among cpu, cpu."
+        for line in (31, 33)
+    ]
+    assert got.stdout == python("train.py").stdout
 
 
 def test_gpu_numbers_are_ignored_without_a_gpu_as_torch_ignores_them(python, tmp_path):
@@ -123,11 +182,18 @@ def test_a_failure_reads_as_under_python(python, tmp_path, source):
     assert (got.returncode, got.stderr) == (1, want.stderr)
 
 
-def test_a_script_that_wraps_nothing_is_told_the_line_to_add(python, tmp_path):
-    (tmp_path / "train.py").write_text("print('done')")
-    got = python(*RUN, "train.py")
-    assert (got.returncode, got.stdout) == (0, "done\n")
-    assert "model = abreast.parallelize(model)" in got.stderr
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("", "train.py called no nn.Module with a weight matrix"),
+        ("torch.nn.Linear(2, 2)(torch.ones(2))", "(6 parameters, train.py:2) was not shared"),
+    ],
+)
+def test_a_script_of_which_nothing_is_shared_is_told_why(command, project, source, message):
+    (project / "train.py").write_text(f"import torch\n{source}\nprint('done')")
+    got = command("run", "train.py")
+    assert (got.exit_code, got.stdout) == (0, "done\n")
+    assert message in got.stderr
 
 
 @pytest.mark.parametrize(

@@ -313,6 +313,7 @@ def follow(recipe, batch, devices):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "abreast:")
+        warnings.filterwarnings("ignore", r"abreast: \d+% of the")  # These depend on the clock.
         model, numbers = recipe(Run(batch, devices, folder))
     return {
         "numbers": {**numbers, "weights": {k: v.cpu() for k, v in model.state_dict().items()}},

@@ -91,6 +91,8 @@ class Ledger:
     split_seconds: float = 0.0
     setup_seconds: float = 0.0
     """Spent on audits, and on starting workers."""
+    was_called: bool = False
+    """Whether the model has been called, or a part with weights. Other models may use the rest."""
     forward_was_bypassed: bool = False
     """Whether the script calls `model.forward(x)`, and not `model(x)`."""
     first_call: float | None = None

@@ -1,4 +1,4 @@
-"""`abreast run`: an unchanged script, with `torch.nn.DataParallel` replaced."""
+"""`abreast run`: an unchanged script, with its models shared among devices."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ from torch import nn
 import abreast
 from abreast.api.wrap import on_parallelize, on_release
 from abreast.cli.drop_in import replace_data_parallel
+from abreast.cli.finder import ModelFinder
 from abreast.cli.installed_gpus import check_installed
 from abreast.cli.launch import run_module, run_script, show_uncaught
 from abreast.cli.options import DEVICE_EXAMPLES, blaming
@@ -20,14 +21,6 @@ from abreast.devices import parse_devices, parse_shares
 from abreast.devices.spec import DEVICES_VARIABLE
 from abreast.pool.hosts import TorchrunJob
 
-_NOTHING_WRAPPED = """\
-abreast: {program} never wrapped a model, so nothing ran in parallel. (A test such as
-`if torch.cuda.device_count() > 1` may have skipped its nn.DataParallel.)
-Import abreast, and add this line after the model is built:
-
-    model = abreast.parallelize(model)
-"""
-
 
 def run(
     program: Annotated[str, typer.Argument(metavar="SCRIPT", help="The script to run.")],
@@ -36,7 +29,7 @@ def run(
     ] = None,
     devices: Annotated[
         str | None,
-        typer.Option(help=f"Devices to use instead of the script's, {DEVICE_EXAMPLES}."),
+        typer.Option(help=f"The devices to share among, {DEVICE_EXAMPLES}."),
     ] = None,
     shares: Annotated[
         str | None, typer.Option(help="A fixed ratio of rows, such as 3,1. [default: measured]")
@@ -48,7 +41,7 @@ def run(
         bool, typer.Option("-m", help="SCRIPT is the name of a module, as with python -m.")
     ] = False,
 ) -> None:
-    """Run an unchanged script with nn.DataParallel replaced by abreast's."""
+    """Run an unchanged script, and share the models that it calls among devices."""
     arguments = arguments or []
     if not module:
         with blaming("SCRIPT"):
@@ -58,7 +51,8 @@ def run(
     def exit_code() -> int:
         return status if isinstance(status, int) else bool(status)
 
-    if TorchrunJob.is_running():
+    is_under_torchrun = TorchrunJob.is_running()
+    if is_under_torchrun:
         with blaming("--devices"):
             devices = take_part(devices, exit_code)
     elif devices is not None or os.environ.get(DEVICES_VARIABLE, "").strip():
@@ -69,7 +63,9 @@ def run(
     except typer.BadParameter as error:
         status = error.exit_code
         raise
-    wrapped = _WrappedModels(keep=report)
+    reported = _ReportedModels() if report else None
+    finder = ModelFinder(shares, may_reorder=not is_under_torchrun)
+    finder.start()
 
     start = run_module if module else run_script
     try:
@@ -83,10 +79,11 @@ def run(
         show_uncaught(error)
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
-    for text in wrapped.reports():
-        print(text, file=sys.stderr)
-    if not wrapped.any and not status:
-        print(_NOTHING_WRAPPED.format(program=program), file=sys.stderr)
+    if reported is not None:
+        for text in reported.reports():
+            print(text, file=sys.stderr)
+    if not status:
+        finder.say_if_nothing_was_shared(program)
     sys.exit(status)
 
 
@@ -105,21 +102,17 @@ def _apply_options(spec: str | None, shares: str | None) -> None:
     replace_data_parallel(devices, shares)
 
 
-class _WrappedModels:
-    """Notes that models were wrapped, and keeps them alive only if a report will need them."""
+class _ReportedModels:
+    """Keeps the parallelized models alive for their reports."""
 
-    def __init__(self, keep: bool) -> None:
-        self._keep = keep
-        self.any = False
+    def __init__(self) -> None:
         self._kept: list[nn.Module | str] = []
         """The models in their order. A released model is replaced by its last report."""
         on_parallelize(self._add)
         on_release(self._take_last_report)
 
     def _add(self, model: nn.Module) -> None:
-        self.any = True
-        if self._keep:
-            self._kept.append(model)
+        self._kept.append(model)
 
     def _take_last_report(self, model: nn.Module) -> None:
         self._kept = [str(abreast.report(each)) if each is model else each for each in self._kept]

@@ -12,9 +12,9 @@ def advise(parallel: Parallel) -> Iterator[str]:
         return
     for rank, reason in pool.dropped.items():
         yield f"{pool.launcher.label(rank)} gets no rows: {reason}."
-    if not any(record.calls for record in ledger.records.values()):
+    if not ledger.was_called:
         yield (
-            "Neither the model nor any part of it has been called, so it is being bypassed: "
+            "Neither the model nor any of its layers has been called, so it is being bypassed: "
             "check that the loop uses this object and not a copy, and calls model(x)."
         )
     if ledger.forward_was_bypassed:

@@ -32,6 +32,7 @@ Kwargs = dict[str, object]
 ASK_SUBMODULES_EVERY = 16
 """Once all its submodules have stayed whole for this many calls, they are asked again only in
 one call out of this many. Asking each part in each call would slow a small model."""
+_CHECKPOINT_FIX = "Call it without that, and checkpoint its layers inside forward."
 _NO_CONTEXT = contextlib.nullcontext()
 
 
@@ -66,6 +67,7 @@ class CallSite:
         self._is_light: bool | None = None
         self._calls_all_whole = 0
         """How many calls in a row were refused, with parts that were all known to stay whole."""
+        self._next_review = 1
         parallel.sites.add(self)
 
     def call(
@@ -89,6 +91,7 @@ class CallSite:
         is_outermost = not _nesting.depth
         if (record := self.record) is None:
             record = self.record = parallel.ledger.record(self.name)
+            parallel.ledger.was_called |= module is parallel.model() or _has_weights(module)
 
         # 1. Take a shortcut for a part that is known to stay whole.
         if not is_outermost and self._is_light_submodule(module):
@@ -106,8 +109,8 @@ class CallSite:
 
         # 2. Count the call, and see that the model is on home.
         record.calls += 1
-        if is_outermost and record.calls.bit_count() == 1:  # Only in calls 1, 2, 4, 8 and so on.
-            _note_bypass(parallel)
+        if is_outermost and record.calls >= self._next_review:
+            self._review(record)
         may_move = is_outermost and parallel.mover.prepare(args, kwargs)
 
         # 3. Look for an earlier call whose random numbers this one has to draw again.
@@ -159,6 +162,13 @@ class CallSite:
             if isinstance(earlier, WasSplit):
                 self._check_repetition(earlier, drew)
         return parallel.mover.deliver(value) if is_outermost else value
+
+    def _review(self, record: CallRecord) -> None:
+        """Let the diagnostics look at the run, which they do in ever fewer calls."""
+        parallel = self.parallel
+        if parallel.rehearsal is None:
+            _note_bypass(parallel)
+            self._next_review = parallel.review(record) if parallel.review else 2 * record.calls
 
     def _is_light_submodule(self, module: nn.Module) -> bool:
         """Whether the module is a part that is too cheap to split on its own."""
@@ -218,7 +228,10 @@ class CallSite:
         assert self.record is not None
         if not _nesting.depth and not torch_private.in_backward():
             self.record.calls += 1
-            self.record.reason = f"it runs under {transform}"
+            fix = _CHECKPOINT_FIX if "checkpoint" in transform else "Call it without that."
+            self.record.refuse(Refusal(f"it runs under {transform}", fix=fix))
+            if self.record.calls >= self._next_review:
+                self._review(self.record)
         if "checkpoint" in transform and self.repeats is not None and self.repeats.has_drawn:
             self._check_under_checkpoint(self.repeats, args, kwargs)
         return self._run_whole(whole, args, kwargs, submodules_too=True)
@@ -388,8 +401,12 @@ def _with_its_submodules(refusal: Refusal) -> Refusal:
     )
 
 
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def _is_light(module: nn.Module) -> bool:
     """Whether a module is one of torch's layers without weights or parts, such as `nn.ReLU`."""
     if not type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.Sequential):
         return False
-    return next(module.parameters(), None) is None and next(module.children(), None) is None
+    return not _has_weights(module) and next(module.children(), None) is None

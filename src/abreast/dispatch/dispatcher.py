@@ -55,10 +55,16 @@ PASSING_REFUSALS = 2
 """After so many in a row, a refusal that usually holds for only one call is taken to last."""
 
 FASTER_WHOLE = Refusal(
-    "it was measured to be faster on one device", expected=True, submodules_too=True
+    "it was measured to be faster on one device",
+    fix="Use a larger batch. With fixed shares it is split all the same.",
+    expected=True,
+    submodules_too=True,
 )
 NOTHING_SHARED = Refusal(
-    "it has no heavy operation on a batch that could be shared", expected=True, submodules_too=True
+    "it has no heavy operation on a batch that could be shared",
+    fix="Give its layers several samples at once, as one tensor.",
+    expected=True,
+    submodules_too=True,
 )
 IN_BACKWARD = Refusal("it runs in a backward pass", expected=True, submodules_too=True)
 OTHER_THREAD = Refusal(

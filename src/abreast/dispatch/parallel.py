@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -59,6 +59,9 @@ class Parallel:
         self.dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
         self.sites: weakref.WeakSet[SiteState] = weakref.WeakSet()
         self.rehearsal: Rehearsal | None = None
+        self.review: Callable[[CallRecord], int] | None = None
+        """Looks at how the run is going, before a site's first call. It returns the number of the
+        call before which it wants to look again."""
 
     @contextlib.contextmanager
     def rehearsing(self, options: Options) -> Iterator[Ledger]:

@@ -67,6 +67,11 @@ def run_exclusively(action: Callable[[], T]) -> T:
             signal_handlers.run_overdue()  # Without the lock: a handler may wait for a thread.
 
 
+def in_split_call() -> bool:
+    """Whether any thread is in a split call, or in a check of one."""
+    return _owner is not None
+
+
 def await_turn() -> bool:
     """Wait until no other thread is in a split call.
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 
-from abreast.torch_private.names import required, required_attributes
+from abreast.torch_private.names import optional, required, required_attributes
 
 Flag = tuple[Callable[[], object], Callable[[Any], object]]
 """A flag's getter and its setter."""
@@ -22,6 +22,9 @@ _set_cudnn_tf32 = required("torch._C._set_cudnn_allow_tf32")
 _is_deterministic = required("torch._C._get_deterministic_algorithms")
 _only_warns = required("torch._C._get_deterministic_algorithms_warn_only")
 _set_deterministic = required("torch._C._set_deterministic_algorithms")
+
+when_cuda_starts = optional("torch.cuda._lazy_call", lambda function: None)
+"""Calls a function once the process starts CUDA, or at once if it has."""
 
 
 def _flag(name: str) -> tuple[Callable[[], object], Callable[..., object]]:

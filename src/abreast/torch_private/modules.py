@@ -29,6 +29,8 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 BOOKKEEPING = MODULE_ATTRIBUTES - {"training", *CALL_HOOKS, *REGISTRIES}
 """Attributes of every module that no forward pass reads."""
+TRACING_PACKAGES = ("torch.fx._symbolic_trace", "torch.jit.", "torch.export", "torch.onnx")
+"""Where the code is that calls a module only to record its graph."""
 
 required_attributes("torch.nn.Module", COMPILED_CALL, APPLY, "_wrapped_call_impl")
 required_attributes("torch.nn.Module()", *CALL_HOOKS, *REGISTRIES)
@@ -93,6 +95,12 @@ def calls_only_forward(module: nn.Module) -> bool:
         )
     except AttributeError:  # Torch lacks a name, so the call is left to torch's own code.
         return False
+
+
+def prepares_a_call(frame: FrameType) -> bool:
+    """Whether a frame that looks up `CALL` is about to call the module, or to compile its call."""
+    name = str(frame.f_globals.get("__name__"))
+    return name == nn.Module.__module__ or name.startswith("torch._dynamo.variables.")
 
 
 def called_modules(frame: FrameType | None) -> Iterator[nn.Module]:

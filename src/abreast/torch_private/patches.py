@@ -16,6 +16,7 @@ class Lasts(Enum):
     """How long a patch stays in place."""
 
     PROCESS = "from its first use until the process ends"
+    UNTIL_CALLED = "from `parallelize` until the model's first call"
     CALL = "for one split call, forward or backward"
     PASS = "for one pass of a replica, or a part of it"
     PASS_ON_HOME = "for one pass on home, but until the process ends on a worker"
@@ -62,6 +63,18 @@ TORCH_PATCHES = (
         "parameters.freshness",
         Lasts.PROCESS,
         "Counts optimizer steps, since a fused step changes weights without a new version.",
+    ),
+    KnownPatch(
+        ("torch.nn:Module._call_impl",),
+        "dispatch.plain_calls",
+        Lasts.PROCESS,
+        "Under `abreast run`, a descriptor finds the models that the script calls.",
+    ),
+    KnownPatch(
+        ("torch.nn:Module._call_impl", "torch.optim.optimizer:_global_optimizer_post_hooks"),
+        "diagnostics.never_called",
+        Lasts.UNTIL_CALLED,
+        "Notices that the script trains without calling a parallelized model.",
     ),
     KnownPatch(
         ("torch:from_numpy",),
