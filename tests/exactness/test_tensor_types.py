@@ -160,6 +160,42 @@ def test_a_wrapper_that_writes_to_itself_is_refused(parity):
             yield loss, model.w.uses
 
 
+class Observing(Packed):
+    """Notes the largest activation, as a quantiser does while it is being calibrated."""
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if op is aten.linear.default or op is aten.mm.default:
+            args[1].mode.append(args[0].abs().max().item())
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def test_a_wrapper_that_keeps_statistics_sees_each_whole_batch_once(parity):
+    @parity
+    def script(wrap):
+        model = wrap(holding(Observing.random(4, 4, mode=[])))
+        for rows in 12, 12, 18:
+            with torch.no_grad():
+                yield model(torch.randn(rows, 4)), [*model.w.mode]
+
+    assert script.split_calls == {"Net"}
+
+
+def test_a_bias_that_is_cast_in_place_inside_a_checkpoint(parity):
+    def layer(m, x):  # A 4-bit layer of bitsandbytes does this in its first call.
+        if m.shift.dtype != x.dtype:
+            m.shift.data = m.shift.data.to(x.dtype)
+        return m.g(m.f(x) * m.shift)
+
+    @parity
+    def script(wrap):
+        model = Net(lambda m, x: checkpoint(layer, m, x, use_reentrant=False), f=mlp(4, 4), g=mlp())
+        model.shift = nn.Parameter(torch.randn(4, dtype=torch.float32), requires_grad=False)
+        yield from steps(wrap(model), 3)
+
+    assert script.split_calls == {"Net"}
+
+
 def test_packed_weights_travel_once(parity):
     moved = []
 

@@ -77,22 +77,24 @@ def test_qlora(parity, tmp_path, quantisation):
 
 
 def test_the_outlier_columns_are_those_of_the_whole_batch(parity):
-    bnb = library("bitsandbytes")
+    bnb, moved = library("bitsandbytes"), []
 
     @parity(dtype=torch.float32, tolerance=1e-5)
     def script(wrap):
-        layer = bnb.nn.Linear8bitLt(32, 16, has_fp16_weights=False, threshold=6.0).to("cpu")
-        model = wrap(nn.Sequential(layer, nn.Linear(16, 3)).eval())  # A CPU trains another way.
+        layer = bnb.nn.Linear8bitLt(256, 1024, has_fp16_weights=False, threshold=6.0).to("cpu")
+        model = wrap(nn.Sequential(layer, nn.Linear(1024, 1)).eval())  # A CPU trains another way.
         for rows in [11], [], [0, 7], [5]:
-            x = torch.randn(12, 32).clamp(-3, 3)
+            x = torch.randn(12, 256).clamp(-3, 3)
             x[rows, rows] = 20.0
             output = model(x.requires_grad_())
             score(output).backward()
             assert layer.state.idx.tolist() == rows
+            moved.append(parity.bytes_moved(model))
             yield output, x.grad
 
     assert script.split_calls == {"Sequential"}
     assert facts(script.models[0])["gathers"] == []
+    assert moved[-1] - moved[-2] < 256 * 1024  # The layer stores new columns, and keeps its codes.
 
 
 def test_abreast_run_shares_a_trainers_quantised_model(tmp_path, monkeypatch):

@@ -3,9 +3,10 @@
 All of it is worked out once and kept between calls, since a model may have thousands of tensors.
 """
 
+import contextlib
 import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter, is_
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from abreast.parameters.stand_ins import StandIns, Swap
 from abreast.torch_private import storage_key
 from abreast.transport.buckets import Bucket, GradBucket
 
-_SHAPE, _REQUIRES_GRAD = attrgetter("shape"), attrgetter("requires_grad")
+_SHAPE, _REQUIRES_GRAD, _DATA = attrgetter("shape"), attrgetter("requires_grad"), attrgetter("data")
 
 
 class Layout(NamedTuple):
@@ -195,6 +196,24 @@ class Weights:
             if forms_of([tensor]) != forms_of([memory]):
                 assigned[at], tensor.data = tensor.data, memory
         return assigned
+
+    @contextlib.contextmanager
+    def undoing_rebinding(self, assigned: dict[int, Tensor]) -> Iterator[None]:
+        """Undo the block's assignments to `.data`, and put what it had assigned into `assigned`.
+
+        Unlike `undo_rebinding`, this keeps what the script has assigned since the forward.
+        """
+        tensors = [*map(self.in_pass.__getitem__, self.writable_positions)]
+        before = [*map(_DATA, tensors)]
+        try:
+            yield
+        finally:
+            if forms_of(tensors) != forms_of(before):
+                for at, tensor, memory in zip(
+                    self.writable_positions, tensors, before, strict=True
+                ):
+                    if forms_of([tensor]) != forms_of([memory]):
+                        assigned[at], tensor.data = tensor.data, memory
 
     def undo_attributes(self) -> bool:
         """Undo a forward's changes to the tensors' attributes. Returns whether it made any."""

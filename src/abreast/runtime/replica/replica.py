@@ -134,7 +134,8 @@ class Replica:
         """What the forward has stored in the model."""
         self.arguments: HeldArguments | None = None
 
-        # These two belong to the latest pass.
+        # These belong to the latest pass.
+        self._rebound_in_backward: dict[int, Tensor] = {}
         self.discovery: Discovery | None = None
         self.writes: Writes | None = None
 
@@ -229,6 +230,7 @@ class Replica:
                 tracer = self._new_tracer()
                 if view.findings.backward_runs_code:
                     stack.enter_context(self._noting_backward_writes())
+                    stack.enter_context(self.weights.undoing_rebinding(self._rebound_in_backward))
                     stack.enter_context(self._running_model_code(tracer))
                 stack.enter_context(_tracing(tracer))
                 buckets = self.weights.grad_buckets(orders.buckets)
@@ -409,6 +411,8 @@ class Replica:
         """On home: make the writes of the latest backward pass again, since it counts."""
         if self.writes:
             self.writes.redo()
+        for at, memory in self._rebound_in_backward.items():
+            self.weights.originals[at].data = memory
         self.forget_writes()
 
     def forget_model(self) -> None:
@@ -418,6 +422,7 @@ class Replica:
 
     def forget_writes(self) -> None:
         self.writes = self.discovery = None
+        self._rebound_in_backward = {}
 
 
 def _tracing(tracer: Tracer | None) -> contextlib.AbstractContextManager[None]:

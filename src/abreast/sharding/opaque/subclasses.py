@@ -10,7 +10,7 @@ reaches one is an opaque kernel: it runs on gathered operands, unless `kernels` 
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from abreast import torch_private, tree
 from abreast.errors import user_line
-from abreast.failures import Refusal
+from abreast.failures import Refusal, Remedy, Retry
 from abreast.sharding import collectives
 from abreast.sharding.call import Call, Op, Rule
 from abreast.sharding.core import ViewCore
@@ -139,28 +139,33 @@ def _run_on_parts(call: Call) -> object:
     wrappers = {at: x for at, x in enumerate(args) if _is_opaque(x)}
     if len(wrappers) < sum(map(handles_operators, call.tensors)) or call.draws or 0 in wrappers:
         return NotImplemented
+    name = f"{call.op.name}({','.join(type(each).__name__ for each in wrappers.values())})"
+    if name in view.settings.lessons.kernels:
+        return NotImplemented
     x = args[0]
     is_heavy = call.op.always and isinstance(x, Tensor) and x.is_floating_point()
     if is_heavy and placement_of(x) is DATA and (shard := view.choose(x, range(x.dim() - 1))):
         args[0] = view.distribute(x, shard)
     hidden = [_Fixed(wrappers[at]) if at in wrappers else each for at, each in enumerate(args)]
-    name = f"{call.op.name}({','.join(type(each).__name__ for each in wrappers.values())})"
-    settings = [*map(_settings_of, wrappers.values())]
+    state = _state_of(wrappers.values())
     kernel = partial(_call_unhidden, call.func)
-    proof = kernels.proof_for(view, f"{name} {settings}", kernel, hidden, call.kwargs)
-    if proof is None:
-        return NotImplemented
-    given = operands((*args, *call.kwargs.values()))
-    return kernels.place_results(call.func(*args, **call.kwargs), proof, given)
+    proof = kernels.proof_for(view, f"{name} {state}", kernel, hidden, call.kwargs)
+    result: object = NotImplemented
+    if proof is not None:
+        given = operands((*args, *call.kwargs.values()))
+        result = kernels.place_results(call.func(*args, **call.kwargs), proof, given)
+    if _state_of(wrappers.values()) != state:  # It keeps statistics, of a part or of an experiment.
+        raise Retry(Remedy.GATHER_KERNEL, name, user_line())
+    return result
 
 
 def _is_opaque(value: object) -> bool:
     return isinstance(value, Tensor) and handles_operators(value)
 
 
-def _settings_of(wrapper: Tensor) -> int:
-    """Hash all about a wrapper but its values, since a proof holds only for the same settings."""
-    tensors = [wrapper, *tree.tensors_held_by(wrapper)]
+def _state_of(wrappers: Iterable[Tensor]) -> int:
+    """Hash all about some wrappers but their values. A proof holds only for the same settings."""
+    tensors = [x for wrapper in wrappers for x in (wrapper, *tree.tensors_held_by(wrapper))]
     outline = tree.flatten([*map(tree.attributes_of_tensor, tensors)]).outline
     names = [item.__name__ if isinstance(item, type) else item for item in outline]
     return zlib.crc32(repr((names, [(x.shape, x.dtype) for x in tensors])).encode())
