@@ -33,11 +33,11 @@ def rows_of(model):
     return [device["rows"] for device in abreast.report(model).to_dict()["devices"]]
 
 
-def test_it_is_changed_in_place_and_gains_no_public_name(setup):
+def test_it_is_changed_in_place_and_gains_only_no_sync(setup):
     model = Model()
 
     def looks():
-        names = {name for name in dir(model) if not name.startswith("_")}
+        names = {name for name in dir(model) if not name.startswith("_")} - {"no_sync"}
         signatures = inspect.signature(model.forward), inspect.signature(model.encode)
         return type(model), names, signatures, [*map(id, model.parameters())], [*model.state_dict()]
 
@@ -99,7 +99,7 @@ def test_one_device_needs_no_worker_and_no_interception():
     children = psutil.Process().children()
     model = abreast.parallelize(Model(), "cpu")
     model(torch.randn(12, 4))
-    assert vars(model).keys() == vars(Model()).keys()
+    assert vars(model).keys() - {"no_sync"} == vars(Model()).keys()
     assert psutil.Process().children() == children
 
 

@@ -5,8 +5,9 @@ from torch import nn
 
 import abreast
 from abreast.parameters import freshness
-from abreast.transport import buckets, collective
+from abreast.transport import buckets
 from abreast.transport.groups import Group
+from abreast.transport.reductions import CollectiveReduction
 from tests.support.setups import GLOO
 from tests.support.training import Net, score, train
 
@@ -21,12 +22,13 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
     steps = train(model, lambda: score(model(torch.randn(6, 64))))
     next(steps)
 
-    events, under_backward, start, add = [], [], Group.start, collective._CollectiveReduction.add
+    events, under_backward, start, add = [], [], Group.start, CollectiveReduction.add
     names = {part.weight.nbytes: name for name, part in parts.items()}
 
     def noting_start(group, name, *arguments):
-        if name in ("broadcast", "reduce"):
-            events.append((name, names[arguments[0].nbytes]))
+        if name in ("broadcast", "reduce", "allreduce"):
+            flat = arguments[0][0] if name == "allreduce" else arguments[0]
+            events.append((name, names[flat.nbytes]))
         return start(group, name, *arguments)
 
     def noting_add(reduction, *arguments):
@@ -34,15 +36,15 @@ def test_weights_leave_in_first_use_order_and_gradients_under_the_backward_pass(
         add(reduction, *arguments)
 
     monkeypatch.setattr(Group, "start", noting_start)
-    monkeypatch.setattr(collective._CollectiveReduction, "add", noting_add)
+    monkeypatch.setattr(CollectiveReduction, "add", noting_add)
     next(steps)
     assert events == [
         ("broadcast", "first"),
         ("broadcast", "middle"),
         ("broadcast", "last"),
-        ("reduce", "last"),
-        ("reduce", "middle"),
-        ("reduce", "first"),
+        ("allreduce", "last"),
+        ("allreduce", "middle"),
+        ("allreduce", "first"),
     ]
     assert under_backward[:2] == [True, True]
 

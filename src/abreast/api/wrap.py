@@ -18,12 +18,13 @@ from abreast.dispatch import intercept
 from abreast.dispatch.moves import move_home
 from abreast.dispatch.parallel import Choices, Parallel, parallel_of
 from abreast.errors import warn
+from abreast.optim import hooks
 from abreast.runtime.controller import deferred
 from abreast.runtime.controller.plan import Options
 from abreast.runtime.turns import exclusive
 
 M = TypeVar("M", bound=nn.Module)
-OPTIONS = ("shares", "methods", "strict", "exact_random", "sync_batchnorm")
+OPTIONS = ("shares", "methods", "strict", "exact_random", "sync_batchnorm", "shard_optimizer")
 """The keywords that `parallelize` and `DataParallel` have in common."""
 
 _models: weakref.WeakKeyDictionary[nn.Module, Parallel] = weakref.WeakKeyDictionary()
@@ -40,6 +41,7 @@ def parallelize(
     strict: bool = False,
     exact_random: bool = False,
     sync_batchnorm: bool = True,
+    shard_optimizer: bool = False,
     **unknown: Never,
 ) -> M:
     """Share the batch of every call of `model` among devices, with one device's numbers.
@@ -56,9 +58,21 @@ def parallelize(
         strict: Raise `NotSplittable` instead of warning and splitting a call's parts.
         exact_random: Make every random draw the one that one device makes, dropout included.
         sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.
+        shard_optimizer: Spread the gradients and the optimizer's state over the devices, as ZeRO
+            does. That saves memory, but a worker's death then loses the optimizer's state.
     """
     check_keywords("parallelize", unknown, ("devices", *OPTIONS))
-    return wrap(model, devices, shares, methods, strict, exact_random, sync_batchnorm, dim=0)
+    return wrap(
+        model,
+        devices,
+        shares,
+        methods,
+        strict,
+        exact_random,
+        sync_batchnorm,
+        shard_optimizer,
+        dim=0,
+    )
 
 
 def wrap(
@@ -69,6 +83,7 @@ def wrap(
     strict: bool = False,
     exact_random: bool = False,
     sync_batchnorm: bool = True,
+    shard_optimizer: bool = False,
     *,
     dim: int,
     output_device: torch.device | None = None,
@@ -80,9 +95,17 @@ def wrap(
     strict = _flag("strict", strict)
     exact_random = _flag("exact_random", exact_random)
     sync_batchnorm = _flag("sync_batchnorm", sync_batchnorm)
+    shard_optimizer = _flag("shard_optimizer", shard_optimizer)
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
-    options = Options(parse_shares(shares, len(chosen)), strict, exact_random, sync_batchnorm, dim)
+    options = Options(
+        parse_shares(shares, len(chosen)),
+        strict,
+        exact_random,
+        sync_batchnorm,
+        dim,
+        shard_optimizer,
+    )
     choices = Choices(chosen, options, _method_names(inner, methods))
     check_available(chosen)
     workers = _pool_for(inner, chosen)
@@ -105,6 +128,9 @@ def wrap(
         intercept.bypass_wrappers(model)
         for method in choices.methods:
             intercept.install_method(inner, parallel, name, method)
+    intercept.install_no_sync(inner)
+    if workers is not None:
+        hooks.watch_optimizers()
     return model
 
 
@@ -191,6 +217,9 @@ def release(model: M) -> M:
     if parallel := _models.pop(inner, None):
         parallel.released = True
         parallel.drop_weight_references()
+        if parallel.choices.options.shard_optimizer:
+            with exclusive():
+                hooks.rescue_all()
     intercept.uninstall(model)
     return model
 
@@ -199,6 +228,7 @@ def shutdown() -> None:
     """End all workers. Models stay parallelized: a later call starts the workers again."""
     with exclusive():
         deferred.rescue_all()  # Some outputs of earlier calls may still lie on the workers.
+        hooks.rescue_all()
         pool.shutdown()
 
 

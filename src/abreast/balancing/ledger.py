@@ -1,6 +1,7 @@
 """The record of what a model's calls did: for the balancer, and for the report."""
 
 import contextlib
+import enum
 import itertools
 import statistics
 import time
@@ -57,6 +58,34 @@ class CallRecord:
         return self.whole_calls * statistics.median(self.whole_samples or [0.0])
 
 
+class StepPath(enum.Enum):
+    """Who has taken an optimizer step."""
+
+    HOME = "home"
+    REPEATED = "repeated"
+    SHARDED = "sharded"
+
+
+@dataclass
+class StepRecord:
+    """How a model's gradients were summed and its optimizers' steps were taken."""
+
+    backward_passes: int = 0
+    reductions: int = 0
+    """These two count plain `backward()` calls on a collective transport."""
+    steps: Counter[StepPath] = field(default_factory=Counter)
+    reason: str | None = None
+    """Why home has last had to take a step alone."""
+
+    def note_backward(self, *, is_reduced: bool) -> None:
+        self.backward_passes += 1
+        self.reductions += is_reduced
+
+    def note_step(self, path: StepPath, reason: str | None) -> None:
+        self.steps[path] += 1
+        self.reason = reason or self.reason
+
+
 class Event(NamedTuple):
     """One replica's pass, for the timeline."""
 
@@ -86,6 +115,7 @@ class Ledger:
     shared_kernels: set[str] = field(default_factory=set)
     """The names of the opaque kernels that were proven safe to run on shards."""
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=4096))
+    steps: StepRecord = field(default_factory=StepRecord)
     bytes_moved: int = 0
     transport: str | None = None
     split_seconds: float = 0.0

@@ -15,10 +15,10 @@ from torch import nn
 
 from abreast.api import Parallel, lookup
 from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import CallRecord, Event, Ledger, record_laps
+from abreast.balancing.ledger import CallRecord, Event, Ledger, StepPath, StepRecord, record_laps
 from abreast.balancing.memory import peak_bytes
 from abreast.diagnostics import report_advice
-from abreast.diagnostics.report_facts import CallFacts, DeviceFacts, Facts
+from abreast.diagnostics.report_facts import CallFacts, DeviceFacts, Facts, OptimizerFacts
 from abreast.runtime.turns import exclusive
 from abreast.sharding.placement import Shard
 
@@ -107,6 +107,7 @@ def report(model: nn.Module) -> Report:
         "calls": [_call(record) for record in ledger.records.values() if record.calls],
         "parallel_fraction": min(1.0, ledger.split_seconds / elapsed) if elapsed > 0 else 0.0,
         "bytes_moved": ledger.bytes_moved,
+        "optimizer": _optimizer(ledger.steps),
         "gathers": [
             {"op": op, "where": where, "bytes": count}
             for (op, where), count in ledger.gathers.most_common()
@@ -144,6 +145,17 @@ def compute_share(ledger: Ledger, rank: int) -> float:
     alone = whole + split.get(0, 0.0) + on_workers
     own = split.get(rank, 0.0) + (whole if rank == 0 else 0)
     return min(own / alone, 1.0) if alone else float(rank == 0)
+
+
+def _optimizer(record: StepRecord) -> OptimizerFacts:
+    return {
+        "backward_passes": record.backward_passes,
+        "reductions": record.reductions,
+        "home_steps": record.steps[StepPath.HOME],
+        "repeated_steps": record.steps[StepPath.REPEATED],
+        "sharded_steps": record.steps[StepPath.SHARDED],
+        "reason": record.reason,
+    }
 
 
 def _call(record: CallRecord) -> CallFacts:

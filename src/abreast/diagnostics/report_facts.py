@@ -47,6 +47,18 @@ class RepeatedFacts(TypedDict):
     seconds: float
 
 
+class OptimizerFacts(TypedDict):
+    """How gradients were summed and optimizer steps were taken, on NCCL or Gloo."""
+
+    backward_passes: int
+    reductions: int
+    home_steps: int
+    repeated_steps: int
+    sharded_steps: int
+    reason: str | None
+    """Why home has last had to take a step alone, and to send the weights."""
+
+
 class Facts(TypedDict):
     """All that a report shows."""
 
@@ -57,6 +69,7 @@ class Facts(TypedDict):
     parallel_fraction: float
     """The fraction of the run's time that was spent in split calls."""
     bytes_moved: int
+    optimizer: OptimizerFacts
     gathers: list[GatherFacts]
     repeated: list[RepeatedFacts]
     shared_kernels: list[str]

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from abreast.diagnostics.report_facts import CallFacts, Facts
+from abreast.diagnostics.report_facts import CallFacts, Facts, OptimizerFacts
 
 COSTS_SHOWN, CALLS_SHOWN = 4, 6
 _BYTES_PER_SECOND = 1e10
@@ -86,11 +86,31 @@ def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
             f"{facts['parallel_fraction']:.0%} of the time was spent in split calls, which moved "
             f"{_size(facts['bytes_moved'])} ({facts['transport']} transport)."
         )
+    if steps := _steps(facts["optimizer"]):
+        yield _Note(steps)
     if unaudited := [row for row in facts["calls"] if row["audit"]]:
         yield _Note(f"{_names(unaudited)} was not audited: {unaudited[0]['audit']}.")
     if kernels := facts["shared_kernels"]:
         yield _Note(f"Shared on evidence, since no rule can see into them: {', '.join(kernels)}.")
     yield from map(_Note, facts["advice"])
+
+
+def _steps(facts: OptimizerFacts) -> str:
+    """Say who has taken the optimizer's steps, and how many passes have needed a reduction."""
+    repeated, sharded, alone = facts["repeated_steps"], facts["sharded_steps"], facts["home_steps"]
+    total, sentences = repeated + sharded + alone, []
+    if repeated:
+        sentences.append(f"The workers repeated {repeated:,} of {total:,} optimizer steps.")
+    if sharded:
+        sentences.append(f"{sharded:,} of {total:,} optimizer steps were sharded.")
+    if facts["reason"]:
+        sentences.append(
+            f"After {alone:,} optimizer steps the weights were sent, because {facts['reason']}."
+        )
+    passes, reductions = facts["backward_passes"], facts["reductions"]
+    if reductions < passes:
+        sentences.append(f"{passes:,} backward passes needed {reductions:,} reductions.")
+    return " ".join(sentences)
 
 
 def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:

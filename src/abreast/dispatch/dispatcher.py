@@ -31,6 +31,7 @@ from abreast.failures import Raised, Refusal
 from abreast.mirror.origins import Origin, origin_of
 from abreast.mirror.settings import autocast_dtype
 from abreast.mirror.tracker import Tracker
+from abreast.optim.router import Router
 from abreast.parameters.store import store_of
 from abreast.pool import Pool
 from abreast.recent import Recent
@@ -134,6 +135,7 @@ class Dispatcher:
         self._pool, self._ledger, self._options = pool, ledger, options
         self._record, self._method, self._running_whole = record, method, running_whole
         self._tracker, self._obstacles = Tracker([method]), Obstacles(pool.devices[0])
+        self._router = Router(pool, ledger, shards=options.shard_optimizer)
         self._kinds: Recent[_Kind] = Recent(KINDS_KEPT)
         self._last_whole: _StaysWhole | None = None
         self._contested_generators: set[str] = set()
@@ -169,7 +171,7 @@ class Dispatcher:
             profiled = torch_private.in_profile(f"abreast: {context.name}")
             with profiled, call.generators, self._as_told(call, earlier):
                 attempt = retry(functools.partial(forward_pass, call), call.recover)
-                value = commit(call, attempt)
+                value = commit(call, attempt, None if self.rehearsal else self._router)
             return self._note_split(call, attempt, kind, value)
         except Refusal as refusal:
             self._pool.synchronize()
@@ -199,6 +201,7 @@ class Dispatcher:
 
     def drop_weight_references(self) -> None:
         """Drop every reference to the weights' memory."""
+        self._router.drop_weight_references()
         for kind in self._kinds.values():
             kind.plan.drop_weight_references()
 

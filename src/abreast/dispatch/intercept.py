@@ -28,6 +28,7 @@ from abreast.clones import clone_in_use
 from abreast.dispatch.call_site import Args, CallSite, Kwargs
 from abreast.dispatch.parallel import Parallel, parallel_of
 from abreast.errors import warn
+from abreast.optim import router
 from abreast.regions.compiled import CompiledRegionState
 from abreast.runtime.turns import await_turn, exclusive, this_thread
 from abreast.torch_private import Backend, Ours, calls_only_forward
@@ -97,6 +98,16 @@ class _MoveInterceptor(_Interceptor):
         if (parallel := parallel_of(self._module())) and not this_thread.splitting_is_off:
             parallel.drop_weight_references()
         return self._plain()(*args, **kwargs)
+
+
+class _NoSync(_Interceptor):
+    """Gives a model the `no_sync` that scripts written for DDP call."""
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return router.no_sync()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial, (contextlib.nullcontext,)
 
 
 class _Passthrough(_Interceptor):
@@ -296,6 +307,13 @@ def install_method(model: nn.Module, parallel: Parallel, name: str, method: str)
     if method not in vars(model):
         site = CallSite(parallel, f"{name}.{method}", method)
         vars(model)[method] = _NamedMethod(model, method, site)
+
+
+def install_no_sync(model: nn.Module) -> None:
+    """Give a model a `no_sync` method, unless it has something of that name."""
+    _prepare_torch()
+    if not hasattr(model, "no_sync"):
+        vars(model)["no_sync"] = _NoSync(model, "no_sync")
 
 
 def uninstall(model: nn.Module) -> None:

@@ -5,12 +5,18 @@ fused kernels move no version, so for the other buckets a checksum on the device
 on a GPU reads the checksum only at the vote, when the whole pass is queued behind it, and is
 repeated if it shows an edit. Repeating a backward would take a replay of its forward, which edited
 weights rule out. So a backward reads the checksum before it starts.
+
+Where workers have taken the optimizer's step themselves, nothing has to be broadcast, and nothing
+is taken on trust either. In the next forward every replica computes the checksum of those buckets.
+They are compared at the vote, and the forward is repeated with home's weights if any differs.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -26,7 +32,7 @@ _ROW_LENGTHS = 1021, 1031, 1033, 1039, 1049, 1051, 1061, 1063
 """Primes: how many 64-bit words the checksum takes for a row."""
 _SENT_UNASKED = 100
 """After an edit that only the checksum saw, a bucket is sent in so many passes without one."""
-_optimizer_steps = 0
+_optimizer_steps = _steps_accounted_for = 0
 
 
 def _count_step(*_: object) -> None:
@@ -45,7 +51,17 @@ def optimizer_steps() -> int:
     return _optimizer_steps
 
 
-def _row_length(sizes: Sequence[int]) -> int:
+def account_for_step() -> None:
+    """Keep the running optimizer step from outdating all trained weights.
+
+    The caller has told the parameter store about each weight that the step changes.
+    """
+    global _steps_accounted_for
+    _steps_accounted_for += 1
+
+
+@lru_cache(maxsize=1024)
+def _row_length(sizes: tuple[int, ...]) -> int:
     """One that divides none of the sizes, so that no tensor's rows or columns line up with it."""
     fitting = (n for n in _ROW_LENGTHS if all(size % n for size in sizes if size))
     return next(fitting, _ROW_LENGTHS[0])
@@ -61,7 +77,7 @@ def checksum(flat: Tensor, row_length: int | None = None) -> list[Tensor]:
     the corners of a rectangle. Edits that follow a tensor's own shape form no such pattern, since
     the row length is a prime that divides none of its dimensions.
     """
-    row_length = row_length or _row_length([flat.numel()])
+    row_length = row_length or _row_length((flat.numel(),))
     row_bytes, ends = 8 * row_length, []
     if flat.nbytes % row_bytes or flat.storage_offset() or not flat.numel():
         raw = flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
@@ -79,6 +95,29 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
+def packed_with_checksum(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
+    """Return a bucket's values as one flat tensor, and their checksum."""
+    # Padding to whole rows spares the checksum a ragged end.
+    row_length = _row_length(bucket.sizes)
+    flat = bucket.pack(padded_to=max(8, bucket.dtype.itemsize) * row_length)
+    return flat, checksum(flat, row_length)
+
+
+def digest_later(checksums: Iterable[Sequence[Tensor]]) -> Callable[[], int]:
+    """Start to copy checksums to the host. The result waits for them, and hashes them."""
+    parts = [*itertools.chain.from_iterable(checksums)]
+    device = next((part.device for part in parts if not part.is_cpu), None)
+    read = copy_later(concatenated([part.to(device) for part in parts] if device else parts))
+    return lambda: zlib.crc32(read().numpy().data)
+
+
+@dataclass(eq=False)
+class StepCheck:
+    """Tells whoever has the workers take optimizer steps how their weights have compared."""
+
+    has_failed: bool = False
+
+
 class _LastBroadcast:
     """What the workers' copies of one bucket hold."""
 
@@ -90,6 +129,12 @@ class _LastBroadcast:
         self.ranks: set[int] = set()
         self.checksum: list[Tensor]
         self.sent_unasked = BackOff(_SENT_UNASKED)
+        self.steps: set[StepCheck] = set()
+        """The steps that workers have taken on their copies, until those have been compared."""
+
+    def outdate(self) -> None:
+        """Have the bucket sent in the next pass."""
+        self.ranks, self.steps = set(), set()
 
 
 LastBroadcasts = weakref.WeakKeyDictionary[WorkerCopies, _LastBroadcast]
@@ -111,7 +156,6 @@ class BroadcastBucket:
             x.requires_grad or (x.is_leaf and x.grad is not None) for x in originals
         )
         self._last = _LastBroadcast(shared)
-        self._row_length = _row_length([x.numel() for x in originals])
 
     def last_broadcast(self) -> _LastBroadcast:
         """Return the record of this bucket's last broadcast, which equal buckets have in common.
@@ -135,23 +179,43 @@ class BroadcastBucket:
 
     def versions(self) -> tuple[int, int]:
         """Return numbers that grow with each in-place edit and each optimizer step."""
-        steps = optimizer_steps() if self._may_be_stepped else 0
+        steps = optimizer_steps() - _steps_accounted_for if self._may_be_stepped else 0
         return sum(map(torch_private.raw_version, self._versioned)), steps
 
-    def pack(self) -> tuple[Tensor, list[Tensor]]:
-        """Return the values as one flat tensor, and their checksum."""
-        # Padding to whole rows spares the checksum a ragged end.
-        row_bytes = max(8, self.bucket.dtype.itemsize) * self._row_length
-        flat = self.bucket.pack(padded_to=row_bytes)
-        return flat, checksum(flat, self._row_length)
+    def checksum(self) -> list[Tensor]:
+        """Compute the checksum of the weights as they are now."""
+        return self._own(packed_with_checksum(self.bucket)[1])
+
+    def _own(self, parts: list[Tensor]) -> list[Tensor]:
+        # Of a single weight, the checksum's last bytes are a view, which changes with the weight.
+        return [concatenated(parts)] if self.bucket.in_one_piece else parts
 
     def pack_for(self, team: Team) -> Tensor:
         """Pack the values, and record that these ranks are sent them."""
-        (flat, parts), last = self.pack(), self.last_broadcast()
-        # Of a single weight, the checksum's last bytes are a view, which changes with the weight.
-        last.checksum = [concatenated(parts)] if self.bucket.in_one_piece else parts
-        last.ranks = set(team)
+        flat, parts = packed_with_checksum(self.bucket)
+        self.note_equal(team, self._own(parts))
         return flat[: self.bucket.numel]
+
+    def note_equal(self, team: Team, parts: list[Tensor]) -> None:
+        """Record that these ranks have home's present values, which have this checksum."""
+        last = self.last_broadcast()
+        last.checksum, last.versions = parts, self.versions()
+        last.ranks, last.steps = {*team}, set()
+
+
+def note_step(
+    buckets: Sequence[BroadcastBucket], stepped: Set[WorkerCopies], team: Team, check: StepCheck
+) -> None:
+    """Record that the team's workers are about to take an optimizer step on these copies."""
+    for bucket in buckets:
+        if not stepped.isdisjoint(bucket.shared):
+            last = bucket.last_broadcast()
+            last.ranks = last.ranks.intersection(team)
+            last.steps.add(check)
+
+
+WorkerDigests = Sequence[int | None]
+"""Each worker's digest of the stepped buckets, or None for one that has not finished its pass."""
 
 
 class Outdated(NamedTuple):
@@ -159,8 +223,10 @@ class Outdated(NamedTuple):
 
     packed: Mapping[int, Tensor]
     """By the position of their bucket."""
-    was_complete: Callable[[], bool] = lambda: True
-    """To be asked at the vote. False if a checksum has shown another bucket to be outdated."""
+    stepped: tuple[int, ...] = ()
+    """The buckets on which workers have taken an optimizer step. They send a digest of those."""
+    checks: Sequence[Callable[[WorkerDigests], bool]] = ()
+    """To be asked at the vote. Each returns False if it has found another bucket outdated."""
 
 
 def outdated(
@@ -178,21 +244,59 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait:
     """`outdated`, for a transport on which workers have copies."""
     packed: dict[int, Tensor] = {}
     checksums: dict[int, list[Tensor]] = {}
+    stepped: dict[int, BroadcastBucket] = {}
     for position, bucket in enumerate(buckets):
-        last, versions = bucket.last_broadcast(), bucket.versions()
-        if last.sent_unasked.skip_call() or versions != last.versions or not last.ranks >= {*team}:
-            packed[position] = bucket.pack_for(team)
-            last.versions = versions
+        last = bucket.last_broadcast()
+        may_be_equal = not last.sent_unasked.skip_call() and last.ranks >= {*team}
+        if may_be_equal and last.steps and not may_wait:
+            stepped[position] = bucket
+        elif may_be_equal and not last.steps and bucket.versions() == last.versions:
+            checksums[position] = packed_with_checksum(bucket.bucket)[1]
         else:
-            checksums[position] = bucket.pack()[1]
-    if not checksums:
-        return Outdated(packed)
-    find_edited = _compare_checksums(buckets, checksums)
-    if not may_wait and not all(parts[0].is_cpu for parts in checksums.values()):
-        return Outdated(packed, lambda: not find_edited())
-    for position in find_edited():
-        packed[position] = buckets[position].pack_for(team)
-    return Outdated(dict(sorted(packed.items())))
+            packed[position] = bucket.pack_for(team)
+    checks = [_compare_with_workers(team, [*stepped.values()])] if stepped else []
+    if checksums:
+        find_edited = _compare_checksums(buckets, checksums)
+        if may_wait or all(parts[0].is_cpu for parts in checksums.values()):
+            packed.update((at, buckets[at].pack_for(team)) for at in find_edited())
+        else:
+            checks.append(lambda _: not find_edited())
+    return Outdated(dict(sorted(packed.items())), tuple(stepped), checks)
+
+
+def equal_on_workers(team: Team, buckets: Sequence[BroadcastBucket]) -> set[WorkerCopies]:
+    """Find the weights of which the team's workers have home's values. Waits for the device."""
+    checksums = {
+        position: packed_with_checksum(bucket.bucket)[1]
+        for position, bucket in enumerate(buckets)
+        if (last := bucket.last_broadcast()).ranks >= {*team}
+        and not last.steps
+        and last.versions == bucket.versions()
+    }
+    edited = _compare_checksums(buckets, checksums)() if checksums else ()
+    return {each for at in checksums.keys() - edited for each in buckets[at].shared}
+
+
+def _compare_with_workers(
+    team: Team, buckets: Sequence[BroadcastBucket]
+) -> Callable[[WorkerDigests], bool]:
+    """Queue home's checksums of stepped buckets. The result compares them with the workers'."""
+    checksums = [bucket.checksum() for bucket in buckets]
+    own_digest = digest_later(checksums)
+
+    def are_equal(digests: WorkerDigests) -> bool:
+        others = {*digests} - {own_digest()}
+        for bucket, parts in zip(buckets, checksums, strict=True):
+            if not others:
+                bucket.note_equal(team, parts)
+                continue
+            last = bucket.last_broadcast()
+            for step in last.steps:
+                step.has_failed |= others != {None}
+            last.outdate()
+        return not others
+
+    return are_equal
 
 
 def _compare_checksums(
@@ -204,7 +308,7 @@ def _compare_checksums(
     now = concatenated([_on(device, part) for parts in checksums.values() for part in parts])
     then = concatenated([_on(device, part) for last in records.values() for part in last.checksum])
     differs = now != then
-    any_differs = read_later(differs.any())
+    any_differs = copy_later(differs.any())
 
     def find_edited() -> list[int]:
         if not any_differs():
@@ -223,16 +327,16 @@ def _on(device: torch.device | str, tensor: Tensor) -> Tensor:
     return tensor.to(device, non_blocking=True) if tensor.is_cpu and device != "cpu" else tensor
 
 
-def read_later(flag: Tensor) -> Callable[[], bool]:
-    """Start to copy a flag to the host. The result waits for that copy only, and reads it."""
-    if not flag.is_cuda:
-        return lambda: bool(flag)
-    on_cpu = flag.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(flag.device).record_event()
+def copy_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start to copy a tensor to the host. The result waits for that copy only, and returns it."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    on_cpu = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
 
-    def read() -> bool:
+    def read() -> Tensor:
         if not copied.query():
             copied.synchronize()
-        return bool(on_cpu)
+        return on_cpu
 
     return read

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -48,10 +48,18 @@ class _Sharing(NamedTuple):
     """How one original is shared with the workers."""
 
     shared: WorkerCopies
+    treatment: _Treatment
     form: object
     """The original's memory and attributes at the time. With others it has to be shared anew."""
     watchers: Sequence[object]
     """Weak references that drop this entry when the original or its storage is freed."""
+
+
+class Expendable(Protocol):
+    """Something that takes memory on the replicas, and only saves time."""
+
+    def give_up_memory(self, *, on_workers: bool) -> bool:
+        """Free it, if that helps the devices that are full. Returns whether anything was freed."""
 
 
 class ParameterStore:
@@ -71,6 +79,7 @@ class ParameterStore:
         """By the id of an original, for the present generation of workers."""
         self._workers: weakref.ref[WorkerSet] | None = None
         self._last_broadcasts: LastBroadcasts = weakref.WeakKeyDictionary()
+        self.expendable: weakref.WeakSet[Expendable] = weakref.WeakSet()
 
     def note_use(self, parameters: Iterable[Tensor]) -> bool:
         """Record the order in which a forward used some parameters. False if all were known."""
@@ -168,8 +177,21 @@ class ParameterStore:
         # The storage is watched too, since its address may be given to another storage.
         watched = [original] if treatment.is_writable else [original, original.untyped_storage()]
         watchers = [weakref.ref(each, lambda _: sharings.pop(key, None)) for each in watched]
-        sharings[key] = _Sharing(shared, _form(original, treatment), watchers)
+        sharings[key] = _Sharing(shared, treatment, _form(original, treatment), watchers)
         return shared
+
+    def copies_of(self, original: Tensor) -> WorkerCopies | None:
+        """Return the record of a weight's copies, unless its memory has changed since."""
+        known = self._sharings.get(id(original))
+        is_current = known is not None and known.form == _form(original, known.treatment)
+        return known.shared if known is not None and is_current else None
+
+    def outdate(self, originals: Iterable[Tensor]) -> list[WorkerCopies]:
+        """Have these weights sent in the next pass. Returns the copies of those that have any."""
+        found = [known.shared for known in map(self._sharings.get, map(id, originals)) if known]
+        for last in filter(None, map(self._last_broadcasts.get, found)):
+            last.outdate()
+        return found
 
 
 def _form(tensor: Tensor, treatment: _Treatment) -> object:

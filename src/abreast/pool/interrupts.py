@@ -9,13 +9,35 @@ import contextlib
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Iterator
+from typing import Protocol
 
 from abreast import torch_private
+
+
+class HeldByWorkers(Protocol):
+    """Something of which the workers have a part, and home has no copy."""
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        """False once it has been lost anyway."""
+
+
+irreplaceable: weakref.WeakSet[HeldByWorkers] = weakref.WeakSet()
+"""Interrupting a pass ends the workers. So while any of these exists, the first Ctrl-C waits for
+the end of the pass, and only a second one interrupts it."""
 
 _pipe: tuple[int, int] | None = None
 _listener: int | None = None
 """The id of the thread inside `heeded`, on which `check` may raise."""
+_presses = 0
+"""How often Ctrl-C has been pressed since that thread began to listen."""
+
+
+def would_lose_data() -> bool:
+    """Whether ending the workers would lose something."""
+    return any(each.is_irreplaceable for each in irreplaceable)
 
 
 def prepare() -> None:
@@ -49,10 +71,10 @@ def _signals() -> bytes:
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
     """Let `check` raise on this thread during the block, unless this is the main thread."""
-    global _listener
+    global _listener, _presses
     if _pipe and threading.get_ident() != threading.main_thread().ident:
         _signals()
-        _listener = threading.get_ident()
+        _listener, _presses = threading.get_ident(), 0
     try:
         yield
     finally:
@@ -61,9 +83,14 @@ def enabled() -> Iterator[None]:
 
 def check() -> None:
     """Raise `KeyboardInterrupt` if Ctrl-C came while the main thread waits for this backward."""
+    global _presses
+    if _listener != threading.get_ident():
+        return
+    new = _signals().count(signal.SIGINT)
+    _presses += new
     if (
-        _listener == threading.get_ident()
-        and signal.SIGINT in _signals()
+        new
+        and (_presses > 1 or not would_lose_data())
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         and torch_private.waits_for_backward(threading.main_thread())
     ):

@@ -13,7 +13,9 @@ longer the next time, and a periodic timer cannot keep a long call from ending.
 A call is interrupted at a wait for the workers, or by a *nudge*: a spare signal that a timer thread
 sends to the main thread, and whose handler raises if it finds the model's code running.
 
-Python's own handler for Ctrl-C is left alone: `KeyboardInterrupt` is raised at once.
+Python's own handler for Ctrl-C is left alone: `KeyboardInterrupt` is raised at once. The exception
+is a sharded optimizer, whose state a restart of the workers would lose. Then every handler waits
+far longer, and only a second Ctrl-C is raised at once.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -35,11 +37,14 @@ import torch
 
 from abreast import torch_private
 from abreast.errors import PACKAGE, enter_model
+from abreast.pool import interrupts
 
 Handler = Callable[[int, FrameType | None], object]
 
 FIRST_DELAY_SECONDS = 1.0
 """How long a handler waits for a call to end, before the call is interrupted."""
+DELAY_SECONDS_WITH_DATA = 60.0
+"""The same, while the workers hold data that an interruption would lose."""
 _BACK_OFF = 4
 """The factor by which a handler's delay grows after it has interrupted a call without raising."""
 _NUDGE_SECONDS = 0.01
@@ -90,7 +95,10 @@ class _Postponement:
         # This loop stays in C for signals without a handler. `signal.getsignal` is far slower.
         for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
             handler = _signal.getsignal(number)
-            if handler is not signal.default_int_handler and handler is not _on_nudge:
+            is_left_alone = (
+                handler is signal.default_int_handler and not interrupts.would_lose_data()
+            )
+            if not is_left_alone and handler is not _on_nudge:
                 replacement = handler if type(handler) is _Postponed else _Postponed(handler)
                 self._replaced[number] = replacement
                 _set_handler(number, replacement)
@@ -111,9 +119,14 @@ class _Postponement:
     def note(self, number: int, handler: Handler) -> None:
         """Record a signal for later, and start the timer thread if its handler may fall due."""
         arrival = _Arrival(number, handler, math.inf)
+        if handler is signal.default_int_handler and any(x.number == number for x in self.arrivals):
+            self.arrivals = [each for each in self.arrivals if each.number != number]
+            raise KeyboardInterrupt
         # SIGCHLD never interrupts: our own workers cause it, and a DataLoader has a handler for it.
         if number != signal.SIGCHLD:
             delay = _delays.get(arrival.key, FIRST_DELAY_SECONDS)
+            if interrupts.would_lose_data():
+                delay = max(delay, DELAY_SECONDS_WITH_DATA)
             arrival = _Arrival(number, handler, time.monotonic() + delay)
             self.deadline = min(self.deadline, arrival.deadline)
         self.arrivals.append(arrival)

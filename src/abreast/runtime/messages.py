@@ -15,6 +15,7 @@ from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
 from abreast.torch_private import Backend
 from abreast.transport import Parcel
+from abreast.transport.interface import ReductionKind
 from abreast.transport.link import Schedule
 
 # Most parts of a message are the same in every step, and a lookup is far quicker than pickling.
@@ -109,6 +110,8 @@ class PassHeader(NamedTuple):
     threads: int
     broadcast: tuple[int, ...]
     """The buckets of read-only weights that are being broadcast."""
+    stepped: tuple[int, ...]
+    """The buckets of which the ballot needs a digest, since the worker has stepped them itself."""
     parcel: bytes
     """A pickled `Parcel`: the writable weights, and then the message's own tensors."""
 
@@ -137,6 +140,16 @@ class BackwardWork(NamedTuple):
     """For each root: whether the parcel has a `grad_output` for it. If not, that is zero."""
     sums: Parcel
     """Where the worker's gradients of the weights go."""
+    kind: ReductionKind
+
+
+class SumKeys(NamedTuple):
+    """Names the entries of `worker.SUMS` that a reduction writes and reads."""
+
+    result: int | None = None
+    terms: int | None = None
+    rows: int | None = None
+    """These two hold its `Addends`."""
 
 
 class BackwardMessage(NamedTuple):
@@ -146,6 +159,7 @@ class BackwardMessage(NamedTuple):
     call_key: int
     work: bytes
     """A pickled `BackwardWork`."""
+    sums: SumKeys
     rebound: Sequence[int]
     """The weights whose `.data` was replaced since the forward. The parcel ends with those."""
     overrides: Sequence[Override]
@@ -165,3 +179,5 @@ class Ballot(NamedTuple):
     """A worker's parts of small outputs, if they travel with the vote."""
     laps: Sequence[Lap] = ()
     """The times of a worker's earlier passes that its device has finished since its last vote."""
+    weights: int = 0
+    """A worker's digest of the checksums of the buckets that it has stepped."""

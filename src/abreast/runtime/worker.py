@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from abreast.mirror.copies import SNAPSHOTS
 from abreast.mirror.shipping import withholding
 from abreast.mirror.snapshot import Snapshot
+from abreast.parameters import freshness
+from abreast.parameters.sums import LocalSums
 from abreast.parameters.weights import Layout, Weights
 from abreast.pool import Worker, WorkerTable
 from abreast.regions.table import RegionTable
@@ -25,6 +27,7 @@ from abreast.runtime.messages import (
     ForwardOrders,
     PassHeader,
     PassSetup,
+    SumKeys,
     unpickled,
 )
 from abreast.runtime.replica.collect import Collector, LocalTensor
@@ -32,8 +35,9 @@ from abreast.runtime.replica.containers import showing_changes
 from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
 from abreast.transport import Arrivals, Parcel
+from abreast.transport.buckets import GradBucket
 from abreast.transport.groups import LinkBroken
-from abreast.transport.interface import Reduction
+from abreast.transport.interface import Addends, Reduction, ReductionKind
 from abreast.transport.link import Link, completing_schedule
 from abreast.transport.packing import own_copy
 
@@ -53,6 +57,8 @@ GRAPHS = WorkerTable[Replica]("graphs")
 """By the key of a call: the replica that waits for its backward."""
 DEFERRED = WorkerTable[dict[int, LocalTensor]]("deferred outputs")
 """By the key of a call: its outputs that have not been sent home, by position."""
+SUMS = WorkerTable[LocalSums]("sums")
+"""Gradients that stay here after their backward, and the chunks of a sharded optimizer's state."""
 
 
 def forward(message: ForwardMessage, worker: Worker) -> Ballot:
@@ -63,6 +69,9 @@ def forward(message: ForwardMessage, worker: Worker) -> Ballot:
     except Exception as error:  # Without its buckets, the worker cannot join the broadcast.
         raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
     with _joining_pass(worker, message.header, weights) as (context, values, arrivals):
+        stepped = [weights.read_only[at] for at in message.header.stepped]
+        checksums = [freshness.packed_with_checksum(bucket)[1] for bucket in stepped]
+        digest = freshness.digest_later(checksums) if checksums else None
         orders = _own_orders(message.orders)
         given, inputs = arguments.unpickle(message.arguments, values, weights.in_pass)
         position = worker.team.index(worker.rank)
@@ -73,7 +82,7 @@ def forward(message: ForwardMessage, worker: Worker) -> Ballot:
         DEFERRED.on(worker)[message.call_key] = outcome.results.local_parts(outcome.deferred)
     if replica.has_graph:
         GRAPHS.on(worker)[message.call_key] = replica
-    return outcome.ballot
+    return outcome.ballot._replace(weights=digest()) if digest else outcome.ballot
 
 
 def backward(message: BackwardMessage, worker: Worker) -> Ballot:
@@ -81,7 +90,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
     snapshot, orders = replica.snapshot, work.orders
-    reduction = worker.transport.reduce(worker.team, {worker.rank: work.sums})
+    reduction = start_reduction(worker, work.sums, work.kind, message.sums)
     backward_runs_code = replica.view.findings.backward_runs_code
     try:
         with contextlib.ExitStack() as stack:
@@ -103,10 +112,41 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
             edges: list[object] = [replica.graph.endpoints[at].edge for at in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
+        if message.sums.result is not None:
+            grad_buckets = replica.weights.grad_buckets(orders.buckets)
+            keep_sums(worker, message.sums.result, reduction, work.kind, grad_buckets)
         return outcome.ballot
     finally:  # The other replicas wait for every bucket, whatever has failed here.
         reduction.drain()
         worker.after_reply.append(reduction.wait)
+
+
+def start_reduction(
+    worker: Worker, parcel: Parcel, kind: ReductionKind, keys: SumKeys
+) -> Reduction:
+    """Start a sum of gradients, to which this worker adds the earlier ones that `keys` names."""
+    kept = SUMS.on(worker)
+    addends = Addends(
+        terms=() if keys.terms is None else kept[keys.terms].flats,
+        rows=() if keys.rows is None else kept[keys.rows].flats,
+    )
+    return worker.transport.reduce(worker.team, {worker.rank: parcel}, kind, addends)
+
+
+def keep_sums(
+    worker: Worker,
+    key: int,
+    reduction: Reduction,
+    kind: ReductionKind,
+    grad_buckets: Sequence[GradBucket],
+) -> None:
+    """After the reply, wait for a reduction and keep this worker's result under a key."""
+
+    def keep() -> None:
+        reduction.wait()
+        SUMS.on(worker)[key] = LocalSums.of(reduction, kind, grad_buckets, len(worker.team))
+
+    worker.after_reply.append(keep)
 
 
 def send_home(call_key: int, position: int, worker: Worker) -> Ballot:

@@ -9,6 +9,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from operator import attrgetter
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -230,6 +231,23 @@ def post_accumulate_hooks(leaf: Tensor) -> HookTable | None:
 def has_gradient_hooks(leaf: Tensor) -> bool:
     """Whether any hook of the tensor's own runs when it gets a gradient."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+_HOOK_TABLES = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+
+
+def any_gradient_hooks(leaves: Sequence[Tensor]) -> bool:
+    """`has_gradient_hooks` for many tensors, with loops that run in C."""
+    return any(any(map(table_of, leaves)) for table_of in _HOOK_TABLES)
+
+
+def node_hook_tables(node: Node) -> list[HookTable]:
+    """Return the tables of a node's hooks and pre-hooks, which later hooks will be added to."""
+    tables: list[Any] = []
+    for register in node.register_hook, node.register_prehook:
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
 
 
 def after_this_backward(callback: Callable[[], object]) -> None:

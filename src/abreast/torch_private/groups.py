@@ -9,6 +9,8 @@ from abreast.torch_private.names import required_attributes
 
 ALL_GATHER = "_allgather_base"
 """The method that all-gathers into one flat tensor. Gathering into a list copies once per rank."""
+REDUCE_SCATTER = "_reduce_scatter_base"
+"""The method that reduce-scatters from one flat tensor."""
 
 # A build of torch may leave either backend out, and then nothing asks for its groups. The classes
 # are checked where torch defines them, since a tool may have wrapped those in `torch.distributed`.
@@ -21,7 +23,10 @@ if hasattr(dist.distributed_c10d, "ProcessGroupGloo"):
     )
 if hasattr(dist.distributed_c10d, "ProcessGroupNCCL"):
     required_attributes(
-        "torch.distributed.distributed_c10d.ProcessGroupNCCL", ALL_GATHER, "Options._timeout"
+        "torch.distributed.distributed_c10d.ProcessGroupNCCL",
+        ALL_GATHER,
+        REDUCE_SCATTER,
+        "Options._timeout",
     )
 
 

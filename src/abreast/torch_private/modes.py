@@ -1,7 +1,8 @@
 """The modes and transforms that watch a thread's torch calls."""
 
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -27,6 +28,7 @@ _function_mode_count = required("torch._C._len_torch_function_stack")
 _function_mode_at = required("torch._C._get_function_stack_at")
 _function_modes = required("torch.overrides._get_current_function_mode_stack")
 _are_function_modes_on = required("torch._C._is_torch_function_mode_enabled")
+_TorchDispatchMode: Any = optional("torch.utils._python_dispatch.TorchDispatchMode", None)
 _is_profiling = optional("torch._C._autograd._profiler_enabled", lambda: False)
 
 pop_mode: Callable[[], TorchFunctionMode] = required("torch._C._pop_torch_function_stack")
@@ -91,6 +93,37 @@ def without_transparent_modes() -> Iterator[None]:
     finally:
         for mode in reversed(lifted):
             push_mode(mode)
+
+
+OperatorHandler = Callable[[Any, Sequence[object], dict[str, object]], object]
+"""Is called in place of an operator, with that operator and its arguments."""
+
+
+def intercepting_operators(handle: OperatorHandler) -> AbstractContextManager[object]:
+    """Send all operators that this thread runs in a block through a function."""
+    return _intercepting_mode()(handle)
+
+
+@functools.cache
+def _intercepting_mode() -> Callable[[OperatorHandler], AbstractContextManager[object]]:
+    if _TorchDispatchMode is None:
+        return lambda _: nullcontext()
+
+    class InterceptingMode(_TorchDispatchMode):
+        def __init__(self, handle: OperatorHandler) -> None:
+            super().__init__()
+            self._handle = handle
+
+        def __torch_dispatch__(
+            self,
+            func: object,
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
+            return self._handle(func, args, kwargs or {})
+
+    return InterceptingMode
 
 
 def transformed() -> str | None:

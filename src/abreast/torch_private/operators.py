@@ -43,6 +43,13 @@ def path_in_ops(value: object) -> list[str]:
     return str(name).split(".")
 
 
+def aten_name(op: object) -> tuple[str, str]:
+    """Return the name and the overload of one of torch's own operators, or two empty strings."""
+    namespace, _, rest = str(op).partition(".")
+    name, _, overload = rest.partition(".")
+    return (name, overload) if namespace == "aten" else ("", "")
+
+
 def written_by_schema(
     func: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[object]:

@@ -77,6 +77,24 @@ TORCH_PATCHES = (
         "Notices that the script trains without calling a parallelized model.",
     ),
     KnownPatch(
+        ("torch.optim.optimizer:_global_optimizer_pre_hooks",),
+        "optim.hooks",
+        Lasts.PROCESS,
+        "Has the workers take their part in an optimizer's step.",
+    ),
+    KnownPatch(
+        (
+            "torch.nn.utils:clip_grads_with_norm_",
+            "torch.nn.utils:clip_grad_value_",
+            "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+            "torch.nn.utils.clip_grad:clip_grad_value_",
+            "torch.amp:GradScaler._unscale_grads_",
+        ),
+        "optim.replicated_gradients",
+        Lasts.PROCESS,
+        "Records how they edit the gradients, so that workers can do the same before their step.",
+    ),
+    KnownPatch(
         ("torch:from_numpy",),
         "sharding.opaque.outside",
         Lasts.PASS,

@@ -4,7 +4,9 @@ the interface   interface   what every transport offers; start here
                 link        the collectives within a pass, which no message announces
 layout          packing     tensors of any dtype and strides in one buffer of bytes
                 buckets     weights and their gradients in flat tensors
+                chunks      one chunk of each tensor for each replica
 NCCL and Gloo   collective  the transport on torch.distributed
+                reductions  the collectives that sum gradients
                 groups      process groups whose waits can be interrupted
                 waiter      a wait for the GPU that can be interrupted
 shared memory   shared      the transport for CPU replicas on one host

@@ -61,12 +61,12 @@ class Bucket:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         # Through `.data`, since a version bump would break graphs that wait for their backward.
         self.memory = [tensor.data for tensor in tensors]
-        self._views = [_flat(each) if is_dense(each) else None for each in self.memory]
+        self._views = [flat_view(each) if is_dense(each) else None for each in self.memory]
         """A flat view of each tensor, or None for a tensor that is not dense."""
         self._dense = [view for view in self._views if view is not None]
-        self._sizes = [tensor.numel() for tensor in tensors]
+        self.sizes = tuple(map(Tensor.numel, tensors))
         self.dtype, self.device = tensors[0].dtype, tensors[0].device
-        self.numel = sum(self._sizes)
+        self.numel = sum(self.sizes)
         self.in_one_piece = len(tensors) == len(self._dense) == 1
         """Whether the bucket is a single dense tensor, which can travel without a copy."""
 
@@ -81,7 +81,7 @@ class Bucket:
         parts = self._dense
         if len(parts) < len(self._views):
             pairs = zip(self._views, self.memory, strict=True)
-            parts = [_flat(_compact(x)) if view is None else view for view, x in pairs]
+            parts = [flat_view(_compact(x)) if view is None else view for view, x in pairs]
         if missing := -self.numel % max(padded_to // self.dtype.itemsize, 1):
             parts = [*parts, _zeros(missing, self.dtype, self.device)]
         return torch.cat(parts)
@@ -89,9 +89,9 @@ class Bucket:
     def unpack(self, flat: Tensor) -> None:
         """Copy the values from `pack` into the bucket's tensors."""
         if len(self._dense) == len(self._views):
-            torch.split_with_sizes_copy(flat.to(self.device), self._sizes, out=self._dense)
+            torch.split_with_sizes_copy(flat.to(self.device), self.sizes, out=self._dense)
             return
-        for tensor, part in zip(self.memory, flat.split(self._sizes), strict=True):
+        for tensor, part in zip(self.memory, flat.split(self.sizes), strict=True):
             tensor.copy_(part.as_strided(tensor.shape, dense_strides(tensor, tensor.shape)))
 
 
@@ -100,7 +100,8 @@ def _zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros(count, dtype=dtype, device=device)
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def flat_view(tensor: Tensor) -> Tensor:
+    """View a dense tensor's values in the order of its memory."""
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
@@ -119,7 +120,8 @@ class GradBucket:
         self._forms = [(x.shape, dense_strides(x, x.shape)) for x in weights]
         self._strides = [tuple(strides) for _, strides in self._forms]
         self.dtype, self._device = weights[0].dtype, weights[0].device
-        self.numel = sum(map(Tensor.numel, weights))
+        self.sizes = [*map(Tensor.numel, weights)]
+        self.numel = sum(self.sizes)
         self.spec = Spec.contiguous([self.numel], self.dtype)
         self._flat: Tensor | None = None
         self._users = 0
@@ -135,7 +137,7 @@ class GradBucket:
         return self._views[id(flat)][1]
 
     def _cut(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([shape.numel() for shape, _ in self._forms])
+        parts = flat.split(self.sizes)
         return [part.as_strided(*form) for part, form in zip(parts, self._forms, strict=True)]
 
     def filled(self, gradients: Sequence[Tensor]) -> Tensor:
@@ -145,7 +147,7 @@ class GradBucket:
             gradient = gradients[0]
             if gradient.stride() != strides or not is_dense(gradient):
                 gradient = gradient.new_empty_strided(shape, strides).copy_(gradient)
-            return _flat(gradient)
+            return flat_view(gradient)
         if self._flat is None or torch_private.storage_users(self._flat) != self._users:
             self._views.clear()
             self._flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
@@ -167,9 +169,22 @@ class GradBucket:
         for chosen in usual, [*map(not_, usual)]:
             torch_private.copy_all([*compress(views, chosen)], [*compress(gradients, chosen)])
 
+    def add_to(self, flat: Tensor, gradients: Sequence[Tensor | None]) -> None:
+        """Add the gradients that exist to their places in a flat tensor."""
+        exists = [gradient is not None for gradient in gradients]
+        if any(exists):
+            views = self.views_of(flat) if flat is self._flat else self._cut(flat)
+            addends = [gradient for gradient in gradients if gradient is not None]
+            torch_private.add_all([*compress(views, exists)], addends)
+
+    def free(self) -> None:
+        """Let go of the memory that is kept for the next pass."""
+        self._flat = None
+        self._views.clear()
+
     def gradients_in(self, flat: Tensor) -> list[Tensor]:
         """Return the gradients in a flat tensor, as new views of it.
 
         Autograd takes a tensor over as `.grad` without a copy only if nothing else refers to it.
         """
-        return [*map(_DATA, self.views_of(flat))] if flat is self._flat else self._cut(flat)
+        return [*map(_DATA, self.views_of(flat) if flat is self._flat else self._cut(flat))]

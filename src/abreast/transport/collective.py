@@ -10,9 +10,8 @@ replica that raises finishes the sequence with zeros. A replica that cannot do e
 Everything travels from buffers on the `wire` device: the GPU for NCCL, the CPU for Gloo.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,13 +20,16 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.transport.arena import Arena
-from abreast.transport.buckets import Bucket, GradBucket
-from abreast.transport.groups import Group, LinkBroken, abort_all, close_all
+from abreast.transport.buckets import Bucket
+from abreast.transport.groups import Group, abort_all, close_all, errors_break_link
 from abreast.transport.interface import (
+    NO_ADDENDS,
+    Addends,
     Arrivals,
     LinkProgress,
     Parcel,
     Reduction,
+    ReductionKind,
     ShareNotes,
     Team,
     Transport,
@@ -43,6 +45,7 @@ from abreast.transport.packing import (
     total_bytes,
     unpack,
 )
+from abreast.transport.reductions import CollectiveReduction, ScatteringReduction
 from abreast.transport.waiter import DeviceWaiter
 
 _NATIVE_DTYPES = torch.float32, torch.float64
@@ -62,18 +65,6 @@ class _Groups(NamedTuple):
     """For weights and gradient buckets. It has all of NCCL's channels, and runs no all-to-all."""
     in_pass: Group
     """For the arguments, and the collectives within a pass."""
-
-
-@contextlib.contextmanager
-def _errors_break_link() -> Iterator[None]:
-    """Turn any error into `LinkBroken`, in code that other replicas are already waiting for.
-
-    They have entered the matching collective, and only a restart can get them out of it.
-    """
-    try:
-        yield
-    except Exception as error:
-        raise LinkBroken(f"it could not take part in a transfer ({error})") from error
 
 
 def _is_even_gather(outgoing: Sequence[Tensor], incoming: Sequence[int]) -> bool:
@@ -165,7 +156,7 @@ class CollectiveTransport(Transport):
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         if not buckets:
             return Arrivals()
-        with _errors_break_link():
+        with errors_break_link():
             return _Broadcast(self, self._groups[team].bulk, buckets)
 
     def _buffer_for(self, specs: tuple[Spec, ...]) -> tuple[Tensor, list[Tensor]]:
@@ -218,7 +209,7 @@ class CollectiveTransport(Transport):
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
         specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.via_mailbox)
-        with _errors_break_link():
+        with errors_break_link():
             incoming, kept_views = self._buffer_for(specs)
             views = [*kept_views]
             group = self._groups[team].in_pass
@@ -235,11 +226,37 @@ class CollectiveTransport(Transport):
         return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
-        self.bytes_moved += sum(map(total_bytes, specs.values()))
         return {rank: Parcel(tuple(specs[rank])) for rank in specs}
 
-    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
-        return _CollectiveReduction(self._groups[team].bulk, next(iter(parcels.values())).specs)
+    def reduce(
+        self,
+        team: Team,
+        parcels: Mapping[int, Parcel],
+        kind: ReductionKind = ReductionKind.REDUCE,
+        addends: Addends = NO_ADDENDS,
+    ) -> Reduction:
+        group, specs = self._groups[team].bulk, next(iter(parcels.values())).specs
+        if kind is not ReductionKind.NONE:
+            directions = 2 if kind is ReductionKind.ALL_REDUCE else 1
+            self.bytes_moved += directions * total_bytes(specs) * (group.size - 1)
+        if kind is ReductionKind.REDUCE_SCATTER:
+            return ScatteringReduction(group, specs, addends)
+        return CollectiveReduction(group, specs, kind, addends)
+
+    def start_all_gather(self, team: Team, row: Tensor) -> Callable[[], Tensor]:
+        group = self._groups[team].bulk
+        with errors_break_link():
+            own = row.to(self.wire).view(torch.uint8)
+            rows = own.new_empty(group.size * len(own))
+        work = group.start(torch_private.ALL_GATHER, rows, own)
+        self.bytes_moved += rows.nbytes * (group.size - 1)
+
+        def wait() -> Tensor:
+            group.wait(work)
+            with errors_break_link():
+                return rows.to(row.device).view(row.dtype).view(group.size, -1)
+
+        return wait
 
     def needs_meeting(self, tensor: Tensor) -> bool:
         # Through NCCL, a tensor on the host would cost a wait for the device.
@@ -264,7 +281,7 @@ class CollectiveTransport(Transport):
     def skip_all_gather(self, team: Team, shape: Sequence[int], dtype: torch.dtype) -> None:
         group = self._groups[team].in_pass
         size = math.prod(shape) * dtype.itemsize
-        with _errors_break_link():
+        with errors_break_link():
             zeros = self._spare[: size * (group.size + 1)].zero_()
             zeros = zeros.view(dtype) if dtype in _NATIVE_DTYPES else zeros
             own = len(zeros) // (group.size + 1)
@@ -335,48 +352,6 @@ class _Broadcast(Arrivals):
             _, work, target, flat = self._started.pop(0)
             self._group.wait(work)
             if target is not None:
-                with _errors_break_link(), torch.no_grad(), torch_private.without_modes():
+                with errors_break_link(), torch.no_grad(), torch_private.without_modes():
                     target.unpack(flat)
         self.pending = bool(self._started)
-
-
-class _CollectiveReduction(Reduction):
-    """Starts a `reduce` onto the controller for each bucket, as soon as it is added."""
-
-    def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
-        self._group, self._specs = group, specs
-        self._started: list[tuple[dist.Work | None, Tensor]] = []
-        """Each bucket's collective, unless the bucket is empty, and its buffer on the wire."""
-        self._added: list[tuple[GradBucket, Tensor]] = []
-        self._zeros: Tensor | None = None
-        """What `drain` sends. The sums are thrown away, so one buffer serves them all."""
-
-    def add(self, grad_bucket: GradBucket, gradients: Sequence[Tensor]) -> None:
-        flat = grad_bucket.filled(gradients)
-        self._start(flat.to(self._group.wire))
-        self._added.append((grad_bucket, flat))
-
-    def _start(self, flat: Tensor) -> None:
-        real = flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
-        work = self._group.start("reduce", real, 0) if len(flat) else None
-        self._started.append((work, flat))
-        self.launched += 1
-
-    def drain(self, count: int | None = None) -> None:
-        if missing := self._specs[self.launched : count]:
-            with _errors_break_link():
-                if self._zeros is None:
-                    size = max(spec.nbytes for spec in self._specs[self.launched :])
-                    self._zeros = torch.zeros(size, dtype=torch.uint8, device=self._group.wire)
-                for spec in missing:
-                    self._start(self._zeros.view(spec.dtype)[: spec.shape[0]])
-
-    def wait(self) -> None:
-        for work, _ in self._started:
-            if work is not None:
-                self._group.wait(work)
-
-    def totals(self, position: int) -> Sequence[Tensor]:
-        grad_bucket, flat = self._added[position]
-        _, on_wire = self._started[position]
-        return grad_bucket.gradients_in(flat if on_wire is flat else flat.copy_(on_wire))

@@ -42,6 +42,18 @@ class LinkBroken(BaseException):
     """A collective failed. Not an `Exception`, so that no `except` in a forward swallows it."""
 
 
+@contextmanager
+def errors_break_link() -> Iterator[None]:
+    """Turn any error into `LinkBroken`, in code that other replicas are already waiting for.
+
+    They have entered the matching collective, and only a restart can get them out of it.
+    """
+    try:
+        yield
+    except Exception as error:
+        raise LinkBroken(f"it could not take part in a transfer ({error})") from error
+
+
 def keep_forever(value: object) -> None:
     """Leak an object, so that its destructor never runs, not even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
@@ -97,7 +109,7 @@ class Group:
         check: Callable[[], None],
         for_pairs: bool = False,
     ) -> None:
-        self.wire, self.size, self._check = wire, size, check
+        self.wire, self.rank, self.size, self._check = wire, rank, size, check
         self._on_gpu = wire.type == "cuda"
         self.backend: Any = None
         self._last: dist.Work | None = None
@@ -197,20 +209,23 @@ class Group:
         """Wait for a collective. With NCCL only the current stream waits, and the host goes on."""
         self._is_waiting = not self._on_gpu
         try:
-            while not self._on_gpu:
-                try:
-                    work.wait(_POLL)
-                    return
-                except RuntimeError:  # A timeout, or an error that the wait below raises again.
-                    self._check()
-                    if work.is_completed():
-                        break
+            while not (self._on_gpu or self.wait_briefly(work)):
+                pass
             work.wait()
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
         finally:
             self._is_waiting = False
             self._waits_ended += 1
+
+    def wait_briefly(self, work: dist.Work) -> bool:
+        """Give a collective of Gloo a moment to end. Returns whether it has, well or not."""
+        try:
+            work.wait(_POLL)
+        except RuntimeError:  # A timeout, or an error that `wait` raises again.
+            self._check()
+            return work.is_completed()
+        return True
 
     def wait_for_last(self) -> bool:
         """`wait` for the latest collective, which NCCL runs after all earlier ones of this group.

@@ -7,9 +7,11 @@ Messages travel separately, over the pool's channels. A transport describes a tr
     weights              share, refresh  | broadcast                 attach | broadcast
     arguments, gradients post            | scatter                   receive
     weights' gradients   expect          | reduce                    reduce
+    a sharded step       start_all_gather, alike on all replicas
     within a pass        all_gather and all_to_all, alike on all replicas (see `link`)
 """
 
+import enum
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -112,8 +114,31 @@ class Arrivals:
         """Make the buckets up to this position, or all of them, safe to use."""
 
 
+class ReductionKind(enum.Enum):
+    """Where the sums of a `Reduction` end up. The shared transport offers only the first."""
+
+    REDUCE = "on home"
+    ALL_REDUCE = "on every replica"
+    REDUCE_SCATTER = "each replica gets one chunk of each weight's sum"
+    NONE = "nothing is summed yet, and each replica keeps its own term"
+
+
+class Addends(NamedTuple):
+    """Earlier gradients that a replica adds to those of a pass. Each has one entry for a bucket."""
+
+    terms: Sequence[Tensor] = ()
+    """Its flat terms from passes that were not reduced."""
+    gradients: Sequence[Sequence[Tensor | None]] = ()
+    """On home: what the weights have in `.grad`."""
+    rows: Sequence[Tensor] = ()
+    """Its results of an earlier reduce-scatter."""
+
+
+NO_ADDENDS = Addends()
+
+
 class Reduction(ABC):
-    """Sums buckets of gradients onto the controller while the backward pass still runs."""
+    """Sums buckets of gradients while the backward pass still runs."""
 
     launched = 0
     """For how many buckets this replica has started a collective."""
@@ -139,7 +164,15 @@ class Reduction(ABC):
 
     @abstractmethod
     def totals(self, position: int) -> Sequence[Tensor]:
-        """Return the summed gradients of one bucket. Only on the controller, after `wait`."""
+        """Return the summed gradients of one bucket, after `wait`, on a replica that gets them."""
+
+    def add_flat(self, grad_bucket: GradBucket, flat: Tensor) -> None:
+        """`add` for gradients that are flat already. The sum may overwrite them."""
+        raise NotImplementedError
+
+    def flat(self, position: int) -> Tensor:
+        """Return what this replica has of one bucket after `wait`: its term, row or whole sum."""
+        raise NotImplementedError
 
 
 class Transport(ABC):
@@ -205,8 +238,21 @@ class Transport(ABC):
         """Prepare to get flat buckets of gradients from each rank."""
 
     @abstractmethod
-    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
+    def reduce(
+        self,
+        team: Team,
+        parcels: Mapping[int, Parcel],
+        kind: ReductionKind = ReductionKind.REDUCE,
+        addends: Addends = NO_ADDENDS,
+    ) -> Reduction:
         """Start a sum. A worker passes its own parcel, the controller those of all workers."""
+
+    def start_all_gather(self, team: Team, row: Tensor) -> Callable[[], Tensor]:
+        """Start to stack every replica's flat tensor. Returns a function that waits for the stack.
+
+        The replicas must have met before. Only if weights are broadcast.
+        """
+        raise NotImplementedError
 
     def needs_meeting(self, tensor: Tensor) -> bool:
         """Whether a small tensor travels with a meeting's notes, and not in a collective."""

@@ -10,10 +10,13 @@ from abreast import torch_private
 from abreast.transport.arena import Arena, Extent
 from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.interface import (
+    NO_ADDENDS,
+    Addends,
     Address,
     Arrivals,
     Parcel,
     Reduction,
+    ReductionKind,
     ShareNotes,
     Team,
     Transport,
@@ -101,7 +104,13 @@ class SharedTransport(Transport):
         self.bytes_moved += sum(map(total_bytes, specs.values()))
         return {rank: self._incoming.reserve(rank, specs[rank]) for rank in specs}
 
-    def reduce(self, team: Team, parcels: Mapping[int, Parcel]) -> Reduction:
+    def reduce(
+        self,
+        team: Team,
+        parcels: Mapping[int, Parcel],
+        kind: ReductionKind = ReductionKind.REDUCE,
+        addends: Addends = NO_ADDENDS,
+    ) -> Reduction:
         return _SharedReduction(
             self.rank, {at: self._incoming.read(at, parcels[at]) for at in parcels}
         )

@@ -243,6 +243,12 @@ class ProcessGroupNCCL:
         (_, own), pair = self._copies(given, output)
         return self._work("all-gather", self.gloo._allgather_base(pair[1], own), [pair])
 
+    def _reduce_scatter_base(self, output, given):
+        """Gloo sums all rows, and this rank's is copied out of them."""
+        ((_, rows),) = self._copies(given)
+        own = rows.view(self.gloo.size(), -1)[self.rank]
+        return self._work(self.gloo.allreduce([rows]), [(output, own)])
+
     def alltoall_base(self, output, given, received, sent):
         # Torch sends the empty parts too, so NCCL connects every pair on every channel.
         self.bytes_for_pairs = self._peer_channels * _BYTES_PER_CHANNEL

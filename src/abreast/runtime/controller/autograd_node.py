@@ -343,7 +343,7 @@ class Chain:
         self, run: _EngineRun, request: BackwardRequest, result: BackwardResult
     ) -> None:
         """Add the node that gives the gradients of a pass with `create_graph` their history."""
-        gradients, new_grad_outputs, new_results, _ = result
+        gradients, new_grad_outputs, new_results, *_ = result
         # A second derivative passes through the outputs again, where a hook may be waiting.
         outputs = {
             at: output

@@ -38,6 +38,7 @@ from abreast.runtime.messages import (
     NamedPlace,
     PassHeader,
     PassSetup,
+    SumKeys,
     pickled,
 )
 from abreast.runtime.replica.collect import part_of
@@ -45,9 +46,11 @@ from abreast.runtime.replica.containers import showing_changes
 from abreast.runtime.replica.replica import BackwardOutcome, PassContext, Replica
 from abreast.sharding.placement import PARTIAL, AnyPlacement, gradient_placement
 from abreast.transport import Spec
-from abreast.transport.interface import Reduction
+from abreast.transport.interface import NO_ADDENDS, Addends, Reduction, ReductionKind
 
 log = logging.getLogger("abreast")
+
+_joined = itertools.chain.from_iterable
 
 
 class BackwardRequest(NamedTuple):
@@ -65,6 +68,24 @@ class BackwardRequest(NamedTuple):
     """False for an extra pass, which must leave no trace of the model's own backward code."""
 
 
+class Route(NamedTuple):
+    """How the gradients in a pass's buckets are summed, if they are not simply returned."""
+
+    orders: BackwardOrders
+    kind: ReductionKind
+    keys: SumKeys
+    addends: Addends
+    """Home's."""
+
+
+class BucketSums(NamedTuple):
+    """The gradients in the buckets of a pass that had a `Route`."""
+
+    reduction: Reduction
+    exist: list[bool]
+    """For each weight of the buckets, in order: whether the pass has given it a gradient."""
+
+
 class BackwardResult(NamedTuple):
     """The answer to a `BackwardRequest`."""
 
@@ -74,6 +95,8 @@ class BackwardResult(NamedTuple):
     """With `create_graph`, these two give the new endpoint of each `grad_output` and gradient."""
     nested: Sequence[Mapping[int, Tensor]]
     """For each backward that ran inside this one: its gradients of the weights that have hooks."""
+    bucket_sums: BucketSums | None = None
+    """If there are any, `gradients` lacks them."""
 
 
 @dataclass
@@ -116,6 +139,7 @@ def backward_pass(
     call: SplitCall,
     saved: SavedForward,
     request: BackwardRequest,
+    route: Route | None = None,
     *,
     timed: bool = True,
     argument_changes: bytes = b"",
@@ -126,6 +150,7 @@ def backward_pass(
     scatter the outputs' gradients ─ backward on each ─ reduce ─ vote ─ ordinary gradients on home
 
     Args:
+        route: Sums the weights' gradients in another way than onto home.
         argument_changes: What the script has changed in the containers among the arguments.
         was_edited: Tells after the vote whether a GPU has found an edit of the call's tensors.
     """
@@ -139,24 +164,24 @@ def backward_pass(
         ):
             if saved.is_lost:
                 raise WorkerLost(0, "was restarted")
-            orders = _orders(call, replica, request)
+            orders = route.orders if route else orders_for(call, replica, request)
             grad_outputs = _placed(replica, orders, request)
             changes = _changes_since_forward(saved, argument_changes)
             pass_context, reduction = _scatter(
-                call, saved, exchange, orders, grad_outputs, changes, backup
+                call, saved, exchange, orders, route, grad_outputs, changes, backup
             )
             with exchange.running_on_home(reduction), _as_the_script_left_it(replica, changes):
                 own = [part_of(whole, placement, 0) for whole, placement in grad_outputs]
                 outcome = replica.backward(pass_context, orders, own, reduction, changes.rebound)
                 exchange.own_ballot = outcome.ballot
             payloads = _vote(exchange, replica, reduction)
-            gradients = _summed_gradients(orders, outcome, reduction, payloads)
+            gradients = _summed_gradients(orders, outcome, None if route else reduction, payloads)
             _learn(call, saved, request, orders, outcome, gradients)
         if was_edited is not None and was_edited():
             raise Retry(Remedy.CHECK_EDITS_FIRST)
     saved.timing.expect_pass()
     saved.timing.has_backward = True
-    return _result(outcome, gradients)
+    return _result(outcome, gradients, reduction if route else None)
 
 
 @contextlib.contextmanager
@@ -190,7 +215,7 @@ def _undone_unless_it_counts(
         weights.restore(backup)
 
 
-def _orders(call: SplitCall, replica: Replica, request: BackwardRequest) -> BackwardOrders:
+def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> BackwardOrders:
     """Decide how the replicas run this pass."""
     plan, weights, grad_outputs = call.plan, replica.weights, request.grad_outputs
     unreduced = plan.unreduced if plan.weights is weights else frozenset()
@@ -280,12 +305,14 @@ def _scatter(
     saved: SavedForward,
     exchange: Exchange,
     orders: BackwardOrders,
+    route: Route | None,
     grad_outputs: Sequence[tuple[Tensor, AnyPlacement]],
     changes: _ChangesSinceForward,
     backup: Sequence[Tensor],
 ) -> tuple[PassContext, Reduction]:
-    """Start the backward on the workers, and the reduction of the weights' gradients onto home."""
+    """Start the backward on the workers, and the reduction of the weights' gradients."""
     home, plan, replica = call.context.home, call.plan, saved.replica
+    _, kind, keys, addends = route or Route(orders, ReductionKind.REDUCE, SumKeys(), NO_ADDENDS)
     specs = tuple(bucket.spec for bucket in replica.weights.grad_buckets(orders.buckets))
     sums = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
@@ -295,7 +322,8 @@ def _scatter(
         return BackwardMessage(
             header=header,
             call_key=saved.worker_graphs.key,
-            work=pickled(BackwardWork(orders, sent, sums[exchange.team[position]])),
+            work=pickled(BackwardWork(orders, sent, sums[exchange.team[position]], kind)),
+            sums=keys,
             rebound=[*changes.rebound],
             overrides=changes.for_workers,
             withheld=changes.withheld,
@@ -322,7 +350,7 @@ def _scatter(
     pass_context = exchange.scatter(
         worker.backward, message, tensors, setup, generators, saved.buckets, may_wait=True
     )
-    return pass_context, exchange.transport.reduce(exchange.team, sums)
+    return pass_context, exchange.transport.reduce(exchange.team, sums, kind, addends)
 
 
 @contextlib.contextmanager
@@ -352,15 +380,16 @@ def _vote(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[in
 def _summed_gradients(
     orders: BackwardOrders,
     outcome: BackwardOutcome,
-    reduction: Reduction,
+    reduction: Reduction | None,
     payloads: Mapping[int, bytes],
 ) -> dict[int, Tensor]:
-    """Put together the whole gradients on home, by endpoint."""
+    """Put together the whole gradients on home, by endpoint. Those in buckets need `reduction`."""
     found, gradients = outcome.gradients, dict[int, Tensor]()
     with torch.no_grad(), out_of_room_on_home():
-        for position, members in enumerate(orders.buckets):
-            totals = zip(members, reduction.totals(position), strict=True)
-            gradients.update(itertools.compress(totals, found.reduced[position]))
+        if reduction is not None:
+            for position, members in enumerate(orders.buckets):
+                totals = zip(members, reduction.totals(position), strict=True)
+                gradients.update(itertools.compress(totals, found.reduced[position]))
         for at, gradient in zip(found.others, outcome.collector.finish(payloads), strict=True):
             gradients[at] = gradients[at] + gradient if at in gradients else gradient
     return gradients
@@ -379,13 +408,17 @@ def _learn(
     plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
     if plan.weights is replica.weights and request.accumulates and request.has_effects:
         sparse = {at for at in outcome.gradients.others if gradients[at].is_sparse}
-        missing = (replica.weights.trained.keys() - gradients.keys()).intersection(request.wanted)
-        plan.unreduced = frozenset(missing | sparse)
+        in_buckets = itertools.compress(_joined(orders.buckets), _joined(outcome.gradients.reduced))
+        missing = replica.weights.trained.keys() - gradients.keys() - {*in_buckets}
+        plan.unreduced = frozenset(missing.intersection(request.wanted) | sparse)
 
 
-def _result(outcome: BackwardOutcome, gradients: dict[int, Tensor]) -> BackwardResult:
+def _result(
+    outcome: BackwardOutcome, gradients: dict[int, Tensor], routed: Reduction | None
+) -> BackwardResult:
     """Separate what each nested backward gave the hooked weights from this backward's own part."""
     found = outcome.gradients
     nested = [{at: gradients.pop(key) for at, key in keys.items()} for keys in found.nested]
     gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
-    return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested)
+    sums = None if routed is None else BucketSums(routed, [*_joined(found.reduced)])
+    return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested, sums)

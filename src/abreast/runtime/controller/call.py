@@ -186,7 +186,8 @@ class SplitCall:
     def recover(self, failure: Setback) -> bool:
         """Prepare the next attempt. Returns False if this failure rules out a split."""
         if isinstance(failure, OutOfRoom):
-            self.make_room(failure, self.rows)
+            if self.wanted_mode is Mode.EXACT or not self.free_memory(failure):
+                self.make_room(failure, self.rows)
         elif isinstance(failure, WorkerLost):
             if failure.out_of_memory and len(self.rows) > 1:
                 error = torch.OutOfMemoryError(failure.cause)
@@ -208,6 +209,11 @@ class SplitCall:
         is_compiled = self.plan.region_policy.backends and self.wanted_mode is not Mode.EXACT
         self._proofs_left = PROOFS_IN_A_ROW if is_compiled else 0
         self.use(context.current_snapshot())
+
+    def free_memory(self, failure: OutOfRoom) -> bool:
+        """Give up what only saves time, before any rows move. Returns whether there was any."""
+        holders, on_workers = [*self.plan.store.expendable], any(failure.ranks)
+        return True in [each.give_up_memory(on_workers=on_workers) for each in holders]
 
     def make_room(self, failure: OutOfRoom, rows: Rows) -> None:
         """Have the next attempt move rows off the full devices. Raises if nothing else fits."""

@@ -21,7 +21,7 @@ from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
-from abreast.runtime.controller.split_graph import SplitGraph
+from abreast.runtime.controller.split_graph import GradientRouter, SplitGraph
 from abreast.runtime.replica import containers
 from abreast.runtime.replica.results import (
     attributes_of,
@@ -54,14 +54,14 @@ class ScriptResults(NamedTuple):
     """The new contents of each container that it has edited among its arguments."""
 
 
-def commit(call: SplitCall, attempt: Attempt) -> object:
+def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> object:
     """Make an attempt's results the script's, and return the call's value.
 
     Raises `Refusal`, after a rollback, if the results cannot be given one device's form.
     """
     replica = attempt.replica
     log.debug("committing %s", call.context.name)
-    split_graph = SplitGraph(call, attempt)
+    split_graph = SplitGraph(call, attempt, router)
     has_deferred_outputs = len(attempt.outputs) < len(replica.outputs)
     try:
         may_be_replayed = replica.has_graph or has_deferred_outputs

@@ -4,6 +4,7 @@ A language model returns its logits beside the loss, and most steps never look a
 them would put every replica's share on the home device.
 """
 
+import copy
 import functools
 import logging
 import weakref
@@ -218,7 +219,7 @@ class Deferred(Tensor):
         plain = self.plain()
         if self.is_leaf:
             plain = plain.detach().requires_grad_(self.requires_grad)
-        return plain.__deepcopy__(memo)
+        return copy.deepcopy(plain, memo)  # That keeps `plain` alive, since `memo` has its id.
 
     def __dlpack__(self, **options: Any) -> object:
         return self.plain().__dlpack__(**options)

@@ -132,6 +132,7 @@ class Exchange:
                     generators=generators,
                     threads=self._threads(rank),
                     broadcast=tuple(packed),
+                    stepped=self._outdated.stepped,
                     parcel=pickled(parcels[rank]),
                 )
                 requests[rank] = functools.partial(run, message(at, header))
@@ -164,7 +165,8 @@ class Exchange:
             ballots = self._receive_ballots()
             while self._transfers:
                 self._transfers.pop()()
-            if not self._outdated.was_complete():
+            of_weights = [ballot and ballot.weights for ballot in ballots.values()]
+            if False in [check(of_weights) for check in self._outdated.checks]:
                 raise Retry(Remedy.RESEND_WEIGHTS)
             if errors:
                 raise _root_cause(errors)

@@ -47,6 +47,7 @@ class Options:
     exact_random: bool = False
     sync_batchnorm: bool = True
     dim: int = 0
+    shard_optimizer: bool = False
 
     @property
     def balances_by_speed(self) -> bool:

@@ -13,7 +13,7 @@ from abreast import tree
 from abreast.runtime.arguments import Arguments, give_states, memory_of
 from abreast.runtime.controller.call import Rows, SplitCall
 from abreast.runtime.controller.forward import Attempt, replay
-from abreast.runtime.controller.values import COPIED_BYTES, Values
+from abreast.runtime.controller.values import COPIED_BYTES, Values, is_copied
 from abreast.runtime.replica.containers import Containers
 
 _NO_ARGUMENTS = Arguments(((), {}), lambda _: [])
@@ -59,6 +59,20 @@ class SavedArguments:
     def record(self, outputs: Sequence[Tensor]) -> None:
         """Record the arguments' values, and after them those of some outputs, all in one copy."""
         self.values = Values([*self.tensors, *outputs])
+
+    @property
+    def are_copied(self) -> bool:
+        """Whether a replay stays possible whatever the script writes to its tensors."""
+        return all(map(is_copied, self._not_weights()))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that is kept alive, if `are_copied`: the tensors, and their copies."""
+        return sum(2 * x.nbytes for x in self._not_weights())
+
+    def _not_weights(self) -> list[Tensor]:
+        pairs = zip(self.tensors, self.given.labels, strict=True)
+        return [tensor for tensor, label in pairs if label.weight is None]
 
     def changes(self) -> bytes:
         """Pickle what the script has changed in the containers and arrays since the call."""

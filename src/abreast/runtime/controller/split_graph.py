@@ -5,9 +5,11 @@ memory, the forward is replayed and the pass is repeated. A pass that does somet
 replicas were not prepared is repeated once, on home alone. What still fails is an ordinary error.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,14 +22,19 @@ from abreast.runtime.controller import saved_tensors
 from abreast.runtime.controller.backward import (
     BackwardRequest,
     BackwardResult,
+    Route,
     SavedForward,
     backward_pass,
+    orders_for,
 )
 from abreast.runtime.controller.call import Rows, SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.overlaps import AliasedOutputs
+from abreast.runtime.controller.pass_record import PassRecord
+from abreast.runtime.controller.saved_arguments import SavedArguments
+from abreast.runtime.messages import BackwardOrders
 
 CHECKED_AT_ONCE = 3
 """In its first passes a plan waits for the GPU to tell whether a call's tensors were edited since
@@ -63,14 +70,31 @@ _SECOND_TIME = (
 )
 
 
+class GradientRouter(Protocol):
+    """Decides how a plain `backward()` sums the weights' gradients. See `optim.router`."""
+
+    def recover(self) -> None:
+        """Make up for what was lost with the workers, before a pass is replayed."""
+
+    def backward(
+        self,
+        saved: SavedForward,
+        orders: BackwardOrders,
+        run_pass: Callable[[Route | None], BackwardResult],
+        make_record: Callable[[], PassRecord | None],
+    ) -> BackwardResult:
+        """Call `run_pass` once. `make_record` returns None if the pass could not be replayed."""
+
+
 class SplitGraph:
     """The graphs that all replicas keep of one committed call."""
 
     _last_with_batch: Callable[[], "SplitGraph | None"] = staticmethod(lambda: None)
     """The last one that has kept its batch after a backward, since some output was not used."""
 
-    def __init__(self, call: SplitCall, attempt: Attempt) -> None:
+    def __init__(self, call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> None:
         self.call, self.saved = call, SavedForward.of(attempt, {})
+        self._router = router
         self.aliased_outputs: Sequence[AliasedOutputs] = ()
         self._edits: Edits | None = None
         """None once the graph has been used up."""
@@ -118,6 +142,8 @@ class SplitGraph:
 
         def attempt() -> BackwardResult:
             if needs_replay:
+                if self._router and request.accumulates:
+                    self._router.recover()
                 self._replay(rows)
             return self._backward_after_edits(request)
 
@@ -143,6 +169,8 @@ class SplitGraph:
         call, name, rows = self.call, self.call.context.name, self.saved.rows
         home_alone = {0: call.total_rows}
         if isinstance(failure, OutOfRoom):
+            if call.free_memory(failure):
+                return rows
             call.make_room(failure, rows)
             return None
         if isinstance(failure, Raised):
@@ -199,7 +227,7 @@ class SplitGraph:
         """Run one pass, which reads the arguments and outputs as the script has left them."""
         call, plan, edits = self.call, self.call.plan, self._edits
         if edits is None:
-            return backward_pass(call, self.saved, request)
+            return self._routed_pass(request, None)
         may_wait = plan.backward_passes < CHECKED_AT_ONCE or plan.edits_before_backward
         edited, was_edited = edits.find(may_wait=may_wait)
         plan.edits_before_backward |= edits.has_waited_for_an_edit
@@ -208,12 +236,54 @@ class SplitGraph:
         edits.mark_outputs()
         backward_runs_code = self.saved.replica.view.findings.backward_runs_code
         changes = edits.arguments.changes() if backward_runs_code else b""
-        result = backward_pass(
-            call, self.saved, request, argument_changes=changes, was_edited=was_edited
+        is_as_called = not (what or changes or edits.has_marked_outputs)
+        result = self._routed_pass(
+            request, edits.arguments if is_as_called else None, changes, was_edited
         )
         if what:
             warn(_REPEATED.format(what=what, name=call.context.name, home=call.context.home))
         return result
+
+    def _routed_pass(
+        self,
+        request: BackwardRequest,
+        arguments: SavedArguments | None,
+        argument_changes: bytes = b"",
+        was_edited: Callable[[], bool] | None = None,
+    ) -> BackwardResult:
+        """Run one pass, through the router if its gradients are meant for the weights' `.grad`.
+
+        Args:
+            arguments: None unless a replay from them would give the same pass.
+        """
+        call, saved = self.call, self.saved
+        run_pass = functools.partial(
+            backward_pass,
+            call,
+            saved,
+            request,
+            argument_changes=argument_changes,
+            was_edited=was_edited,
+        )
+        if self._router is None or not request.has_effects or request.with_inflow:
+            return run_pass()
+        orders, weights = orders_for(call, saved.replica, request), saved.replica.weights
+        if not (orders.accumulates and orders.buckets) or orders.hooked or weights.rebound():
+            return run_pass()
+
+        def make_record() -> PassRecord | None:
+            if (
+                arguments is None
+                or not arguments.are_copied
+                or self._made_graphs
+                or call.is_retired
+            ):
+                return None
+            return PassRecord(
+                call, arguments, saved, request, orders, depends_on_rows=self._depends_on_rows()
+            )
+
+        return self._router.backward(saved, orders, run_pass, make_record)
 
     def _replay_on_home(self, edits: Edits, edited: Sequence[int], what: str) -> None:
         """Replay the forward on home alone, and make the script's edits to that replay's tensors.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.parameters.freshness import checksum, concatenated, read_later
+from abreast.parameters.freshness import checksum, concatenated, copy_later
 from abreast.sharding.collectives import from_bytes
 from abreast.transport.packing import to_bytes
 
@@ -39,7 +39,7 @@ class Values:
         tensor, in_place = self.tensors[at], self._bytes[at]
         if in_place is not None:
             return in_place
-        if _is_copied(tensor):
+        if is_copied(tensor):
             return to_bytes(tensor)
         dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
         return concatenated([part for each in dense for part in checksum(to_bytes(each))])
@@ -67,7 +67,7 @@ class Values:
             if then.is_cpu or now.shape != then.shape:
                 differs |= not _equal(now, then)
             else:
-                later.append(read_later((now != then).any()))
+                later.append(copy_later((now != then).any()))
         if not later:
             return differs, None
         return differs, lambda: any(read() for read in later)
@@ -79,7 +79,7 @@ class Values:
     def old(self, at: int) -> Tensor | None:
         """Return a new tensor with the recorded values, or None if only a checksum was kept."""
         tensor = self.tensors[at]
-        if not _is_copied(tensor):
+        if not is_copied(tensor):
             return None
         values = from_bytes(self._bytes_then(at), tensor.shape, tensor)
         if 0 in tensor.stride():
@@ -87,14 +87,14 @@ class Values:
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
 
 
-def _is_copied(tensor: Tensor) -> bool:
+def is_copied(tensor: Tensor) -> bool:
     """Whether a tensor is recorded as a copy, and not as a checksum."""
     return not tensor.is_sparse and tensor.nbytes <= COPIED_BYTES
 
 
 def _bytes_in_place(tensor: Tensor) -> Tensor | None:
     """Return a view of a tensor's bytes, if it is small and contiguous. That spares a copy."""
-    is_plain = _is_copied(tensor) and tensor.is_contiguous() and not tensor.is_complex()
+    is_plain = is_copied(tensor) and tensor.is_contiguous() and not tensor.is_complex()
     if not is_plain or tensor.is_neg() or not (count := tensor.numel()):
         return None
     return tensor.as_strided((count,), (1,)).view(torch.uint8)

@@ -1,0 +1,174 @@
+"""Finds the script's optimizers, and runs just before each of their updates.
+
+A step hook is too early for that: other hooks and the step's closure come after it, and Lightning
+runs the whole forward and backward in that closure. So the hook gives the step a closure of its
+own, which calls the script's first.
+"""
+
+import atexit
+import contextlib
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from abreast import torch_private
+from abreast.balancing.ledger import StepPath
+from abreast.errors import warn
+from abreast.optim import accumulation, router, sharded_state, update
+from abreast.optim.remote_tensor import bring_home, reduce_all, slots_in
+from abreast.optim.replicated import RepeatedSteps
+from abreast.optim.router import Router
+from abreast.optim.sharded import ShardedSteps
+from abreast.optim.shards import Shards
+from abreast.optim.update import Selection
+from abreast.pool import interrupts
+from abreast.runtime.turns import exclusive, this_thread
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_repeated: weakref.WeakKeyDictionary[Optimizer, RepeatedSteps] = weakref.WeakKeyDictionary()
+_sharded: weakref.WeakKeyDictionary[Optimizer, ShardedSteps] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Install the step hook, for the rest of the process."""
+    register_optimizer_step_pre_hook(_before_step)
+    atexit.register(_rescue_at_exit)
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Arguments | None:
+    if torch.compiler.is_compiling() or this_thread.splitting_is_off:
+        return None
+    closures = [*args[1:], *kwargs.values()]
+    if update.why_unknown(optimizer) or len(closures) > 1 or kwargs.keys() - {"closure"}:
+        _before_update(optimizer, may_share=False)
+        return None
+    if not any(closures) and not torch_private.has_step_hooks_after(optimizer, _before_step):
+        _before_update(optimizer, may_share=True)
+        return None
+
+    def closure() -> object:
+        loss = closures[0]() if any(closures) else None
+        _before_update(optimizer, may_share=True)
+        return loss
+
+    return args[:1], {"closure": closure}
+
+
+def _before_update(optimizer: Optimizer, *, may_share: bool) -> None:
+    """Have the replicas take their part in a step. What is left for home is made ordinary."""
+    if not (router.routers or _sharded):
+        return
+    ids = {key for group in optimizer.param_groups for key in map(id, group["params"])}
+    routers = [x for x in router.routers if x.members and not x.members.ids_in_call.isdisjoint(ids)]
+    if not routers and optimizer not in _sharded:
+        return
+    with exclusive(), torch.no_grad():
+        for each in routers:
+            each.before_step()
+        selection = update.with_gradients(optimizer)
+        if accumulation.unfinished:
+            reduce_all(slots_in(weight.grad for _, weight in selection))
+        shards = optimizer in _sharded or any(each.shards for each in routers)
+        reason = update.why_unknown(optimizer) or _why_not(optimizer, routers, shards=shards)
+        path, is_wanted = StepPath.HOME, False
+        if may_share and reason is None and shards:
+            path = _shard(optimizer, selection, [each for each in routers if each.shards])
+        elif may_share and reason is None:
+            path, is_wanted, reason = _repeat(optimizer, selection, routers)
+        if shards:
+            _bring_home(optimizer, for_good=not any(each.shards for each in routers))
+        _note_step(routers, path, is_wanted, reason)
+
+
+def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -> str | None:
+    """Say what rules out the workers' part in the steps of a known optimizer, if anything does."""
+    if not shards:
+        are_alike = all(each.pool.launcher.alike for each in routers)
+        return (
+            None if are_alike else "the devices are of different kinds, and would round differently"
+        )
+    if type(optimizer) not in update.ELEMENTWISE:
+        return f"{type(optimizer).__name__} needs each weight whole"
+    if any(len({x.type for x in each.pool.devices}) > 1 for each in routers):
+        return "the devices are of different types"
+    return None
+
+
+def _repeat(
+    optimizer: Optimizer, selection: Selection, routers: Sequence[Router]
+) -> tuple[StepPath, bool, str | None]:
+    """Returns the path taken, whether the next gradients should be all-reduced, and a reason."""
+    if (steps := _repeated.get(optimizer)) is None:
+        steps = _repeated[optimizer] = RepeatedSteps()
+    held = [each.replicated for each in routers if each.replicated]
+    if steps.step(optimizer, selection, held):
+        return StepPath.REPEATED, True, None
+    return StepPath.HOME, not steps.is_paused, steps.reason
+
+
+def _shard(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> StepPath:
+    if (steps := _sharded.get(optimizer)) is None:
+        steps = _sharded[optimizer] = ShardedSteps(optimizer)
+        torch_private.register_first_step_post_hook(optimizer, _after_sharded_step)
+    return StepPath.SHARDED if steps.step(optimizer, selection, routers) else StepPath.HOME
+
+
+def _after_sharded_step(optimizer: Optimizer, *_: object) -> None:
+    if (steps := _sharded.get(optimizer)) is not None:
+        steps.show_gradients()
+
+
+def _bring_home(optimizer: Optimizer, *, for_good: bool) -> None:
+    """Fetch the gradients and the state of the weights that the optimizer steps itself.
+
+    Args:
+        for_good: The state will not be sharded again, and so gets ordinary tensors.
+    """
+    weights = [weight for _, weight in update.with_gradients(optimizer)]
+    states = [x for x in map(optimizer.state.get, weights) if isinstance(x, dict)]
+    tensors = [x for state in states for x in state.values()]
+    bring_home(slots_in([*(weight.grad for weight in weights), *tensors]))
+    if for_good:
+        for state in states:
+            sharded_state.make_plain(state)
+
+
+def _note_step(
+    routers: Sequence[Router], path: StepPath, is_wanted: bool, reason: str | None
+) -> None:
+    """Tell the routers what their next passes should do, and the report what this step did."""
+    for each in routers:
+        # Of several optimizers for one model, any that workers repeat needs the all-reduce.
+        each.workers_step = is_wanted or (each.workers_step and not each.has_new_pass)
+        each.has_new_pass = False
+    for ledger, shards in {id(x.ledger): (x.ledger, x.shards) for x in routers}.values():
+        if shards and reason and reason != ledger.steps.reason:
+            warn(f"shard_optimizer=True saves no memory, since {reason}.")
+        ledger.steps.note_step(path, reason)
+
+
+def rescue_all() -> None:
+    """Fetch all that only the workers have, before they are ended on purpose."""
+    for each in [*accumulation.unfinished]:
+        if not each.replicas.are_lost:
+            each.reduce()
+    for held in [*interrupts.irreplaceable]:
+        if isinstance(held, Shards):
+            held.rescue()
+
+
+def _rescue_at_exit() -> None:
+    """Fetch the sharded tensors, since an exit handler that runs later may save a checkpoint."""
+    with contextlib.suppress(RuntimeError), exclusive():  # Such a handler gets its own error.
+        for held in [*interrupts.irreplaceable]:
+            if isinstance(held, Shards):
+                held.rescue()

@@ -1,0 +1,106 @@
+"""The weights whose gradients are in the buckets of a backward pass."""
+
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
+from types import NoneType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.runtime.controller.backward import SavedForward
+from abreast.transport.buckets import GradBucket
+
+_GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
+
+
+class Members:
+    """The originals in a pass's buckets, as one list. A weight goes by its index in that list."""
+
+    def __init__(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> None:
+        weights = saved.replica.weights
+        self._made_from = weights, saved.buckets, buckets
+        self.positions = [at for bucket in buckets for at in bucket]
+        self.originals = [weights.originals[at] for at in self.positions]
+        self.indices = {id(weight): index for index, weight in enumerate(self.originals)}
+        """By id."""
+        self.ids_in_call = {*map(id, weights.originals)}
+        """Those of all the call's weights, with or without a gradient."""
+        self.grad_buckets = weights.grad_buckets(buckets)
+        self.broadcast_buckets = saved.buckets
+        pairs = zip(weights.layout.read_only, saved.buckets, strict=True)
+        copies = {
+            at: x for group, bucket in pairs for at, x in zip(group, bucket.shared, strict=True)
+        }
+        self.copies = [*map(copies.get, self.positions)]
+        """The workers' copies. None for a writable weight, which every pass sends anyway."""
+        self.nbytes = sum(bucket.spec.nbytes for bucket in self.grad_buckets)
+        self._are_leaves = all(x.is_leaf for x in self.originals)
+        self.devices = {x.device for x in self.originals}
+
+    def are_of(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> bool:
+        return self._made_from == (saved.replica.weights, saved.buckets, buckets)
+
+    def have_layout(self, grad_buckets: Sequence[GradBucket]) -> bool:
+        """Whether flat gradients of those buckets can be added to flat gradients of these."""
+        own, other = (
+            [(x.sizes, x.dtype) for x in each] for each in (self.grad_buckets, grad_buckets)
+        )
+        return own == other
+
+    def gradients(self) -> list[Tensor | None]:
+        return [*map(_GRAD, self.originals)]
+
+    def have_no_gradients(self) -> bool:
+        return {*map(type, map(_GRAD, self.originals))} == {NoneType}
+
+    def have_private_zeros(self) -> bool:
+        """Whether the gradients are zeros that only `.grad` refers to. Waits for the device.
+
+        That is how `zero_grad(set_to_none=False)` leaves them, and such tensors can be replaced.
+        """
+        for bucket in self.grad_buckets:  # They cannot use memory again that holds gradients.
+            bucket.free()
+        weights = [weight for weight in self.originals if weight.grad is not None]
+        if len(self.devices) > 1 or not torch_private.own_their_gradients(weights):
+            return False
+        gradients = [x for x in map(_GRAD, weights) if x.numel()]
+        return not gradients or not torch.stack([*torch_private.norms(gradients, 1)]).any()
+
+    def can_add_to_gradients(self) -> bool:
+        """`can_bypass_autograd`, for weights that may have ordinary gradients already."""
+        present = [gradient for gradient in self.gradients() if gradient is not None]
+        return (
+            all(type(x) is Tensor and not (x.is_sparse or x.requires_grad) for x in present)
+            and len({*map(Tensor.data_ptr, present)}) == len(present)
+            and self.can_bypass_autograd()
+        )
+
+    def by_bucket(self, values: Sequence[Tensor | None]) -> list[list[Tensor | None]]:
+        """Cut a list with an entry for each weight into one for each bucket."""
+        remaining = iter(values)
+        return [[next(remaining) for _ in bucket.sizes] for bucket in self.grad_buckets]
+
+    def can_bypass_autograd(self) -> bool:
+        """Whether storing gradients in `.grad` ourselves is all that autograd would do with them.
+
+        DDP's hooks are native, and cannot be seen. They need a process group.
+        """
+        return (
+            self._are_leaves
+            and all(map(_REQUIRES_GRAD, self.originals))
+            and not torch_private.any_gradient_hooks(self.originals)
+            and not any(self._accumulators[1])
+            and torch_private.gradients_have_own_dtypes(self.originals)
+            and not torch.is_anomaly_enabled()
+            and not (dist.is_available() and dist.is_initialized())
+        )
+
+    @functools.cached_property
+    def _accumulators(self) -> tuple[list[object], list[torch_private.HookTable]]:
+        """The weights' autograd nodes, which are kept alive, and those nodes' tables of hooks."""
+        with torch.enable_grad():
+            nodes = [torch.autograd.graph.get_gradient_edge(x).node for x in self.originals]
+        return [*nodes], [table for node in nodes for table in torch_private.node_hook_tables(node)]

@@ -1,0 +1,239 @@
+"""A `.grad`, or a tensor in an optimizer's state, whose values are on the replicas.
+
+A few ops run where the values are. Any other use brings them home first, and from then on the
+tensor is an ordinary one in all but its class.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.optim.replicas import Replicas
+from abreast.parameters.sums import LocalSums
+from abreast.runtime.controller.deferred import Deferred
+from abreast.runtime.controller.exchange import RemoteHandle
+from abreast.runtime.turns import exclusive
+from abreast.transport.packing import dense_strides
+
+Operator = Callable[..., Any]
+"""An overload of one of torch's operators, such as `torch.ops.aten.mul_.Tensor`."""
+
+_aten = torch.ops.aten
+
+
+class Source:
+    """Holds the values of some slots on the replicas. It lives as long as any of them needs it.
+
+    Args:
+        own: Home's part.
+        on_workers: Keeps the workers' parts in their `SUMS`.
+    """
+
+    def __init__(self, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle) -> None:
+        self.replicas, self.own, self.on_workers = replicas, own, on_workers
+        self.indices: set[int] = set()
+        """Where it has ever had a slot. A gradient at any other index is zero."""
+        self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+
+    def adopt(self, slot: "Slot", index: int) -> None:
+        """Become the source of a slot."""
+        slot.source, slot.index, slot.whole = self, index, None
+        self._slots[index] = slot
+        self.indices.add(index)
+
+    def take_over(self, other: "Source") -> None:
+        """Adopt all slots of another source."""
+        self.indices |= other.indices
+        for slot in other.slots():
+            self.adopt(slot, slot.index)
+
+    def slots(self) -> list["Slot"]:
+        """List the slots whose values are still here."""
+        return [slot for slot in self._slots.values() if slot.source is self]
+
+    def reduce(self) -> None:
+        """Sum the replicas' terms, if there are any. The slots then have another source or none."""
+
+    def copies(self, slots: Sequence["Slot"], device: torch.device | None) -> list[Tensor]:
+        """Return the values of these slots as new tensors, on this device or else on their own."""
+        raise NotImplementedError
+
+    def run(
+        self,
+        op: Operator,
+        slots: Sequence["Slot"],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Sequence[Tensor | None] | None:
+        """Run an op whose first argument is these slots, or return None if it needs them whole.
+
+        The result has an entry for each slot, which is None if the op works in place.
+        """
+        return None
+
+
+class Slot:
+    """Where the values of one tensor are. A `RemoteTensor` and its aliases share a slot."""
+
+    def __init__(self, like: Tensor, *, is_gradient: bool) -> None:
+        self.shape, self.strides = like.shape, dense_strides(like, like.shape)
+        self.dtype, self.device = like.dtype, like.device
+        self.source: Source | None = None
+        self.index = 0
+        """The tensor's place in its source."""
+        self.whole: Tensor | None = None
+        """The values, once they have no source. After a rescue they wait on the CPU."""
+        self.storage_users = 0
+        """The count of references to the memory of `whole` when only this slot has any."""
+        self._weight = weakref.ref(like) if is_gradient else None
+
+    def fill(self, whole: Tensor) -> None:
+        """Take the values, and make them the weight's `.grad` if this slot still is that."""
+        self.whole, self.source = whole, None
+        self.storage_users = torch_private.storage_users(whole)
+        weight = self._weight() if self._weight else None
+        if weight is not None and whole.device == self.device and slot_of(weight.grad) is self:
+            weight.grad = whole
+
+    def values(self) -> Tensor:
+        """Return the values as an ordinary tensor on home."""
+        bring_home([self])
+        assert self.whole is not None
+        return self.whole
+
+
+def slot_of(tensor: object) -> Slot | None:
+    """Return a tensor's slot, or None if it is not a `RemoteTensor`."""
+    return tensor.slot if type(tensor) is RemoteTensor else None
+
+
+def slots_in(tensors: Iterable[object]) -> list[Slot]:
+    """List the slots of the `RemoteTensor`s among some values."""
+    return [tensor.slot for tensor in tensors if type(tensor) is RemoteTensor]
+
+
+def by_source(slots: Sequence[Slot]) -> dict[Source, list[Slot]]:
+    """Group the slots whose values are on the replicas."""
+    groups: dict[Source, list[Slot]] = {}
+    for slot in slots:
+        if slot.source is not None:
+            groups.setdefault(slot.source, []).append(slot)
+    return groups
+
+
+def reduce_all(slots: Sequence[Slot]) -> None:
+    """Sum the terms of any of these slots that are `Partial`."""
+    for source in by_source(slots):
+        source.reduce()
+
+
+def bring_home(slots: Sequence[Slot]) -> None:
+    """Fill these slots with ordinary tensors on home."""
+    if all(slot.whole is not None and slot.whole.device == slot.device for slot in slots):
+        return
+    with exclusive(), torch.inference_mode(False), torch.no_grad():
+        reduce_all(slots)
+        for source, members in by_source(slots).items():
+            for slot, whole in zip(members, source.copies(members, None), strict=True):
+                slot.fill(whole)
+        for slot in slots:
+            assert slot.whole is not None
+            if slot.whole.device != slot.device:
+                slot.fill(slot.whole.to(slot.device))
+
+
+class RemoteTensor(Deferred):
+    """The tensor that the script holds for a `Slot`."""
+
+    slot: Slot
+
+    def __new__(cls, slot: Slot) -> "RemoteTensor":
+        tensor = torch_private.tensor_without_data(cls, slot.shape, slot.strides, slot.dtype)
+        tensor.slot = slot
+        return tensor
+
+    def fetched(self) -> Tensor:
+        return self.slot.values()
+
+    def detach(self) -> Tensor:
+        return RemoteTensor(self.slot)
+
+    @property
+    def data(self) -> Tensor:
+        return RemoteTensor(self.slot)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        slot = slot_of(values)
+        if slot is not self.slot:  # `x.data *= 2` assigns an alias of `x`.
+            self.fetched().data = values if slot is None else slot.values()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is torch.ops.prim.device.default:
+            return args[0].slot.device
+        if func is _aten.detach.default:
+            return RemoteTensor(args[0].slot)
+        kwargs = kwargs or {}
+        lists = (x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values()))
+        remote = slots_in(itertools.chain.from_iterable(lists))
+        # Autograd and autocast are off down here, and a replay after a lost worker needs them.
+        with torch.overrides.enable_reentrant_dispatch():
+            reduce_all(remote)
+            if (result := _run_on_replicas(func, args, kwargs, remote)) is not NotImplemented:
+                return result
+            bring_home(remote)
+        return _run_on_home(func, args, kwargs)
+
+
+def _run_on_replicas(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, object], remote: Sequence[Slot]
+) -> object:
+    """Run an op on one tensor, or on each of a list, where the values are."""
+    is_foreach = bool(args) and isinstance(args[0], list)
+    tensors = args[0] if is_foreach else args[:1]
+    slots = [*map(slot_of, tensors)]
+    groups = by_source(remote)
+    are_distinct_and_first = len({*remote}) == len(remote) == len(slots) - slots.count(None)
+    if not groups or not are_distinct_and_first:
+        return NotImplemented
+    results: dict[Slot | None, Tensor | None] = {}
+    for source, members in groups.items():
+        found = source.run(op, members, args[1:], kwargs)
+        if found is None:  # That depends on the op alone, so no other source has run it.
+            return NotImplemented
+        results.update(zip(members, found, strict=True))
+    if not is_foreach:
+        return tensors[0] if results[slots[0]] is None else results[slots[0]]
+    rest = [x for x, slot in zip(tensors, slots, strict=True) if slot not in results]
+    of_rest = iter((_run_on_home(op, (rest, *args[1:]), kwargs) if rest else None) or ())
+    if all(result is None for result in results.values()):
+        return None
+    return [results[slot] if slot in results else next(of_rest) for slot in slots]
+
+
+def _run_on_home(op: Any, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+    wrappers: dict[int, Tensor] = {}
+
+    def unwrap(value: object) -> object:
+        if type(value) is not RemoteTensor:
+            return value
+        wrappers[id(value.fetched())] = value
+        return value.fetched()
+
+    plain_args, plain_kwargs = torch_private.map_tensors(unwrap, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if torch.Tag.inplace_view in op.tags and type(args[0]) is RemoteTensor:
+        torch_private.set_geometry(args[0], plain_args[0])
+    return wrappers.get(id(result), result)  # An in-place op returns the tensor that it was given.

@@ -1,0 +1,129 @@
+"""Follows all-reduced gradients from the backward to the step, so that workers can do the same.
+
+On home they are ordinary tensors in `.grad`. Torch's functions for clipping and unscaling are
+patched to record their in-place ops. Any other edit shows in a gradient's address or version,
+unless it goes through `.data`, and then it shows in the weights' checksum.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.optim import accumulation
+from abreast.optim.edits import GradientEdit
+from abreast.optim.members import Members
+from abreast.optim.remote_tensor import Operator, Source, slot_of
+from abreast.optim.update import Selection
+from abreast.transport import WorkerCopies
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_Mark = tuple[int, int]
+"""A gradient's address and version."""
+
+_NO_GRADIENT = torch.empty(0, device="cpu")
+_followed: weakref.WeakSet["ReplicatedGradients"] = weakref.WeakSet()
+
+
+def _marks(gradients: Sequence[Tensor | None]) -> list[_Mark]:
+    plain = [x if type(x) is Tensor and not x.is_sparse else _NO_GRADIENT for x in gradients]
+    return [*zip(map(Tensor.data_ptr, plain), map(torch_private.raw_version, plain), strict=True)]
+
+
+class ReplicatedGradients:
+    """Home's record of gradients that the workers have too. It does not keep home's alive.
+
+    Args:
+        gradients: For each member: what is, or is about to be, its `.grad`.
+    """
+
+    def __init__(self, sums: Source, members: Members, gradients: Sequence[Tensor | None]) -> None:
+        self.replicas, self.on_workers, self.members = sums.replicas, sums.on_workers, members
+        self.edits: list[GradientEdit] = []
+        """Those that home has made since the all-reduce, or since the last step."""
+        self.is_mostly_intact = True
+        """Whether the last call of `intact` has found at least half of the values unedited."""
+        self._marks: list[_Mark | None] = [*_marks(gradients)]
+        self._indices: dict[int, int] | None = None
+        _followed.add(self)
+
+    def intact(self, selection: Selection) -> list[tuple[int, Tensor, WorkerCopies, int]]:
+        """Pick the parameters whose gradients the workers have, or can make by the edits.
+
+        Each comes as its group, itself, its copies, and its index among the members.
+        """
+        members, now = self.members, _marks(self.members.gradients())
+        indices = map(members.indices.get, map(id, [weight for _, weight in selection]))
+        own = [(*each, at) for each, at in zip(selection, indices, strict=True) if at is not None]
+        found = [
+            (group, weight, copies, at)
+            for group, weight, at in own
+            if now[at] == self._marks[at] and now[at][0] and (copies := members.copies[at])
+        ]
+        self.is_mostly_intact = len(found) == len(own) or (
+            2 * sum(each[1].nbytes for each in found) >= sum(each[1].nbytes for each in own)
+        )
+        return found
+
+    def note_edit(self, op: Operator, tensors: Sequence[Tensor], *arguments: object) -> None:
+        """Record an in-place op on some tensors, if it is an edit of any of these gradients."""
+        if self._indices is None:
+            self._indices = {mark[0]: at for at, mark in enumerate(self._marks) if mark and mark[0]}
+        found = map(self._indices.get, map(Tensor.data_ptr, tensors))
+        indices = [at for at in found if at is not None]
+        if indices and (edit := GradientEdit.of(op, indices, *arguments)):  # type: ignore[arg-type]
+            self.edits.append(edit)
+
+    def forget_edited(self) -> None:
+        """Give up the gradients that have been changed in unknown ways."""
+        pairs = zip(self._marks, _marks(self.members.gradients()), strict=True)
+        self._marks = [then if then == now else None for then, now in pairs]
+
+    def accept_versions(self) -> None:
+        """Take the present versions for those that the recorded edits have caused."""
+        pairs = zip(self._marks, _marks(self.members.gradients()), strict=True)
+        self._marks = [then and (then[0], now[1]) for then, now in pairs]
+
+
+def _run_and_record(op: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    result = op(*args, **kwargs)
+    if args and torch_private.aten_name(op)[0].endswith("_"):
+        given = args[0] if isinstance(args[0], list) else [args[0]]
+        # The op may have been the first use of an accumulation, which has been all-reduced for it.
+        tensors = [slot.whole if (slot := slot_of(x)) else x for x in given]
+        plain = [x for x in tensors if type(x) is Tensor and not x.is_sparse]
+        for gradients in _followed:
+            gradients.note_edit(op, plain, args[1:], kwargs)
+    return result
+
+
+def _recording(function: Callable[P, T]) -> Callable[P, T]:
+    """Wrap a function that edits gradients, so that its in-place ops are recorded."""
+
+    @functools.wraps(function)
+    def record(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling() or not (_followed or accumulation.unfinished):
+            return function(*args, **kwargs)
+        for gradients in _followed:
+            gradients.forget_edited()
+        with torch_private.intercepting_operators(_run_and_record):
+            result = function(*args, **kwargs)
+        for gradients in _followed:
+            gradients.accept_versions()
+        return result
+
+    return record
+
+
+@functools.cache
+def record_edits() -> None:
+    """Patch torch's functions that edit gradients, for the rest of the process."""
+    for owner, name in torch_private.GRADIENT_EDITORS:
+        if hasattr(owner, name):
+            setattr(owner, name, _recording(getattr(owner, name)))

@@ -1,0 +1,369 @@
+"""Decides how each backward pass sums the weights' gradients, and stores the result.
+
+    more passes are expected before the step    no collective yet    `.grad` is a `RemoteTensor`
+    `shard_optimizer=True`                      reduce-scatter       `.grad` is a `RemoteTensor`
+    workers repeat the optimizer's step         all-reduce           `.grad` is ordinary
+    anything else                               reduce               `.grad` is ordinary
+
+What the weights have in `.grad` already is added in before the collective, so that the replicas end
+with the whole gradient. Such a result cannot be handed to autograd, which would add it once more.
+The router stores it itself, unless a hook could tell the difference.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.balancing.ledger import Ledger
+from abreast.optim import accumulation, replicated_gradients
+from abreast.optim.accumulation import Accumulation
+from abreast.optim.members import Members
+from abreast.optim.remote_tensor import RemoteTensor, Slot, Source, bring_home, slot_of, slots_in
+from abreast.optim.replicas import Replicas
+from abreast.optim.replicated_gradients import ReplicatedGradients
+from abreast.optim.shards import Shards
+from abreast.parameters.store import store_of
+from abreast.parameters.sums import LocalSums
+from abreast.pool import Pool, WorkerLost
+from abreast.retries import BackOff
+from abreast.runtime import worker
+from abreast.runtime.controller.backward import BackwardResult, Route, SavedForward
+from abreast.runtime.controller.exchange import out_of_room_on_home
+from abreast.runtime.controller.pass_record import PassRecord
+from abreast.runtime.messages import BackwardOrders, SumKeys
+from abreast.transport.interface import Addends, ReductionKind
+
+RECORDED_BYTES = 64 << 20
+"""An accumulation may keep batches of this size in all on home, or of its gradients' size."""
+FIRST_PAUSE = 10
+
+routers: weakref.WeakSet["Router"] = weakref.WeakSet()
+_inside_no_sync = 0
+
+
+@contextlib.contextmanager
+def no_sync() -> Iterator[None]:
+    """Say that the backward passes in the block are not the last ones before the optimizer's step.
+
+    Unlike DDP's, this is only a hint. It never changes the numbers, and a loop that repeats itself
+    needs none.
+    """
+    global _inside_no_sync
+    _inside_no_sync += 1
+    try:
+        yield
+    finally:
+        _inside_no_sync -= 1
+
+
+class _Pattern:
+    """Predicts whether another pass will add to the gradients before the script uses them."""
+
+    def __init__(self) -> None:
+        self._lengths: deque[int] = deque([1], maxlen=2)
+        """The passes in each of the latest accumulations. The last of an epoch may be short."""
+        self._passes, self._was_hinted = 0, False
+        self._engine_run: int | None = None
+        self.was_read = False
+        """The script has used the gradients of this accumulation while they were not reduced."""
+        self.pause = BackOff(FIRST_PAUSE, factor=4)
+        """For how many accumulations each pass is reduced at once."""
+
+    def expects_more(self, *, from_none: bool) -> bool:
+        """Predict for the pass that is about to run. `from_none` says that no `.grad` is set."""
+        # Within one backward, autograd may still hold the gradients of an earlier pass.
+        if from_none and self._engine_run != torch_private.current_backward():
+            self.end()
+        if self.was_read:
+            self.was_read = False
+            self.pause.start()
+        is_expected = self._passes + 1 < max(self._lengths) and not self._was_hinted
+        return not self.pause.calls_left and bool(_inside_no_sync or is_expected)
+
+    def count_pass(self) -> None:
+        self._passes += 1
+        self._was_hinted |= bool(_inside_no_sync)
+        self._engine_run = torch_private.current_backward()
+
+    def end(self) -> None:
+        """End an accumulation, since its gradients have been used for a step or thrown away."""
+        if self._passes:
+            self._lengths.append(self._passes)
+            self.pause.skip_call()
+        self._passes, self._was_hinted, self.was_read = 0, False, False
+
+
+class _Choice(NamedTuple):
+    """How one pass sums its gradients."""
+
+    kind: ReductionKind
+    stores: bool
+    """The router puts the sums into `.grad` itself."""
+    earlier: Source | None
+    """The gradients on the replicas that the pass adds to."""
+    in_grad: Sequence[Tensor | None] = ()
+    """Or else the ordinary gradients that it adds to, in place."""
+    record: PassRecord | None = None
+    """For a replay, if the pass is not reduced yet."""
+
+
+class Router:
+    """Sums and stores the gradients of the backward passes through one method of one module."""
+
+    def __init__(self, pool: Pool, ledger: Ledger, *, shards: bool) -> None:
+        self.pool, self.ledger, self.shards = pool, ledger, shards
+        self.members: Members | None = None
+        """Those of the latest pass."""
+        self.workers_step = False
+        """Whether the optimizer's last step has asked for the gradients on every replica."""
+        self.has_new_pass = False
+        """Whether a pass has run since the last step."""
+        self.replicated: ReplicatedGradients | None = None
+        self.records: weakref.WeakKeyDictionary[Accumulation, list[PassRecord]]
+        self.records = weakref.WeakKeyDictionary()
+        self._pattern = _Pattern()
+
+    @property
+    def all_replicas(self) -> Replicas | None:
+        """The replicas among which an optimizer is sharded: all that the pool has now."""
+        workers, ranks = self.pool.worker_set, self.pool.ranks
+        if workers is None or not workers.ready or workers.stopped or len(ranks) == 1:
+            return None
+        return Replicas(self.pool, workers, ranks, self.ledger)
+
+    def recover(self) -> None:
+        """Replay the unreduced passes that were lost with their workers."""
+        for each in self._accumulations():
+            each.recover()
+
+    def backward(
+        self,
+        saved: SavedForward,
+        orders: BackwardOrders,
+        run_pass: Callable[[Route | None], BackwardResult],
+        make_record: Callable[[], PassRecord | None],
+    ) -> BackwardResult:
+        """Run a pass of a plain `backward()`. Its result lacks the gradients that were stored."""
+        workers, team = self.pool.worker_set, tuple(saved.rows)
+        if len(team) == 1 or workers is None or not workers.transport.broadcasts_weights:
+            return run_pass(None)
+        members = self._members_of(saved, orders)
+        replicas = Replicas(self.pool, workers, team, self.ledger)
+        self.replicated, self.has_new_pass = None, True
+        choice = self._choose(members, replicas, make_record)
+        if saved.is_lost:  # Bringing earlier gradients home has met a dead worker.
+            raise WorkerLost(0, "was restarted")
+        if choice.kind is ReductionKind.REDUCE and choice.earlier is None:
+            result = run_pass(None)
+        else:
+            entry = replicas.new_entry(worker.SUMS)
+            result = run_pass(_route(orders, members, choice, entry.key))
+            assert result.bucket_sums is not None
+            reduction, exist = result.bucket_sums
+            with out_of_room_on_home():
+                own = LocalSums.of(reduction, choice.kind, members.grad_buckets, len(team))
+            sums = accumulation.source_for(choice.kind, replicas, own, entry)
+            if choice.stores:
+                _store(members, self._succeed(choice, sums), exist, choice.in_grad)
+            else:
+                _return(members, sums, exist, result.gradients)
+            if choice.kind is ReductionKind.ALL_REDUCE:
+                stored = members.gradients() if choice.stores else own.tensors
+                self.replicated = ReplicatedGradients(sums, members, stored)
+        self._pattern.count_pass()
+        self.ledger.steps.note_backward(is_reduced=choice.record is None)
+        return result
+
+    def _choose(
+        self, members: Members, replicas: Replicas, make_record: Callable[[], PassRecord | None]
+    ) -> _Choice:
+        self.recover()
+        earlier, from_none = (
+            self._source_to_continue(members, replicas),
+            members.have_no_gradients(),
+        )
+        expects_more = self._pattern.expects_more(from_none=from_none)
+        can_shard = self._can_shard(members, replicas)
+        stores = earlier is not None or (
+            (expects_more or can_shard or not from_none) and members.can_add_to_gradients()
+        )
+        # An ordinary `.grad` has to stay the tensor that it is, unless nobody could tell.
+        may_be_remote = stores and (expects_more or can_shard)
+        may_be_remote = may_be_remote and (
+            bool(earlier) or from_none or members.have_private_zeros()
+        )
+        if may_be_remote and expects_more:
+            record = make_record()
+            if record is not None and self._has_room_for(record, earlier, members):
+                return _Choice(ReductionKind.NONE, True, earlier, record=record)
+        if may_be_remote and can_shard:
+            return _Choice(ReductionKind.REDUCE_SCATTER, True, earlier)
+        all_reduces = self.workers_step and (stores or from_none)
+        kind = ReductionKind.ALL_REDUCE if all_reduces else ReductionKind.REDUCE
+        return _Choice(kind, stores, earlier, () if earlier or from_none else members.gradients())
+
+    def _members_of(self, saved: SavedForward, orders: BackwardOrders) -> Members:
+        if self.members is None or not self.members.are_of(saved, orders.buckets):
+            self.members = Members(saved, orders.buckets)
+            routers.add(self)
+            replicated_gradients.record_edits()
+        return self.members
+
+    def _can_shard(self, members: Members, replicas: Replicas) -> bool:
+        is_on_home = members.devices == {self.pool.devices[0]}
+        return self.shards and is_on_home and replicas.team == self.pool.ranks
+
+    def _source_to_continue(self, members: Members, replicas: Replicas) -> Source | None:
+        """Find the gradients on the replicas that a pass can add to. Any others come home."""
+        gradients = members.gradients()
+        if RemoteTensor not in map(type, gradients):
+            return None
+        slots = {at: slot_of(x) for at, x in enumerate(gradients) if x is not None}
+        source = next(filter(None, slots.values())).source
+        if (
+            source is not None
+            and source.indices == slots.keys()
+            and all(x and x.source is source and x.index == at for at, x in slots.items())
+            and source.replicas.are(replicas)
+            and members.have_layout(source.own.grad_buckets)
+            and members.can_bypass_autograd()
+            and self._can_continue(source, members, replicas)
+        ):
+            return source
+        bring_home(slots_in(gradients))
+        return None
+
+    def _can_continue(self, source: Source, members: Members, replicas: Replicas) -> bool:
+        rows = source.earlier if isinstance(source, Accumulation) else source
+        if isinstance(rows, Shards):
+            if not self._can_shard(members, replicas):
+                return False
+            rows.before_use()
+        if not isinstance(source, Accumulation):
+            return True
+        # Passes cannot be replayed with other weights, so a script that edits them has to reduce.
+        records = self.records.get(source)
+        return bool(records and records[-1].had_weights_of(members.broadcast_buckets))
+
+    def _has_room_for(self, record: PassRecord, earlier: Source | None, members: Members) -> bool:
+        kept = self.records[earlier] if isinstance(earlier, Accumulation) else []
+        return sum(each.nbytes for each in (*kept, record)) <= max(RECORDED_BYTES, members.nbytes)
+
+    def _succeed(self, choice: _Choice, sums: Source) -> Source:
+        """Put a pass's sums in the place of the earlier ones. Returns the source for new slots."""
+        earlier, record = choice.earlier, choice.record
+        if record is None:
+            if isinstance(earlier, Accumulation):
+                earlier.finish(sums)
+            elif earlier is not None:
+                sums.take_over(earlier)
+            return sums
+        record.note_weights()
+        if isinstance(earlier, Accumulation):
+            self.records[earlier].append(record)
+            earlier.continue_with(sums)
+            return earlier
+        begun = Accumulation(self, sums, earlier if isinstance(earlier, Shards) else None)
+        self.records[begun] = [record]
+        store_of(self.pool).expendable.add(self)
+        return begun
+
+    # Gradients that are needed before the next pass
+
+    def _accumulations(self) -> list[Accumulation]:
+        """List the unfinished accumulations, and drop the records of the others."""
+        if not self.records:
+            return []
+        for each in [x for x in self.records if x not in accumulation.unfinished]:
+            del self.records[each]
+        return [*self.records]
+
+    def kind_for_early_sum(self, early: Accumulation) -> ReductionKind:
+        members = self.members
+        if members is None or not members.have_layout(early.own.grad_buckets):
+            return ReductionKind.REDUCE
+        if self._can_shard(members, early.replicas):
+            return ReductionKind.REDUCE_SCATTER
+        return ReductionKind.ALL_REDUCE if self.workers_step else ReductionKind.REDUCE
+
+    def note_early_sum(self, kind: ReductionKind, sums: Source) -> None:
+        self._pattern.was_read = True
+        self.ledger.steps.reductions += 1
+        if kind is ReductionKind.ALL_REDUCE and self.members is not None:
+            self.replicated = ReplicatedGradients(sums, self.members, sums.own.tensors)
+
+    def before_step(self) -> None:
+        """Reduce what is accumulated, since its passes cannot be replayed after the step."""
+        for each in self._accumulations():
+            each.reduce()
+        self._pattern.end()
+
+    def give_up_memory(self, *, on_workers: bool) -> bool:
+        found = self._accumulations()
+        for each in found:
+            each.reduce()
+        return bool(found)
+
+    def drop_weight_references(self) -> None:
+        """Make every `.grad` an ordinary tensor, since the model is being moved or released."""
+        if self.members is not None:
+            self.before_step()
+            bring_home([x for x in slots_in(self.members.gradients()) if not _is_lost(x)])
+        self.members = self.replicated = None
+
+
+def _is_lost(slot: Slot) -> bool:
+    return slot.source is not None and slot.source.replicas.are_lost
+
+
+def _route(orders: BackwardOrders, members: Members, choice: _Choice, result_key: int) -> Route:
+    """Say where the workers keep their sums, and what they and home add to the pass's gradients."""
+    terms = choice.earlier if isinstance(choice.earlier, Accumulation) else None
+    rows = terms.earlier if terms else choice.earlier
+    keys = SumKeys(
+        result=None if choice.kind is ReductionKind.REDUCE else result_key,
+        terms=terms.on_workers.key if terms else None,
+        rows=rows.on_workers.key if rows else None,
+    )
+    addends = Addends(
+        terms=terms.own.flats if terms else (),
+        gradients=members.by_bucket(choice.in_grad) if choice.in_grad else (),
+        rows=rows.own.flats if rows else (),
+    )
+    return Route(orders, choice.kind, keys, addends)
+
+
+def _store(
+    members: Members, sums: Source, exist: Sequence[bool], in_grad: Sequence[Tensor | None]
+) -> None:
+    """Put a pass's sums into `.grad`. `exist` says which weights the pass has given a gradient."""
+    kept = {at: gradient for at, gradient in enumerate(in_grad) if gradient is not None}
+    torch_private.copy_all([*kept.values()], [sums.own.tensors[at] for at in kept])
+    is_remote = isinstance(sums, Accumulation | Shards)
+    for at, weight in enumerate(members.originals):
+        gradient = weight.grad
+        is_new = gradient is None and exist[at]
+        if is_remote and (is_new or type(gradient) is Tensor):  # That tensor holds zeros.
+            sums.adopt(slot := Slot(weight, is_gradient=True), at)
+            weight.grad = RemoteTensor(slot)
+        elif is_new:
+            weight.grad = sums.own.tensors[at]
+
+
+def _return(
+    members: Members, sums: Source, exist: Sequence[bool], returned: dict[int, Tensor]
+) -> None:
+    """Add a pass's sums to the gradients that autograd will store."""
+    late = {at: returned[at] for at in returned.keys() & members.positions}
+    returned.update(
+        itertools.compress(zip(members.positions, sums.own.tensors, strict=True), exist)
+    )
+    for at, gradient in late.items():
+        if returned[at] is not gradient:
+            returned[at] = returned[at] + gradient

@@ -1,0 +1,107 @@
+"""Decides which weights of an optimizer take the sharded step, and checks that step."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.optim import sharded_state, sharded_step
+from abreast.optim.remote_tensor import by_source, slot_of, slots_in
+from abreast.optim.replicas import Replicas
+from abreast.optim.router import Router
+from abreast.optim.update import OptimizerUpdate, Selection, UpdateInput
+from abreast.parameters.freshness import BroadcastBucket, StepCheck
+
+FIRST_CHECKS, CHECKED_EVERY = 2, 1000
+CHECKED_BYTES = 16 << 20
+"""A check needs a whole weight's state on home, so larger weights are checked only if all are."""
+_ROUNDING_STEPS = 8
+
+_DIFFERS = (
+    "abreast: the sharded step of {name} has given a weight of shape {shape} other values than one "
+    "device's step, by up to {difference:.3g}. Train without shard_optimizer=True, and report this."
+)
+
+
+class ShardedSteps:
+    """The steps of one optimizer under `shard_optimizer=True`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._steps, self._checks = 0, itertools.count()
+        self._weights_check = StepCheck()
+        self.hidden: list[tuple[Tensor, Tensor]] = []
+        """The weights that have been stepped, and their gradients, while the optimizer runs."""
+        optimizer.register_state_dict_post_hook(sharded_state.plain_state_dict, prepend=True)
+
+    def step(self, optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> bool:
+        """Step the weights that can be, and hide their gradients from the optimizer's own update.
+
+        Returns whether there were any.
+        """
+        states = optimizer.state
+        held = slots_in(x for _, weight in selection for x in states.get(weight, {}).values())
+        candidates = [*(x.replicas for x in by_source(held)), *(x.all_replicas for x in routers)]
+        replicas = next((each for each in candidates if each and not each.are_lost), None)
+        if replicas is None:
+            return False
+        members = [x.members for x in routers if x.members and x.pool is replicas.pool]
+        known = {key for each in members for key in each.indices}
+        chosen = [
+            (group, weight)
+            for group, weight in selection
+            if (id(weight) in known or slots_in(states.get(weight, {}).values()))
+            and sharded_step.can_step(replicas, weight, states.get(weight, {}))
+        ]
+        if not chosen:
+            return False
+        buckets = [bucket for each in members for bucket in each.broadcast_buckets]
+        self._checked_step(replicas, optimizer, chosen, buckets)
+        self.hidden = [(weight, weight.grad) for _, weight in chosen if weight.grad is not None]
+        for weight, _ in self.hidden:
+            weight.grad = None
+        return True
+
+    def show_gradients(self) -> None:
+        """Give the stepped weights their gradients back."""
+        while self.hidden:
+            weight, gradient = self.hidden.pop()
+            weight.grad = gradient
+
+    def _checked_step(
+        self,
+        replicas: Replicas,
+        optimizer: Optimizer,
+        chosen: Selection,
+        buckets: Sequence[BroadcastBucket],
+    ) -> None:
+        """Take the step. Now and then home also updates a copy of one whole weight, to compare."""
+        self._steps += 1
+        if self._steps > FIRST_CHECKS and self._steps % CHECKED_EVERY:
+            sharded_step.sharded_step(replicas, optimizer, chosen, buckets, self._weights_check)
+            return
+        small = [each for each in chosen if each[1].nbytes <= CHECKED_BYTES]
+        turns = small or [min(chosen, key=lambda each: each[1].nbytes)]
+        group, weight = turns[next(self._checks) % len(turns)]
+        items = optimizer.state.get(weight, {}).items()
+        state = {name: _copy(x) if isinstance(x, Tensor) else x for name, x in items}
+        assert weight.grad is not None
+        whole = UpdateInput(group, weight.detach().clone(), _copy(weight.grad), state)
+        sharded_step.sharded_step(replicas, optimizer, chosen, buckets, self._weights_check)
+        OptimizerUpdate.of(optimizer).run([whole])
+        difference = (weight - whole.values).abs().nan_to_num(0, 0, 0).max()
+        size = whole.values.abs().nan_to_num(0, 0, 0).max()
+        if difference > _ROUNDING_STEPS * torch.finfo(weight.dtype).eps * size:
+            name, shape = type(optimizer).__name__, tuple(weight.shape)
+            raise RuntimeError(
+                _DIFFERS.format(name=name, shape=shape, difference=float(difference))
+            )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Copy a tensor to home, and leave the original where it is."""
+    slot = slot_of(tensor)
+    if slot is not None and slot.source is not None:
+        return slot.source.copies([slot], None)[0]
+    return tensor.clone()

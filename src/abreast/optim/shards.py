@@ -1,0 +1,246 @@
+"""Tensors of which each replica holds one chunk: gradients, and the state of a sharded optimizer.
+
+Scaling, clipping and norms run on the chunks. No copy is kept, so while any such tensors exist the
+workers are spared from Ctrl-C, and are not ended before `rescue` has fetched the tensors.
+"""
+
+import functools
+import logging
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast import torch_private
+from abreast.optim.edits import UNSCALE, GradientEdit, dumps
+from abreast.optim.remote_tensor import Operator, Slot, Source
+from abreast.optim.replicas import BallotRequest, Replicas
+from abreast.parameters.sums import LocalSums
+from abreast.pool import Session, Worker, WorkerLost, interrupts
+from abreast.runtime import worker
+from abreast.runtime.controller.exchange import RemoteHandle
+from abreast.runtime.messages import Ballot
+from abreast.transport import Parcel, Spec, buckets, chunks
+from abreast.transport.packing import own_copy
+
+T = TypeVar("T")
+
+log = logging.getLogger("abreast")
+
+LOST = (
+    "abreast: a part of the gradients or of the optimizer's state was lost {how}, and "
+    "shard_optimizer=True keeps no copy. The weights are whole, and can be saved. To go on, call "
+    "zero_grad() and load the optimizer's last checkpoint, or make a new optimizer."
+)
+WITH_A_WORKER = "with a worker"
+
+
+class Shards(Source):
+    """The home of some tensors whose chunks are on the replicas (see `transport.chunks`)."""
+
+    def __init__(self, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle) -> None:
+        super().__init__(replicas, own, on_workers)
+        self.spoiled_by: str | None = None
+        """Completes "was lost", if an update has failed half way."""
+        self._edits: list[GradientEdit] = []
+        """Those that home has made to its chunks, and that the workers still have to make."""
+        self._norms: dict[float, dict[int, Tensor]] = {}
+        """By order, and then by index. They hold until the next edit."""
+        interrupts.irreplaceable.add(self)
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        return not (self.replicas.are_lost or self.spoiled_by)
+
+    def before_use(self) -> None:
+        """Bring the workers' chunks up to date, for a pass or a step that may write to them."""
+        self._norms.clear()
+        self._send_edits()
+
+    def _ask(
+        self, request: BallotRequest, on_home: Callable[[Session], T]
+    ) -> tuple[T, list[bytes]]:
+        self.raise_if_lost()
+        try:
+            return self.replicas.run(request, on_home)
+        except WorkerLost:
+            raise RuntimeError(LOST.format(how=WITH_A_WORKER)) from None
+
+    def raise_if_lost(self) -> None:
+        if self.spoiled_by or self.replicas.are_lost:
+            raise RuntimeError(LOST.format(how=self.spoiled_by or WITH_A_WORKER))
+
+    def _send_edits(self) -> bool:
+        """Have the workers make the edits. Returns whether the last found a non-finite value."""
+        self.raise_if_lost()
+        edits, self._edits = self._edits, []
+        if not edits:
+            return False
+        self.spoiled_by = "in an edit that a worker could not make"
+        try:
+            request = functools.partial(_edit_on_worker, self.on_workers.key, dumps(edits))
+            _, payloads = self.replicas.run(request, lambda _: None)
+        except WorkerLost:
+            raise RuntimeError(LOST.format(how=WITH_A_WORKER)) from None
+        self.spoiled_by = None
+        return any(payloads)
+
+    def copies(self, slots: Sequence[Slot], device: torch.device | None) -> list[Tensor]:
+        log.debug("gathering %d sharded tensors", len(slots))
+        self._send_edits()
+        wholes = [
+            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=device or x.device)
+            for x in slots
+        ]
+        for batch in _batches(wholes):
+            indices = [slots[at].index for at in batch]
+            request = functools.partial(_gather_on_worker, self.on_workers.key, indices)
+            rows, _ = self._ask(request, functools.partial(_gather, self.own, indices))
+            flats = [buckets.flat_view(wholes[at]) for at in batch]
+            chunks.copy_from_rows(rows.to(flats[0].device), flats)
+        return wholes
+
+    def rescue(self) -> None:
+        """Fetch all tensors into the host's memory, since home's device may have no room."""
+        if self.is_irreplaceable:
+            slots = self.slots()
+            for slot, whole in zip(slots, self.copies(slots, torch.device("cpu")), strict=True):
+                slot.fill(whole)
+
+    def run(
+        self,
+        op: Operator,
+        slots: Sequence[Slot],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Sequence[Tensor | None] | None:
+        if (order := _order_of_norm(op, args, kwargs)) is not None:
+            norms = self._norms.get(order) or self._compute_norms(order)
+            return [norms[x.index].to(x.dtype.to_real(), copy=True) for x in slots]
+        edit = GradientEdit.of(op, [slot.index for slot in slots], args, kwargs)
+        if edit is None:
+            return None
+        self.raise_if_lost()
+        edit._replace(args=args).apply(self.own.tensors)
+        self._edits.append(edit)
+        self._norms.clear()
+        if edit.name == UNSCALE and self._send_edits():
+            found_inf = args[0]
+            assert isinstance(found_inf, Tensor)
+            found_inf.fill_(1)
+        return [None] * len(slots)
+
+    def _compute_norms(self, order: float) -> dict[int, Tensor]:
+        """Compute the norms of all tensors at once, since a script may ask for them one by one."""
+        self._send_edits()
+        sizes = {slot.index: slot.shape.numel() for slot in self.slots()}
+        request = functools.partial(_norms_on_worker, self.on_workers.key, sizes, order)
+        own, payloads = self._ask(request, functools.partial(_chunk_norms, self.own, sizes, order))
+        parts = torch.tensor([own, *map(pickle.loads, payloads)], dtype=torch.float64, device="cpu")
+        norms = torch.linalg.vector_norm(parts, order, dim=0).to(self.replicas.pool.devices[0])
+        self._norms[order] = dict(zip(sizes, norms.unbind(), strict=True))
+        return self._norms[order]
+
+
+def send_out(replicas: Replicas, tensors: Mapping[Slot, Tensor]) -> None:
+    """Send each replica its chunk of these tensors, and make the chunks the source of the slots."""
+    if not tensors:
+        return
+    log.debug("scattering %d tensors", len(tensors))
+    entry, home = replicas.new_entry(worker.SUMS), replicas.pool.devices[0]
+    flats = [_in_order_of(slot, tensor) for slot, tensor in tensors.items()]
+    for batch in _batches(flats):
+        replicas.run_prepared(
+            functools.partial(_post_chunks, entry.key, batch, flats),
+            lambda session: session.transport.scatter(session.team)(),
+        )
+    own = [chunks.chunk_of(flat, len(replicas.team), 0).to(home, copy=True) for flat in flats]
+    sent = Shards(replicas, LocalSums(own), entry)
+    for index, slot in enumerate(tensors):
+        sent.adopt(slot, index)
+
+
+def _in_order_of(slot: Slot, tensor: Tensor) -> Tensor:
+    """Flatten a tensor in the order in which its weight lies in memory."""
+    if tensor.stride() != slot.strides or not buckets.is_dense(tensor):
+        tensor = tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor)
+    return buckets.flat_view(tensor.detach())
+
+
+def _order_of_norm(
+    op: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> float | None:
+    """Return the order, if an op is a plain norm over all values that the chunks' norms give."""
+    name, overload = torch_private.aten_name(op)
+    is_norm = (name, overload) in (("_foreach_norm", "Scalar"), ("linalg_vector_norm", "default"))
+    order, *others = *(args or (2,)), *kwargs.values()
+    if not is_norm or any(x is not None and x is not False for x in others):
+        return None
+    return float(order) if isinstance(order, int | float) and order > 0 else None
+
+
+def _batches(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Sort the tensors that are not empty into groups that are worth one transfer each."""
+    positions = [at for at, tensor in enumerate(tensors) if tensor.numel()]
+    return buckets.partition(tensors, positions, buckets.LARGEST_BUCKET_BYTES)
+
+
+def _post_chunks(
+    key: int, indices: Sequence[int], flats: Sequence[Tensor], session: Session
+) -> dict[int, BallotRequest]:
+    team, posted = session.team, {}
+    for position, rank in enumerate(team[1:], 1):
+        parts = [chunks.chunk_of(flats[at], len(team), position) for at in indices]
+        posted[rank] = [(part, Spec.of(part)) for part in parts]
+    parcels = session.transport.post(posted)
+    return {
+        rank: functools.partial(_receive_chunks, key, len(flats), indices, parcels[rank])
+        for rank in posted
+    }
+
+
+def _receive_chunks(
+    key: int, count: int, indices: Sequence[int], parcel: Parcel, peer: Worker
+) -> Ballot:
+    received = zip(peer.transport.receive(peer.team, parcel), parcel.specs, strict=True)
+    kept = worker.SUMS.on(peer).setdefault(key, LocalSums([torch.empty(0)] * count))
+    for index, (chunk, spec) in zip(indices, received, strict=True):
+        kept.tensors[index] = own_copy(chunk, spec, peer.device)
+    return Ballot()
+
+
+def _edit_on_worker(key: int, pickled_edits: bytes, peer: Worker) -> Ballot:
+    edits: list[GradientEdit] = pickle.loads(pickled_edits)
+    for edit in edits:
+        edit.apply(worker.SUMS.on(peer)[key].tensors)
+    has_found_inf = edits[-1].name == UNSCALE and bool(edits[-1].args[0])
+    return Ballot(payload=b"inf" if has_found_inf else b"")
+
+
+def _gather(own: LocalSums, indices: Sequence[int], peers: Session | Worker) -> Tensor:
+    row = torch.cat([own.tensors[index] for index in indices])
+    return peers.transport.all_gather(peers.team, row, lambda: peers.meet("gather", None))
+
+
+def _gather_on_worker(key: int, indices: Sequence[int], peer: Worker) -> Ballot:
+    _gather(worker.SUMS.on(peer)[key], indices, peer)
+    return Ballot()
+
+
+def _chunk_norms(
+    own: LocalSums, sizes: Mapping[int, int], order: float, peers: Session | Worker
+) -> list[float]:
+    """Compute the norm of each of one replica's chunks, without its padding."""
+    count, position = len(peers.team), peers.team.index(peers.transport.rank)
+    lengths = {at: chunks.unpadded_length(size, count, position) for at, size in sizes.items()}
+    parts = {at: own.tensors[at][:length] for at, length in lengths.items() if length}
+    norms = torch_private.norms([*parts.values()], order) if parts else []
+    found = dict(zip(parts, torch.stack([*norms]).tolist() if norms else [], strict=True))
+    return [found.get(at, 0.0) for at in sizes]
+
+
+def _norms_on_worker(key: int, sizes: Mapping[int, int], order: float, peer: Worker) -> Ballot:
+    norms = _chunk_norms(worker.SUMS.on(peer)[key], sizes, order, peer)
+    return Ballot(payload=pickle.dumps(norms))

@@ -1,0 +1,261 @@
+"""Workers repeat the optimizer's step, or take a shard of it, and the numbers are one device's."""
+
+import copy
+import functools
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast.optim import update
+from abreast.transport import buckets
+from tests.optim.loops import loss_of, network, state_of, steps_of
+
+OPTIMIZERS = {
+    "sgd": functools.partial(torch.optim.SGD, lr=0.1),
+    "nesterov": functools.partial(
+        torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=True
+    ),
+    "fused sgd": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, fused=True),
+    "foreach adamw": functools.partial(torch.optim.AdamW, lr=0.01, amsgrad=True, foreach=True),
+    "fused adamw": functools.partial(torch.optim.AdamW, lr=0.01, fused=True),
+    "fused adagrad": functools.partial(torch.optim.Adagrad, lr=0.01, fused=True),
+    "tensor lr": lambda weights: torch.optim.Adam(weights, lr=torch.tensor(0.01)),
+    **{cls.__name__: cls for cls in sorted(update.ELEMENTWISE, key=str) if cls.__name__ != "SGD"},
+}
+
+
+def taken_by_workers(run, shards):
+    return steps_of(run)["sharded_steps" if shards else "repeated_steps"]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_torchs_optimizers_with_a_scheduler_and_clipping(parity, shards, name):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer = OPTIMIZERS[name](model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            nn.utils.clip_grad_value_(model.parameters(), 0.02)
+            optimizer.step()
+            scheduler.step()
+            yield norm, state_of(optimizer)
+
+    assert taken_by_workers(run, shards) == (5 if shards else 4)
+    assert steps_of(run)["reason"] is None
+
+
+def test_no_weights_are_sent_after_a_repeated_step(setup, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1 << 10)
+    model = abreast.parallelize(network(), setup.devices, shares=setup.shares)
+    optimizer = torch.optim.Adam(model.parameters())
+    transport, broadcasts = None, []
+    for step in range(8):
+        if step == 4:
+            transport = abreast.api.lookup(model).pool.worker_set.transport
+            broadcast = transport.broadcast
+            spy = lambda team, sent: (broadcasts.extend(sent), broadcast(team, sent))[1]  # noqa: B023, E731
+            monkeypatch.setattr(transport, "broadcast", spy)
+        if step == 7:
+            assert not broadcasts
+            with torch.no_grad():
+                model[0].bias += 1
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+    assert broadcasts
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+@pytest.mark.parametrize("clips", [False, True], ids=["unclipped", "clipped"])
+def test_a_grad_scaler_that_meets_an_overflow(parity, shards, fused, clips):
+    @parity(dtype=torch.float32, tolerance=1e-4)
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=16.0)
+        for step in range(6):
+            optimizer.zero_grad()
+            # Only the gradient of the last bias's last value overflows, which a worker holds.
+            outputs = model(torch.randn(12, 5))
+            scaler.scale(outputs.square().mean() * (1e38 if step == 3 else 1)).backward()
+            if clips:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False)
+            scaler.step(optimizer)
+            scaler.update()
+            if step == 3:
+                optimizer.zero_grad()
+            yield scaler.get_scale()
+
+    assert run.steps[-1].numbers["['yielded']"] == 8
+    assert taken_by_workers(run, shards) == (6 if fused else 5) - (not shards)
+    assert steps_of(run)["reason"] is None
+
+
+def test_a_step_with_a_closure_and_hooks(parity, shards):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer, seen = torch.optim.Adam(model.parameters()), []
+        optimizer.register_step_pre_hook(lambda own, *_: own.param_groups[0].update(lr=0.05))
+        optimizer.register_step_post_hook(
+            lambda *_: seen.append(model[0].bias.grad + model[0].bias)
+        )
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := loss_of(model)).backward()
+            return loss
+
+        for _ in range(4):
+            yield optimizer.step(closure), seen
+
+    assert taken_by_workers(run, shards) == (4 if shards else 3)
+
+
+class SignSgd(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad.sign(), alpha=0.01)
+
+
+def test_an_unknown_optimizer_steps_on_home_and_the_report_says_why(parity, shards):
+    @parity(warns="saves no memory, since .* SignSgd" if shards else None)
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer = SignSgd(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            yield optimizer.step()
+
+    assert steps_of(run)["home_steps"] == 3
+    assert "how SignSgd steps" in " ".join(repr(abreast.report(run.models[0])).split())
+
+
+UNSEEN_EDITS = {
+    "gradient through data": lambda weight, state: weight.grad.data.mul_(2),
+    "gradient": lambda weight, state: weight.grad.mul_(2),
+    "weight through data": lambda weight, state: weight.data.clamp_(-0.2, 0.2).add_(0.01),
+    "state": lambda weight, state: state and state["exp_avg"].data.neg_(),
+    "counter": lambda weight, state: state and state["step"].fill_(1),
+}
+
+
+@pytest.mark.parametrize("edit", UNSEEN_EDITS)
+def test_edits_that_begin_late_are_noticed_and_end_the_repetition(parity, shards, edit):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for step in range(10):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            for weight in model.parameters() if step >= 4 else ():
+                UNSEEN_EDITS[edit](weight, optimizer.state[weight])
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss_of(model)
+
+    if shards:
+        assert taken_by_workers(run, shards) == 10
+    elif edit in ("state", "counter"):  # The state is sent after a miss, with that step's edit.
+        assert taken_by_workers(run, shards) < 8
+    else:
+        assert 3 <= taken_by_workers(run, shards) <= 5
+        assert steps_of(run)["reason"]
+
+
+def test_a_weight_that_is_also_used_outside_the_model_is_sent(parity, shards):
+    @parity
+    def run(wrap):
+        model, scale = wrap(network(), shard_optimizer=shards), nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.AdamW([*model.parameters(), scale], 0.01, fused=True)
+        for _ in range(6):
+            optimizer.zero_grad()
+            (scale * loss_of(model) + model[4].bias.square().sum()).backward()
+            optimizer.step()
+            yield scale
+
+    assert taken_by_workers(run, shards) == (6 if shards else 5)
+
+
+def test_a_checkpoint_resumes_on_any_number_of_devices(parity, setup):
+    @parity(work="shared")
+    def run(wrap):
+        file = io.BytesIO()
+        for count, shards in (3, True), (2, True), (1, False), (3, False), (3, True):
+            options = {"devices": setup.devices[:count], "shares": [1] * count}
+            model = wrap(network(), shard_optimizer=shards, **options)
+            optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+            if file.tell():
+                assert b"abreast" not in file.getvalue()
+                file.seek(0)
+                weights, state = torch.load(file, weights_only=True)
+                model.load_state_dict(weights)
+                optimizer.load_state_dict(state)
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss_of(model).backward()
+                optimizer.step()
+            optimizer.zero_grad()
+            torch.save((model.state_dict(), optimizer.state_dict()), file := io.BytesIO())
+            yield state_of(optimizer)
+
+    assert steps_of(run)["sharded_steps"] == 3
+
+
+def test_home_holds_only_its_chunks(setup):
+    model = abreast.parallelize(network(), setup.devices, shares=setup.shares, shard_optimizer=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        sum(weight.grad.data.norm(2).item() for weight in model.parameters())
+        optimizer.step()
+        optimizer.state_dict()
+    for weight in model.parameters():
+        for tensor in weight.grad, *(optimizer.state[weight][k] for k in ("exp_avg", "exp_avg_sq")):
+            slot = tensor.slot
+            assert slot.whole is None
+            assert len(slot.source.own.tensors[slot.index]) == -(-weight.numel() // 3)
+
+
+def test_sharded_state_that_the_script_holds_follows_the_steps(parity):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=True)
+        optimizer, held = torch.optim.Adam(model.parameters()), []
+        for step in range(5):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            optimizer.step()
+            if step == 1:
+                first, second = (optimizer.state[x]["exp_avg"] for x in model[0].parameters())
+                held = [first.view(-1), second]
+            copies = copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))
+            assert b"abreast" not in pickle.dumps(optimizer)
+            yield held, [state_of(each) for each in copies]
+
+    assert steps_of(run)["sharded_steps"] == 5
+
+
+def test_a_wrong_sharded_step_is_caught(setup, monkeypatch):
+    model = abreast.parallelize(network(), setup.devices, shares=setup.shares, shard_optimizer=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss_of(model).backward()
+    copy_from_rows = abreast.transport.chunks.copy_from_rows
+    wrong = lambda rows, flats: copy_from_rows(rows.flip(0) if len(flats) > 1 else rows, flats)  # noqa: E731
+    monkeypatch.setattr(abreast.transport.chunks, "copy_from_rows", wrong)
+    with pytest.raises(RuntimeError, match="other values than one device's step"):
+        optimizer.step()
