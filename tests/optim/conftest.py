@@ -1,12 +1,17 @@
 import pytest
 
-from tests.support.setups import GLOO
+from tests.support.setups import GLOO, Setup, needs_gpus
 
 
-@pytest.fixture
-def setup(monkeypatch):
+@pytest.fixture(
+    params=[
+        pytest.param(GLOO, id="gloo"),
+        pytest.param(Setup(("cuda:0",) * 3, "nccl", "nccl"), id="nccl", marks=needs_gpus(1)),
+    ]
+)
+def setup(request, monkeypatch):
     """Only a collective transport has copies of the weights to keep up to date."""
-    return GLOO.use(monkeypatch)
+    return request.param.use(monkeypatch)
 
 
 @pytest.fixture(params=[False, True], ids=["default", "sharded"])
