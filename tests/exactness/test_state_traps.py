@@ -363,13 +363,14 @@ def test_a_set_that_orders_only_activations(parity):
 
 
 def test_a_worker_whose_copy_differs_is_not_used(parity):
-    class Changes(float):
+    class Changes(complex):
         def __reduce__(self):
-            return float, (5.0,)
+            return complex, (5.0,)
 
     @parity(warns="copy of `settings` differs", work="shared")
     def script(wrap):
-        yield from run(wrap(Net(lambda net, x: net.a(x) * net.settings[0], settings=[Changes(2)])))
+        model = Net(lambda net, x: net.a(x) * net.settings[0].real, settings=[Changes(2)])
+        yield from run(wrap(model))
 
 
 # Regions

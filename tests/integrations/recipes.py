@@ -163,6 +163,10 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
+def sentences():
+    return [" ".join(WORDS[i] for i in row["input_ids"] if i) + " " for row in rows()]
+
+
 def early_letters(completions, **_):
     return [float(sum(letter < "m" for letter in text.split())) for text in completions]
 
@@ -172,7 +176,7 @@ def trl_trainer(run, kind, lora=False, **changes):
     import transformers as hf
     import trl
 
-    texts = [" ".join(WORDS[i] for i in row["input_ids"] if i) + " " for row in rows()]
+    texts = sentences()
     columns, more = {"text": texts}, {}
     if kind == "DPO":
         columns = {"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]}
@@ -202,6 +206,23 @@ def trl_trainer(run, kind, lora=False, **changes):
     if getattr(trainer, "ref_model", None) is not None and run.devices != "plain":
         assert len(work_of(trainer.ref_model)["devices"]) == 2
     return outcome(trainer)
+
+
+def sentence_transformers_trainer(run):
+    """The loss holds the model, whose modules fill a dict that the loss then reads."""
+    import datasets
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    bert().bert.save_pretrained(run.folder)
+    tokenizer().save_pretrained(run.folder)
+    model = run.wrap(st.SentenceTransformer(run.folder, device="cpu"))
+    pairs = datasets.Dataset.from_dict({"anchor": sentences(), "positive": sentences()[::-1]})
+    args = st.SentenceTransformerTrainingArguments(**run.settings())
+    loss = MultipleNegativesRankingLoss(model)
+    trainer = st.SentenceTransformerTrainer(model, args, train_dataset=pairs, loss=loss)
+    trainer.train()
+    return outcome(trainer, embeddings=torch.from_numpy(model.encode(sentences())))
 
 
 def regressor():
@@ -293,6 +314,7 @@ RECIPES = {
     "rloo": partial(float32, kind="RLOO", gradient_accumulation_steps=2),
     "kto": partial(float32, kind="KTO"),
     "grpo_in_bfloat16": partial(bfloat16, kind="GRPO"),
+    "sentence_transformers": sentence_transformers_trainer,
     "lightning": lightning_trainer,
     "accelerate": accelerate_loop,
     "accelerate_with_lora": partial(accelerate_loop, lora=True),

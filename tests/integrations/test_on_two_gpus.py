@@ -18,6 +18,7 @@ from tests.support.pretend import build
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
 
 UNDER_RUN = ["trainer", "trainer_with_lora_before", "trainer_makes_the_model", "sft"]
+UNDER_RUN += ["sentence_transformers", "lightning", "accelerate"]
 ON_ALL_GPUS = ["grpo", "grpo_with_lora", "rloo", "kto"]
 """Trainer's own batch is then already that of all GPUs, but TRL's settings are those of one."""
 CASES = [
@@ -29,7 +30,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    for library in ("lightning", "peft", "trl"):
+    for library in ("lightning", "peft", "sentence_transformers", "trl"):
         if not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
     if torch.cuda.device_count() >= 2:

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +30,8 @@ from abreast.tree import fields_of, plain_base
 
 MOST_OBJECTS = 5000
 """A library's global with more objects than this is taken for a cache, and is not copied."""
+MOST_OPAQUE_BYTES = 1 << 16
+"""An opaque object with a longer pickle is sent only once a call has tried to use it."""
 
 CACHED_FUNCTION = type(functools.cache(print))
 _RESOURCES = (
@@ -63,14 +66,32 @@ def stays_at_home(value: object) -> bool:
     if kind is CACHED_FUNCTION and callable(value):  # Its cache cannot be copied.
         inner = inspect.unwrap(value)
         return isinstance(inner, types.FunctionType) and origin_of(inner) is Origin.USER
-    is_container = issubclass(kind, dict | set | collections.deque)
-    if plain_base(kind) or is_container or fixed_parts(value) is not None:
+    if not _is_opaque(value):
         return False
     try:
         holders.Sealed(value).mark()
     except Exception:
         return True
     return False
+
+
+def is_costly_to_watch(value: object) -> bool:
+    """Whether a value that can be sent would have to be pickled, at length, before every call.
+
+    That is the only way to see whether an opaque object has changed. For the tokenizer that many
+    models hold, it takes longer than their forward, which never uses it.
+    """
+    cheap = (*CONSTANTS, *_CODE, nn.Module, CACHED_FUNCTION, *holders.Sealed.RESTORABLE)
+    if issubclass(type(value), cheap) or not _is_opaque(value):
+        return False
+    return len(cloudpickle.dumps(value)) > MOST_OPAQUE_BYTES
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether a value has neither attributes nor items that could be watched."""
+    kind = type(value)
+    is_container = issubclass(kind, dict | list | set | collections.deque)
+    return not (plain_base(kind) or is_container or fixed_parts(value) is not None)
 
 
 def is_found_by_name(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Pickles a snapshot for a worker, whole or as a patch. Tensors travel separately."""
 
 import contextlib
+import enum
 import functools
 import importlib
 import io
@@ -13,6 +14,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -219,6 +221,8 @@ class _SnapshotPickler(cloudpickle.Pickler):
             return _reduce_instance(value)
         if id(value) in self._walk.composites:
             return tensor_state.recipe_for(value, self._walk.composites[id(value)])
+        if base := _base_of_custom_atom(value):  # Its own `__reduce__` may drop the class.
+            return _custom_atom, (kind, base, *base.__getnewargs__(value), vars(value))
         if kind is weakref.ref:
             known = id(value()) in self._walk.instances or id(value()) in self._positions
             return _refer_weakly, (value() if known else None,)
@@ -263,6 +267,14 @@ class _SnapshotPickler(cloudpickle.Pickler):
         return _function_in, (function.__code__, module.__name__), state, None, None, _fill_function
 
 
+def _base_of_custom_atom(value: object) -> Any:
+    """Return `int`, `float` or `str` for an instance of a subclass of it, but not for an enum."""
+    kind = type(value)
+    if issubclass(kind, enum.Enum | np.generic) or not kind.__dictoffset__:
+        return None
+    return next((base for base in (int, float, str) if issubclass(kind, base)), None)
+
+
 def _under_another_name(cls: type) -> tuple[types.ModuleType, str] | None:
     """Find where a library keeps a class that is not found under its own name."""
     module = sys.modules.get(cls.__module__)
@@ -292,6 +304,12 @@ def _reduce_instance(value: object) -> tuple[object, ...]:
 def _blank(cls: type) -> object:
     base: Any = tree.plain_base(cls) or object
     return base.__new__(cls)
+
+
+def _custom_atom(cls: type, base: Any, value: object, attributes: dict[str, object]) -> object:
+    atom = base.__new__(cls, value)
+    vars(atom).update(attributes)
+    return atom
 
 
 def _set_attributes(module: nn.Module, attributes: dict[str, object]) -> None:

@@ -204,6 +204,8 @@ class Walk(StateSearch):
             self.resources.append((index, key, label))
         elif isinstance(value, Tensor):
             self._visit_tensor(value, label)
+        elif label not in self._needed and sendable.is_costly_to_watch(value):
+            self.withheld[id(value)] = label  # Home keeps it: another thread may be using it.
         else:
             self._enqueue(value, label)
 
