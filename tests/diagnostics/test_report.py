@@ -9,6 +9,7 @@ from torch import nn
 
 import abreast
 from abreast.balancing import clock
+from abreast.balancing.ledger import Ledger
 from tests.support.training import Net, mlp, score, train
 
 
@@ -59,6 +60,18 @@ def test_repeated_work_counts_for_every_device(wrap):
     for repeated, share in (0, 1 / 3), (9, 10 / 12), (10, 1):
         ledger.repeated = {("sort", None): repeated}
         assert [each["compute_share"] for each in facts_of(model)["devices"]] == [share] * 3
+
+
+def test_repeated_work_inside_a_region_counts_with_its_last_time():
+    ledger, line, cached = Ledger(), ("svd", "model.py:1"), ("arange", "model.py:2")
+    timed = clock.Lap(0, "forward", 40.0, 0, 0, [(line, 4.0), (line, 4.0), (cached, 30.0)])
+    ledger.note_repeated("Net", timed)
+    for seconds in 10.0, 6.0:
+        ledger.note_repeated("Net", timed._replace(seconds=seconds, repeated=(), had_regions=True))
+    assert ledger.repeated == {line: 8 + 8 + 6, cached: 30}
+    ledger.note_repeated("Net", timed._replace(repeated=()))
+    ledger.note_repeated("Net", timed._replace(repeated=(), had_regions=True))
+    assert ledger.repeated == {line: 8 + 8 + 6, cached: 30}
 
 
 def test_whole_calls_count_for_home_alone(wrap, monkeypatch):

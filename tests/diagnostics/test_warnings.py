@@ -180,20 +180,27 @@ def test_a_refusal_is_not_warned_of_twice(wrap):
     assert "is not split because" in the_warning(model(batch()) for _ in range(5))
 
 
-def test_an_op_that_every_device_repeats(wrap, monkeypatch):
+@pytest.mark.parametrize("is_in_a_region", [False, True])
+def test_an_op_that_every_device_repeats(wrap, monkeypatch, is_in_a_region):
     lap = clock.Stopwatch.lap
 
     def with_slow_repeats(watch):
         found = lap(watch)
-        return found._replace(repeated=[(line, 1.0) for line, _ in found.repeated])
+        slow = [(line, 90.0 * (line[0] == op)) for line, _ in found.repeated]
+        return found._replace(seconds=100.0, repeated=slow)
 
-    def forward(m, x):
+    def mixing(m, x):
         return m.f(x).repeat(1, 4000).sort(0).values
 
+    def in_a_region(m, x):
+        return m.f(x) * m.table.sin()[:3]
+
+    forward, op = (in_a_region, "sin") if is_in_a_region else (mixing, "sort")
+
     monkeypatch.setattr(clock.Stopwatch, "lap", with_slow_repeats)
-    model = wrap(Net(forward, f=mlp()))
+    model = wrap(Net(forward, f=mlp(), table=torch.rand(40_000)))
     text = the_warning(model(batch()) for _ in range(5))
-    assert f"repeats all of `sort` ({__file__}:{forward.__code__.co_firstlineno + 1})" in text
+    assert f"repeats all of `{op}` ({__file__}:{forward.__code__.co_firstlineno + 1})" in text
 
 
 class SlowRows(torch.utils.data.Dataset):

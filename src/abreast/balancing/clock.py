@@ -28,6 +28,8 @@ class Lap(NamedTuple):
     """When the host began and ended the phase, on its monotonic clock."""
     repeated: Sequence[tuple[Line, float]] = ()
     """The seconds of large ops that every replica ran whole, with each one's name and line."""
+    had_regions: bool = False
+    """Whether a region ran. Its ops are not timed, so `repeated` may then be incomplete."""
 
 
 _running: deque[Stopwatch] = deque()
@@ -50,6 +52,7 @@ class Stopwatch:
         self._marks: list[Any] = []
         """Starts and stops in turn: CUDA events on a GPU, and otherwise times in seconds."""
         self._repeats: list[tuple[Line, Any, Any]] = []
+        self.had_regions = False
 
     def _now(self) -> float | torch.Event:
         if not self._on_gpu:
@@ -96,7 +99,8 @@ class Stopwatch:
         minus = _seconds_between if self._on_gpu else operator.sub
         seconds = sum(map(minus, self._marks[1::2], self._marks[::2]))
         repeated = [(label, minus(stop, start)) for label, start, stop in self._repeats]
-        return Lap(self._call, self._phase, seconds, self._start, self._end, repeated)
+        times = seconds, self._start, self._end
+        return Lap(self._call, self._phase, *times, repeated, self.had_regions)
 
 
 def _seconds_between(stop: torch.cuda.Event, start: torch.cuda.Event) -> float:

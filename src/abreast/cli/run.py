@@ -21,6 +21,11 @@ from abreast.devices import parse_devices, parse_shares
 from abreast.devices.spec import DEVICES_VARIABLE
 from abreast.pool.hosts import TorchrunJob
 
+_NO_RANKS = (
+    "abreast: under torchrun, `abreast run` runs the script once, as for one device. A script that "
+    "sets up DDP needs no abreast: start it with torchrun alone."
+)
+
 
 def run(
     program: Annotated[str, typer.Argument(metavar="SCRIPT", help="The script to run.")],
@@ -77,6 +82,8 @@ def run(
         raise typer.BadParameter(str(error), param_hint="SCRIPT") from None
     except BaseException as error:
         show_uncaught(error)
+        if is_under_torchrun and "variable RANK expected" in str(error):
+            print(_NO_RANKS, file=sys.stderr)
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
     if reported is not None:

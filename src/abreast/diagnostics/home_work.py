@@ -36,6 +36,8 @@ optimizer and the backward of whole calls are there too."""
 LEAST_SAMPLES = 20
 WHOLE_STEP = 3
 """A whole call's forward and backward take about so many times as long as its forward alone."""
+FORWARD_ON_A_GPU = 20
+"""About how much longer a large model's step may take on a GPU than the launch of its forward."""
 
 
 class _Bottleneck(NamedTuple):
@@ -132,12 +134,11 @@ class Reviewer:
         kinds: Counter[tuple[Activity, str]] = Counter()
         for sample, count in outside.items():
             kinds[sample.activity, sample.name] += count
-        # The host does not wait for a GPU in a module's call, but at some later line. So a plain
-        # module that shows at all is the likelier cause than that line.
-        modules = [kind for kind in kinds if kind[0] is Activity.MODULE]
-        kind = max(kinds, key=kinds.__getitem__)
-        if kind[0] is Activity.OTHER and modules and torch.cuda.is_initialized():
-            kind = max(modules, key=kinds.__getitem__)
+        # A forward's backward shows at another line, and so does all its time on a GPU, for which
+        # the host waits only later. So a forward counts for more than its own samples.
+        weight = FORWARD_ON_A_GPU if torch.cuda.is_initialized() else WHOLE_STEP
+        weights = {Activity.MODULE: weight, Activity.METHOD: weight}
+        kind = max(kinds, key=lambda kind: kinds[kind] * weights.get(kind[0], 1))
         sample = next(x for x, _ in outside.most_common() if (x.activity, x.name) == kind)
         fraction = outside.total() / sampler.count
         _warn(f"{fraction:.0%} of the time is spent outside the shared models", _outside(sample))

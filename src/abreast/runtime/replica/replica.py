@@ -188,7 +188,7 @@ class Replica:
                 raise setup_refusal("sets an attribute on a weight or a buffer")
             if arguments.fingerprint(((*inputs,), {})) != attributes:
                 raise Refusal("it sets an attribute on a tensor that it was given")
-            view.before_use = None
+            view.before_use, watch.had_regions = None, self.regions.ran_a_region
             edited = Edited.find(containers, editable) if containers or editable else None
             known, stored = {*known_objects}, writes.certain
             results = Results(view, snapshot, self.weights, inputs, known, value, stored, edited)
