@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -270,6 +271,37 @@ def sentence_pairs(wrap: Wrap) -> nn.Module:
     return model
 
 
+@script("ultralytics")
+def yolo(wrap: Wrap) -> nn.Module:
+    """`train` rebuilds the model, so the line goes into a callback. `abreast run` needs none."""
+    import cv2
+    from ultralytics import YOLO
+
+    for folder in "images", "labels":
+        os.mkdir(folder)
+    for at in range(STEPS * BATCH):
+        cv2.imwrite(f"images/{at}.png", np.random.randint(256, size=(64, 64, 3), dtype=np.uint8))
+        Path(f"labels/{at}.txt").write_text(f"{at % 2} {0.4 + at / 300} 0.5 0.4 0.4")
+    Path("data.yaml").write_text(f"path: {os.getcwd()}\ntrain: images\nval: images\nnames: [a, b]")
+    detector, trained = YOLO("yolo11n.yaml"), []
+    detector.add_callback("on_train_start", lambda trainer: trained.append(wrap(trainer.model)))
+    detector.train(
+        data="data.yaml",
+        project=os.getcwd(),
+        device="cpu",
+        optimizer="SGD",
+        lr0=1e-4,
+        warmup_epochs=0,
+        epochs=1,
+        batch=BATCH,
+        nbs=BATCH,
+        imgsz=64,
+        workers=0,
+        **dict.fromkeys(("plots", "amp", "val", "pretrained"), False),
+    )
+    return trained[0]
+
+
 def multiply_adds(name: str, shapes: list[list[int]], constants: list[object]) -> float:
     """Count the multiply-adds of one op, from what the profiler has recorded of it."""
     if name in ("aten::mm", "aten::bmm"):
@@ -321,6 +353,7 @@ def measure(run: Script, wrap: Wrap) -> tuple[float, Tensor]:
 
 def main(names: list[str]) -> None:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="NO")
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
     if unknown := [name for name in names if name not in SCRIPTS]:
         sys.exit(f"There is no script {unknown[0]!r}. Choose among {', '.join(SCRIPTS)}.")
     for name in names or SCRIPTS:
