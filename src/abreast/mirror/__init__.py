@@ -18,11 +18,13 @@ finding it    tracing        records which functions a pass runs
               sendable       which of a library's values can be copied to a worker
 watching it   holders        the mutable places, behind one interface
               tensor_state   tensors that are more than their values: with attributes, or quantised
+              parametrizations  the holder for the cache of `parametrize.cached()`
               snapshot       what they held at one moment: to notice changes, and to undo them
               tracker        keeps one module's snapshot current from call to call; start here
               writers        tells a call's own writes from those of other threads
 copying it    copies         keeps each worker's copy equal to a snapshot
-              shipping       pickles a snapshot or a patch; `triton_kernels` are a special case
+              shipping       pickles a snapshot or a patch; `triton_kernels` and `single_dispatch`
+                             are special cases
               fingerprint    checksums that show a worker's copy to be equal
               settings       torch's own switches, and the random generators
               private_draws  keeps other threads away from Python's and NumPy's generators

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor, nn
 
 from abreast import torch_private, tree
-from abreast.mirror import holders, sendable
+from abreast.mirror import holders, sendable, single_dispatch
 from abreast.mirror.origins import Origin, mentions, origin_of
 from abreast.mirror.search import SPECIAL_METHODS, fixed_parts
 from abreast.mirror.snapshot import is_atom
@@ -108,7 +108,10 @@ class HookSearch:
     def _visit_function(self, function: types.FunctionType) -> None:
         scope, origin = function.__globals__, origin_of(function)
         if origin is Origin.PLATFORM:  # A decorator, such as `no_grad`, leads to what it wraps.
-            self._pending.append(vars(function).get("__wrapped__"))
+            self._pending += (
+                vars(function).get("__wrapped__"),
+                single_dispatch.registry_of(function),
+            )
             if "__wrapped__" not in vars(function):
                 self._check_platform(str(scope.get("__name__")), function.__name__)
             return

@@ -27,7 +27,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from abreast import torch_private
-from abreast.mirror import holders, triton_kernels
+from abreast.mirror import holders, single_dispatch, triton_kernels
 from abreast.mirror.holders import FUNCTION_FIELDS, Holder
 from abreast.mirror.origins import (
     Mentions,
@@ -39,6 +39,7 @@ from abreast.mirror.origins import (
     origin_of,
     origin_of_scope,
 )
+from abreast.mirror.parametrizations import CachedWeights
 from abreast.mirror.snapshot import is_atom
 from abreast.mirror.tracing import Code
 from abreast.sharding.opaque import outside
@@ -201,7 +202,9 @@ class StateSearch:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = None if id(value) == self._root_id else value
-        if kind is types.FunctionType:
+        if kind is types.FunctionType and (registry := single_dispatch.registry_of(value)):
+            self._enqueue(registry, label)
+        elif kind is types.FunctionType:
             self._visit_function(value)
         elif issubclass(kind, type):
             self._visit_class_once(value)
@@ -273,6 +276,8 @@ class StateSearch:
             self.add(holders.Entries(attributes[name]), name)
             for hook in attributes[name].values():
                 self._visit_hook(hook, name)
+        if torch_private.parametrization_cache_keys(module):
+            self._add_and_follow(CachedWeights(module), "parametrize.cached()")
 
     def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
         """Note the attributes that are not followed, of the module whose holder was just added."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.failures import NotShipped
-from abreast.mirror import tensor_state, triton_kernels
+from abreast.mirror import single_dispatch, tensor_state, triton_kernels
 from abreast.mirror.holders import (
     CLASS,
     Attributes,
@@ -226,6 +226,8 @@ class _SnapshotPickler(cloudpickle.Pickler):
         if kind is weakref.ref:
             known = id(value()) in self._walk.instances or id(value()) in self._positions
             return _refer_weakly, (value() if known else None,)
+        if kind is types.FunctionType and (registry := single_dispatch.registry_of(value)):
+            return single_dispatch.reduce(value, registry)
         if kind is types.FunctionType and not self._goes_by_name(value):
             return self._reduce_function(value)
         if kind is types.CodeType:

@@ -14,5 +14,6 @@ from abreast.torch_private.modes import *
 from abreast.torch_private.modules import *
 from abreast.torch_private.operators import *
 from abreast.torch_private.optimizers import *
+from abreast.torch_private.parametrizations import *
 from abreast.torch_private.subclasses import *
 from abreast.torch_private.tensors import *

@@ -22,6 +22,11 @@ from abreast.torch_private.names import note_missing, optional
 _disable_dynamo = optional("torch._disable_dynamo", torch.compiler.disable)
 
 
+FLEX_MODULE = "torch.nn.attention.flex_attention"
+FLEX_HELPERS = ("_ordered_to_dense",)
+"""The private functions in that module which use `vmap`, and which `BlockMask` calls."""
+
+
 def _eval_frame() -> ModuleType | None:
     """Return the module of Dynamo that wraps compiled code, or None if it is not imported."""
     return sys.modules.get("torch._dynamo.eval_frame")

@@ -12,11 +12,11 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from abreast.torch_private.names import optional, required, required_attributes
+from abreast.torch_private.parametrizations import knows_parametrization_cache
 
 Switch = Callable[[], AbstractContextManager[object]]
 
 required_attributes("torch.autograd", "_engine_run_backward", "forward_ad._current_level")
-required_attributes("torch.nn.utils.parametrize", "_cache_enabled")
 
 _DeviceContext = required("torch.utils._device.DeviceContext")
 _in_function_transform = required("torch._C._are_functorch_transforms_active")
@@ -138,7 +138,7 @@ def transformed() -> str | None:
         # Torch switches forward-mode gradients off while a Function's forward runs.
         if not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled():
             return "a reentrant checkpoint or another autograd.Function"
-        if parametrize._cache_enabled:
+        if parametrize._cache_enabled and not knows_parametrization_cache():
             return "parametrize.cached()"
         if _function_mode_count() and not all(
             isinstance(mode, _DeviceContext | TransparentMode) for mode in _function_modes()

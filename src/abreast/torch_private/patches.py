@@ -131,6 +131,15 @@ TORCH_PATCHES = (
         "The run on one device takes our mode off in an encoder, so that its fast path stays on.",
     ),
     KnownPatch(
+        tuple(
+            f"torch.nn.attention.flex_attention:{name}.__code__"
+            for name in ("flex_attention", "create_mask", "create_block_mask", "_ordered_to_dense")
+        ),
+        "sharding.opaque.redirects",
+        Lasts.PASS,
+        "They use `vmap`, which the view cannot follow, so each has to reach it as a single op.",
+    ),
+    KnownPatch(
         ("torch:batch_norm",),
         "sharding.ops.batchnorm",
         Lasts.PASS,

@@ -1,6 +1,7 @@
 """Code that a torch function mode cannot see into.
 
 outside    patches the entry points of torch that bypass modes; start here
+redirects  does so for `flex_attention` and its masks, which scripts import by name
 functions  runs hand-written Functions, hooks and checkpoints under the view, also in the backward
 nodes      a proxy for `grad_fn`, so that a hook on a node sees whole gradients
 kernels    tests whether an opaque kernel can run on a replica's part of the batch

@@ -9,7 +9,9 @@ import contextlib
 import functools
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from torch.autograd.function import FunctionMeta
 
 from abreast import torch_private
 from abreast.sharding.call import Call
-from abreast.sharding.opaque import encoder, functions
+from abreast.sharding.opaque import encoder, functions, redirects
 from abreast.sharding.placement import ATTRIBUTE
 from abreast.sharding.rules import op_of
 from abreast.sharding.torch_functions import Function
@@ -149,8 +151,13 @@ def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
     per_call, core = _patches()
     per_call.switch(on)
     core.switch(on)
+    # Many libraries import this module and never use it, so these loops have to run in C.
+    if has_flex := torch_private.FLEX_MODULE in sys.modules:
+        deque(starmap(setattr, redirects.assignments()[on]), maxlen=0)
     try:
         yield
     finally:
+        if has_flex:
+            deque(starmap(setattr, redirects.assignments()[not on]), maxlen=0)
         per_call.switch(not on)
         core.switch(keep_core or not on)

@@ -1,0 +1,60 @@
+"""Sends the functions of `flex_attention` through torch function modes, for the length of a pass.
+
+They use `vmap` and the compiler, inside which the view cannot follow a tensor, so each has to reach
+the view as one op. Scripts bind them with `from ... import`, which no patch of a name would reach.
+So the function objects themselves are given other code.
+"""
+
+import functools
+import sys
+import types
+
+import torch
+
+from abreast import torch_private
+from abreast.sharding.call import Rule
+from abreast.sharding.rules import op_of
+from abreast.sharding.torch_functions import Function
+
+RULES: dict[str, Rule | None] = {}
+"""By name: the functions to redirect. One without a rule runs on gathered operands."""
+
+
+def _redirected(*args: object, abreast_target: Function, **kwargs: object) -> object:
+    return abreast_target(*args, **kwargs)
+
+
+def _copy_of(function: types.FunctionType) -> types.FunctionType:
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _through_modes(real: Function, /, *args: object, **kwargs: object) -> object:
+    if not torch_private.active_modes():
+        return real(*args, **kwargs)
+    return torch.overrides.handle_torch_function(real, (), *args, **kwargs)
+
+
+@functools.cache
+def assignments() -> dict[bool, list[tuple[object, str, object]]]:
+    """List the arguments of `setattr` that switch the redirects on, and those that switch them off.
+
+    The module has to be loaded. A function that is missing or wrapped is left alone.
+    """
+    found: dict[bool, list[tuple[object, str, object]]] = {True: [], False: []}
+    for name, rule in RULES.items():
+        function = getattr(sys.modules[torch_private.FLEX_MODULE], name, None)
+        if not isinstance(function, types.FunctionType) or function.__closure__:
+            continue
+        op = op_of(real := _copy_of(function))
+        op.rule, op.always = rule, rule is not None
+        target = {"abreast_target": functools.partial(_through_modes, real)}
+        found[True] += (
+            (function, "__code__", _redirected.__code__),
+            (function, "__kwdefaults__", target),
+        )
+        found[False] += [
+            (function, field, getattr(real, field)) for field in ("__code__", "__kwdefaults__")
+        ]
+    return found
