@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import logging
+import threading
 import weakref
 
 import numpy as np
@@ -263,6 +264,25 @@ def test_a_teacher_and_a_student_with_one_dict(parity):
         yield from train(student, loss, steps=4)
 
     assert script.split_calls == {"Sequential"}
+
+
+def test_statistics_by_module_beside_another_thread(parity):
+    def script(wrap):
+        model, statistics = wrap(two_blocks()), {}
+        for part in model[0], model[3]:
+            part.register_forward_hook(
+                lambda module, _, h: statistics.setdefault(module, []).append(h.std().item())
+            )
+        for _ in train(model):
+            yield [*statistics.values()]
+
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    try:
+        assert parity(script).split_calls == {"Sequential"}
+    finally:
+        done.set()
+        thread.join()
 
 
 @pytest.mark.parametrize("effect", ["open", "save", "Logger"])

@@ -150,10 +150,17 @@ class HookSearch:
             self._tables.append((vars(owner), origin is Origin.PACKAGE, set()))
             if isinstance(owner, type):
                 self._pending += owner.__bases__
-                if not issubclass(owner, nn.Module):  # A module that the hook calls is model code.
-                    self._pending += [
-                        vars(owner)[name] for name in sorted(_RUN_UNNAMED & {*vars(owner)})
-                    ]
+                self._follow_special_methods(owner, origin)
+
+    def _follow_special_methods(self, cls: type, origin: Origin) -> None:
+        """Follow the methods that Python calls without any code naming them.
+
+        A module that the hook calls is the model's code. A library's container, such as a Hugging
+        Face output, is taken for data.
+        """
+        is_data = origin is Origin.PACKAGE and issubclass(cls, dict | list | tuple)
+        if not (is_data or issubclass(cls, nn.Module)):
+            self._pending += [vars(cls)[name] for name in sorted(_RUN_UNNAMED & vars(cls).keys())]
 
     def _visit_object(self, value: object) -> None:
         self._pending.append(type(value))

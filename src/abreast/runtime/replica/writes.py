@@ -105,4 +105,8 @@ class Writes:
 
 
 def _report(worker: Worker) -> tuple[Written, int] | None:
-    return LATEST_WRITES.on(worker).get(0)
+    if (latest := LATEST_WRITES.on(worker).get(0)) is None:
+        return None
+    # A key such as a module means nothing on home, so it is reported as one that home lacks.
+    places = {at: [x if is_atom(x) else ... for x in keys] for at, keys in latest[0].items()}
+    return places, latest[1]
