@@ -95,6 +95,23 @@ def test_a_mod_that_reads_the_batch_from_the_module_is_refused(parity):
                 yield model(torch.randn(13, LENGTH, 4))
 
 
+def test_a_mask_that_the_script_passes_in(parity):
+    @parity(dtype=torch.float32, tolerance=1e-5)
+    def script(wrap):
+        model = wrap(model_of(lambda m, x, mask: attend(m, x, block_mask=mask)))
+        for window in range(2, 6):
+            x, documents = torch.randn(13, LENGTH, 4), torch.randint(2, (13, LENGTH)).cumsum(1)
+
+            def mod(b, h, q, kv, window=window, documents=documents):
+                return (documents[b, q] == documents[b, kv]) & (torch.abs(q - kv) < window)
+
+            with torch.no_grad():
+                yield model(x, create_block_mask(mod, 13, None, LENGTH, LENGTH, device=x.device))
+
+    assert script.split_calls == {"Net"}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
 @pytest.mark.parametrize("forward", [with_a_bias, with_documents])
 def test_gradients_reach_the_tensors_that_a_mod_captures(parity, setup, forward):
     if not all(device.startswith("cuda") for device in setup.devices):

@@ -30,6 +30,7 @@ from abreast.runtime.replica.replica import without_warnings
 from abreast.runtime.replica.results import stored_values
 from abreast.runtime.turns import without_splitting
 from abreast.sharding.opaque.kernels import grad_output_for
+from abreast.sharding.ops import flex
 
 MakeContext = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -145,6 +146,7 @@ def run_whole(
         for manager in (
             without_splitting(),
             torch_private.eagerly(),
+            flex.as_on_one_device(),
             contextlib.redirect_stdout(io.StringIO()),
             without_warnings(bool(call.truncated_dims)),
         ):

@@ -38,6 +38,7 @@ from abreast.runtime.replica.graph import nodes_behind
 from abreast.runtime.turns import exclusive
 from abreast.sharding.kept import names as kept_names
 from abreast.sharding.masks import CheckMasks
+from abreast.sharding.ops import flex
 
 M = TypeVar("M", bound=nn.Module)
 Numbers = dict[str, object]
@@ -284,7 +285,7 @@ def _plain_copy(model: M, parallel: Parallel) -> Iterator[tuple[M, set[torch.dty
         assert alone is not None
         alone.mover.output_device = parallel.mover.output_device
     try:
-        with torch_private.eagerly():
+        with torch_private.eagerly(), flex.as_on_one_device():
             yield plain_model, dtypes
     finally:
         release(plain_model)

@@ -8,5 +8,6 @@ replica/     what home and every worker do alike: run the model's code under the
 messages     what the controller sends, and what each replica answers
 arguments    a call's arguments, and each replica's copy of them
 sealed_arguments  those that can only be pickled, such as a tokenizer's encodings
+function_arguments  the script's functions among them, such as a block mask's
 turns        one split call at a time in a process
 """

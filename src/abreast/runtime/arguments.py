@@ -1,6 +1,8 @@
 """A call's arguments: whether workers can be given them, and each replica's copy."""
 
+import functools
 import io
+import marshal
 import pickle
 import types
 import zlib
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 from abreast import torch_private, tree
 from abreast.failures import Refusal
 from abreast.mirror.origins import is_importable
+from abreast.runtime.function_arguments import captured_tensors
 from abreast.runtime.sealed_arguments import SealedArguments
 from abreast.sharding.placement import ATTRIBUTE, keep_placements_apart
 
@@ -25,6 +28,8 @@ States = dict[int, dict[str, object]]
 """By position: the attributes of each tensor whose class handles functions. The containers and
 tensors in those are treated like any others among the arguments."""
 LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
+_WITHOUT_SHARING = 2
+"""The last version of `marshal` that writes equal values as equal bytes."""
 
 
 class Label(NamedTuple):
@@ -71,6 +76,10 @@ class Arguments:
         except tree.TooDeep as error:
             raise Refusal(f"in its arguments, {error}") from None
         self.tensors = self.flat.tensors
+        self._functions: dict[int, bytes] = {}
+        """By id: the self-contained functions, each pickled around `tensors`."""
+        if types.FunctionType in map(type, self.flat.others):
+            self._note_functions()
         self.on_cpu = stays_on_cpu(self.tensors)
         """For each tensor: whether it is on the CPU on purpose, although home is an accelerator."""
         self.labels = [*map(Label.of, self.tensors)]
@@ -86,7 +95,25 @@ class Arguments:
                     f"an argument is a {type(tensor).__name__} that is not a plain tensor"
                 )
         opaque = [*filterfalse(is_the_same_everywhere, self.flat.others)]
+        if self._functions:
+            opaque = [each for each in opaque if id(each) not in self._functions]
         self.sealed = SealedArguments(opaque) if opaque else None
+
+    def _note_functions(self) -> None:
+        tensors, functions = {id(x): x for x in self.tensors}, []
+        for other in self.flat.others:
+            if (captured := captured_tensors(other)) is not None:
+                functions.append(other)
+                tensors.update((id(x), x) for x in captured)
+        self.tensors = [*tensors.values()]
+        try:
+            self._functions = {id(each): pickled_around(each, self.tensors) for each in functions}
+        except Exception as error:
+            raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
+
+    def functions_with(self, tensors: Sequence[Tensor]) -> dict[int, object]:
+        """Copy the self-contained functions as they were at the call, around other tensors."""
+        return {key: unpickled_around(data, tensors) for key, data in self._functions.items()}
 
     def _note_state(self, at: int) -> None:
         self.states[at] = tree.attributes_of_tensor(self.tensors[at])
@@ -98,9 +125,9 @@ class Arguments:
 
     def code(self) -> Iterator[types.FunctionType | type]:
         """Yield the functions and classes among the arguments, whose code a forward may run."""
-        yield from (
-            other for other in self.flat.others if isinstance(other, types.FunctionType | type)
-        )
+        for other in self.flat.others:
+            if isinstance(other, types.FunctionType | type) and id(other) not in self._functions:
+                yield other
         yield from {*map(type, self.flat.containers.values())} - {tuple, list, dict}
         yield from {*map(type, map(self.tensors.__getitem__, self.states))}
 
@@ -125,6 +152,8 @@ class Arguments:
         """
         tensors = _with_weights(self.labels, tensors, weights)
         done: dict[int, object] = dict(zip(map(id, self.tensors), tensors, strict=True))
+        if self._functions:
+            done |= self.functions_with(tensors)
         if self.sealed:
             done |= self.sealed.copies()
         try:
@@ -221,6 +250,17 @@ class _PositionPickler(cloudpickle.Pickler):
 
     def persistent_id(self, value: object) -> int | None:
         return self._positions.get(id(value))
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is types.CodeType:
+            return _code_from, (marshal.dumps(value, _WITHOUT_SHARING),)
+        return super().reducer_override(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _code_from(data: bytes) -> object:
+    """Load a function's code once. Dynamo would compile again for each new copy."""
+    return marshal.loads(data)
 
 
 class _PositionUnpickler(pickle.Unpickler):

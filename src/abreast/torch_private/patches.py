@@ -140,6 +140,12 @@ TORCH_PATCHES = (
         "They use `vmap`, which the view cannot follow, so each has to reach it as a single op.",
     ),
     KnownPatch(
+        ("torch.nn.attention.flex_attention:flex_attention.__code__",),
+        "sharding.ops.flex",
+        Lasts.CHECK,
+        "A check runs eagerly, where this op gives no gradient to the tensors that it captures.",
+    ),
+    KnownPatch(
         ("torch:batch_norm",),
         "sharding.ops.batchnorm",
         Lasts.PASS,

@@ -88,6 +88,7 @@ class SavedArguments:
             for at, label in enumerate(arguments.labels)
         ]
         done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
+        done |= arguments.functions_with(tensors)
         given, states = tree.replace(self._copy, lambda leaf: leaf, done=done)
         give_states(tensors, states)
         context = call.context

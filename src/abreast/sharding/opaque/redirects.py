@@ -5,9 +5,11 @@ the view as one op. Scripts bind them with `from ... import`, which no patch of 
 So the function objects themselves are given other code.
 """
 
+import contextlib
 import functools
 import sys
 import types
+from collections.abc import Iterator
 
 import torch
 
@@ -58,3 +60,18 @@ def assignments() -> dict[bool, list[tuple[object, str, object]]]:
             (function, field, getattr(real, field)) for field in ("__code__", "__kwdefaults__")
         ]
     return found
+
+
+@contextlib.contextmanager
+def redirected(function: types.FunctionType, target: Function | None) -> Iterator[None]:
+    """Have one of these functions call `target` outside a pass, or with None run its own code."""
+    own = [each for each in assignments()[False] if each[0] is function]
+    before = [(name, getattr(function, name)) for _, name, _ in own]
+    other = {"__code__": _redirected.__code__, "__kwdefaults__": {"abreast_target": target}}
+    try:
+        for _, name, value in own:
+            setattr(function, name, other[name] if target else value)
+        yield
+    finally:
+        for name, value in before:
+            setattr(function, name, value)

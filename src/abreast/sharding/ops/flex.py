@@ -5,6 +5,7 @@ a replica adds the start of its part to the position that it passes them. The te
 captures are operands too, and have to be whole. A first run on a single position finds them.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -223,6 +224,25 @@ def _attend(function: Function, given: dict[str, Any], needs_gradient: bool) -> 
             return _compiled(backend)(given)
     finally:
         sys.settrace(tracer)
+
+
+def as_on_one_device() -> contextlib.AbstractContextManager[None]:
+    """Leave `flex_attention` its compiler in a check's plain run, whose other code runs eagerly."""
+    if torch_private.FLEX_MODULE not in sys.modules:
+        return contextlib.nullcontext()
+    function = _flex().flex_attention
+
+    def attend(*args: object, **kwargs: object) -> object:
+        with redirects.redirected(function, None), contextlib.ExitStack() as stack:
+            if not torch.is_grad_enabled():
+                return function(*args, **kwargs)
+            for _ in torch_private.active_modes():  # Dynamo would trace a check's own modes.
+                stack.callback(torch_private.push_mode, torch_private.pop_mode())
+            stack.enter_context(torch.compiler.set_stance("default"))
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            return _compiled(torch_private.calling_backend())(given)
+
+    return redirects.redirected(function, attend)
 
 
 @functools.lru_cache(maxsize=8)
