@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -33,6 +34,7 @@ class Recorder:
 
     def __init__(self, module):
         self.calls, self.total, self.mean, self.peak = 0, torch.zeros(4), None, 0.0
+        self.log = logging.getLogger("hooks")  # The hook itself cannot reach this.
         self.handle = module.register_forward_hook(self.record)
 
     @torch.no_grad()
@@ -285,7 +287,7 @@ def test_statistics_by_module_beside_another_thread(parity):
         thread.join()
 
 
-@pytest.mark.parametrize("effect", ["open", "save", "Logger"])
+@pytest.mark.parametrize("effect", ["open", "save", "Logger", "time"])
 def test_a_hook_with_an_effect_outside_python_runs_once(parity, tmp_path, caplog, effect):
     path, log = tmp_path / "rows", logging.getLogger("hooks")
 
@@ -293,7 +295,12 @@ def test_a_hook_with_an_effect_outside_python_runs_once(parity, tmp_path, caplog
         with open(path, "a") as file:
             file.write(f"{rows} ")
 
+    class Stamped:
+        def __init__(self, rows):
+            self.at, self.rows = time.time(), rows
+
     hooks = {
+        "time": lambda _, given, output: Stamped(len(output)) and None,
         "open": lambda _, given, output: write(len(output)),
         "save": lambda _, given, output: torch.save(output, path),
         "Logger": lambda _, given, output: log.warning("%d", len(output)),

@@ -36,7 +36,7 @@ _WRITE_OUTSIDE = {
 }
 _FILE_METHODS = {"open", "tofile", "write_text", "write_bytes", "touch", "mkdir", "unlink"}
 """The builtins, arrays and paths have these. They count wherever a function mentions them."""
-_RUN_UNNAMED = {*SPECIAL_METHODS, "__init__", "__post_init__"}
+_CONSTRUCTORS = frozenset(("__new__", "__init__", "__post_init__"))
 
 
 class HookSearch:
@@ -79,6 +79,9 @@ class HookSearch:
         if is_a_packages and not is_code and not self._can_copy([value]):
             self.obstacle = f"`{name}`"
         self._pending.append(value)
+        if issubclass(type(value), type):  # Only a class that the code names can be called.
+            for base in value.__mro__:  # type: ignore[attr-defined]
+                self._follow_methods(base, _CONSTRUCTORS)
 
     def _visit(self, value: object) -> None:
         kind = type(value)
@@ -150,17 +153,18 @@ class HookSearch:
             self._tables.append((vars(owner), origin is Origin.PACKAGE, set()))
             if isinstance(owner, type):
                 self._pending += owner.__bases__
-                self._follow_special_methods(owner, origin)
+                self._follow_methods(owner, SPECIAL_METHODS)
 
-    def _follow_special_methods(self, cls: type, origin: Origin) -> None:
-        """Follow the methods that Python calls without any code naming them.
+    def _follow_methods(self, cls: type, names: frozenset[str]) -> None:
+        """Follow methods that Python calls without any code naming them.
 
         A module that the hook calls is the model's code. A library's container, such as a Hugging
         Face output, is taken for data.
         """
+        origin = origin_of(cls)
         is_data = origin is Origin.PACKAGE and issubclass(cls, dict | list | tuple)
-        if not (is_data or issubclass(cls, nn.Module)):
-            self._pending += [vars(cls)[name] for name in sorted(_RUN_UNNAMED & vars(cls).keys())]
+        if not (origin is Origin.PLATFORM or is_data or issubclass(cls, nn.Module)):
+            self._pending += [vars(cls)[name] for name in sorted(names & vars(cls).keys())]
 
     def _visit_object(self, value: object) -> None:
         self._pending.append(type(value))
