@@ -259,3 +259,27 @@ def test_a_sharded_optimizer_outlasts_ctrl_c_shutdown_and_release(setup, pool):
     torch.testing.assert_close(state_of(optimizer), state_of(reference))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     assert {type(x) for state in optimizer.state.values() for x in state.values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_a_death_in_an_accumulation_with_a_hook_and_an_edited_input(setup, pool, has_history):
+    def run(dies):
+        torch.manual_seed(0)
+        model, kept = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), network()), []
+        model[1][0].register_forward_hook(
+            lambda _, given, h: kept.append(h if has_history else h.detach())
+        )
+        abreast.parallelize(model, setup.devices, shares=[2, 1])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            for piece in range(3):
+                if dies and (step, piece) == (4, 2):
+                    inject(pool, "forward", die)
+                (loss_of(model) + kept[-1].square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict(), kept
+
+    expected = run(dies=False)
+    with pytest.warns(AbreastWarning, match="Restarting"):
+        assert_identical(run(dies=True), expected)

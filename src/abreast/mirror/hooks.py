@@ -121,7 +121,8 @@ class HookSearch:
         self.functions.append(function)
         found = mentions(function.__code__)
         self.names |= found.names
-        self._pending += sendable.held_by(function)
+        for value in sendable.held_by(function):
+            self._follow_member(function.__name__, value, is_a_packages=False)
         named = {name: scope.get(name, vars(builtins).get(name)) for name in found.global_names}
         for name in sorted(named):
             self._follow_member(name, named[name], origin is Origin.PACKAGE)

@@ -101,7 +101,8 @@ class SplitCall:
         """The values of the writable weights before the call."""
         self.replica: Replica | None = None
         """Home's, until the attempt is committed or rolled back."""
-        self.is_retired = False
+        self.will_retire = self.is_retired = False
+        """Whether it lets go of its snapshot once it is used up or old. See `keeping`."""
         self._versions: list[int] = []
         self._proofs_left = self._rounds_of_proofs = 0
 

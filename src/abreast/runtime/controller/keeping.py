@@ -48,6 +48,7 @@ def _stored(call: SplitCall, changes: Changes) -> Iterator[tuple[str, object]]:
 
 def retire_earlier_calls(latest: SplitGraph) -> None:
     """Retire the calls of the same kind that are due, and queue the one that was just committed."""
+    latest.call.will_retire = True
     queue = _unretired.setdefault(latest.call.plan, [])
     alive = [graph for each in queue if (graph := each()) is not None]
     waiting = []

@@ -276,7 +276,7 @@ class SplitGraph:
                 arguments is None
                 or not arguments.are_copied
                 or self._made_graphs
-                or call.is_retired
+                or call.will_retire
             ):
                 return None
             return PassRecord(
