@@ -96,15 +96,17 @@ def test_a_mod_that_reads_the_batch_from_the_module_is_refused(parity):
 
 
 def test_a_mask_that_the_script_passes_in(parity):
+    def within(window, documents):
+        return lambda b, h, q, kv: (
+            (documents[b, q] == documents[b, kv]) & (torch.abs(q - kv) < window)
+        )
+
     @parity(dtype=torch.float32, tolerance=1e-5)
     def script(wrap):
         model = wrap(model_of(lambda m, x, mask: attend(m, x, block_mask=mask)))
         for window in range(2, 6):
             x, documents = torch.randn(13, LENGTH, 4), torch.randint(2, (13, LENGTH)).cumsum(1)
-
-            def mod(b, h, q, kv, window=window, documents=documents):
-                return (documents[b, q] == documents[b, kv]) & (torch.abs(q - kv) < window)
-
+            mod = within(window, documents)
             with torch.no_grad():
                 yield model(x, create_block_mask(mod, 13, None, LENGTH, LENGTH, device=x.device))
 

@@ -270,6 +270,8 @@ class SplitGraph:
         orders, weights = orders_for(call, saved.replica, request), saved.replica.weights
         if not (orders.accumulates and orders.buckets) or orders.hooked or weights.rebound():
             return run_pass()
+        if weights.with_history:  # Such as a cached parametrization, which has no `.grad`.
+            return run_pass()
 
         def make_record() -> PassRecord | None:
             if (
