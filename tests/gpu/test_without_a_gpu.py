@@ -49,6 +49,12 @@ def test_the_links_and_nccls_settings(pretend):
     pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/links.py", timeout=390)
 
 
+@pytest.mark.timeout(400)
+def test_the_optimizers_step_and_a_death_in_each_of_its_phases(pretend):
+    chosen = "deaths or all-gather or outlasts or pattern or (scaler and fused) or zeroed_in_place"
+    pretend("-m", "pytest", "-q", "tests/optim", "-m", "gpu", "-k", chosen, timeout=390)
+
+
 MACHINES = {
     "full_and_broken_cards": {"cards": [{}, {"free": 0}, {}, {"error": "uncorrectable ECC error"}]},
     "a_card_that_hangs": {"cards": [{}, {"error": "hang"}]},

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import abreast
 
@@ -21,4 +22,5 @@ def steps_of(run):
 
 
 def state_of(optimizer):
-    return optimizer.state_dict()["state"]
+    """On the CPU, where the `state_dict` of a sharded optimizer has its tensors."""
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict()["state"])

@@ -38,13 +38,13 @@ def test_one_reduction_once_the_loop_has_shown_its_pattern(parity, shards):
 
 @pytest.mark.parametrize("wrapper", [False, True], ids=["parallelize", "DataParallel"])
 def test_no_sync_says_so_from_the_first_step(setup, wrapper):
-    plain = network().double()
+    plain = network().to(setup.home, torch.float64)
     wrap = abreast.DataParallel if wrapper else abreast.parallelize
     model = wrap(copy.deepcopy(plain), setup.devices, shares=setup.shares)
     for length in 4, 2, 3:
         model.zero_grad(), plain.zero_grad()
         for piece in range(length):
-            x = torch.randn(9, 5, dtype=torch.float64)
+            x = torch.randn(9, 5, dtype=torch.float64, device=setup.home)
             plain(x).sum().backward()
             with model.no_sync() if piece < length - 1 else contextlib.nullcontext():
                 model(x).sum().backward()
@@ -74,7 +74,7 @@ def scale_data(model):
 
 USES = {
     "read": lambda model: model[2].weight.grad.sum(),
-    "numpy": lambda model: model[2].bias.grad.numpy().tolist(),
+    "numpy": lambda model: model[2].bias.grad.numpy(force=True).tolist(),
     "print": lambda model: len(repr(model[2].bias.grad)) > 0,
     "copy": lambda model: copy.deepcopy(model[2].weight.grad),
     "pickle": lambda model: pickle.loads(pickle.dumps(model[2].weight.grad)),
@@ -132,7 +132,10 @@ def test_a_gradient_that_the_script_holds_sees_later_passes(parity, shards, set_
 @pytest.mark.parametrize(
     "hold", [lambda x: x, torch.Tensor.detach, torch.Tensor.numpy, lambda x: x[0]]
 )
-def test_a_zeroed_gradient_that_the_script_holds_stays_the_gradient(parity, hold):
+def test_a_zeroed_gradient_that_the_script_holds_stays_the_gradient(parity, setup, hold):
+    if hold is torch.Tensor.numpy and setup.home.type != "cpu":
+        pytest.skip("NumPy has no GPU arrays")
+
     @parity(work="shared")
     def run(wrap):
         model = wrap(network())
@@ -195,7 +198,7 @@ def test_batches_that_are_too_large_to_keep_are_reduced_at_once(parity, monkeypa
 
 def test_a_model_that_is_dropped_in_an_accumulation_is_freed(setup):
     model = abreast.parallelize(network(), setup.devices, shares=setup.shares)
-    plain, x = copy.deepcopy(model), torch.randn(9, 5)
+    plain, x = copy.deepcopy(model), torch.randn(9, 5, device=setup.home)
     plain(x).sum().backward()
     with model.no_sync():
         model(x).sum().backward()

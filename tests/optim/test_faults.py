@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import io
 import os
 import signal
+import threading
 import warnings
 
 import pytest
@@ -17,26 +19,36 @@ from abreast.optim import accumulation, replicated, sharded_step, shards, update
 from abreast.pool import pool_for
 from abreast.runtime.replica.replica import Replica
 from tests.optim.loops import loss_of, network, state_of
-from tests.support.setups import Setup
+from tests.support.setups import Setup, needs_gpus
 
 LOST = "a part of the gradients or of the optimizer's state was lost"
 
 
-@pytest.fixture
-def setup(monkeypatch):
+@pytest.fixture(
+    params=[
+        pytest.param(Setup(("cpu", "cpu"), "gloo", "collective"), id="gloo"),
+        pytest.param(Setup(("cuda:0", "cuda:1"), "nccl"), id="nccl", marks=needs_gpus(2)),
+    ]
+)
+def setup(request, monkeypatch):
     """Two replicas, since every restart costs each worker an import of torch."""
-    return Setup(("cpu", "cpu"), "gloo", "collective").use(monkeypatch)
+    return request.param.use(monkeypatch)
 
 
 @pytest.fixture
 def pool(setup):
-    shared = pool_for((setup.home,) * 2)
+    shared = pool_for(tuple(map(torch.device, setup.devices)))
     yield shared
     shared.forgive()
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    """On a GPU the host goes on for a moment, so that collectives are queued which never end."""
+    kill = functools.partial(os.kill, os.getpid(), signal.SIGKILL)
+    if not torch.cuda.is_initialized():
+        kill()
+    torch.cuda._sleep(30 * 1000 * torch.cuda.get_device_properties().clock_rate)
+    threading.Timer(0.3, kill).start()
 
 
 def run_out_of_memory():
@@ -107,7 +119,8 @@ def train(setup, lengths, disturb=lambda step, piece: None, shards=False):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
-        saved.append(torch.cat([x.flatten() for x in model.state_dict().values()]))
+        torch.save((model.state_dict(), state_of(optimizer)), file := io.BytesIO())
+        saved.append(torch.load(io.BytesIO(file.getvalue()), "cpu"))
     return saved, abreast.report(model).to_dict()["optimizer"]
 
 
@@ -151,7 +164,7 @@ def test_ctrl_c_and_shutdown_in_an_accumulation_lose_nothing(setup, pool):
 
 
 def test_passes_are_replayed_on_home_if_the_device_is_gone_for_good(setup, pool):
-    plain, batches = network(), torch.randn(3, 9, 5)
+    plain, batches = network().to(setup.home), torch.randn(3, 9, 5, device=setup.home)
     model = abreast.parallelize(copy.deepcopy(plain), setup.devices, shares=[2, 1])
     with model.no_sync():
         for each in plain, model:
@@ -236,11 +249,11 @@ def test_a_fault_with_a_sharded_optimizer_raises_and_leaves_the_weights(
 
 def test_a_sharded_optimizer_outlasts_ctrl_c_shutdown_and_release(setup, pool):
     torch.manual_seed(0)
-    plain = network()
+    plain = network().to(setup.home)
     reference = torch.optim.Adam(plain.parameters(), 0.01)
     torch.manual_seed(0)
     model, optimizer, _ = sharded(setup)
-    for step, batch in enumerate(torch.randn(6, 9, 5)):
+    for step, batch in enumerate(torch.randn(6, 9, 5, device=setup.home)):
         if step == 2:
             for phase in "forward", "backward":
                 inject(pool, phase, press_ctrl_c)

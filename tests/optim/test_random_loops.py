@@ -97,7 +97,7 @@ class Loop:
         if self.saved:
             self.saved.seek(0)
             for each, state in zip(
-                (self.model, *self.optimizers), torch.load(self.saved), strict=True
+                (self.model, *self.optimizers), torch.load(self.saved, "cpu"), strict=True
             ):
                 each.load_state_dict(state)
 

@@ -75,15 +75,14 @@ def test_no_weights_are_sent_after_a_repeated_step(setup, monkeypatch):
 
 @pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
 @pytest.mark.parametrize("clips", [False, True], ids=["unclipped", "clipped"])
-def test_a_grad_scaler_that_meets_an_overflow(parity, shards, fused, clips):
+def test_a_grad_scaler_that_meets_an_overflow(parity, setup, shards, fused, clips):
     @parity(dtype=torch.float32, tolerance=1e-4)
     def run(wrap):
         model = wrap(network(), shard_optimizer=shards)
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused)
-        scaler = torch.amp.GradScaler("cpu", init_scale=16.0)
+        scaler = torch.amp.GradScaler(setup.home.type, init_scale=16.0)
         for step in range(6):
             optimizer.zero_grad()
-            # Only the gradient of the last bias's last value overflows, which a worker holds.
             outputs = model(torch.randn(12, 5))
             scaler.scale(outputs.square().mean() * (1e38 if step == 3 else 1)).backward()
             if clips:
@@ -98,6 +97,22 @@ def test_a_grad_scaler_that_meets_an_overflow(parity, shards, fused, clips):
     assert run.steps[-1].numbers["['yielded']"] == 8
     assert taken_by_workers(run, shards) == (6 if fused else 5) - (not shards)
     assert steps_of(run)["reason"] is None
+
+
+def test_a_grad_scaler_sees_an_overflow_in_a_workers_chunk(setup):
+    model = abreast.parallelize(network(), setup.devices, shares=setup.shares, shard_optimizer=True)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler(setup.home.type),
+    )
+    last = nn.Linear(2, 1, bias=False, device=setup.home).requires_grad_(False)
+    last.weight.copy_(torch.tensor([[0, 1e33]]))
+    model[4].weight.data.zero_()  # So only the last rows of the last layer's gradients overflow.
+    before = copy.deepcopy(model.state_dict())
+    scaler.scale(last(model(torch.randn(12, 5))).sum()).backward()
+    scaler.step(optimizer)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert model[4].bias.grad.isinf().tolist() == [False, True]
 
 
 def test_a_step_with_a_closure_and_hooks(parity, shards):
@@ -200,7 +215,7 @@ def test_a_checkpoint_resumes_on_any_number_of_devices(parity, setup):
             if file.tell():
                 assert b"abreast" not in file.getvalue()
                 file.seek(0)
-                weights, state = torch.load(file, weights_only=True)
+                weights, state = torch.load(file, "cpu", weights_only=True)
                 model.load_state_dict(weights)
                 optimizer.load_state_dict(state)
             for _ in range(3):

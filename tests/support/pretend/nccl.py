@@ -247,7 +247,7 @@ class ProcessGroupNCCL:
         """Gloo sums all rows, and this rank's is copied out of them."""
         ((_, rows),) = self._copies(given)
         own = rows.view(self.gloo.size(), -1)[self.rank]
-        return self._work(self.gloo.allreduce([rows]), [(output, own)])
+        return self._work("reduce-scatter", self.gloo.allreduce([rows]), [(output, own)])
 
     def alltoall_base(self, output, given, received, sent):
         # Torch sends the empty parts too, so NCCL connects every pair on every channel.
