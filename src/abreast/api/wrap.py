@@ -19,7 +19,7 @@ from abreast.dispatch.moves import move_home
 from abreast.dispatch.parallel import Choices, Parallel, parallel_of
 from abreast.errors import warn
 from abreast.optim import hooks
-from abreast.runtime.controller import deferred
+from abreast.runtime.controller.outputs import deferred
 from abreast.runtime.controller.plan import Options
 from abreast.runtime.turns import exclusive
 

@@ -43,6 +43,10 @@ class CallRecord:
     fix: str | None = None
     audit: str | None = None
     """Why the last audit could not compare its runs, if it could not."""
+    results_on_replicas: int = 0
+    """How many losses and metrics the replicas have computed from outputs that stayed there."""
+    came_home: str | None = None
+    """Why a large output last had to come home."""
     whole_calls: int = 0
     """How many calls ran whole, apart from those inside another whole call."""
     whole_samples: deque[float] = field(default_factory=lambda: deque(maxlen=WHOLE_SAMPLES))

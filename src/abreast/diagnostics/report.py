@@ -167,6 +167,8 @@ def _call(record: CallRecord) -> CallFacts:
         "where": record.where,
         "fix": record.fix,
         "audit": record.audit,
+        "results_on_replicas": record.results_on_replicas,
+        "came_home": record.came_home,
         "whole_seconds": record.whole_seconds,
         "inputs": _describe(record.inputs) if record.split_calls else None,
         "outputs": _describe(record.outputs) if record.split_calls else None,

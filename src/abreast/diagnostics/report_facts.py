@@ -29,6 +29,8 @@ class CallFacts(TypedDict):
     whole_seconds: float
     inputs: str | None
     outputs: str | None
+    results_on_replicas: int
+    came_home: str | None
 
 
 class GatherFacts(TypedDict):

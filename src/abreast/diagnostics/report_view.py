@@ -90,6 +90,10 @@ def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
         yield _Note(steps)
     if unaudited := [row for row in facts["calls"] if row["audit"]]:
         yield _Note(f"{_names(unaudited)} was not audited: {unaudited[0]['audit']}.")
+    if results := sum(row["results_on_replicas"] for row in facts["calls"]):
+        yield _Note(f"{results:,} losses and metrics ran where their large outputs were made.")
+    if fetched := [row for row in facts["calls"] if row["came_home"]]:
+        yield _Note(f"A large output of {_names(fetched)} came home: {fetched[0]['came_home']}.")
     if kernels := facts["shared_kernels"]:
         yield _Note(f"Shared on evidence, since no rule can see into them: {', '.join(kernels)}.")
     yield from map(_Note, facts["advice"])

@@ -41,6 +41,9 @@ from abreast.runtime.controller.call import Mode, SplitCall
 from abreast.runtime.controller.commit import commit
 from abreast.runtime.controller.forward import Attempt, forward_pass
 from abreast.runtime.controller.obstacles import Obstacles
+from abreast.runtime.controller.outputs import deferred
+from abreast.runtime.controller.outputs.policy import DeferralPolicy
+from abreast.runtime.controller.outputs.tensor import make_plain
 from abreast.runtime.controller.plan import CallContext, Options, Plan
 from abreast.sharding.placement import Shard
 from abreast.torch_private import Backend
@@ -163,6 +166,8 @@ class Dispatcher:
         kind = self._kind_of(module, given, backend)
         if kind.refusal is not None and kind.refused.skip_call():
             return self._stay_whole(module, given, kind.refusal, kind.refused.skip_call)
+        if kind.plan.deferral.calls:
+            deferred.before_call(kind.plan)
         try:
             context = self._context(module, Arguments(given, stays_on_cpu), backend)
             call = self._prepare(context, kind, earlier)
@@ -219,8 +224,9 @@ class Dispatcher:
             for key, kind in self._kinds.items():
                 audits, refused = copy.deepcopy((kind.audits, kind.refused))
                 other._kinds[key] = replace(kind, audits=audits, refused=refused, unshared={})
-                for name in "balancer", "shared_calls", "next_audit":
+                for name in "balancer", "deferral", "shared_calls", "next_audit":
                     stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
+                kind.plan.deferral = kind.plan.deferral.for_rehearsal(record)
                 kind.plan.balancer = kind.plan.balancer.for_rehearsal(
                     measured=self._options.balances_by_speed
                 )
@@ -237,7 +243,11 @@ class Dispatcher:
 
     def _new_plan(self) -> Plan:
         shares = self._options.shares or self._pool.launcher.starting_shares
-        return Plan(store_of(self._pool), shares, self._options.dim)
+        plan = Plan(store_of(self._pool), shares, self._options.dim)
+        # The outputs of a part of a model that runs whole go on into the model's own code.
+        if not self._running_whole and self._method != "generate":
+            plan.deferral = DeferralPolicy(self._record, self._pool.devices[0])
+        return plan
 
     def _context(
         self, module: nn.Module, arguments: Arguments, backend: Backend | None
@@ -271,6 +281,11 @@ class Dispatcher:
         if not is_repetition and (refusal := self._not_worth_splitting(call, kind)):
             return refusal
         snapshot = context.current_snapshot()
+        if DeferralPolicy.any_has_deferred and make_plain(snapshot.tensors):
+            for each in self._kinds.values():  # Each such output costs a new walk.
+                each.plan.deferral = DeferralPolicy(self._record, None)
+            self._tracker.reset()
+            snapshot = context.current_snapshot()
         self._restructurings += self._walks != self._tracker.walks
         if obstacle := self._obstacles.find(snapshot, self._tracker.lineage.walk):
             return self._stay_whole(context.module, context.arguments.given, *obstacle)

@@ -27,6 +27,7 @@ from abreast.optim.sharded import ShardedSteps
 from abreast.optim.shards import Shards
 from abreast.optim.update import Selection
 from abreast.pool import interrupts
+from abreast.runtime.controller.outputs import deferred
 from abreast.runtime.turns import exclusive, this_thread
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -65,6 +66,7 @@ def _before_step(
 
 def _before_update(optimizer: Optimizer, *, may_share: bool) -> None:
     """Have the replicas take their part in a step. What is left for home is made ordinary."""
+    deferred.before_update(is_imminent=may_share)
     if not (router.routers or _sharded):
         return
     ids = {key for group in optimizer.param_groups for key in map(id, group["params"])}

@@ -15,8 +15,8 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.optim.replicas import Replicas
 from abreast.parameters.sums import LocalSums
-from abreast.runtime.controller.deferred import Deferred
 from abreast.runtime.controller.exchange import RemoteHandle
+from abreast.runtime.controller.without_storage import WithoutStorage
 from abreast.runtime.turns import exclusive
 from abreast.transport.packing import dense_strides
 
@@ -147,7 +147,7 @@ def bring_home(slots: Sequence[Slot]) -> None:
                 slot.fill(slot.whole.to(slot.device))
 
 
-class RemoteTensor(Deferred):
+class RemoteTensor(WithoutStorage):
     """The tensor that the script holds for a `Slot`."""
 
     slot: Slot

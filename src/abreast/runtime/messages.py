@@ -1,6 +1,7 @@
 """What the controller sends to the workers for a pass, and what each replica answers."""
 
 import functools
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from abreast.balancing.clock import Lap
 from abreast.mirror.settings import Generators, Modes, Surroundings
 from abreast.mirror.snapshot import Override
 from abreast.regions.dispatch import Stage
+from abreast.runtime.recipes import Recipe
 from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
 from abreast.torch_private import Backend
@@ -24,6 +26,17 @@ unpickled = functools.lru_cache(maxsize=32)(pickle.loads)
 
 NamedPlace = tuple[int, object, str]
 """The index of a holder in the snapshot, a key in that holder, and a name for messages."""
+
+
+class Deferral(NamedTuple):
+    """Which outputs stay on the replicas, apart from the large ones beside a loss."""
+
+    positions: Sequence[int] = ()
+    """Those at these positions in the results stay, if they are large and sharded."""
+    too_large: float = math.inf
+    """So does any sharded one of at least so many bytes."""
+    is_replay: bool = False
+    """Just the `positions` stay, whatever their placements are now."""
 
 
 class ForwardOrders(NamedTuple):
@@ -49,7 +62,8 @@ class ForwardOrders(NamedTuple):
     streams_weights: bool
     """The forward may start while weights are still arriving."""
     defers: bool
-    """Large outputs may stay on the replicas."""
+    """Large outputs beside a loss stay on the replicas."""
+    deferral: Deferral
     quiet: bool
     """Home prints nothing, since this attempt is not the one that the script has asked for."""
     traced: bool
@@ -168,6 +182,35 @@ class BackwardMessage(NamedTuple):
     """Where it has put something that cannot be sent."""
     argument_changes: bytes
     """What it has changed in the containers among the arguments."""
+
+
+class RecipeOrders(NamedTuple):
+    """What the controller has decided about a recipe. Every replica gets the same."""
+
+    recipe: Recipe
+    settings: ViewSettings
+    cuts: Sequence[Shard | None]
+    """For each operand: how it was sharded before it was sent, if it was."""
+    outputs: Sequence[int]
+    """The endpoints of the outputs that the recipe reads."""
+    first_endpoint: int
+    """The number that its first result gets in the graph."""
+    in_ballot: bool
+    """Small results travel with the vote."""
+    schedule: Schedule
+
+
+class RecipeMessage(NamedTuple):
+    """Has a worker run a recipe on its parts of a call's deferred outputs."""
+
+    key: int
+    """The worker keeps the results' endpoints for as long as this key."""
+    outputs_key: int
+    graph_key: int | None
+    """None if the results need no gradients."""
+    orders: RecipeOrders
+    parcel: Parcel
+    """The operands."""
 
 
 class Ballot(NamedTuple):

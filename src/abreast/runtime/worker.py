@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,11 +27,13 @@ from abreast.runtime.messages import (
     ForwardOrders,
     PassHeader,
     PassSetup,
+    RecipeMessage,
     SumKeys,
     unpickled,
 )
 from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.containers import showing_changes
+from abreast.runtime.replica.recipe import RecipeEndpoints, run_recipe
 from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
 from abreast.transport import Arrivals, Parcel
@@ -53,6 +55,7 @@ class _PlanOnWorker(NamedTuple):
 
 
 PLANS = WorkerTable[_PlanOnWorker]("plans")
+RECIPES = WorkerTable[RecipeEndpoints]("recipes")
 GRAPHS = WorkerTable[Replica]("graphs")
 """By the key of a call: the replica that waits for its backward."""
 DEFERRED = WorkerTable[dict[int, LocalTensor]]("deferred outputs")
@@ -149,15 +152,35 @@ def keep_sums(
     worker.after_reply.append(keep)
 
 
-def send_home(call_key: int, position: int, worker: Worker) -> Ballot:
-    """Send home this worker's part of a deferred output."""
+def send_home(call_key: int, position: int, needed: Collection[int], worker: Worker) -> Ballot:
+    """Send home this worker's part of a deferred output, and keep only the `needed` ones."""
     log.debug("fetch: sending output %d home", position)
     outputs = DEFERRED.on(worker)[call_key]
     link = Link(worker.team.index(worker.rank), len(worker.team))
     with link.opened(worker.transport, worker, deque()):
         Collector(link, [outputs[position]], worker.device, in_ballot=False)
-    del outputs[position]
+    for unneeded in outputs.keys() - needed:
+        del outputs[unneeded]
     return Ballot()
+
+
+def recipe(message: RecipeMessage, worker: Worker) -> Ballot:
+    """Run a recipe, such as the script's loss, on this worker's parts of deferred outputs."""
+    orders, transport, team = message.orders, worker.transport, worker.team
+    received, schedule = transport.receive(team, message.parcel), deque(orders.schedule)
+    with completing_schedule(transport, team, schedule):
+        pairs = zip(received, message.parcel.specs, strict=True)
+        operands = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]
+        parts, graph = DEFERRED.on(worker)[message.outputs_key], None
+        link = Link(team.index(worker.rank), len(team))
+        if message.graph_key is not None:
+            replica = GRAPHS.on(worker)[message.graph_key]
+            graph, link = replica.graph, replica.link
+        with link.opened(transport, worker, schedule):
+            outcome = run_recipe(orders, parts, operands, graph, link, worker.device)
+    if graph is not None:
+        RECIPES.on(worker)[message.key] = RecipeEndpoints(graph, outcome.endpoints)
+    return outcome.ballot
 
 
 def _updated_plan(worker: Worker, message: ForwardMessage, snapshot: Snapshot) -> _PlanOnWorker:

@@ -102,6 +102,13 @@ def saves_its_result(node: Node | None) -> bool:
     return hasattr(type(node), "_raw_saved_result")
 
 
+def saves_a_result(node: Node | None) -> bool:
+    """Whether a node's backward reads any of its outputs, such as the indices from `topk`."""
+    kind: type = type(node)
+    names = _saved_names(kind)
+    return any(name.startswith(("_raw_saved_result", "_raw_saved_indices")) for name in names)
+
+
 def run_backward(
     roots: Sequence[GradientEdge | Tensor],
     gradients: Sequence[Tensor],
@@ -269,6 +276,12 @@ def backward_inputs() -> list[Tensor | GradientEdge] | None:
     """
     frames = [each for top in sys._current_frames().values() for each in _backward_calls(top)]
     return [x for frame in frames for x in frame.f_locals["args"][3]] if frames else None
+
+
+def backward_roots() -> list[Tensor | GradientEdge]:
+    """List the tensors at which the backward passes on all threads have started."""
+    frames = [each for top in sys._current_frames().values() for each in _backward_calls(top)]
+    return [x for frame in frames for x in frame.f_locals["t_outputs"]]
 
 
 def waits_for_backward(thread: threading.Thread) -> bool:

@@ -37,6 +37,8 @@ push_mode: Callable[[TorchFunctionMode], None] = required("torch._C._push_on_tor
 """Put a function mode on this thread's stack."""
 without_modes: Switch = required("torch._C.DisableTorchFunction")
 """Switch off all function modes, and the `__torch_function__` of subclasses, inside a block."""
+without_subclasses: Switch = required("torch._C.DisableTorchFunctionSubclass")
+"""Switch off only the `__torch_function__` of subclasses inside a block."""
 with_modes: Switch = required("torch._C._EnableTorchFunction")
 """Undo `without_modes` inside a block."""
 

@@ -1,13 +1,18 @@
 """Torch's operators and their schemas."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from abreast.torch_private.names import required, required_attributes
 
 required_attributes("torch.ops.aten.add", "_qualified_op_name", "_schemas", "Tensor._schema")
+required_attributes("torch.ops.aten.add.Tensor", "_op_dk")
 
 _OpOverload = required("torch._ops.OpOverload")
 _OpOverloadPacket = required("torch._ops.OpOverloadPacket")
+_DispatchKey = required("torch._C.DispatchKey")
+_has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 
 OPERATOR_TYPES = (required("torch._ops._OpNamespace"), _OpOverloadPacket, _OpOverload)
 """The classes of `torch.ops.aten`, `torch.ops.aten.mm` and `torch.ops.aten.mm.default`."""
@@ -48,6 +53,18 @@ def aten_name(op: object) -> tuple[str, str]:
     namespace, _, rest = str(op).partition(".")
     name, _, overload = rest.partition(".")
     return (name, overload) if namespace == "aten" else ("", "")
+
+
+@functools.cache
+def composite_kernel(op: Any, device_type: str) -> Callable[..., object] | None:
+    """Return the C++ kernel that runs an aten op as other ops, if autocast gets to see those."""
+    own = "CUDA" if device_type == "cuda" else "CPU"
+    name, composite = op.name(), _DispatchKey.CompositeImplicitAutograd
+    if not name.startswith("aten::") or not _has_kernel(name, composite):
+        return None
+    if any(_has_kernel(name, getattr(_DispatchKey, key)) for key in (own, f"Autocast{own}")):
+        return None
+    return functools.partial(op._op_dk, composite)
 
 
 def written_by_schema(

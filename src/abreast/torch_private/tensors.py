@@ -11,7 +11,7 @@ from abreast.torch_private.names import optional, required, required_attributes
 
 T = TypeVar("T", bound=Tensor)
 
-required_attributes("torch.Tensor", "_version", "_base", "_indices", "_values")
+required_attributes("torch.Tensor", "_version", "_use_count", "_base", "_indices", "_values")
 required_attributes("torch.UntypedStorage", "_cdata")
 
 _make_subclass = required("torch.Tensor._make_subclass")
@@ -26,12 +26,15 @@ _DispatchKey = required("torch._C.DispatchKey")
 _DispatchKeySet = required("torch._C.DispatchKeySet")
 _forbid_data_pointer = required("torch._C._set_throw_on_mutable_data_ptr")
 _PYTREE_NODES = required("torch.utils._pytree.SUPPORTED_NODES", {})
+_lazy_clone = required("torch._lazy_clone")
 _swap_data_ptr = optional("torch.UntypedStorage._swap_data_ptr_", None)
 
 CAN_SWAP_MEMORY = _swap_data_ptr is not None
 """Whether `swap_memory` works in this release of torch."""
 NO_TORCH_FUNCTION = required("torch._C._disabled_torch_function_impl")
 """The `__torch_function__` of a subclass that does not want to see torch calls."""
+is_copy_on_write: Callable[[Tensor], bool] = required("torch._C._is_cow_tensor")
+"""Whether a tensor's memory still has the mark of `mark_copy_on_write`."""
 map_tensors: Callable[..., Any] = required("torch.utils._pytree.tree_map")
 """Apply a function to each leaf of nested containers, as torch's own subclasses do."""
 
@@ -120,7 +123,7 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
 
 
 def tensor_without_data(
-    kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    kind: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0
 ) -> T:
     """Make a tensor of a wrapper class that has a shape and a dtype, but no memory.
 
@@ -132,6 +135,7 @@ def tensor_without_data(
         kind,
         shape,
         strides,
+        offset,
         dtype=dtype,
         device=torch.device("meta"),
         dispatch_device=True,
@@ -145,6 +149,14 @@ def set_geometry(tensor: Tensor, like: Tensor) -> None:
     """Give a `tensor_without_data` another tensor's shape and strides."""
     with _without_torch_dispatch():
         tensor.as_strided_(like.shape, like.stride(), 0)
+
+
+def mark_copy_on_write(tensor: Tensor) -> None:
+    """Mark a tensor's memory until someone asks for a pointer that can write to it.
+
+    The clone is dropped at once, so removing the mark copies nothing.
+    """
+    _lazy_clone(tensor.detach())
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -171,6 +183,11 @@ def sums(tensors: Sequence[Tensor], terms: Sequence[Tensor]) -> Sequence[Tensor]
 def storage_users(tensor: Tensor) -> int:
     """Return a count that grows with each other tensor that shares this one's storage."""
     return int(_storage_use_count(tensor.untyped_storage()._cdata))
+
+
+def holders_of(tensor: Tensor) -> int:
+    """Count what refers to a tensor in C++: its Python object, its views, and autograd's nodes."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
 def pytree_node(kind: type) -> Any:

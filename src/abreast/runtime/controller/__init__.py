@@ -15,8 +15,9 @@ across calls   plan               what has been learnt about one kind of call
                paths              which calls have to be traced
                obstacles          what rules out a split before it is tried
 rollback       generators         the random generators, beside other threads that draw
-outputs        deferred           large outputs that stay on their replicas until they are read
+outputs        outputs/           large outputs that stay on their replicas, through the loss
                keeping            outputs that hooks keep, and the calls that those hold on to
+               without_storage    the base of tensors whose values are on the replicas
                overlaps           outputs that share memory
                node_hooks         hooks on an output's `grad_fn`
                missing_gradients  hooks of tensors that get no gradient

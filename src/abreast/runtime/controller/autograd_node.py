@@ -16,7 +16,7 @@ order work. Tensors go by their numbers as endpoints of the replicas' graphs (se
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -71,6 +71,12 @@ def attach(
             oldest_first = sorted(outputs, key=lambda at: (graph.sequence_number(at), at))
             attached.update(chain.attach({at: values[at] for at in oldest_first}, into))
     return attached
+
+
+def chain_of(output: Tensor) -> "tuple[Chain, int] | None":
+    """Return the chain of an output that has just been attached, and the output's endpoint."""
+    info = getattr(output.grad_fn, "info", None)
+    return (info.chain, info.results[0]) if isinstance(info, _NodeInfo) else None
 
 
 def _chains(
@@ -199,6 +205,8 @@ class Chain:
             run.tokens.append(ctx.saved_tensors[0])
         if info.is_first:
             del self._runs[run_id]
+            if (policy := self._split_graph.call.plan.deferral).observers:
+                policy.note_backward(_nodes_after_split_calls())
 
         # Decide which of the node's inputs need a gradient.
         is_plain = torch_private.backward_reaches_every_leaf()
@@ -231,6 +239,22 @@ class Chain:
             found[at] = found[at].to(self._devices[at])
         gradients = [*map(found.get, endpoints)]
         return gradients + [None] * (input_count - len(gradients))
+
+    def add_grad_outputs(self, grad_outputs: Mapping[int, Tensor]) -> None:
+        """Add the gradients of a recipe's results, before this backward reaches its outputs."""
+        self._current_run().grad_outputs.update(grad_outputs)
+
+    def has_watched_output(self, endpoints: Iterable[int]) -> bool:
+        """Whether the script may see the gradient of one of these outputs in this backward."""
+        run, is_plain = self._current_run(), torch_private.backward_reaches_every_leaf()
+        return any(self._is_watched(at, run, is_plain) for at in endpoints)
+
+    def _current_run(self) -> _EngineRun:
+        run_id = torch_private.current_backward()
+        if run_id not in self._runs:
+            self._runs[run_id] = _EngineRun()
+            torch_private.after_this_backward(functools.partial(self._finish, run_id))
+        return self._runs[run_id]
 
     def note_node_hook(self, info: _NodeInfo) -> bool:
         """Record a hook on a node. Returns whether the node makes one of the call's outputs."""
@@ -387,18 +411,31 @@ class _ChainNode(torch.autograd.Function):
         return None, *ctx.info.chain.backward(ctx, grad_outputs)
 
 
+def _nodes_after_split_calls() -> Iterator[Node]:
+    """Yield the nodes of the running backward that lie between its start and any split call."""
+    roots = torch_private.backward_roots()
+    pending = [x.grad_fn if isinstance(x, Tensor) else x.node for x in roots]
+    seen: set[Node | None] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen and type(node) is not _NODE_CLASS:
+            assert node is not None
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
 def _adapt_hooks(method: str, adapt: Callable[[node_hooks.Hook], node_hooks.Hook]) -> None:
     """Wrap a method that registers hooks on our nodes, so that they see what one device shows."""
-    cls = torch_private.node_class(_ChainNode)
-    original = getattr(cls, method)
+    original = getattr(_NODE_CLASS, method)
 
     def register(node: _NodeContext, hook: node_hooks.Hook) -> object:
         makes_an_output = node.info.chain.note_node_hook(node.info)
         return original(node, adapt(hook) if makes_an_output else hook)
 
-    setattr(cls, method, register)
+    setattr(_NODE_CLASS, method, register)
 
 
+_NODE_CLASS = torch_private.node_class(_ChainNode)
 _adapt_hooks("register_prehook", node_hooks.before_node)
 _adapt_hooks("register_hook", node_hooks.after_node)
 _apply = torch_private.quick_apply(_ChainNode)

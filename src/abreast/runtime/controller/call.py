@@ -103,6 +103,8 @@ class SplitCall:
         """Home's, until the attempt is committed or rolled back."""
         self.will_retire = self.is_retired = False
         """Whether it lets go of its snapshot once it is used up or old. See `keeping`."""
+        self.deferred: Sequence[int] = ()
+        """The positions of the committed outputs that have stayed on the replicas."""
         self._versions: list[int] = []
         self._proofs_left = self._rounds_of_proofs = 0
 

@@ -16,10 +16,11 @@ from abreast.errors import warn
 from abreast.failures import Refusal
 from abreast.mirror.snapshot import Changes
 from abreast.runtime.arguments import give_states
-from abreast.runtime.controller import autograd_node, deferred, keeping, overlaps, write_back
+from abreast.runtime.controller import autograd_node, keeping, overlaps, write_back
 from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import Edits
 from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.outputs.deferred import DeferredOutputs
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
 from abreast.runtime.controller.split_graph import GradientRouter, SplitGraph
 from abreast.runtime.replica import containers
@@ -68,7 +69,11 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         arguments = SavedArguments(call.context.arguments) if may_be_replayed else None
         if attempt.results.edited:
             _prepare_write_back(call, attempt, arguments)
-        outputs = _outputs_for_the_script(call, attempt, split_graph, arguments)
+        outputs, deferred = dict(attempt.outputs), None
+        if arguments is not None and has_deferred_outputs:
+            deferred = DeferredOutputs(call, attempt, arguments)
+            outputs.update(deferred.tensors(attempt))
+        outputs = _outputs_for_the_script(call, attempt, split_graph, outputs)
         value, changes, contents = results_for_the_script(call, attempt, outputs)
     except tree.TooDeep as error:
         call.roll_back()
@@ -97,6 +102,10 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         else:
             arguments.record(())
         drop_arguments(call)
+    if deferred is not None:
+        deferred.hand_over(outputs, split_graph)
+    if call.plan.deferral.is_open and not attempt.results.has_loss:
+        call.plan.deferral.observe(attempt.results, outputs)
     keeps_outputs = bool(changes and call.lineage.walk.script_hooks) and keeping.note_kept(
         call, changes
     )
@@ -181,14 +190,13 @@ def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
 
 
 def _outputs_for_the_script(
-    call: SplitCall, attempt: Attempt, split_graph: SplitGraph, arguments: SavedArguments | None
+    call: SplitCall, attempt: Attempt, split_graph: SplitGraph, outputs: dict[int, Tensor]
 ) -> dict[int, Tensor]:
     """Give the whole outputs the shared memory, classes, histories and attributes of one device's.
 
     Returns them by position in the results.
     """
     replica, parts = attempt.replica, attempt.results.tensors
-    outputs = deferred.all_outputs(call, attempt, arguments)
     tensor_views = _find_tensor_views(call, attempt)
     if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_gathered_views:
         overlaps.rejoin(outputs, parts, replica.view.aliases, tensor_views)

@@ -22,6 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from abreast import torch_private
 from abreast.runtime.arguments import memory_of
 from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.outputs.tensor import Deferred
 from abreast.runtime.controller.saved_arguments import SavedArguments
 from abreast.runtime.controller.saved_tensors import has_copy_of, held_by_backward
 from abreast.runtime.replica.replica import Replica
@@ -46,7 +47,7 @@ class Edits:
         self._count = len(arguments.tensors)
         parts = attempt.results.tensors
         self._outputs = _likely_saved(attempt)
-        arguments.record([memory_of(outputs[at]) for at in self._outputs])
+        arguments.record([_memory_so_far(outputs[at]) for at in self._outputs])
         tensors, own = arguments.values.tensors, self._on_home(attempt)
         # An argument that had to move to home is a copy there on one device too, and edits of
         # weights are followed with the model.
@@ -91,6 +92,13 @@ class Edits:
         self._may_have_copied = bool(findings.gather_count) or any(
             type(shard) is Shard and (shard.dim or shard.outer > 1) for shard in shards
         )
+
+    def note_fetched(self, position: int, output: Tensor) -> None:
+        """Record the values of a deferred output, which the script can edit from now on."""
+        if position in self._outputs:
+            at = self._count + self._outputs.index(position)
+            self.arguments.values.replace(at, output.detach())
+            self._versions[at] = version(output)
 
     def mark_outputs(self) -> None:
         """Pass in-place edits of outputs on to home's graph, which raises if it has saved one."""
@@ -191,17 +199,18 @@ def _likely_saved(attempt: Attempt) -> list[int]:
         for at, whole in attempt.outputs.items()
         if whole.dim() and not whole.is_sparse and 0 not in whole.stride()
     ]
+    deferred = {*range(len(parts))} - attempt.outputs.keys()
+    found = [at for at in deferred if _is_saved_by_its_op(parts[at])]
     if not candidates:
-        return []
+        return found
     newest = max(
         (endpoint for endpoint in endpoints if endpoint in graph.endpoints),
         key=graph.sequence_number,
     )
     room = WATCHED_OUTPUT_BYTES
-    found: list[int] = []
     for at in reversed(candidates):
-        size, base = attempt.outputs[at].nbytes, torch_private.base_of(parts[at])
-        if torch_private.saves_its_result((parts[at] if base is None else base).grad_fn):
+        size = attempt.outputs[at].nbytes
+        if _is_saved_by_its_op(parts[at]):
             found.append(at)
             continue
         # No later op can have saved the newest output, but the model's backward code may hold it.
@@ -210,6 +219,18 @@ def _likely_saved(attempt: Attempt) -> list[int]:
             found.append(at)
             room -= size
     return found
+
+
+def _is_saved_by_its_op(part: Tensor) -> bool:
+    base = torch_private.base_of(part)
+    return torch_private.saves_its_result((part if base is None else base).grad_fn)
+
+
+def _memory_so_far(output: Tensor) -> Tensor:
+    """Return an output's memory, which is empty while the output is on the replicas."""
+    if isinstance(output, Deferred) and output.thunk is not None:
+        return torch.empty(0, device=output.device)
+    return memory_of(output)
 
 
 def _borrows_its_memory(tensor: Tensor) -> bool:

@@ -32,7 +32,13 @@ from abreast.runtime.controller.exchange import (
     out_of_room_on_home,
 )
 from abreast.runtime.controller.write_back import choose_editable
-from abreast.runtime.messages import ForwardMessage, ForwardOrders, PassHeader, PassSetup
+from abreast.runtime.messages import (
+    Deferral,
+    ForwardMessage,
+    ForwardOrders,
+    PassHeader,
+    PassSetup,
+)
 from abreast.runtime.replica.replica import ForwardOutcome, PassContext, Replica
 from abreast.runtime.replica.results import Results
 from abreast.sharding.placement import Shard
@@ -227,6 +233,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         withheld=call.lineage.walk.resources,
         streams_weights=plan.streams_weights,
         defers=plan.defers and not is_exact,
+        deferral=_deferral(call),
         quiet=call.mode is not Mode.NORMAL,
         traced=is_traced,
         rowwise=bool(call.truncated_dims),
@@ -236,6 +243,15 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
 def _make_editable(call: SplitCall, wanted: Collection[int]) -> None:
     chosen = choose_editable(call.context.arguments, wanted, call.weights.storages)
     call.editable = {at: None if call.cuts[1][at] else strides for at, strides in chosen.items()}
+
+
+def _deferral(call: SplitCall) -> Deferral:
+    """Ask the plan which outputs stay on the replicas. A check needs all of them on home."""
+    if call.mode is Mode.REPLAY:
+        return Deferral(call.deferred, is_replay=True)
+    if (policy := call.plan.deferral).observers:
+        policy.review((*call.weights.originals, *call.context.arguments.tensors))
+    return policy.deferral if call.mode is Mode.NORMAL else Deferral()
 
 
 def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.failures import Refusal
-from abreast.runtime.controller.deferred import Deferred
+from abreast.runtime.controller.outputs.tensor import Deferred
 from abreast.runtime.replica.results import fills_its_storage
 from abreast.sharding.aliases import Aliases
 from abreast.sharding.placement import Shard, shape_of, shard_of

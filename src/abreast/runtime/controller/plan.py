@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 from torch import nn
 
-from abreast.balancing.ledger import Ledger
+from abreast.balancing.ledger import CallRecord, Ledger
 from abreast.balancing.shares import Balancer
 from abreast.failures import SET_ORDER_FIX, NotShipped, Refusal, Remedy, Retry
 from abreast.mirror.snapshot import Snapshot
@@ -25,6 +25,7 @@ from abreast.runtime import worker
 from abreast.runtime.arguments import Arguments
 from abreast.runtime.controller.batch import Batch
 from abreast.runtime.controller.obstacles import Obstacles
+from abreast.runtime.controller.outputs.policy import DeferralPolicy
 from abreast.runtime.controller.paths import Paths
 from abreast.runtime.messages import ForwardOrders
 from abreast.runtime.replica.replica import Replica
@@ -95,7 +96,9 @@ class Plan:
         """The committed calls in which workers had a share, and the count at which to audit."""
         self.audit_was_truncated = False
         self.defers = True
-        """False once the script has read an output that was left on the replicas."""
+        """False once the script has read an output that was left on the replicas beside a loss."""
+        self.deferral = DeferralPolicy(CallRecord(""), None)
+        """For outputs with no loss beside them. The dispatcher sets one that may defer them."""
 
         self.weights: Weights | None = None
         self.knows_weights_used = False

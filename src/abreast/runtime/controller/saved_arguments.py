@@ -6,6 +6,7 @@ The script is free to refill its tensors, arrays and containers once the call ha
 import copy
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -20,6 +21,14 @@ _NO_ARGUMENTS = Arguments(((), {}), lambda _: [])
 _NO_VALUES = Values(())
 
 
+class Continuation(Protocol):
+    """What the script has added to the replicas' graphs since the call, such as its loss."""
+
+    @property
+    def nbytes(self) -> int: ...
+    def repeat(self, call: SplitCall, attempt: Attempt) -> None: ...
+
+
 class SavedArguments:
     """The record of one call's arguments. `record` completes it, before the call returns."""
 
@@ -28,6 +37,7 @@ class SavedArguments:
         self.tensors = [*map(memory_of, arguments.tensors)]
         self.values = _NO_VALUES
         self._before_edits: dict[int, Tensor] = {}
+        self.continuation: Continuation | None = None
         flat = arguments.flat
         # The script cannot edit the first three containers: `args`, `kwargs`, and their pair.
         has_containers = len(flat.containers) > 3 or flat.others
@@ -68,7 +78,8 @@ class SavedArguments:
     @property
     def nbytes(self) -> int:
         """The memory that is kept alive, if `are_copied`: the tensors, and their copies."""
-        return sum(2 * x.nbytes for x in self._not_weights())
+        later = self.continuation.nbytes if self.continuation else 0
+        return sum(2 * x.nbytes for x in self._not_weights()) + later
 
     def _not_weights(self) -> list[Tensor]:
         pairs = zip(self.tensors, self.given.labels, strict=True)
@@ -96,9 +107,12 @@ class SavedArguments:
             context, arguments=Arguments(given, lambda _: arguments.on_cpu)
         )
         try:
-            return replay(call, rows)
+            attempt = replay(call, rows)
         finally:
             call.context = context
+        if self.continuation is not None:
+            self.continuation.repeat(call, attempt)
+        return attempt
 
     def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
         """Return a tensor with the values that an argument had at the call."""

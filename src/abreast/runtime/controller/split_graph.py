@@ -127,6 +127,15 @@ class SplitGraph:
         if self.saved.replica.view.findings.backward_runs_code:
             self._edits = None
 
+    def note_fetched(self, position: int, output: Tensor) -> None:
+        """Start to follow what the script does with a deferred output that has come home."""
+        if self._edits is not None:
+            self._edits.note_fetched(position, output)
+
+    def replay(self) -> None:
+        """Build the graphs again ahead of the backward, since they were lost with some outputs."""
+        self._replay(self.saved.rows)
+
     def backward(self, request: BackwardRequest) -> BackwardResult:
         """Run a backward pass, with as many replays of the forward as that takes."""
         name, endpoints = self.call.context.name, self.saved.replica.graph.endpoints

@@ -21,7 +21,7 @@ class Values:
     """A record of some tensors' present values. Making it takes one kernel on each device."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = tensors
+        self.tensors = [*tensors]
         self._bytes = [*map(_bytes_in_place, tensors)]
         self._members: dict[torch.device, list[int]] = {}
         """The positions of each device's tensors, in the order that they have in its record."""
@@ -49,6 +49,15 @@ class Values:
         device = self.tensors[at].device
         start = sum(self._sizes[other] for other in self._members[device] if other < at)
         return self._records[device][start : start + self._sizes[at]]
+
+    def replace(self, at: int, tensor: Tensor) -> None:
+        """Record another tensor of the same device in the place of one."""
+        members = self._members[tensor.device]
+        parts = dict(zip(members, map(self._bytes_then, members), strict=True))
+        self.tensors[at], self._bytes[at] = tensor, _bytes_in_place(tensor)
+        parts[at] = self._bytes_now(at)
+        self._records[tensor.device] = torch.cat([*parts.values()])
+        self._sizes[at] = parts[at].numel()
 
     def compare(self, positions: Collection[int]) -> tuple[bool, Callable[[], bool] | None]:
         """Compare these tensors with their records, without waiting for a device.
@@ -85,6 +94,12 @@ class Values:
         if 0 in tensor.stride():
             return values.clone()
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
+
+
+def have_same_bits(one: Tensor, other: Tensor) -> bool:
+    """Whether two dense tensors are equal, also in their NaNs. Waits for their device."""
+    is_alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+    return is_alike and _equal(to_bytes(one), to_bytes(other))
 
 
 def is_copied(tensor: Tensor) -> bool:

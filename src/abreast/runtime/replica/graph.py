@@ -33,6 +33,8 @@ class _Endpoint(NamedTuple):
     """What it takes to make a `grad_output` of zeros."""
     leaf: Tensor | None
     """The tensor itself, if it is a leaf."""
+    anchor: Tensor | None = None
+    """For a deferred output: a tensor with its history but not its memory. See `recipe.py`."""
 
 
 class Component(NamedTuple):
@@ -76,10 +78,11 @@ class Graph:
         self._next_node = 0
         """Higher than autograd's sequence number of any node that the passes so far have made."""
 
-    def add(self, tensor: Tensor, placement: AnyPlacement) -> int:
-        """Give a tensor the next number. It is in `endpoints` only if it needs a gradient."""
-        number = self._count
-        self._count += 1
+    def add(self, tensor: Tensor, placement: AnyPlacement, number: int | None = None) -> int:
+        """Give a tensor a number, by default the next. Only one with a gradient is an endpoint."""
+        if number is None:
+            number = self._count
+            self._count += 1
         if tensor.requires_grad:
             node = tensor.grad_fn
             # Torch's own function is slower. It makes a leaf's node, and keeps a Function's alive.
@@ -238,7 +241,7 @@ class Graph:
         """Return the edges to start from, their `grad_outputs`, and any new endpoints of those."""
         edges, grad_outputs, new_endpoints = {}, {}, {}
         for at, grad_output in zip(orders.roots, given, strict=True):
-            edges[at], placement, (shape, dtype, device), _ = self.endpoints[at]
+            edges[at], placement, (shape, dtype, device), *_ = self.endpoints[at]
             if grad_output is None:
                 grad_output = torch.zeros((), dtype=dtype, device=device).expand(shape)
             grad_outputs[at] = grad_output = grad_output.detach().to(device)

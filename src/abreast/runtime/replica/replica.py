@@ -33,6 +33,7 @@ from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.containers import Containers, HeldArguments
 from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.graph import Gradients, Graph
+from abreast.runtime.replica.recipe import keep_anchor
 from abreast.runtime.replica.results import Edited, Results, stored_values
 from abreast.runtime.replica.writes import Writes
 from abreast.runtime.turns import without_splitting
@@ -197,7 +198,9 @@ class Replica:
                 self.stored = writes.changes()
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
             self.graph.end_forward()
-            deferred = results.worth_deferring() if orders.defers else []
+            deferred = results.worth_deferring(orders.defers, orders.deferral)
+            for at in deferred:
+                keep_anchor(self.graph, self.outputs[at], results.tensors[at])
             pairs = enumerate(zip(results.tensors, results.placements, strict=True))
             leaving = [LocalTensor(*pair) for at, pair in pairs if at not in deferred]
             collector = self._collect(context, leaving)

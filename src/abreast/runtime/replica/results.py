@@ -1,5 +1,6 @@
 """What a replica's forward returned, what it stored in the model, and which arguments it edited."""
 
+import math
 import re
 import types
 import weakref
@@ -16,6 +17,7 @@ from abreast.mirror.origins import is_importable
 from abreast.mirror.snapshot import Changes, Snapshot
 from abreast.parameters.weights import Weights
 from abreast.runtime.arguments import States, is_the_same_everywhere
+from abreast.runtime.messages import Deferral
 from abreast.runtime.replica.collect import LocalTensor
 from abreast.runtime.replica.containers import Containers
 from abreast.runtime.replica.editable import EditableInputs
@@ -26,7 +28,7 @@ from abreast.torch_private import storage_key
 from abreast.transport.buckets import is_dense
 
 LARGE_BYTES = 1 << 20
-"""Beside a loss, a sharded output of this size stays on its replicas until it is read."""
+"""A sharded output of this size may stay on its replicas."""
 
 
 def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
@@ -100,6 +102,8 @@ class Results:
             in_model = tree.flatten(stored, snapshot.watched) if stored else None
         except tree.TooDeep as error:
             raise Refusal(f"in what it returns, {error}") from None
+        self.has_loss = False
+        """Whether `worth_deferring` has found a floating-point scalar among the outputs."""
         self.stores_tensors = bool(in_model and in_model.tensors)
         if in_model and _has_new_model_parts(in_model, snapshot, weights):
             raise setup_refusal("creates or replaces parameters, modules or hooks")
@@ -151,22 +155,35 @@ class Results:
         # The vote shows whether all replicas agree on the form of the outputs.
         view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
-    def worth_deferring(self) -> list[int]:
-        """Find the large outputs beside a loss, such as logits, which most steps never read."""
-        has_loss = any(not x.dim() and x.is_floating_point() for x in self.tensors)
-        if not has_loss or self.stores_tensors or self.edited:
+    def worth_deferring(self, beside_a_loss: bool, deferral: Deferral) -> list[int]:
+        """Find the outputs that stay on the replicas, such as logits.
+
+        Args:
+            beside_a_loss: Whether all large ones do if there is a loss among the results.
+        """
+        if deferral.is_replay:
+            return [*deferral.positions]
+        self.has_loss = any(not x.dim() and x.is_floating_point() for x in self.tensors)
+        chosen, least = deferral.positions, deferral.too_large
+        if self.has_loss:
+            chosen, least = (), LARGE_BYTES if beside_a_loss else math.inf
+        if self.stores_tensors or self.edited or (not chosen and least == math.inf):
             return []
         return [
             at
             for at, (x, placement) in enumerate(zip(self.tensors, self.placements, strict=True))
-            if type(placement) is Shard
-            and type(x) is Tensor
-            and shape_of(x).numel() * x.element_size() >= LARGE_BYTES
+            if is_large_shard(x, placement, LARGE_BYTES if at in chosen else least)
         ]
 
     def local_parts(self, positions: Iterable[int]) -> dict[int, LocalTensor]:
         """Return this replica's parts of some outputs, without their history."""
         return {at: LocalTensor(self.tensors[at].detach(), self.placements[at]) for at in positions}
+
+
+def is_large_shard(part: Tensor, placement: AnyPlacement, least: float) -> bool:
+    """Whether an output is a plain sharded tensor, and has so many bytes in all."""
+    is_plain = type(placement) is Shard and type(part) is Tensor and part.layout == torch.strided
+    return is_plain and shape_of(part).numel() * part.element_size() >= least
 
 
 def _has_new_model_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:

@@ -37,7 +37,7 @@ def _loss(names: str) -> Callable[[Rule], Rule]:
     def register(body: Rule) -> Rule:
         def checked(call: Call) -> object:
             options = call.kwargs
-            if call.func is F.l1_loss and "weight" not in options and (lost := _lost_weight()):
+            if call.func is F.l1_loss and "weight" not in options and (lost := lost_weight()):
                 return call.view.__torch_function__(call.func, (), call.args, options | lost)
             is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
             if is_legacy or options.get("reduction") not in ("none", "sum", "mean", "batchmean"):
@@ -52,7 +52,7 @@ def _loss(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _lost_weight() -> dict[str, Tensor]:
+def lost_weight() -> dict[str, Tensor]:
     """`F.l1_loss` does not hand its `weight` to a mode, so that is read from the call's frame."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not F.l1_loss.__code__:
