@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 import pickle
 
@@ -202,6 +203,63 @@ def test_a_weight_that_is_also_used_outside_the_model_is_sent(parity, shards):
             yield scale
 
     assert taken_by_workers(run, shards) == (6 if shards else 5)
+
+
+def test_two_optimizers_after_one_clipping(parity, shards):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        weights = [*model.parameters()]
+        optimizers = torch.optim.SGD(weights[:3], 0.1, 0.9), torch.optim.Adam(weights[3:])
+        for _ in range(6):
+            model.zero_grad()
+            loss_of(model).backward()
+            nn.utils.clip_grad_norm_(weights, 0.01)
+            yield [optimizer.step() for optimizer in optimizers]
+
+    assert taken_by_workers(run, shards) == (12 if shards else 10)
+    assert steps_of(run)["reason"] is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_compiled_step(parity, shards):
+    @parity(work="shared")
+    def run(wrap):
+        torch.compiler.reset()
+        model = wrap(nn.Linear(5, 2), shard_optimizer=shards)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+        step = torch.compile(optimizer.step, backend="eager")
+        for length in 2, 2, 1, 2:
+            model.zero_grad()
+            for _ in range(length):
+                loss_of(model).backward()
+            yield step()
+
+
+def held_by_a_worker(worker):
+    return {name: len(worker.tables[name]) for name in ("sums", "optimizer states")}
+
+
+def test_workers_free_the_gradients_after_the_step_and_the_state_at_release(setup, shards):
+    model = abreast.parallelize(
+        network(), setup.devices, shares=setup.shares, shard_optimizer=shards
+    )
+    optimizer, pool = torch.optim.Adam(model.parameters()), abreast.api.lookup(model).pool
+
+    def held():
+        gc.collect()
+        with pool.session(pool.ranks) as (_, session):
+            session.send({1: held_by_a_worker})
+            return sum(session.values()[1].values())
+
+    before = held()
+    for _ in range(3):
+        loss_of(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert held() == before + 1
+    abreast.release(model)
+    assert held() == before
 
 
 def test_a_checkpoint_resumes_on_any_number_of_devices(parity, setup):

@@ -217,9 +217,7 @@ def release(model: M) -> M:
     if parallel := _models.pop(inner, None):
         parallel.released = True
         parallel.drop_weight_references()
-        if parallel.choices.options.shard_optimizer:
-            with exclusive():
-                hooks.rescue_all()
+        hooks.release(inner)
     intercept.uninstall(model)
     return model
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.failures import OutOfRoom, Raised, Setback
+from abreast.live_set import LiveSet
 from abreast.optim.remote_tensor import Source
 from abreast.optim.replicas import Replicas
 from abreast.optim.shards import Shards
@@ -38,7 +39,7 @@ _LOST = (
     "Call zero_grad(), and repeat the step's micro-batches."
 )
 
-unfinished: weakref.WeakSet["Accumulation"] = weakref.WeakSet()
+unfinished: LiveSet["Accumulation"] = LiveSet()
 
 
 class AccumulationOwner(Protocol):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -20,11 +21,10 @@ from abreast import torch_private
 from abreast.balancing.ledger import StepPath
 from abreast.errors import warn
 from abreast.optim import accumulation, router, sharded_state, update
-from abreast.optim.remote_tensor import bring_home, reduce_all, slots_in
+from abreast.optim.remote_tensor import Source, bring_home, by_source, reduce_all, slots_in
 from abreast.optim.replicated import RepeatedSteps
 from abreast.optim.router import Router
 from abreast.optim.sharded import ShardedSteps
-from abreast.optim.shards import Shards
 from abreast.optim.update import Selection
 from abreast.pool import interrupts
 from abreast.runtime.controller.outputs import deferred
@@ -69,10 +69,22 @@ def _before_update(optimizer: Optimizer, *, may_share: bool) -> None:
     deferred.before_update(is_imminent=may_share)
     if not (router.routers or _sharded):
         return
-    ids = {key for group in optimizer.param_groups for key in map(id, group["params"])}
+    ids = _ids_in(optimizer)
     routers = [x for x in router.routers if x.members and not x.members.ids_in_call.isdisjoint(ids)]
     if not routers and optimizer not in _sharded:
         return
+    try:
+        _share_the_step(optimizer, routers, may_share=may_share)
+    except BaseException:  # As from a postponed Ctrl-C. The step's post-hooks will not run.
+        _after_sharded_step(optimizer)
+        raise
+
+
+def _ids_in(optimizer: Optimizer) -> set[int]:
+    return {key for group in optimizer.param_groups for key in map(id, group["params"])}
+
+
+def _share_the_step(optimizer: Optimizer, routers: Sequence[Router], *, may_share: bool) -> None:
     with exclusive(), torch.no_grad():
         for each in routers:
             each.before_step()
@@ -152,25 +164,41 @@ def _note_step(
         # Of several optimizers for one model, any that workers repeat needs the all-reduce.
         each.workers_step = is_wanted or (each.workers_step and not each.has_new_pass)
         each.has_new_pass = False
+        if each.replicated and each.replicated.are_used_up:
+            each.replicated = None  # The workers free their gradients.
     for ledger, shards in {id(x.ledger): (x.ledger, x.shards) for x in routers}.values():
         if shards and reason and reason != ledger.steps.reason:
             warn(f"shard_optimizer=True saves no memory, since {reason}.")
         ledger.steps.note_step(path, reason)
 
 
+def release(model: nn.Module) -> None:
+    """Take the optimizers of a model off the workers, since it is becoming a plain model."""
+    ids = {*map(id, model.parameters())}
+    for optimizer in [x for x in (*_repeated, *_sharded) if not ids.isdisjoint(_ids_in(x))]:
+        _repeated.pop(optimizer, None)
+        with exclusive():
+            states = optimizer.state.values()
+            for source in by_source(slots_in(x for state in states for x in state.values())):
+                source.rescue()
+
+
 def rescue_all() -> None:
     """Fetch all that only the workers have, before they are ended on purpose."""
-    for each in [*accumulation.unfinished]:
+    for each in accumulation.unfinished:
         if not each.replicas.are_lost:
             each.reduce()
-    for held in [*interrupts.irreplaceable]:
-        if isinstance(held, Shards):
+    _rescue_shards()
+
+
+def _rescue_shards() -> None:
+    for held in interrupts.irreplaceable:
+        if isinstance(held, Source):
             held.rescue()
 
 
 def _rescue_at_exit() -> None:
     """Fetch the sharded tensors, since an exit handler that runs later may save a checkpoint."""
-    with contextlib.suppress(RuntimeError), exclusive():  # Such a handler gets its own error.
-        for held in [*interrupts.irreplaceable]:
-            if isinstance(held, Shards):
-                held.rescue()
+    if interrupts.would_lose_data():
+        with contextlib.suppress(RuntimeError), exclusive():  # Such a handler gets its own error.
+            _rescue_shards()

@@ -37,7 +37,6 @@ class Members:
         self.copies = [*map(copies.get, self.positions)]
         """The workers' copies. None for a writable weight, which every pass sends anyway."""
         self.nbytes = sum(bucket.spec.nbytes for bucket in self.grad_buckets)
-        self._are_leaves = all(x.is_leaf for x in self.originals)
         self.devices = {x.device for x in self.originals}
 
     def are_of(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> bool:
@@ -89,8 +88,7 @@ class Members:
         DDP's hooks are native, and cannot be seen. They need a process group.
         """
         return (
-            self._are_leaves
-            and all(map(_REQUIRES_GRAD, self.originals))
+            all(map(_REQUIRES_GRAD, self.originals))
             and not torch_private.any_gradient_hooks(self.originals)
             and not any(self._accumulators[1])
             and torch_private.gradients_have_own_dtypes(self.originals)

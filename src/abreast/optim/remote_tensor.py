@@ -59,6 +59,9 @@ class Source:
     def reduce(self) -> None:
         """Sum the replicas' terms, if there are any. The slots then have another source or none."""
 
+    def rescue(self) -> None:
+        """Fill the slots whose values a restart of the workers would lose for good."""
+
     def copies(self, slots: Sequence["Slot"], device: torch.device | None) -> list[Tensor]:
         """Return the values of these slots as new tensors, on this device or else on their own."""
         raise NotImplementedError

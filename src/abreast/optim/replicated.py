@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.mirror.copies import TENSORS
-from abreast.optim.edits import GradientEdit, dumps
+from abreast.optim.edits import dumps
 from abreast.optim.replicas import Replicas
-from abreast.optim.replicated_gradients import ReplicatedGradients
+from abreast.optim.replicated_gradients import ReplicatedGradients, Steppable
 from abreast.optim.update import OptimizerUpdate, Selection, State, UpdateInput
 from abreast.parameters import freshness
 from abreast.parameters.freshness import StepCheck
@@ -32,7 +32,7 @@ from abreast.retries import BackOff
 from abreast.runtime import worker
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.messages import Ballot
-from abreast.transport import Spec, WorkerCopies
+from abreast.transport import Spec
 from abreast.transport.buckets import Bucket
 
 log = logging.getLogger("abreast")
@@ -56,15 +56,6 @@ _NOT_ALL_REDUCED = "the workers did not have the whole gradients, as when weight
 _NO_ROOM = "a worker has no room for the optimizer's state"
 
 
-class _Part(NamedTuple):
-    """The weights that a worker steps with the gradients of one all-reduce."""
-
-    sums_key: int
-    edits: Sequence[GradientEdit]
-    inputs: Sequence[tuple[int, int, int]]
-    """For each weight: its group, the key of its copies, and its index in the sums."""
-
-
 class _WorkerState(NamedTuple):
     """What home knows of the workers' copy of an optimizer's state."""
 
@@ -72,8 +63,8 @@ class _WorkerState(NamedTuple):
     entry: RemoteHandle
     state_id: int
     """The id of `optimizer.state`, which `load_state_dict` replaces."""
-    current: set[WorkerCopies]
-    """The weights whose state the workers have."""
+    current: set[int]
+    """The weights whose state the workers have, by the keys of their `WorkerCopies`."""
 
 
 class RepeatedSteps:
@@ -112,12 +103,13 @@ class RepeatedSteps:
             self._miss("the batch reaches other devices from step to step")
             if self.is_paused:
                 return False
-        found = {x: x.intact(selection) for x in held if x.replicas.are(replicas)}
-        if not all(each.is_mostly_intact for each in found):
+        held = [each for each in held if each.replicas.are(replicas)]
+        parts = {each: part for each in held if (part := each.take_for_step(selection))}
+        if len(parts) < len(held):
             self._miss(_GRADIENTS_EDITED)
             return False
         try:
-            self._repeat(replicas, optimizer, selection, found)
+            self._repeat(replicas, optimizer, selection, parts)
         except WorkerLost:
             return False
         except Exception as error:
@@ -139,7 +131,7 @@ class RepeatedSteps:
         replicas: Replicas,
         optimizer: Optimizer,
         selection: Selection,
-        found: Mapping[ReplicatedGradients, Sequence[tuple[int, Tensor, WorkerCopies, int]]],
+        parts: Mapping[ReplicatedGradients, Steppable],
     ) -> None:
         store = store_of(replicas.pool)
         if self._on_workers is None:
@@ -147,24 +139,24 @@ class RepeatedSteps:
             self._on_workers = _WorkerState(replicas, entry, id(optimizer.state), set())
             store.expendable.add(self)
         known = self._on_workers
-        stepped = {copies: weight for each in found.values() for _, weight, copies, _ in each}
-        parts = [
-            _Part(x.on_workers.key, x.edits, [(group, c.key, at) for group, _, c, at in each])
-            for x, each in found.items()
-        ]
-        orders = dumps((OptimizerUpdate.of(optimizer), parts, torch.get_num_threads()))
+        stepped = {
+            key: weight
+            for part in parts.values()
+            for (_, key, _), weight in zip(part.inputs, part.weights, strict=True)
+        }
+        for_workers = [part._replace(weights=[]) for part in parts.values()]
+        orders = dumps((OptimizerUpdate.of(optimizer), for_workers, torch.get_num_threads()))
         if missing := stepped.keys() - known.current:
-            states = {x.key: optimizer.state.get(stepped[x], {}) for x in missing}
+            states = {key: optimizer.state.get(stepped[key], {}) for key in sorted(missing)}
             _send_states(replicas, known.entry.key, states)
             known.current.update(missing)
         if len(stepped) < len(selection):
             ids = {*map(id, stepped.values())}
             others = [weight for _, weight in selection if id(weight) not in ids]
-            known.current.difference_update(store.outdate(others))
-        for each in found:
-            freshness.note_step(
-                each.members.broadcast_buckets, stepped.keys(), replicas.team, self._check
-            )
+            known.current.difference_update(copies.key for copies in store.outdate(others))
+        for each in parts:
+            buckets = each.members.broadcast_buckets
+            freshness.note_step(buckets, stepped.keys(), replicas.team, self._check)
         log.debug("workers repeat the step of %d weights", len(stepped))
         replicas.tell(functools.partial(_step_after_reply, known.entry.key, orders))
         freshness.account_for_step()

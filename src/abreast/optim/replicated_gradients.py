@@ -6,20 +6,19 @@ unless it goes through `.data`, and then it shows in the weights' checksum.
 """
 
 import functools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from abreast import torch_private
+from abreast.live_set import LiveSet
 from abreast.optim import accumulation
 from abreast.optim.edits import GradientEdit
 from abreast.optim.members import Members
 from abreast.optim.remote_tensor import Operator, Source, slot_of
 from abreast.optim.update import Selection
-from abreast.transport import WorkerCopies
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,12 +27,27 @@ _Mark = tuple[int, int]
 """A gradient's address and version."""
 
 _NO_GRADIENT = torch.empty(0, device="cpu")
-_followed: weakref.WeakSet["ReplicatedGradients"] = weakref.WeakSet()
+_followed: LiveSet["ReplicatedGradients"] = LiveSet()
 
 
 def _marks(gradients: Sequence[Tensor | None]) -> list[_Mark]:
     plain = [x if type(x) is Tensor and not x.is_sparse else _NO_GRADIENT for x in gradients]
     return [*zip(map(Tensor.data_ptr, plain), map(torch_private.raw_version, plain), strict=True)]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class Steppable(NamedTuple):
+    """Some parameters of an optimizer, and what a worker needs to have their gradients."""
+
+    weights: list[Tensor]
+    inputs: list[tuple[int, int, int]]
+    """For each: its group, the key of its `WorkerCopies`, and its index in the workers' sums."""
+    sums_key: int
+    edits: Sequence[GradientEdit]
+    """The workers still have to make these."""
 
 
 class ReplicatedGradients:
@@ -44,41 +58,47 @@ class ReplicatedGradients:
     """
 
     def __init__(self, sums: Source, members: Members, gradients: Sequence[Tensor | None]) -> None:
-        self.replicas, self.on_workers, self.members = sums.replicas, sums.on_workers, members
-        self.edits: list[GradientEdit] = []
+        self.replicas, self._on_workers, self.members = sums.replicas, sums.on_workers, members
+        self._edits: list[GradientEdit] = []
         """Those that home has made since the all-reduce, or since the last step."""
-        self.is_mostly_intact = True
-        """Whether the last call of `intact` has found at least half of the values unedited."""
-        self._marks: list[_Mark | None] = [*_marks(gradients)]
+        self._marks: list[_Mark | None] = [x if x[0] else None for x in _marks(gradients)]
+        """None for a gradient that the workers do not have, or that a step has used."""
         self._indices: dict[int, int] | None = None
         _followed.add(self)
 
-    def intact(self, selection: Selection) -> list[tuple[int, Tensor, WorkerCopies, int]]:
+    @property
+    def are_used_up(self) -> bool:
+        return not any(self._marks)
+
+    def take_for_step(self, selection: Selection) -> Steppable | None:
         """Pick the parameters whose gradients the workers have, or can make by the edits.
 
-        Each comes as its group, itself, its copies, and its index among the members.
+        Returns None if most of their values have been edited in other ways.
         """
-        members, now = self.members, _marks(self.members.gradients())
+        members, marks, now = self.members, self._marks, _marks(self.members.gradients())
         indices = map(members.indices.get, map(id, [weight for _, weight in selection]))
         own = [(*each, at) for each, at in zip(selection, indices, strict=True) if at is not None]
-        found = [
-            (group, weight, copies, at)
+        intact = [
+            (weight, (group, copies.key, at))
             for group, weight, at in own
-            if now[at] == self._marks[at] and now[at][0] and (copies := members.copies[at])
+            if now[at] == marks[at] and (copies := members.copies[at])
         ]
-        self.is_mostly_intact = len(found) == len(own) or (
-            2 * sum(each[1].nbytes for each in found) >= sum(each[1].nbytes for each in own)
-        )
-        return found
+        weights, inputs = [x for x, _ in intact], [x for _, x in intact]
+        for _, _, at in own:
+            marks[at] = None
+        if len(weights) < len(own) and 2 * _bytes(weights) < _bytes(x for _, x, _ in own):
+            return None
+        edits, self._edits = self._edits, []
+        return Steppable(weights, inputs, self._on_workers.key, edits)
 
     def note_edit(self, op: Operator, tensors: Sequence[Tensor], *arguments: object) -> None:
         """Record an in-place op on some tensors, if it is an edit of any of these gradients."""
         if self._indices is None:
-            self._indices = {mark[0]: at for at, mark in enumerate(self._marks) if mark and mark[0]}
+            self._indices = {mark[0]: at for at, mark in enumerate(self._marks) if mark}
         found = map(self._indices.get, map(Tensor.data_ptr, tensors))
         indices = [at for at in found if at is not None]
         if indices and (edit := GradientEdit.of(op, indices, *arguments)):  # type: ignore[arg-type]
-            self.edits.append(edit)
+            self._edits.append(edit)
 
     def forget_edited(self) -> None:
         """Give up the gradients that have been changed in unknown ways."""

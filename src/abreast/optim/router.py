@@ -21,6 +21,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.balancing.ledger import Ledger
+from abreast.live_set import LiveSet
 from abreast.optim import accumulation, replicated_gradients
 from abreast.optim.accumulation import Accumulation
 from abreast.optim.members import Members
@@ -43,7 +44,7 @@ RECORDED_BYTES = 64 << 20
 """An accumulation may keep batches of this size in all on home, or of its gradients' size."""
 FIRST_PAUSE = 10
 
-routers: weakref.WeakSet["Router"] = weakref.WeakSet()
+routers: LiveSet["Router"] = LiveSet()
 _inside_no_sync = 0
 
 

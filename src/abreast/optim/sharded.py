@@ -40,7 +40,7 @@ class ShardedSteps:
 
         Returns whether there were any.
         """
-        states = optimizer.state
+        states, self.hidden = optimizer.state, []
         held = slots_in(x for _, weight in selection for x in states.get(weight, {}).values())
         candidates = [*(x.replicas for x in by_source(held)), *(x.all_replicas for x in routers)]
         replicas = next((each for each in candidates if each and not each.are_lost), None)

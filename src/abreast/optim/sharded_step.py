@@ -112,7 +112,7 @@ def sharded_step(
         in_buckets = buckets.partition(weights, range(len(weights)), limit)
         orders = _StepOrders(update, inputs, in_buckets, new_state.key)
 
-        freshness.note_step(broadcast_buckets, {*filter(None, copies)}, replicas.team, check)
+        freshness.note_step(broadcast_buckets, {x.key for x in copies if x}, replicas.team, check)
         store.outdate(x for x, found in zip(weights, copies, strict=True) if found is None)
         state_slots = [slot for state in states for slot in slots_in(state.values())]
         updated = _run(replicas, orders, weights, state_slots, [*filter(None, gradients + values)])

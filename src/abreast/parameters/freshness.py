@@ -204,12 +204,12 @@ class BroadcastBucket:
 
 
 def note_step(
-    buckets: Sequence[BroadcastBucket], stepped: Set[WorkerCopies], team: Team, check: StepCheck
+    buckets: Sequence[BroadcastBucket], stepped: Set[int], team: Team, check: StepCheck
 ) -> None:
-    """Record that the team's workers are about to take an optimizer step on these copies."""
+    """Record that the team's workers are about to step the copies that have these keys."""
     for bucket in buckets:
-        if not stepped.isdisjoint(bucket.shared):
-            last = bucket.last_broadcast()
+        last = bucket.last_broadcast()
+        if not stepped.isdisjoint(last.keys):
             last.ranks = last.ranks.intersection(team)
             last.steps.add(check)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast.live_set import LiveSet
 from abreast.mirror import copies
 from abreast.mirror.snapshot import Snapshot
 from abreast.parameters import packed
@@ -79,7 +80,7 @@ class ParameterStore:
         """By the id of an original, for the present generation of workers."""
         self._workers: weakref.ref[WorkerSet] | None = None
         self._last_broadcasts: LastBroadcasts = weakref.WeakKeyDictionary()
-        self.expendable: weakref.WeakSet[Expendable] = weakref.WeakSet()
+        self.expendable: LiveSet[Expendable] = LiveSet()
 
     def note_use(self, parameters: Iterable[Tensor]) -> bool:
         """Record the order in which a forward used some parameters. False if all were known."""

@@ -9,11 +9,11 @@ import contextlib
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
 from abreast import torch_private
+from abreast.live_set import LiveSet
 
 
 class HeldByWorkers(Protocol):
@@ -24,7 +24,7 @@ class HeldByWorkers(Protocol):
         """False once it has been lost anyway."""
 
 
-irreplaceable: weakref.WeakSet[HeldByWorkers] = weakref.WeakSet()
+irreplaceable: LiveSet[HeldByWorkers] = LiveSet()
 """Interrupting a pass ends the workers. So while any of these exists, the first Ctrl-C waits for
 the end of the pass, and only a second one interrupts it."""
 

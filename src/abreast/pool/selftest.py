@@ -11,6 +11,7 @@ from abreast.pool.session import Session
 from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Peers, Spec, Transport
 from abreast.transport.buckets import Bucket, GradBucket
+from abreast.transport.interface import ReductionKind
 from abreast.transport.link import Link
 from abreast.transport.packing import to_bytes
 
@@ -48,10 +49,16 @@ def _try_collectives(
         (part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank
     ]
     wrong["gather"] = any(_differs(part.view(own.dtype), rank) for part, rank in others)
-    reduction = transport.reduce(team, parcels)
-    reduction.add(GradBucket([own]), [own])
-    reduction.wait()
-    wrong["sum"] = transport.rank == 0 and _differs(reduction.totals(0)[0], *team)
+    sums = {}
+    for kind in ReductionKind.REDUCE, ReductionKind.ALL_REDUCE, ReductionKind.REDUCE_SCATTER:
+        reduction = transport.reduce(team, parcels, kind)
+        reduction.add(GradBucket([own]), [own.clone()])
+        reduction.wait()
+        sums[kind] = reduction.flat(0)
+    wrong["sum"] = transport.rank == 0 and _differs(sums[ReductionKind.REDUCE], *team)
+    wrong["all-reduce"] = _differs(sums[ReductionKind.ALL_REDUCE], *team)
+    rows = transport.start_all_gather(team, sums[ReductionKind.REDUCE_SCATTER])()
+    wrong["reduce-scatter"] = _differs(rows.flatten()[:_NUMBERS], *team)
     return [name for name, flawed in wrong.items() if flawed]
 
 

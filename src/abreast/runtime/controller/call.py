@@ -36,6 +36,11 @@ ROWS_WHEN_UNKNOWN = 60
 PROOFS_IN_A_ROW, ROUNDS_OF_PROOFS = 5, 2
 """Limits for the attempts in `Mode.PROOF`, within one call."""
 
+_SHARD_THE_OPTIMIZER = (
+    " Or pass shard_optimizer=True, which spreads the gradients and the optimizer's state over "
+    "the devices."
+)
+
 awaiting_backward: "weakref.WeakSet[SplitCall]" = weakref.WeakSet()
 """The committed calls of compiled models that have had no backward yet. An attempt that was rolled
 back must not count, though Dynamo's garbage may keep its replica alive."""
@@ -239,10 +244,11 @@ class SplitCall:
         fitted = (
             f"The largest batch known to fit is {known}." if known else "No batch has fitted yet."
         )
+        to_shard = "" if self.context.options.shard_optimizer else _SHARD_THE_OPTIMIZER
         raise torch.OutOfMemoryError(
             f"abreast: a batch of {self.total_rows} does not fit on these devices, however it is "
             f"shared. The last try was {tried}. {fitted} "
-            "Use a smaller batch, and accumulate gradients to keep its effective size."
+            f"Use a smaller batch, and accumulate gradients to keep its effective size.{to_shard}"
         ) from failure.error
 
     def retire(self) -> None:
