@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 # The oldest supported release of torch and a later one. The `dev` extra pins the one between.
 OLDEST_TORCH := 2.11.0
 LATEST_TORCH := 2.14.1
+# The oldest supported Trainer, and those of its dependencies that the `frameworks` extra has too new or lacks.
+OLDEST_TRANSFORMERS := transformers==4.46.3 accelerate==1.1.1 "tokenizers<0.21" "huggingface_hub<1" \
+	requests urllib3 idna certifi charset_normalizer
 # Rules go by name, so each release's own list of ops has to check them.
 BY_VERSION := tests/exactness tests/sharding/test_opinfo.py::test_the_rules_agree_with_one_device
 
@@ -30,7 +33,7 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-frameworks: $(VENV)/.frameworks-installed
+test-frameworks: $(VENV)/.frameworks-installed $(VENV)/oldest-transformers/.installed
 	$(BIN)/pytest -m frameworks
 
 # `make test` covers both transports, so each of these takes one. The oldest torch takes shared

@@ -117,7 +117,9 @@ def _as_one_gpu(args: "TrainingArguments", devices: Devices) -> None:
     args._n_gpu = 0 if home.type == "cpu" else 1
     if home.type == "cuda":
         # TrainingArguments chose GPU 0, and Accelerate sends batches to the current one.
-        vars(args)["_setup_devices"] = home
+        # Older releases cache their choice under `__cached__setup_devices`.
+        cached = [name for name in vars(args) if name.endswith("_setup_devices")]
+        vars(args).update(dict.fromkeys(cached, home))
         torch.cuda.set_device(home)
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         setattr(args, name, _multiplied(getattr(args, name), max(gpus, 1)))
@@ -170,7 +172,10 @@ def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object)
 
 
 def _init(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> None:
-    """Fit the arguments of a TRL trainer that reads the batch size before `Trainer.__init__`."""
+    """Fit the arguments of a trainer that reads them before it has stored its model.
+
+    TRL's read the batch size that early, and older releases of Trainer the device.
+    """
     try:
         given = inspect.signature(method).bind(trainer, *args, **kwargs).arguments
     except TypeError:  # The arguments are wrong, and `method` will say so below.
@@ -185,6 +190,7 @@ def _patch_init(owner: str, module: ModuleType) -> None:
 
 
 def _patch(module: ModuleType) -> None:
+    _patch_init("Trainer", module)
     wrap_methods(module, "Trainer", ["create_accelerator_and_postprocess"], _create_accelerator)
     wrap_methods(module, "Trainer", ["call_model_init"], _call_model_init)
     wrap_methods(module, "Trainer", ["train", "evaluate", "predict"], _run)
