@@ -57,7 +57,12 @@ check-gpu:
 
 check-pretend: $(VENV)/.dev-installed
 	$(BIN)/pytest -m pretend
-	$(BIN)/python -m tests.support.pretend -m tests.gpu.check --minutes 10
+	$(BIN)/python -m tests.support.pretend -m tests.gpu.check --jobs 2 --minutes 15
+
+# abreast takes code outside a folder of this name for the user's own.
+$(VENV)/oldest-transformers/.installed: | $(VENV)/.frameworks-installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D)/site-packages $(OLDEST_TRANSFORMERS)
+	touch $@
 
 .venv-%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

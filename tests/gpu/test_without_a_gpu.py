@@ -105,6 +105,24 @@ def test_the_check_for_real_hardware(pretend, tmp_path):
     assert "**ok** LSTM and GRU in float32: relative error" in results
 
 
+BENCHMARK = """
+from abreast.checks import schedule
+from benchmarks import one_card
+
+schedule.SECOND_AUDIT = one_card.REAL_STEPS + 2  # As in a real run, one falls due while it times.
+one_card.main()
+"""
+
+
+def test_the_benchmark_for_one_card(pretend, tmp_path):
+    done = pretend("-c", BENCHMARK, "--models", "vit", "--profile", tmp_path, cards=[{}])
+    heading, _, row, summary = done.stdout.splitlines()
+    assert heading.startswith("Toys")
+    assert summary.endswith(f"worst {row.split()[-1]}.")
+    assert "forward_pass" in (tmp_path / "vit.host.txt").read_text()
+    pretend("-m", "pytest", "-q", "tests/gpu/on_pretend/one_card.py", cards=[{}])
+
+
 def test_gpus_that_are_not_listed_are_never_touched(pretend, tmp_path):
     pretend("-c", f"LOG = {str(tmp_path / 'log')!r}\n{UNTOUCHED}")
 

@@ -12,12 +12,14 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast.errors import AbreastWarning
 from abreast.pool import pool_for
 from tests.gpu.check.results import PRETEND, Skip, gpus
 
@@ -188,6 +190,17 @@ def death_during_a_reduce():
     training = Training().assert_trains()
     with warns("was killed"):
         training.step_with_a_late_reduce(20, training.kill_worker)
+    training.assert_trains()
+    return "the pass was repeated, with the same numbers"
+
+
+def stuck_during_a_reduce():
+    training = Training().assert_trains()
+    with mock.patch.dict(os.environ, ABREAST_TIMEOUT="3"):
+        with warnings.catch_warnings(action="error", category=AbreastWarning):
+            training.step(lambda: time.sleep(4))  # Collectives that have ended are no stall.
+        with warns("was stuck for 3 s"):
+            training.step_with_a_late_reduce(30, lambda: None)
     training.assert_trains()
     return "the pass was repeated, with the same numbers"
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import json
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ import sys
 
 import torch
 
-from tests.gpu.check.results import PRETEND, Skip, check, record
+from tests.gpu.check.results import PRETEND, Skip, check, gpus, record
 
 
 def _output(*command):
@@ -46,6 +47,9 @@ def versions():
     lines.append(_output("nvidia-smi", query, "--format=csv"))
     lines.append(_output("nvidia-smi", "topo", "-m").partition("Legend")[0])
     record("ok", "versions", f"{torch.cuda.device_count()} GPUs", "\n".join(lines))
+    # The first two cards have the most to do. This line tells the parent how many cases fit.
+    free = min(torch.cuda.mem_get_info(index)[0] for index in gpus(2))
+    print(json.dumps({"free_gigabytes": free / 2**30, "replicas": len(gpus())}))
 
 
 def _doctor():

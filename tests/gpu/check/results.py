@@ -1,4 +1,4 @@
-"""The file of results, which every process appends to, and what a case needs to know."""
+"""How a case records its results, and what it needs to know."""
 
 import os
 import traceback
@@ -12,15 +12,17 @@ class Skip(Exception):
     """This machine cannot show it."""
 
 
-def write(text):
-    with open(os.environ[FILE_VARIABLE], "a") as file:
-        print(text, file=file)
-
-
-def record(status, name, summary, details=""):
-    write(f"- **{status}** {name}: {summary}")
+def entry(status, name, summary, details=""):
+    """Return one item of the file's list."""
+    lines = [f"- **{status}** {name}: {summary}"]
     if details := details.strip():
-        write("\n".join(f"  {line}" for line in ["```", *details.splitlines()[-60:], "```"]))
+        lines += [f"  {line}" for line in ["```", *details.splitlines()[-60:], "```"]]
+    return "\n".join(lines) + "\n"
+
+
+def record(*parts):
+    with open(os.environ[FILE_VARIABLE], "a") as file:
+        file.write(entry(*parts))
 
 
 def check(name, function, *arguments):
