@@ -258,7 +258,7 @@ LIBRARY_PATCHES = (
     KnownPatch(
         _methods(
             ["transformers.trainer:Trainer"],
-            *("create_accelerator_and_postprocess", "call_model_init"),
+            *("__init__", "create_accelerator_and_postprocess", "call_model_init"),
             *("train", "evaluate", "predict"),
         ),
         "integrations.transformers",

@@ -204,17 +204,18 @@ def inference_mode(wrap):
         return [model(images(side=32)) for _ in range(STEPS)]
 
 
-@habit("kernels", tolerance=5e-2)
+@habit("kernels")
 def a_detector_with_lists_of_images_and_boxes(wrap):
+    """It is in float64, since its BatchNorms over four numbers amplify rounding."""
     need("torchvision")
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large as ssd
 
-    model = wrap(ssd(weights_backbone=None, num_classes=4))
-    boxes = torch.tensor([[4.0, 6, 30, 44], [20, 10, 46, 30]]).cuda()
+    model = wrap(ssd(weights_backbone=None, num_classes=4).double())
+    boxes = torch.tensor([[4.0, 6, 30, 44], [20, 10, 46, 30]]).double().cuda()
     targets = [{"boxes": boxes + at, "labels": torch.tensor([1, 3]).cuda()} for at in range(4)]
-    for _ in range(3):
+    for _ in range(2):
         model.zero_grad()
-        losses = model([*images(4, 48).sigmoid()], targets)
+        losses = model([*images(4, 48).double().sigmoid()], targets)
         sum(losses.values()).backward()
         yield from losses.values()
     yield joined(weight.grad for weight in model.head.parameters())
