@@ -23,7 +23,8 @@ def test_home_does_all_of_its_work_and_the_worker_none():
     def step():
         before, _ = driver.counts(), nccl.take_launches()
         runner.milliseconds(1)
-        return (driver.counts() - before).waits, len(nccl.take_launches())
+        launches = nccl.take_launches()
+        return (driver.counts() - before).waits, len(launches), launches.count("all-reduce")
 
     os.environ["ABREAST_TRANSPORT"] = "nccl"
     runner = one_card.Runner(REAL_MODELS["resnet50"], wrap, 8, HOME, None)
@@ -34,6 +35,7 @@ def test_home_does_all_of_its_work_and_the_worker_none():
     worker.suspend()
     with one_card.others_cost_nothing(HOME):
         assert step() == step() == real
+    assert real[2]  # The steps that are timed are steady ones, with the optimizer on the replicas.
     assert real[1] > 2 * sum(isinstance(x, nn.BatchNorm2d) for x in runner.model.modules()) > 0
 
 
