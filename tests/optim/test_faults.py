@@ -1,5 +1,6 @@
 """A death, Ctrl-C or lack of memory in an accumulation or a step loses nothing that it need not."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -10,6 +11,7 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -147,6 +149,26 @@ def test_deaths_in_each_phase_change_no_bit(setup, pool):
     assert_identical(found, expected)
     assert steps["reductions"] == 3 + len(lengths) - 1
     assert steps["repeated_steps"] >= len(lengths) - 2
+
+
+def test_a_loss_that_ran_on_the_replicas_is_replayed_with_its_accumulation(setup, pool):
+    plain = nn.Sequential(nn.Embedding(64, 4), nn.Linear(4, 2048)).to(setup.home)
+    model = abreast.parallelize(copy.deepcopy(plain), setup.devices, shares=[2, 1])
+    batches = torch.randint(64, (6, 6, 512 if plain[0].weight.is_cuda else 32), device=setup.home)
+    for each in plain, model:
+        labels = batches[0].clone()
+        for at, ids in enumerate(batches):
+            if at == 3:
+                each.zero_grad()
+            if at == 5:
+                pool.stop()
+            with getattr(each, "no_sync", contextlib.nullcontext)():
+                F.cross_entropy(each(ids).flatten(0, 1), labels.copy_(ids).flatten()).backward()
+    report = abreast.report(model).to_dict()
+    assert report["calls"][0]["results_on_replicas"] >= 3
+    assert report["optimizer"]["reductions"] == 0
+    for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(found.grad + 0, expected.grad)
 
 
 def test_ctrl_c_and_shutdown_in_an_accumulation_lose_nothing(setup, pool):
