@@ -224,7 +224,7 @@ def test_a_worker_without_room_gives_up_what_only_saves_time(setup, pool, phase,
     found, steps = train(setup, [3] * 5, disturb)  # No warning says that rows have moved.
     torch.testing.assert_close(found, expected)
     assert steps["repeated_steps"] == {"state": 0, "update": 4}.get(phase, 1)
-    assert phase == "update" or "no room" in steps["reason"]
+    assert ("differed" if phase == "update" else "no room") in steps["reason"]
 
 
 def sharded(setup):

@@ -79,7 +79,7 @@ class StepRecord:
     """These two count plain `backward()` calls on a collective transport."""
     steps: Counter[StepPath] = field(default_factory=Counter)
     reason: str | None = None
-    """Why home has last had to take a step alone."""
+    """Why the weights have last had to be sent after a step."""
 
     def note_backward(self, *, is_reduced: bool) -> None:
         self.backward_passes += 1

@@ -58,7 +58,7 @@ class OptimizerFacts(TypedDict):
     repeated_steps: int
     sharded_steps: int
     reason: str | None
-    """Why home has last had to take a step alone, and to send the weights."""
+    """Why the weights have last had to be sent after a step."""
 
 
 class Facts(TypedDict):

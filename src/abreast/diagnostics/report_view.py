@@ -108,9 +108,7 @@ def _steps(facts: OptimizerFacts) -> str:
     if sharded:
         sentences.append(f"{sharded:,} of {total:,} optimizer steps were sharded.")
     if facts["reason"]:
-        sentences.append(
-            f"After {alone:,} optimizer steps the weights were sent, because {facts['reason']}."
-        )
+        sentences.append(f"The weights had to be sent after a step, because {facts['reason']}.")
     passes, reductions = facts["backward_passes"], facts["reductions"]
     if reductions < passes:
         sentences.append(f"{passes:,} backward passes needed {reductions:,} reductions.")

@@ -125,7 +125,7 @@ def _repeat(
         steps = _repeated[optimizer] = RepeatedSteps()
     held = [each.replicated for each in routers if each.replicated]
     if steps.step(optimizer, selection, held):
-        return StepPath.REPEATED, True, None
+        return StepPath.REPEATED, True, steps.reason
     return StepPath.HOME, not steps.is_paused, steps.reason
 
 

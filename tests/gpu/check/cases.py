@@ -42,6 +42,7 @@ CASES = [
     Case("models.run gpt2", 90, 16),
     Case("models.run vit", 90, 10),
     Case("habits.run kernels", 120),
+    Case("habits.run step", 90),
     Case("exactness.fewer_bits", 80),
     Case("faults.shutdown_during_a_reduce", 60),
     Case("faults.death_during_a_reduce", 60),

@@ -10,6 +10,7 @@ from collections import defaultdict
 import torch
 from torch import nn
 
+import abreast
 from benchmarks.real_models import WORDS, Translator, resnet
 from tests.gpu.check.exactness import HAS_TRITON
 from tests.gpu.check.results import PRETEND, check, gpus
@@ -315,3 +316,60 @@ def _capped(score, row, head, query, key):
 def flex_attention(wrap):
     model = wrap(FlexAttention())
     return train(model, lambda _: error_of(model(torch.randn(8, 128, 32).cuda())))
+
+
+# The optimizer's step. Real kernels have to round alike on both replicas, or workers stop stepping.
+
+
+def accumulate(model, kind, **options):
+    """Yield the weights after each step of a loop that accumulates, scales and clips."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-3, **options)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scaler = torch.amp.GradScaler("cuda")
+    for _ in range(STEPS):
+        for _ in range(2):
+            scaler.scale(error_of(model(images()))).backward()
+        scaler.unscale_(optimizer)
+        yield nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        optimizer.zero_grad()
+        yield joined(model.parameters())
+    yield joined(state["exp_avg"].cpu() for state in optimizer.state_dict()["state"].values())
+    if hasattr(model, "no_sync"):
+        facts = abreast.report(model).to_dict()["optimizer"]
+        assert facts[kind] >= STEPS - 1, facts
+        assert facts["reason"] is None, facts
+        assert facts["reductions"] == STEPS + 1, facts
+
+
+@habit("step")
+def workers_repeat_a_fused_step(wrap):
+    return accumulate(wrap(convolutions()), "repeated_steps", fused=True)
+
+
+@habit("step")
+def workers_repeat_a_foreach_step_in_channels_last(wrap):
+    model = convolutions().to(
+        memory_format=torch.preserve_format if PRETEND else torch.channels_last
+    )
+    return accumulate(wrap(model), "repeated_steps", foreach=True)
+
+
+@habit("step")
+def a_sharded_fused_step(wrap):
+    return accumulate(wrap(convolutions(), shard_optimizer=True), "sharded_steps", fused=True)
+
+
+@habit("step")
+def a_loss_on_large_logits(wrap):
+    model = wrap(nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, 1 << 14)))
+
+    def loss_at(_):
+        ids = words(rows=16, length=20)
+        return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+
+    yield from train(model, loss_at)
+    if hasattr(model, "no_sync"):
+        assert abreast.report(model).to_dict()["calls"][0]["results_on_replicas"] == STEPS - 2
