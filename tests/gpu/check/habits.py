@@ -371,5 +371,7 @@ def a_loss_on_large_logits(wrap):
         return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
 
     yield from train(model, loss_at)
-    if hasattr(model, "no_sync"):
-        assert abreast.report(model).to_dict()["calls"][0]["results_on_replicas"] == STEPS - 2
+    # The kernels of pretend GPUs take writable pointers, which looks like an edit of the logits.
+    if hasattr(model, "no_sync") and not PRETEND:
+        call = abreast.report(model).to_dict()["calls"][0]
+        assert call["results_on_replicas"] == STEPS - 2, call
