@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from abreast import torch_private
 from abreast.balancing.ledger import StepPath
@@ -37,10 +38,10 @@ _sharded: weakref.WeakKeyDictionary[Optimizer, ShardedSteps] = weakref.WeakKeyDi
 
 
 @functools.cache
-def watch_optimizers() -> None:
+def watch_optimizers() -> RemovableHandle:
     """Install the step hook, for the rest of the process."""
-    register_optimizer_step_pre_hook(_before_step)
     atexit.register(_rescue_at_exit)
+    return register_optimizer_step_pre_hook(_before_step)
 
 
 def _before_step(
@@ -52,7 +53,7 @@ def _before_step(
     if update.why_unknown(optimizer) or len(closures) > 1 or kwargs.keys() - {"closure"}:
         _before_update(optimizer, may_share=False)
         return None
-    if not any(closures) and not torch_private.has_step_hooks_after(optimizer, _before_step):
+    if not any(closures) and not torch_private.has_step_hooks_after(optimizer, watch_optimizers()):
         _before_update(optimizer, may_share=True)
         return None
 

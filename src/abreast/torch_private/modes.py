@@ -114,7 +114,7 @@ def _intercepting_mode() -> Callable[[OperatorHandler], AbstractContextManager[o
     class InterceptingMode(_TorchDispatchMode):
         def __init__(self, handle: OperatorHandler) -> None:
             super().__init__()
-            self._handle = handle
+            self.handle = handle
 
         def __torch_dispatch__(
             self,
@@ -123,7 +123,7 @@ def _intercepting_mode() -> Callable[[OperatorHandler], AbstractContextManager[o
             args: Sequence[object] = (),
             kwargs: dict[str, object] | None = None,
         ) -> object:
-            return self._handle(func, args, kwargs or {})
+            return self.handle(func, args, kwargs or {})
 
     return InterceptingMode
 

@@ -76,10 +76,8 @@ def _find(path: str) -> object:
     for step in steps:
         name = step.removesuffix("()")
         if isinstance(found, ModuleType) and not hasattr(found, name):
-            # It may be a submodule that is not loaded yet, or whose name its package has deleted.
-            with contextlib.suppress(ImportError):
-                found = importlib.import_module(f"{found.__name__}.{name}")
-                continue
+            with contextlib.suppress(ImportError):  # It may be a submodule that is not loaded yet.
+                importlib.import_module(f"{found.__name__}.{name}")
         try:
             found = getattr(found, name) if name == step else getattr(found, name)()
         except AttributeError:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from abreast.torch_private.names import optional
 from abreast.torch_private.tensors import storage_key, storage_users
 
-_global_step_pre_hooks = optional("torch.optim.optimizer._global_optimizer_pre_hooks", {})
 _use_count = optional("torch.Tensor._use_count", None)
 
 GRADIENT_EDITORS: Sequence[tuple[object, str]] = (
@@ -61,9 +61,9 @@ def own_their_gradients(leaves: Sequence[Tensor]) -> bool:
     return len({storage_users(x) - sharing[key] for key, x in one_of_each.items()}) == 1
 
 
-def has_step_hooks_after(optimizer: Any, hook: Callable[..., object]) -> bool:
-    """Whether another hook runs between this global step pre-hook and the optimizer's update."""
-    is_last = next(reversed(_global_step_pre_hooks.values()), None) is hook
+def has_step_hooks_after(optimizer: Optimizer, handle: RemovableHandle) -> bool:
+    """Whether another hook runs between a global step pre-hook and the optimizer's update."""
+    is_last = next(reversed(handle.hooks_dict_ref() or {}), None) == handle.id
     return not is_last or bool(getattr(optimizer, "_optimizer_step_pre_hooks", True))
 
 

@@ -212,6 +212,8 @@ class Group:
             while not (self._on_gpu or self.wait_briefly(work)):
                 pass
             work.wait()
+            if work is self._last and not self._on_gpu:
+                self._last = None  # It would keep its buffers alive.
         except RuntimeError as error:
             raise LinkBroken(str(error)) from error
         finally:
