@@ -49,7 +49,7 @@ def simulate(monkeypatch, calls, *, kinds=1, changes=lambda call: 0):
                 clock.now += 4
                 each.note_audit(plan, changes(call), changes(call), 4)
                 found.append(call)
-            clock.now, plan.shared_calls = clock.now + 1, plan.shared_calls + 1
+            clock.now, plan.calls_using_workers = clock.now + 1, plan.calls_using_workers + 1
     return found
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import importlib
 import logging
 import math
 import os
@@ -21,11 +22,11 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast.api import lookup
-from abreast.mirror import shipping
+from abreast.mirror import origins, shipping
 from tests.exactness.edges import LATE, STEPS, Net, batch, deep
 from tests.exactness.packages import make_module
 from tests.pool import injector
-from tests.support.training import score
+from tests.support.training import mlp, score
 
 __all__ = ["make_module"]
 
@@ -673,3 +674,24 @@ def test_a_metaclass_that_changes_what_is_assigned_does_so_once(parity, make_mod
     def script(wrap):
         module = package(make_module, DOUBLING_METACLASS, "return h * Config.scale")
         yield from run(wrap(module.Net()), lambda step: setattr(module.Config, "scale", step + 1))
+
+
+def test_a_large_library_in_a_checkout_is_watched_as_an_installed_one(
+    parity, tmp_path, monkeypatch
+):
+    package = tmp_path / "checkout" / (name := f"large_{tmp_path.name}")
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("SCALE = 1\ndef scaled(x):\n    return SCALE * x\n")
+    (package / "unused.py").write_text("#" * (origins.LIBRARY_BYTES + 1))
+    monkeypatch.syspath_prepend(package.parent)
+    library = importlib.import_module(name)
+    assert origins.origin_of(library) is origins.Origin.PACKAGE
+
+    @parity
+    def run(wrap):
+        model = wrap(Net(lambda m, x: library.scaled(m.f(x)), f=mlp()))
+        for step in range(5):
+            library.SCALE = 1 + step // 3
+            yield model(torch.randn(12, 4))
+
+    del sys.modules[name]

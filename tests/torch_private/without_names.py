@@ -112,7 +112,7 @@ def run(paths):
         try:
             torch.testing.assert_close(train(abreast.parallelize(model, "cpu*2")), expected)
             pool = pool_for(tuple(abreast.parse_devices("cpu*2")))
-            result = {"split": pool.calls > 0, "has_worker": pool.worker_set is not None}
+            result = {"split": pool.forward_attempts > 0, "has_worker": pool.worker_set is not None}
         finally:
             abreast.shutdown()
     ours = [str(each.message) for each in caught if "abreast" in str(each.message)]

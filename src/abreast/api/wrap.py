@@ -121,9 +121,8 @@ def wrap(
         for observer in _observers:
             observer(inner)
     parallel.mover.leftovers.watch(chosen, output_device, came_from)
-    if (
-        workers is not None or chosen[0].type != "cpu"
-    ):  # On one GPU, arguments may still have to move.
+    # On one GPU, arguments may still have to move.
+    if workers is not None or chosen[0].type != "cpu":
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
         for method in choices.methods:

@@ -76,7 +76,7 @@ class Stopwatch:
             self._end = time.perf_counter()
             _running.append(self)
 
-    def timing_repeats(
+    def timing_replicated_ops(
         self, where: Callable[[], str | None]
     ) -> Callable[[str], AbstractContextManager[None]]:
         """Return a context manager that times an op that every replica runs whole.

@@ -147,7 +147,9 @@ class Audit:
         context, plan, schedule = self._context, self._plan, self._schedule
         weight_elements = sum(map(Tensor.numel, context.current_snapshot().tensors))
         is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= TRUNCATED_FROM
-        starts_truncated = not schedule.whole_batch_fits or (is_large and not plan.shared_calls)
+        starts_truncated = not schedule.whole_batch_fits or (
+            is_large and not plan.calls_using_workers
+        )
         on_few_rows = self._on_few_rows() if starts_truncated else None
         if isinstance(on_few_rows, AuditResult):
             return on_few_rows
@@ -191,7 +193,7 @@ class Audit:
         if not 2 <= count < call.batch_size:
             return None
         rows = None
-        if plan.shared_calls or count < 2 * len(shares):
+        if plan.calls_using_workers or count < 2 * len(shares):
             # Home shares these few rows with one worker, and the workers take turns.
             workers = [*shares][1:]
             worker = workers[self._schedule.turn % len(workers)]
@@ -206,7 +208,8 @@ class Audit:
         }
         fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
         context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_cpu))
-        if plan.shared_calls:  # Use a spare plan, since a change of team ends a plan's regions.
+        # Use a spare plan, since a change of team ends a plan's regions.
+        if plan.calls_using_workers:
             lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
             plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
             plan.lessons, plan.batch = lessons, batch
@@ -311,8 +314,8 @@ class Audit:
             with without_regions(plan):
                 return self._run_steady()[1]
 
-        defers = plan.defers
-        plan.defers = False  # All outputs have to come home to be compared.
+        defers_beside_a_loss = plan.defers_beside_a_loss
+        plan.defers_beside_a_loss = False  # All outputs have to come home to be compared.
         try:
             with (
                 contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised),
@@ -334,7 +337,7 @@ class Audit:
         except NotShipped as missing:  # This ends the regions, which are then proven again.
             plan.learn(missing, context)
         finally:
-            plan.defers = defers
+            plan.defers_beside_a_loss = defers_beside_a_loss
 
     def _run_steady(self) -> tuple[SplitCall, Run]:
         """Run the call forward and backward as a training step would, and roll it back."""
@@ -352,7 +355,7 @@ class Audit:
         passed = [self._schedule.passed_at.get(worker, 0) for worker in self._workers]
         first = min(passed, default=0) + 1
         last = self._number - 1
-        if not self._plan.shared_calls or first > last:
+        if not self._plan.calls_using_workers or first > last:
             return None
         return f"The numbers may be wrong from call {first} to call {last}"
 

@@ -52,8 +52,8 @@ class AuditSchedule:
         `circumstances` is any value that changes with the model's structure and with the workers.
         """
         now = self._last_asked = time.monotonic()
-        since = plan.shared_calls - self._calls
-        if plan.shared_calls >= plan.next_audit:
+        since = plan.calls_using_workers - self._calls
+        if plan.calls_using_workers >= plan.next_audit:
             return True
         if circumstances != self._circumstances and since >= self._after_change.next_wait:
             return True
@@ -68,10 +68,14 @@ class AuditSchedule:
         """Record an audit. `before` and `after` are the circumstances at its two ends."""
         if self._circumstances is not None and before != self._circumstances:
             self._after_change.start()
-        elif plan.shared_calls - self._calls >= SECOND_AUDIT:  # Things have been calm for a while.
+        elif (
+            plan.calls_using_workers - self._calls >= SECOND_AUDIT
+        ):  # Things have been calm for a while.
             self._after_change.relax()
-        self._circumstances, self._calls = after, plan.shared_calls
+        self._circumstances, self._calls = after, plan.calls_using_workers
         self._ended = time.monotonic()
         self._seconds = seconds
         self._not_before = 0.0
-        plan.next_audit = SECOND_AUDIT - 1 if plan.shared_calls < SECOND_AUDIT - 1 else sys.maxsize
+        plan.next_audit = (
+            SECOND_AUDIT - 1 if plan.calls_using_workers < SECOND_AUDIT - 1 else sys.maxsize
+        )

@@ -137,9 +137,8 @@ class ModelFinder:
         devices = self._devices_for(device)
         if reason := _why_not_shared(model, device, devices):
             is_in_one_place = _places(model) == {device}
-            if (
-                is_in_one_place and device.type == "cpu" and device not in devices
-            ):  # It may be moved later.
+            # It may be moved later.
+            if is_in_one_place and device.type == "cpu" and device not in devices:
                 self._on_cpu = self._on_cpu or described
             else:
                 self._say(f"{described} is not shared, because {reason}")

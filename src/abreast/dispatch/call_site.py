@@ -37,12 +37,12 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 
 class _Nesting(threading.local):
-    """The whole calls that this thread is inside. Their parts may still be split."""
+    """The whole calls that this thread is inside. Their submodules may still be split."""
 
     depth = 0
     """How many such calls there are."""
     explained = False
-    """Whether the user was warned about one of these calls. Its parts then give no warnings."""
+    """Whether the user was warned about one of these calls. Its submodules give no warnings."""
     submodules_considered = 0
     """Counts the calls that were not already known to stay whole."""
     watch: Stopwatch | None = None
@@ -66,7 +66,7 @@ class CallSite:
         self.repeats: Repeats | None = None
         self._is_light: bool | None = None
         self._calls_all_whole = 0
-        """How many calls in a row were refused, with parts that were all known to stay whole."""
+        """How many calls in a row were refused, with all submodules known to stay whole."""
         self._next_review = 1
         parallel.sites.add(self)
 
@@ -111,7 +111,7 @@ class CallSite:
         record.calls += 1
         if is_outermost and record.calls >= self._next_review:
             self._review(record)
-        may_move = is_outermost and parallel.mover.prepare(args, kwargs)
+        may_move_arguments = is_outermost and parallel.mover.prepare(args, kwargs)
 
         # 3. Look for an earlier call whose random numbers this one has to draw again.
         repeats = earlier = None
@@ -133,7 +133,9 @@ class CallSite:
         elif refusal := self._why_nothing_is_split():
             outcome = refusal
         else:
-            stays_on_cpu = functools.partial(parallel.mover.stays_on_cpu, may_move=may_move)
+            stays_on_cpu = functools.partial(
+                parallel.mover.stays_on_cpu, may_move=may_move_arguments
+            )
             with self._dispatching(record) as dispatcher:
                 split = functools.partial(
                     dispatcher.call, module, (args, kwargs), backend, stays_on_cpu, earlier
@@ -146,7 +148,7 @@ class CallSite:
             parallel.ledger.note_end()
             value, drew = outcome
         else:
-            if may_move:
+            if may_move_arguments:
                 args, kwargs = parallel.mover.bring_home(args, kwargs)
             split_calls = Repeats.split_calls
             value, refusal = self._run_unsplit(outcome, whole, args, kwargs, backend)
@@ -344,7 +346,7 @@ class CallSite:
         """Call the module's own method, and time a sample of such calls for the report.
 
         Args:
-            submodules_too: Keep the calls of the module's parts whole as well.
+            submodules_too: Keep the calls of the submodules whole as well.
             explained: The user has been warned about this call, so its submodules need not warn.
         """
         parallel, record = self.parallel, self.record
@@ -395,7 +397,7 @@ def _run_without_splitting(whole: Callable[..., object], args: Args, kwargs: Kwa
 
 @functools.lru_cache(maxsize=64)
 def _with_its_submodules(refusal: Refusal) -> Refusal:
-    """Return the same refusal, but one that keeps the module's parts whole too."""
+    """Return the same refusal, but one that keeps the submodules whole too."""
     return Refusal(
         refusal.reason, refusal.where, refusal.fix, expected=refusal.expected, submodules_too=True
     )
@@ -406,7 +408,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _is_light(module: nn.Module) -> bool:
-    """Whether a module is one of torch's layers without weights or parts, such as `nn.ReLU`."""
+    """Whether a module is a layer of torch's without weights or submodules, such as `nn.ReLU`."""
     if not type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.Sequential):
         return False
     return not _has_weights(module) and next(module.children(), None) is None

@@ -55,7 +55,7 @@ TOO_QUICK_SECONDS = 0.002
 """A forward that is done this soon takes less time than the messages to split it."""
 FIRST_RETRY = 100
 """A refused call is tried again after this many calls, and then after ten times as many."""
-PASSING_REFUSALS = 2
+MAX_TRANSIENT_REFUSALS = 2
 """After so many in a row, a refusal that usually holds for only one call is taken to last."""
 
 FASTER_WHOLE = Refusal(
@@ -64,7 +64,7 @@ FASTER_WHOLE = Refusal(
     expected=True,
     submodules_too=True,
 )
-NOTHING_SHARED = Refusal(
+NO_WORK_FOR_WORKERS = Refusal(
     "it has no heavy operation on a batch that could be shared",
     fix="Give its layers several samples at once, as one tensor.",
     expected=True,
@@ -143,7 +143,7 @@ class Dispatcher:
         self._last_whole: _StaysWhole | None = None
         self._contested_generators: set[str] = set()
         self._walks = self._restructurings = 0
-        """The tracker's count after the last call, and how many calls have found it higher."""
+        """`tracker.walks` after the last call, and how often the structure has changed."""
         self.rehearsal: Rehearsal | None = None
 
     def call(
@@ -224,7 +224,7 @@ class Dispatcher:
             for key, kind in self._kinds.items():
                 audits, refused = copy.deepcopy((kind.audits, kind.refused))
                 other._kinds[key] = replace(kind, audits=audits, refused=refused, unshared={})
-                for name in "balancer", "deferral", "shared_calls", "next_audit":
+                for name in "balancer", "deferral", "calls_using_workers", "next_audit":
                     stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
                 kind.plan.deferral = kind.plan.deferral.for_rehearsal(record)
                 kind.plan.balancer = kind.plan.balancer.for_rehearsal(
@@ -305,7 +305,7 @@ class Dispatcher:
         module, given = call.context.module, call.context.arguments.given
         unshared = kind.unshared.get(call.batch_size)
         if unshared is not None and unshared.skip_call():
-            return self._stay_whole(module, given, NOTHING_SHARED, unshared.skip_call)
+            return self._stay_whole(module, given, NO_WORK_FOR_WORKERS, unshared.skip_call)
         options, balancer, elements = self._options, kind.plan.balancer, call.elements
 
         def is_faster_whole() -> bool:
@@ -338,7 +338,7 @@ class Dispatcher:
 
     def _is_audit_due(self, kind: _Kind) -> bool:
         if self.rehearsal is not None:  # `verify` has to show what later calls do, not to mend it.
-            return kind.plan.shared_calls == kind.plan.next_audit == 0
+            return kind.plan.calls_using_workers == kind.plan.next_audit == 0
         return kind.audits.is_due(kind.plan, self._circumstances())
 
     def _audit(self, call: SplitCall, kind: _Kind) -> bool:
@@ -374,7 +374,7 @@ class Dispatcher:
         if view.findings.used_workers and view.findings.batch_sharding is not None:
             self._note_shared_work(attempt, kind.plan, view.findings.batch_sharding)
         elif len(attempt.rows) > 1:
-            self._record.refuse(NOTHING_SHARED)
+            self._record.refuse(NO_WORK_FOR_WORKERS)
             kind.unshared.setdefault(call.batch_size, BackOff(FIRST_RETRY)).start()
         else:
             self._record.refuse(FASTER_WHOLE)
@@ -391,8 +391,8 @@ class Dispatcher:
 
     def _note_shared_work(self, attempt: Attempt, plan: Plan, first_sharding: Shard) -> None:
         findings, record = attempt.replica.view.findings, self._record
-        plan.shared_calls += 1
-        if plan.audit_was_truncated and findings.gather_count and plan.shared_calls == 1:
+        plan.calls_using_workers += 1
+        if plan.audit_was_truncated and findings.gather_count and plan.calls_using_workers == 1:
             plan.next_audit = 0  # The whole batch has gone another way than the audited rows.
         proofs = plan.lessons.kernel_proofs if plan.lessons.shares_kernels else {}
         self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])
@@ -414,7 +414,7 @@ class Dispatcher:
         """Remember a refusal if it lasts, and return it in the form that the user is told."""
         log.debug("%s stays whole: %s", self._record.name, raised.reason)
         kind.refusals_in_a_row += 1
-        lasts = raised.lasting or kind.refusals_in_a_row > PASSING_REFUSALS
+        lasts = raised.lasting or kind.refusals_in_a_row > MAX_TRANSIENT_REFUSALS
         # This is a new object, since the one that was raised holds the attempt's frames.
         refusal = Refusal(
             raised.reason,
@@ -435,7 +435,7 @@ class Dispatcher:
         refusal = Refusal(
             f"it fails on a part of the batch ({type(error).__name__}: {first_line})",
             user_line(frames) or self._definition(module),
-            lasting=not kind.plan.shared_calls,
+            lasting=not kind.plan.calls_using_workers,
         )
         return Failed(error, refusal, lambda: self._refuse(module, kind, refusal))
 

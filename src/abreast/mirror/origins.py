@@ -7,6 +7,7 @@ import itertools
 import sys
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from abreast.errors import is_user_file
@@ -22,6 +23,10 @@ class Origin(enum.Enum):
     PACKAGE = "an installed package, which may well be the user's own"
     PLATFORM = "Python, torch and what they are built on, whose inner state belongs to a process"
 
+
+LIBRARY_BYTES = 3 << 20
+"""A package with more source counts as installed, even in a checkout. All of the user's own code
+that a model can reach is read before it runs, which for Transformers would take many minutes."""
 
 _PLATFORM_PACKAGES = {"abreast", "torch", "torchgen", "functorch", "triton", "numpy", "sympy"}
 _PLATFORM_PACKAGES |= {"cloudpickle", "typing_extensions"}
@@ -48,12 +53,26 @@ def origin_of_scope(scope: Mapping[str, object]) -> Origin:
     if package in _PLATFORM_PACKAGES:
         return Origin.PLATFORM
     if isinstance(path, str) and is_user_file(path):
-        return Origin.USER
+        return Origin.PACKAGE if _is_large_library(package) else Origin.USER
     if package in sys.stdlib_module_names:
         return Origin.PLATFORM
     if path is None and package != name and package in sys.modules:  # Part of an extension.
         return origin_of_scope(vars(sys.modules[package]))
     return Origin.USER if path is None else Origin.PACKAGE
+
+
+def _is_large_library(package: str) -> bool:
+    """Whether a package that is not installed has too much code to be read as the user's own."""
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and _has_much_source(file)
+
+
+@functools.cache
+def _has_much_source(top_level_file: str) -> bool:
+    path = Path(top_level_file)
+    files = path.parent.rglob("*.py") if path.name == "__init__.py" else ()
+    sizes = itertools.accumulate(file.stat().st_size for file in files if file.is_file())
+    return any(size > LIBRARY_BYTES for size in sizes)
 
 
 def origin_of(value: types.FunctionType | type | types.ModuleType) -> Origin:

@@ -5,7 +5,7 @@
 
 the backward   router          decides how each pass sums its gradients; start here
                members         the weights in a pass's buckets, and who may see their gradients
-               accumulation    gradients that are not reduced yet, and their replay after a loss
+               accumulation    gradients that are not reduced yet, and their replay if a worker dies
 the step       hooks           finds the optimizers, and runs before each of their updates
                update          runs one of torch's optimizers on other tensors
                edits           scaling and clipping, which workers repeat

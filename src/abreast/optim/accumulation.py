@@ -16,7 +16,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.failures import OutOfRoom, Raised, Setback
 from abreast.live_set import LiveSet
-from abreast.optim.remote_tensor import Source
+from abreast.optim.remote_tensor import SpreadTensors
 from abreast.optim.replicas import Replicas
 from abreast.optim.shards import Shards
 from abreast.parameters.sums import LocalSums
@@ -52,13 +52,15 @@ class AccumulationOwner(Protocol):
     records: weakref.WeakKeyDictionary["Accumulation", list[PassRecord]]
 
     def kind_for_early_sum(self, accumulation: "Accumulation") -> ReductionKind: ...
-    def note_early_sum(self, kind: ReductionKind, sums: Source) -> None: ...
+    def note_early_sum(self, kind: ReductionKind, sums: SpreadTensors) -> None: ...
 
 
-class Accumulation(Source):
+class Accumulation(SpreadTensors):
     """The replicas' terms of the passes since the weights' `.grad` was last None or summed."""
 
-    def __init__(self, owner: AccumulationOwner, terms: Source, earlier: Shards | None) -> None:
+    def __init__(
+        self, owner: AccumulationOwner, terms: SpreadTensors, earlier: Shards | None
+    ) -> None:
         super().__init__(terms.replicas, terms.own, terms.on_workers)
         self._owner = weakref.ref(owner)
         self.earlier = earlier
@@ -69,12 +71,12 @@ class Accumulation(Source):
             self.take_over(earlier)
         unfinished.add(self)
 
-    def continue_with(self, terms: Source) -> None:
+    def continue_with(self, terms: SpreadTensors) -> None:
         """Replace the terms with those of a later pass, which include them."""
         self.replicas, self.own, self.on_workers = terms.replicas, terms.own, terms.on_workers
         self._is_spent = False
 
-    def finish(self, sums: Source) -> None:
+    def finish(self, sums: SpreadTensors) -> None:
         """Hand the slots their sums."""
         if isinstance(sums, Shards):
             sums.take_over(self)
@@ -93,24 +95,24 @@ class Accumulation(Source):
 
         def on_replicas() -> None:
             with torch_private.with_modes(), torch.inference_mode(False), torch.no_grad():
-                retry(attempt, _after_a_loss)
+                retry(attempt, _retry_if_worker_lost)
 
         run_exclusively(on_replicas)
 
     def _reduce_once(self) -> None:
         owner, replicas, terms = self._owner(), self.replicas, self.own
         kind = owner.kind_for_early_sum(self) if owner else ReductionKind.REDUCE
-        result, rows = replicas.new_entry(worker.SUMS), Addends()
+        result, chunks = replicas.new_entry(worker.SUMS), Addends()
         keys = SumKeys(result.key, self.on_workers.key)
         if self.earlier is not None:
-            kind, rows = ReductionKind.REDUCE_SCATTER, Addends(rows=self.earlier.own.flats)
-            keys = keys._replace(rows=self.earlier.on_workers.key)
+            kind, chunks = ReductionKind.REDUCE_SCATTER, Addends(chunks=self.earlier.own.flats)
+            keys = keys._replace(chunks=self.earlier.on_workers.key)
         log.debug("reducing the accumulated gradients (%s)", kind.name)
 
         def on_home(session: Session) -> LocalSums:
             session.meet("reduce", None)
             self._is_spent = True
-            return _sum_terms(session, terms, kind, rows)
+            return _sum_terms(session, terms, kind, chunks)
 
         own, _ = replicas.run(functools.partial(_reduce_on_worker, kind, keys), on_home)
         sums = source_for(kind, replicas, own, result)
@@ -122,7 +124,7 @@ class Accumulation(Source):
 
     def recover(self) -> None:
         """Replay the passes if their terms were lost. That may finish the accumulation."""
-        retry(self._replay_if_lost, _after_a_loss)
+        retry(self._replay_if_lost, _retry_if_worker_lost)
 
     def _replay_if_lost(self) -> None:
         if self not in unfinished or not (self.replicas.are_lost or self._is_spent):
@@ -142,7 +144,7 @@ class Accumulation(Source):
     def _replay_in_place(self, records: Sequence[PassRecord]) -> bool:
         """Give new workers the same terms, bit for bit. Returns False if the team has changed."""
         old, kind = self.replicas, ReductionKind.NONE
-        terms: Source | None = None
+        terms: SpreadTensors | None = None
         for record in records:
             saved = record.replay_forward()
             if tuple(saved.rows) != old.team or old.pool.worker_set is None:
@@ -153,7 +155,7 @@ class Accumulation(Source):
             addends = Addends(terms=terms.own.flats if terms else ())
             reduction = record.replay_backward(saved, Route(record.orders, kind, keys, addends))
             own = LocalSums.of(reduction, kind, self.own.grad_buckets, len(old.team))
-            terms = Source(replicas, own, result)
+            terms = SpreadTensors(replicas, own, result)
         assert terms is not None
         self.continue_with(terms)
         return True
@@ -166,18 +168,18 @@ class Accumulation(Source):
             reduction = record.replay_backward(record.replay_forward(), route)
             found = [x for at in range(len(route.orders.buckets)) for x in reduction.totals(at)]
             totals = [*torch_private.sums(totals, found)] if totals else [x.clone() for x in found]
-        self.finish(Source(self.replicas, LocalSums(totals), self.on_workers))
+        self.finish(SpreadTensors(self.replicas, LocalSums(totals), self.on_workers))
 
 
 def source_for(
     kind: ReductionKind, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle
-) -> Source:
+) -> SpreadTensors:
     """Return the record of what a reduction of this kind has left on the replicas."""
-    cls = Shards if kind is ReductionKind.REDUCE_SCATTER else Source
+    cls = Shards if kind is ReductionKind.REDUCE_SCATTER else SpreadTensors
     return cls(replicas, own, on_workers)
 
 
-def _after_a_loss(failure: Setback) -> bool:
+def _retry_if_worker_lost(failure: Setback) -> bool:
     """Allow another try after a lost worker, and raise an ordinary error for anything else."""
     if isinstance(failure, Raised | OutOfRoom):
         raise failure.error from None
@@ -187,13 +189,13 @@ def _after_a_loss(failure: Setback) -> bool:
 
 
 def _sum_terms(
-    peers: Session | Worker, terms: LocalSums, kind: ReductionKind, rows: Addends
+    peers: Session | Worker, terms: LocalSums, kind: ReductionKind, chunks: Addends
 ) -> LocalSums:
     """Reduce one replica's terms. That overwrites them, so any failure has to end the workers."""
     transport = peers.transport
     with errors_break_link():
         specs = tuple(bucket.spec for bucket in terms.grad_buckets)
-        reduction = transport.reduce(peers.team, {transport.rank: Parcel(specs)}, kind, rows)
+        reduction = transport.reduce(peers.team, {transport.rank: Parcel(specs)}, kind, chunks)
         for bucket, flat in zip(terms.grad_buckets, terms.flats, strict=True):
             reduction.add_flat(bucket, flat)
         reduction.wait()
@@ -204,7 +206,10 @@ def _reduce_on_worker(kind: ReductionKind, keys: SumKeys, peer: Worker) -> Ballo
     assert keys.result is not None
     assert keys.terms is not None
     kept = worker.SUMS.on(peer)
-    terms, rows = kept[keys.terms], Addends(rows=() if keys.rows is None else kept[keys.rows].flats)
+    terms, chunks = (
+        kept[keys.terms],
+        Addends(chunks=() if keys.chunks is None else kept[keys.chunks].flats),
+    )
     peer.meet("reduce", None)
-    kept[keys.result] = _sum_terms(peer, terms, kind, rows)
+    kept[keys.result] = _sum_terms(peer, terms, kind, chunks)
     return Ballot()

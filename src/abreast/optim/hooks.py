@@ -22,7 +22,7 @@ from abreast import torch_private
 from abreast.balancing.ledger import StepPath
 from abreast.errors import warn
 from abreast.optim import accumulation, router, sharded_state, update
-from abreast.optim.remote_tensor import Source, bring_home, by_source, reduce_all, slots_in
+from abreast.optim.remote_tensor import SpreadTensors, bring_home, by_source, reduce_all, slots_in
 from abreast.optim.replicated import RepeatedSteps
 from abreast.optim.router import Router
 from abreast.optim.sharded import ShardedSteps
@@ -51,23 +51,23 @@ def _before_step(
         return None
     closures = [*args[1:], *kwargs.values()]
     if update.why_unknown(optimizer) or len(closures) > 1 or kwargs.keys() - {"closure"}:
-        _before_update(optimizer, may_share=False)
+        _before_update(optimizer, workers_may_step=False)
         return None
     if not any(closures) and not torch_private.has_step_hooks_after(optimizer, watch_optimizers()):
-        _before_update(optimizer, may_share=True)
+        _before_update(optimizer, workers_may_step=True)
         return None
 
     def closure() -> object:
         loss = closures[0]() if any(closures) else None
-        _before_update(optimizer, may_share=True)
+        _before_update(optimizer, workers_may_step=True)
         return loss
 
     return args[:1], {"closure": closure}
 
 
-def _before_update(optimizer: Optimizer, *, may_share: bool) -> None:
-    """Have the replicas take their part in a step. What is left for home is made ordinary."""
-    deferred.before_update(is_imminent=may_share)
+def _before_update(optimizer: Optimizer, *, workers_may_step: bool) -> None:
+    """Have the replicas take their part in a step, and fetch what home's own update needs."""
+    deferred.before_update(is_imminent=workers_may_step)
     if not (router.routers or _sharded):
         return
     ids = _ids_in(optimizer)
@@ -75,7 +75,7 @@ def _before_update(optimizer: Optimizer, *, may_share: bool) -> None:
     if not routers and optimizer not in _sharded:
         return
     try:
-        _share_the_step(optimizer, routers, may_share=may_share)
+        _step_on_replicas(optimizer, routers, workers_may_step=workers_may_step)
     except BaseException:  # As from a postponed Ctrl-C. The step's post-hooks will not run.
         _after_sharded_step(optimizer)
         raise
@@ -85,7 +85,9 @@ def _ids_in(optimizer: Optimizer) -> set[int]:
     return {key for group in optimizer.param_groups for key in map(id, group["params"])}
 
 
-def _share_the_step(optimizer: Optimizer, routers: Sequence[Router], *, may_share: bool) -> None:
+def _step_on_replicas(
+    optimizer: Optimizer, routers: Sequence[Router], *, workers_may_step: bool
+) -> None:
     with exclusive(), torch.no_grad():
         for each in routers:
             each.before_step()
@@ -94,14 +96,14 @@ def _share_the_step(optimizer: Optimizer, routers: Sequence[Router], *, may_shar
             reduce_all(slots_in(weight.grad for _, weight in selection))
         shards = optimizer in _sharded or any(each.shards for each in routers)
         reason = update.why_unknown(optimizer) or _why_not(optimizer, routers, shards=shards)
-        path, is_wanted = StepPath.HOME, False
-        if may_share and reason is None and shards:
+        path, wants_all_reduce = StepPath.HOME, False
+        if workers_may_step and reason is None and shards:
             path = _shard(optimizer, selection, [each for each in routers if each.shards])
-        elif may_share and reason is None:
-            path, is_wanted, reason = _repeat(optimizer, selection, routers)
+        elif workers_may_step and reason is None:
+            path, wants_all_reduce, reason = _repeat(optimizer, selection, routers)
         if shards:
             _bring_home(optimizer, for_good=not any(each.shards for each in routers))
-        _note_step(routers, path, is_wanted, reason)
+        _note_step(routers, path, wants_all_reduce, reason)
 
 
 def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -> str | None:
@@ -158,12 +160,14 @@ def _bring_home(optimizer: Optimizer, *, for_good: bool) -> None:
 
 
 def _note_step(
-    routers: Sequence[Router], path: StepPath, is_wanted: bool, reason: str | None
+    routers: Sequence[Router], path: StepPath, wants_all_reduce: bool, reason: str | None
 ) -> None:
     """Tell the routers what their next passes should do, and the report what this step did."""
     for each in routers:
         # Of several optimizers for one model, any that workers repeat needs the all-reduce.
-        each.workers_step = is_wanted or (each.workers_step and not each.has_new_pass)
+        each.wants_all_reduce = wants_all_reduce or (
+            each.wants_all_reduce and not each.has_new_pass
+        )
         each.has_new_pass = False
         if each.replicated and each.replicated.are_used_up:
             each.replicated = None  # The workers free their gradients.
@@ -194,7 +198,7 @@ def rescue_all() -> None:
 
 def _rescue_shards() -> None:
     for held in interrupts.irreplaceable:
-        if isinstance(held, Source):
+        if isinstance(held, SpreadTensors):
             held.rescue()
 
 

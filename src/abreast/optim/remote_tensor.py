@@ -26,8 +26,11 @@ Operator = Callable[..., Any]
 _aten = torch.ops.aten
 
 
-class Source:
-    """Holds the values of some slots on the replicas. It lives as long as any of them needs it.
+class SpreadTensors:
+    """Some tensors that lie on the replicas: home's part, and a handle to the workers' parts.
+
+    The slot of a `RemoteTensor` may point into it. It is then that slot's *source*, and lives as
+    long as the slot needs it.
 
     Args:
         own: Home's part.
@@ -46,7 +49,7 @@ class Source:
         self._slots[index] = slot
         self.indices.add(index)
 
-    def take_over(self, other: "Source") -> None:
+    def take_over(self, other: "SpreadTensors") -> None:
         """Adopt all slots of another source."""
         self.indices |= other.indices
         for slot in other.slots():
@@ -86,7 +89,7 @@ class Slot:
     def __init__(self, like: Tensor, *, is_gradient: bool) -> None:
         self.shape, self.strides = like.shape, dense_strides(like, like.shape)
         self.dtype, self.device = like.dtype, like.device
-        self.source: Source | None = None
+        self.source: SpreadTensors | None = None
         self.index = 0
         """The tensor's place in its source."""
         self.whole: Tensor | None = None
@@ -120,9 +123,9 @@ def slots_in(tensors: Iterable[object]) -> list[Slot]:
     return [tensor.slot for tensor in tensors if type(tensor) is RemoteTensor]
 
 
-def by_source(slots: Sequence[Slot]) -> dict[Source, list[Slot]]:
+def by_source(slots: Sequence[Slot]) -> dict[SpreadTensors, list[Slot]]:
     """Group the slots whose values are on the replicas."""
-    groups: dict[Source, list[Slot]] = {}
+    groups: dict[SpreadTensors, list[Slot]] = {}
     for slot in slots:
         if slot.source is not None:
             groups.setdefault(slot.source, []).append(slot)

@@ -38,7 +38,8 @@ from abreast.transport.buckets import Bucket
 log = logging.getLogger("abreast")
 
 MISSES_ALLOWED, STEPS_TO_FORGIVE = 2, 50
-"""A miss costs a broadcast of the weights and the state. After so many, the workers pause."""
+"""A *miss* is a step that the workers could not repeat, or repeated with another result. It costs a
+broadcast of the weights and the state, so after this many the workers pause."""
 FIRST_PAUSE = 100
 
 STATES = WorkerTable[dict[int, State]]("optimizer states")

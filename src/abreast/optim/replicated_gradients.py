@@ -17,7 +17,7 @@ from abreast.live_set import LiveSet
 from abreast.optim import accumulation
 from abreast.optim.edits import GradientEdit
 from abreast.optim.members import Members
-from abreast.optim.remote_tensor import Operator, Source, slot_of
+from abreast.optim.remote_tensor import Operator, SpreadTensors, slot_of
 from abreast.optim.update import Selection
 
 P = ParamSpec("P")
@@ -57,7 +57,9 @@ class ReplicatedGradients:
         gradients: For each member: what is, or is about to be, its `.grad`.
     """
 
-    def __init__(self, sums: Source, members: Members, gradients: Sequence[Tensor | None]) -> None:
+    def __init__(
+        self, sums: SpreadTensors, members: Members, gradients: Sequence[Tensor | None]
+    ) -> None:
         self.replicas, self._on_workers, self.members = sums.replicas, sums.on_workers, members
         self._edits: list[GradientEdit] = []
         """Those that home has made since the all-reduce, or since the last step."""

@@ -25,7 +25,14 @@ from abreast.live_set import LiveSet
 from abreast.optim import accumulation, replicated_gradients
 from abreast.optim.accumulation import Accumulation
 from abreast.optim.members import Members
-from abreast.optim.remote_tensor import RemoteTensor, Slot, Source, bring_home, slot_of, slots_in
+from abreast.optim.remote_tensor import (
+    RemoteTensor,
+    Slot,
+    SpreadTensors,
+    bring_home,
+    slot_of,
+    slots_in,
+)
 from abreast.optim.replicas import Replicas
 from abreast.optim.replicated_gradients import ReplicatedGradients
 from abreast.optim.shards import Shards
@@ -106,7 +113,7 @@ class _Choice(NamedTuple):
     kind: ReductionKind
     stores: bool
     """The router puts the sums into `.grad` itself."""
-    earlier: Source | None
+    earlier: SpreadTensors | None
     """The gradients on the replicas that the pass adds to."""
     in_grad: Sequence[Tensor | None] = ()
     """Or else the ordinary gradients that it adds to, in place."""
@@ -121,7 +128,7 @@ class Router:
         self.pool, self.ledger, self.shards = pool, ledger, shards
         self.members: Members | None = None
         """Those of the latest pass."""
-        self.workers_step = False
+        self.wants_all_reduce = False
         """Whether the optimizer's last step has asked for the gradients on every replica."""
         self.has_new_pass = False
         """Whether a pass has run since the last step."""
@@ -171,7 +178,7 @@ class Router:
                 own = LocalSums.of(reduction, choice.kind, members.grad_buckets, len(team))
             sums = accumulation.source_for(choice.kind, replicas, own, entry)
             if choice.stores:
-                _store(members, self._succeed(choice, sums), exist, choice.in_grad)
+                _store(members, self._replace_earlier_sums(choice, sums), exist, choice.in_grad)
             else:
                 _return(members, sums, exist, result.gradients)
             if choice.kind is ReductionKind.ALL_REDUCE:
@@ -205,7 +212,7 @@ class Router:
                 return _Choice(ReductionKind.NONE, True, earlier, record=record)
         if may_be_remote and can_shard:
             return _Choice(ReductionKind.REDUCE_SCATTER, True, earlier)
-        all_reduces = self.workers_step and (stores or from_none)
+        all_reduces = self.wants_all_reduce and (stores or from_none)
         kind = ReductionKind.ALL_REDUCE if all_reduces else ReductionKind.REDUCE
         return _Choice(kind, stores, earlier, () if earlier or from_none else members.gradients())
 
@@ -220,7 +227,7 @@ class Router:
         is_on_home = members.devices == {self.pool.devices[0]}
         return self.shards and is_on_home and replicas.team == self.pool.ranks
 
-    def _source_to_continue(self, members: Members, replicas: Replicas) -> Source | None:
+    def _source_to_continue(self, members: Members, replicas: Replicas) -> SpreadTensors | None:
         """Find the gradients on the replicas that a pass can add to. Any others come home."""
         gradients = members.gradients()
         if RemoteTensor not in map(type, gradients):
@@ -240,23 +247,25 @@ class Router:
         bring_home(slots_in(gradients))
         return None
 
-    def _can_continue(self, source: Source, members: Members, replicas: Replicas) -> bool:
-        rows = source.earlier if isinstance(source, Accumulation) else source
-        if isinstance(rows, Shards):
+    def _can_continue(self, source: SpreadTensors, members: Members, replicas: Replicas) -> bool:
+        chunks = source.earlier if isinstance(source, Accumulation) else source
+        if isinstance(chunks, Shards):
             if not self._can_shard(members, replicas):
                 return False
-            rows.before_use()
+            chunks.before_use()
         if not isinstance(source, Accumulation):
             return True
         # Passes cannot be replayed with other weights, so a script that edits them has to reduce.
         records = self.records.get(source)
         return bool(records and records[-1].had_weights_of(members.broadcast_buckets))
 
-    def _has_room_for(self, record: PassRecord, earlier: Source | None, members: Members) -> bool:
+    def _has_room_for(
+        self, record: PassRecord, earlier: SpreadTensors | None, members: Members
+    ) -> bool:
         kept = self.records[earlier] if isinstance(earlier, Accumulation) else []
         return sum(each.nbytes for each in (*kept, record)) <= max(RECORDED_BYTES, members.nbytes)
 
-    def _succeed(self, choice: _Choice, sums: Source) -> Source:
+    def _replace_earlier_sums(self, choice: _Choice, sums: SpreadTensors) -> SpreadTensors:
         """Put a pass's sums in the place of the earlier ones. Returns the source for new slots."""
         earlier, record = choice.earlier, choice.record
         if record is None:
@@ -291,9 +300,9 @@ class Router:
             return ReductionKind.REDUCE
         if self._can_shard(members, early.replicas):
             return ReductionKind.REDUCE_SCATTER
-        return ReductionKind.ALL_REDUCE if self.workers_step else ReductionKind.REDUCE
+        return ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
 
-    def note_early_sum(self, kind: ReductionKind, sums: Source) -> None:
+    def note_early_sum(self, kind: ReductionKind, sums: SpreadTensors) -> None:
         self._pattern.was_read = True
         self.ledger.steps.reductions += 1
         if kind is ReductionKind.ALL_REDUCE and self.members is not None:
@@ -326,22 +335,22 @@ def _is_lost(slot: Slot) -> bool:
 def _route(orders: BackwardOrders, members: Members, choice: _Choice, result_key: int) -> Route:
     """Say where the workers keep their sums, and what they and home add to the pass's gradients."""
     terms = choice.earlier if isinstance(choice.earlier, Accumulation) else None
-    rows = terms.earlier if terms else choice.earlier
+    chunks = terms.earlier if terms else choice.earlier
     keys = SumKeys(
         result=None if choice.kind is ReductionKind.REDUCE else result_key,
         terms=terms.on_workers.key if terms else None,
-        rows=rows.on_workers.key if rows else None,
+        chunks=chunks.on_workers.key if chunks else None,
     )
     addends = Addends(
         terms=terms.own.flats if terms else (),
         gradients=members.by_bucket(choice.in_grad) if choice.in_grad else (),
-        rows=rows.own.flats if rows else (),
+        chunks=chunks.own.flats if chunks else (),
     )
     return Route(orders, choice.kind, keys, addends)
 
 
 def _store(
-    members: Members, sums: Source, exist: Sequence[bool], in_grad: Sequence[Tensor | None]
+    members: Members, sums: SpreadTensors, exist: Sequence[bool], in_grad: Sequence[Tensor | None]
 ) -> None:
     """Put a pass's sums into `.grad`. `exist` says which weights the pass has given a gradient."""
     kept = {at: gradient for at, gradient in enumerate(in_grad) if gradient is not None}
@@ -358,13 +367,14 @@ def _store(
 
 
 def _return(
-    members: Members, sums: Source, exist: Sequence[bool], returned: dict[int, Tensor]
+    members: Members, sums: SpreadTensors, exist: Sequence[bool], returned: dict[int, Tensor]
 ) -> None:
     """Add a pass's sums to the gradients that autograd will store."""
-    late = {at: returned[at] for at in returned.keys() & members.positions}
+    # These came after their bucket had been launched, or were sparse.
+    outside_buckets = {at: returned[at] for at in returned.keys() & members.positions}
     returned.update(
         itertools.compress(zip(members.positions, sums.own.tensors, strict=True), exist)
     )
-    for at, gradient in late.items():
+    for at, gradient in outside_buckets.items():
         if returned[at] is not gradient:
             returned[at] = returned[at] + gradient

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.optim.edits import UNSCALE, GradientEdit, dumps
-from abreast.optim.remote_tensor import Operator, Slot, Source
+from abreast.optim.remote_tensor import Operator, Slot, SpreadTensors
 from abreast.optim.replicas import BallotRequest, Replicas
 from abreast.parameters.sums import LocalSums
 from abreast.pool import Session, Worker, WorkerLost, interrupts
@@ -37,7 +37,7 @@ LOST = (
 WITH_A_WORKER = "with a worker"
 
 
-class Shards(Source):
+class Shards(SpreadTensors):
     """The home of some tensors whose chunks are on the replicas (see `transport.chunks`)."""
 
     def __init__(self, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle) -> None:

@@ -30,8 +30,8 @@ from abreast.transport.buckets import Bucket
 
 _ROW_LENGTHS = 1021, 1031, 1033, 1039, 1049, 1051, 1061, 1063
 """Primes: how many 64-bit words the checksum takes for a row."""
-_SENT_UNASKED = 100
-"""After an edit that only the checksum saw, a bucket is sent in so many passes without one."""
+_FORCED_BROADCASTS = 100
+"""After an edit that only the checksum saw, a bucket is broadcast in so many passes regardless."""
 _optimizer_steps = _steps_accounted_for = 0
 
 
@@ -113,7 +113,7 @@ def digest_later(checksums: Iterable[Sequence[Tensor]]) -> Callable[[], int]:
 
 @dataclass(eq=False)
 class StepCheck:
-    """Tells whoever has the workers take optimizer steps how their weights have compared."""
+    """Records at the next vote whether the weights that a worker has stepped differ from home's."""
 
     has_failed: bool = False
 
@@ -128,7 +128,7 @@ class _LastBroadcast:
         self.versions: tuple[int, int] | None = None
         self.ranks: set[int] = set()
         self.checksum: list[Tensor]
-        self.sent_unasked = BackOff(_SENT_UNASKED)
+        self.forced_broadcasts = BackOff(_FORCED_BROADCASTS)
         self.steps: set[StepCheck] = set()
         """The steps that workers have taken on their copies, until those have been compared."""
 
@@ -247,7 +247,7 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait:
     stepped: dict[int, BroadcastBucket] = {}
     for position, bucket in enumerate(buckets):
         last = bucket.last_broadcast()
-        may_be_equal = not last.sent_unasked.skip_call() and last.ranks >= {*team}
+        may_be_equal = not last.forced_broadcasts.skip_call() and last.ranks >= {*team}
         if may_be_equal and last.steps and not may_wait:
             stepped[position] = bucket
         elif may_be_equal and not last.steps and bucket.versions() == last.versions:
@@ -317,7 +317,7 @@ def _compare_checksums(
         pairs = zip(records, differs.cpu().split(sizes), strict=True)
         edited = [position for position, flags in pairs if flags.any()]
         for position in edited:
-            records[position].sent_unasked.start()
+            records[position].forced_broadcasts.start()
         return edited
 
     return find_edited

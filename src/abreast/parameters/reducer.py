@@ -37,7 +37,7 @@ class Reducer:
         self._buckets, self._grad_buckets, self._reduction = buckets, grad_buckets, reduction
         self._arrived: dict[int, Tensor] = {}
         """By position: the gradients from autograd that have not been launched yet."""
-        self.reduced: list[list[bool]] = []
+        self.had_dense_gradient: list[list[bool]] = []
         """For each weight of each launched bucket: whether it had a dense gradient."""
 
     @contextlib.contextmanager
@@ -65,7 +65,7 @@ class Reducer:
 
     def flush(self) -> None:
         """Launch all remaining buckets, full or not."""
-        for bucket in self._buckets[len(self.reduced) :]:
+        for bucket in self._buckets[len(self.had_dense_gradient) :]:
             self._take_from_leaves(bucket)
             self._launch(bucket)
 
@@ -91,7 +91,7 @@ class Reducer:
 
     def _launch_full(self, *_: object) -> None:
         """Launch the next buckets, up to the first that still lacks a gradient."""
-        for bucket in self._buckets[len(self.reduced) :]:
+        for bucket in self._buckets[len(self.had_dense_gradient) :]:
             self._take_from_leaves(bucket)
             if not all(map(self._arrived.__contains__, bucket)):
                 return
@@ -114,8 +114,8 @@ class Reducer:
             # `.grad`, but a bundle may be given a tensor that autograd also uses elsewhere.
             if len(bucket) == 1 and bucket[0] not in self._leaves:
                 gradients = [gradients[0].clone()]
-            self._reduction.add(self._grad_buckets[len(self.reduced)], gradients)
-        self.reduced.append(is_dense)
+            self._reduction.add(self._grad_buckets[len(self.had_dense_gradient)], gradients)
+        self.had_dense_gradient.append(is_dense)
 
 
 class NestedGradients:

@@ -91,7 +91,7 @@ class Launcher(ABC):
     transports: tuple[str, ...]
     """The names to try in turn, fastest first."""
     alike: bool
-    """Whether all devices draw the same random numbers from the same seed."""
+    """Whether all devices are of one model, and so draw and round alike."""
     starting_shares: tuple[float, ...]
     """Each device's share of a batch, until its speed has been measured."""
 

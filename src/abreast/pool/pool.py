@@ -51,11 +51,11 @@ class Pool:
         self.worker_set: WorkerSet | None = None
         self.dropped: dict[int, str] = {}
         """Ranks that get no more work, and why."""
-        self.calls = 0
+        self.forward_attempts = 0
         """Counts the attempts at a forward, as the clock by which losses count as recent."""
         self._lock = threading.RLock()
         self._losses: dict[int, list[int]] = defaultdict(list)
-        """By rank: the value of `calls` at each recent loss."""
+        """By rank: the value of `forward_attempts` at each recent loss."""
         self._last_session = 0.0
         self._fault: str | None = None
         """The message of a `DeviceFault` that is due from workers that have been stopped."""
@@ -212,8 +212,8 @@ class Pool:
 
     def _count(self, loss: WorkerLost) -> None:
         """Count a loss and warn. A device that is lost too often gets no more work."""
-        recent = [at for at in self._losses[loss.rank] if at > self.calls - WITHIN_CALLS]
-        self._losses[loss.rank] = [*recent, self.calls]
+        recent = [at for at in self._losses[loss.rank] if at > self.forward_attempts - WITHIN_CALLS]
+        self._losses[loss.rank] = [*recent, self.forward_attempts]
         if len(recent) + 1 < LOSSES_ALLOWED:
             warn(f"{self._describe(loss)}. Restarting it and repeating the call.")
         elif loss.rank:

@@ -61,7 +61,7 @@ class ForwardOrders(NamedTuple):
     """Where the model holds objects that workers lack. Home must not use them either."""
     streams_weights: bool
     """The forward may start while weights are still arriving."""
-    defers: bool
+    defers_beside_a_loss: bool
     """Large outputs beside a loss stay on the replicas."""
     deferral: Deferral
     quiet: bool
@@ -152,7 +152,7 @@ class BackwardWork(NamedTuple):
     orders: BackwardOrders
     sent: tuple[bool, ...]
     """For each root: whether the parcel has a `grad_output` for it. If not, that is zero."""
-    sums: Parcel
+    gradient_parcel: Parcel
     """Where the worker's gradients of the weights go."""
     kind: ReductionKind
 
@@ -162,7 +162,7 @@ class SumKeys(NamedTuple):
 
     result: int | None = None
     terms: int | None = None
-    rows: int | None = None
+    chunks: int | None = None
     """These two hold its `Addends`."""
 
 
@@ -173,7 +173,7 @@ class BackwardMessage(NamedTuple):
     call_key: int
     work: bytes
     """A pickled `BackwardWork`."""
-    sums: SumKeys
+    sum_keys: SumKeys
     rebound: Sequence[int]
     """The weights whose `.data` was replaced since the forward. The parcel ends with those."""
     overrides: Sequence[Override]

@@ -93,7 +93,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
     snapshot, orders = replica.snapshot, work.orders
-    reduction = start_reduction(worker, work.sums, work.kind, message.sums)
+    reduction = start_reduction(worker, work.gradient_parcel, work.kind, message.sum_keys)
     backward_runs_code = replica.view.findings.backward_runs_code
     try:
         with contextlib.ExitStack() as stack:
@@ -115,9 +115,9 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
             edges: list[object] = [replica.graph.endpoints[at].edge for at in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
-        if message.sums.result is not None:
+        if message.sum_keys.result is not None:
             grad_buckets = replica.weights.grad_buckets(orders.buckets)
-            keep_sums(worker, message.sums.result, reduction, work.kind, grad_buckets)
+            keep_sums(worker, message.sum_keys.result, reduction, work.kind, grad_buckets)
         return outcome.ballot
     finally:  # The other replicas wait for every bucket, whatever has failed here.
         reduction.drain()
@@ -131,7 +131,7 @@ def start_reduction(
     kept = SUMS.on(worker)
     addends = Addends(
         terms=() if keys.terms is None else kept[keys.terms].flats,
-        rows=() if keys.rows is None else kept[keys.rows].flats,
+        chunks=() if keys.chunks is None else kept[keys.chunks].flats,
     )
     return worker.transport.reduce(worker.team, {worker.rank: parcel}, kind, addends)
 

@@ -90,7 +90,9 @@ class ViewCore(TorchFunctionMode):
         self.recorder: RuleLog | None = None
         self.before_use: Callable[[Iterable[Tensor]], None] | None = None
         """While weights are still being broadcast: waits for those among an op's operands."""
-        self.time_repeated: Callable[[str], contextlib.AbstractContextManager[None]] | None = None
+        self.time_replicated_op: Callable[[str], contextlib.AbstractContextManager[None]] | None = (
+            None
+        )
         """If set, times each large op that every replica runs whole, for the report."""
         self.in_backward = False
 
@@ -139,7 +141,7 @@ class ViewCore(TorchFunctionMode):
         """Finish a pass: leave the private random streams, and drop what only the pass needed."""
         self.draws.rejoin()
         self.aliases.gathered.clear()
-        self.before_use = self.time_repeated = self.used = None
+        self.before_use = self.time_replicated_op = self.used = None
 
     def digest(self) -> int:
         """Return the hash of the ops so far, which must be the same on every replica."""

@@ -130,7 +130,7 @@ class Addends(NamedTuple):
     """Its flat terms from passes that were not reduced."""
     gradients: Sequence[Sequence[Tensor | None]] = ()
     """On home: what the weights have in `.grad`."""
-    rows: Sequence[Tensor] = ()
+    chunks: Sequence[Tensor] = ()
     """Its results of an earlier reduce-scatter."""
 
 
@@ -202,7 +202,7 @@ class Transport(ABC):
         return LinkProgress()
 
     def interrupt(self) -> None:  # noqa: B027
-        """Abort the collectives that block the device after a loss. Any thread may call this."""
+        """Abort the collectives that wait for a lost worker. Any thread may call this."""
 
     def share(self, tensor: Tensor, shared: WorkerCopies) -> None:  # noqa: B027
         """Make a tensor available to `attach`. That may move its memory."""

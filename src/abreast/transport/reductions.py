@@ -154,7 +154,9 @@ class ScatteringReduction(CollectiveReduction):
             if own is not None:
                 row = row.view(-1, len(own)).sum(0).add_(own)
             row = row.to(self._devices[position])
-            self._rows.append(row.add_(self._addends.rows[position]) if self._addends.rows else row)
+            self._rows.append(
+                row.add_(self._addends.chunks[position]) if self._addends.chunks else row
+            )
         del self._in_flight[0]
 
     def wait(self) -> None:

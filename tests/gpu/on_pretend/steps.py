@@ -188,7 +188,7 @@ def test_a_call_is_seeded_once_for_all_its_draws():
 def test_a_weight_edited_between_forward_and_backward_is_followed(
     steps_without, calls, monkeypatch
 ):
-    monkeypatch.setattr(freshness, "_SENT_UNASKED", 3)
+    monkeypatch.setattr(freshness, "_FORCED_BROADCASTS", 3)
     twins = Twins(2)
     for _ in range(steps_without):
         twins.step()

@@ -209,19 +209,25 @@ class Chain:
                 policy.note_backward(_nodes_after_split_calls())
 
         # Decide which of the node's inputs need a gradient.
-        is_plain = torch_private.backward_reaches_every_leaf()
+        reaches_every_leaf = torch_private.backward_reaches_every_leaf()
         input_count = len(ctx.needs_input_grad) - 1
-        watched = [at for at in info.earlier_outputs if self._is_watched(at, run, is_plain)]
+        watched = [
+            at for at in info.earlier_outputs if self._is_watched(at, run, reaches_every_leaf)
+        ]
         wanted = [*info.sources, *watched]
         if not wanted:
             return [None] * input_count
         endpoints = [*info.sources, *info.earlier_outputs]
-        if not is_plain:
+        if not reaches_every_leaf:
             edges = zip(endpoints, ctx.next_functions, strict=False)
             needed = {at for at, (node, _) in edges if torch_private.backward_needs(node)}
             wanted = [at for at in wanted if at in needed]
 
-        found = self._gradients(run, info, wanted, is_plain) if wanted and run.grad_outputs else {}
+        found = (
+            self._gradients(run, info, wanted, reaches_every_leaf)
+            if wanted and run.grad_outputs
+            else {}
+        )
 
         # Hand the gradients to autograd as one device would.
         for at in info.earlier_outputs:
@@ -246,8 +252,8 @@ class Chain:
 
     def has_watched_output(self, endpoints: Iterable[int]) -> bool:
         """Whether the script may see the gradient of one of these outputs in this backward."""
-        run, is_plain = self._current_run(), torch_private.backward_reaches_every_leaf()
-        return any(self._is_watched(at, run, is_plain) for at in endpoints)
+        run, reaches_every_leaf = self._current_run(), torch_private.backward_reaches_every_leaf()
+        return any(self._is_watched(at, run, reaches_every_leaf) for at in endpoints)
 
     def _current_run(self) -> _EngineRun:
         run_id = torch_private.current_backward()
@@ -282,14 +288,14 @@ class Chain:
         ):
             self._run_pass(run, run.last_request._replace(has_effects=True, create_graph=False))
 
-    def _is_watched(self, at: int, run: _EngineRun, is_plain: bool) -> bool:
+    def _is_watched(self, at: int, run: _EngineRun, reaches_every_leaf: bool) -> bool:
         """Whether the script may see the gradient of this output."""
         output = self._outputs[at]
         if at in self._with_node_hooks:
             return True
         if output.hooks or ((tensor := output.tensor()) is not None and tensor.retains_grad):
             return True
-        if is_plain:
+        if reaches_every_leaf:
             return False
         if not run.has_looked_for_inputs:
             run.has_looked_for_inputs = True
@@ -299,7 +305,7 @@ class Chain:
         return run.inputs is None or output.node_number in run.inputs
 
     def _gradients(
-        self, run: _EngineRun, info: _NodeInfo, wanted: Sequence[int], is_plain: bool
+        self, run: _EngineRun, info: _NodeInfo, wanted: Sequence[int], reaches_every_leaf: bool
     ) -> dict[int, Tensor]:
         """Have the replicas compute the wanted gradients from the `grad_outputs` seen so far."""
         grad_outputs = {at: x for at, x in run.grad_outputs.items() if at not in wanted}
@@ -311,7 +317,7 @@ class Chain:
             grad_outputs,
             with_inflow=[at for at in grad_outputs if at in run.delivered],
             wanted=wanted,
-            accumulates=is_plain and (info.is_first or backward_runs_code),
+            accumulates=reaches_every_leaf and (info.is_first or backward_runs_code),
             retain_graph=not info.is_first or torch_private.backward_keeps_graph(),
             create_graph=torch.is_grad_enabled(),
             has_effects=info.is_first,

@@ -147,7 +147,7 @@ def backward_pass(
 ) -> BackwardResult:
     """Make one attempt at a backward pass.
 
-    scatter the outputs' gradients ─ backward on each ─ reduce ─ vote ─ ordinary gradients on home
+    scatter the outputs' gradients ─ backward on each ─ sum the buckets ─ vote ─ `.grad`
 
     Args:
         route: Sums the weights' gradients in another way than onto home.
@@ -218,23 +218,24 @@ def _undone_unless_it_counts(
 def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> BackwardOrders:
     """Decide how the replicas run this pass."""
     plan, weights, grad_outputs = call.plan, replica.weights, request.grad_outputs
-    unreduced = plan.unreduced if plan.weights is weights else frozenset()
+    unbucketed = plan.unbucketed if plan.weights is weights else frozenset()
     wanted = tuple(request.wanted)
 
     def sort_into_buckets() -> Reductions:
         """Gradients arrive in the opposite order to that in which the forward used the weights."""
-        reduced = (weights.trained.keys() & wanted) - unreduced
+        reduced = (weights.trained.keys() & wanted) - unbucketed
         last_first = reversed((*weights.layout.writable, *weights.layout.read_only))
         buckets = (tuple(at for at in reversed(each) if at in reduced) for each in last_first)
         return tuple(filter(None, buckets)), tuple(at for at in wanted if at not in reduced)
 
-    buckets, others = plan.reductions.at((weights.layout.key, wanted, unreduced), sort_into_buckets)
+    buckets, others = plan.reductions.at(
+        (weights.layout.key, wanted, unbucketed), sort_into_buckets
+    )
     accumulates = request.accumulates and not request.create_graph
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
-    if accumulates and not (
-        request.with_inflow or backward_runs_code
-    ):  # No hook can miss the sum's node.
+    # No hook can miss the sum's node.
+    if accumulates and not (request.with_inflow or backward_runs_code):
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
         tracked = [at for at, gradient in grad_outputs.items() if gradient.requires_grad]
@@ -323,7 +324,7 @@ def _scatter(
             header=header,
             call_key=saved.worker_graphs.key,
             work=pickled(BackwardWork(orders, sent, sums[exchange.team[position]], kind)),
-            sums=keys,
+            sum_keys=keys,
             rebound=[*changes.rebound],
             overrides=changes.for_workers,
             withheld=changes.withheld,
@@ -389,7 +390,7 @@ def _summed_gradients(
         if reduction is not None:
             for position, members in enumerate(orders.buckets):
                 totals = zip(members, reduction.totals(position), strict=True)
-                gradients.update(itertools.compress(totals, found.reduced[position]))
+                gradients.update(itertools.compress(totals, found.had_dense_gradient[position]))
         for at, gradient in zip(found.others, outcome.collector.finish(payloads), strict=True):
             gradients[at] = gradients[at] + gradient if at in gradients else gradient
     return gradients
@@ -408,9 +409,11 @@ def _learn(
     plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
     if plan.weights is replica.weights and request.accumulates and request.has_effects:
         sparse = {at for at in outcome.gradients.others if gradients[at].is_sparse}
-        in_buckets = itertools.compress(_joined(orders.buckets), _joined(outcome.gradients.reduced))
+        in_buckets = itertools.compress(
+            _joined(orders.buckets), _joined(outcome.gradients.had_dense_gradient)
+        )
         missing = replica.weights.trained.keys() - gradients.keys() - {*in_buckets}
-        plan.unreduced = frozenset(missing.intersection(request.wanted) | sparse)
+        plan.unbucketed = frozenset(missing.intersection(request.wanted) | sparse)
 
 
 def _result(
@@ -420,5 +423,5 @@ def _result(
     found = outcome.gradients
     nested = [{at: gradients.pop(key) for at, key in keys.items()} for keys in found.nested]
     gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
-    sums = None if routed is None else BucketSums(routed, [*_joined(found.reduced)])
+    sums = None if routed is None else BucketSums(routed, [*_joined(found.had_dense_gradient)])
     return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested, sums)

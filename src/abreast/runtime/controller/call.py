@@ -179,7 +179,7 @@ class SplitCall:
         return (
             self.wanted_mode is not Mode.EXACT
             and self._rounds_of_proofs < ROUNDS_OF_PROOFS
-            and self.plan.region_policy.affords_proof(self.plan.shared_calls)
+            and self.plan.region_policy.affords_proof(self.plan.calls_using_workers)
         )
 
     def roll_back(self) -> None:

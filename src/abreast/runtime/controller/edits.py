@@ -120,9 +120,8 @@ class Edits:
             differs = self.has_waited_for_an_edit = True
         found = {*filter(values.has_changed, unmoved)} if differs else set()
         found.update(filter(self._is_rebound, self._versions))
-        if (
-            self._backward_runs_code
-        ):  # A hook may hold a tensor whose version autograd does not check.
+        # A hook may hold a tensor whose version autograd does not check.
+        if self._backward_runs_code:
             moved = ((at, self._memory[at]) for at in self._versions.keys() - unmoved)
             found.update(at for at, memory in moved if memory is None or not memory.expired())
         if may_wait or differs:

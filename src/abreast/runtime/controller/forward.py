@@ -80,7 +80,8 @@ def forward_pass(call: SplitCall) -> Attempt:
     context, key = call.context, next(_call_keys)
     with call.attempting():
         log.debug("forward of %s (%s) on rows %s", context.name, call.mode.name, call.rows)
-        context.pool.calls += call.mode is not Mode.REPLAY
+        if call.mode is not Mode.REPLAY:  # The pool tells by this count how often workers die.
+            context.pool.forward_attempts += 1
         timing = context.ledger.timing(context.name, call.rows)
         timing_key = timing.key if call.mode in (Mode.NORMAL, Mode.REPLAY) else UNTIMED
         with Exchange.opened(context.pool, tuple(call.rows), context.ledger) as exchange:
@@ -232,7 +233,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         begins_step=not awaiting_backward,
         withheld=call.lineage.walk.resources,
         streams_weights=plan.streams_weights,
-        defers=plan.defers and not is_exact,
+        defers_beside_a_loss=plan.defers_beside_a_loss and not is_exact,
         deferral=_deferral(call),
         quiet=call.mode is not Mode.NORMAL,
         traced=is_traced,
@@ -270,7 +271,7 @@ def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
         return Stage.PROVE
     if policy.enabled and call.mode is Mode.EXACT:
         return Stage.USE
-    return policy.stage(_shapes(call), first=not call.plan.shared_calls)
+    return policy.stage(_shapes(call), first=not call.plan.calls_using_workers)
 
 
 def _shapes(call: SplitCall) -> Hashable:

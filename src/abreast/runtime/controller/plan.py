@@ -92,11 +92,12 @@ class Plan:
         self.batch, self.region_policy, self.paths = Batch(dim), RegionPolicy(), Paths()
         self.schedules: Recent[Schedule] = Recent(16)
         """The collectives of the latest forward and backward passes, by their rows."""
-        self.shared_calls = self.next_audit = 0
+        self.calls_using_workers = self.next_audit = 0
         """The committed calls in which workers had a share, and the count at which to audit."""
         self.audit_was_truncated = False
-        self.defers = True
-        """False once the script has read an output that was left on the replicas beside a loss."""
+        self.defers_beside_a_loss = True
+        """False once the script has read an output that was left on the replicas beside a loss. A
+        call's *loss* is any floating-point scalar among its results."""
         self.deferral = DeferralPolicy(CallRecord(""), None)
         """For outputs with no loss beside them. The dispatcher sets one that may defer them."""
 
@@ -108,7 +109,7 @@ class Plan:
         """The ids of the weights whose stand-ins need not be leaves."""
         self._on_workers: tuple[Weights, OnWorkers] | None = None
 
-        self.unreduced: frozenset[int] = frozenset()
+        self.unbucketed: frozenset[int] = frozenset()
         """The weights that had no dense gradient last time, and so get no place in a bucket."""
         self.reductions: Recent[Reductions] = Recent(4)
         self.backward_passes = 0
@@ -139,7 +140,7 @@ class Plan:
     def _lay_out(self, snapshot: Snapshot) -> Weights:
         old = self.weights
         self.weights = new = Weights(snapshot, self.store.lay_out(snapshot, self.may_bundle), old)
-        self.unreduced, self.reductions = frozenset(), Recent(4)
+        self.unbucketed, self.reductions = frozenset(), Recent(4)
         if old is not None and not new.continue_from(old):
             self.region_policy.forget_regions()
         return new

@@ -1,8 +1,8 @@
 """Keeps the replicas' graphs of a committed call, and runs the backward passes through them.
 
 It is too late to refuse the call by then. So if a pass fails for a lost worker or for lack of
-memory, the forward is replayed and the pass is repeated. A pass that does something for which the
-replicas were not prepared is repeated once, on home alone. What still fails is an ordinary error.
+memory, the forward is replayed and the pass is repeated. A pass that needs a remedy which only a
+new forward can apply is repeated once, on home alone. What still fails is an ordinary error.
 """
 
 import functools
@@ -36,7 +36,7 @@ from abreast.runtime.controller.pass_record import PassRecord
 from abreast.runtime.controller.saved_arguments import SavedArguments
 from abreast.runtime.messages import BackwardOrders
 
-CHECKED_AT_ONCE = 3
+PASSES_CHECKED_BEFOREHAND = 3
 """In its first passes a plan waits for the GPU to tell whether a call's tensors were edited since
 the forward. Later ones ask after the pass, unless there has ever been such an edit."""
 _QUICK_SEARCH = 32
@@ -159,7 +159,7 @@ class SplitGraph:
         def recover(failure: Setback) -> bool:
             nonlocal needs_replay, has_run_alone, rows
             needs_replay, rows = True, self._rows_after(failure, has_run_alone)
-            has_run_alone |= _is_unprepared(failure)
+            has_run_alone |= _needs_remedy_in_forward(failure)
             return True
 
         result = retry(attempt, recover)
@@ -194,7 +194,7 @@ class SplitGraph:
                 f"abreast: the backward of {name} uses `{failure.name}`, which cannot be "
                 "sent to a worker, or was replaced after the forward."
             ) from None
-        if isinstance(failure, Retry | Refusal) and _is_unprepared(failure):
+        if isinstance(failure, Retry | Refusal) and _needs_remedy_in_forward(failure):
             if has_run_alone:
                 why = failure.reason if isinstance(failure, Refusal) else _UNPREPARED
                 where = f" ({failure.where})" if failure.where else ""
@@ -237,7 +237,7 @@ class SplitGraph:
         call, plan, edits = self.call, self.call.plan, self._edits
         if edits is None:
             return self._routed_pass(request, None)
-        may_wait = plan.backward_passes < CHECKED_AT_ONCE or plan.edits_before_backward
+        may_wait = plan.backward_passes < PASSES_CHECKED_BEFOREHAND or plan.edits_before_backward
         edited, was_edited = edits.find(may_wait=may_wait)
         plan.edits_before_backward |= edits.has_waited_for_an_edit
         if what := edits.read_by_backward(edited, self.saved.replica):
@@ -345,7 +345,7 @@ class SplitGraph:
             self.saved.worker_graphs = RemoteHandle(None, worker.GRAPHS, key)
 
 
-def _is_unprepared(failure: Setback) -> bool:
+def _needs_remedy_in_forward(failure: Setback) -> bool:
     """Whether the backward has done something that only home alone can do without preparation."""
     if isinstance(failure, Retry):
         return failure.remedy is not Remedy.CHECK_EDITS_FIRST

@@ -47,7 +47,7 @@ class Component(NamedTuple):
 class Gradients(NamedTuple):
     """What a backward pass has found on one replica, beside what it has handed to the reduction."""
 
-    reduced: list[list[bool]]
+    had_dense_gradient: list[list[bool]]
     """For each weight of each bucket: whether it had a dense gradient."""
     others: dict[int, LocalTensor]
     """The gradients that did not go in a bucket, by endpoint or by a key of `NestedGradients`."""
@@ -233,7 +233,9 @@ class Graph:
             for at in sorted(found)
         }
         others.update((key, LocalTensor(x, PARTIAL)) for key, x in nested.later.items())
-        return Gradients(reducer.reduced, others, new_grad_outputs, new_results, *nested.keys())
+        return Gradients(
+            reducer.had_dense_gradient, others, new_grad_outputs, new_results, *nested.keys()
+        )
 
     def _starting_points(
         self, orders: BackwardOrders, given: Sequence[Tensor | None]

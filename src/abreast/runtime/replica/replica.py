@@ -169,7 +169,9 @@ class Replica:
             editable = EditableInputs(inputs, orders.editable) if orders.editable else None
             self._place_inputs(inputs, editable.leaves if editable else {})
             self._prepare_weights(arrivals)
-            view.time_repeated = None if self.link.rank else watch.timing_repeats(user_line)
+            view.time_replicated_op = (
+                None if self.link.rank else watch.timing_replicated_ops(user_line)
+            )
             attributes = arguments.fingerprint(((*inputs,), {}))
             are_leaves = arguments.LEAF_TYPES.issuperset(map(type, (*given[0], *given[1].values())))
             containers = None if are_leaves else Containers(tree.flatten(given))
@@ -198,7 +200,7 @@ class Replica:
                 self.stored = writes.changes()
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
             self.graph.end_forward()
-            deferred = results.worth_deferring(orders.defers, orders.deferral)
+            deferred = results.worth_deferring(orders.defers_beside_a_loss, orders.deferral)
             for at in deferred:
                 keep_anchor(self.graph, self.outputs[at], results.tensors[at])
             pairs = enumerate(zip(results.tensors, results.placements, strict=True))
@@ -245,7 +247,7 @@ class Replica:
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
-            view.note(hash((*map(tuple, gradients.reduced), *gradients.others)))
+            view.note(hash((*map(tuple, gradients.had_dense_gradient), *gradients.others)))
             collector = self._collect(context, [*gradients.others.values()])
         return BackwardOutcome(self._ballot(collector), gradients, collector)
 

@@ -134,7 +134,7 @@ class DeferredOutputs:
         """Learn from a use that brings an output home, since deferring then only costs time."""
         self._note_reason(use, user_line())
         if self._is_beside_a_loss:
-            self._call.plan.defers = False
+            self._call.plan.defers_beside_a_loss = False
         else:
             self._call.plan.deferral.note_read(position, self._number)
 
@@ -302,7 +302,7 @@ class DeferredOutputs:
     def _give_up(self, recorded: Recorded, reason: str) -> str:
         """Have later calls bring a recipe's outputs home at once."""
         self._note_reason(reason)
-        self._call.plan.defers &= not self._is_beside_a_loss
+        self._call.plan.defers_beside_a_loss &= not self._is_beside_a_loss
         for position in recorded.recipe.positions:
             self._call.plan.deferral.rule_out(position, reason)
         return reason
