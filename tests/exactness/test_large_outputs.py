@@ -300,6 +300,11 @@ def copied(logits, y, loss):
     return copy.deepcopy(logits.detach()[:, 0]), nn.Parameter(logits.detach()).sum()
 
 
+def with_legacy_constructors(logits, y, loss):
+    scale = logits.new_tensor(0.5) + logits.new(CLASSES).fill_(0.1)
+    return logits.type(), loss(logits * scale).backward()
+
+
 def unused_result(logits, y, loss):
     return logits.softmax(-1).max().item(), loss(logits).backward()
 
@@ -312,7 +317,7 @@ USES = (
     *(result_edited, result_edited_unseen, hook_on_the_output, hook_on_the_way),
     *(retained_on_the_way, gradient_on_the_way, second_derivative, as_a_leaf, detached_in_place),
     *(with_a_trained_operand, in_a_checkpoint, with_a_bad_label, copied, along_the_batch),
-    *(data_of_another_type, *STAY),
+    *(data_of_another_type, with_legacy_constructors, *STAY),
 )
 ON_THE_WAY = (
     lambda x: x.double(),

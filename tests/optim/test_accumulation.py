@@ -72,7 +72,25 @@ def scale_data(model):
     model[0].bias.grad.data *= 2
 
 
+def add_noise(model):
+    gradient = model[2].weight.grad.data
+    gradient.add_(gradient.new(gradient.size()).fill_(0.1)).mul_(gradient.new_tensor(0.5))
+    return gradient.type()
+
+
+def clamp_into_itself(model):
+    torch.clamp(model[2].weight.grad, -0.01, 0.01, out=model[2].weight.grad)
+
+
+def read_under_inference_mode(model):
+    with torch.inference_mode():
+        return torch.detach(model[0].bias.grad).sum().item()
+
+
 USES = {
+    "legacy constructors": add_noise,
+    "out": clamp_into_itself,
+    "inference mode": read_under_inference_mode,
     "read": lambda model: model[2].weight.grad.sum(),
     "numpy": lambda model: model[2].bias.grad.numpy(force=True).tolist(),
     "print": lambda model: len(repr(model[2].bias.grad)) > 0,
@@ -160,6 +178,22 @@ def test_a_hook_on_a_weights_autograd_node_gets_each_gradient(parity, shards):
                 nodes[0].register_prehook(lambda x: None if x[0] is None else (3 * x[0],))
 
         return accumulating(wrap, shards, [3] * 4, between)
+
+
+@pytest.mark.parametrize("keeps_gradients", [False, True])
+def test_a_layer_that_grows_through_data(parity, shards, keeps_gradients):
+    @parity(work="shared")
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        for step in range(4):
+            for _ in range(2):
+                loss_of(model).backward()
+            if not keeps_gradients:
+                model.zero_grad()
+            for weight in model[4].parameters() if step == 2 else ():
+                for each in weight, *[weight.grad] * keeps_gradients:
+                    each.data = torch.cat([each.data, each.data[:1]])
+        yield
 
 
 def test_two_calls_in_one_loss_need_one_reduction(parity, shards):

@@ -284,6 +284,10 @@ def test_a_sharded_optimizer_outlasts_ctrl_c_shutdown_and_release(setup, pool):
         for each, its_optimizer in (plain, reference), (model, optimizer):
             its_optimizer.zero_grad()
             each(batch).square().mean().backward()
+            if step == 2 and each is model:
+                inject(pool, "norm", press_ctrl_c)
+                with pytest.raises(KeyboardInterrupt):
+                    model[0].weight.grad.norm()
             if step == 3:
                 abreast.shutdown()
             if step == 4:

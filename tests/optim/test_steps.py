@@ -205,6 +205,50 @@ def test_a_weight_that_is_also_used_outside_the_model_is_sent(parity, shards):
     assert taken_by_workers(run, shards) == (6 if shards else 5)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_weights_that_share_memory_or_are_listed_twice(parity, shards):
+    @parity
+    def run(wrap):
+        model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
+        model[2].weight = nn.Parameter(model[0].weight.t())
+        model = wrap(model, shard_optimizer=shards)
+        optimizer = torch.optim.Adam([*model.parameters(), model[0].bias], 0.01)
+        optimizer.state["epoch"] = 3
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            yield optimizer.step(), state_of(optimizer)["epoch"]
+
+
+def test_gradients_that_were_assigned_under_inference_mode(parity, shards):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=shards)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            loss_of(model).backward()
+            with torch.inference_mode():
+                model[0].bias.grad = model[0].bias.grad * 2
+            optimizer.step()
+            yield optimizer.zero_grad()
+
+
+def test_weights_that_keep_getting_new_memory_end_the_repetition(parity):
+    @parity
+    def run(wrap):
+        model = wrap(network())
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(6):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            yield optimizer.step()
+            for weight in model.parameters():
+                weight.data = weight.data.clamp(-0.3, 0.3)
+
+    assert steps_of(run)["repeated_steps"] == 2
+    assert "assigns to the weights' `.data`" in steps_of(run)["reason"]
+
+
 def test_two_optimizers_after_one_clipping(parity, shards):
     @parity
     def run(wrap):
@@ -304,6 +348,36 @@ def test_home_holds_only_its_chunks(setup):
             assert len(slot.source.own.tensors[slot.index]) == -(-weight.numel() // 3)
 
 
+def test_the_chunks_of_state_that_has_come_home_are_freed(setup):
+    model = abreast.parallelize(network(), setup.devices, shares=setup.shares, shard_optimizer=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    loss_of(model).backward()
+    optimizer.step()
+    state = optimizer.state[model[0].weight]
+    source, index = state["exp_avg"].slot.source, state["exp_avg"].slot.index
+    state["exp_avg"].sum()
+    optimizer.step()
+    assert state["exp_avg_sq"].slot.source is source
+    assert not source.own.tensors[index].numel()
+
+
+def test_an_error_in_a_backward_leaves_a_sharded_optimizer_of_use(parity):
+    @parity(work="shared")
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = loss_of(model)
+            if step == 1:
+                model[4].weight.detach().mul_(1)
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    loss.backward()
+                continue
+            loss.backward()
+            yield optimizer.step()
+
+
 def test_sharded_state_that_the_script_holds_follows_the_steps(parity):
     @parity
     def run(wrap):
@@ -321,6 +395,17 @@ def test_sharded_state_that_the_script_holds_follows_the_steps(parity):
             yield held, [state_of(each) for each in copies]
 
     assert steps_of(run)["sharded_steps"] == 5
+
+
+def test_weights_that_are_clamped_after_each_sharded_step_repeat_no_forward(parity):
+    @parity  # That shows a step in which each row was computed only once.
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            loss_of(model).backward()
+            optimizer.step()
+            yield model[0].weight.data.clamp_(-0.3, 0.3).add_(0.01)
 
 
 def test_a_wrong_sharded_step_is_caught(setup, monkeypatch):

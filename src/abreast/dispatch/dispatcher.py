@@ -176,6 +176,7 @@ class Dispatcher:
             profiled = torch_private.in_profile(f"abreast: {context.name}")
             with profiled, call.generators, self._as_told(call, earlier):
                 attempt = retry(functools.partial(forward_pass, call), call.recover)
+                self._router.note_forward(call.weights)
                 value = commit(call, attempt, None if self.rehearsal else self._router)
             return self._note_split(call, attempt, kind, value)
         except Refusal as refusal:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,6 +35,16 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _repeated: weakref.WeakKeyDictionary[Optimizer, RepeatedSteps] = weakref.WeakKeyDictionary()
 _sharded: weakref.WeakKeyDictionary[Optimizer, ShardedSteps] = weakref.WeakKeyDictionary()
+
+
+class _Outcome(NamedTuple):
+    """What has become of one step."""
+
+    path: StepPath
+    wants_all_reduce: bool = False
+    """Whether the workers should get the next gradients."""
+    reason: str | None = None
+    """Why the weights have to be sent, now or at an earlier step."""
 
 
 @functools.cache
@@ -96,14 +106,12 @@ def _step_on_replicas(
             reduce_all(slots_in(weight.grad for _, weight in selection))
         shards = optimizer in _sharded or any(each.shards for each in routers)
         reason = update.why_unknown(optimizer) or _why_not(optimizer, routers, shards=shards)
-        path, wants_all_reduce = StepPath.HOME, False
-        if workers_may_step and reason is None and shards:
-            path = _shard(optimizer, selection, [each for each in routers if each.shards])
-        elif workers_may_step and reason is None:
-            path, wants_all_reduce, reason = _repeat(optimizer, selection, routers)
+        outcome = _Outcome(StepPath.HOME, reason=reason)
+        if workers_may_step and reason is None:
+            outcome = (_shard if shards else _repeat)(optimizer, selection, routers)
         if shards:
             _bring_home(optimizer, for_good=not any(each.shards for each in routers))
-        _note_step(routers, path, wants_all_reduce, reason)
+        _note_step(routers, outcome)
 
 
 def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -> str | None:
@@ -120,23 +128,20 @@ def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -
     return None
 
 
-def _repeat(
-    optimizer: Optimizer, selection: Selection, routers: Sequence[Router]
-) -> tuple[StepPath, bool, str | None]:
-    """Returns the path taken, whether the next gradients should be all-reduced, and a reason."""
+def _repeat(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> _Outcome:
     if (steps := _repeated.get(optimizer)) is None:
         steps = _repeated[optimizer] = RepeatedSteps()
     held = [each.replicated for each in routers if each.replicated]
-    if steps.step(optimizer, selection, held):
-        return StepPath.REPEATED, True, steps.reason
-    return StepPath.HOME, not steps.is_paused, steps.reason
+    path = StepPath.REPEATED if steps.step(optimizer, selection, held) else StepPath.HOME
+    return _Outcome(path, wants_all_reduce=not steps.is_paused, reason=steps.reason)
 
 
-def _shard(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> StepPath:
+def _shard(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> _Outcome:
     if (steps := _sharded.get(optimizer)) is None:
         steps = _sharded[optimizer] = ShardedSteps(optimizer)
         torch_private.register_first_step_post_hook(optimizer, _after_sharded_step)
-    return StepPath.SHARDED if steps.step(optimizer, selection, routers) else StepPath.HOME
+    is_sharded = steps.step(optimizer, selection, [each for each in routers if each.shards])
+    return _Outcome(StepPath.SHARDED if is_sharded else StepPath.HOME)
 
 
 def _after_sharded_step(optimizer: Optimizer, *_: object) -> None:
@@ -152,22 +157,19 @@ def _bring_home(optimizer: Optimizer, *, for_good: bool) -> None:
     """
     weights = [weight for _, weight in update.with_gradients(optimizer)]
     states = [x for x in map(optimizer.state.get, weights) if isinstance(x, dict)]
-    tensors = [x for state in states for x in state.values()]
-    bring_home(slots_in([*(weight.grad for weight in weights), *tensors]))
+    bring_home(slots_in(x.grad for x in weights) + sharded_state.slots_in_states(states))
     if for_good:
         for state in states:
             sharded_state.make_plain(state)
 
 
-def _note_step(
-    routers: Sequence[Router], path: StepPath, wants_all_reduce: bool, reason: str | None
-) -> None:
+def _note_step(routers: Sequence[Router], outcome: _Outcome) -> None:
     """Tell the routers what their next passes should do, and the report what this step did."""
+    path, wants_all_reduce, reason = outcome
     for each in routers:
         # Of several optimizers for one model, any that workers repeat needs the all-reduce.
-        each.wants_all_reduce = wants_all_reduce or (
-            each.wants_all_reduce and not each.has_new_pass
-        )
+        is_wanted_by_another = each.wants_all_reduce and not each.has_new_pass
+        each.wants_all_reduce = wants_all_reduce or is_wanted_by_another
         each.has_new_pass = False
         if each.replicated and each.replicated.are_used_up:
             each.replicated = None  # The workers free their gradients.
@@ -183,8 +185,7 @@ def release(model: nn.Module) -> None:
     for optimizer in [x for x in (*_repeated, *_sharded) if not ids.isdisjoint(_ids_in(x))]:
         _repeated.pop(optimizer, None)
         with exclusive():
-            states = optimizer.state.values()
-            for source in by_source(slots_in(x for state in states for x in state.values())):
+            for source in by_source(sharded_state.slots_in_states(optimizer.state.values())):
                 source.rescue()
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast import torch_private
+from abreast.parameters.weights import Weights
 from abreast.runtime.controller.backward import SavedForward
 from abreast.transport.buckets import GradBucket
 
@@ -95,6 +96,11 @@ class Members:
             and not torch.is_anomaly_enabled()
             and not (dist.is_available() and dist.is_initialized())
         )
+
+    def let_go_of_nodes_unless(self, weights: Weights) -> None:
+        """Drop the weights' autograd nodes if the weights may have other shapes by now."""
+        if weights is not self._made_from[0]:
+            vars(self).pop("_accumulators", None)
 
     @functools.cached_property
     def _accumulators(self) -> tuple[list[object], list[torch_private.HookTable]]:

@@ -4,6 +4,7 @@ A few ops run where the values are. Any other use brings them home first, and fr
 tensor is an ordinary one in all but its class.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -100,17 +101,28 @@ class Slot:
 
     def fill(self, whole: Tensor) -> None:
         """Take the values, and make them the weight's `.grad` if this slot still is that."""
-        self.whole, self.source = whole, None
-        self.storage_users = torch_private.storage_users(whole)
         weight = self._weight() if self._weight else None
         if weight is not None and whole.device == self.device and slot_of(weight.grad) is self:
-            weight.grad = whole
+            whole = _set_gradient(weight, whole)
+        self.whole, self.source = whole, None
+        self.storage_users = torch_private.storage_users(whole)
 
     def values(self) -> Tensor:
         """Return the values as an ordinary tensor on home."""
         bring_home([self])
         assert self.whole is not None
         return self.whole
+
+
+def _set_gradient(weight: Tensor, values: Tensor) -> Tensor:
+    """Give a weight's `.grad` these values, and return it."""
+    if (values.shape, values.dtype, values.device) == (weight.shape, weight.dtype, weight.device):
+        weight.grad = values
+        return values
+    # The script has replaced the weight's `.data`. Torch checks a new `.grad`, but not its `.data`.
+    weight.grad = gradient = weight.new_zeros(()).expand(weight.shape).data
+    gradient.data = values
+    return gradient
 
 
 def slot_of(tensor: object) -> Slot | None:
@@ -126,7 +138,7 @@ def slots_in(tensors: Iterable[object]) -> list[Slot]:
 def by_source(slots: Sequence[Slot]) -> dict[SpreadTensors, list[Slot]]:
     """Group the slots whose values are on the replicas."""
     groups: dict[SpreadTensors, list[Slot]] = {}
-    for slot in slots:
+    for slot in dict.fromkeys(slots):
         if slot.source is not None:
             groups.setdefault(slot.source, []).append(slot)
     return groups
@@ -190,15 +202,17 @@ class RemoteTensor(WithoutStorage):
         if func is torch.ops.prim.device.default:
             return args[0].slot.device
         if func is _aten.detach.default:
-            return RemoteTensor(args[0].slot)
+            with torch.inference_mode(False):
+                return RemoteTensor(args[0].slot)
         kwargs = kwargs or {}
         lists = (x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values()))
         remote = slots_in(itertools.chain.from_iterable(lists))
         # Autograd and autocast are off down here, and a replay after a lost worker needs them.
         with torch.overrides.enable_reentrant_dispatch():
             reduce_all(remote)
-            if (result := _run_on_replicas(func, args, kwargs, remote)) is not NotImplemented:
-                return result
+            with exclusive() if by_source(remote) else contextlib.nullcontext():
+                if (result := _run_on_replicas(func, args, kwargs, remote)) is not NotImplemented:
+                    return result
             bring_home(remote)
         return _run_on_home(func, args, kwargs)
 

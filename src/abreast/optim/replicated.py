@@ -66,6 +66,13 @@ class _WorkerState(NamedTuple):
     """The id of `optimizer.state`, which `load_state_dict` replaces."""
     current: set[int]
     """The weights whose state the workers have, by the keys of their `WorkerCopies`."""
+    keys: dict[int, int]
+    """By the id of each weight: the key under which its state was sent."""
+
+    def has_same_copies(self, part: Steppable) -> bool:
+        """False if a weight has got new memory, and with it new copies that have no state."""
+        keys = [key for _, key, _ in part.inputs]
+        return [*map(self.keys.get, map(id, part.weights), keys)] == keys
 
 
 class RepeatedSteps:
@@ -91,24 +98,13 @@ class RepeatedSteps:
             self._miss(_WEIGHTS_DIFFER)
         if self._pause.skip_call():
             return False
-        held = [each for each in held if not each.replicas.are_lost]
         known = self._on_workers
         if known and (known.replicas.are_lost or known.state_id != id(optimizer.state)):
-            known = self._on_workers = None
-        if not held:
-            if known:
-                self._miss(_NOT_ALL_REDUCED)
+            self._on_workers = None
+        parts = self._usable(selection, [each for each in held if not each.replicas.are_lost])
+        if not parts or self.is_paused:
             return False
-        replicas = held[0].replicas
-        if known and not known.replicas.are(replicas):
-            self._miss("the batch reaches other devices from step to step")
-            if self.is_paused:
-                return False
-        held = [each for each in held if each.replicas.are(replicas)]
-        parts = {each: part for each in held if (part := each.take_for_step(selection))}
-        if len(parts) < len(held):
-            self._miss(_GRADIENTS_EDITED)
-            return False
+        replicas = next(iter(parts)).replicas
         try:
             self._repeat(replicas, optimizer, selection, parts)
         except WorkerLost:
@@ -127,6 +123,26 @@ class RepeatedSteps:
             self._pause.relax()
         return True
 
+    def _usable(
+        self, selection: Selection, held: Sequence[ReplicatedGradients]
+    ) -> dict[ReplicatedGradients, Steppable]:
+        """Pick the gradients that one team of workers can step with, and count any miss."""
+        known = self._on_workers
+        if not held:
+            if known:
+                self._miss(_NOT_ALL_REDUCED)
+            return {}
+        of_one_team = [each for each in held if each.replicas.are(held[0].replicas)]
+        parts = {each: part for each in of_one_team if (part := each.take_for_step(selection))}
+        if len(parts) < len(of_one_team):
+            self._miss(_GRADIENTS_EDITED)
+            return {}
+        if known and not known.replicas.are(held[0].replicas):
+            self._miss("the batch reaches other devices from step to step")
+        elif known and not all(map(known.has_same_copies, parts.values())):
+            self._miss("the script assigns to the weights' `.data`")
+        return parts
+
     def _repeat(
         self,
         replicas: Replicas,
@@ -137,7 +153,7 @@ class RepeatedSteps:
         store = store_of(replicas.pool)
         if self._on_workers is None:
             entry = replicas.new_entry(STATES)
-            self._on_workers = _WorkerState(replicas, entry, id(optimizer.state), set())
+            self._on_workers = _WorkerState(replicas, entry, id(optimizer.state), set(), {})
             store.expendable.add(self)
         known = self._on_workers
         stepped = {
@@ -151,6 +167,7 @@ class RepeatedSteps:
             states = {key: optimizer.state.get(stepped[key], {}) for key in sorted(missing)}
             _send_states(replicas, known.entry.key, states)
             known.current.update(missing)
+            known.keys.update((id(stepped[key]), key) for key in missing)
         if len(stepped) < len(selection):
             ids = {*map(id, stepped.values())}
             others = [weight for _, weight in selection if id(weight) not in ids]

@@ -30,8 +30,12 @@ _NO_GRADIENT = torch.empty(0, device="cpu")
 _followed: LiveSet["ReplicatedGradients"] = LiveSet()
 
 
-def _marks(gradients: Sequence[Tensor | None]) -> list[_Mark]:
-    plain = [x if type(x) is Tensor and not x.is_sparse else _NO_GRADIENT for x in gradients]
+def _marks_of(gradients: Sequence[Tensor | None]) -> list[_Mark]:
+    plain = [
+        x if type(x) is Tensor and x.layout is torch.strided else _NO_GRADIENT for x in gradients
+    ]
+    if any(map(Tensor.is_inference, plain)):  # Such a tensor has no version.
+        plain = [_NO_GRADIENT if x.is_inference() else x for x in plain]
     return [*zip(map(Tensor.data_ptr, plain), map(torch_private.raw_version, plain), strict=True)]
 
 
@@ -63,7 +67,7 @@ class ReplicatedGradients:
         self.replicas, self._on_workers, self.members = sums.replicas, sums.on_workers, members
         self._edits: list[GradientEdit] = []
         """Those that home has made since the all-reduce, or since the last step."""
-        self._marks: list[_Mark | None] = [x if x[0] else None for x in _marks(gradients)]
+        self._marks: list[_Mark | None] = [x if x[0] else None for x in _marks_of(gradients)]
         """None for a gradient that the workers do not have, or that a step has used."""
         self._indices: dict[int, int] | None = None
         _followed.add(self)
@@ -77,7 +81,7 @@ class ReplicatedGradients:
 
         Returns None if most of their values have been edited in other ways.
         """
-        members, marks, now = self.members, self._marks, _marks(self.members.gradients())
+        members, marks, now = self.members, self._marks, _marks_of(self.members.gradients())
         indices = map(members.indices.get, map(id, [weight for _, weight in selection]))
         own = [(*each, at) for each, at in zip(selection, indices, strict=True) if at is not None]
         intact = [
@@ -104,12 +108,12 @@ class ReplicatedGradients:
 
     def forget_edited(self) -> None:
         """Give up the gradients that have been changed in unknown ways."""
-        pairs = zip(self._marks, _marks(self.members.gradients()), strict=True)
+        pairs = zip(self._marks, _marks_of(self.members.gradients()), strict=True)
         self._marks = [then if then == now else None for then, now in pairs]
 
     def accept_versions(self) -> None:
         """Take the present versions for those that the recorded edits have caused."""
-        pairs = zip(self._marks, _marks(self.members.gradients()), strict=True)
+        pairs = zip(self._marks, _marks_of(self.members.gradients()), strict=True)
         self._marks = [then and (then[0], now[1]) for then, now in pairs]
 
 
@@ -119,7 +123,7 @@ def _run_and_record(op: Operator, args: Sequence[object], kwargs: dict[str, obje
         given = args[0] if isinstance(args[0], list) else [args[0]]
         # The op may have been the first use of an accumulation, which has been all-reduced for it.
         tensors = [slot.whole if (slot := slot_of(x)) else x for x in given]
-        plain = [x for x in tensors if type(x) is Tensor and not x.is_sparse]
+        plain = [x for x in tensors if type(x) is Tensor and x.layout is torch.strided]
         for gradients in _followed:
             gradients.note_edit(op, plain, args[1:], kwargs)
     return result

@@ -38,6 +38,7 @@ from abreast.optim.replicated_gradients import ReplicatedGradients
 from abreast.optim.shards import Shards
 from abreast.parameters.store import store_of
 from abreast.parameters.sums import LocalSums
+from abreast.parameters.weights import Weights
 from abreast.pool import Pool, WorkerLost
 from abreast.retries import BackOff
 from abreast.runtime import worker
@@ -113,7 +114,7 @@ class _Choice(NamedTuple):
     kind: ReductionKind
     stores: bool
     """The router puts the sums into `.grad` itself."""
-    earlier: SpreadTensors | None
+    earlier: SpreadTensors | None = None
     """The gradients on the replicas that the pass adds to."""
     in_grad: Sequence[Tensor | None] = ()
     """Or else the ordinary gradients that it adds to, in place."""
@@ -191,30 +192,32 @@ class Router:
     def _choose(
         self, members: Members, replicas: Replicas, make_record: Callable[[], PassRecord | None]
     ) -> _Choice:
+        """Go down the table at the head of this file, to the first row that a pass allows."""
         self.recover()
-        earlier, from_none = (
-            self._source_to_continue(members, replicas),
-            members.have_no_gradients(),
-        )
+        earlier = self._source_to_continue(members, replicas)
+        from_none = members.have_no_gradients()
         expects_more = self._pattern.expects_more(from_none=from_none)
         can_shard = self._can_shard(members, replicas)
-        stores = earlier is not None or (
-            (expects_more or can_shard or not from_none) and members.can_add_to_gradients()
-        )
-        # An ordinary `.grad` has to stay the tensor that it is, unless nobody could tell.
-        may_be_remote = stores and (expects_more or can_shard)
-        may_be_remote = may_be_remote and (
-            bool(earlier) or from_none or members.have_private_zeros()
-        )
-        if may_be_remote and expects_more:
-            record = make_record()
-            if record is not None and self._has_room_for(record, earlier, members):
-                return _Choice(ReductionKind.NONE, True, earlier, record=record)
-        if may_be_remote and can_shard:
-            return _Choice(ReductionKind.REDUCE_SCATTER, True, earlier)
-        all_reduces = self.wants_all_reduce and (stores or from_none)
-        kind = ReductionKind.ALL_REDUCE if all_reduces else ReductionKind.REDUCE
-        return _Choice(kind, stores, earlier, () if earlier or from_none else members.gradients())
+        whole_sum = ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
+        if earlier is None:
+            is_usual_step = from_none and not (expects_more or can_shard)
+            if is_usual_step or not members.can_add_to_gradients():
+                return _Choice(whole_sum if from_none else ReductionKind.REDUCE, stores=False)
+            # An ordinary `.grad` has to stay the tensor that it is, unless nobody could tell.
+            if not from_none and not ((expects_more or can_shard) and members.have_private_zeros()):
+                return _Choice(whole_sum, stores=True, in_grad=members.gradients())
+        record = make_record() if expects_more else None
+        if record is not None and self._has_room_for(record, earlier, members):
+            return _Choice(ReductionKind.NONE, stores=True, earlier=earlier, record=record)
+        if can_shard:
+            return _Choice(ReductionKind.REDUCE_SCATTER, stores=True, earlier=earlier)
+        in_grad = () if earlier or from_none else members.gradients()
+        return _Choice(whole_sum, stores=True, earlier=earlier, in_grad=in_grad)
+
+    def note_forward(self, weights: Weights) -> None:
+        """Be told of a call's weights, before the call's outputs get their history."""
+        if self.members is not None:
+            self.members.let_go_of_nodes_unless(weights)
 
     def _members_of(self, saved: SavedForward, orders: BackwardOrders) -> Members:
         if self.members is None or not self.members.are_of(saved, orders.buckets):

@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from abreast import torch_private
 from abreast.optim import sharded_state, sharded_step
 from abreast.optim.remote_tensor import by_source, slot_of, slots_in
 from abreast.optim.replicas import Replicas
 from abreast.optim.router import Router
 from abreast.optim.update import OptimizerUpdate, Selection, UpdateInput
 from abreast.parameters.freshness import BroadcastBucket, StepCheck
+from abreast.parameters.store import store_of
+from abreast.retries import BackOff
 
 FIRST_CHECKS, CHECKED_EVERY = 2, 1000
+FIRST_BROADCASTS = 10
+"""Once the script has edited weights after a step, they are broadcast after so many more steps.
+That is cheaper than to find each edit at the vote, and to repeat that forward."""
 CHECKED_BYTES = 16 << 20
 """A check needs a whole weight's state on home, so larger weights are checked only if all are."""
 _ROUNDING_STEPS = 8
@@ -31,6 +37,7 @@ class ShardedSteps:
     def __init__(self, optimizer: Optimizer) -> None:
         self._steps, self._checks = 0, itertools.count()
         self._weights_check = StepCheck()
+        self._broadcasts = BackOff(FIRST_BROADCASTS, factor=4, longest=1000)
         self.hidden: list[tuple[Tensor, Tensor]] = []
         """The weights that have been stepped, and their gradients, while the optimizer runs."""
         optimizer.register_state_dict_post_hook(sharded_state.plain_state_dict, prepend=True)
@@ -48,16 +55,23 @@ class ShardedSteps:
             return False
         members = [x.members for x in routers if x.members and x.pool is replicas.pool]
         known = {key for each in members for key in each.indices}
+        overlapping = _overlapping([weight for _, weight in selection])
         chosen = [
             (group, weight)
             for group, weight in selection
             if (id(weight) in known or slots_in(states.get(weight, {}).values()))
+            and id(weight) not in overlapping
             and sharded_step.can_step(replicas, weight, states.get(weight, {}))
         ]
         if not chosen:
             return False
         buckets = [bucket for each in members for bucket in each.broadcast_buckets]
+        if self._weights_check.has_failed:
+            self._weights_check = StepCheck()
+            self._broadcasts.start()
         self._checked_step(replicas, optimizer, chosen, buckets)
+        on_workers = () if self._broadcasts.skip_call() else {id(weight) for _, weight in chosen}
+        store_of(replicas.pool).outdate(x for _, x in selection if id(x) not in on_workers)
         self.hidden = [(weight, weight.grad) for _, weight in chosen if weight.grad is not None]
         for weight, _ in self.hidden:
             weight.grad = None
@@ -97,6 +111,26 @@ class ShardedSteps:
             raise RuntimeError(
                 _DIFFERS.format(name=name, shape=shape, difference=float(difference))
             )
+
+
+def _overlapping(weights: Sequence[Tensor]) -> set[int]:
+    """Find the ids of the weights that share memory, or are listed twice.
+
+    One device updates such memory twice in turn, where chunks would both start from the old values.
+    """
+    spans = []
+    for x in weights:
+        if torch_private.is_plain(x) and x.layout is torch.strided and x.numel():
+            extent = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            spans.append((x.data_ptr(), x.data_ptr() + (extent + 1) * x.itemsize, id(x)))
+    found: set[int] = set()
+    reach, reached_by = 0, 0
+    for start, end, key in sorted(spans):
+        if start < reach:
+            found.update((key, reached_by))
+        if end > reach:
+            reach, reached_by = end, key
+    return found
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ and each tensor of the weight's shape is a `RemoteTensor`. One that the script h
 is on home until the next step, which sends its chunks out again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,11 @@ def send_out(replicas: Replicas, weights: Sequence[Tensor], states: Sequence[Sta
         state[name] = RemoteTensor(slot)
 
 
+def slots_in_states(states: Iterable[object]) -> list[Slot]:
+    """List the slots in the values of `optimizer.state`, where a script may put anything."""
+    return slots_in(x for state in states if isinstance(state, dict) for x in state.values())
+
+
 def make_plain(state: State) -> None:
     """Replace the `RemoteTensor`s in a weight's state with ordinary tensors on home."""
     state.update({k: x.fetched() for k, x in state.items() if type(x) is RemoteTensor})
@@ -76,7 +81,7 @@ def plain_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     The whole state need not fit on home's device, and `load_state_dict` moves it back.
     """
     states: dict[int, State] = state_dict["state"]
-    slots = [slot for state in states.values() for slot in slots_in(state.values())]
+    slots = slots_in_states(states.values())
     cpu = torch.device("cpu")
     with exclusive(), torch.no_grad():
         copies = {x: x.whole.to(cpu, copy=True) for x in slots if x.whole is not None}
@@ -90,5 +95,5 @@ def plain_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         return value.clone() if isinstance(value, Tensor) else value
 
     for key, state in states.items():
-        if slots_in(state.values()):
+        if slots_in_states([state]):
             states[key] = {name: copy_of(value) for name, value in state.items()}

@@ -5,9 +5,11 @@ workers are spared from Ctrl-C, and are not ended before `rescue` has fetched th
 """
 
 import functools
+import itertools
 import logging
+import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -35,6 +37,10 @@ LOST = (
     "zero_grad() and load the optimizer's last checkpoint, or make a new optimizer."
 )
 WITH_A_WORKER = "with a worker"
+_IN_A_FORK = (
+    "abreast: a forked process cannot reach the gradients and the optimizer's state that "
+    "shard_optimizer=True has spread over the workers. Call optimizer.state_dict() before the fork."
+)
 
 
 class Shards(SpreadTensors):
@@ -47,7 +53,8 @@ class Shards(SpreadTensors):
         self._edits: list[GradientEdit] = []
         """Those that home has made to its chunks, and that the workers still have to make."""
         self._norms: dict[float, dict[int, Tensor]] = {}
-        """By order, and then by index. They hold until the next edit."""
+        """By order, and then by index. Each holds until its tensor is edited."""
+        self._process = os.getpid()
         interrupts.irreplaceable.add(self)
 
     @property
@@ -58,6 +65,11 @@ class Shards(SpreadTensors):
         """Bring the workers' chunks up to date, for a pass or a step that may write to them."""
         self._norms.clear()
         self._send_edits()
+        # Each chunk of the state has memory of its own, which is wasted once its slot has left.
+        if not self.own.flats and (gone := self.indices - {slot.index for slot in self.slots()}):
+            request = functools.partial(_free_on_worker, self.on_workers.key, gone)
+            self._ask(request, lambda _: _free(self.own, gone))
+            self.indices -= gone
 
     def _ask(
         self, request: BallotRequest, on_home: Callable[[Session], T]
@@ -69,6 +81,8 @@ class Shards(SpreadTensors):
             raise RuntimeError(LOST.format(how=WITH_A_WORKER)) from None
 
     def raise_if_lost(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(_IN_A_FORK)
         if self.spoiled_by or self.replicas.are_lost:
             raise RuntimeError(LOST.format(how=self.spoiled_by or WITH_A_WORKER))
 
@@ -117,7 +131,9 @@ class Shards(SpreadTensors):
         kwargs: Mapping[str, object],
     ) -> Sequence[Tensor | None] | None:
         if (order := _order_of_norm(op, args, kwargs)) is not None:
-            norms = self._norms.get(order) or self._compute_norms(order)
+            norms = self._norms.setdefault(order, {})
+            if any(slot.index not in norms for slot in slots):
+                norms.update(self._missing_norms(order))
             return [norms[x.index].to(x.dtype.to_real(), copy=True) for x in slots]
         edit = GradientEdit.of(op, [slot.index for slot in slots], args, kwargs)
         if edit is None:
@@ -125,23 +141,25 @@ class Shards(SpreadTensors):
         self.raise_if_lost()
         edit._replace(args=args).apply(self.own.tensors)
         self._edits.append(edit)
-        self._norms.clear()
+        for norms, index in itertools.product(self._norms.values(), edit.indices):
+            norms.pop(index, None)
         if edit.name == UNSCALE and self._send_edits():
             found_inf = args[0]
             assert isinstance(found_inf, Tensor)
             found_inf.fill_(1)
         return [None] * len(slots)
 
-    def _compute_norms(self, order: float) -> dict[int, Tensor]:
-        """Compute the norms of all tensors at once, since a script may ask for them one by one."""
+    def _missing_norms(self, order: float) -> dict[int, Tensor]:
+        """Compute all unknown norms at once, since a script may ask for them one by one."""
         self._send_edits()
-        sizes = {slot.index: slot.shape.numel() for slot in self.slots()}
+        sizes = {
+            x.index: x.shape.numel() for x in self.slots() if x.index not in self._norms[order]
+        }
         request = functools.partial(_norms_on_worker, self.on_workers.key, sizes, order)
         own, payloads = self._ask(request, functools.partial(_chunk_norms, self.own, sizes, order))
         parts = torch.tensor([own, *map(pickle.loads, payloads)], dtype=torch.float64, device="cpu")
         norms = torch.linalg.vector_norm(parts, order, dim=0).to(self.replicas.pool.devices[0])
-        self._norms[order] = dict(zip(sizes, norms.unbind(), strict=True))
-        return self._norms[order]
+        return dict(zip(sizes, norms.unbind(), strict=True))
 
 
 def send_out(replicas: Replicas, tensors: Mapping[Slot, Tensor]) -> None:
@@ -208,6 +226,16 @@ def _receive_chunks(
     kept = worker.SUMS.on(peer).setdefault(key, LocalSums([torch.empty(0)] * count))
     for index, (chunk, spec) in zip(indices, received, strict=True):
         kept.tensors[index] = own_copy(chunk, spec, peer.device)
+    return Ballot()
+
+
+def _free(own: LocalSums, indices: Collection[int]) -> None:
+    for index in indices:
+        own.tensors[index] = own.tensors[index].new_empty(0)
+
+
+def _free_on_worker(key: int, indices: Collection[int], peer: Worker) -> Ballot:
+    _free(worker.SUMS.on(peer)[key], indices)
     return Ballot()
 
 

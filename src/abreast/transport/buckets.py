@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
+from abreast.transport.chunks import chunk_length
 from abreast.transport.packing import Spec, dense_strides
 
 BUCKET_BYTES, LARGEST_BUCKET_BYTES = 8 << 20, 64 << 20
@@ -127,6 +128,11 @@ class GradBucket:
         self._users = 0
         """The references to the storage of `_flat` when only this object holds any."""
         self._views: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def padded_spec(self, count: int) -> Spec:
+        """Describe the flat gradients once each is padded for `count` replicas (see `chunks`)."""
+        length = count * sum(chunk_length(size, count) for size in self.sizes)
+        return Spec.contiguous([length], self.dtype)
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
         """Return a view of a flat tensor for each weight, with that weight's shape and strides."""

@@ -314,7 +314,9 @@ def _scatter(
     """Start the backward on the workers, and the reduction of the weights' gradients."""
     home, plan, replica = call.context.home, call.plan, saved.replica
     _, kind, keys, addends = route or Route(orders, ReductionKind.REDUCE, SumKeys(), NO_ADDENDS)
-    specs = tuple(bucket.spec for bucket in replica.weights.grad_buckets(orders.buckets))
+    is_padded, count = kind is ReductionKind.REDUCE_SCATTER, len(exchange.team)
+    grad_buckets = replica.weights.grad_buckets(orders.buckets)
+    specs = tuple([x.padded_spec(count) if is_padded else x.spec for x in grad_buckets])
     sums = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
     plan.backward_passes += 1

@@ -1,6 +1,7 @@
 """The base of the tensors that the script holds while their values are on the replicas."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -21,6 +22,20 @@ class WithoutStorage(Tensor):
     def fetched(self) -> Tensor:
         """Return the values as an ordinary tensor with no history. The first call fetches them."""
         raise NotImplementedError
+
+    # Torch's versions of the next methods go by the device underneath, which is meta.
+
+    def _empty_twin(self) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return self._empty_twin().new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._empty_twin().new_tensor(*args, **kwargs)
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self._empty_twin().type() if dtype is None else super().type(dtype, *args, **kwargs)
 
     # Torch's versions of the next methods read memory without the dispatcher, or refuse subclasses.
 
@@ -51,6 +66,10 @@ class WithoutStorage(Tensor):
 
     def tolist(self) -> list[object]:
         return self.plain().tolist()
+
+    def apply_(self, function: Callable[..., object]) -> Tensor:
+        self.plain().apply_(function)
+        return self
 
     def data_ptr(self) -> int:
         return self.plain().data_ptr()
