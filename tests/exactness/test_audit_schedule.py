@@ -41,7 +41,10 @@ def simulate(monkeypatch, calls, *, kinds=1, changes=lambda call: 0):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(schedule, "_schedules", set())
-    plans = {schedule.AuditSchedule(): SimpleNamespace(calls=0, next_audit=0) for _ in range(kinds)}
+    plans = {
+        schedule.AuditSchedule(): SimpleNamespace(calls_using_workers=0, next_audit=0)
+        for _ in range(kinds)
+    }
     found = []
     for call in range(1, calls + 1):
         for each, plan in plans.items():

@@ -105,7 +105,7 @@ def test_what_a_worker_leaves_for_after_its_vote_runs_once(own_pool):
 
 def _gather(delay, worker):
     time.sleep(delay)
-    worker.transport.all_gather(worker.team, torch.ones(2), lambda: None)
+    worker.transport.all_gather(worker.team, torch.ones(2).float(), lambda: None)
 
 
 def test_a_collective_that_a_live_worker_never_joins_counts_as_a_loss(monkeypatch):
@@ -113,7 +113,7 @@ def test_a_collective_that_a_live_worker_never_joins_counts_as_a_loss(monkeypatc
         with pool.session((0, 1)) as (_, session):
             monkeypatch.setenv("ABREAST_TIMEOUT", "1")
             session.send({1: request})
-            session.transport.all_gather(session.team, torch.ones(2), lambda: None)
+            session.transport.all_gather(session.team, torch.ones(2).float(), lambda: None)
             session.values()
 
     monkeypatch.setenv("ABREAST_TRANSPORT", "gloo")
