@@ -11,7 +11,7 @@ from torch import nn
 from abreast.errors import AbreastWarning
 from abreast.parameters.reducer import Reducer
 from abreast.runtime.replica.replica import Replica
-from abreast.transport import buckets, collective, shared
+from abreast.transport import buckets, reductions, shared
 from abreast.transport.link import Link
 from abreast.transport.packing import ALL_GATHER_BYTES
 from tests.support.training import Net, mlp, score, train
@@ -46,7 +46,7 @@ class Trap:
         self._patches = pytest.MonkeyPatch()
         owner, method, self._tag, inner = COLLECTIVES[name]
         reduction = (
-            shared._SharedReduction if transport == "shared" else collective._CollectiveReduction
+            shared._SharedReduction if transport == "shared" else reductions.CollectiveReduction
         )
         self._wrap(Replica, name.split()[0], self._run_pass)
         self._wrap(owner, method, self._run_collective)
@@ -115,6 +115,11 @@ def with_every_collective(m, x):
     return wide + m.last(m.norms(m.g(h))).repeat(1, x.shape[1] // 3)
 
 
+def score_on_home(output):
+    output.data_ptr()  # A large output would otherwise stay on the replicas.
+    return score(output)
+
+
 def make_model():
     norms = nn.Sequential(nn.BatchNorm1d(3), nn.Tanh(), nn.BatchNorm1d(3))
     return Net(with_every_collective, f=mlp(), norms=norms, g=mlp(3), last=mlp(3))
@@ -133,7 +138,7 @@ def test_a_failure_around_each_collective(parity, setup, pool, monkeypatch, name
         remove = split and set_trap(pool, rank, name, moment, error, setup.transport)
         model.zero_grad()
         try:
-            loss = score(model(x))
+            loss = score_on_home(model(x))
             if not raises:
                 loss.backward()
             elif split:
@@ -151,7 +156,7 @@ def test_a_failure_around_each_collective(parity, setup, pool, monkeypatch, name
             model = wrap(make_model(), shares=[1, 1])
 
             def step(model=model):
-                return score(model(torch.randn(24, width, requires_grad=True)))
+                return score_on_home(model(torch.randn(24, width, requires_grad=True)))
 
             yield from train(model, step, steps=2)
             for moment in ("before", "in", "after"):

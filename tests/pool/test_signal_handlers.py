@@ -145,7 +145,7 @@ def test_a_handler_that_raises_during_a_restart_or_a_fetch(setup, pool, monkeypa
         _, large = model(x)
         signal_at(monkeypatch, Collector, "finish")
         with pytest.raises(OSError, match="the script's error"):
-            large.detach()
+            large.tolist()
         torch.testing.assert_close(large.detach(), expected)
 
         injector.kill(pool)
