@@ -313,4 +313,4 @@ def test_a_hook_with_an_effect_outside_python_runs_once(parity, tmp_path, caplog
         model = wrap(two_blocks())
         model[0].register_forward_hook(hooks[effect])
         for _ in train(model):
-            yield torch.load(path) if effect == "save" else path.read_text(), caplog.messages
+            yield torch.load(path, "cpu") if effect == "save" else path.read_text(), caplog.messages

@@ -52,9 +52,10 @@ def test_the_waits_and_launches_of_a_steady_step():
     assert small.waits == large.waits == 3 <= frozen.waits <= 4
     assert steady_step(4, norms=5).waits == 3
     # Five launches record the arguments and compare them in the backward.
+    # Two more join the checksums of the stepped weights, and copy them to the host.
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.
-    assert small.launches - 8 == large.launches - 80 == 25
-    assert frozen.launches == 38
+    assert small.launches - 8 == large.launches - 80 == 27
+    assert frozen.launches == 40
 
 
 def test_batchnorm_takes_one_collective_each_way_and_no_meeting(monkeypatch):
