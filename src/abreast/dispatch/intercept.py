@@ -133,10 +133,14 @@ class _MethodInterceptor(_Interceptor):
         """The hidden method, whose signature `inspect.signature` then reports."""
         return self._plain()
 
+    def _function(self) -> Callable[..., object]:
+        """Return the hidden method unbound, for Dynamo to trace."""
+        return getattr(type(self._module()), self._name)
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             if CompiledRegionState.inside_replica or _exporting() or _in_one_graph():
-                return getattr(type(self._module()), self._name)(self._module(), *args, **kwargs)
+                return self._function()(self._module(), *args, **kwargs)
             return _from_compiled(self, args, kwargs)
         if this_thread.splitting_is_off or self.site.parallel.released:
             return self._plain()(*args, **kwargs)
@@ -200,6 +204,14 @@ class _ModuleCallInterceptor(_MethodInterceptor):
 
     Only the forward is split. The module's hooks run around it, so they see the whole batch, once.
     """
+
+    def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
+        super().__init__(module, name, site)
+        # Torch 2.11's Dynamo cannot look it up while `plain_calls` has its descriptor in place.
+        self._of_class: Callable[..., object] = getattr(type(module), name)
+
+    def _function(self) -> Callable[..., object]:
+        return self._of_class
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         # Every part of a model passes here in every step, so a module without hooks gets a
