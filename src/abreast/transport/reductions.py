@@ -124,7 +124,8 @@ class ScatteringReduction(CollectiveReduction):
             self._in_flight.append((_Launched(work, row), None))
         else:
             before, own, after = flat.tensor_split([group.rank * length, (group.rank + 1) * length])
-            sent = torch.cat([before, after]) if group.rank else after
+            others = [part for part in (before, after) if len(part)]
+            sent = others[0] if len(others) == 1 else torch.cat(others)
             received = torch.empty_like(sent)
             sizes = [0 if rank == group.rank else own.nbytes for rank in range(group.size)]
             as_bytes = received.view(torch.uint8), sent.view(torch.uint8)
@@ -152,7 +153,7 @@ class ScatteringReduction(CollectiveReduction):
             self._group.wait(work)
         if (position := len(self._rows)) < len(self._devices):  # Else it was drained.
             if own is not None:
-                row = row.view(-1, len(own)).sum(0).add_(own)
+                row = (row if len(row) == len(own) else row.view(-1, len(own)).sum(0)).add_(own)
             row = row.to(self._devices[position])
             self._rows.append(
                 row.add_(self._addends.chunks[position]) if self._addends.chunks else row
