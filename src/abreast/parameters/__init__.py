@@ -6,6 +6,7 @@ stand_ins  the tensors that a replica differentiates in place of the originals
 packed     finds what belongs to frozen, quantised weights, so that it travels only once
 freshness  decides which buckets have to be broadcast again
 reducer    hands gradients to the transport, a bucket at a time
+sums       what a replica keeps of the gradients after their reduction
 
 [Note: weight tensors]
 Here a *weight* is any tensor that the model holds: a parameter, a buffer or a plain attribute. It

@@ -8,6 +8,7 @@ the backward   backward           `backward_pass`: one attempt, from top to bott
                split_graph        keeps the replicas' graphs, and recovers between backward attempts
                autograd_node      ties the call into the script's autograd graph
                gates              one pass for outputs that depend on different inputs
+               pass_record        what it takes to replay a pass that has not been reduced
 both           exchange           sends the messages of a pass, and counts its votes
                cores              home's part of the processor, beside CPU workers
 across calls   plan               what has been learnt about one kind of call
