@@ -12,7 +12,7 @@ OLDEST_TRANSFORMERS := transformers==4.46.3 accelerate==1.1.1 "tokenizers<0.21" 
 BY_VERSION := tests/exactness tests/sharding/test_opinfo.py::test_the_rules_agree_with_one_device
 
 .PHONY: demo test test-exactness test-others lint test-versions test-frameworks test-opinfo
-.PHONY: test-gpu test-pretend check-gpu check-pretend
+.PHONY: test-oldest test-latest test-gpu test-pretend check-gpu check-pretend
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/abreast demo
@@ -39,7 +39,12 @@ test-frameworks: $(VENV)/.frameworks-installed $(VENV)/oldest-transformers/.inst
 # `make test` covers both transports, so each of these takes one. The oldest torch takes shared
 # memory, which works differently there.
 test-versions: .venv-$(OLDEST_TORCH)/.installed .venv-$(LATEST_TORCH)/.installed
+	$(MAKE) --jobs 2 --output-sync test-oldest test-latest
+
+test-oldest: .venv-$(OLDEST_TORCH)/.installed
 	.venv-$(OLDEST_TORCH)/bin/pytest $(BY_VERSION) -k "not gloo"
+
+test-latest: .venv-$(LATEST_TORCH)/.installed
 	.venv-$(LATEST_TORCH)/bin/pytest $(BY_VERSION) -k "not shared- and not shared]"
 
 test-opinfo: $(VENV)/.dev-installed

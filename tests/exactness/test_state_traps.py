@@ -13,6 +13,7 @@ import string
 import sys
 import threading
 import time
+import typing
 import warnings
 
 import pytest
@@ -686,6 +687,8 @@ def test_a_large_library_in_a_checkout_is_watched_as_an_installed_one(
     monkeypatch.syspath_prepend(package.parent)
     library = importlib.import_module(name)
     assert origins.origin_of(library) is origins.Origin.PACKAGE
+    generated = {"__name__": f"{name}.generated", "__file__": str(tmp_path / "generated.py")}
+    assert origins.origin_of_scope(generated) is origins.Origin.USER
 
     @parity
     def run(wrap):
@@ -695,3 +698,15 @@ def test_a_large_library_in_a_checkout_is_watched_as_an_installed_one(
             yield model(torch.randn(12, 4))
 
     del sys.modules[name]
+
+
+def test_equal_annotations_that_a_worker_takes_for_one(parity):
+    first = typing.Iterable[torch.Tensor]
+    second = first.copy_with(first.__args__)
+    assert first is not second
+
+    @parity
+    def run(wrap):
+        model = Net(lambda m, x: len(m.annotations) * m.f(x), f=mlp(), annotations=[first, second])
+        yield wrap(model, strict=True)(torch.randn(12, 4))
+        yield model(torch.randn(12, 4))

@@ -77,6 +77,9 @@ class _Describer:
         if issubclass(kind, Tensor):
             at = self._tensors.get(id(value))
             return ("object",) if at is None else ("tensor", at)
+        # `typing` caches its aliases, so two equal ones on home may be one object on a worker.
+        if kind.__module__ == "typing":
+            return ("object",)
         if (index := self._snapshot.watched.get(id(value))) is not None:
             return "holder", index
         if self._walk is not None and self._walk.withholds(value):

@@ -4,6 +4,7 @@ import dis
 import enum
 import functools
 import itertools
+import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -53,7 +54,7 @@ def origin_of_scope(scope: Mapping[str, object]) -> Origin:
     if package in _PLATFORM_PACKAGES:
         return Origin.PLATFORM
     if isinstance(path, str) and is_user_file(path):
-        return Origin.PACKAGE if _is_large_library(package) else Origin.USER
+        return Origin.PACKAGE if _is_in_large_library(path, package) else Origin.USER
     if package in sys.stdlib_module_names:
         return Origin.PLATFORM
     if path is None and package != name and package in sys.modules:  # Part of an extension.
@@ -61,10 +62,14 @@ def origin_of_scope(scope: Mapping[str, object]) -> Origin:
     return Origin.USER if path is None else Origin.PACKAGE
 
 
-def _is_large_library(package: str) -> bool:
-    """Whether a package that is not installed has too much code to be read as the user's own."""
+def _is_in_large_library(path: str, package: str) -> bool:
+    """Whether a file is part of a package with too much code to be read as the user's own.
+
+    A module that a library has generated has that library's name, but lies elsewhere.
+    """
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and _has_much_source(file)
+    is_inside = isinstance(file, str) and path.startswith(os.path.dirname(file) + os.sep)
+    return is_inside and _has_much_source(file)
 
 
 @functools.cache
