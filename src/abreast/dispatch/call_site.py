@@ -96,6 +96,7 @@ class CallSite:
         # 1. Take a shortcut for a part that is known to stay whole.
         if not is_outermost and self._is_light_submodule(module):
             return whole(*args, **kwargs)
+        # `known` is the last call's refusal, if that still holds.
         known = self.dispatcher.still_whole(module, (args, kwargs)) if self.dispatcher else None
         may_draw = known is None or (self.repeats is not None and self.repeats.has_drawn)
         if known and known.submodules_too and not (may_draw or is_outermost) and backend is None:
@@ -113,7 +114,8 @@ class CallSite:
             self._review(record)
         may_move_arguments = is_outermost and parallel.mover.prepare(args, kwargs)
 
-        # 3. Look for an earlier call whose random numbers this one has to draw again.
+        # 3. Look for an earlier call that began in the same generator state, as when a script
+        # recomputes a forward. This one has to be split alike, to get the same dropout masks.
         repeats = earlier = None
         key = 0
         if may_draw and parallel.pool is not None:

@@ -145,6 +145,7 @@ class Dispatcher:
         self._walks = self._restructurings = 0
         """`tracker.walks` after the last call, and how often the structure has changed."""
         self.rehearsal: Rehearsal | None = None
+        """Set only while `verify` runs the user's step, which is a *rehearsal*."""
 
     def call(
         self,
@@ -166,7 +167,7 @@ class Dispatcher:
         kind = self._kind_of(module, given, backend)
         if kind.refusal is not None and kind.refused.skip_call():
             return self._stay_whole(module, given, kind.refusal, kind.refused.skip_call)
-        if kind.plan.deferral.calls:
+        if kind.plan.deferral.calls:  # Earlier calls have left outputs on the replicas.
             deferred.before_call(kind.plan)
         try:
             context = self._context(module, Arguments(given, stays_on_cpu), backend)
@@ -283,7 +284,9 @@ class Dispatcher:
             return refusal
         snapshot = context.current_snapshot()
         if DeferralPolicy.any_has_deferred and make_plain(snapshot.tensors):
-            for each in self._kinds.values():  # Each such output costs a new walk.
+            # The script has stored a deferred output in the model, which costs a new walk each
+            # time.
+            for each in self._kinds.values():
                 each.plan.deferral = DeferralPolicy(self._record, None)
             self._tracker.reset()
             snapshot = context.current_snapshot()

@@ -128,7 +128,7 @@ class Router:
     def __init__(self, pool: Pool, ledger: Ledger, *, shards: bool) -> None:
         self.pool, self.ledger, self.shards = pool, ledger, shards
         self.members: Members | None = None
-        """Those of the latest pass."""
+        """The weights whose gradients were in the buckets of the latest pass."""
         self.wants_all_reduce = False
         """Whether the optimizer's last step has asked for the gradients on every replica."""
         self.has_new_pass = False
@@ -203,7 +203,8 @@ class Router:
             is_usual_step = from_none and not (expects_more or can_shard)
             if is_usual_step or not members.can_add_to_gradients():
                 return _Choice(whole_sum if from_none else ReductionKind.REDUCE, stores=False)
-            # An ordinary `.grad` has to stay the tensor that it is, unless nobody could tell.
+            # Add in place, since the script may hold a `.grad`. It can be replaced only if it is
+            # all zeros and nothing else refers to it.
             if not from_none and not ((expects_more or can_shard) and members.have_private_zeros()):
                 return _Choice(whole_sum, stores=True, in_grad=members.gradients())
         record = make_record() if expects_more else None
@@ -215,7 +216,7 @@ class Router:
         return _Choice(whole_sum, stores=True, earlier=earlier, in_grad=in_grad)
 
     def note_forward(self, weights: Weights) -> None:
-        """Be told of a call's weights, before the call's outputs get their history."""
+        """Drop the weights' cached autograd nodes if they may be outdated, before a commit."""
         if self.members is not None:
             self.members.let_go_of_nodes_unless(weights)
 

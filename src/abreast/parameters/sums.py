@@ -15,7 +15,8 @@ class LocalSums:
     """One replica's part of some tensors: its terms, its chunks, or the whole sums."""
 
     tensors: list[Tensor]
-    """One for each weight of the buckets, in order. Terms are never used singly, and have none."""
+    """One for each weight of the buckets, in order. Empty if the gradients are not reduced yet,
+    since those are used only as `flats`."""
     flats: Sequence[Tensor] = ()
     """The same memory, as one tensor for each bucket."""
     grad_buckets: Sequence[GradBucket] = field(default=(), repr=False)

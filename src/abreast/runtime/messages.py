@@ -69,7 +69,8 @@ class ForwardOrders(NamedTuple):
     traced: bool
     """Home records which functions run. To prove regions, all replicas do."""
     rowwise: bool
-    """An audit has truncated the batch, so the forward must stop before it picks any row."""
+    """An audit runs on the batch's first rows only. So the forward is stopped at an op that selects
+    rows by index, since those rows may have been cut off."""
 
 
 class BackwardOrders(NamedTuple):
@@ -163,7 +164,8 @@ class SumKeys(NamedTuple):
     result: int | None = None
     terms: int | None = None
     chunks: int | None = None
-    """These two hold its `Addends`."""
+    """`result` is where a worker keeps the sums. `terms` and `chunks` name earlier gradients that
+    it adds in first: unreduced ones, and those of a reduce-scatter."""
 
 
 class BackwardMessage(NamedTuple):

@@ -69,13 +69,13 @@ class BackwardRequest(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How the gradients in a pass's buckets are summed, if they are not simply returned."""
+    """How the router has a pass's buckets summed. With no route, they are reduced onto home."""
 
     orders: BackwardOrders
     kind: ReductionKind
     keys: SumKeys
     addends: Addends
-    """Home's."""
+    """The earlier gradients that home adds in. The workers find theirs under `keys`."""
 
 
 class BucketSums(NamedTuple):
@@ -152,7 +152,8 @@ def backward_pass(
     Args:
         route: Sums the weights' gradients in another way than onto home.
         argument_changes: What the script has changed in the containers among the arguments.
-        was_edited: Tells after the vote whether a GPU has found an edit of the call's tensors.
+        was_edited: Whether the script has edited the call's tensors since the forward. That check
+            runs on the GPU, so its result is read after the vote, to save a wait.
     """
     context, replica = call.context, saved.replica
     log.debug("backward of %s on rows %s", context.name, saved.rows)
@@ -234,7 +235,8 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
     accumulates = request.accumulates and not request.create_graph
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
-    # No hook can miss the sum's node.
+    # A root that is an all-reduced sum, such as a loss, can skip that all-reduce's backward. That
+    # is safe only if no hook could be waiting on the skipped node.
     if accumulates and not (request.with_inflow or backward_runs_code):
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
@@ -317,6 +319,7 @@ def _scatter(
     is_padded, count = kind is ReductionKind.REDUCE_SCATTER, len(exchange.team)
     grad_buckets = replica.weights.grad_buckets(orders.buckets)
     specs = tuple([x.padded_spec(count) if is_padded else x.spec for x in grad_buckets])
+    # For each worker a `Parcel`, which describes the buckets that it will send.
     sums = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
     plan.backward_passes += 1

@@ -107,7 +107,8 @@ class SplitCall:
         self.replica: Replica | None = None
         """Home's, until the attempt is committed or rolled back."""
         self.will_retire = self.is_retired = False
-        """Whether it lets go of its snapshot once it is used up or old. See `keeping`."""
+        """Whether the call will drop, or has dropped, its snapshot, which ends any replay. It does
+        so if hooks keep its outputs, after its last backward or many calls. See `keeping`."""
         self.deferred: Sequence[int] = ()
         """The positions of the committed outputs that have stayed on the replicas."""
         self._versions: list[int] = []
@@ -169,7 +170,8 @@ class SplitCall:
             self._rounds_of_proofs += 1
         else:
             self._versions = self._weight_versions()
-            if self.mode is not Mode.NORMAL:  # A check's backward would change their generators.
+            # Ask now what the workers have drawn: a check's backward would change their generators.
+            if self.mode is not Mode.NORMAL:
                 self.generators.ask_workers()
             return
         self.roll_back()

@@ -192,7 +192,7 @@ def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
 def _outputs_for_the_script(
     call: SplitCall, attempt: Attempt, split_graph: SplitGraph, outputs: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    """Give the whole outputs the shared memory, classes, histories and attributes of one device's.
+    """Give the whole outputs the aliasing, classes, histories and attributes of one device's.
 
     Returns them by position in the results.
     """
@@ -216,7 +216,7 @@ def _outputs_for_the_script(
     for at, view in tensor_views.items():
         outputs[at] = _make_view(view, parts[at], outputs)
     for at, part in enumerate(parts):
-        # One attribute is the placement.
+        # Copy the attributes that the forward has set. Each part also has ours: its placement.
         if len(vars(part)) > 1 and at not in attempt.results.states:
             vars(outputs[at]).update(attributes_of(part))
     return outputs

@@ -99,6 +99,7 @@ def forward_pass(call: SplitCall) -> Attempt:
                     exchange.own_ballot = outcome.ballot
                 payloads = _vote(call, exchange, orders)
                 outcome.results.changes = replica.ask_who_wrote(exchange.session)
+                # Refuse the call if it has changed an argument that can only be pickled.
                 if context.arguments.sealed:
                     context.arguments.sealed.check(call.snapshot.watched)
                 outputs = _whole_outputs(outcome, payloads)
@@ -201,6 +202,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
         if edited := plan.lessons.edited_arguments:  # Home needs them whole, to copy them back.
             learnt = {at: dim for at, dim in learnt.items() if at not in edited}
+        # Tensors that are attributes of another argument, as an image's affine is, are not cut.
         if context.arguments.metadata:
             learnt = {at: learnt[at] for at in learnt.keys() - context.arguments.metadata}
         call.cuts = sizes, cuts_along(call.truncated_dims or learnt, tensors, sizes)
@@ -340,6 +342,7 @@ def _home_arguments(
     ]
     for at in orders.editable:
         parts[at] = parts[at].clone()
+    # A `Label` is not a target, but an argument's class, attributes and `requires_grad`.
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals

@@ -238,6 +238,7 @@ class SplitGraph:
         if edits is None:
             return self._routed_pass(request, None)
         may_wait = plan.backward_passes < PASSES_CHECKED_BEFOREHAND or plan.edits_before_backward
+        # `edited` lists the edits known now. `was_edited` gives the GPU's verdict after the pass.
         edited, was_edited = edits.find(may_wait=may_wait)
         plan.edits_before_backward |= edits.has_waited_for_an_edit
         if what := edits.read_by_backward(edited, self.saved.replica):
@@ -245,6 +246,7 @@ class SplitGraph:
         edits.mark_outputs()
         backward_runs_code = self.saved.replica.view.findings.backward_runs_code
         changes = edits.arguments.changes() if backward_runs_code else b""
+        # An output is *marked* if the script has edited it in place, and home's graph was told.
         is_as_called = not (what or changes or edits.has_marked_outputs)
         result = self._routed_pass(
             request, edits.arguments if is_as_called else None, changes, was_edited
@@ -327,7 +329,12 @@ class SplitGraph:
                 previous._free_batch(math.inf, waits_for_dead_outputs=False)
 
     def _free_batch(self, search_limit: float, *, waits_for_dead_outputs: bool) -> None:
-        """Drop the references to the call's arguments, unless an output may still need them."""
+        """Drop the references to the call's arguments, unless an output may still need them.
+
+        Args:
+            waits_for_dead_outputs: Count even the outputs that the script has dropped, since a
+                loss that was computed from one may still get its backward.
+        """
         replica, graph = self.saved.replica, self.saved.replica.graph
         if self._edits is None or not graph.endpoints:
             return

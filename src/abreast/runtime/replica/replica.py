@@ -193,6 +193,7 @@ class Replica:
                 raise Refusal("it sets an attribute on a tensor that it was given")
             view.before_use, watch.had_regions = None, self.regions.ran_a_region
             edited = Edited.find(containers, editable) if containers or editable else None
+            # `certain` leaves out the writes that another thread of the script may have made.
             known, stored = {*known_objects}, writes.certain
             results = Results(view, snapshot, self.weights, inputs, known, value, stored, edited)
             if view.findings.backward_runs_code:
@@ -291,6 +292,7 @@ class Replica:
             with_history += [tensor for tensor in inputs if tensor.requires_grad]
         view.has_history = [*map(id, with_history)]
         for at, (tensor, cut) in enumerate(zip(inputs, self._orders.cuts, strict=True)):
+            # `DATA` is `Replicate`, for a tensor that comes from the batch and not from weights.
             place(tensor, cut or DATA)
             if at not in self._orders.editable:
                 view.aliases.forbid_writes(tensor, at)
