@@ -1,5 +1,8 @@
 import subprocess
 import sys
+from types import ModuleType
+
+from abreast.integrations.patching import wrap_methods
 
 SCRIPT = """
 import sys
@@ -28,3 +31,9 @@ def test_libraries_are_patched_in_either_order_and_never_imported(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_release_that_lacks_the_class_is_left_alone():
+    library = ModuleType("library")
+    wrap_methods(library, "Renamed", ["__init__"], print)
+    assert not hasattr(library, "Renamed")

@@ -29,6 +29,8 @@ def wrap_methods(module: ModuleType, owner: str, names: Sequence[str], wrapper: 
     the library's import for scripts that parallelize nothing.
     """
     cls = getattr(module, owner, None)
+    if cls is None:
+        return
     for name in names:
         if method := getattr(cls, name, None):
             setattr(cls, name, _wrapped(method, wrapper))
