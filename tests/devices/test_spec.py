@@ -144,3 +144,10 @@ def test_controllers_on_one_host_divide_its_devices(monkeypatch, devices, parts)
         monkeypatch.setenv("LOCAL_RANK", str(rank))
         assert [device.index for device in parse_devices()] == part
         assert len(parse_devices("0-3")) == 4
+
+
+def test_a_local_rank_of_minus_one_means_no_launcher(monkeypatch):
+    monkeypatch.setenv("ABREAST_DEVICES", "0-3")
+    monkeypatch.setenv("LOCAL_RANK", "-1")
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    assert len(parse_devices()) == 4

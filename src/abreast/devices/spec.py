@@ -102,9 +102,12 @@ def parse_shares(
 
 def own_part(devices: list[torch.device]) -> list[torch.device]:
     """Return this process's part of the devices that torchrun's processes on a host share."""
-    rank = int(os.environ.get("LOCAL_RANK", 0))
-    count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    start, stop = (len(devices) * at // count for at in (rank, rank + 1))
+    # Scripts that also run under a launcher set LOCAL_RANK=-1 to say that there is none.
+    rank = max(int(os.environ.get("LOCAL_RANK", 0)), 0)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    start = len(devices) * rank // processes
+    stop = len(devices) * (rank + 1) // processes
+    # With more processes than devices, neighbouring processes use the same device.
     return devices[start:stop] or [devices[start % len(devices)]]
 
 
