@@ -5,6 +5,7 @@ Work is made of sleep here, which takes as long on a busy machine as on an idle 
 
 import contextlib
 import copy
+import functools
 import math
 import os
 import sys
@@ -241,6 +242,17 @@ def test_work_outside_the_model(wrap, cause, fix):
     assert f"since {cause}" in text
     assert f"({__file__}:" in text
     assert fix in text
+
+
+def test_a_method_that_wraps_a_builtin_does_not_break_the_sampling():
+    class WrapsABuiltin(nn.Linear):
+        @functools.wraps(torch.relu)
+        def activate(self, x):
+            return torch.relu(x)
+
+    model = abreast.parallelize(WrapsABuiltin(4, 4), "cpu")
+    assert (nn.Linear.forward.__code__, "forward") in [*home_work._methods()]
+    abreast.release(model)
 
 
 def test_a_shared_teacher_gives_no_warning(wrap):

@@ -162,9 +162,14 @@ def _reviewers() -> list[Reviewer]:
 def _methods() -> Iterator[tuple[CodeType, str]]:
     """Yield the code and the name of each method that a parallelized model's class adds."""
     for model in parallelized_models():
-        for name in {*dir(type(model))} - {*dir(nn.Module)} | {"forward"}:
-            if inspect.isfunction(method := inspect.getattr_static(type(model), name, None)):
-                yield inspect.unwrap(method).__code__, name
+        added = set(dir(type(model))) - set(dir(nn.Module))
+        for name in added | {"forward"}:
+            method = inspect.getattr_static(type(model), name, None)
+            if not inspect.isfunction(method):
+                continue
+            undecorated = inspect.unwrap(method)
+            if inspect.isfunction(undecorated):  # A builtin that it wraps has no code.
+                yield undecorated.__code__, name
 
 
 def _unshared(before: _Totals, now: _Totals) -> dict[_Bottleneck, float]:
