@@ -114,8 +114,10 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
         return {("results", "outline"): (math.inf, 0)}
     for at, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
         if isinstance(a, float | np.floating) and isinstance(b, float | np.floating):
-            if math.isfinite(a) or math.isfinite(b):
+            if math.isfinite(a) and math.isfinite(b):
                 found["results", -1 - at] = abs(float(a) - float(b)), tolerance * abs(float(a))
+            elif math.isfinite(a) or math.isfinite(b):
+                found["results", -1 - at] = math.inf, 0
         elif a != b and not (isinstance(a, type) and issubclass(a, Tensor)):
             if type(a) is int and type(b) is int:
                 found["results", -1 - at] = abs(a - b), 0
