@@ -3,6 +3,7 @@
 from abreast.api.data_parallel import DataParallel
 from abreast.api.wrap import (
     lookup,
+    lookup_or_raise,
     on_parallelize,
     parallelize,
     parallelized_models,
@@ -15,6 +16,7 @@ __all__ = [
     "DataParallel",
     "Parallel",
     "lookup",
+    "lookup_or_raise",
     "on_parallelize",
     "parallelize",
     "parallelized_models",

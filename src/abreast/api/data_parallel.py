@@ -7,11 +7,11 @@ from typing import Any, Self, SupportsIndex
 import torch
 from torch import nn
 
-from abreast.api.wrap import OPTIONS, check_keywords, lookup, wrap
+from abreast.api.wrap import OPTIONS, check_keywords, lookup_or_raise, wrap
 from abreast.devices import DeviceError, DeviceSpec, check_available, parse_devices
 from abreast.errors import NotSplittable, warn
 
-_STEPS = ("scatter", "replicate", "parallel_apply", "gather")
+_UNUSED_METHODS = ("scatter", "replicate", "parallel_apply", "gather")
 """The methods of torch's class that a subclass may override, and that this class never calls."""
 _OWN = ("module", "device_ids", "output_device", "src_device_obj", "dim")
 """The attributes of the wrapper itself, which are not passed through to the module."""
@@ -19,7 +19,7 @@ _TORCH_CLASS = nn.DataParallel  # Kept here, since `abreast run` rebinds `nn.Dat
 
 
 class DataParallel(_TORCH_CLASS):
-    """What `torch.nn.DataParallel` gives on one GPU, computed on several.
+    """Replaces `torch.nn.DataParallel`, and gives on several GPUs what that gives on one.
 
     It has `.module` and the `module.` keys, loads checkpoints with or without that prefix, and
     passes attribute reads and writes through to the module. `dim` is the dimension that a heavy op
@@ -39,23 +39,29 @@ class DataParallel(_TORCH_CLASS):
         if not isinstance(dim, numbers.Integral) or isinstance(dim, bool):
             raise TypeError(f"dim takes the batch's dimension, such as 0, but got {dim!r}.")
         devices = parse_devices(device_ids)
-        target = devices[:1] if output_device is None else parse_devices([output_device])
-        if len(target) > 1:
+        home = devices[0]
+        targets = [home] if output_device is None else parse_devices([output_device])
+        if len(targets) > 1:
             raise DeviceError(f"output_device={output_device!r} names several devices. Give one.")
-        check_available(target)
+        check_available(targets)
+        target = targets[0]
         self._check_overrides(options.get("strict", False))
-        parallel = lookup(wrap(module, devices, dim=dim, output_device=target[0], **options))
-        assert parallel is not None
-        parallel.mover.output_device = None if target[0] == devices[0] else target[0]
-        self.module, self.dim = module, dim
+        wrap(module, devices, dim=dim, output_device=target, **options)
+        lookup_or_raise(module).mover.output_device = None if target == home else target
+        self.module = module
+        self.dim = dim
         self.device_ids = [device.index for device in devices if device.type != "cpu"]
-        self.src_device_obj = devices[0]
-        self.output_device = target[0] if target[0].type == "cpu" else target[0].index
+        self.src_device_obj = home
+        self.output_device = target if target.type == "cpu" else target.index
 
     def _check_overrides(self, strict: bool) -> None:
         """Warn, or raise if strict, if a subclass overrides a method that is never called."""
         cls = type(self)
-        changed = [name for name in _STEPS if getattr(cls, name) is not getattr(_TORCH_CLASS, name)]
+        changed = [
+            name
+            for name in _UNUSED_METHODS
+            if getattr(cls, name) is not getattr(_TORCH_CLASS, name)
+        ]
         if changed:
             message = (
                 f"{cls.__name__} overrides {', '.join(changed)}, which abreast does not call: it "
@@ -89,8 +95,8 @@ class DataParallel(_TORCH_CLASS):
     def __setattr__(self, name: str, value: Any) -> None:
         # An attribute that a subclass adds stays on the wrapper, as it does under torch's class.
         # Otherwise its key in a checkpoint would change.
-        added_by_subclass = type(self).__init__ is not DataParallel.__init__
-        if self._is_own(name) or (added_by_subclass and not hasattr(self.module, name)):
+        has_own_init = type(self).__init__ is not DataParallel.__init__
+        if self._is_own(name) or (has_own_init and not hasattr(self.module, name)):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
@@ -120,10 +126,8 @@ class DataParallel(_TORCH_CLASS):
 
         A subclass with its own `__init__` or `forward` is pickled as itself.
         """
-        if (
-            type(self).__init__ is not DataParallel.__init__
-            or type(self).forward is not DataParallel.forward
-        ):
+        cls = type(self)
+        if cls.__init__ is not DataParallel.__init__ or cls.forward is not DataParallel.forward:
             return super().__reduce_ex__(protocol)
         state = {**self.__getstate__(), "device_ids": self.device_ids[:1]}
         return object.__new__, (_TORCH_CLASS,), state

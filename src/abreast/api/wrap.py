@@ -65,27 +65,26 @@ def parallelize(
     return wrap(
         model,
         devices,
-        shares,
-        methods,
-        strict,
-        exact_random,
-        sync_batchnorm,
-        shard_optimizer,
-        dim=0,
+        shares=shares,
+        methods=methods,
+        strict=strict,
+        exact_random=exact_random,
+        sync_batchnorm=sync_batchnorm,
+        shard_optimizer=shard_optimizer,
     )
 
 
 def wrap(
     model: M,
     devices: DeviceSpec,
+    *,
     shares: Sequence[float] | None = None,
     methods: Iterable[str] = (),
     strict: bool = False,
     exact_random: bool = False,
     sync_batchnorm: bool = True,
     shard_optimizer: bool = False,
-    *,
-    dim: int,
+    dim: int = 0,
     output_device: torch.device | None = None,
 ) -> M:
     """Do the work of `parallelize`, with the two further options that `DataParallel` has."""
@@ -99,12 +98,12 @@ def wrap(
     inner = unwrapped(model)
     chosen = tuple(parse_devices(devices))
     options = Options(
-        parse_shares(shares, len(chosen)),
-        strict,
-        exact_random,
-        sync_batchnorm,
-        dim,
-        shard_optimizer,
+        shares=parse_shares(shares, len(chosen)),
+        strict=strict,
+        exact_random=exact_random,
+        sync_batchnorm=sync_batchnorm,
+        dim=dim,
+        shard_optimizer=shard_optimizer,
     )
     choices = Choices(chosen, options, _method_names(inner, methods))
     check_available(chosen)
@@ -112,7 +111,7 @@ def wrap(
 
     name = type(inner).__name__
     parallel = _models.get(inner)
-    # If the model is parallelized already, its device is our choice and not the script's.
+    # Note where the script had put the model. If it is parallelized already, we chose that device.
     came_from = [] if parallel else [weight.device for weight in inner.parameters()]
     move_home(inner, chosen[0])
     if parallel is None or parallel.choices != choices or parallel.pool is not workers:
@@ -121,7 +120,7 @@ def wrap(
         for observer in _observers:
             observer(inner)
     parallel.mover.leftovers.watch(chosen, output_device, came_from)
-    # On one GPU, arguments may still have to move.
+    # Calls are intercepted on a single GPU too, since their arguments may have to be moved there.
     if workers is not None or chosen[0].type != "cpu":
         intercept.install(inner, parallel, name)
         intercept.bypass_wrappers(model)
@@ -195,16 +194,21 @@ def _method_names(model: nn.Module, methods: Iterable[str]) -> tuple[str, ...]:
                 f"methods takes names, but got {name!r}. Write it like methods=['encode']."
             )
         if name not in own or inspect.isgeneratorfunction(getattr(cls, name)):
-            close = difflib.get_close_matches(name, set(own) - {name}, 3) or own[:8]
-            hint = (
-                f"Use one such as {', '.join(map(repr, close))}." if close else "Leave methods out."
-            )
-            if isinstance(getattr(model, name, None), nn.Module):
-                hint = "It is a submodule, and those are split without being named."
+            hint = _hint_for_method(model, name, own)
             raise ValueError(
                 f"{name!r} is not a method of {cls.__name__} that can be split. {hint}"
             )
     return tuple(dict.fromkeys(names))
+
+
+def _hint_for_method(model: nn.Module, name: str, own_methods: list[str]) -> str:
+    """Suggest what to write in place of a name that the `methods` option cannot take."""
+    if isinstance(getattr(model, name, None), nn.Module):
+        return "It is a submodule, and those are split without being named."
+    similar = difflib.get_close_matches(name, set(own_methods) - {name}, 3)
+    if examples := similar or own_methods[:8]:
+        return f"Use one such as {', '.join(map(repr, examples))}."
+    return "Leave methods out."
 
 
 def release(model: M) -> M:
@@ -235,7 +239,19 @@ def lookup(model: nn.Module) -> Parallel | None:
     return _models.get(inner) or parallel_of(inner)
 
 
+def lookup_or_raise(model: object) -> Parallel:
+    """Like `lookup`, but raise `ValueError` for anything that is not a parallelized model."""
+    parallel = lookup(model) if isinstance(model, nn.Module) else None
+    if parallel is None:
+        raise ValueError(
+            f"This {type(model).__name__} is not parallelized. Pass the model that "
+            "abreast.parallelize() returned: a copy or a loaded pickle of it is a plain model."
+        )
+    return parallel
+
+
 def parallelized_models() -> list[nn.Module]:
+    """List the models that are parallelized and still alive, without their wrappers."""
     return list(_models)
 
 

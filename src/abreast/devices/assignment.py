@@ -1,9 +1,9 @@
 """Gives each worker its device, under the number that home has in the controller.
 
 Models often name their device: in `.cuda()`, in `self.device`, or through a tensor that is kept as
-an attribute. So a worker's GPUs are renumbered until its own has home's index, and then all those
-names mean the worker's device. The other GPUs are not hidden, because NCCL needs to see a peer to
-copy to it directly.
+an attribute. So in a worker's CUDA_VISIBLE_DEVICES its own GPU swaps places with home's, and then
+all those names mean the worker's device. The other GPUs are not hidden, because NCCL needs to see a
+peer to copy to it directly.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class DeviceAssignment:
 
 
 def assign_device(home: torch.device, device: torch.device) -> DeviceAssignment:
-    """Plan a worker on `device` for a controller on `home`, both in the controller's numbers."""
+    """Choose the GPU numbering of a worker on `device`. Both arguments use the controller's."""
     if device.type != "cuda":
         return DeviceAssignment({}, device, None)
     gpu = describe_gpu(device.index)
@@ -43,10 +43,8 @@ def claim(assignment: DeviceAssignment) -> None:
     """Make a worker's device the current one, in the worker's process."""
     device = assignment.device
     # Check first, because selecting a GPU creates a context on it.
-    if (
-        assignment.uuid is not None
-        and (found := describe_gpu(device.index).uuid) != assignment.uuid
-    ):
+    found = describe_gpu(device.index).uuid if assignment.uuid is not None else None
+    if found != assignment.uuid:
         raise DeviceError(
             f"A worker expected {assignment.uuid} as {device} but found {found}. Something changes "
             f"{MASK_VARIABLE} when Python starts or a module is imported; set it in the shell only."

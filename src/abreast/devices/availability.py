@@ -1,4 +1,4 @@
-"""Whether the listed GPUs exist, and if not, which of the usual causes it is."""
+"""Checks that the listed devices exist, and explains the usual causes if one does not."""
 
 from collections.abc import Iterable, Sequence
 
@@ -43,12 +43,12 @@ def _check_other_kind(device: torch.device) -> None:
         return
     present = f"only {count} {device.type}" if count else f"no {device.type}"
     plural = "s" if count > 1 else ""
-    gpus = (
-        f"Use its GPUs ({_names(range(gpu_count()))})" if gpu_count() else "Leave the devices out"
-    )
+    fix = "Leave the devices out"
+    if gpu_count():
+        fix = f"Use its GPUs ({_names(range(gpu_count()))})"
     raise DeviceError(
         f"Cannot use {device}: torch finds {present} device{plural} on this machine. "
-        f"{gpus}, {_USE_THE_CPU}."
+        f"{fix}, {_USE_THE_CPU}."
     )
 
 

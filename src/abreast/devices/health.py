@@ -7,7 +7,7 @@ from pathlib import Path
 import pynvml
 import torch
 
-from abreast.devices.inventory import describe_gpu
+from abreast.devices.inventory import describe_gpu, using_nvml
 from abreast.devices.spec import DeviceError
 
 _LEAST_FREE_BYTES = 512 << 20
@@ -42,12 +42,9 @@ def other_users(device: torch.device) -> list[str]:
     if uuid is None:
         return []
     try:
-        pynvml.nvmlInit()
-        try:
+        with using_nvml():
             handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return []
     return [_describe(p.pid, p.usedGpuMemory) for p in processes if p.pid != os.getpid()]

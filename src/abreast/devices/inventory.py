@@ -1,10 +1,13 @@
 """The GPUs behind torch's device numbers. Nothing here creates a CUDA context."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+import pynvml
 import torch
 
 MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -65,6 +68,16 @@ class Gpu:
     memory_bytes: int = 0
     nominal_speed: float = 0.0
     """Multiprocessors times clock rate; only ratios mean anything."""
+
+
+@contextlib.contextmanager
+def using_nvml() -> Iterator[None]:
+    """Start NVML for the block. Raises `pynvml.NVMLError` if the driver does not answer."""
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def has_cuda_build() -> bool:

@@ -1,4 +1,4 @@
-"""Device lists and share lists, as people write them."""
+"""Parses the lists of devices and of shares that users write."""
 
 import argparse
 import math
@@ -72,11 +72,8 @@ def parse_shares(
     written = f"shares={shares if isinstance(shares, str) else items!r}"
     values = []
     for item in items:
-        try:
-            value = float(item)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            raise DeviceError(f"{written}: {item!r} is not a number. Give {example}.") from None
-        if isinstance(item, bool):
+        value = _as_number(item)
+        if value is None:
             raise DeviceError(f"{written}: {item!r} is not a number. Give {example}.")
         if not math.isfinite(value) or value < 0:
             raise DeviceError(
@@ -100,6 +97,21 @@ def parse_shares(
     return tuple(values)
 
 
+def _as_number(share: float | str) -> float | None:
+    """Convert one share to a float. Returns None if it is not a number, and for a bool."""
+    if isinstance(share, bool):
+        return None
+    try:
+        return float(share)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+def devices_from_environment() -> str:
+    """Return the text of ABREAST_DEVICES, which is empty if the variable names no devices."""
+    return os.environ.get(DEVICES_VARIABLE, "").strip()
+
+
 def own_part(devices: list[torch.device]) -> list[torch.device]:
     """Return this process's part of the devices that torchrun's processes on a host share."""
     # Scripts that also run under a launcher set LOCAL_RANK=-1 to say that there is none.
@@ -112,7 +124,7 @@ def own_part(devices: list[torch.device]) -> list[torch.device]:
 
 
 def _default_devices() -> list[torch.device]:
-    if text := os.environ.get(DEVICES_VARIABLE, "").strip():
+    if text := devices_from_environment():
         try:
             return parse_devices(text)
         except DeviceError as error:
@@ -152,8 +164,10 @@ def _parse_item(item: object) -> list[torch.device]:
             f"{item!r} is a set, which has no order, and the first device holds the model. "
             "Give a list."
         )
-    is_list = getattr(item, "ndim", 1) and not isinstance(item, bytes | bytearray | torch.Tensor)
-    if isinstance(item, Iterable) and is_list:
+    # Bytes, tensors and NumPy's 0-d arrays count as iterable, but are no lists of devices.
+    is_scalar = getattr(item, "ndim", 1) == 0
+    is_raw_data = isinstance(item, bytes | bytearray | torch.Tensor)
+    if isinstance(item, Iterable) and not is_scalar and not is_raw_data:
         return [device for part in item for device in _parse_item(part)]
     raise DeviceError(f"{item!r} is not a device. {_EXAMPLES}")
 
