@@ -19,8 +19,8 @@ from abreast.sharding.rules import op_of
 _ACTIVATIONS: Parameter = (0, "A")
 
 
-def _rows(call: Call) -> Shard | None:
-    """Choose how the rows of the activations are shared. The kernels cannot take an empty part."""
+def _choose_row_shard(call: Call) -> Shard | None:
+    """Choose how to shard the rows of the activations. The kernels cannot take an empty shard."""
     x = call.get(*_ACTIVATIONS)
     if placement_of(x) is not DATA and not shard_of(x):  # A weight is being quantised.
         return None
@@ -29,7 +29,8 @@ def _rows(call: Call) -> Shard | None:
 
 
 def _product_4bit(call: Call) -> object:
-    if (shard := _rows(call)) is None:
+    shard = _choose_row_shard(call)
+    if shard is None:
         return NotImplemented
     arguments = distributed(call, {_ACTIVATIONS: shard})
     return NotImplemented if arguments is None else call.local(shard, *arguments)
@@ -37,8 +38,10 @@ def _product_4bit(call: Call) -> object:
 
 def _quantise_rows(call: Call) -> object:
     """Quantise each replica's rows, and then agree on the outlier columns of the whole batch."""
-    view, x = call.view, call.get(*_ACTIVATIONS)
-    if x.dim() != 2 or (shard := _rows(call)) is None or shard.length < 2:
+    view = call.view
+    x = call.get(*_ACTIVATIONS)
+    shard = _choose_row_shard(call) if x.dim() == 2 else None
+    if shard is None or shard.length < 2:
         return NotImplemented
     codes, scales, columns = call.func(view.distribute(x, shard), call.get(1, "threshold", 0.0))
     if columns is not None:
@@ -50,25 +53,34 @@ def _quantise_rows(call: Call) -> object:
 
 
 def _product_8bit(call: Call) -> object:
-    shard = _shard_of_rows(call.get(*_ACTIVATIONS))
-    arguments = shard and distributed(call, {_ACTIVATIONS: shard, (2, "row_stats"): shard})
-    return call.local(shard, *arguments) if shard and arguments else NotImplemented
+    shard = _existing_row_shard(call.get(*_ACTIVATIONS))
+    if shard is None:
+        return NotImplemented
+    arguments = distributed(call, {_ACTIVATIONS: shard, (2, "row_stats"): shard})
+    return NotImplemented if arguments is None else call.local(shard, *arguments)
 
 
 def _product_with_outliers(call: Call) -> object:
-    """The second result holds the activations' outlier columns, or is flat and empty."""
-    shard = _shard_of_rows(call.get(1, "CA"))
-    by_rows = _ACTIVATIONS, (1, "CA"), (3, "SCA")
-    if shard is None or (arguments := distributed(call, dict.fromkeys(by_rows, shard))) is None:
+    """Run LLM.int8's product on each replica's rows, with the outlier columns in floating point."""
+    shard = _existing_row_shard(call.get(1, "CA"))
+    if shard is None:
         return NotImplemented
-    output, outliers = call.func(*arguments[0], **arguments[1])
+    arguments = distributed(call, {_ACTIVATIONS: shard, (1, "CA"): shard, (3, "SCA"): shard})
+    if arguments is None:
+        return NotImplemented
+    args, kwargs = arguments
+    output, outliers = call.func(*args, **kwargs)
+    # The second result holds the activations' outlier columns, or is flat and empty without any.
     has_rows = outliers is not None and outliers.dim() == 2
     return place(output, shard), place(outliers, shard if has_rows else DATA)
 
 
-def _shard_of_rows(codes: Tensor) -> Shard | None:
+def _existing_row_shard(codes: Tensor) -> Shard | None:
+    """Return the placement of a matrix if it is sharded by rows, and no shard is empty."""
     shard = shard_of(codes)
-    return shard if shard and not shard.dim and codes.dim() == 2 and all(shard.sizes) else None
+    if shard is None or shard.dim != 0 or codes.dim() != 2:
+        return None
+    return shard if all(shard.sizes) else None
 
 
 _RULES: dict[str, Rule] = {
@@ -82,11 +94,16 @@ _RULES: dict[str, Rule] = {
 
 def _add_rules(_: ModuleType) -> None:
     for name, rule in _RULES.items():
-        if (packet := getattr(torch.ops.bitsandbytes, name, None)) is not None:
-            # A packet with more overloads may be called with `out`, which the rules do not expect.
-            is_only_one = packet.overloads() == ["default"]
-            for func in (packet.default, packet) if is_only_one else (packet.default,):
-                op_of(func).rule, op_of(func).always = rule, True
+        packet = getattr(torch.ops.bitsandbytes, name, None)
+        if packet is None:
+            continue
+        functions = [packet.default]
+        # A packet with more overloads may be called with `out`, which the rules do not expect.
+        if packet.overloads() == ["default"]:
+            functions.append(packet)
+        for op in map(op_of, functions):
+            op.rule = rule
+            op.always = True
 
 
 PATCHES: dict[str, Patcher] = {"bitsandbytes": _add_rules}

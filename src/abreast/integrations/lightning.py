@@ -21,7 +21,7 @@ _running: list["Trainer"] = []
 
 
 def _check(runner: "Trainer | Fabric", name: str, model: object) -> None:
-    """Raise if the runner's strategy does not fit a parallelized model. `name` is for the text."""
+    """Raise if a runner's strategy does not fit a parallelized model. Errors call it `name`."""
     devices = devices_of(model)
     strategy = runner.strategy
     if not devices:
@@ -49,7 +49,7 @@ def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object)
         _running.remove(trainer)
 
 
-def _check_late_arrival(model: nn.Module) -> None:
+def _check_against_running_trainers(model: nn.Module) -> None:
     """Check a model that is parallelized while a Trainer runs, as in `configure_model`."""
     for trainer in _running:
         _check(trainer, "Trainer", model)
@@ -63,7 +63,7 @@ def _set_up(method: Method, fabric: "Fabric", /, *args: object, **kwargs: object
 
 def _patch_trainer(module: ModuleType) -> None:
     wrap_methods(module, "Trainer", ["fit", "validate", "test", "predict"], _run)
-    on_parallelize(_check_late_arrival)
+    on_parallelize(_check_against_running_trainers)
 
 
 def _patch_fabric(module: ModuleType) -> None:

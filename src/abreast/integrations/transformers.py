@@ -60,15 +60,15 @@ def _multiplied(size: int, gpus: int) -> int:
     return total
 
 
-def _adopt(trainer: "Trainer", model: object) -> None:
-    """Fit a Trainer to its model, if the model is parallelized. A second call changes nothing."""
+def _adjust_trainer(trainer: "Trainer", model: object) -> None:
+    """Adjust a Trainer to its model, if that is parallelized. A second call changes nothing."""
     args = getattr(trainer, "args", None)
     if args is None or not isinstance(model, nn.Module):
         return
-    if _parallelize and not devices_of(model) and _is_ours_to_share(args, model):
+    if _parallelize and not devices_of(model) and _would_use_data_parallel(args, model):
         _parallelize(model)
     before = args.train_batch_size
-    if not _fit(args, model):
+    if not _adjust_arguments(args, model):
         return
     if args.train_batch_size != before:
         trainer._train_batch_size = args.train_batch_size
@@ -77,7 +77,7 @@ def _adopt(trainer: "Trainer", model: object) -> None:
         trainer.model_wrapped = model  # Trainer made the wrapper before `parallelize` was called.
 
 
-def _fit(args: "TrainingArguments", model: nn.Module) -> bool:
+def _adjust_arguments(args: "TrainingArguments", model: nn.Module) -> bool:
     """Make the arguments those of one large GPU. Returns False if the model needs no change."""
     devices = devices_of(model)
     if not devices:
@@ -98,9 +98,10 @@ def _is_distributed(args: "TrainingArguments") -> bool:
     return args.parallel_mode.value == "distributed" or bool(args.deepspeed or args.fsdp)
 
 
-def _is_ours_to_share(args: "TrainingArguments", model: nn.Module) -> bool:
+def _would_use_data_parallel(args: "TrainingArguments", model: nn.Module) -> bool:
     """Whether Trainer would use `nn.DataParallel`, or would if it saw the chosen devices."""
-    is_spread_out = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+    device_map = getattr(model, "hf_device_map", None) or {}
+    is_spread_out = len(set(device_map.values())) > 1
     if _is_distributed(args) or is_spread_out:
         return False
     devices = parse_devices()
@@ -143,23 +144,24 @@ def _unsupported_trainer(what: str) -> RuntimeError:
 def _create_accelerator(
     method: Method, trainer: "Trainer", /, *args: object, **kwargs: object
 ) -> object:
-    """Fit a Trainer before it reads its arguments, and again when a search has changed them."""
-    _adopt(trainer, getattr(trainer, "model", None))
+    """Adjust a Trainer before it reads its arguments, also after a hyperparameter search's edit."""
+    _adjust_trainer(trainer, getattr(trainer, "model", None))
     return method(trainer, *args, **kwargs)
 
 
 def _call_model_init(
     method: Method, trainer: "Trainer", /, *args: object, **kwargs: object
 ) -> object:
-    """Fit a Trainer to the model that its `model_init` has just made."""
+    """Adjust a Trainer to the model that its `model_init` has just made."""
     model = method(trainer, *args, **kwargs)
-    _adopt(trainer, model)
+    _adjust_trainer(trainer, model)
     return model
 
 
 def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> object:
-    """Fit a Trainer, and then call `train`, `evaluate` or `predict`."""
-    _adopt(trainer, trainer.model)  # The model may have been parallelized after the Trainer.
+    """Adjust a Trainer, and then call `train`, `evaluate` or `predict`."""
+    # The model may have been parallelized after the Trainer was made.
+    _adjust_trainer(trainer, trainer.model)
     trl.share_reference_model(trainer)
 
     def refuse_data_parallel(parent: nn.Module, name: str, part: nn.Module | None) -> None:
@@ -172,16 +174,16 @@ def _run(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object)
 
 
 def _init(method: Method, trainer: "Trainer", /, *args: object, **kwargs: object) -> None:
-    """Fit the arguments of a trainer that reads them before it has stored its model.
+    """Adjust the arguments of a trainer that reads them before it has stored its model.
 
-    TRL's read the batch size that early, and older releases of Trainer the device.
+    TRL's trainers read the batch size that early, and older releases of Trainer read the device.
     """
     try:
         given = inspect.signature(method).bind(trainer, *args, **kwargs).arguments
     except TypeError:  # The arguments are wrong, and `method` will say so below.
         given = {}
     if given.get("args") is not None and isinstance(model := given.get("model"), nn.Module):
-        _fit(given["args"], model)
+        _adjust_arguments(given["args"], model)
     method(trainer, *args, **kwargs)
 
 

@@ -37,10 +37,10 @@ def follow_batch_size(args: "TrainingArguments") -> None:
     if total is None:
         return
     if getattr(args, "steps_per_generation", None) is None:
-        if hasattr(args, "num_generations"):  # Distillation counts an optimizer step's prompts.
-            args.generation_batch_size = (
-                batch * args.gradient_accumulation_steps // args.num_generations
-            )
+        if hasattr(args, "num_generations"):
+            # In TRL's distillation the setting is the number of prompts in one optimizer step.
+            rows_per_step = batch * args.gradient_accumulation_steps
+            args.generation_batch_size = rows_per_step // args.num_generations
         return
     if not getattr(args, _SIZE_WAS_GIVEN, False):
         args.generation_batch_size = batch * args.steps_per_generation
@@ -79,9 +79,9 @@ def _patch_loading(module: ModuleType) -> None:
     if load := getattr(module, _LOAD, None):
         patched = functools.wraps(load)(functools.partial(_load, load))
         # Trainers that were imported before abreast have their own name for the function.
-        for name, user in list(sys.modules.items()):
-            if name.startswith("trl.") and vars(user).get(_LOAD) is load:
-                setattr(user, _LOAD, patched)
+        for name, imported in list(sys.modules.items()):
+            if name.startswith("trl.") and vars(imported).get(_LOAD) is load:
+                setattr(imported, _LOAD, patched)
 
 
 def _note_what_was_given(method: Method, config: "GRPOConfig", /) -> None:
@@ -100,6 +100,7 @@ _GENERATING = {
     "trl.experimental.sdft.sdft_config": "SDFTConfig",
     "trl.experimental.sdpo.sdpo_config": "SDPOConfig",
 }
+"""By module: the configurations that derive `generation_batch_size` from the batch size."""
 
 PATCHES: dict[str, Patcher] = {
     "trl.trainer.utils": _patch_loading,
