@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from abreast.cli.options import blaming
 from abreast.devices import parse_devices
 from abreast.devices.inventory import has_cuda_build
-from abreast.devices.spec import DEVICES_VARIABLE
+from abreast.devices.spec import devices_from_environment
 from abreast.pool.launch import collective_transports
 from abreast.pool.worker_set import timeout_seconds
 
@@ -18,10 +18,10 @@ _LIST_ITEM = re.compile(r"([\d.-]+|cpu|cuda:\d+)(\*\d+)?,?")
 
 
 class CheckedCommand(TyperCommand):
-    """Stops with status 2 for a list written with spaces, or a bad `ABREAST_*` variable."""
+    """A command that exits with status 2 for a list with spaces, or a bad `ABREAST_*` variable."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with_values = {
+        options_with_a_value = {
             name
             for parameter in self.params
             if not getattr(parameter, "is_flag", True)
@@ -31,7 +31,7 @@ class CheckedCommand(TyperCommand):
         # The first word that is no option is the script, and those after it are the script's.
         while words and words[0].startswith("-"):
             option, _, value = words.pop(0).partition("=")
-            if option in with_values and not value and words:
+            if option in options_with_a_value and not value and words:
                 value = words.pop(0)
             items = [value]
             while option in ("--devices", "--shares") and words and _is_list_item(words[0]):
@@ -56,13 +56,13 @@ def _is_list_item(word: str) -> bool:
 
 def _check_variables(spec: str | None) -> None:
     """Raise `ValueError` for an `ABREAST_*` variable that is invalid for these devices."""
-    timeout_seconds()
+    timeout_seconds()  # Reading ABREAST_TIMEOUT checks it.
     # Until devices are named, the transport only has to suit some that this torch can use.
     needs_gpus = os.environ.get("ABREAST_TRANSPORT") == "nccl" and has_cuda_build()
     devices = [torch.device("cuda" if needs_gpus else "cpu")]
-    if os.environ.get(DEVICES_VARIABLE, "").strip():
+    if devices_from_environment():
         devices = parse_devices()
     if spec is not None:
         with blaming("--devices"):
             devices = parse_devices(spec)
-    collective_transports(devices, distinct=False)
+    collective_transports(devices, distinct=False)  # This checks ABREAST_TRANSPORT.

@@ -54,10 +54,10 @@ def _facts(machine: Machine, live: LiveTest | None) -> Table:
     table.add_row("Python", machine.python_version)
     table.add_row("torch", f"{machine.torch_version} ({build})")
     if machine.driver_version:
-        newest = (
-            f" (up to CUDA {machine.driver_cuda_version})" if machine.driver_cuda_version else ""
-        )
-        table.add_row("Driver", machine.driver_version + newest)
+        driver = machine.driver_version
+        if machine.driver_cuda_version:
+            driver += f" (up to CUDA {machine.driver_cuda_version})"
+        table.add_row("Driver", driver)
     table.add_row("CPU cores", str(machine.cpu_cores))
     if live:
         table.add_row("Workers", f"{', '.join(live.devices)}: ready in {live.start_seconds:.1f} s")
@@ -72,14 +72,13 @@ def _facts(machine: Machine, live: LiveTest | None) -> Table:
 def _cards(cards: list[Card]) -> Table:
     table = Table("nvidia-smi", "torch", "GPU", "GiB used", "other users", box=box.SIMPLE_HEAD)
     for card in cards:
+        users = [f"pid {user.pid}: {_gib(user.memory_bytes)} GiB" for user in card.other_users]
         table.add_row(
             "-" if card.smi_index is None else str(card.smi_index),
             "hidden" if card.torch_index is None else f"cuda:{card.torch_index}",
             card.name,
             f"{_gib(card.used_bytes)} of {_gib(card.memory_bytes)}",
-            "\n".join(
-                f"pid {user.pid}: {_gib(user.memory_bytes)} GiB" for user in card.other_users
-            ),
+            "\n".join(users),
             style="dim" if card.torch_index is None else None,
         )
     return table

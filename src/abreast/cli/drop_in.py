@@ -30,7 +30,7 @@ class DropInDataParallel(abreast.DataParallel):
         if self._chosen_devices is not None:
             device_ids, output_device = self._chosen_devices, None
         elif not torch.accelerator.is_available() and _only_gpu_numbers(device_ids):
-            # Without a GPU torch ignores these, and scripts count on that.
+            # Without a GPU, torch's class ignores GPU numbers, and scripts count on that.
             device_ids = output_device = None
         if self._chosen_shares is not None:
             options["shares"] = self._chosen_shares
@@ -54,16 +54,17 @@ def replace_data_parallel(devices: list[torch.device] | None, shares: str | None
     DropInDataParallel._chosen_shares = shares
     for name in _MODULES_THAT_EXPORT_IT:
         vars(importlib.import_module(name))["DataParallel"] = DropInDataParallel
+
+    def parallelize(model: nn.Module) -> None:
+        count = len(parse_devices(devices))
+        abreast.parallelize(model, devices, shares=parse_shares(shares, count))
+
     # Hugging Face's Trainer would scale the loss that comes out of a DataParallel, so its models
     # are parallelized directly.
-    parallelize_every_model(
-        lambda model: abreast.parallelize(
-            model, devices, shares=parse_shares(shares, len(parse_devices(devices)))
-        )
-    )
+    parallelize_every_model(parallelize)
 
 
 def _only_gpu_numbers(device_ids: DeviceSpec) -> bool:
-    return isinstance(device_ids, list | tuple | range) and all(
-        isinstance(device, int) for device in device_ids
-    )
+    if not isinstance(device_ids, list | tuple | range):
+        return False
+    return all(isinstance(device, int) for device in device_ids)

@@ -7,7 +7,6 @@ the script goes on to put its labels where it has put the model.
 
 import contextlib
 import math
-import os
 import sys
 import threading
 import time
@@ -22,24 +21,34 @@ import torch.distributed as dist
 from torch import nn
 
 from abreast import torch_private
-from abreast.api import Parallel, lookup, on_parallelize, parallelize, parallelized_models, release
+from abreast.api import (
+    Parallel,
+    lookup,
+    lookup_or_raise,
+    on_parallelize,
+    parallelize,
+    parallelized_models,
+    release,
+)
 from abreast.api.wrap import unwrapped
 from abreast.cli.model_choice import first_heavy_weight, is_heavy, is_loss, model_of_call
 from abreast.devices import parse_devices, parse_shares
 from abreast.devices.inventory import MASK_VARIABLE
-from abreast.devices.spec import DEVICES_VARIABLE
+from abreast.devices.spec import devices_from_environment
 from abreast.dispatch import plain_calls
 from abreast.errors import script_line
 
-SHORT_LIFE_SECONDS, SHORT_LIVES_ALLOWED = 30.0, 2
-"""A model's first split call takes seconds, which a copy that is made for one step never pays back.
-So after a few short-lived models, the next like them is shared only once it has lived this long."""
+SHORT_LIFE_SECONDS = 30.0
+"""A model that is freed sooner than this after it was shared counts as short-lived. Its first split
+call takes seconds, which a copy that is made for one step never pays back."""
+SHORT_LIVES_ALLOWED = 2
+"""After this many short-lived models, the next one like them is shared only if it lives longer."""
 
 Devices = tuple[torch.device, ...]
 
 
 class _Description(NamedTuple):
-    """How the user is told of a model. The copies that one line calls have the same."""
+    """How messages name a model. Copies that are called from one line have equal descriptions."""
 
     name: str
     parameters: int
@@ -55,13 +64,13 @@ class _Description(NamedTuple):
 
 
 class _Pause(NamedTuple):
-    """For how long a module's calls need no second look."""
+    """A period in which the finder ignores a module's calls. By default it never ends."""
 
     device: torch.device | None = None
-    """The pause ends when the module leaves this device. None stands for any."""
+    """The pause ends when the module leaves this device. With None, a move does not end it."""
     until: float = math.inf
 
-    def holds(self, device: torch.device) -> bool:
+    def still_applies(self, device: torch.device) -> bool:
         return self.device in (None, device) and time.monotonic() < self.until
 
 
@@ -74,23 +83,27 @@ class ModelFinder:
     """
 
     def __init__(self, shares: str | None, may_reorder: bool) -> None:
-        self._shares, self._may_reorder = shares, may_reorder
+        self._shares = shares
+        self._may_reorder = may_reorder
         self._devices: Devices = ()
-        """Those of the first parallelized model. Later ones follow it, and so share its workers."""
+        """The first parallelized model's devices. Later models use them, to share its workers."""
         self._found: weakref.WeakSet[Parallel] = weakref.WeakSet()
         """The models that were parallelized here, and not by the script or a Trainer."""
         self._pauses: weakref.WeakKeyDictionary[nn.Module, _Pause] = weakref.WeakKeyDictionary()
         self._short_lives: Counter[_Description] = Counter()
         self._said: set[str] = set()
         self._on_cpu: _Description | None = None
+        """The first model that was not shared because it was on the CPU."""
         self._lock = threading.RLock()
 
     def start(self) -> None:
         """Watch the calls of all modules, for the rest of the process."""
         on_parallelize(self._note_parallelized)
         plain_calls.watch(self._consider)
-        if _are_devices_named() and (home := parse_devices()[0]).type == "cuda" and home.index:
-            torch_private.when_cuda_starts(lambda: _make_current(home))
+        if devices_from_environment():
+            home = parse_devices()[0]
+            if home.type == "cuda" and home.index != 0:
+                torch_private.when_cuda_starts(lambda: _make_current(home))
 
     def say_if_nothing_was_shared(self, program: str) -> None:
         """At the end of the script, say why no model was parallelized, unless that is known."""
@@ -115,20 +128,24 @@ class ModelFinder:
         with self._lock:
             if dist.is_available() and dist.is_initialized():
                 self._give_way_to_ddp()
-            elif self._is_paused(module, weight.device):
                 return
-            elif not self._may_hold(module):
+            if self._is_paused(module, weight.device):
+                return
+            if not self._may_be_model(module):
                 self._pause([module], _Pause())
-            elif (model := model_of_call(module, caller, self._may_hold)) is not None:
-                if self._is_paused(model, weight.device):
-                    self._pause([module], self._pauses[model])
-                else:
-                    self._decide(model, weight.device)
+                return
+            model = model_of_call(module, caller, self._may_be_model)
+            if model is None:
+                return
+            if self._is_paused(model, weight.device):
+                self._pause([module], self._pauses[model])
+            else:
+                self._decide(model, weight.device)
 
     def _decide(self, model: nn.Module, device: torch.device) -> None:
         """Share a model now, or else note when to look at it again."""
         is_first_look = model not in self._pauses
-        if is_first_look and None not in _sharers(model):
+        if is_first_look and None not in _owners_of_heavy_layers(model):
             # Its parts are shared already. It may be a slice such as `layers[:3]`, which is made
             # anew in each step, so it is worth an audit only if it is called again.
             self._pause([model], _Pause(until=0))
@@ -137,7 +154,7 @@ class ModelFinder:
         devices = self._devices_for(device)
         if reason := _why_not_shared(model, device, devices):
             is_in_one_place = _places(model) == {device}
-            # It may be moved later.
+            # A model on the CPU may still be moved, so it is only mentioned when the script ends.
             if is_in_one_place and device.type == "cpu" and device not in devices:
                 self._on_cpu = self._on_cpu or described
             else:
@@ -151,7 +168,8 @@ class ModelFinder:
             self._pause(model.modules(), _Pause(until=time.monotonic() + SHORT_LIFE_SECONDS))
         else:
             self._share(model, devices)
-            weakref.finalize(model, self._note_end, described, time.monotonic()).atexit = False
+            finalizer = weakref.finalize(model, self._note_freed, described, time.monotonic())
+            finalizer.atexit = False
 
     def _share(self, model: nn.Module, devices: Devices) -> None:
         for part in _parallelized_parts(model):  # These were called before the model itself.
@@ -160,14 +178,11 @@ class ModelFinder:
         is_on_gpu = devices[0].type == "cuda"
         with torch.cuda.device(devices[0]) if is_on_gpu else contextlib.nullcontext():
             parallelize(model, devices, shares=self._shares_for(devices))
-        parallel = lookup(model)
-        assert parallel is not None
-        self._found.add(parallel)
+        self._found.add(lookup_or_raise(model))
 
     def _note_parallelized(self, model: nn.Module) -> None:
         """Say that a model is shared, whoever has parallelized it."""
-        parallel = lookup(model)
-        assert parallel is not None
+        parallel = lookup_or_raise(model)
         devices = parallel.choices.devices
         self._devices = self._devices or devices
         self._pause(model.modules(), _Pause())  # If the script releases it, it stays plain.
@@ -187,14 +202,14 @@ class ModelFinder:
 
     # Which modules
 
-    def _may_hold(self, module: nn.Module) -> bool:
+    def _may_be_model(self, module: nn.Module) -> bool:
         """Whether a module may be shared as a whole, without undoing the script's own choices."""
-        parallels = *_sharers(module), *map(lookup, _parallelized_parts(module))
-        return all(each is None or each in self._found for each in parallels)
+        owners = [*_owners_of_heavy_layers(module), *map(lookup, _parallelized_parts(module))]
+        return all(owner is None or owner in self._found for owner in owners)
 
     def _is_paused(self, module: nn.Module, device: torch.device) -> bool:
         pause = self._pauses.get(module)
-        return pause is not None and pause.holds(device)
+        return pause is not None and pause.still_applies(device)
 
     def _pause(self, modules: Iterable[nn.Module], pause: _Pause) -> None:
         self._pauses.update(dict.fromkeys(modules, pause))
@@ -203,14 +218,15 @@ class ModelFinder:
         # With fixed shares, all that can be split is split, and nothing depends on the clock.
         return self._shares is None and self._short_lives[described] >= SHORT_LIVES_ALLOWED
 
-    def _note_end(self, described: _Description, shared_at: float) -> None:
-        self._short_lives[described] += time.monotonic() - shared_at < SHORT_LIFE_SECONDS
+    def _note_freed(self, described: _Description, shared_at: float) -> None:
+        if time.monotonic() - shared_at < SHORT_LIFE_SECONDS:
+            self._short_lives[described] += 1
 
     # Which devices
 
     def _devices_for(self, device: torch.device) -> Devices:
         """Return the devices for a model that lies on `device`, with that one first if possible."""
-        is_named = _are_devices_named()
+        is_named = bool(devices_from_environment())
         # Counting the GPUs for a model on the CPU could start CUDA before the script sets its mask.
         if not is_named and (self._devices or device.type != "cuda"):
             return self._devices
@@ -234,10 +250,6 @@ class ModelFinder:
             print(f"abreast: {text}", file=sys.stderr, flush=True)
 
 
-def _are_devices_named() -> bool:
-    return bool(os.environ.get(DEVICES_VARIABLE, "").strip())
-
-
 def _make_current(home: torch.device) -> None:
     """Have the script's `.cuda()` and `"cuda"` mean home, unless its own mask hides that GPU."""
     if home.index < torch.cuda.device_count():
@@ -248,8 +260,8 @@ def _parallelized_parts(module: nn.Module) -> set[nn.Module]:
     return {*module.modules()}.intersection(parallelized_models())
 
 
-def _sharers(module: nn.Module) -> list[Parallel | None]:
-    """For each layer with a heavy weight: the parallelized model that it is a part of, if any."""
+def _owners_of_heavy_layers(module: nn.Module) -> list[Parallel | None]:
+    """List the parallelized model that each layer with a heavy weight is a part of, or None."""
     layers = (x for x in module.modules() if any(map(is_heavy, x.parameters(recurse=False))))
     return [*map(lookup, layers)]
 
@@ -267,8 +279,8 @@ def _why_not_shared(model: nn.Module, device: torch.device, devices: Devices) ->
     if not devices:
         return f"it is on {device}. Put it on a GPU."
     if device != devices[0]:
-        is_leftover = device.type == devices[0].type == "cuda" and device not in devices
-        by_mask = f", or choose the GPUs with {MASK_VARIABLE}" if is_leftover else ""
+        is_unlisted_gpu = device.type == devices[0].type == "cuda" and device not in devices
+        by_mask = f", or choose the GPUs with {MASK_VARIABLE}" if is_unlisted_gpu else ""
         return f"it is on {device}, and not on {devices[0]}. Put it there{by_mask}."
     if len(devices) == 1:
         return f"{device} is the only device. `abreast doctor` lists the GPUs."

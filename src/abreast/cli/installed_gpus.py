@@ -14,7 +14,7 @@ import pynvml
 import torch
 
 from abreast.devices import DeviceError, check_available
-from abreast.devices.inventory import MASK_VARIABLE, has_cuda_build
+from abreast.devices.inventory import MASK_VARIABLE, has_cuda_build, using_nvml
 
 
 def check_installed(devices: Sequence[torch.device]) -> None:
@@ -23,7 +23,7 @@ def check_installed(devices: Sequence[torch.device]) -> None:
     if not wanted:
         return
     if not has_cuda_build():
-        check_available(devices)
+        check_available(devices)  # It raises, and says how to install a CUDA build.
     count = _count_by_driver()
     if count is None:
         count = _count_in_a_new_process()
@@ -38,15 +38,10 @@ def check_installed(devices: Sequence[torch.device]) -> None:
 def _count_by_driver() -> int | None:
     """Return the most devices that a mask can list, or None if NVML does not answer."""
     try:
-        pynvml.nvmlInit()
+        with using_nvml():
+            return sum(map(_instances, range(pynvml.nvmlDeviceGetCount())))
     except pynvml.NVMLError:
         return None
-    try:
-        return sum(map(_instances, range(pynvml.nvmlDeviceGetCount())))
-    except pynvml.NVMLError:
-        return None
-    finally:
-        pynvml.nvmlShutdown()
 
 
 def _instances(index: int) -> int:

@@ -14,6 +14,7 @@ from abreast.cli.target import check_module
 
 
 def run_script(script: str, arguments: list[str]) -> None:
+    """Run a file, a folder or a zip file as `python script` does."""
     sys.argv = [script, *arguments]
     path = os.path.abspath(script)
     if spec := PathFinder.find_spec("__main__", [path]):  # A folder or a zip file.
@@ -33,6 +34,7 @@ def run_script(script: str, arguments: list[str]) -> None:
 
 
 def run_module(module: str, arguments: list[str]) -> None:
+    """Run a module as `python -m module` does."""
     sys.argv = ["-m", *arguments]
     _search_first(os.getcwd())
     check_module(module)

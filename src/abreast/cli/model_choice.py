@@ -1,4 +1,4 @@
-"""Which module `abreast run` takes for the model, when a script calls one."""
+"""Decides which module `abreast run` takes for the model, when a script calls a module."""
 
 import traceback
 from collections.abc import Callable
@@ -15,14 +15,14 @@ _NOT_THE_TRAINING = ("torch.utils.data.", *torch_private.TRACING_PACKAGES)
 
 
 def is_heavy(weight: Tensor) -> bool:
-    """Whether a weight is one for a heavy op: a matrix or a kernel, and no scale or offset."""
+    """Whether a weight belongs to a heavy op: a matrix or a filter, and not a scale or a bias."""
     if nn.parameter.is_lazy(weight):
         return True
     return weight.dim() == 2 or sum(size > 1 for size in weight.shape) > 1
 
 
 def first_heavy_weight(module: nn.Module) -> Tensor | None:
-    """Return a module's first heavy weight. One without any does no work that is worth sharing."""
+    """Return a module's first heavy weight. A module without one has no work worth sharing."""
     try:
         return next(filter(is_heavy, module.parameters()), None)
     except TypeError:  # Torch cannot list the weights of an unhashable module, such as a dataclass.
@@ -40,7 +40,7 @@ def is_loss(module: nn.Module) -> bool:
 
 
 def model_of_call(
-    module: nn.Module, caller: FrameType, may_hold: Callable[[nn.Module], bool]
+    module: nn.Module, caller: FrameType, may_be_model: Callable[[nn.Module], bool]
 ) -> nn.Module | None:
     """Find the model that a module's call belongs to, or None if the call is no model's work.
 
@@ -48,7 +48,7 @@ def model_of_call(
     `training_step` or a `generate` that calls the model's parts leads to the model itself.
 
     Args:
-        may_hold: Whether a module may be taken for the model.
+        may_be_model: Whether a module may be taken for the model.
     """
     model = module
     for frame, _ in traceback.walk_stack(caller):
@@ -64,6 +64,6 @@ def model_of_call(
             return None
         if running is model or first_heavy_weight(running) is None or is_loss(running):
             continue
-        if any(part is model for part in running.modules()) and may_hold(running):
+        if any(part is model for part in running.modules()) and may_be_model(running):
             model = running
     return model

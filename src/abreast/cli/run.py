@@ -1,4 +1,4 @@
-"""`abreast run`: an unchanged script, with its models shared among devices."""
+"""`abreast run`: runs an unchanged script, and shares its models among devices."""
 
 import os
 import signal
@@ -16,9 +16,9 @@ from abreast.cli.installed_gpus import check_installed
 from abreast.cli.launch import run_module, run_script, show_uncaught
 from abreast.cli.options import DEVICE_EXAMPLES, blaming
 from abreast.cli.target import CannotRun, check_script
-from abreast.cli.torchrun import take_part
+from abreast.cli.torchrun import join_torchrun_job
 from abreast.devices import parse_devices, parse_shares
-from abreast.devices.spec import DEVICES_VARIABLE
+from abreast.devices.spec import DEVICES_VARIABLE, devices_from_environment
 from abreast.pool.hosts import TorchrunJob
 
 _NO_RANKS = (
@@ -51,7 +51,7 @@ def run(
     if not module:
         with blaming("SCRIPT"):
             check_script(program, arguments)
-    status: str | int | None = None
+    status: str | int | None = None  # As `sys.exit` takes it.
 
     def exit_code() -> int:
         return status if isinstance(status, int) else bool(status)
@@ -59,8 +59,8 @@ def run(
     is_under_torchrun = TorchrunJob.is_running()
     if is_under_torchrun:
         with blaming("--devices"):
-            devices = take_part(devices, exit_code)
-    elif devices is not None or os.environ.get(DEVICES_VARIABLE, "").strip():
+            devices = join_torchrun_job(devices, exit_code)
+    elif devices is not None or devices_from_environment():
         with blaming(DEVICES_VARIABLE if devices is None else "--devices"):
             check_installed(parse_devices(devices))
     try:
@@ -102,8 +102,10 @@ def _apply_options(spec: str | None, shares: str | None) -> None:
             devices = parse_devices(spec)
         os.environ[DEVICES_VARIABLE] = spec
     if shares is not None:
-        # Without --devices the script chooses them, so only the numbers can be checked.
-        count = len(devices or shares.replace(",", " ").split()) or 2
+        # Without --devices the script chooses them, so any number of shares will do, except none.
+        count = len(shares.replace(",", " ").split()) or 2
+        if devices is not None:
+            count = len(devices)
         with blaming("--shares"):
             parse_shares(shares, count)
     replace_data_parallel(devices, shares)

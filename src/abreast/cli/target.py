@@ -1,4 +1,4 @@
-"""Whether Python could run what `abreast run` was given, and if not, what was probably meant."""
+"""Checks that Python can run what `abreast run` was given, and suggests what was probably meant."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def check_module(module: str) -> None:
             spec = find_spec(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise  # A package above it is there, and fails to import something else.
+            raise  # The parent package exists, and one of its own imports has failed.
     if spec is None:
         raise CannotRun(
             f"There is no module {module!r} in this folder or this environment. Check its name."

@@ -24,7 +24,7 @@ def standard_library_text() -> bytes:
 
 
 def read_text(path: Path, at_least: int) -> bytes:
-    """Read the start of a file, alike whichever line ends and byte-order mark it has."""
+    """Read the start of a text file, with Unix line ends and without a byte-order mark."""
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_BYTES)
