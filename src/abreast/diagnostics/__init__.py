@@ -1,7 +1,8 @@
 """Tools that tell the user what ran in parallel, whether it was right, and what to change.
 
 report           what a model's calls did, with `report_facts`, `report_advice` and `report_view`
-verify           compares the user's own step split and on one device; the result is `verification`
+verify           compares the user's own step split and on one device, with `verify_runs` and
+                 `verify_comparison`; the result is `verification`
 machine_checkup  `abreast doctor`: the facts from `machine`, and the findings of `machine_checks`
 never_called     warns of a parallelized model that the script trains without
 home_work        warns when home keeps most of the work; `stack_samples` finds work outside models

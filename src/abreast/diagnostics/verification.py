@@ -14,7 +14,8 @@ class Difference(NamedTuple):
     relative: float
     allowed: float
     noise: float = 0.0
-    """How far rounding was seen to move it, with a margin. This may be more than is allowed."""
+    """How far rounding alone was seen to move it, with a margin. A difference above `allowed` but
+    within this is undecided, and not wrong."""
 
     @property
     def excess(self) -> float:
@@ -26,7 +27,8 @@ class Difference(NamedTuple):
     @property
     def is_wrong(self) -> bool:
         """Whether it differs by more than rounding can explain."""
-        return self.excess > 1 and not self.relative <= self.noise < math.inf
+        is_within_noise = self.relative <= self.noise < math.inf
+        return self.excess > 1 and not is_within_noise
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +56,10 @@ class Verification:
             return "\n".join(["Nothing was proved, because no work was shared.", *calls])
         shown = self.differences[:LINES_SHOWN]
         width = max(len(each.name) for each in shown)
+        largest = [
+            f"  {each.name:{width}}  {each.relative:.1e}  (allowed {each.allowed:.1e})"
+            for each in shown
+        ]
         return "\n".join(
             [
                 self._headline(),
@@ -61,7 +67,7 @@ class Verification:
                 *calls[: 2 * LINES_SHOWN],
                 self.regions,
                 "Largest relative differences:",
-                *(f"  {n:{width}}  {found:.1e}  (allowed {ok:.1e})" for n, found, ok, _ in shown),
+                *largest,
             ]
         )
 
