@@ -22,7 +22,7 @@ from torch import nn
 from abreast.api import Parallel, lookup, parallelized_models
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import CallRecord, Ledger, record_laps
-from abreast.diagnostics.never_called import update_hooks
+from abreast.diagnostics import never_called
 from abreast.diagnostics.stack_samples import Activity, Sample, StackSampler
 from abreast.errors import warn
 
@@ -34,10 +34,10 @@ MOST_OUTSIDE = 2 / 3
 """The fraction of the time that may be spent outside the models. It is above a half because the
 optimizer and the backward of whole calls are there too."""
 LEAST_SAMPLES = 20
-WHOLE_STEP = 3
-"""A whole call's forward and backward take about so many times as long as its forward alone."""
-FORWARD_ON_A_GPU = 20
-"""About how much longer a large model's step may take on a GPU than the launch of its forward."""
+STEP_PER_FORWARD = 3
+"""A forward and its backward take about this many times as long as the forward alone."""
+STEP_PER_FORWARD_ON_A_GPU = 20
+"""On a GPU, a large model's step may take this many times as long as launching its forward."""
 
 
 class _Bottleneck(NamedTuple):
@@ -72,8 +72,9 @@ class _Totals(NamedTuple):
             whole_calls.update({id(each): each.whole_calls for each in _records(parallel)})
             for (op, where), seconds in [*ledger.repeated.items()]:
                 repeated[_repeated_op(op, where)] += seconds
-            by_each = sum(ledger.repeated.values())
-            shared += sum(max(seconds - by_each, 0) for seconds in ledger.forward_seconds.values())
+            repeated_by_each = sum(ledger.repeated.values())
+            for seconds in ledger.forward_seconds.values():
+                shared += max(seconds - repeated_by_each, 0)
             inside += ledger.split_seconds + ledger.setup_seconds
         return cls(time.perf_counter(), whole_calls, repeated, shared, inside)
 
@@ -87,12 +88,13 @@ class Reviewer:
         """By the name of a call site: its calls, and the totals, at its last review."""
         self._sampler: StackSampler | None = None
         self._sampling_for: str | None = None
+        """The name of the call site that has started the sampler."""
         self.has_warned = False
 
     def __call__(self, record: CallRecord) -> int:
-        """Review the run just before a call. Returns the call before which to do so again."""
-        update_hooks()
-        next_review = 1 << record.calls.bit_length()
+        """Review the run just before a call. Returns the number of the next call to review."""
+        never_called.update_hooks()
+        next_review = 1 << record.calls.bit_length()  # The next power of two.
         # The first step warms everything up. A model that is not called has a warning of its own.
         if self.has_warned or record.calls == 1 or not self._ledger.was_called:
             return next_review
@@ -104,45 +106,67 @@ class Reviewer:
             may_sample = False
         else:
             may_sample = torch.is_grad_enabled()  # Without training, the script may just be idle.
-        now, last = _Totals.now(), self._last.get(record.name)
+        now = _Totals.now()
+        last = self._last.get(record.name)
         self._last[record.name] = record.calls, now
         if last is None:
             return next_review
-        calls, before = record.calls - last[0], last[1]
+        calls_before, before = last
+        calls = record.calls - calls_before
+        elapsed = now.time - before.time
         costs = _unshared(before, now)
-        elapsed, unshared = now.time - before.time, sum(costs.values())
-        whole = unshared - (sum(now.repeated.values()) - sum(before.repeated.values()))
-        outside = elapsed - (now.inside - before.inside) - WHOLE_STEP * whole
-        if may_sample and outside > max(MOST_OUTSIDE * elapsed, LEAST_SECONDS_OUTSIDE * calls):
-            if not any(each._sampler and each._sampler.is_running for each in _reviewers()):
-                self._sampler = StackSampler(4 * elapsed / calls + 1, dict(_methods()))
-                self._sampling_for = record.name
-                return record.calls + 1
-        elif unshared > max(shared := max(now.shared - before.shared, 0), LEAST_SECONDS):
-            cause = max(costs, key=costs.__getitem__)
-            _warn(f"{unshared / (unshared + shared):.0%} of the models' work is not shared", cause)
+        outside = _seconds_outside(before, now, sum(costs.values()))
+        is_mostly_outside = outside > max(MOST_OUTSIDE * elapsed, LEAST_SECONDS_OUTSIDE * calls)
+        if not (may_sample and is_mostly_outside):
+            _warn_if_mostly_unshared(costs, shared=max(now.shared - before.shared, 0))
+        elif not any(each._sampler and each._sampler.is_running for each in _reviewers()):
+            seconds_per_call = elapsed / calls
+            self._sampler = StackSampler(4 * seconds_per_call + 1, dict(_methods()))
+            self._sampling_for = record.name
+            return record.calls + 1
         return next_review
 
     def _warn_of_samples(self, sampler: StackSampler) -> bool:
         """Stop a sampler, and warn if it confirms that most time is spent outside the models."""
-        is_regular = sampler.is_running  # Otherwise the script has paused, as in a notebook.
+        # A sampler reaches its time limit only if the script has paused, as a notebook does.
+        script_paused = not sampler.is_running
         sampler.stop()
         self._sampler = self._sampling_for = None
         outside = Counter({each: n for each, n in sampler.samples.items() if each is not None})
-        if not is_regular or outside.total() <= MOST_OUTSIDE * sampler.count:
+        if script_paused or outside.total() <= MOST_OUTSIDE * sampler.count:
             return False
-        kinds: Counter[tuple[Activity, str]] = Counter()
-        for sample, count in outside.items():
-            kinds[sample.activity, sample.name] += count
-        # A forward's backward shows at another line, and so does all its time on a GPU, for which
-        # the host waits only later. So a forward counts for more than its own samples.
-        weight = FORWARD_ON_A_GPU if torch.cuda.is_initialized() else WHOLE_STEP
-        weights = {Activity.MODULE: weight, Activity.METHOD: weight}
-        kind = max(kinds, key=lambda kind: kinds[kind] * weights.get(kind[0], 1))
-        sample = next(x for x, _ in outside.most_common() if (x.activity, x.name) == kind)
         fraction = outside.total() / sampler.count
-        _warn(f"{fraction:.0%} of the time is spent outside the shared models", _outside(sample))
+        cause = _outside(_costliest(outside))
+        _warn(f"{fraction:.0%} of the time is spent outside the shared models", cause)
         return True
+
+
+def _seconds_outside(before: _Totals, now: _Totals, unshared: float) -> float:
+    """Estimate the time between two moments that went neither to split calls nor to whole ones."""
+    repeated = sum(now.repeated.values()) - sum(before.repeated.values())
+    in_whole_calls = STEP_PER_FORWARD * (unshared - repeated)
+    in_split_calls = now.inside - before.inside
+    return now.time - before.time - in_split_calls - in_whole_calls
+
+
+def _warn_if_mostly_unshared(costs: dict[_Bottleneck, float], shared: float) -> None:
+    unshared = sum(costs.values())
+    if unshared > max(shared, LEAST_SECONDS):
+        cause = max(costs, key=costs.__getitem__)
+        _warn(f"{unshared / (unshared + shared):.0%} of the models' work is not shared", cause)
+
+
+def _costliest(samples: Counter[Sample]) -> Sample:
+    """Return the most frequent sample of the activity that is likely to take the most time."""
+    # A forward's backward shows at another line, and so does all its time on a GPU, for which the
+    # host waits only later. So a forward counts for more than its own samples.
+    factor = STEP_PER_FORWARD_ON_A_GPU if torch.cuda.is_initialized() else STEP_PER_FORWARD
+    costs: Counter[tuple[Activity, str]] = Counter()
+    for sample, count in samples.items():
+        is_forward = sample.activity in (Activity.MODULE, Activity.METHOD)
+        costs[sample.activity, sample.name] += count * factor if is_forward else count
+    costliest = max(costs, key=costs.__getitem__)
+    return next(x for x, _ in samples.most_common() if (x.activity, x.name) == costliest)
 
 
 def _parallels() -> Iterator[Parallel]:
@@ -187,9 +211,10 @@ def _unshared(before: _Totals, now: _Totals) -> dict[_Bottleneck, float]:
 
 
 def _whole_call(parallel: Parallel, record: CallRecord) -> _Bottleneck:
-    home, is_known = parallel.choices.devices[0], (record.reason, record.where) in parallel.warned
+    home = parallel.choices.devices[0]
+    was_warned_of = (record.reason, record.where) in parallel.warned
     text = f"{record.name} runs on {home} alone, because {record.reason}{_at(record.where)}"
-    return _Bottleneck(text, None if is_known else record.fix)
+    return _Bottleneck(text, None if was_warned_of else record.fix)
 
 
 def _repeated_op(op: str, where: str | None) -> _Bottleneck:
@@ -201,7 +226,9 @@ def _repeated_op(op: str, where: str | None) -> _Bottleneck:
 
 
 def _outside(sample: Sample) -> _Bottleneck:
-    at, name = _at(sample.where), sample.name
+    """Describe the work outside the models that a sample has found."""
+    at = _at(sample.where)
+    name = sample.name
     if sample.activity is Activity.LOADING:
         fix = "Give the DataLoader more num_workers, or prepare the data beforehand."
         return _Bottleneck(f"the devices wait for data{at}", fix)
@@ -224,6 +251,7 @@ def _at(where: str | None) -> str:
 
 
 def _warn(finding: str, cause: _Bottleneck) -> None:
+    """Give the one warning for all models, unless the cause has no fix to offer."""
     if cause.fix is None:
         return
     for reviewer in _reviewers():

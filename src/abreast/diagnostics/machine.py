@@ -9,7 +9,7 @@ from typing import TypeVar
 import pynvml
 import torch
 
-from abreast.devices.inventory import describe_gpu, gpu_count, has_cuda_build
+from abreast.devices.inventory import describe_gpu, gpu_count, has_cuda_build, using_nvml
 from abreast.pool import launch
 
 T = TypeVar("T")
@@ -75,7 +75,13 @@ def inspect_machine() -> Machine:
         has_nccl=torch.distributed.is_available() and torch.distributed.is_nccl_available(),
         shared_memory_bytes=launch.shared_memory_bytes(),
     )
-    _ask_driver(machine)
+    try:
+        with using_nvml():
+            _ask_driver(machine)
+    except pynvml.NVMLError_LibraryNotFound:
+        pass  # No driver is installed, which is no error on a machine without GPUs.
+    except pynvml.NVMLError as error:
+        machine.driver_error = str(error)
     try:
         _ask_torch(machine)
     except RuntimeError as error:
@@ -85,26 +91,14 @@ def inspect_machine() -> Machine:
 
 def _ask_driver(machine: Machine) -> None:
     """Fill in what NVML knows. It sees every card, whatever CUDA_VISIBLE_DEVICES says."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError_LibraryNotFound:
-        return
-    except pynvml.NVMLError as error:
-        machine.driver_error = str(error)
-        return
-    try:
-        machine.driver_version = pynvml.nvmlSystemGetDriverVersion()
-        if version := _if_supported(pynvml.nvmlSystemGetCudaDriverVersion):
-            machine.driver_cuda_version = f"{version // 1000}.{version % 1000 // 10}"
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            try:
-                machine.cards.append(_read_card(index))
-            except pynvml.NVMLError as error:
-                machine.driver_error = f"GPU {index}: {error}"
-    except pynvml.NVMLError as error:
-        machine.driver_error = str(error)
-    finally:
-        pynvml.nvmlShutdown()
+    machine.driver_version = pynvml.nvmlSystemGetDriverVersion()
+    if version := _if_supported(pynvml.nvmlSystemGetCudaDriverVersion):
+        machine.driver_cuda_version = f"{version // 1000}.{version % 1000 // 10}"
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            machine.cards.append(_read_card(index))
+        except pynvml.NVMLError as error:
+            machine.driver_error = f"GPU {index}: {error}"
 
 
 def _read_card(index: int) -> Card:
@@ -137,7 +131,7 @@ def _ask_torch(machine: Machine) -> None:
         gpu = describe_gpu(index)
         card = by_uuid.get(gpu.uuid)
         if card is None:
-            name, memory = gpu.name or gpu.selector, gpu.memory_bytes or None
-            card = Card(name, gpu.uuid, memory_bytes=memory, is_mig=gpu.is_mig)
+            name = gpu.name or gpu.selector
+            card = Card(name, gpu.uuid, memory_bytes=gpu.memory_bytes or None, is_mig=gpu.is_mig)
             machine.cards.append(card)
         card.torch_index = index

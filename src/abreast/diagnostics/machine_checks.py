@@ -34,6 +34,7 @@ class Finding:
 
 
 def check_machine(machine: Machine) -> list[Finding]:
+    """List all findings about a machine and this process's environment variables."""
     return [
         *_check_variables(),
         *_check_cuda(machine),
@@ -44,6 +45,7 @@ def check_machine(machine: Machine) -> list[Finding]:
 
 
 def _check_variables() -> Iterator[Finding]:
+    """Look for misspelt environment variables, and for one that slows training down."""
     known = {_sorted_words(name): name for name in _VARIABLES}
     for name in sorted(os.environ.keys() - _VARIABLES):
         if alike := difflib.get_close_matches(_sorted_words(name), known, 1, _MISSPELLING_LIKENESS):
@@ -66,6 +68,7 @@ def _sorted_words(name: str) -> str:
 
 
 def _check_cuda(machine: Machine) -> Iterator[Finding]:
+    """Check that there is a driver, and that this build of torch can use its GPUs."""
     if machine.driver_error:
         yield Finding(
             "warning" if machine.usable_cards or not machine.torch_cuda_version else "error",
@@ -98,6 +101,7 @@ def _check_cuda(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_mask(machine: Machine) -> Iterator[Finding]:
+    """Check that CUDA reads all of CUDA_VISIBLE_DEVICES, and that it leaves a GPU visible."""
     mask = Mask.current()
     if mask is None:
         return
@@ -106,7 +110,7 @@ def _check_mask(machine: Machine) -> Iterator[Finding]:
     if mask.flaw:
         yield Finding("error", f"{mask}: {mask.flaw}.", fix)
     elif not (machine.cards and machine.torch_cuda_version) or machine.cuda_error:
-        return
+        return  # The mask is not why GPUs are missing, and `_check_cuda` has said what is.
     elif not mask.entries:
         yield Finding("warning", f"{mask} hides every GPU.", "Unset it to use them.")
     elif usable < len(mask.entries):
@@ -143,6 +147,7 @@ def _check_numbering(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_cards(machine: Machine) -> Iterator[Finding]:
+    """Point out what would slow down training on the GPUs that torch sees."""
     cards = machine.usable_cards
     if any(card.is_mig for card in cards):
         yield Finding(

@@ -21,7 +21,7 @@ from abreast.dispatch import plain_calls
 from abreast.errors import script_line, warn
 
 STEPS = 3
-"""So many steps without the model show that it is being bypassed."""
+"""After this many steps without a call of the model, it counts as bypassed."""
 
 _ANOTHER_MODEL = (
     "The script runs another model, such as a copy or one that a library has rebuilt. Parallelize "
@@ -35,6 +35,7 @@ _ONLY_ITS_WEIGHTS = (
 _uncalled: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 """The models that are watched, each with the line that has parallelized it."""
 _steps: weakref.WeakKeyDictionary[Optimizer | nn.Module, int] = weakref.WeakKeyDictionary()
+"""The steps of each optimizer, and the calls of each plain module that is like a watched model."""
 _optimizer_hook: RemovableHandle | None = None
 
 
@@ -54,7 +55,8 @@ def update_hooks() -> None:
     elif _optimizer_hook is not None and not is_waiting:
         _optimizer_hook.remove()
         _optimizer_hook = None
-    # A model in use would take the change to `nn.Module` for a patch, and be sent again.
+    # Watching plain calls changes `nn.Module`. For a model in use that would be a change of its
+    # Python state, after which the model is sent to the workers again.
     if is_waiting and not _any_was_called():
         plain_calls.watch(_before_plain_call)
     else:
@@ -78,8 +80,8 @@ def _still_uncalled() -> list[nn.Module]:
     return [*_uncalled]
 
 
-def _is_due(stepped: Optimizer | nn.Module) -> bool:
-    """Count a step of an optimizer or of a plain model. Returns True for the one that decides."""
+def _count_step(stepped: Optimizer | nn.Module) -> bool:
+    """Count an optimizer's step or a plain model's call. Returns True for number `STEPS` only."""
     _steps[stepped] = steps = _steps.get(stepped, 0) + 1
     if steps == STEPS:
         gc.collect()  # A model that the script has dropped may live on in a cycle.
@@ -90,7 +92,7 @@ def _before_plain_call(module: nn.Module, caller: FrameType) -> None:
     """Warn if a module is like a model that is never called, and is called in its place."""
     if not _uncalled:
         update_hooks()
-    elif any(_is_alike(module, model) for model in _uncalled) and _is_due(module):
+    elif any(_is_alike(module, model) for model in _uncalled) and _count_step(module):
         for model in _still_uncalled():
             if _is_alike(module, model) and not _any_was_called():
                 _warn(model, _ANOTHER_MODEL)
@@ -108,17 +110,18 @@ def _is_alike(module: nn.Module, model: nn.Module) -> bool:
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     """Warn if an optimizer is training without a parallelized model being called."""
-    if torch.compiler.is_compiling() or not _uncalled or not _is_due(optimizer):
+    if torch.compiler.is_compiling() or not _uncalled or not _count_step(optimizer):
         return
     trained = [weight for group in optimizer.param_groups for weight in group["params"]]
-    is_parallelized = any(_holds(model, trained) for model in parallelized_models())
+    trains_a_plain_model = not any(_holds(model, trained) for model in parallelized_models())
     for model in _still_uncalled():
-        if _any_was_called():  # This one may be for later, unless a copy is trained in its place.
-            if not is_parallelized and _shapes(trained) == _shapes([*model.parameters()]):
+        if _any_was_called():
+            # The uncalled model may be for later, unless a copy of it is trained in its place.
+            if trains_a_plain_model and _shapes(trained) == _shapes([*model.parameters()]):
                 _warn(model, _ANOTHER_MODEL)
-        elif not is_parallelized:
+        elif trains_a_plain_model:
             _warn(model, _ANOTHER_MODEL)
-        # A graph without breaks calls the model unseen, and has had a warning of its own.
+        # A compiled graph without breaks calls the model unseen, which has a warning of its own.
         elif _holds(model, trained) and not torch_private.graphs_compiled():
             _warn(model, _ONLY_ITS_WEIGHTS)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from abreast.api import Parallel, lookup
+from abreast.api import Parallel, lookup_or_raise
 from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import CallRecord, Event, Ledger, StepPath, StepRecord, record_laps
 from abreast.balancing.memory import peak_bytes
@@ -25,7 +25,7 @@ from abreast.sharding.placement import Shard
 
 @dataclass(frozen=True)
 class Report:
-    """Prints as tables, shows itself in a notebook, and gives its facts with `to_dict()`."""
+    """The result of `report`. It prints as tables, also in a notebook, and has `to_dict()`."""
 
     _facts: Facts
     _events: tuple[Event, ...]
@@ -85,25 +85,18 @@ def _view() -> ModuleType:
 
 def report(model: nn.Module) -> Report:
     """Report how much work each device does, what was not shared and why, and what to change."""
-    parallel = lookup(model) if isinstance(model, nn.Module) else None
-    if parallel is None:
-        raise ValueError(
-            f"This {type(model).__name__} is not parallelized. Pass the model that "
-            "abreast.parallelize() returned: a copy or a loaded pickle of it is a plain model."
-        )
+    parallel = lookup_or_raise(model)
     with exclusive():
         record_laps(0, finished_laps())
         peaks = peak_bytes(parallel.pool, parallel.choices.devices[0])
     ledger = parallel.ledger
-    elapsed = (
-        ledger.last_activity - (ledger.first_call or time.perf_counter()) - ledger.setup_seconds
-    )
+    start = ledger.first_call or time.perf_counter()
+    elapsed = ledger.last_activity - start - ledger.setup_seconds
+    ranks = range(len(parallel.choices.devices))
     facts: Facts = {
         "model": type(parallel.model()).__name__,
         "transport": ledger.transport,
-        "devices": [
-            _device(parallel, at, peaks.get(at)) for at in range(len(parallel.choices.devices))
-        ],
+        "devices": [_device(parallel, rank, peaks.get(rank)) for rank in ranks],
         "calls": [_call(record) for record in ledger.records.values() if record.calls],
         "parallel_fraction": min(1.0, ledger.split_seconds / elapsed) if elapsed > 0 else 0.0,
         "bytes_moved": ledger.bytes_moved,
@@ -123,7 +116,8 @@ def report(model: nn.Module) -> Report:
 
 
 def _device(parallel: Parallel, rank: int, peak: int | None) -> DeviceFacts:
-    ledger, pool = parallel.ledger, parallel.pool
+    ledger = parallel.ledger
+    pool = parallel.pool
     rows = ledger.last_rows or {0: 1}
     return {
         "device": pool.launcher.label(rank) if pool else str(parallel.choices.devices[rank]),
@@ -139,7 +133,7 @@ def compute_share(ledger: Ledger, rank: int) -> float:
     """Return a device's time in forward passes, over the time that one device would need."""
     whole = sum(record.whole_seconds for record in ledger.records.values())
     split = ledger.forward_seconds
-    # One device would run an op only once that every replica has repeated.
+    # An op that every replica has repeated would run only once on one device.
     repeated = sum(ledger.repeated.values())
     on_workers = sum(max(seconds - repeated, 0) for at, seconds in split.items() if at != 0)
     alone = whole + split.get(0, 0.0) + on_workers

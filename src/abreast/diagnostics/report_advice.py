@@ -6,7 +6,8 @@ from abreast.api import Parallel
 
 
 def advise(parallel: Parallel) -> Iterator[str]:
-    pool, ledger = parallel.pool, parallel.ledger
+    pool = parallel.pool
+    ledger = parallel.ledger
     if pool is None:
         yield "It has one device, so nothing is split. Pass devices=, or run `abreast doctor`."
         return

@@ -58,7 +58,7 @@ class OptimizerFacts(TypedDict):
     repeated_steps: int
     sharded_steps: int
     reason: str | None
-    """Why the weights have last had to be sent after a step."""
+    """Why the weights had to be sent after a step, the last time that this happened."""
 
 
 class Facts(TypedDict):

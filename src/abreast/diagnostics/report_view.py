@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from abreast.diagnostics.report_facts import CallFacts, Facts, OptimizerFacts
 
-COSTS_SHOWN, CALLS_SHOWN = 4, 6
+COSTS_SHOWN = 4
+CALLS_SHOWN = 6
 _BYTES_PER_SECOND = 1e10
 """A rough speed of a link. It serves only to rank gathers among the costs that are timed."""
 
@@ -34,6 +35,15 @@ class _Note(NamedTuple):
 
     text: str
     details: Sequence[str] = ()
+
+
+class _UnsharedWork(NamedTuple):
+    """One entry in the report's list of costs."""
+
+    seconds: float
+    text: str
+    where: str | None
+    fix: str | None = None
 
 
 def _size(count: int | None) -> str:
@@ -57,9 +67,8 @@ def _headline(facts: Facts) -> str:
     if not any(call["split_calls"] for call in facts["calls"]):
         return f"{line}: nothing has been split"
     most = max(device["compute_share"] for device in facts["devices"])
-    return (
-        f"{line}: the busiest still does {most:.0%} of one device's work ({1 / count:.0%} at best)"
-    )
+    best = 1 / count
+    return f"{line}: the busiest still does {most:.0%} of one device's work ({best:.0%} at best)"
 
 
 def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
@@ -76,9 +85,10 @@ def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
         for row in facts["devices"]
     ]
     yield _Grid(("device", "work", "share", "rows", "busy", "peak memory"), devices, range(1, 6))
-    costs = sorted(_costs(facts), key=lambda cost: -cost[0])
-    for number, (_, text, *details) in enumerate(costs[:COSTS_SHOWN], 1):
-        yield _Note(f"{number}. {text}", [_shortened(line) for line in details if line])
+    costs = sorted(_costs(facts), key=lambda cost: -cost.seconds)
+    for number, cost in enumerate(costs[:COSTS_SHOWN], 1):
+        details = [_shortened(line) for line in (cost.where, cost.fix) if line]
+        yield _Note(f"{number}. {cost.text}", details)
     if calls := _calls(facts):
         yield _Grid(("call", "split", "inputs", "outputs"), calls, range(1, 2))
     if facts["transport"] is not None:
@@ -101,8 +111,10 @@ def _blocks(facts: Facts) -> Iterator[_Grid | _Note]:
 
 def _steps(facts: OptimizerFacts) -> str:
     """Say who has taken the optimizer's steps, and how many passes have needed a reduction."""
-    repeated, sharded, alone = facts["repeated_steps"], facts["sharded_steps"], facts["home_steps"]
-    total, sentences = repeated + sharded + alone, []
+    repeated = facts["repeated_steps"]
+    sharded = facts["sharded_steps"]
+    total = repeated + sharded + facts["home_steps"]
+    sentences = []
     if repeated:
         sentences.append(f"The workers repeated {repeated:,} of {total:,} optimizer steps.")
     if sharded:
@@ -115,8 +127,8 @@ def _steps(facts: OptimizerFacts) -> str:
     return " ".join(sentences)
 
 
-def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
-    """Yield the work that was not shared: its seconds, what it was, the user's line, and a fix."""
+def _costs(facts: Facts) -> Iterator[_UnsharedWork]:
+    """Yield the calls that ran whole, the ops that every device repeated, and the gathers."""
     reasons: dict[tuple[str, str | None, str | None], list[CallFacts]] = {}
     for row in facts["calls"]:
         if row["reason"] and row["split_calls"] < row["calls"]:
@@ -124,13 +136,14 @@ def _costs(facts: Facts) -> Iterator[tuple[float, str, str | None, str | None]]:
     for (reason, where, fix), rows in reasons.items():
         seconds = sum(row["whole_seconds"] for row in rows)
         spent = f" for {_seconds(seconds)}" if seconds else ""
-        yield seconds, f"{_names(rows)} ran whole{spent}, because {reason}.", where, fix
+        text = f"{_names(rows)} ran whole{spent}, because {reason}."
+        yield _UnsharedWork(seconds, text, where, fix)
     for repeated in facts["repeated"]:
         text = f"Every device repeated `{repeated['op']}` for {_seconds(repeated['seconds'])}."
-        yield repeated["seconds"], text, repeated["where"], None
+        yield _UnsharedWork(repeated["seconds"], text, repeated["where"])
     for gather in facts["gathers"]:
         text = f"The batch was gathered for `{gather['op']}`, which moved {_size(gather['bytes'])}."
-        yield gather["bytes"] / _BYTES_PER_SECOND, text, gather["where"], None
+        yield _UnsharedWork(gather["bytes"] / _BYTES_PER_SECOND, text, gather["where"])
 
 
 def _names(rows: Sequence[CallFacts]) -> str:
@@ -152,9 +165,9 @@ def _calls(facts: Facts) -> list[tuple[str, ...]]:
         calls = sum(row["calls"] for row in group)
         example = max(group, key=lambda row: row["split_calls"])
         label = f"{name} ({len(group)})" if len(group) > 1 else group[0]["name"]
-        rows.append(
-            (label, f"{split:,} of {calls:,}", example["inputs"] or "-", example["outputs"] or "-")
-        )
+        inputs = example["inputs"] or "-"
+        outputs = example["outputs"] or "-"
+        rows.append((label, f"{split:,} of {calls:,}", inputs, outputs))
     if len(rows) > CALLS_SHOWN + 1:
         rows[CALLS_SHOWN:] = [(f"and {len(rows) - CALLS_SHOWN} more", "", "", "")]
     return rows
@@ -174,9 +187,8 @@ def as_text(facts: Facts) -> str:
             continue
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for at, heading in enumerate(block.headings):
-            table.add_column(
-                heading, justify="right" if at in block.numeric else "left", overflow="fold"
-            )
+            side: JustifyMethod = "right" if at in block.numeric else "left"
+            table.add_column(heading, justify=side, overflow="fold")
         for row in block.rows:
             table.add_row(*map(Text, row))
         console.print(table)
@@ -199,9 +211,9 @@ def as_html(facts: Facts) -> str:
 
 
 def _html_row(tag: str, cells: tuple[str, ...], numeric: range) -> str:
-    aligned = ((cell, "right" if at in numeric else "left") for at, cell in enumerate(cells))
-    items = (
-        f'<{tag} style="text-align:{side};padding:0.2em 0.8em">{html.escape(cell)}</{tag}>'
-        for cell, side in aligned
-    )
+    items = []
+    for at, cell in enumerate(cells):
+        side = "right" if at in numeric else "left"
+        style = f"text-align:{side};padding:0.2em 0.8em"
+        items.append(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>')
     return f"<tr>{''.join(items)}</tr>"

@@ -14,7 +14,9 @@ from abreast import torch_private
 from abreast.errors import PACKAGE, is_user_file
 from abreast.runtime.turns import in_split_call
 
-INTERVAL_SECONDS, MOST_WEIGHT = 0.002, 4
+INTERVAL_SECONDS = 0.002
+MOST_INTERVALS = 4
+"""A sample that comes late counts for at most this many intervals."""
 _RUNS_A_CALL = (f"{PACKAGE}dispatch", f"{PACKAGE}runtime")
 
 
@@ -38,17 +40,20 @@ class Sample(NamedTuple):
 
 
 class StackSampler:
-    """Samples the thread that has made it, from a thread of its own, for some seconds at most.
+    """Samples the stack of the thread that creates it, from a background thread.
 
     Args:
+        seconds: Sampling ends after this long, unless `stop` ends it sooner.
         methods: The names of the parallelized models' methods, by their code.
     """
 
     def __init__(self, seconds: float, methods: Mapping[CodeType, str]) -> None:
         self.samples: Counter[Sample | None] = Counter()
         """None counts the samples that were taken inside a parallelized model's call."""
-        self._sampled, self._methods = threading.get_ident(), methods
-        self._deadline, self._done = time.monotonic() + seconds, threading.Event()
+        self._sampled_thread = threading.get_ident()
+        self._methods = methods
+        self._deadline = time.monotonic() + seconds
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, name="abreast-sampler", daemon=True)
         self._thread.start()
 
@@ -58,7 +63,7 @@ class StackSampler:
 
     @property
     def count(self) -> int:
-        return sum([*self.samples.values()])
+        return sum([*self.samples.values()])  # A copy, since the sampling thread may add a key.
 
     def stop(self) -> None:
         self._done.set()
@@ -66,11 +71,16 @@ class StackSampler:
 
     def _run(self) -> None:
         last = time.monotonic()
-        while not self._done.wait(INTERVAL_SECONDS) and (now := time.monotonic()) < self._deadline:
-            # Python code holds the interpreter's lock for longer than an interval, and a kernel
-            # does not. So a sample counts for the time since the last one, within a limit.
-            weight, last = min(round((now - last) / INTERVAL_SECONDS), MOST_WEIGHT), now
-            self.samples[self._sample(sys._current_frames().get(self._sampled))] += weight
+        while not self._done.wait(INTERVAL_SECONDS):
+            now = time.monotonic()
+            if now >= self._deadline:
+                return
+            # Python code holds the GIL for longer than an interval, and a kernel does not. So that
+            # both count alike, a sample counts for the time since the last one, within a limit.
+            intervals = min(round((now - last) / INTERVAL_SECONDS), MOST_INTERVALS)
+            last = now
+            sample = self._sample(sys._current_frames().get(self._sampled_thread))
+            self.samples[sample] += intervals
 
     def _sample(self, innermost: FrameType | None) -> Sample | None:
         if innermost is None or in_split_call():
@@ -78,7 +88,8 @@ class StackSampler:
         stack = [*traceback.walk_stack(innermost)][::-1]
         if any(frame.f_code.co_filename.startswith(_RUNS_A_CALL) for frame, _ in stack):
             return None
-        activity, name, where = Activity.OTHER, "", ""
+        activity = Activity.OTHER
+        name = where = ""
         for at, (frame, line) in enumerate(stack):
             code = frame.f_code
             if str(frame.f_globals.get("__name__")).startswith("torch.utils.data."):
@@ -86,9 +97,15 @@ class StackSampler:
             if torch_private.prepares_a_call(frame):
                 forwards = (x.f_code for x, _ in stack[at:] if x.f_code.co_name == "forward")
                 if forward := next(forwards, None):
-                    return Sample(Activity.MODULE, forward.co_qualname.split(".")[-2:][0], where)
+                    return Sample(Activity.MODULE, _class_name(forward), where)
             if code in self._methods:  # The innermost counts: an outer one may hold the loop.
                 activity, name = Activity.METHOD, self._methods[code]
             if is_user_file(code.co_filename):
                 where = f"{code.co_filename}:{line}"
         return Sample(activity, name, where)
+
+
+def _class_name(method: CodeType) -> str:
+    """Return the name of the class that defines a method. A plain function gives its own name."""
+    names = method.co_qualname.split(".")
+    return names[-2] if len(names) > 1 else names[0]
