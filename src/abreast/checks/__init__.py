@@ -2,6 +2,7 @@
 
 audit        compares a call split and whole, on the user's real rows; start here
 schedule     decides which calls are audited
+truncation   shortens a batch that is too large to audit whole
 runs         the runs of an audit, forward and backward
 whole_masks  gives a whole run the dropout masks of a split one
 comparison   tells rounding from a real difference between two runs

@@ -9,25 +9,23 @@ that worker's CUDA context, and not the script's.
 A *truncated* audit takes only as many rows as home's share, if the forward treats all rows alike.
 The first audit of a large model is truncated, and so is each of a batch that does not fit on home.
 
-The comparison with home cannot run a region with dropout, nor any region on a batch that is cut
-down. Such regions are checked at their real shapes, against the same split call without regions.
+The comparison with home cannot run a region with dropout, nor any region on a truncated batch.
+Such regions are checked at their real shapes, against the same split call without regions.
 """
 
 import contextlib
-import copy
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from abreast import tree
-from abreast.checks import comparison, explanation, runs
+from abreast.checks import comparison, explanation, runs, truncation
 from abreast.checks.comparison import Run
 from abreast.checks.runs import WholeTimes
 from abreast.checks.schedule import AuditSchedule
+from abreast.checks.truncation import AuditedCall
 from abreast.checks.whole_masks import check_masks
 from abreast.errors import warn
 from abreast.failures import (
@@ -44,8 +42,7 @@ from abreast.mirror.writers import other_threads_run
 from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.retries import retry
-from abreast.runtime.arguments import Arguments
-from abreast.runtime.controller.call import Mode, Rows, SplitCall
+from abreast.runtime.controller.call import Mode, SplitCall
 from abreast.runtime.controller.forward import Attempt, forward_pass
 from abreast.runtime.controller.plan import CallContext, Plan
 from abreast.sharding import masks
@@ -71,15 +68,8 @@ class AuditResult(NamedTuple):
     was_truncated: bool = False
 
 
-class _Subject(NamedTuple):
-    """A call to run split and whole."""
-
-    context: CallContext
-    plan: Plan
-    truncated_dims: dict[int, int] | None = None
-    """The dimensions along which its arguments have been truncated."""
-    rows: Rows | None = None
-    """The rows of each device. By default the plan's balancer deals them."""
+class _NoRoom(Exception):
+    """A run of the audit ran out of memory."""
 
 
 class _Differs(Refusal):
@@ -118,8 +108,11 @@ class Audit:
         number: int,
         has_regions: bool,
     ) -> None:
-        self._context, self._plan, self._schedule = context, plan, schedule
-        self._number, self._has_regions = number, has_regions
+        self._context = context
+        self._plan = plan
+        self._schedule = schedule
+        self._number = number
+        self._has_regions = has_regions
         self._ran_all_regions = False
         """Whether the comparison with home has covered the regions too."""
         self._workers: Sequence[int] = ()
@@ -130,7 +123,7 @@ class Audit:
         result = AuditResult()
         try:
             result = self._against_one_device()
-            workers = self._workers
+            workers = self._workers  # The check of the regions may use other workers.
             if self._has_regions and not self._ran_all_regions:
                 self._check_regions()
         finally:
@@ -144,37 +137,41 @@ class Audit:
 
     def _against_one_device(self) -> AuditResult:
         """Compare the split call with home's: on the whole batch, on a few rows, or on both."""
-        context, plan, schedule = self._context, self._plan, self._schedule
-        weight_elements = sum(map(Tensor.numel, context.current_snapshot().tensors))
-        is_large = weight_elements * plan.batch.size(context.arguments.tensors) >= TRUNCATED_FROM
-        starts_truncated = not schedule.whole_batch_fits or (
-            is_large and not plan.calls_using_workers
-        )
-        on_few_rows = self._on_few_rows() if starts_truncated else None
-        if isinstance(on_few_rows, AuditResult):
-            return on_few_rows
+        starts_truncated = self._starts_truncated()
+        truncated = self._compare_truncated() if starts_truncated else None
+        if isinstance(truncated, AuditResult):
+            return truncated
         # A difference on few rows may be only rounding in a statistic, so the whole batch decides.
-        if on_few_rows or schedule.whole_batch_fits:
+        if isinstance(truncated, _Differs) or self._schedule.whole_batch_fits:
             with contextlib.suppress(_NoRoom), _noticing_no_room():
-                return self._compare_with_retries(_Subject(context, plan))
-            schedule.whole_batch_fits = False
+                return self._compare_with_retries(AuditedCall(self._context, self._plan))
+            self._schedule.whole_batch_fits = False
         if not starts_truncated:
-            on_few_rows = self._on_few_rows()
-        if isinstance(on_few_rows, _Differs):
-            raise on_few_rows
-        return on_few_rows or AuditResult(left_out=_TOO_LARGE)
+            truncated = self._compare_truncated()
+        if isinstance(truncated, _Differs):
+            raise truncated
+        return truncated or AuditResult(left_out=_TOO_LARGE)
 
-    def _on_few_rows(self) -> AuditResult | _Differs | None:
-        """Compare the runs on a batch that is truncated.
+    def _starts_truncated(self) -> bool:
+        """Whether the batch is known not to fit on home, or this is a large call's first audit."""
+        weight_elements = sum(map(Tensor.numel, self._context.current_snapshot().tensors))
+        rows = self._plan.batch.size(self._context.arguments.tensors)
+        is_large = weight_elements * rows >= TRUNCATED_FROM
+        is_first = not self._plan.calls_using_workers
+        return not self._schedule.whole_batch_fits or (is_large and is_first)
+
+    def _compare_truncated(self) -> AuditResult | _Differs | None:
+        """Compare the runs on the first rows of the batch.
 
         Returns None if the forward does not take a part of its batch, or if that part does not fit
         either. A difference is returned and not raised, since the whole batch may overrule it.
         """
-        if (subject := self._first_rows()) is None:
+        audited = truncation.truncate(self._context, self._plan, self._schedule)
+        if audited is None:
             return None
         try:
             with _noticing_no_room():
-                result = self._compare_with_retries(subject)
+                result = self._compare_with_retries(audited)
         except _Differs as differs:
             # A new exception has no traceback, which would keep the tensors of both runs alive.
             return _Differs(differs.reason, fix=differs.fix)
@@ -182,42 +179,9 @@ class Audit:
             return None
         return result._replace(was_truncated=True) if result.times else None
 
-    def _first_rows(self) -> _Subject | None:
-        """Cut the call down to as many rows as home's share. Returns None if it cannot be cut."""
-        context, plan, given = self._context, self._plan, self._context.arguments
-        if not all(type(x) is Tensor and not x.is_sparse and not vars(x) for x in given.tensors):
-            return None
-        call = SplitCall(context, plan)
-        shares = call.deal()
-        count = shares[0]
-        if not 2 <= count < call.batch_size:
-            return None
-        rows = None
-        if plan.calls_using_workers or count < 2 * len(shares):
-            # Home shares these few rows with one worker, and the workers take turns.
-            workers = [*shares][1:]
-            worker = workers[self._schedule.turn % len(workers)]
-            rows = {0: count - count // 2, worker: count // 2}
-            self._schedule.turn += 1
-        dims = {**plan.batch.likely_dims(given.tensors), **plan.batch.dims}
-        dims = {at: dim for at, dim in dims.items() if _has_size(given, at, dim, call.batch_size)}
-        done = {
-            id(x): x.detach().narrow(dims[at], 0, count).requires_grad_(x.requires_grad)
-            for at, x in enumerate(given.tensors)
-            if at in dims
-        }
-        fewer = tree.replace(given.given, lambda leaf: leaf, done=done)
-        context = dataclasses.replace(context, arguments=Arguments(fewer, lambda _: given.on_cpu))
-        # Use a spare plan, since a change of team ends a plan's regions.
-        if plan.calls_using_workers:
-            lessons, batch = copy.deepcopy(plan.lessons), copy.copy(plan.batch)
-            plan = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
-            plan.lessons, plan.batch = lessons, batch
-        return _Subject(context, plan, dims, rows)
-
-    def _compare_with_retries(self, subject: _Subject) -> AuditResult:
+    def _compare_with_retries(self, audited: AuditedCall) -> AuditResult:
         """Compare the two runs, and start again whenever one of them has to be repeated."""
-        context, plan, truncated_dims, rows = subject
+        context, plan, truncated_dims, rows = audited
 
         def attempt() -> AuditResult:
             with using_check_masks():
@@ -234,7 +198,7 @@ class Audit:
 
     def _compare(self, call: SplitCall) -> AuditResult:
         """Run the call split and then whole, and compare the two runs."""
-        context, plan = call.context, call.plan
+        context = call.context
         attempt = _split_forward(call)
         try:
             view = attempt.replica.view
@@ -247,9 +211,8 @@ class Audit:
         finally:
             call.roll_back()
         is_stochastic = view.draws.is_stochastic
-        self._ran_all_regions = context.options.sync_batchnorm and not (
-            is_stochastic or call.truncated_dims
-        )
+        could_run_all_regions = not is_stochastic and not call.truncated_dims
+        self._ran_all_regions = could_run_all_regions and context.options.sync_batchnorm
         del attempt, view  # The whole run needs their memory.
         context.pool.synchronize()
         run_whole = functools.partial(runs.run_whole, call)
@@ -262,7 +225,8 @@ class Audit:
         if backward_error or first.backward_error:
             # The backward fails on one device too, with our made-up `grad_output`s. That is no
             # difference, so only the forwards are compared.
-            whole, split = whole._replace(gradients={}), split._replace(gradients={})
+            whole = whole._replace(gradients={})
+            split = split._replace(gradients={})
         eps = comparison.precision(call, whole)
         mismatch = comparison.difference(
             whole, split, eps, lambda: run_whole(mode=comparison.Jitter).run
@@ -271,23 +235,31 @@ class Audit:
             return AuditResult(self._timed(call, first.times, is_stochastic))
         if disturbed or first.disturbed:
             return AuditResult(left_out=_DISTURBED)
-        if call.truncated_dims and mismatch.field == "gradients" and _normalises_too_few_rows(call):
+        in_gradients = mismatch.field == "gradients"
+        if call.truncated_dims and in_gradients and truncation.is_too_small_for_batch_norm(call):
             return AuditResult()
         details = explanation.describe(call, mismatch, whole, split)
         finding = f"its {mismatch.field} differ from one device's: {details}"
-        if not call.truncated_dims:  # Before refusing the call, try it without each speed-up.
-            if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
-                plan.lessons.shares_kernels = False
-                self._warn(finding, "Its opaque kernels now get the whole batch")
-                raise Retry(Remedy.PROVE_REGIONS)
-            if ran_regions:
-                self._warn(finding, "Its regions are given up")
-                raise Retry(Remedy.NO_REGIONS)
+        if not call.truncated_dims:
+            self._retry_without_a_speed_up(call.plan, ran_regions, finding)
         reason = f"an audit found that {finding}"
         if doubt := self._calls_in_doubt():
             reason += f". {doubt}"
         has_a_set = explanation.loops_over_a_set(run_whole)
         raise _Differs(reason, fix=SET_ORDER_FIX if has_a_set else None)
+
+    def _retry_without_a_speed_up(self, plan: Plan, ran_regions: bool, finding: str) -> None:
+        """Give up one speed-up that may have caused a difference, and raise `Retry`.
+
+        Returns if the call used none, so that it has to be refused.
+        """
+        if plan.lessons.shares_kernels and any(plan.lessons.kernel_proofs.values()):
+            plan.lessons.shares_kernels = False
+            self._warn(finding, "Its opaque kernels now get the whole batch")
+            raise Retry(Remedy.PROVE_REGIONS)
+        if ran_regions:
+            self._warn(finding, "Its regions are given up")
+            raise Retry(Remedy.NO_REGIONS)
 
     def _timed(self, call: SplitCall, times: WholeTimes, had_check_masks: bool) -> WholeTimes:
         """Return how long home alone needs. It is timed again if the first time would mislead."""
@@ -298,7 +270,8 @@ class Audit:
             with _scratch_generator_state(call.context.home):
                 return runs.run_whole(call).times
         again = runs.run_whole(call).times
-        forward, backward = min(times.forward, again.forward), min(times.backward, again.backward)
+        forward = min(times.forward, again.forward)
+        backward = min(times.backward, again.backward)
         return WholeTimes(call.elements, forward, backward)
 
     def _check_regions(self) -> None:
@@ -306,38 +279,44 @@ class Audit:
 
         Both runs start from the same generator state, so they draw the same masks.
         """
-        context, plan = self._context, self._plan
+        plan = self._plan
         if plan.region_policy.backends:  # A compiler draws and rounds in its own way.
             return
-
-        def under_the_view() -> Run:
-            with without_regions(plan):
-                return self._run_steady()[1]
 
         defers_beside_a_loss = plan.defers_beside_a_loss
         plan.defers_beside_a_loss = False  # All outputs have to come home to be compared.
         try:
-            with (
-                contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised),
-                _noticing_no_room(),
-            ):
-                call, native = self._run_steady()
-                expected = under_the_view()
-                eps = comparison.precision(call, expected)
-                # Kernels may be nondeterministic, so a difference counts only if it is larger than
-                # that between each run and a repetition of that run.
-                mismatch = comparison.difference(expected, native, eps, under_the_view)
-                if mismatch and comparison.difference(
-                    native, expected, eps, lambda: self._run_steady()[1]
-                ):
-                    details = explanation.describe(call, mismatch, expected, native)
-                    finding = f"its {mismatch.field} differ when regions run natively: {details}"
+            with contextlib.suppress(_NoRoom, WorkerLost, Retry, Raised), _noticing_no_room():
+                if finding := self._difference_in_regions():
                     self._warn(finding, "Its regions are given up")
-                    plan.learn(Retry(Remedy.NO_REGIONS), context)
+                    plan.learn(Retry(Remedy.NO_REGIONS), self._context)
         except NotShipped as missing:  # This ends the regions, which are then proven again.
-            plan.learn(missing, context)
+            plan.learn(missing, self._context)
         finally:
             plan.defers_beside_a_loss = defers_beside_a_loss
+
+    def _difference_in_regions(self) -> str | None:
+        """Describe how the call's numbers differ with regions and without, if they do."""
+
+        def with_regions() -> Run:
+            return self._run_steady()[1]
+
+        def under_the_view() -> Run:
+            with without_regions(self._plan):
+                return self._run_steady()[1]
+
+        call, native = self._run_steady()
+        expected = under_the_view()
+        eps = comparison.precision(call, expected)
+        # Kernels may be nondeterministic, so a difference counts only if it is larger than that
+        # between each run and a repetition of that run.
+        mismatch = comparison.difference(expected, native, eps, rerun=under_the_view)
+        if mismatch is None:
+            return None
+        if comparison.difference(native, expected, eps, rerun=with_regions) is None:
+            return None
+        details = explanation.describe(call, mismatch, expected, native)
+        return f"its {mismatch.field} differ when regions run natively: {details}"
 
     def _run_steady(self) -> tuple[SplitCall, Run]:
         """Run the call forward and backward as a training step would, and roll it back."""
@@ -366,6 +345,7 @@ class Audit:
 
 
 def _split_forward(call: SplitCall) -> Attempt:
+    """Run a split forward without committing it. The caller has to roll it back."""
     call.use(call.context.current_snapshot())
     return retry(functools.partial(forward_pass, call), call.recover)
 
@@ -386,10 +366,6 @@ def _scratch_generator_state(device: torch.device) -> Iterator[None]:
         generator.set_state(state)
 
 
-class _NoRoom(Exception):
-    """A run of the audit ran out of memory."""
-
-
 @contextlib.contextmanager
 def _noticing_no_room() -> Iterator[None]:
     """Turn any way of running out of memory, on home or on a worker, into `_NoRoom`."""
@@ -399,17 +375,3 @@ def _noticing_no_room() -> Iterator[None]:
         if isinstance(error, OutOfRoom) or is_oom(error):
             raise _NoRoom from None
         raise
-
-
-def _normalises_too_few_rows(call: SplitCall) -> bool:
-    """Whether the batch is so small that BatchNorm leaves only rounding in the gradients.
-
-    BatchNorm turns any two rows into 1 and -1, whatever the layers before it have computed.
-    """
-    layers = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-    return call.batch_size < 4 and any(isinstance(x, layers) for x in call.context.module.modules())
-
-
-def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:
-    """Whether the tensor argument at `position` exists, and has this size along `dim`."""
-    return position < len(given.tensors) and given.tensors[position].shape[dim:][:1] == (size,)

@@ -24,6 +24,9 @@ ROUNDING_OPS = (
 )
 """Prefixes of the names of the ops whose rounding depends on how the batch is split."""
 
+_STRUCTURE = ("results", "outline")
+"""The field and key of a `Mismatch` between two runs whose results have different structures."""
+
 
 class Run(NamedTuple):
     """What one run of a call gave."""
@@ -51,9 +54,8 @@ def precision(call: SplitCall, run: Run) -> float:
     tensors = (*call.weights.trained.values(), *call.context.arguments.tensors, *run.results)
     dtypes = {x.dtype for x in tensors} | {call.torch_modes.autocast or torch.float64}
     floats = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return max(
-        rounding(dtype, call.context.home, kinds_in(call.context.module)) for dtype in floats
-    )
+    ops = kinds_in(call.context.module)
+    return max(rounding(dtype, call.context.home, ops) for dtype in floats)
 
 
 def kinds_in(model: nn.Module) -> list[str]:
@@ -98,42 +100,55 @@ def difference(whole: Run, split: Run, eps: float, rerun: Callable[[], Run]) -> 
     mismatches = []
     for key, (distance, allowed) in beyond.items():
         # If jitter alone changes the structure of the results, then no number can be compared.
-        unstable = noise.get(("results", "outline"), noise.get(key, (0.0, 0.0)))[0]
-        allowed += NOISE_MARGIN * unstable
-        if unstable < math.inf and not distance <= allowed:
+        noise_key = _STRUCTURE if _STRUCTURE in noise else key
+        moved, _ = noise.get(noise_key, (0.0, 0.0))
+        allowed += NOISE_MARGIN * moved
+        if moved < math.inf and not distance <= allowed:
             mismatches.append(Mismatch(*key, distance, allowed))
-    first = [each for each in mismatches if each.field == mismatches[0].field]
-    return max(first, key=lambda each: each.distance / (each.allowed or 1e-300), default=None)
+    if not mismatches:
+        return None
+    in_first_field = [each for each in mismatches if each.field == mismatches[0].field]
+    return max(in_first_field, key=lambda each: each.distance / (each.allowed or 1e-300))
 
 
 def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], tuple[float, float]]:
     """Measure for each number or tensor how far apart the runs are, and how far they may be."""
-    tolerance = tolerance_at(eps)
-    found: dict[tuple[str, Hashable], tuple[float, float]] = {}
     if len(one.outline) != len(other.outline) or len(one.results) != len(other.results):
-        return {("results", "outline"): (math.inf, 0)}
+        return {_STRUCTURE: (math.inf, 0)}
+    found: dict[tuple[str, Hashable], tuple[float, float]] = {}
     for at, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
-        if isinstance(a, float | np.floating) and isinstance(b, float | np.floating):
-            if math.isfinite(a) and math.isfinite(b):
-                found["results", -1 - at] = abs(float(a) - float(b)), tolerance * abs(float(a))
-            elif math.isfinite(a) or math.isfinite(b):
-                found["results", -1 - at] = math.inf, 0
-        elif a != b and not (isinstance(a, type) and issubclass(a, Tensor)):
-            if type(a) is int and type(b) is int:
-                found["results", -1 - at] = abs(a - b), 0
-            else:
-                found["results", -1 - at] = math.inf, 0
+        distance, allowed = _values_apart(a, b, eps)
+        if distance:  # An outline can be long, and nearly all of it is equal.
+            found["results", -1 - at] = distance, allowed
     for name in "results", "buffers":
-        for at, pair in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
-            found[name, at] = apart(*pair, eps)
+        for at, tensors in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
+            found[name, at] = apart(*tensors, eps)
     floor = gradient_floor(one.gradients.values(), eps)
     for key in one.gradients.keys() | other.gradients.keys():
-        known = one.gradients.get(key, other.gradients.get(key))
-        assert known is not None
-        a, b = (run.gradients.get(key, torch.zeros_like(known)) for run in (one, other))
-        distance, allowed = apart(a.to(known.device), b.to(known.device), eps)
+        # A gradient that one run lacks counts as zero there.
+        known = one.gradients[key] if key in one.gradients else other.gradients[key]
+        zeros = torch.zeros_like(known)
+        in_one = one.gradients.get(key, zeros)
+        in_other = other.gradients.get(key, zeros)
+        distance, allowed = apart(in_one, in_other, eps)
         found["gradients", key] = distance, allowed + floor
     return found
+
+
+def _values_apart(one: object, other: object, eps: float) -> tuple[float, float]:
+    """Like `apart`, for two entries of an outline, which are types, keys or plain values."""
+    if isinstance(one, float | np.floating) and isinstance(other, float | np.floating):
+        if math.isfinite(one) and math.isfinite(other):
+            return abs(float(one) - float(other)), tolerance_at(eps) * abs(float(one))
+        if math.isfinite(one) or math.isfinite(other):
+            return math.inf, 0
+        return 0, 0
+    stands_for_a_tensor = isinstance(one, type) and issubclass(one, Tensor)
+    if one != other and not stands_for_a_tensor:
+        if type(one) is int and type(other) is int:
+            return abs(one - other), 0
+        return math.inf, 0
+    return 0, 0
 
 
 def tolerance_at(eps: float) -> float:
@@ -156,14 +171,21 @@ def norm(tensor: Tensor) -> float:
 
 
 def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
-    """Return how far apart two tensors are, and how far rounding alone may put them."""
+    """Return how far apart two tensors are, and how far rounding alone may put them.
+
+    The distance is the norm of their difference. For integers and booleans it is the fraction of
+    the elements that differ.
+    """
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return math.inf, 0
-    one, other = one.detach().to_dense(), other.detach().to_dense().to(one.device)
+    one = one.detach().to_dense()
+    other = other.detach().to_dense().to(one.device)
     if torch.equal(one, other):
         return 0, 0
-    if not (one.is_floating_point() or one.is_complex()):  # Rounding can tip a near tie.
-        return int((one != other).sum()) / one.numel(), min(0.5, 50 * math.sqrt(eps))
+    if not (one.is_floating_point() or one.is_complex()):
+        fraction_unequal = int((one != other).sum()) / one.numel()
+        # Some elements may differ, since rounding can tip a near tie, as in an argmax.
+        return fraction_unequal, min(0.5, 50 * math.sqrt(eps))
     if not torch.equal(one.isfinite(), other.isfinite()):
         return math.inf, 0
     # A mask's huge fill value must not set the scale for the numbers beside it.

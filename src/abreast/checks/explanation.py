@@ -33,6 +33,7 @@ def describe(call: SplitCall, mismatch: Mismatch, expected: Run, found: Run) -> 
         name = f"output {key}" if key < expected.returned else "a tensor that it stores"
     elif field == "buffers":
         name, one, other = _worst_buffer(call, key, expected, found)
+        # The mismatch was measured on the whole bucket, so scale its allowance to this buffer.
         allowed *= comparison.norm(one) / (comparison.norm(expected.buffers[key]) or 1)
         distance = comparison.apart(one, other, 0)[0]
     else:
@@ -59,7 +60,8 @@ def _describe_distance(one: Tensor, other: Tensor, distance: float, allowed: flo
 
 def _name(call: SplitCall, position: int) -> str:
     """Return the name of the weight at a position in the snapshot, or else its shape."""
-    module, tensor = call.context.module, call.weights.originals[position]
+    module = call.context.module
+    tensor = call.weights.originals[position]
     named = (*module.named_parameters(), *module.named_buffers())
     names = (f"`{name}`" for name, each in named if each is tensor)
     return next(names, f"a tensor of shape {[*tensor.shape]}")
@@ -72,9 +74,8 @@ def _worst_buffer(
     members = call.weights.layout.writable[bucket]
     sizes = [call.weights.originals[at].numel() for at in members]
     parts = [run.buffers[bucket].split(sizes) for run in (expected, found)]
-    at, one, other = max(
-        zip(members, *parts, strict=True), key=lambda each: comparison.apart(each[1], each[2], 0)[0]
-    )
+    buffers = zip(members, *parts, strict=True)
+    at, one, other = max(buffers, key=lambda each: comparison.apart(each[1], each[2], 0)[0])
     return _name(call, at), one, other
 
 
@@ -101,6 +102,7 @@ def loops_over_a_set(run: Callable[[], object]) -> bool:
 
 
 def _has_a_loop_and_a_set(frame: FrameType) -> bool:
+    """Whether a returning function iterates over anything, and makes a set or can reach one."""
     code = frame.f_code
     variables = [*frame.f_locals.values()]
     instructions = {each.opname for each in dis.get_instructions(code)}

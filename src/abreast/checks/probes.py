@@ -143,9 +143,8 @@ def _backward_can_be_redirected() -> bool:
 def _checkpoint_has_a_frame() -> bool:
     frame = torch_private.CHECKPOINT_FRAME.__init__.__code__
     makers = [each.__code__ for each in torch_private.checkpoint_makers()]
-    return frame.co_varnames[1] == "recompute_fn" and any(
-        "args" in (*code.co_varnames, *code.co_cellvars) for code in makers
-    )
+    has_args = any("args" in (*code.co_varnames, *code.co_cellvars) for code in makers)
+    return frame.co_varnames[1] == "recompute_fn" and has_args
 
 
 @_probe("a backward pass tells its kind, and whether it keeps the graph")
@@ -155,9 +154,9 @@ def _backward_knows_its_kind() -> bool:
 
     def ask(ctx: object) -> None:
         if torch_private.in_backward():
-            answers.append(
-                (torch_private.backward_reaches_every_leaf(), torch_private.backward_keeps_graph())
-            )
+            reaches_every_leaf = torch_private.backward_reaches_every_leaf()
+            keeps_graph = torch_private.backward_keeps_graph()
+            answers.append((reaches_every_leaf, keeps_graph))
 
     y = _Double.apply(x, ask).sum()
     torch.autograd.grad(y, x, retain_graph=True)
@@ -178,13 +177,12 @@ def _order_and_prehooks() -> bool:
     ones = torch.ones_like(x)
     torch_private.run_backward([early, late], [ones, ones], None, retain_graph=False)
     rising = torch_private.node_number(early.grad_fn) < torch_private.node_number(late.grad_fn)
-    return (
-        rising and order == ["late", "early"] and x.grad is not None and x.grad.tolist() == [1, 1]
-    )
+    was_replaced = x.grad is not None and x.grad.tolist() == [1, 1]
+    return rising and order == ["late", "early"] and was_replaced
 
 
 @_probe("a bundle's node serves many passes, and is given gradients that autograd leaves alone")
-def _bundles_last() -> bool:
+def _bundle_is_reusable() -> bool:
     weights = {at: _leaf() for at in range(2)}
     found: list[Tensor | None] = []
     stand_ins = StandIns(weights, [[*weights]], None)
@@ -210,7 +208,7 @@ def _hook_tables() -> bool:
 
 
 @_probe("attributes of tensors and storages live as long as they do, and aliases share both")
-def _identities_last() -> bool:
+def _identities_persist() -> bool:
     x = torch.nn.Parameter(_leaf().detach())
     base = x.detach().clone()
     vars(base)["mark"] = True

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -63,8 +63,11 @@ def _flatten(call: SplitCall, value: object, changes: Changes, edited: list[obje
 
 def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
     """Run the backward of a split forward. Also returns the error that the backward raised."""
-    replica, snapshot, weights = attempt.replica, call.snapshot, call.weights
-    if attempt.results.edited:  # The script's own containers lack the edits.
+    replica = attempt.replica
+    snapshot = call.snapshot
+    weights = call.weights
+    if attempt.results.edited:
+        # Use the replica's containers: only a commit would repeat its edits on the script's own.
         attempt = dataclasses.replace(attempt, originals={})
     try:
         value, changes, contents = results_for_the_script(call, attempt, attempt.outputs)
@@ -73,11 +76,11 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     except tree.TooDeep as error:
         raise Refusal(f"in what it returns, {error}") from None
     run = Run(
-        flat.outline,
-        [x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
-        weights.back_up(),
-        {},
-        _count_tensors(call, value),
+        outline=flat.outline,
+        results=[x.detach().clone() if x.is_leaf and x.requires_grad else x for x in flat.tensors],
+        buffers=weights.back_up(),
+        gradients={},
+        returned=_count_tensors(call, value),
     )
     endpoints = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
     grad_outputs: dict[int, Tensor] = {}
@@ -98,7 +101,13 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     snapshot.apply(saved.committed)
     try:
         request = BackwardRequest(
-            grad_outputs, (), [*weights.trained, *inputs], True, False, False, has_effects=False
+            grad_outputs,
+            with_inflow=(),
+            wanted=[*weights.trained, *inputs],
+            accumulates=True,
+            retain_graph=False,
+            create_graph=False,
+            has_effects=False,
         )
         with Generators.sparing(call.generators.spared):
             gradients = backward_pass(call, saved, request, timed=False).gradients
@@ -117,40 +126,25 @@ def run_whole(
     masks: MakeContext = contextlib.nullcontext,
     mode: MakeContext = contextlib.nullcontext,
 ) -> WholeRun:
-    """Run a call on home alone. `mode` surrounds its forward, and `masks` both of its passes."""
-    context, snapshot, weights = call.context, call.snapshot, call.weights
+    """Run a call on home alone. Its forward runs inside `mode`, and both passes inside `masks`."""
+    context = call.context
+    snapshot = call.snapshot
+    weights = call.weights
     given = context.arguments
-    pairs = zip(given.tensors, given.on_cpu, given.labels, strict=True)
-    inputs = [
-        label.put_on(x.detach() if stays else x.detach().to(context.home))
-        for x, stays, label in pairs
-    ]
-    for at in call.editable:
-        inputs[at] = given.labels[at].put_on(inputs[at].detach().clone())
+    inputs = _detached_inputs(call)
     editable = EditableInputs(inputs, call.editable)
     stand_ins = {at: torch_private.alias(x) for at, x in weights.trained.items()}
     weights_in_pass = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
     (args, kwargs), _ = given.with_tensors(inputs, weights_in_pass)
     record = containers.Containers(tree.flatten((args, kwargs)))
     swap = Swap(snapshot, stand_ins)
-    ends = dict(enumerate(inputs)) | editable.leaves
-    leaves = stand_ins | {-1 - at: x for at, x in ends.items() if x.requires_grad}
+    input_leaves = dict(enumerate(inputs)) | editable.leaves
+    # The tensors that get a gradient, by their keys in `Run.gradients`.
+    leaves = stand_ins | {-1 - at: x for at, x in input_leaves.items() if x.requires_grad}
     placeholders = withholding(call.lineage.walk.resources)
     clock = _clock(context.home)
     backward_error = None
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)
-        stack.callback(call.roll_back)
-        stack.callback(weights.undo_rebinding)
-        stack.callback(snapshot.roll_back, repeated=True)
-        for manager in (
-            without_splitting(),
-            torch_private.eagerly(),
-            flex.as_on_one_device(),
-            contextlib.redirect_stdout(io.StringIO()),
-            without_warnings(bool(call.truncated_dims)),
-        ):
-            stack.enter_context(manager)
+    with _as_on_one_device(call):
         start = clock()
         try:
             with snapshot.overridden(placeholders), swap.applied(), masks(), mode():
@@ -191,6 +185,37 @@ def run_whole(
     results = [x.detach() for x in flat.tensors]
     run = Run(flat.outline, results, writable, gradients, _count_tensors(call, value))
     return WholeRun(run, times, backward_error, disturbed)
+
+
+def _detached_inputs(call: SplitCall) -> list[Tensor]:
+    """Detach the call's tensor arguments for a whole run, and copy those that it writes to."""
+    given = call.context.arguments
+    inputs = []
+    for tensor, stays_on_cpu, label in zip(given.tensors, given.on_cpu, given.labels, strict=True):
+        detached = tensor.detach() if stays_on_cpu else tensor.detach().to(call.context.home)
+        inputs.append(label.put_on(detached))
+    for at in call.editable:
+        inputs[at] = given.labels[at].put_on(inputs[at].detach().clone())
+    return inputs
+
+
+@contextlib.contextmanager
+def _as_on_one_device(call: SplitCall) -> Iterator[None]:
+    """Run the block unsplit, uncompiled and silently, and then roll back what the call wrote."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)
+        stack.callback(call.roll_back)
+        stack.callback(call.weights.undo_rebinding)
+        stack.callback(call.snapshot.roll_back, repeated=True)
+        for manager in (
+            without_splitting(),
+            torch_private.eagerly(),
+            flex.as_on_one_device(),
+            contextlib.redirect_stdout(io.StringIO()),
+            without_warnings(bool(call.truncated_dims)),
+        ):
+            stack.enter_context(manager)
+        yield
 
 
 def _count_tensors(call: SplitCall, value: object) -> int:

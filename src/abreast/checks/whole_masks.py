@@ -19,16 +19,17 @@ def check_masks(model: nn.Module) -> Iterator[None]:
     without the mode that applies the masks.
     """
     encoders = [x for x in model.modules() if isinstance(x, nn.TransformerEncoder)]
-    usual: Callable[..., Tensor] = nn.TransformerEncoder.forward
+    original: Callable[..., Tensor] = nn.TransformerEncoder.forward
 
-    @functools.wraps(usual)
+    @functools.wraps(original)
     def forward(encoder: nn.TransformerEncoder, *args: object, **kwargs: object) -> Tensor:
-        drops = any(part.training for part in encoder.modules())
-        with contextlib.nullcontext() if drops else torch_private.without_transparent_modes():
-            return usual(encoder, *args, **kwargs)
+        if any(part.training for part in encoder.modules()):
+            return original(encoder, *args, **kwargs)
+        with torch_private.without_transparent_modes():
+            return original(encoder, *args, **kwargs)
 
     with contextlib.ExitStack() as stack, CheckMasks():
         if encoders:
-            stack.callback(setattr, nn.TransformerEncoder, "forward", usual)
+            stack.callback(setattr, nn.TransformerEncoder, "forward", original)
             nn.TransformerEncoder.forward = forward  # type: ignore[assignment]
         yield
