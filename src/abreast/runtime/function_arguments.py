@@ -20,14 +20,15 @@ _REACHES_OUTSIDE = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"
 
 
 def captured_tensors(function: object) -> list[Tensor] | None:
-    """List the tensors that a self-contained function captures. Gives None for any other value."""
+    """List the tensors that a self-contained function captures, or return None for other values."""
     if type(function) is not types.FunctionType or is_importable(function):
         return None
     tensors: list[Tensor] = []
     pending: list[object] = [function]
     seen: dict[int, object] = {}
     while pending:
-        if is_atom(value := pending.pop()) or id(value) in seen:
+        value = pending.pop()
+        if is_atom(value) or id(value) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -62,9 +63,12 @@ def _parts_of(value: object) -> Iterable[object] | None:
 @functools.lru_cache(maxsize=256)
 def _reaches_outside(code: types.CodeType, captured: frozenset[str]) -> bool:
     """Whether code imports, or assigns to a global, an attribute or a `captured` variable."""
-    return any(
-        each.opname in _REACHES_OUTSIDE
-        or (each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval in captured)
-        or (isinstance(each.argval, types.CodeType) and _reaches_outside(each.argval, captured))
-        for each in dis.get_instructions(code)
-    )
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        if name in _REACHES_OUTSIDE:
+            return True
+        if name in ("STORE_DEREF", "DELETE_DEREF") and argument in captured:
+            return True
+        if isinstance(argument, types.CodeType) and _reaches_outside(argument, captured):
+            return True
+    return False

@@ -85,10 +85,11 @@ class Recipe(NamedTuple):
     ) -> list[Tensor]:
         """Run the steps on the outputs and the operands, and return the last step's results."""
         tensors = dict(enumerate(given))
-        count, results = len(tensors), list[Tensor]()
+        count = len(tensors)
+        results: list[Tensor] = []
         last_uses = {number: at for at, numbers in enumerate(self.inputs) for number in numbers}
         for at, (step, numbers) in enumerate(zip(self.steps, self.inputs, strict=True)):
-            results.clear()
+            results.clear()  # Only `tensors` may keep an earlier step's results alive.
             args, kwargs = _filled(step, [tensors[number] for number in numbers])
             with step.modes.entered(home, device), view:
                 value = _FUNCTIONS[step.function](*args, **kwargs)
@@ -111,6 +112,9 @@ def map_leaves(value: Any, change: Callable[[Any], object]) -> Any:
 
 
 def _filled(step: RecipeStep, tensors: Sequence[Tensor]) -> tuple[Args, Kwargs]:
-    return map_leaves(
-        (step.args, step.kwargs), lambda x: tensors[x.index] if type(x) is StepInput else x
-    )
+    """Return a step's arguments, with a tensor in place of each `StepInput`."""
+
+    def fill(value: object) -> object:
+        return tensors[value.index] if type(value) is StepInput else value
+
+    return map_leaves((step.args, step.kwargs), fill)

@@ -1,4 +1,4 @@
-"""Arguments that cannot be looked into, but that are all in their pickles.
+"""Arguments whose contents cannot be inspected, but that survive pickling.
 
 A fast tokenizer's `Encoding`, a `Decimal` or an image is such a *sealed* value. Every replica gets
 a copy. Home's copy shows whether the forward has changed it, in which case the call is refused.
@@ -19,7 +19,10 @@ from abreast.mirror.sendable import is_resource
 
 
 class _WithoutTensors(pickle.Pickler):
-    """Fails on what would lose its link to the batch, to autograd or to the model in a copy."""
+    """A pickler that rejects tensors, modules and resources such as files.
+
+    A copy of one would lose its link to the batch, to autograd or to the model.
+    """
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Tensor | nn.Module | torch.UntypedStorage) or is_resource(value):
@@ -29,11 +32,13 @@ class _WithoutTensors(pickle.Pickler):
 
 def pickle_of(value: object) -> bytes | None:
     """Pickle a sealed value. Returns None for any other object."""
-    # A bare object is good only for its identity, and a generator only for what a draw changes.
+    # A copy is of no use for a bare `object()`, which only has an identity, or for a random
+    # generator, which each use changes.
     if callable(value) or type(value) is object or isinstance(value, Sealed.RESTORABLE):
         return None
+    file = io.BytesIO()
     try:
-        _WithoutTensors(file := io.BytesIO()).dump(value)
+        _WithoutTensors(file).dump(value)
     except Exception:
         return None
     return file.getvalue()
@@ -52,7 +57,7 @@ class SealedArguments:
             self._pickles.append((value, data))
 
     def copies(self) -> dict[int, object]:
-        """Make a new copy of each value, and return them by the ids of the script's."""
+        """Make a new copy of each value, and return the copies by the ids of the originals."""
         made = {}
         for value, data in self._pickles:
             try:
@@ -66,7 +71,7 @@ class SealedArguments:
         return made
 
     def check(self, in_model: Container[int]) -> None:
-        """Raise `Refusal` unless the latest copies were as good as the script's own objects.
+        """Raise `Refusal` if the forward has changed a copy, or could tell it from the original.
 
         Args:
             in_model: The ids of the objects that the model can reach, and may compare with.

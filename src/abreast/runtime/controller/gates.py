@@ -33,6 +33,8 @@ RunPass = Callable[[BackwardRequest], dict[int, Tensor]]
 
 
 class _Waiting(NamedTuple):
+    """A chain's request that no pass has served yet."""
+
     request: BackwardRequest
     run_pass: RunPass
 
@@ -56,8 +58,9 @@ def gates(
         inputs: For each chain: its other inputs.
     """
     common = Gate(weights, None)
-    # An output can need a gradient although no input does.
-    token = common.attach(weights, torch.empty(0, device="cpu", requires_grad=True), home)
+    # An output can need a gradient although no input does, so a dummy input ensures a node.
+    dummy = torch.empty(0, device="cpu", requires_grad=True)
+    token = common.attach(weights, dummy, home)
     made = [Gate(own, common) for own in inputs]
     return [(gate, gate.attach(own, token, home)) for gate, own in zip(made, inputs, strict=True)]
 
@@ -76,6 +79,7 @@ class Gate:
         self._runs: dict[int, _Traffic] = common._runs if common else {}
         """By the engine's id for each run. All gates of a call share this."""
         self._node: Callable[[], Any]
+        """A weak reference to the autograd node. `attach` sets it."""
 
     def attach(self, inputs: Mapping[int, Tensor], earlier: Tensor, home: torch.device) -> Tensor:
         """Make the node, with an edge to each input and then one to `earlier`."""
@@ -113,13 +117,13 @@ class Gate:
         served = [self] if request.create_graph else [*traffic.waiting]
         requests = [traffic.waiting.pop(gate).request for gate in served]
         wanted = dict.fromkeys(at for gate in (self._common, *served) for at in gate._wanted())
+        if not wanted:
+            return
         merged = request._replace(
             grad_outputs={at: x for each in requests for at, x in each.grad_outputs.items()},
             with_inflow=[at for each in requests for at in each.with_inflow],
             wanted=[*wanted],
         )
-        if not wanted:
-            return
         found = traffic.gradients
         for at, gradient in run_pass(merged).items():
             found[at] = found[at] + gradient if at in found else gradient
@@ -133,6 +137,8 @@ class Gate:
 
 
 class _GateNode(torch.autograd.Function):
+    """A gate's node in the script's graph. Its output is an empty tensor."""
+
     @staticmethod
     def forward(ctx: Any, gate_and_home: tuple[Gate, torch.device], *inputs: Tensor) -> Tensor:
         ctx.gate, home = gate_and_home

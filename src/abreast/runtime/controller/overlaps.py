@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from abreast import torch_private
@@ -51,12 +52,13 @@ def _overlap(one: Geometry, other: Geometry) -> bool:
     """Whether two geometries share an element. NumPy solves this without reading any memory."""
     if 0 in one.shape or 0 in other.shape:
         return False
-    byte, at_offset = np.zeros(1, np.uint8), np.lib.stride_tricks.as_strided
-    first, second = (
-        at_offset(at_offset(byte, (each.end,), (1,))[each.offset :], each.shape, each.strides)
-        for each in (one, other)
-    )
-    return bool(np.shares_memory(first, second))
+    byte = np.zeros(1, np.uint8)
+
+    def as_array(geometry: Geometry) -> np.ndarray:
+        storage = as_strided(byte, (geometry.end,), (1,))
+        return as_strided(storage[geometry.offset :], geometry.shape, geometry.strides)
+
+    return bool(np.shares_memory(as_array(one), as_array(other)))
 
 
 def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
@@ -64,13 +66,15 @@ def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
     groups = [places]
     if len(places) > _COMPARED_IN_PAIRS:  # The results of `unbind` or `split` may be hundreds.
         whole = max(each.end for each in places.values())
-        for period in whole, *next(iter(places.values())).strides:
+        first = next(iter(places.values()))
+        for period in whole, *first.strides:
             groups = [part for group in groups for part in _kept_apart(group, max(period, 1))]
     found: set[int] = set()
     for group in groups:
-        for pair in itertools.combinations(group, 2):
-            if not found.issuperset(pair) and _overlap(*map(places.__getitem__, pair)):
-                found.update(pair)
+        for one, other in itertools.combinations(group, 2):
+            are_both_found = one in found and other in found
+            if not are_both_found and _overlap(places[one], places[other]):
+                found.update((one, other))
     return sorted(found)
 
 
@@ -88,7 +92,8 @@ def _kept_apart(places: Mapping[int, Geometry], period: int) -> list[Mapping[int
     for start, end, at in sorted(spans):
         if start >= reached:
             groups.append({})
-        groups[-1][at], reached = places[at], max(reached, end)
+        groups[-1][at] = places[at]
+        reached = max(reached, end)
     return [*groups]
 
 
@@ -106,7 +111,9 @@ def rejoin(
         source = aliases.source(local)
         if at not in skipped and shard_of(source) and source.layout == torch.strided:
             groups.setdefault(storage_key(source), []).append(at)
-    for members in (group for group in groups.values() if len(group) > 1):
+    for members in groups.values():
+        if len(members) < 2:
+            continue
         places, is_certain = _places({at: parts[at] for at in members}, aliases)
         joined = _overlapping(places)
         if not joined:
@@ -119,8 +126,9 @@ def rejoin(
         for at, whole in wholes.items():
             outputs[at] = buffer.as_strided(*places[at]).detach()
             # Torch refuses a write to an expanded dimension, so only its first index is written.
-            once = tuple(slice(None if stride else 1) for stride in places[at].strides)
-            outputs[at][once] = whole[once]
+            unexpanded = tuple(slice(None if stride else 1) for stride in places[at].strides)
+            outputs[at][unexpanded] = whole[unexpanded]
+        # If the outputs were put in the wrong places, one has overwritten another's values.
         if not is_certain and not all(_same_bits(outputs[at], x) for at, x in wholes.items()):
             raise _not_located()
 
@@ -162,8 +170,11 @@ def _has_reliable_strides(local: Tensor, row: int) -> bool:
     """Whether home's part shows the strides of the whole view. It may not, with under two rows."""
     shard = shard_of(local)
     assert shard is not None
-    size, span = local.shape[shard.dim], local.stride(shard.dim) * local.shape[shard.dim]
-    return not any(shard.sizes[1:]) or (size > 1 and span >= 2 * row and span % row == 0)
+    if not any(shard.sizes[1:]):  # Home's part is the whole view.
+        return True
+    size = local.shape[shard.dim]
+    span = local.stride(shard.dim) * size
+    return size > 1 and span >= 2 * row and span % row == 0
 
 
 def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
@@ -171,14 +182,16 @@ def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
     for local in (*map(torch_private.base_of, shards), *shards):
         shard = shard_of(local)
         if local is not None and shard and shard.outer == 1 and shard.sizes[0] > 1:
-            row, size = local.stride(shard.dim), local.untyped_storage().nbytes()
-            if fills_its_storage(local) or row * shard.sizes[0] * local.element_size() == size:
+            row = local.stride(shard.dim)
+            bytes_of_rows = row * shard.sizes[0] * local.element_size()
+            if fills_its_storage(local) or bytes_of_rows == local.untyped_storage().nbytes():
                 return row, shard
     # Infer the rows from the views. A base that a region has made has no placement, and under
     # `inference_mode` a view has no base at all.
     found = {(x.stride(shard.dim), shard.at(0)) for x in shards if (shard := shard_of(x))}
     (row, shard), *others = found
-    if others or shard.outer != 1 or shard.sizes[0] < 2 or not (block := row * shard.sizes[0]):
+    block = row * shard.sizes[0]
+    if others or shard.outer != 1 or shard.sizes[0] < 2 or block == 0:
         return None
     strides = (stride for x in shards for stride in x.stride())
     are_aligned = all(stride <= row or stride % block == 0 for stride in strides)
@@ -199,15 +212,16 @@ def _place_of_shard(local: Tensor, row: int, rows: Shard) -> Geometry | None:
     assert shard is not None
     if shard.outer != 1:
         return None
-    block, whole_block = row * rows.sizes[0], row * rows.length
+    block = row * rows.sizes[0]
+    whole_block = row * rows.length
 
     def in_whole(position: int) -> int:
         return position // block * whole_block + position % block
 
-    offset, row_stride = int(local.storage_offset()), local.stride(shard.dim)
-    strides = [
-        each if dim == shard.dim else in_whole(each) for dim, each in enumerate(local.stride())
-    ]
+    offset = int(local.storage_offset())
+    row_stride = local.stride(shard.dim)
+    strides = [in_whole(stride) for stride in local.stride()]
+    strides[shard.dim] = row_stride
     if shard.sizes[0]:
         return Geometry(tuple(shape_of(local)), tuple(strides), in_whole(offset))
     if row_stride != row or any(map(gt, shard.sizes, rows.sizes)):
@@ -225,12 +239,14 @@ def _must_share_rows(local: Tensor, others: Iterable[Tensor], rows: Shard) -> bo
     assert shard is not None
     if sum(shard.sizes) >= sum(rows.sizes):  # The view is not a slice of the batch.
         return False
-    return any(
-        own and own + theirs > total
-        for other in others
-        if other is not local and (placement := shard_of(other)) is not None
-        for own, theirs, total in zip(shard.sizes, placement.sizes, rows.sizes, strict=True)
-    )
+    for other in others:
+        other_shard = shard_of(other)
+        if other is local or other_shard is None:
+            continue
+        counts = zip(shard.sizes, other_shard.sizes, rows.sizes, strict=True)
+        if any(own and own + theirs > total for own, theirs, total in counts):
+            return True
+    return False
 
 
 class AliasedOutputs:
@@ -244,10 +260,14 @@ class AliasedOutputs:
     """
 
     def __init__(self, members: Mapping[int, Tensor]) -> None:
-        self._counter = counter = torch_private.version_counter(next(iter(members.values())))
-        self._version = start = version(counter)
+        # `dropped` uses local names, since a reference to `self` would make a cycle.
+        counter = torch_private.version_counter(next(iter(members.values())))
+        start = version(counter)
+        dropped_unedited: set[int] = set()
+        self._counter = counter
+        self._version = start
         self._nodes = {key: _node_of(x) for key, x in members.items()}
-        self._dropped_unedited = dropped_unedited = set[int]()
+        self._dropped_unedited = dropped_unedited
         """The members that were freed before any edit. Any other freed one may have been edited."""
 
         def dropped(key: int, _: object) -> None:
@@ -262,14 +282,16 @@ class AliasedOutputs:
         """Whether a backward from these endpoints would bypass an edit in another's history."""
         if version(self._counter) == self._version:
             return False
-        edited = {
-            key
-            for key, member in self._members.items()
-            if key not in self._dropped_unedited
-            and ((x := member()) is None or _node_of(x) != self._nodes[key])
-        }
+        edited = set(filter(self._may_be_edited, self._members))
         used = {key for key in self._members if key in roots or key < 0}
         return any(edited - {key} for key in used)
+
+    def _may_be_edited(self, key: int) -> bool:
+        """Whether a member has a new history, or was freed after some member had been edited."""
+        if key in self._dropped_unedited:
+            return False
+        member = self._members[key]()
+        return member is None or _node_of(member) != self._nodes[key]
 
 
 def aliased_outputs(
@@ -282,9 +304,12 @@ def aliased_outputs(
         if not isinstance(tensor, Deferred):
             groups.setdefault(storage_key(tensor), {})[key] = tensor
     found = []
-    for group in (each for each in groups.values() if len(each) > 1):
+    for group in groups.values():
+        if len(group) < 2:
+            continue
         keys = _overlapping({key: Geometry.of(x) for key, x in group.items()})
-        if keys and keys[-1] >= 0:
+        includes_an_output = any(key >= 0 for key in keys)
+        if includes_an_output:
             found.append(AliasedOutputs({key: group[key] for key in keys}))
     return found
 

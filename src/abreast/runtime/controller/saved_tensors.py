@@ -23,10 +23,8 @@ _NOT_ENTERED = (View, nn.Module, type, types.ModuleType, types.FrameType)
 
 def held_by_backward(replica: Replica) -> list[Tensor]:
     """List the tensors that autograd has saved, or that the model's backward code refers to."""
-    referrers: list[object] = [
-        replica.stored,
-        *(ref() for ref in replica.view.aliases.for_backward),
-    ]
+    referrers: list[object] = [replica.stored]
+    referrers += [ref() for ref in replica.view.aliases.for_backward]
     for node in nodes_behind(endpoint.edge.node for endpoint in replica.graph.endpoints.values()):
         referrers += torch_private.saved_by(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_bundle(node):
@@ -72,7 +70,8 @@ def _tensors_in(referrers: Iterable[object]) -> Iterator[Tensor]:
     pending = [*referrers]
     seen: dict[int, object] = {}  # Keeps each object alive, so that its id is not used again.
     while pending:
-        if id(value := pending.pop()) in seen or issubclass(type(value), _NOT_ENTERED):
+        value = pending.pop()
+        if id(value) in seen or issubclass(type(value), _NOT_ENTERED):
             continue
         seen[id(value)] = value
         if issubclass(type(value), Tensor):

@@ -1,7 +1,7 @@
 """The base of the tensors that the script holds while their values are on the replicas."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -23,9 +23,10 @@ class WithoutStorage(Tensor):
         """Return the values as an ordinary tensor with no history. The first call fetches them."""
         raise NotImplementedError
 
-    # Torch's versions of the next methods go by the device underneath, which is meta.
+    # Torch's versions of the next methods bypass the subclass's device, and would see "meta".
 
     def _empty_twin(self) -> Tensor:
+        """Make an ordinary tensor with this one's dtype and device."""
         return torch.empty(0, dtype=self.dtype, device=self.device)
 
     def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
@@ -78,3 +79,28 @@ class WithoutStorage(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.plain().untyped_storage()
+
+
+def run_on_fetched(
+    kind: type[WithoutStorage], op: Any, args: Sequence[Any], kwargs: Mapping[str, object]
+) -> Any:
+    """Run an aten op on home, with each tensor of the class `kind` replaced by its values.
+
+    The caller has to fetch those first, with autograd switched on again: it is off in
+    `__torch_dispatch__`, and a fetch after the loss of a worker replays a pass.
+    """
+    wrappers: dict[int, WithoutStorage] = {}
+
+    def unwrap(value: object) -> object:
+        if not isinstance(value, kind):
+            return value
+        values = value.fetched()
+        wrappers[id(values)] = value
+        return values
+
+    plain_args, plain_kwargs = torch_private.map_tensors(unwrap, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], kind):
+        torch_private.set_geometry(args[0], plain_args[0])
+    # An in-place op has to return the tensor that it was given.
+    return wrappers.get(id(result), result)

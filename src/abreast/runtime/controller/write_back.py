@@ -5,7 +5,6 @@ Replicas edit copies, so an attempt that does not count leaves the script's obje
 
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -21,9 +20,10 @@ from abreast.torch_private import storage_key
 def choose_editable(
     arguments: Arguments, wanted: Collection[int], weight_storages: Container[int]
 ) -> Editable:
-    """Select those of the `wanted` tensor arguments for which an edit of a copy is as good.
+    """Select those of the `wanted` tensor arguments that the forward may edit in a copy.
 
-    Another name for the same memory would not show the forward its own edit.
+    That rules out one that shares its memory with another argument or a weight: on one device the
+    forward would see its edit in that other tensor too.
     """
     users = Counter(map(storage_key, arguments.tensors))
     return {
@@ -45,15 +45,20 @@ def _takes_any_edit(tensor: Tensor) -> bool:
     if tensor.is_inference():
         return torch.is_inference_mode_enabled()
     base = torch_private.base_of(tensor)
-    has_history = not (tensor if base is None else base).is_leaf
+    root = tensor if base is None else base
+    has_history = not root.is_leaf
     return not tensor.requires_grad or (has_history and torch.is_grad_enabled())
 
 
 def _may_overlap(tensor: Tensor) -> bool:
     """Whether two elements may have the same address, as those of an expanded tensor do."""
-    dims = sorted(pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[1] > 1)
-    spans = accumulate((stride * (size - 1) for stride, size in dims), initial=0)
-    return any(stride <= span for (stride, _), span in zip(dims, spans, strict=False))
+    extent = 0  # The largest offset that the dimensions with smaller strides reach.
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride <= extent:
+                return True
+            extent += stride * (size - 1)
+    return False
 
 
 def check_containers(
@@ -83,7 +88,7 @@ def write_tensors(
     """
     with_history = set()
     for at, whole in values.items():
-        if not inputs.has_new_version(at):
+        if not inputs.has_new_version(at):  # The edit was hidden from autograd, so this one is too.
             tensors[at].data.copy_(whole)
         elif inputs.tensors[at].requires_grad:
             with_history.add(at)

@@ -29,14 +29,15 @@ T = TypeVar("T")
 
 _MUTABLE = (MutableMapping, MutableSequence, set)
 _REPLACED = "an item of the call's arguments"
+"""What the error of a `Withheld` calls the object that it stands for."""
 
 
 class Containers:
-    """A record of what the containers, arrays and sets among a call's arguments held at first."""
+    """Records what the containers, arrays and sets among a call's arguments held at first."""
 
     def __init__(self, flat: tree.Flat) -> None:
         self.objects: list[Any] = [*flat.containers.values(), *flat.tensors, *flat.others]
-        """All but the atoms in the arguments, in an order that every copy of them shares."""
+        """The arguments' containers, tensors and other objects, in the same order in every copy."""
         self._contents = tree.Contents(flat)
         self._deque_lengths = _deque_lengths(flat.containers.values())
         self.copies = {
@@ -77,9 +78,8 @@ class Containers:
                 can_write = isinstance(each, _MUTABLE) or tree.plain_base(type(each)) is not None
             if not can_write:
                 what = type(each).__name__
-                raise Refusal(
-                    f"it changes a {what} that it was given, in a way that it cannot pass on"
-                )
+                reason = f"it changes a {what} that it was given, in a way that it cannot pass on"
+                raise Refusal(reason)
         return found
 
     def changes(self) -> bytes:
@@ -87,8 +87,8 @@ class Containers:
         if not (positions := self._changed()):
             return b""
         known = {id(each): each for each in self.objects}
-        contents = [(at, read(self.objects[at])) for at in positions]
-        return pickled_around([(at, _sendable(each, known)) for at, each in contents], self.objects)
+        contents = [(at, _sendable(read(self.objects[at]), known)) for at in positions]
+        return pickled_around(contents, self.objects)
 
 
 class HeldArguments(NamedTuple):
@@ -124,7 +124,10 @@ def _form(array: np.ndarray) -> object:
 
 
 def _deque_lengths(containers: Iterable[object]) -> list[int]:
-    """List each deque's length, or 0. The outline does not show that a deque has grown."""
+    """List the length of each deque, and 0 for other containers.
+
+    `tree.Contents` does not notice that a deque has grown.
+    """
     return [len(each) if isinstance(each, deque) else 0 for each in containers]
 
 
@@ -159,10 +162,11 @@ def _sendable(contents: T, known: Mapping[int, object]) -> T:
     """Return the contents with a placeholder for each new tensor or object that stays on home."""
 
     def or_placeholder(leaf: object) -> object:
-        is_value = isinstance(leaf, (*tree.ATOMS, enum.Enum)) or (
-            not isinstance(leaf, Tensor) and is_the_same_everywhere(leaf)
-        )
-        return leaf if is_value else _Absent()
+        if isinstance(leaf, (*tree.ATOMS, enum.Enum)):
+            return leaf
+        if not isinstance(leaf, Tensor) and is_the_same_everywhere(leaf):
+            return leaf
+        return _Absent()
 
     return tree.replace(contents, or_placeholder, done={**known})
 

@@ -42,9 +42,8 @@ class EditableInputs:
         """Raise `Refusal` unless copying their values is all that the edits amount to."""
         if [*map(_form, self.tensors.values())] != self._forms:
             raise Refusal("it changes the shape or the memory of an argument")
-        if not {*map(storage_key, self.tensors.values())}.isdisjoint(
-            map(storage_key, other_results)
-        ):
+        storages = {*map(storage_key, self.tensors.values())}
+        if any(storage_key(x) in storages for x in other_results):
             raise Refusal(
                 "it edits an argument in place, and returns or stores a view of it",
                 fix="Use a clone of that view.",

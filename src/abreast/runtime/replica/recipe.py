@@ -26,7 +26,10 @@ log = logging.getLogger("abreast")
 
 
 class _WithHistoryOf(OwnFunction):
-    """Gives values the history of another tensor. They come in a tuple, to be no input."""
+    """Gives values the history of another tensor.
+
+    The values come in a tuple, so that autograd does not treat them as an input.
+    """
 
     @staticmethod
     def forward(ctx: Any, history: Tensor, values: tuple[Tensor]) -> Tensor:
@@ -42,7 +45,7 @@ _with_history_of = torch_private.quick_apply(_WithHistoryOf)
 
 
 def keep_anchor(graph: Graph, endpoint: int, output: Tensor) -> None:
-    """Keep a deferred output's history for recipes, in a tensor that has next to no memory.
+    """Keep a deferred output's history for recipes, in an *anchor*: a tensor of one stored element.
 
     The history and the values are kept apart, since the script may drop either of them first.
     """
@@ -57,7 +60,8 @@ class RecipeEndpoints:
     """Removes a recipe's endpoints from a worker's graph when the controller forgets the recipe."""
 
     def __init__(self, graph: Graph, endpoints: Iterable[int]) -> None:
-        self._graph, self._endpoints = weakref.ref(graph), endpoints
+        self._graph = weakref.ref(graph)
+        self._endpoints = endpoints
 
     def __del__(self) -> None:
         if graph := self._graph():
@@ -92,9 +96,11 @@ def run_recipe(
         link: An open link. With a graph it has to be the one that backward passes open.
     """
     log.debug("recipe: running %d steps", len(orders.recipe.steps))
-    view, given = View(orders.settings, link, device), list[Tensor]()
+    view = View(orders.settings, link, device)
+    given: list[Tensor] = []
     for at, position in enumerate(orders.recipe.positions):
-        tensor, placement = parts[position].local.detach(), parts[position].placement
+        tensor = parts[position].local.detach()
+        placement = parts[position].placement
         if graph is not None and (endpoint := graph.endpoints.get(orders.outputs[at])):
             with torch.inference_mode(False), torch.enable_grad():
                 tensor = _with_history_of(endpoint.anchor, (tensor,))
@@ -108,9 +114,10 @@ def run_recipe(
         results = orders.recipe.run(given, orders.settings.home, device, view)
     finally:
         view.end()
-    leaving = [
-        LocalTensor(x, p if type(p := view.placement(x)) is Shard else DATA) for x in results
-    ]
+    leaving = []
+    for result in results:
+        placement = view.placement(result)
+        leaving.append(LocalTensor(result, placement if type(placement) is Shard else DATA))
     endpoints = []
     for number, (tensor, placement) in enumerate(leaving, orders.first_endpoint):
         if graph is not None and tensor.requires_grad:

@@ -1,8 +1,9 @@
 """The large outputs of one call that are still on its replicas.
 
-It fetches them, has recipes run on them, and replays the forward if they are lost with a worker.
-A replay needs the call's weights, so what the script still holds comes home before an optimizer
-changes those, unless it was returned beside a loss: such logits are seldom read at all.
+`DeferredOutputs` fetches them, runs recipes on them, and replays the forward if they are lost with
+a worker. A replay needs the call's weights. So an output that the script still holds comes home
+before an optimizer changes those, unless it was returned beside a loss: such logits are seldom read
+at all.
 """
 
 import contextlib
@@ -48,6 +49,7 @@ SMALL_FRACTION = 1 / 16
 RECIPES_PER_CALL = 16
 """Each recipe is a pass. Beyond so many, as in a loop over the rows, one fetch is quicker."""
 RECIPES_CHECKED = 64
+"""At most so many different recipes of one plan are compared with home's own result."""
 
 _LOST = (
     "abreast: an output of {name} was lost with its worker before it was read, and the weights "
@@ -55,8 +57,9 @@ _LOST = (
     "optimizer.step()."
 )
 _unread: weakref.WeakSet["DeferredOutputs"] = weakref.WeakSet()
+"""The deferred outputs of all calls."""
 _due_at_step: weakref.WeakSet["DeferredOutputs"] = weakref.WeakSet()
-"""Those that have no loss beside them."""
+"""Those that have no loss beside them, and so come home before the weights change."""
 
 
 class DeferredOutputs:
@@ -66,21 +69,27 @@ class DeferredOutputs:
     """
 
     def __init__(self, call: SplitCall, attempt: Attempt, arguments: SavedArguments) -> None:
-        self._call, self._arguments = call, arguments
+        self._call = call
+        self._arguments = arguments
         self._optimizer_steps = optimizer_steps()
-        self._parts, self._thread = Parts.of(attempt), threading.get_ident()
+        self._parts = Parts.of(attempt)
+        self._thread = threading.get_ident()
+        """The thread that has built the graph of home's replica."""
         view = attempt.replica.view
         self._depends_on_rows = bool(view.draws.on_shards_so_far or view.inexact_steps)
+        """Whether a replay with other shares would give other values."""
         self._is_spoilt = False
         """A replay has given other values, so the outputs are gone for good."""
         self._is_beside_a_loss = attempt.results.has_loss
         self._number = 0 if self._is_beside_a_loss else call.plan.deferral.count_call()
+        """The call's number, by which the policy notices reads in two calls in a row."""
         self._origins: dict[int, RemoteOutput] = {}
         self._bytes: dict[int, int] = {}
         self._chains: dict[int, tuple[weakref.ref[Chain], int]] = {}
         """For each output with a history: its chain, and its endpoint."""
         self._runs: RecipeRuns | None = None
-        self._recipes = self._later_calls = 0
+        self._recipes = 0
+        self._later_calls = 0
         call.deferred = tuple(self._parts.on_home)
         _unread.add(self)
 
@@ -89,8 +98,8 @@ class DeferredOutputs:
         tensors: dict[int, Tensor] = {}
         for at in self._parts.on_home:
             part = attempt.results.tensors[at]
-            read, note_use = _weakly(self._read, at), _weakly(self._note_use, at)
-            self._origins[at] = origin = RemoteOutput(at, read, note_use)
+            origin = RemoteOutput(at, _weakly(self._read, at), _weakly(self._note_use, at))
+            self._origins[at] = origin
             shape = shape_of(part)
             self._bytes[at] = shape.numel() * part.element_size()
             form = Form(tuple(shape), tuple(strides_like(part, shape)), 0, part.dtype)
@@ -104,7 +113,8 @@ class DeferredOutputs:
         for at, origin in self._origins.items():
             if isinstance(output := outputs[at], Deferred) and origin.is_held:
                 if found := chain_of(output):
-                    self._chains[at] = weakref.ref(found[0]), found[1]
+                    chain, endpoint = found
+                    self._chains[at] = weakref.ref(chain), endpoint
                 Recordable.promote(output, self, Provenance(origin))
         if not self._is_beside_a_loss:
             _due_at_step.add(self)
@@ -112,7 +122,7 @@ class DeferredOutputs:
     # Fetching
 
     def _read(self, position: int) -> Tensor:
-        """Return a whole output for good."""
+        """Fetch an output that the script will get, and so may edit before the backward."""
         whole = self._fetch(position)
         if split_graph := self._split_graph():
             split_graph.note_fetched(position, whole)
@@ -141,7 +151,7 @@ class DeferredOutputs:
     def _note_reason(self, reason: str, where: str | None = None) -> None:
         context = self._call.context
         log.debug("an output of %s comes home: %s", context.name, reason)
-        context.ledger.record(context.name).came_home = reason + (f" ({where})" if where else "")
+        context.ledger.record(context.name).came_home = f"{reason} ({where})" if where else reason
 
     def rescue(self, reason: str | None = None) -> None:
         """Fetch the outputs that the script still holds."""
@@ -179,12 +189,14 @@ class DeferredOutputs:
             ):
                 return retry(attempt, recover)
 
-        return run_exclusively(exclusively)  # Signal handlers keep the script's modes.
+        # The modes change only inside, so that postponed signal handlers run with the script's.
+        return run_exclusively(exclusively)
 
     def _split_graph(self) -> SplitGraph | None:
         return self._runs.split_graph() if self._runs else None
 
     def _replay(self) -> None:
+        """Make the lost parts again, or raise if the weights are no longer those of the call."""
         # A replay checks the weights' version counters, but a fused optimizer moves none.
         if not self._is_spoilt and optimizer_steps() == self._optimizer_steps:
             if split_graph := self._split_graph():
@@ -200,9 +212,12 @@ class DeferredOutputs:
         if not self.is_lost or self._is_spoilt:
             return
         old, new = self._parts, Parts.of(attempt)
-        if old.rows == new.rows:  # Home's own parts show an edit of weights through `.data`.
-            pairs = ((x.local, new.on_home[at].local) for at, x in old.on_home.items())
-            self._is_spoilt = not all(remote.is_close(*pair, _noise(pair[0])) for pair in pairs)
+        if old.rows == new.rows:
+            # An edit of weights through `.data` moves no version counter, but changes home's parts.
+            self._is_spoilt = not all(
+                remote.is_close(part.local, new.on_home[at].local, _noise(part.local))
+                for at, part in old.on_home.items()
+            )
         elif self._depends_on_rows:
             raise self._call.cannot_replay("its random numbers or statistics depend on its shares")
         if not self._is_spoilt:
@@ -211,6 +226,7 @@ class DeferredOutputs:
     # Recipes
 
     def is_small(self, results: Sequence[Tensor], origins: Sequence[RemoteOutput]) -> bool:
+        """Whether these results should come home now, and not stay lazy."""
         size = sum(x.numel() * x.element_size() for x in results)
         whole = sum(self._bytes[origin.position] for origin in origins)
         return size < max(LARGE_BYTES, SMALL_FRACTION * whole) and size < whole / 2
@@ -223,10 +239,11 @@ class DeferredOutputs:
         if isinstance(found, str):
             for origin in recorded.origins:
                 origin.expose(found)
-            values, run = [x.fetched().clone() for x in results], None
+            values = [x.fetched().clone() for x in results]
+            run = None
         else:
-            run = found[1]
-            values = [Form.of(x).laid_out(y) for x, y in zip(results, found[0], strict=True)]
+            remote_values, run = found
+            values = [Form.of(x).laid_out(y) for x, y in zip(results, remote_values, strict=True)]
             for result, value in zip(results, values, strict=True):
                 assert result.thunk is not None
                 result.thunk.set(value.clone())
@@ -247,43 +264,50 @@ class DeferredOutputs:
         self, recorded: Recorded, results: Sequence[Deferred], *, joins_graphs: bool
     ) -> tuple[Sequence[Tensor], RecipeRun | None] | str:
         """Run a recipe on the replicas, and return its values, or else why home has to run it."""
-        recipe, operands = recorded.recipe, [x.copy for x in recorded.operands]
+        recipe = recorded.recipe
+        operands = [x.copy for x in recorded.operands]
         self._recipes += 1
         if self._recipes > RECIPES_PER_CALL:
             return "the script computes many small results from it"
 
         def attempt() -> tuple[RecipeResult, RecipeRun | None]:
-            runs, split_graph = self._runs, self._split_graph()
+            runs = self._runs
+            split_graph = self._split_graph()
             # Each thread numbers its own nodes, and the numbers order a backward's collectives.
-            is_possible = joins_graphs and self._thread == threading.get_ident()
-            if is_possible and runs and split_graph and split_graph.saved.rows == self._parts.rows:
+            can_join = joins_graphs and self._thread == threading.get_ident()
+            if can_join and runs and split_graph and split_graph.saved.rows == self._parts.rows:
                 run = runs.new(recipe, operands, len(results))
                 return run.run(self._call, self._parts, split_graph.saved), run
             return remote.recipe_pass(self._call, self._parts, recipe, operands), None
 
         try:
-            (values, endpoints, _, findings), run = self._on_parts(attempt)
+            result, run = self._on_parts(attempt)
         except OutOfRoom:
             return "a device has no room for its part of the loss"
-        except CleanStop as failure:  # If it is the script's error, home raises it as one device.
+        except CleanStop as failure:  # If the error is the script's, home's run raises it again.
             return f"a replica has failed on its part of the loss ({_name_of(failure)})"
+        values = result.values
         if [(x.shape, x.dtype) for x in values] != [(x.shape, x.dtype) for x in results]:
             return self._give_up(recorded, "the replicas' result has had another form than home's")
         if not self._is_checked(recorded, values):
             return self._give_up(recorded, "the replicas' result has differed from home's")
         context = self._call.context
         context.ledger.record(context.name).results_on_replicas += 1
-        if sum(findings.gathers.values()) >= min(self._bytes[at] for at in recipe.positions):
-            context.ledger.gathers.update(findings.gathers)
+        gathers = result.findings.gathers
+        if sum(gathers.values()) >= min(self._bytes[at] for at in recipe.positions):
+            context.ledger.gathers.update(gathers)
             for position in recipe.positions:
                 self._note_use(position, "every replica has had to gather it")
-        if run and endpoints != [run.first_endpoint + at for at in _with_gradients(results)]:
-            run = None
+        if run is not None:
+            expected = [run.first_endpoint + at for at, x in enumerate(results) if x.requires_grad]
+            if result.endpoints != expected:  # The gradients then go through home's graph.
+                run = None
         return values, run
 
     def _is_checked(self, recorded: Recorded, values: Sequence[Tensor]) -> bool:
         """Compare a new recipe's values with home's own, where the whole outputs fit there."""
-        recipe, checked = recorded.recipe, self._call.plan.deferral.checked
+        recipe = recorded.recipe
+        checked = self._call.plan.deferral.checked
         home = self._call.context.home
         if recipe.functions in checked or len(checked) >= RECIPES_CHECKED:
             return True
@@ -302,7 +326,8 @@ class DeferredOutputs:
     def _give_up(self, recorded: Recorded, reason: str) -> str:
         """Have later calls bring a recipe's outputs home at once."""
         self._note_reason(reason)
-        self._call.plan.defers_beside_a_loss &= not self._is_beside_a_loss
+        if self._is_beside_a_loss:
+            self._call.plan.defers_beside_a_loss = False
         for position in recorded.recipe.positions:
             self._call.plan.deferral.rule_out(position, reason)
         return reason
@@ -328,24 +353,21 @@ class DeferredOutputs:
             self.rescue_if_possible("the script keeps it over several calls")
 
     def rescue_if_possible(self, reason: str) -> None:
-        """Fetch what the script holds. It has not asked for that, so it gets no error from it."""
+        """`rescue`, but without raising, since the script has not asked for these values."""
         with contextlib.suppress(RuntimeError, MemoryError):
             self.rescue(reason)
         _due_at_step.discard(self)
 
 
 def _weakly(method: Callable[..., T], *first: object) -> Callable[..., T]:
-    """Bind a method's first arguments without keeping its object alive. Then it does nothing."""
+    """Bind a method's first arguments weakly. Once its object is freed, a call does nothing."""
     ref = weakref.WeakMethod(method)
 
     def call(*rest: object) -> T:
-        return alive(*first, *rest) if (alive := ref()) else None  # type: ignore[return-value]
+        alive = ref()
+        return alive(*first, *rest) if alive else None  # type: ignore[return-value]
 
     return call
-
-
-def _with_gradients(results: Sequence[Tensor]) -> list[int]:
-    return [at for at, x in enumerate(results) if x.requires_grad]
 
 
 def _name_of(failure: CleanStop) -> str:
@@ -369,7 +391,8 @@ def before_update(*, is_imminent: bool) -> None:
     Args:
         is_imminent: No closure can call the model between now and the update.
     """
-    DeferralPolicy.announced_updates += is_imminent
+    if is_imminent:
+        DeferralPolicy.announced_updates += 1
     if _due_at_step:
         for outputs in list(_due_at_step):
             outputs.rescue_if_possible("the script still holds it at optimizer.step()")

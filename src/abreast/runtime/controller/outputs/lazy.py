@@ -40,14 +40,14 @@ class Form:
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     def on_meta(self) -> Tensor:
-        spans = (
-            max(size - 1, 0) * step for size, step in zip(self.shape, self.strides, strict=True)
-        )
-        memory = torch.empty(self.offset + sum(spans) + 1, dtype=self.dtype, device=_META)
+        """Make a meta tensor of this form."""
+        dims = zip(self.shape, self.strides, strict=True)
+        extent = sum(max(size - 1, 0) * stride for size, stride in dims)
+        memory = torch.empty(self.offset + extent + 1, dtype=self.dtype, device=_META)
         return memory.as_strided(self.shape, self.strides, self.offset)
 
     def laid_out(self, values: Tensor) -> Tensor:
-        """Return new values with these strides, since the script's views count on those."""
+        """Return the values with this form's strides, which the script's views rely on."""
         if values.shape != self.shape or values.stride() == self.strides:
             return values
         return values.new_empty_strided(self.shape, self.strides).copy_(values)
@@ -73,7 +73,8 @@ class RemoteOutput:
         """The script may see a gradient on the way to it, or has changed a history."""
         self.thunks: list[weakref.ref[Thunk]] = []
         """Oldest first. The first is that of the output itself."""
-        self._read, self._note_use = read, note_use
+        self._read = read
+        self._note_use = note_use
 
     @property
     def is_held(self) -> bool:
@@ -103,7 +104,7 @@ class Thunk:
 
     Args:
         compute: Computes the values. It is None for an output itself, which is fetched.
-        keeps: What has to live until then.
+        keeps: An object to keep alive until the values are known.
     """
 
     def __init__(
@@ -112,7 +113,9 @@ class Thunk:
         compute: Callable[[], Tensor] | None = None,
         keeps: object = None,
     ) -> None:
-        self.origins, self._compute, self._keeps = origins, compute, keeps
+        self.origins = origins
+        self._compute = compute
+        self._keeps = keeps
         self._values: Tensor | Exception | None = None
         for origin in origins:
             origin.thunks.append(weakref.ref(self))
@@ -122,8 +125,10 @@ class Thunk:
         return self._values is not None
 
     def set(self, values: Tensor | Exception) -> None:
+        """Store the values, or the error that computing them raised, and free the inputs."""
         if self._values is None:  # A signal handler may have evaluated it meanwhile.
-            self._values, self._compute, self._keeps = values, None, None
+            self._values = values
+            self._compute = self._keeps = None
 
     def evaluate(self) -> None:
         """Compute the values. An op's own error is kept for whoever asks for them."""
@@ -153,6 +158,7 @@ class ResultForm(NamedTuple):
     view_of: int | None
     """The index of the tensor among the arguments whose memory it shares."""
     is_that_tensor: bool
+    """Whether the op returns that argument itself, and not a view of it."""
 
 
 class OpForms(NamedTuple):
@@ -168,7 +174,8 @@ _forms: Recent[OpForms | None] = Recent(1024)
 
 def forms_of(op: Any, args: Args, kwargs: Kwargs, home: torch.device) -> OpForms | None:
     """Find the forms of an aten op's results, or None if that takes values or leaves home."""
-    if op is torch.ops.aten.index.Tensor:  # The script's own mask tells how much it selects.
+    # The shape of `x[mask]` depends on the mask's values. A meta run needs positions instead.
+    if op is torch.ops.aten.index.Tensor:
         args = args[0], [each for index in args[1] for each in _as_positions(index)]
 
     def described(value: object) -> object:
@@ -180,8 +187,10 @@ def forms_of(op: Any, args: Args, kwargs: Kwargs, home: torch.device) -> OpForms
 
 
 def _as_positions(index: Tensor | None) -> Iterable[Tensor | None]:
-    is_mask = type(index) is Tensor and index.dtype == torch.bool and index.dim()
-    return index.nonzero().unbind(1) if is_mask and index is not None else [index]
+    """Turn a plain boolean mask into an index for each dimension. Any other index is kept."""
+    if type(index) is Tensor and index.dtype == torch.bool and index.dim():
+        return index.nonzero().unbind(1)
+    return [index]
 
 
 def _run_on_meta(op: Any, given: tuple[Args, Kwargs], home: torch.device) -> OpForms | None:
@@ -210,7 +219,7 @@ def _run_on_meta(op: Any, given: tuple[Args, Kwargs], home: torch.device) -> OpF
         sharing = (at for at, x in enumerate(tensors) if storage_key(x) == storage_key(item))
         base = next(sharing, None)
         results.append(ResultForm(Form.of(item), base, base is not None and tensors[base] is item))
-    return OpForms(results, None if items is not value else type(value))
+    return OpForms(results, type(value) if isinstance(value, tuple | list) else None)
 
 
 class LazyOp:
@@ -220,15 +229,18 @@ class LazyOp:
     """
 
     def __init__(self, op: Any, given: tuple[Args, Kwargs], forms: OpForms, home: torch.device):
-        self._op, self._forms, self._home = op, forms, home
+        self._op = op
+        self._forms = forms
+        self._home = home
         self._given: tuple[Args, Kwargs] | None = given
         self._results: Sequence[Tensor] = ()
 
     def result(self, index: int) -> Tensor:
+        """Return one of the op's results. The first call runs the op."""
         if (given := self._given) is not None:
             args, kwargs = map_leaves(given, lambda x: x.values() if isinstance(x, Thunk) else x)
             with _below_autograd(self._home):
-                if writes_first(self._op):
+                if writes_first(self._op):  # Another thunk may still need the old values.
                     args = args[0].clone(), *args[1:]
                 pairs = zip(operands(self._op(*args, **kwargs)), self._forms.results, strict=True)
                 self._results = [
@@ -245,7 +257,7 @@ def writes_first(op: Any) -> bool:
 
 
 def _below_autograd(home: torch.device) -> contextlib.ExitStack:
-    """Switch off what has already had its say when an op was recorded."""
+    """Switch off autograd and autocast, which have dealt with the op when it was recorded."""
     stack = contextlib.ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.no_grad())

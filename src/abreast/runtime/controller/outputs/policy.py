@@ -38,10 +38,13 @@ class _Observer:
 
     def __init__(self, output: Tensor) -> None:
         self.other_use: str | None = None
-        self._memory: Tensor | None = output.detach()
-        self._unshared = storage_users(torch.empty(1, device="cpu"))
-        self._output = weakref.ref(output)
+        """The use that needs real storage, in words for the report."""
         self.has_outlived_a_call = False
+        self._memory: Tensor | None = output.detach()
+        """An alias of the output. It is None once the observation has ended."""
+        self._unshared = storage_users(torch.empty(1, device="cpu"))
+        """The count of users that the storage of a single tensor has."""
+        self._output = weakref.ref(output)
         self._graphs_compiled = torch_private.graphs_compiled()
         torch_private.mark_copy_on_write(output)
         weakref.finalize(output, self._dropped).atexit = False
@@ -51,16 +54,25 @@ class _Observer:
         return self._memory is None
 
     def review(self, given: Collection[int]) -> None:
-        """Look at the output as a later call starts, whose weights and arguments are `given`."""
+        """Look at the output as a later call starts.
+
+        Args:
+            given: The storage keys of that call's weights and arguments.
+        """
         if not self.has_outlived_a_call:
             self.has_outlived_a_call = True
             if self._graphs_compiled != torch_private.graphs_compiled():
                 self.other_use = "compiled code may use it"
         if (memory := self._memory) is None:
             return
-        output, others = self._output(), storage_users(memory) - self._unshared
-        if output is not None:  # Its views hold it, except under `inference_mode`.
-            others -= others if output.is_inference() else torch_private.holders_of(output)
+        output = self._output()
+        # Count the users of the memory that are neither the output nor one of its views.
+        if output is None:
+            others = storage_users(memory) - self._unshared
+        elif output.is_inference():
+            others = 0  # Such a tensor's views do not hold it, so they cannot be told from others.
+        else:
+            others = storage_users(memory) - self._unshared - torch_private.holders_of(output)
         if storage_key(memory) in given:
             self.other_use = "the next call reads it"
         elif others > 0:
@@ -68,12 +80,14 @@ class _Observer:
         self._look(memory, is_last_user=output is None)
 
     def _dropped(self) -> None:
+        """Look at the output as the script frees it."""
         if (memory := self._memory) is not None:
             # The dying tensor still counts as a user, and so may the view that held it last.
             dying = 1 if memory.is_inference() else 2
             self._look(memory, is_last_user=storage_users(memory) <= self._unshared + dying)
 
     def _look(self, memory: Tensor, *, is_last_user: bool) -> None:
+        """Check the mark, and end the observation if there is nothing more to learn."""
         if not torch_private.is_copy_on_write(memory):
             self.other_use = "the script edits it, or hands its memory on"
         if self.other_use or is_last_user:
@@ -83,7 +97,7 @@ class _Observer:
         """Remove the mark, and let go of the memory."""
         memory, self._memory = self._memory, None
         if memory is not None:
-            memory.data_ptr()
+            memory.data_ptr()  # Asking for a writable pointer is what removes the mark.
             if memory.is_cuda:  # `record_stream` has had no effect on the marked memory.
                 torch.cuda.synchronize(memory.device)
 
@@ -99,6 +113,7 @@ class DeferralPolicy:
     announced_updates = 0
     """Counts the steps of the optimizers that tell just before they change the weights."""
     any_has_deferred = False
+    """Whether any call of any model has deferred an output with no loss beside it."""
 
     def __init__(self, record: CallRecord, home: torch.device | None) -> None:
         self.is_open = home is not None
@@ -112,9 +127,11 @@ class DeferralPolicy:
         self.observers: dict[int, list[_Observer]] = {}
         """By position in the results: the observers of the outputs that have no verdict yet."""
         self._stays: dict[int, bool] = {}
+        """By position: the verdict, which is True if the output stays on the replicas."""
         self.calls = 0
         """How many calls have left such outputs on the replicas."""
         self._last_read: dict[int, int] = {}
+        """By position: the number of the last call whose output has had to come home."""
         self._updates_at_first = DeferralPolicy.announced_updates
 
     @property
@@ -125,13 +142,14 @@ class DeferralPolicy:
     def for_rehearsal(self, record: CallRecord) -> "DeferralPolicy":
         """Return a policy that defers the same outputs, and whose lessons are thrown away."""
         other = DeferralPolicy(record, None)
-        other._stays, other.deferral = {**self._stays}, self.deferral
+        other._stays = {**self._stays}
+        other.deferral = self.deferral
         return other
 
     # The first calls
 
     def observe(self, results: Results, outputs: Mapping[int, Tensor]) -> None:
-        """Start to watch those large outputs of a committed call that have no verdict yet."""
+        """Start to observe those large outputs of a committed call that have no verdict yet."""
         if results.stores_tensors or results.edited:
             return
         for at, output in outputs.items():
@@ -160,8 +178,9 @@ class DeferralPolicy:
                 gc.collect()  # A first call leaves cycles behind, which may hold its output.
             for observer in observers:
                 observer.review(storages)
-            if use := next(filter(None, (observer.other_use for observer in observers)), None):
-                self.rule_out(at, use)
+            uses = [observer.other_use for observer in observers if observer.other_use]
+            if uses:
+                self.rule_out(at, uses[0])
             elif len(observers) == OBSERVED_CALLS and observers[0].is_done:
                 self._decide(at, stays=True)
 
@@ -193,14 +212,17 @@ class DeferralPolicy:
     def _decide(self, position: int, *, stays: bool) -> None:
         self._stays[position] = stays
         positions = tuple(at for at, verdict in self._stays.items() if verdict)
-        self.deferral = Deferral(positions, self.deferral.too_large if stays else math.inf)
+        # Once an output has to come home, its size is no longer a reason to defer it.
+        limit = self.deferral.too_large if stays else math.inf
+        self.deferral = Deferral(positions, limit)
         for observer in self.observers.pop(position, ()):
             observer.end()
 
 
 def _is_hand_written(node: Node) -> bool:
     if isinstance(node, BackwardCFunction):
-        return not hasattr(node, "shortcut")  # That is the loss of another call's output.
+        # A node with a shortcut is abreast's own, from the loss on another call's output.
+        return not hasattr(node, "shortcut")
     return "CppNode" in node.name()
 
 

@@ -26,6 +26,7 @@ from abreast.sharding.ops.losses import lost_weight
 from abreast.sharding.torch_functions import Args, Function, Kwargs, is_in_place, name_of
 
 LONGEST_RECIPE = 48
+"""A longer chain of calls is not recorded, and so brings its outputs home."""
 _CONSTANTS = (
     *(type(None), type(...), bool, int, float, str, np.number, torch.Size),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -74,13 +75,18 @@ class Recorded(NamedTuple):
         operands: dict[Operand, None] = {}
         calls: dict[RecordedCall, None] = {}
         _collect(last, origins, operands, calls)
-        first: dict[object, int] = {each: at for at, each in enumerate((*origins, *operands))}
-        count = len(first)
+        # A recipe numbers its tensors: the outputs, the operands, and then each call's results.
+        given = (*origins, *operands)
+        first_number: dict[object, int] = {each: at for at, each in enumerate(given)}
+        count = len(given)
         for call in calls:
-            first[call], count = count, count + call.result_count
+            first_number[call] = count
+            count += call.result_count
 
-        def number(x: Provenance | Operand) -> int:
-            return first[x] if isinstance(x, Operand) else first[x.maker] + x.result
+        def number(source: Provenance | Operand) -> int:
+            if isinstance(source, Operand):
+                return first_number[source]
+            return first_number[source.maker] + source.result
 
         recipe = Recipe(
             positions=[origin.position for origin in origins],
@@ -125,6 +131,7 @@ class Recordable(Deferred):
 
     @staticmethod
     def promote(tensor: Deferred, keeper: Keeper, provenance: Provenance) -> None:
+        """Turn a `Deferred` into a `Recordable`, in place."""
         tensor.__class__ = Recordable
         vars(tensor).update(keeper=weakref.ref(keeper), provenance=provenance)
 
@@ -140,8 +147,11 @@ def _handle(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -
     """Run one torch call on a `Recordable`: as a step of a recipe, if it can be one."""
     if func is F.l1_loss and "weight" not in kwargs:
         kwargs = kwargs | lost_weight()
-    if any(func is each for each in _STARTS_A_BACKWARD) or {*types} - {Recordable, Tensor}:
-        # Other subclasses have to see this call, or the calls that it leads to.
+    starts_a_backward = any(func is each for each in _STARTS_A_BACKWARD)
+    has_other_subclass = not {Recordable, Tensor}.issuperset(types)
+    if starts_a_backward or has_other_subclass:
+        # Other subclasses have to see this call, or the calls that it leads to. So subclasses stay
+        # switched on, and these tensors must not lead back here.
         for tensor in operands((args, [*kwargs.values()])):
             if isinstance(tensor, Deferred):
                 tensor.stop_recording()
@@ -152,25 +162,30 @@ def _handle(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -
         if args and isinstance(first := args[0], Recordable):
             # The hooks of an output itself are known to its chain.
             is_output = isinstance(first.provenance.maker, RemoteOutput)
-            if is_in_place(func) or (not is_output and name_of(func) in _WATCHES_A_GRADIENT):
+            watches_gradient = not is_output and name_of(func) in _WATCHES_A_GRADIENT
+            if watches_gradient or is_in_place(func):
                 first.mark_watched()
         return func(*args, **kwargs)
 
 
 def _may_record() -> bool:
     """Whether the replicas would run this thread's calls as the thread itself does."""
-    is_inside = this_thread.splitting_is_off or torch_private.in_backward()
-    return not is_inside and torch_private.transformed() is None
+    if this_thread.splitting_is_off or torch_private.in_backward():
+        return False
+    return torch_private.transformed() is None
 
 
 def _record(func: Function, args: Args, kwargs: Kwargs) -> object:
     """Make a call's lazy results, and have the replicas compute them if they are small."""
     tensors = operands((args, [*kwargs.values()]))
     usable = [x for x in tensors if _is_usable(x)]
+    # A recipe reads the outputs of one call only. Those of any other become operands, which get no
+    # gradient, so a tensor that needs one decides which call that is.
     lead = max(usable, key=lambda x: x.requires_grad, default=None)
     if not isinstance(lead, Recordable) or (keeper := lead.keeper()) is None:
         return func(*args, **kwargs)
-    home, inputs = lead.device, list[Provenance | Tensor]()
+    home = lead.device
+    inputs: list[Provenance | Tensor] = []
 
     def as_in_the_step(value: object) -> object:
         if isinstance(value, Recordable) and _is_usable(value) and value.keeper() is keeper:
@@ -221,13 +236,14 @@ def _is_untouched(tensor: Deferred) -> bool:
     """Whether a tensor stems only from outputs that are on the replicas, and unwatched."""
     if tensor.thunk is None or not tensor.thunk.origins:
         return False
-    return all(x.is_held and not x.is_watched for x in tensor.thunk.origins)
+    return all(origin.is_held and not origin.is_watched for origin in tensor.thunk.origins)
 
 
 def _is_usable(tensor: Tensor) -> bool:
     """Whether the replicas' own version of a tensor has its values and its history."""
     if not isinstance(tensor, Recordable) or not _is_untouched(tensor):
         return False
+    # After `detach().requires_grad_()` the gradient has to arrive at the script's own leaf.
     return not (tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled())
 
 
@@ -237,7 +253,8 @@ def _can_be_sent(tensor: Tensor, home: torch.device) -> bool:
         return False
     is_plain = isinstance(tensor, Deferred) or torch_private.is_plain(tensor)
     is_dense = tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and is_dense and (tensor.device == home or (tensor.is_cpu and not tensor.dim()))
+    is_cpu_scalar = tensor.is_cpu and tensor.dim() == 0
+    return is_plain and is_dense and (tensor.device == home or is_cpu_scalar)
 
 
 def _is_constant(value: object) -> bool:

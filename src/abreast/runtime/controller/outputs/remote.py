@@ -1,6 +1,9 @@
 """Runs a recipe on the replicas of a committed call, and checks a new one against home.
 
-scatter the operands ─ the recipe on each, under a view ─ collect ─ vote
+A recipe is a pass of its own, and so is the fetch of a whole output:
+
+    recipe   scatter the operands ─ the recipe on each replica, under a view ─ collect ─ vote
+    fetch    collect ─ vote
 """
 
 import contextlib
@@ -46,14 +49,15 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Parts":
+        """Find the parts of all results that the attempt has not brought home."""
         positions = {*range(len(attempt.results.tensors))} - attempt.outputs.keys()
         return cls(attempt.rows, attempt.worker_outputs, attempt.results.local_parts(positions))
 
 
 def fetch_pass(call: SplitCall, parts: Parts, position: int, needed: Collection[int]) -> Tensor:
-    """Bring one output home. The replicas drop those others that are not `needed` any more.
+    """Bring one output home, and have the replicas drop the outputs that are no longer `needed`.
 
-    They keep this one, since home may yet fail to put it together.
+    They keep the fetched one, since home may yet fail to put it together.
     """
     context = call.context
     log.debug("fetch of output %d of %s", position, context.name)
@@ -62,7 +66,8 @@ def fetch_pass(call: SplitCall, parts: Parts, position: int, needed: Collection[
             raise WorkerLost(0, "was restarted")
         request = functools.partial(worker.send_home, parts.on_workers.key, position, needed)
         exchange.session.send(dict.fromkeys(exchange.workers, request))
-        link, own = Link(0, len(exchange.team)), [parts.on_home[position]]
+        link = Link(0, len(exchange.team))
+        own = [parts.on_home[position]]
         with exchange.running_on_home():
             with link.opened(exchange.transport, exchange.session, deque()):
                 collector = Collector(link, own, context.home, in_ballot=False)
@@ -81,7 +86,7 @@ class RecipeResult(NamedTuple):
     endpoints: Sequence[int]
     """The endpoints that it has added to the replicas' graphs."""
     handle: RemoteHandle
-    """Keeps those on the workers."""
+    """Keeps those endpoints alive on the workers."""
     findings: Findings
 
 
@@ -99,8 +104,10 @@ def recipe_pass(
         saved: The call's graphs, if the results are to be endpoints of those.
         first_endpoint: The number for the first result.
     """
-    context, key = call.context, next(_recipe_keys)
-    home, sizes = context.home, tuple(parts.rows.values())
+    context = call.context
+    home = context.home
+    key = next(_recipe_keys)
+    sizes = tuple(parts.rows.values())
     log.debug("recipe on the outputs %s of %s", recipe.positions, context.name)
     with Exchange.opened(context.pool, tuple(parts.rows), context.ledger) as exchange:
         if parts.on_workers.is_lost:
@@ -118,31 +125,34 @@ def recipe_pass(
             schedule=call.plan.schedules.get(schedule_key, ()) if exchange.workers else (),
         )
 
-        def shards(position: int) -> list[Tensor]:
+        def operands_for(position: int) -> list[Tensor]:
             pairs = zip(operands, orders.cuts, strict=True)
             return [cut.take(x, position) if cut else x for x, cut in pairs]
 
-        def posted(position: int) -> list[tuple[Tensor, Spec]]:
-            return [(x, Spec.of(x, x.device != home)) for x in shards(position)]
-
         with torch.no_grad(), out_of_room_on_home():
-            wanted = {rank: posted(at) for at, rank in enumerate(team) if at}
-            parcels = transport.post(wanted) if wanted else {}
+            outgoing = {
+                rank: [(x, Spec.of(x, x.device != home)) for x in operands_for(position)]
+                for position, rank in enumerate(team[1:], 1)
+            }
+            parcels = transport.post(outgoing) if outgoing else {}
         graph_key = saved.worker_graphs.key if saved else None
-        message = functools.partial(RecipeMessage, key, parts.on_workers.key, graph_key, orders)
-        requests = {at: functools.partial(worker.recipe, message(x)) for at, x in parcels.items()}
+        requests = {}
+        for rank, parcel in parcels.items():
+            message = RecipeMessage(key, parts.on_workers.key, graph_key, orders, parcel)
+            requests[rank] = functools.partial(worker.recipe, message)
         exchange.session.send(requests)
-        wait_until_sent = transport.scatter(team) if wanted else lambda: None
+        wait_until_sent = transport.scatter(team) if outgoing else lambda: None
 
         link = saved.replica.link if saved else Link(0, len(team))
-        graph, schedule = saved.replica.graph if saved else None, deque(orders.schedule)
+        graph = saved.replica.graph if saved else None
+        schedule = deque(orders.schedule)
         with (
             exchange.sharing_cores(),
             exchange.running_on_home(),
             completing_schedule(transport, team, schedule),
             link.opened(transport, exchange.session, schedule),
         ):
-            outcome = run_recipe(orders, parts.on_home, shards(0), graph, link, home)
+            outcome = run_recipe(orders, parts.on_home, operands_for(0), graph, link, home)
             exchange.own_ballot = outcome.ballot
         wait_until_sent()
         payloads = exchange.count_votes()
@@ -154,12 +164,17 @@ def recipe_pass(
 
 
 def _cut(operand: Tensor, output: LocalTensor) -> Shard | None:
-    """Guess how a large operand, such as a dense target, will be sharded. Any guess is exact."""
+    """Guess how a large operand, such as a dense target, will be sharded.
+
+    A wrong guess costs a gather, and changes no number.
+    """
     shard = output.placement
     if not isinstance(shard, Shard) or operand.nbytes < LARGE_BYTES or operand.dim() <= shard.dim:
         return None
     factor, rest = divmod(operand.shape[shard.dim], shard.length)
-    if rest or (factor > 1 and (shard.dim or shard.outer > 1)):
+    # An operand that is a multiple of the batch long may be a flattened one, if the batch leads.
+    batch_leads = shard.dim == 0 and shard.outer <= 1
+    if rest or (factor > 1 and not batch_leads):
         return None
     return Shard(shard.dim, shard.outer, tuple(size * factor for size in shard.sizes))
 
@@ -172,11 +187,12 @@ def agrees_with_home(
     home: torch.device,
 ) -> bool:
     """Whether a recipe gives the same results, up to rounding, on the whole outputs."""
-    given = [*map(outputs.__getitem__, recipe.positions), *operands]
+    given = [outputs[at] for at in recipe.positions] + [*operands]
     expected = recipe.run([x.detach() for x in given], home, home, contextlib.nullcontext())
     dtypes = {x.dtype for x in (*given, *found)} | {x.modes.autocast for x in recipe.steps}
     eps = max((torch.finfo(x).eps for x in dtypes if x and x.is_floating_point), default=0)
-    return all(is_close(*pair, math.sqrt(eps) / 2) for pair in zip(found, expected, strict=True))
+    tolerance = math.sqrt(eps) / 2
+    return all(is_close(x, y, tolerance) for x, y in zip(found, expected, strict=True))
 
 
 def is_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
@@ -186,12 +202,14 @@ def is_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
     if torch.equal(one, other):
         return True
     if not (one.is_floating_point() or one.is_complex()):
-        if one.numel() > 1:  # Devices may break a tie in different ways.
-            return bool((one != other).float().mean() <= 50 * tolerance)
-        one, other, tolerance = one.double(), other.double(), 50 * tolerance
+        # These are indices or counts, and devices may break a tie in different ways.
+        tolerance *= 50
+        if one.numel() > 1:
+            return bool((one != other).float().mean() <= tolerance)
+        one, other = one.double(), other.double()
     if not torch.equal(one.isfinite(), other.isfinite()):
         return False
-    one, other = (x.nan_to_num(0, 0, 0) for x in (one, other))
+    one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
     wide = torch.promote_types(one.dtype, torch.float32)
-    distance, size = (torch.linalg.vector_norm(x, dtype=wide) for x in (one - other, other))
-    return bool(distance <= tolerance * size)
+    distance = torch.linalg.vector_norm(one - other, dtype=wide)
+    return bool(distance <= tolerance * torch.linalg.vector_norm(other, dtype=wide))

@@ -24,6 +24,7 @@ from abreast import torch_private
 from abreast.runtime.controller.autograd_node import Chain
 from abreast.runtime.controller.backward import SavedForward
 from abreast.runtime.controller.call import SplitCall
+from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.outputs.recording import Recorded
 from abreast.runtime.controller.outputs.remote import Parts, RecipeResult, recipe_pass
@@ -40,13 +41,19 @@ class RecipeRun:
     """A recipe whose results are endpoints of the replicas' graphs, with what a replay needs."""
 
     def __init__(self, recipe: Recipe, operands: Sequence[Tensor], first_endpoint: int) -> None:
-        self._recipe, self.operands, self.first_endpoint = recipe, operands, first_endpoint
+        self._recipe = recipe
+        self.operands = operands
+        self.first_endpoint = first_endpoint
         self.graph_key: int | None = None
         """The key of the graphs that it has last joined."""
+        self._handle: RemoteHandle | None = None
+        """Keeps its endpoints alive on the workers."""
 
     def run(self, call: SplitCall, parts: Parts, saved: SavedForward) -> RecipeResult:
+        """Run the recipe on the replicas, and add its results to the `saved` graphs."""
         result = recipe_pass(call, parts, self._recipe, self.operands, saved, self.first_endpoint)
-        self.graph_key, self._handle = saved.worker_graphs.key, result.handle
+        self.graph_key = saved.worker_graphs.key
+        self._handle = result.handle
         return result
 
 
@@ -58,7 +65,8 @@ class RecipeRuns:
     """
 
     def __init__(self, split_graph: SplitGraph, follow: Callable[[Attempt], None]) -> None:
-        self._split_graph, self._follow = weakref.ref(split_graph), follow
+        self._split_graph = weakref.ref(split_graph)
+        self._follow = follow
         self._runs: dict[range, weakref.ref[RecipeRun]] = {}
         """By their endpoints. A run that no backward has used goes with the script's results."""
         self._used: list[RecipeRun] = []
@@ -71,11 +79,12 @@ class RecipeRuns:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the operands take up, of the runs that a replay repeats."""
+        """The size of the operands that are kept for a replay."""
         runs = filter(None, (ref() for ref in self._runs.values()))
         return sum(x.nbytes for run in runs for x in run.operands)
 
     def new(self, recipe: Recipe, operands: Sequence[Tensor], result_count: int) -> RecipeRun:
+        """Make a run of a recipe, with unused numbers for its endpoints."""
         self.drop_unused()
         endpoints = range(self._next_endpoint, self._next_endpoint + result_count)
         self._next_endpoint = endpoints.stop
@@ -100,7 +109,8 @@ class RecipeRuns:
 
     def repeat(self, call: SplitCall, attempt: Attempt) -> None:
         """Run the recipes again, on a replay of their call."""
-        parts, saved = Parts.of(attempt), SavedForward.of(attempt, {})
+        parts = Parts.of(attempt)
+        saved = SavedForward.of(attempt, {})
         for ref in [*self._runs.values()]:
             if (run := ref()) is not None and run.graph_key is not None:
                 run.run(call, parts, saved)
@@ -112,6 +122,7 @@ class _SavedResult(NamedTuple):
 
     of_script: Tensor
     version: int
+    """The version of the script's tensor when the script got it."""
     of_graph: Tensor
     counter: Tensor
     """Shares the version counter that home's graph checks."""
@@ -122,7 +133,7 @@ class GradientShortcut:
 
     Args:
         run: None if the recipe has not joined the replicas' graphs.
-        chain: The one that all its outputs with a history belong to, and their endpoints.
+        chain: The chain of autograd nodes that the recipe's outputs belong to, and their endpoints.
         on_taken: Is called when the gradients have gone to the replicas.
     """
 
@@ -134,15 +145,18 @@ class GradientShortcut:
         chain: tuple[Chain, Sequence[int]] | None,
         on_taken: Callable[[], None],
     ) -> None:
-        self._origins, self._operands = recorded.origins, recorded.operands
-        self._runs, self._run, self._chain = runs and weakref.ref(runs), run, chain
+        self._origins = recorded.origins
+        self._operands = recorded.operands
+        self._runs = None if runs is None else weakref.ref(runs)
+        self._run = run
+        self._chain = chain
         self._on_taken = on_taken
         self._saved_results: list[_SavedResult] = []
         self._indices: list[int] = []
-        """Of the results that need a gradient."""
+        """The indices of the results that need a gradient."""
 
     def attach(self, lazy: Sequence[Deferred], values: Sequence[Tensor]) -> list[Tensor]:
-        """Return the values with the histories of the lazy results, which already have a copy."""
+        """Give `values` the histories of the `lazy` results, whose thunks hold copies of them."""
         results = [*values]
         self._indices = [at for at, x in enumerate(lazy) if x.requires_grad]
         own = [values[at] for at in self._indices]
@@ -152,8 +166,12 @@ class GradientShortcut:
         if any(torch_private.saves_a_result(lazy[at].grad_fn) for at in self._indices):
             for result, x in zip(results, lazy, strict=True):
                 assert x.thunk is not None
-                version, counter = torch_private.version(result), torch_private.version_counter(x)
-                saved = _SavedResult(result.detach(), version, x.thunk.values(), counter)
+                saved = _SavedResult(
+                    of_script=result.detach(),
+                    version=torch_private.version(result),
+                    of_graph=x.thunk.values(),
+                    counter=torch_private.version_counter(x),
+                )
                 self._saved_results.append(saved)
         return results
 
@@ -161,11 +179,14 @@ class GradientShortcut:
         """Return the gradients for home's graph: None for each, if the replicas have taken them."""
         if all(gradient is None for gradient in grad_outputs):
             return grad_outputs
-        run, runs, chain = self._run, self._runs and self._runs(), self._chain
+        run = self._run
+        runs = None if self._runs is None else self._runs()
+        chain = self._chain
         obstacle = self._obstacle()
         if not torch_private.backward_keeps_graph():
             self._run = self._chain = None
-            self._operands, self._saved_results = (), []
+            self._operands = ()
+            self._saved_results = []
         if obstacle or not (run and runs and chain and _is_in_the_graphs(run, runs)):
             for origin in self._origins:
                 origin.expose(obstacle or "its loss is not in the replicas' graphs")
@@ -184,19 +205,26 @@ class GradientShortcut:
             return "the backward has create_graph=True"
         if any(origin.is_exposed for origin in self._origins):
             return "the script reads it before the backward"
-        is_watched = self._chain and self._chain[0].has_watched_output(self._chain[1])
-        if is_watched or any(origin.is_watched for origin in self._origins) or _asks_for_others():
+        if self._is_watched() or _asks_for_lazy_gradient():
             return "the script looks at its gradient"
         if not all(have_same_bits(x.given, x.copy) for x in self._operands):
             return "the script edits an operand of the loss before the backward"
         return None
+
+    def _is_watched(self) -> bool:
+        """Whether the script has a hook on an output, or on a tensor between it and the result."""
+        if self._chain is not None:
+            chain, endpoints = self._chain
+            if chain.has_watched_output(endpoints):
+                return True
+        return any(origin.is_watched for origin in self._origins)
 
     def _pass_on_edits(self) -> bool:
         """Repeat any edits of saved results on home's graph. Returns whether there were some."""
         was_edited = False
         for of_script, version, of_graph, counter in self._saved_results:
             if torch_private.version(of_script) != version:
-                increment_version(counter)
+                increment_version(counter)  # Autograd then raises, as it does on one device.
                 was_edited = True
             elif not have_same_bits(of_script, of_graph):
                 of_graph.data.copy_(of_script)
@@ -211,14 +239,14 @@ def _is_in_the_graphs(run: RecipeRun, runs: RecipeRuns) -> bool:
     return split_graph.saved.is_lost or run.graph_key == split_graph.saved.worker_graphs.key
 
 
-def _asks_for_others() -> bool:
+def _asks_for_lazy_gradient() -> bool:
     """Whether the running backward may have been asked for the gradient of a lazy tensor."""
     if torch_private.backward_reaches_every_leaf():
         return False
     inputs = torch_private.backward_inputs()
-    return inputs is None or any(
-        isinstance(x, Deferred) or not isinstance(x, Tensor) for x in inputs
-    )
+    if inputs is None:
+        return True
+    return any(isinstance(x, Deferred) or not isinstance(x, Tensor) for x in inputs)
 
 
 class _ShortcutNode(torch.autograd.Function):

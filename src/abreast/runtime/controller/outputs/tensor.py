@@ -17,7 +17,7 @@ from torch import Tensor
 from abreast import torch_private
 from abreast.runtime.controller.outputs import lazy
 from abreast.runtime.controller.outputs.lazy import Form, Thunk
-from abreast.runtime.controller.without_storage import WithoutStorage
+from abreast.runtime.controller.without_storage import WithoutStorage, run_on_fetched
 from abreast.runtime.recipes import map_leaves
 from abreast.sharding.operands import operands
 from abreast.sharding.torch_functions import Args, Kwargs
@@ -35,11 +35,16 @@ class Deferred(WithoutStorage):
         tensor: Deferred = torch_private.tensor_without_data(
             cls, form.shape, form.strides, form.dtype, form.offset
         )
-        tensor.thunk, tensor._device = thunk, device
+        tensor.thunk = thunk
+        tensor._device = device
         return tensor
 
     def fetched(self, use: str = "its values are needed") -> Tensor:
-        """Return the values as a plain tensor with no history. `use` is what the report says."""
+        """Return the values as a plain tensor with no history.
+
+        Args:
+            use: Why the output comes home, in words for the report.
+        """
         if (thunk := self.thunk) is not None:
             with using(None):
                 for origin in thunk.origins:
@@ -52,12 +57,16 @@ class Deferred(WithoutStorage):
         return self._fetched
 
     def mark_watched(self) -> None:
-        """Have the gradients of all that stems from the same outputs go through home's graph."""
-        for origin in self.thunk.origins if self.thunk else ():
-            origin.is_watched = True
+        """Send all gradients for this tensor's origins through home's graph, where hooks run."""
+        if self.thunk is not None:
+            for origin in self.thunk.origins:
+                origin.is_watched = True
 
     def stop_recording(self) -> None:
-        """Make a `Recordable` a plain `Deferred` again, whose uses and hooks go unseen."""
+        """Turn a `Recordable` back into a plain `Deferred`.
+
+        Nothing notices a hook on that, so it has to count as watched.
+        """
         self.mark_watched()
         self.__class__ = Deferred
         vars(self).pop("provenance", None)
@@ -72,38 +81,26 @@ class Deferred(WithoutStorage):
     ) -> object:
         if func is torch.ops.prim.device.default:
             return args[0]._device
-        lazy_results, kwargs = _this_thread.lazy_results, kwargs or {}
+        kwargs = kwargs or {}
+        lazy_results = _this_thread.lazy_results
         with torch_private.without_subclasses():
+            deferred = [x for x in operands((args, [*kwargs.values()])) if isinstance(x, Deferred)]
             # Inference mode leaves composite ops whole, which would hide their parts from autocast.
-            own = next(x for x in operands((args, [*kwargs.values()])) if isinstance(x, Deferred))
-            if composite := torch_private.composite_kernel(func, own._device.type):
+            if composite := torch_private.composite_kernel(func, deferred[0]._device.type):
                 with torch.overrides.enable_reentrant_dispatch():
                     return composite(*args, **kwargs)
             # Autograd detaches the results that it saves, and again when it unpacks them.
-            is_unpacked = args and getattr(args[0], "thunk", None) and torch_private.in_backward()
-            if func is torch.ops.aten.detach.default and (lazy_results or is_unpacked):
-                return args[0]._alias()
+            if func is torch.ops.aten.detach.default:
+                is_unpacking = args[0].thunk is not None and torch_private.in_backward()
+                if lazy_results or is_unpacking:
+                    return args[0]._alias()
             if lazy_results and (result := lazy_results.run(func, tuple(args), kwargs)) is not None:
                 return result
-        wrappers: dict[int, Deferred] = {}
-        use = f"the script uses it in `{func.overloadpacket.__name__}`"
-
-        def unwrap(value: object) -> object:
-            if not isinstance(value, Deferred):
-                return value
-            if value._fetched is None:
-                # Autograd and autocast are off down here, and a replay of the call needs them.
-                with torch.overrides.enable_reentrant_dispatch():
-                    value.fetched(use)
-            wrappers[id(value.fetched())] = value
-            return value.fetched()
-
-        plain_args, plain_kwargs = torch_private.map_tensors(unwrap, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        if torch.Tag.inplace_view in func.tags and isinstance(args[0], Deferred):
-            torch_private.set_geometry(args[0], plain_args[0])
-        # An in-place op has to return the tensor that it was given.
-        return wrappers.get(id(result), result)
+        # Autograd and autocast are off down here, and a replay of the call needs them.
+        with torch.overrides.enable_reentrant_dispatch():
+            for tensor in deferred:
+                tensor.fetched(f"the script uses it in `{func.overloadpacket.__name__}`")
+        return run_on_fetched(Deferred, func, args, kwargs)
 
     def _alias(self) -> "Deferred":
         """Make another `Deferred` with the same values, without fetching them."""
@@ -128,9 +125,13 @@ class Deferred(WithoutStorage):
     @data.setter
     def data(self, values: Tensor) -> None:
         self.fetched("the script assigns to its `.data`")
-        values = values.fetched() if isinstance(values, Deferred) else values
-        Tensor.data.__set__(self, Deferred(Thunk(()), Form.of(values), values.device))  # type: ignore[attr-defined]
-        self._fetched, self._device = values.data, values.device
+        if isinstance(values, Deferred):
+            values = values.fetched()
+        # Torch accepts only a tensor of the same kind, and takes the shape and dtype from it.
+        with_new_form = Deferred(Thunk(()), Form.of(values), values.device)
+        Tensor.data.__set__(self, with_new_form)  # type: ignore[attr-defined]
+        self._fetched = values.data
+        self._device = values.device
 
 
 def make_plain(tensors: Sequence[Tensor]) -> bool:
@@ -159,9 +160,10 @@ class LazyResults:
         self._allocated: weakref.WeakSet[Thunk] = weakref.WeakSet()
         """The thunks whose memory this call would allocate, and not just view."""
         self._viewed: weakref.WeakSet[Thunk] = weakref.WeakSet()
-        """Those that share their memory with another."""
+        """The thunks that share their memory with another."""
 
     def has_allocated(self, tensor: Deferred) -> bool:
+        """Whether a result has new memory, and is no view of an argument of the call."""
         return tensor.thunk in self._allocated
 
     def keep_copy(self, argument: Tensor) -> Tensor:
@@ -173,32 +175,38 @@ class LazyResults:
         return values
 
     def _copy_of(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.fetched() if isinstance(tensor, Deferred) else tensor
-        if (key := (torch_private.storage_key(tensor), Form.of(tensor))) in self._copies:
+        """Copy a tensor, so that a thunk does not see the script's later writes to it."""
+        if isinstance(tensor, Deferred):
+            tensor = tensor.fetched()
+        key = torch_private.storage_key(tensor), Form.of(tensor)
+        if key in self._copies:
             return self._copies[key]
-        once = tuple(slice(None if step else 1) for step in tensor.stride())
-        return tensor.detach()[once].clone().expand(tensor.shape)
+        # Of an expanded dimension only the first index is copied.
+        unexpanded = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        return tensor.detach()[unexpanded].clone().expand(tensor.shape)
 
     def run(self, op: Any, args: Args, kwargs: Kwargs) -> object:
         """Return an op's lazy result, or None if it has to run on real values."""
         tensors = operands((args, [*kwargs.values()]))
         thunks = [x.thunk if isinstance(x, Deferred) else None for x in tensors]
         origins = [*dict.fromkeys(origin for x in thunks if x for origin in x.origins)]
-        if not origins or any(x and not x.origins for x in thunks):
+        has_fetched_alias = any(x and not x.origins for x in thunks)
+        if not origins or has_fetched_alias:
             return None
         if any(origin.is_exposed for origin in origins) or not self._is_pure(op, args, kwargs):
             return None
         if (forms := lazy.forms_of(op, args, kwargs, self._home)) is None:
             return None
+        # A view of the script's own tensor has to share that tensor's memory, not a copy's.
         if any(x.view_of is not None and not thunks[x.view_of] for x in forms.results):
             return None
 
-        def kept(value: object) -> object:
+        def thunk_or_copy(value: object) -> object:
             if not isinstance(value, Tensor):
                 return value
             return getattr(value, "thunk", None) or self._copy_of(value)
 
-        lazy_op = lazy.LazyOp(op, map_leaves((args, kwargs), kept), forms, self._home)
+        lazy_op = lazy.LazyOp(op, map_leaves((args, kwargs), thunk_or_copy), forms, self._home)
         results = []
         for at, (form, view_of, is_that_tensor) in enumerate(forms.results):
             if is_that_tensor and view_of is not None and not lazy.writes_first(op):
@@ -216,7 +224,9 @@ class LazyResults:
                 self._viewed.update(filter(None, (thunk, thunks[view_of])))
                 with torch.inference_mode(tensors[view_of].is_inference()):
                     results.append(Deferred(thunk, form, self._home))
-        return results[0] if forms.container is None else forms.container(results)  # type: ignore[call-arg]
+        if forms.container is None:
+            return results[0]
+        return forms.container(results)  # type: ignore[call-arg]
 
     def _is_pure(self, op: Any, args: Args, kwargs: Kwargs) -> bool:
         """Whether an op draws nothing, and writes at most to a temporary tensor of this call."""
@@ -238,7 +248,8 @@ _this_thread = _ThreadLazyResults()
 @contextlib.contextmanager
 def using(lazy_results: LazyResults | None) -> Iterator[None]:
     """Have this thread's aten ops on a `Deferred` go to `lazy_results` in the block, if given."""
-    before, _this_thread.lazy_results = _this_thread.lazy_results, lazy_results
+    before = _this_thread.lazy_results
+    _this_thread.lazy_results = lazy_results
     try:
         yield
     finally:
