@@ -2,9 +2,11 @@
 
 A few ops run where the values are. Any other use brings them home first, and from then on the
 tensor is an ordinary one in all but its class.
+
+    RemoteTensor ─▶ Slot ─▶ SpreadTensors       while the values are on the replicas
+    RemoteTensor ─▶ Slot ─▶ an ordinary tensor  once the slot has been *filled*
 """
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +19,7 @@ from abreast import torch_private
 from abreast.optim.replicas import Replicas
 from abreast.parameters.sums import LocalSums
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.controller.without_storage import WithoutStorage
+from abreast.runtime.controller.without_storage import WithoutStorage, run_on_fetched
 from abreast.runtime.turns import exclusive
 from abreast.transport.packing import dense_strides
 
@@ -39,14 +41,18 @@ class SpreadTensors:
     """
 
     def __init__(self, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle) -> None:
-        self.replicas, self.own, self.on_workers = replicas, own, on_workers
+        self.replicas = replicas
+        self.own = own
+        self.on_workers = on_workers
         self.indices: set[int] = set()
-        """Where it has ever had a slot. A gradient at any other index is zero."""
+        """The indices at which it has ever had a slot. A gradient at any other index is zero."""
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
 
     def adopt(self, slot: "Slot", index: int) -> None:
         """Become the source of a slot."""
-        slot.source, slot.index, slot.whole = self, index, None
+        slot.source = self
+        slot.index = index
+        slot.whole = None
         self._slots[index] = slot
         self.indices.add(index)
 
@@ -88,8 +94,10 @@ class Slot:
     """Where the values of one tensor are. A `RemoteTensor` and its aliases share a slot."""
 
     def __init__(self, like: Tensor, *, is_gradient: bool) -> None:
-        self.shape, self.strides = like.shape, dense_strides(like, like.shape)
-        self.dtype, self.device = like.dtype, like.device
+        self.shape = like.shape
+        self.strides = dense_strides(like, like.shape)
+        self.dtype = like.dtype
+        self.device = like.device
         self.source: SpreadTensors | None = None
         self.index = 0
         """The tensor's place in its source."""
@@ -99,12 +107,17 @@ class Slot:
         """The count of references to the memory of `whole` when only this slot has any."""
         self._weight = weakref.ref(like) if is_gradient else None
 
+    @property
+    def is_on_home(self) -> bool:
+        return self.whole is not None and self.whole.device == self.device
+
     def fill(self, whole: Tensor) -> None:
         """Take the values, and make them the weight's `.grad` if this slot still is that."""
         weight = self._weight() if self._weight else None
         if weight is not None and whole.device == self.device and slot_of(weight.grad) is self:
             whole = _set_gradient(weight, whole)
-        self.whole, self.source = whole, None
+        self.whole = whole
+        self.source = None
         self.storage_users = torch_private.storage_users(whole)
 
     def values(self) -> Tensor:
@@ -152,10 +165,15 @@ def reduce_all(slots: Sequence[Slot]) -> None:
 
 def bring_home(slots: Sequence[Slot]) -> None:
     """Fill these slots with ordinary tensors on home."""
-    if all(slot.whole is not None and slot.whole.device == slot.device for slot in slots):
-        return
-    with exclusive(), torch.inference_mode(False), torch.no_grad():
-        reduce_all(slots)
+    if not all(slot.is_on_home for slot in slots):
+        with exclusive():
+            reduce_all(slots)
+            _fetch_reduced(slots)
+
+
+def _fetch_reduced(slots: Sequence[Slot]) -> None:
+    """Fill these slots, of which none is `Partial` any more."""
+    with torch.inference_mode(False), torch.no_grad():
         for source, members in by_source(slots).items():
             for slot, whole in zip(members, source.copies(members, None), strict=True):
                 slot.fill(whole)
@@ -207,26 +225,35 @@ class RemoteTensor(WithoutStorage):
         kwargs = kwargs or {}
         lists = (x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values()))
         remote = slots_in(itertools.chain.from_iterable(lists))
-        # Autograd and autocast are off down here, and a replay after a lost worker needs them.
-        with torch.overrides.enable_reentrant_dispatch():
-            reduce_all(remote)
-            with exclusive() if by_source(remote) else contextlib.nullcontext():
-                if (result := _run_on_replicas(func, args, kwargs, remote)) is not NotImplemented:
-                    return result
-            bring_home(remote)
-        return _run_on_home(func, args, kwargs)
+        if not all(slot.is_on_home for slot in remote):
+            # Autograd and autocast are off down here, and a replay after a lost worker needs them.
+            with torch.overrides.enable_reentrant_dispatch():
+                reduce_all(remote)
+                with exclusive():
+                    result = _run_on_replicas(func, args, kwargs, remote)
+                    if result is not NotImplemented:
+                        return result
+                    _fetch_reduced(remote)
+        return run_on_fetched(RemoteTensor, func, args, kwargs)
 
 
 def _run_on_replicas(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, object], remote: Sequence[Slot]
 ) -> object:
-    """Run an op on one tensor, or on each of a list, where the values are."""
+    """Run an op on one tensor, or on each of a list, where the values are.
+
+    Returns `NotImplemented` if the op needs them on home.
+
+    Args:
+        remote: The slots of all `RemoteTensor`s among the arguments.
+    """
     is_foreach = bool(args) and isinstance(args[0], list)
     tensors = args[0] if is_foreach else args[:1]
     slots = [*map(slot_of, tensors)]
     groups = by_source(remote)
-    are_distinct_and_first = len({*remote}) == len(remote) == len(slots) - slots.count(None)
-    if not groups or not are_distinct_and_first:
+    are_distinct = len({*remote}) == len(remote)
+    are_all_in_first_argument = len(remote) == len(slots) - slots.count(None)
+    if not (groups and are_distinct and are_all_in_first_argument):
         return NotImplemented
     results: dict[Slot | None, Tensor | None] = {}
     for source, members in groups.items():
@@ -235,25 +262,13 @@ def _run_on_replicas(
             return NotImplemented
         results.update(zip(members, found, strict=True))
     if not is_foreach:
-        return tensors[0] if results[slots[0]] is None else results[slots[0]]
+        result = results[slots[0]]
+        return tensors[0] if result is None else result
+    # The list may also have tensors that are on home.
     rest = [x for x, slot in zip(tensors, slots, strict=True) if slot not in results]
-    of_rest = iter((_run_on_home(op, (rest, *args[1:]), kwargs) if rest else None) or ())
-    if all(result is None for result in results.values()):
+    of_rest = run_on_fetched(RemoteTensor, op, (rest, *args[1:]), kwargs) if rest else []
+    is_in_place = all(result is None for result in results.values())
+    if is_in_place:
         return None
-    return [results[slot] if slot in results else next(of_rest) for slot in slots]
-
-
-def _run_on_home(op: Any, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
-    wrappers: dict[int, Tensor] = {}
-
-    def unwrap(value: object) -> object:
-        if type(value) is not RemoteTensor:
-            return value
-        wrappers[id(value.fetched())] = value
-        return value.fetched()
-
-    plain_args, plain_kwargs = torch_private.map_tensors(unwrap, (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
-    if torch.Tag.inplace_view in op.tags and type(args[0]) is RemoteTensor:
-        torch_private.set_geometry(args[0], plain_args[0])
-    return wrappers.get(id(result), result)  # An in-place op returns the tensor that it was given.
+    remaining = iter(of_rest)
+    return [results[slot] if slot in results else next(remaining) for slot in slots]

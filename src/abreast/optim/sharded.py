@@ -17,13 +17,16 @@ from abreast.parameters.freshness import BroadcastBucket, StepCheck
 from abreast.parameters.store import store_of
 from abreast.retries import BackOff
 
-FIRST_CHECKS, CHECKED_EVERY = 2, 1000
+FIRST_CHECKS = 2
+CHECKED_EVERY = 1000
+"""The first steps are compared with one device's step, and then one in so many."""
 FIRST_BROADCASTS = 10
 """Once the script has edited weights after a step, they are broadcast after so many more steps.
 That is cheaper than to find each edit at the vote, and to repeat that forward."""
 CHECKED_BYTES = 16 << 20
-"""A check needs a whole weight's state on home, so larger weights are checked only if all are."""
+"""A check needs a whole weight's state on home, so it takes a larger weight only if it must."""
 _ROUNDING_STEPS = 8
+"""A check allows a difference of so many `eps`, relative to the weight's largest value."""
 
 _DIFFERS = (
     "abreast: the sharded step of {name} has given a weight of shape {shape} other values than one "
@@ -35,7 +38,8 @@ class ShardedSteps:
     """The steps of one optimizer under `shard_optimizer=True`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._steps, self._checks = 0, itertools.count()
+        self._steps = 0
+        self._checks = itertools.count()
         self._weights_check = StepCheck()
         self._broadcasts = BackOff(FIRST_BROADCASTS, factor=4, longest=1000)
         self.hidden: list[tuple[Tensor, Tensor]] = []
@@ -47,7 +51,9 @@ class ShardedSteps:
 
         Returns whether there were any.
         """
-        states, self.hidden = optimizer.state, []
+        self.hidden = []
+        states = optimizer.state
+        # The replicas that already hold some of the state are preferred.
         held = slots_in(x for _, weight in selection for x in states.get(weight, {}).values())
         candidates = [*(x.replicas for x in by_source(held)), *(x.all_replicas for x in routers)]
         replicas = next((each for each in candidates if each and not each.are_lost), None)
@@ -56,13 +62,14 @@ class ShardedSteps:
         members = [x.members for x in routers if x.members and x.pool is replicas.pool]
         known = {key for each in members for key in each.indices}
         overlapping = _overlapping([weight for _, weight in selection])
-        chosen = [
-            (group, weight)
-            for group, weight in selection
-            if (id(weight) in known or slots_in(states.get(weight, {}).values()))
-            and id(weight) not in overlapping
-            and sharded_step.can_step(replicas, weight, states.get(weight, {}))
-        ]
+        chosen = []
+        for group, weight in selection:
+            state = states.get(weight, {})
+            is_candidate = id(weight) in known or slots_in(state.values())
+            if not is_candidate or id(weight) in overlapping:
+                continue
+            if sharded_step.can_step(replicas, weight, state):
+                chosen.append((group, weight))
         if not chosen:
             return False
         buckets = [bucket for each in members for bucket in each.broadcast_buckets]
@@ -70,8 +77,9 @@ class ShardedSteps:
             self._weights_check = StepCheck()
             self._broadcasts.start()
         self._checked_step(replicas, optimizer, chosen, buckets)
-        on_workers = () if self._broadcasts.skip_call() else {id(weight) for _, weight in chosen}
-        store_of(replicas.pool).outdate(x for _, x in selection if id(x) not in on_workers)
+        # The next pass broadcasts the weights that workers have not stepped, or may have wrong.
+        up_to_date = set() if self._broadcasts.skip_call() else {id(x) for _, x in chosen}
+        store_of(replicas.pool).outdate(x for _, x in selection if id(x) not in up_to_date)
         self.hidden = [(weight, weight.grad) for _, weight in chosen if weight.grad is not None]
         for weight, _ in self.hidden:
             weight.grad = None
@@ -96,8 +104,8 @@ class ShardedSteps:
             sharded_step.sharded_step(replicas, optimizer, chosen, buckets, self._weights_check)
             return
         small = [each for each in chosen if each[1].nbytes <= CHECKED_BYTES]
-        turns = small or [min(chosen, key=lambda each: each[1].nbytes)]
-        group, weight = turns[next(self._checks) % len(turns)]
+        candidates = small or [min(chosen, key=lambda each: each[1].nbytes)]
+        group, weight = candidates[next(self._checks) % len(candidates)]
         items = optimizer.state.get(weight, {}).items()
         state = {name: _copy(x) if isinstance(x, Tensor) else x for name, x in items}
         assert weight.grad is not None
@@ -107,10 +115,12 @@ class ShardedSteps:
         difference = (weight - whole.values).abs().nan_to_num(0, 0, 0).max()
         size = whole.values.abs().nan_to_num(0, 0, 0).max()
         if difference > _ROUNDING_STEPS * torch.finfo(weight.dtype).eps * size:
-            name, shape = type(optimizer).__name__, tuple(weight.shape)
-            raise RuntimeError(
-                _DIFFERS.format(name=name, shape=shape, difference=float(difference))
+            message = _DIFFERS.format(
+                name=type(optimizer).__name__,
+                shape=tuple(weight.shape),
+                difference=float(difference),
             )
+            raise RuntimeError(message)
 
 
 def _overlapping(weights: Sequence[Tensor]) -> set[int]:
@@ -124,12 +134,13 @@ def _overlapping(weights: Sequence[Tensor]) -> set[int]:
             extent = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
             spans.append((x.data_ptr(), x.data_ptr() + (extent + 1) * x.itemsize, id(x)))
     found: set[int] = set()
-    reach, reached_by = 0, 0
+    highest_end = 0
+    highest_key = 0  # The id of the weight that ends there.
     for start, end, key in sorted(spans):
-        if start < reach:
-            found.update((key, reached_by))
-        if end > reach:
-            reach, reached_by = end, key
+        if start < highest_end:
+            found.update((key, highest_key))
+        if end > highest_end:
+            highest_end, highest_key = end, key
     return found
 
 

@@ -56,7 +56,8 @@ def send_out(replicas: Replicas, weights: Sequence[Tensor], states: Sequence[Sta
     for weight, state in zip(weights, states, strict=True):
         for name, tensor in per_value(state).items():
             if (slot := slot_of(tensor)) is None:
-                outgoing[slot := Slot(weight, is_gradient=False)] = tensor
+                slot = Slot(weight, is_gradient=False)
+                outgoing[slot] = tensor
                 replaced.append((state, name, slot))
             elif slot.whole is not None:
                 outgoing[slot] = slot.whole

@@ -49,7 +49,7 @@ class _ChunkInput(NamedTuple):
     gradient: ChunkRef
     state: Mapping[str, ChunkRef]
     counters: State
-    """The rest of the state. Home's is the one that counts, so it travels with every step."""
+    """The rest of the state, such as `step`. Only home keeps it, so it travels with every step."""
 
 
 class _StepOrders(NamedTuple):
@@ -58,9 +58,17 @@ class _StepOrders(NamedTuple):
     update: OptimizerUpdate
     inputs: Sequence[_ChunkInput]
     buckets: Sequence[Sequence[int]]
-    """The inputs of each all-gather."""
+    """For each all-gather: the indices of the inputs that travel in it."""
     new_state: int
     """The key under which a worker keeps any tensors that the update adds to the state."""
+
+
+class _NewState(NamedTuple):
+    """One replica's chunk of a tensor that an update has added to a weight's state."""
+
+    input_index: int
+    name: str
+    chunk: Tensor
 
 
 def can_step(replicas: Replicas, weight: Tensor, state: State) -> bool:
@@ -89,20 +97,22 @@ def sharded_step(
     """Update these weights on all replicas, and leave their state sharded.
 
     Args:
-        broadcast_buckets: Those of the weights. Workers use their own copies of what is unchanged.
+        broadcast_buckets: The weights' buckets. Workers use their own copies of unchanged weights.
+        check: Is told if the next vote finds that the replicas' weights differ.
     """
     log.debug("sharded step of %d weights", len(selection))
-    weights, update = [weight for _, weight in selection], OptimizerUpdate.of(optimizer)
+    weights = [weight for _, weight in selection]
+    update = OptimizerUpdate.of(optimizer)
     states: list[State] = [optimizer.state.get(weight, {}) for weight in weights]
     store = store_of(replicas.pool)
     equal = freshness.equal_on_workers(replicas.team, broadcast_buckets)
-    copies = [found if (found := store.copies_of(x)) in equal else None for x in weights]
+    # For each weight: the workers' copies if they are up to date. Otherwise home sends the chunks.
+    copies = [found if found in equal else None for found in map(store.copies_of, weights)]
+    to_send = [None if found else x for x, found in zip(weights, copies, strict=True)]
     try:
         sharded_state.send_out(replicas, weights, states)
         gradients = _sharded(replicas, weights, [weight.grad for weight in weights])
-        values = _sharded(
-            replicas, weights, [None if c else x for x, c in zip(weights, copies, strict=True)]
-        )
+        values = _sharded(replicas, weights, to_send)
         inputs = [
             _describe(*each)
             for each in zip(selection, copies, values, gradients, states, strict=True)
@@ -113,15 +123,19 @@ def sharded_step(
         orders = _StepOrders(update, inputs, in_buckets, new_state.key)
 
         freshness.note_step(broadcast_buckets, {x.key for x in copies if x}, replicas.team, check)
-        store.outdate(x for x, found in zip(weights, copies, strict=True) if found is None)
+        store.outdate(x for x in to_send if x is not None)
         state_slots = [slot for state in states for slot in slots_in(state.values())]
-        updated = _run(replicas, orders, weights, state_slots, [*filter(None, gradients + values)])
+        other_slots = [slot for slot in gradients + values if slot is not None]
+        updated = _run(replicas, orders, weights, state_slots, other_slots)
     except WorkerLost:
         raise RuntimeError(shards.LOST.format(how=shards.WITH_A_WORKER)) from None
 
-    added = Shards(replicas, LocalSums([x for *_, x in _added(orders, updated)]), new_state)
-    for index, (at, name, _) in enumerate(_added(orders, updated)):
-        added.adopt(new_slot := Slot(weights[at], is_gradient=False), index)
+    # A weight's first step creates its state, of which each replica has made its own chunk.
+    added = _added(orders, updated)
+    source = Shards(replicas, LocalSums([each.chunk for each in added]), new_state)
+    for index, (at, name, _) in enumerate(added):
+        new_slot = Slot(weights[at], is_gradient=False)
+        source.adopt(new_slot, index)
         updated[at][name] = RemoteTensor(new_slot)
     for weight, new, each in zip(weights, updated, inputs, strict=True):
         if entries := {name: value for name, value in new.items() if name not in each.state}:
@@ -137,7 +151,10 @@ def sharded_step(
 def _sharded(
     replicas: Replicas, weights: Sequence[Tensor], tensors: Sequence[Tensor | None]
 ) -> list[Slot | None]:
-    """Return a sharded slot for each tensor. Of one that is on home, a copy is sent out."""
+    """Return a sharded slot for each tensor, and None for None.
+
+    A tensor that is on home stays there, and the slot is that of a copy.
+    """
     slots: list[Slot | None] = []
     outgoing: dict[Slot, Tensor] = {}
     for weight, tensor in zip(weights, tensors, strict=True):
@@ -164,10 +181,12 @@ def _describe(
     gradient: Slot | None,
     state: State,
 ) -> _ChunkInput:
+    """Say where the replicas find the inputs of one weight's update."""
+    group, _ = selected
     refs = {name: _ref(slot_of(x)) for name, x in sharded_state.per_value(state).items()}
     counters = {name: value for name, value in state.items() if name not in refs}
     source = copies.key if copies else _ref(values)
-    return _ChunkInput(selected[0], source, _ref(gradient), refs, counters)
+    return _ChunkInput(group, source, _ref(gradient), refs, counters)
 
 
 def _run(
@@ -184,10 +203,9 @@ def _run(
     kept = {source.on_workers.key: source.own for source in sources}
     request = functools.partial(_step_on_worker, dumps(orders))
     memory = [weight.data for weight in weights]
+    on_home = functools.partial(_step, orders, kept, memory, replicas.workers.synchronize)
     try:
-        updated, _ = replicas.run(
-            request, functools.partial(_step, orders, kept, memory, replicas.workers.synchronize)
-        )
+        updated, _ = replicas.run(request, on_home)
     except Exception:  # Some replicas have updated their state, and others have not.
         for source in sources:
             if source in by_source(state_slots):
@@ -198,10 +216,11 @@ def _run(
 
 def _step_on_worker(pickled_orders: bytes, peer: Worker) -> Ballot:
     orders: _StepOrders = pickle.loads(pickled_orders)
-    own, kept = TENSORS.on(peer), worker.SUMS.on(peer)
+    own = TENSORS.on(peer)
+    kept = worker.SUMS.on(peer)
     memory = [own[x.values].data if isinstance(x.values, int) else None for x in orders.inputs]
     updated = _step(orders, kept, memory, lambda: None, peer)
-    kept[orders.new_state] = LocalSums([x for *_, x in _added(orders, updated)])
+    kept[orders.new_state] = LocalSums([each.chunk for each in _added(orders, updated)])
     return Ballot()
 
 
@@ -215,61 +234,66 @@ def _step(
     """Run one replica's part of the step, and return the state of its chunks.
 
     Args:
+        kept: This replica's chunks, by the key in a `ChunkRef`.
         weights: This replica's memory for each weight. None if it is sent later anyway.
         confirm: Waits until the collectives so far have ended, and raises unless they ended well.
     """
-    count, position = len(peers.team), peers.team.index(peers.transport.rank)
+    count = len(peers.team)
+    position = peers.team.index(peers.transport.rank)
 
     def chunk(ref: ChunkRef) -> Tensor:
         return kept[ref[0]].tensors[ref[1]]
 
     def values_of(at: int) -> Tensor:
-        source, weight = orders.inputs[at].values, weights[at]
+        source = orders.inputs[at].values
+        weight = weights[at]
         if not isinstance(source, int):
             return chunk(source)
         assert weight is not None
         return chunks.chunk_of(buckets.flat_view(weight), count, position)
 
-    rows, values = deque[Tensor](), dict[int, Tensor]()
+    # The update works on a copy of the chunks: one flat row for each all-gather.
+    rows: deque[Tensor] = deque()
+    values: dict[int, Tensor] = {}
     for bucket in orders.buckets:
         parts = [*map(values_of, bucket)]
         rows.append(torch.cat(parts))
         values.update(zip(bucket, rows[-1].split([*map(len, parts)]), strict=True))
-    states = [
-        {**x.counters, **{k: chunk(ref) for k, ref in x.state.items()}} for x in orders.inputs
-    ]
-    orders.update.run(
-        [
-            UpdateInput(each.group, values[at].data, chunk(each.gradient), states[at])
-            for at, each in enumerate(orders.inputs)
-        ]
-    )
-    lengths = [len(values.pop(at)) for at in range(len(states))]
+    inputs = []
+    for at, each in enumerate(orders.inputs):
+        state = {**each.counters, **{name: chunk(ref) for name, ref in each.state.items()}}
+        inputs.append(UpdateInput(each.group, values[at].data, chunk(each.gradient), state))
+    orders.update.run(inputs)
+    states = [each.state for each in inputs]
+    lengths = [len(each.values) for each in inputs]
+    del inputs, values  # Their views would keep each row alive after its all-gather.
     peers.meet("updated", None)
     for bucket, gathered in zip(orders.buckets, _all_gathered(peers, rows), strict=True):
         confirm()
         with errors_break_link():
-            flats = [
-                gathered.new_empty(count * lengths[at]) if x is None else buckets.flat_view(x)
-                for at, x in zip(bucket, map(weights.__getitem__, bucket), strict=True)
-            ]
+            flats = []
+            for at in bucket:
+                if (weight := weights[at]) is not None:
+                    flats.append(buckets.flat_view(weight))
+                else:  # These values are thrown away.
+                    flats.append(gathered.new_empty(count * lengths[at]))
             chunks.copy_from_rows(gathered, flats)
     return states
 
 
 def _all_gathered(peers: Session | Worker, rows: deque[Tensor]) -> Iterator[Tensor]:
     """All-gather each row, and free it. The next one travels while the caller uses one."""
-    waits = deque[Callable[[], Tensor]]()
+    waits: deque[Callable[[], Tensor]] = deque()
     while rows or waits:
         while rows and len(waits) < 2:
             waits.append(peers.transport.start_all_gather(peers.team, rows.popleft()))
         yield waits.popleft()()
 
 
-def _added(orders: _StepOrders, states: Sequence[State]) -> list[tuple[int, str, Tensor]]:
-    """List the chunks that an update has added to the state, each after its input and its name."""
+def _added(orders: _StepOrders, states: Sequence[State]) -> list[_NewState]:
+    """List the chunks that an update has added to the state, in the same order on each replica."""
     return [
-        (at, name, tensor)
+        _NewState(at, name, tensor)
         for at, (each, state) in enumerate(zip(orders.inputs, states, strict=True))
         for name, tensor in sharded_state.per_value(state).items()
         if name not in each.state

@@ -44,16 +44,16 @@ _IN_A_FORK = (
 
 
 class Shards(SpreadTensors):
-    """The home of some tensors whose chunks are on the replicas (see `transport.chunks`)."""
+    """Some tensors of which each replica holds one chunk. `transport.chunks` has the layout."""
 
     def __init__(self, replicas: Replicas, own: LocalSums, on_workers: RemoteHandle) -> None:
         super().__init__(replicas, own, on_workers)
         self.spoiled_by: str | None = None
-        """Completes "was lost", if an update has failed half way."""
+        """Set if an update has failed half way: the words that follow "was lost" in the error."""
         self._edits: list[GradientEdit] = []
-        """Those that home has made to its chunks, and that the workers still have to make."""
+        """The edits that home has made to its chunks, and that the workers still have to make."""
         self._norms: dict[float, dict[int, Tensor]] = {}
-        """By order, and then by index. Each holds until its tensor is edited."""
+        """The known norms, by order and then by index. Each is valid until its tensor is edited."""
         self._process = os.getpid()
         interrupts.irreplaceable.add(self)
 
@@ -65,20 +65,30 @@ class Shards(SpreadTensors):
         """Bring the workers' chunks up to date, for a pass or a step that may write to them."""
         self._norms.clear()
         self._send_edits()
-        # Each chunk of the state has memory of its own, which is wasted once its slot has left.
-        if not self.own.flats and (gone := self.indices - {slot.index for slot in self.slots()}):
-            request = functools.partial(_free_on_worker, self.on_workers.key, gone)
-            self._ask(request, lambda _: _free(self.own, gone))
-            self.indices -= gone
+        if self.own.flats:  # The chunks are views of a few buffers, and cannot be freed singly.
+            return
+        # The other chunks' memory is wasted once their slots have come home or been freed.
+        if unused := self.indices - {slot.index for slot in self.slots()}:
+            request = functools.partial(_free_on_worker, self.on_workers.key, unused)
+            self._ask(request, lambda _: _free(self.own, unused))
+            self.indices -= unused
 
     def _ask(
-        self, request: BallotRequest, on_home: Callable[[Session], T]
+        self, request: BallotRequest, on_home: Callable[[Session], T], spoils: str | None = None
     ) -> tuple[T, list[bytes]]:
+        """Run a request as `Replicas.run` does, and raise the user's error if the chunks are lost.
+
+        Args:
+            spoils: For a request that changes the chunks: what `spoiled_by` says if it fails.
+        """
         self.raise_if_lost()
+        self.spoiled_by = spoils
         try:
-            return self.replicas.run(request, on_home)
+            answers = self.replicas.run(request, on_home)
         except WorkerLost:
             raise RuntimeError(LOST.format(how=WITH_A_WORKER)) from None
+        self.spoiled_by = None
+        return answers
 
     def raise_if_lost(self) -> None:
         if os.getpid() != self._process:
@@ -89,16 +99,12 @@ class Shards(SpreadTensors):
     def _send_edits(self) -> bool:
         """Have the workers make the edits. Returns whether the last found a non-finite value."""
         self.raise_if_lost()
-        edits, self._edits = self._edits, []
-        if not edits:
+        if not self._edits:
             return False
-        self.spoiled_by = "in an edit that a worker could not make"
-        try:
-            request = functools.partial(_edit_on_worker, self.on_workers.key, dumps(edits))
-            _, payloads = self.replicas.run(request, lambda _: None)
-        except WorkerLost:
-            raise RuntimeError(LOST.format(how=WITH_A_WORKER)) from None
-        self.spoiled_by = None
+        request = functools.partial(_edit_on_worker, self.on_workers.key, dumps(self._edits))
+        self._edits = []
+        spoils = "in an edit that a worker could not make"
+        _, payloads = self._ask(request, lambda _: None, spoils)
         return any(payloads)
 
     def copies(self, slots: Sequence[Slot], device: torch.device | None) -> list[Tensor]:
@@ -139,6 +145,7 @@ class Shards(SpreadTensors):
         if edit is None:
             return None
         self.raise_if_lost()
+        # Home uses the script's own arguments and not the edit's copies, so as to set `found_inf`.
         edit._replace(args=args).apply(self.own.tensors)
         self._edits.append(edit)
         for norms, index in itertools.product(self._norms.values(), edit.indices):
@@ -152,9 +159,8 @@ class Shards(SpreadTensors):
     def _missing_norms(self, order: float) -> dict[int, Tensor]:
         """Compute all unknown norms at once, since a script may ask for them one by one."""
         self._send_edits()
-        sizes = {
-            x.index: x.shape.numel() for x in self.slots() if x.index not in self._norms[order]
-        }
+        known = self._norms[order]
+        sizes = {slot.index: slot.shape.numel() for slot in self.slots() if slot.index not in known}
         request = functools.partial(_norms_on_worker, self.on_workers.key, sizes, order)
         own, payloads = self._ask(request, functools.partial(_chunk_norms, self.own, sizes, order))
         parts = torch.tensor([own, *map(pickle.loads, payloads)], dtype=torch.float64, device="cpu")
@@ -167,7 +173,8 @@ def send_out(replicas: Replicas, tensors: Mapping[Slot, Tensor]) -> None:
     if not tensors:
         return
     log.debug("scattering %d tensors", len(tensors))
-    entry, home = replicas.new_entry(worker.SUMS), replicas.pool.devices[0]
+    entry = replicas.new_entry(worker.SUMS)
+    home = replicas.pool.devices[0]
     flats = [_in_order_of(slot, tensor) for slot, tensor in tensors.items()]
     for batch in _batches(flats):
         replicas.run_prepared(
@@ -190,11 +197,12 @@ def _in_order_of(slot: Slot, tensor: Tensor) -> Tensor:
 def _order_of_norm(
     op: Operator, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> float | None:
-    """Return the order, if an op is a plain norm over all values that the chunks' norms give."""
+    """Return the order of a norm that can be computed from the chunks' norms, or else None."""
     name, overload = torch_private.aten_name(op)
     is_norm = (name, overload) in (("_foreach_norm", "Scalar"), ("linalg_vector_norm", "default"))
-    order, *others = *(args or (2,)), *kwargs.values()
-    if not is_norm or any(x is not None and x is not False for x in others):
+    order = args[0] if args else 2
+    options = *args[1:], *kwargs.values()  # `dim`, `keepdim` and `dtype`.
+    if not is_norm or any(x is not None and x is not False for x in options):
         return None
     return float(order) if isinstance(order, int | float) and order > 0 else None
 
@@ -208,7 +216,9 @@ def _batches(tensors: Sequence[Tensor]) -> list[list[int]]:
 def _post_chunks(
     key: int, indices: Sequence[int], flats: Sequence[Tensor], session: Session
 ) -> dict[int, BallotRequest]:
-    team, posted = session.team, {}
+    """Post the workers' chunks of the tensors at `indices`, and return each worker's request."""
+    team = session.team
+    posted = {}
     for position, rank in enumerate(team[1:], 1):
         parts = [chunks.chunk_of(flats[at], len(team), position) for at in indices]
         posted[rank] = [(part, Spec.of(part)) for part in parts]
@@ -261,11 +271,14 @@ def _chunk_norms(
     own: LocalSums, sizes: Mapping[int, int], order: float, peers: Session | Worker
 ) -> list[float]:
     """Compute the norm of each of one replica's chunks, without its padding."""
-    count, position = len(peers.team), peers.team.index(peers.transport.rank)
+    count = len(peers.team)
+    position = peers.team.index(peers.transport.rank)
     lengths = {at: chunks.unpadded_length(size, count, position) for at, size in sizes.items()}
     parts = {at: own.tensors[at][:length] for at, length in lengths.items() if length}
-    norms = torch_private.norms([*parts.values()], order) if parts else []
-    found = dict(zip(parts, torch.stack([*norms]).tolist() if norms else [], strict=True))
+    found: dict[int, float] = {}
+    if parts:
+        norms = torch.stack([*torch_private.norms([*parts.values()], order)])
+        found = dict(zip(parts, norms.tolist(), strict=True))
     return [found.get(at, 0.0) for at in sizes]
 
 
