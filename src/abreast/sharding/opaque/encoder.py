@@ -29,7 +29,9 @@ def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor
         if mask is not None or src_key_padding_mask is None or not _would_pack(self, src):
             return original(self, src, mask, src_key_padding_mask, is_causal)
         given = src_key_padding_mask != 0
-        padding = torch.arange(given.shape[1], device=given.device) >= (~given).sum(1, keepdim=True)
+        # Packing keeps only each row's length, and so moves all its padding to the right.
+        lengths = (~given).sum(1, keepdim=True)
+        padding = torch.arange(given.shape[1], device=given.device) >= lengths
         # The settings are changed on a shallow copy, so that the model stays as it is.
         unpacked = object.__new__(type(self))
         vars(unpacked).update(vars(self), use_nested_tensor=False)
@@ -37,9 +39,8 @@ def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor
         if getattr(self, "mask_check", True) and bool((padding != given).any()):
             return original(unpacked, src, None, src_key_padding_mask, is_causal)
         vars(unpacked)["norm"] = None  # The fast path applies the norm after the zeros are in.
-        output = original(unpacked, src, None, padding, is_causal).masked_fill(
-            padding[..., None], 0
-        )
+        output = original(unpacked, src, None, padding, is_causal)
+        output = output.masked_fill(padding[..., None], 0)
         return output if self.norm is None else self.norm(output)
 
     return forward
@@ -48,13 +49,12 @@ def zeroing_its_padding(original: Callable[..., Tensor]) -> Callable[..., Tensor
 def _would_pack(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
     """Whether torch would pack a right-padded batch, if it were not for the view."""
     first = encoder.layers[0]
-    return (
-        [*map(type, torch_private.active_modes())] == [View]
-        and torch.backends.mha.get_fastpath_enabled()
-        and getattr(encoder, "use_nested_tensor", False)
-        and not (first.training or torch.is_autocast_enabled())
-        and src.dim() == 3
-        and not (
-            torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters()))
-        )
-    )
+    is_only_mode = [*map(type, torch_private.active_modes())] == [View]
+    if not (is_only_mode and torch.backends.mha.get_fastpath_enabled()):
+        return False
+    if not getattr(encoder, "use_nested_tensor", False):
+        return False
+    if first.training or torch.is_autocast_enabled() or src.dim() != 3:
+        return False
+    tensors = src, *first.parameters()
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))

@@ -33,7 +33,9 @@ def as_seen(view: ViewCore, gradient: T, shard: Shard | None) -> T | Tensor:
     """Return the gradient that one device would have, from the part or term that autograd has."""
     if not isinstance(gradient, Tensor):
         return gradient
-    return place(gradient.view_as(gradient), shard) if shard else view.sum(gradient)
+    if shard is None:
+        return view.sum(gradient)
+    return place(gradient.view_as(gradient), shard)
 
 
 def as_held(view: ViewCore, gradient: T, shard: Shard | None) -> T | Tensor:
@@ -44,7 +46,9 @@ def as_held(view: ViewCore, gradient: T, shard: Shard | None) -> T | Tensor:
     if not isinstance(gradient, Tensor):
         return gradient
     view.placement(gradient)  # Stops the pass if the gradient was made outside the mode.
-    return view.distribute(gradient, shard) if shard else view.gather(gradient) / view.size
+    if shard is None:
+        return view.gather(gradient) / view.size
+    return view.distribute(gradient, shard)
 
 
 class _SavedPlacement(NamedTuple):
@@ -136,9 +140,9 @@ def under_the_view(
 
     The wrapper runs the method under the view, and arranges the same for the backward.
     """
-    has_setup = (
-        type.__getattribute__(cls, "setup_context") is not torch_private.DEFAULT_SETUP_CONTEXT
-    )
+    # An ordinary lookup on the class would come back here.
+    own_setup = type.__getattribute__(cls, "setup_context")
+    has_setup = own_setup is not torch_private.DEFAULT_SETUP_CONTEXT
     if name == "setup_context" and not has_setup:
         return found
     # A class that was sent by value has lost its `__qualname__`, but its functions have theirs.
@@ -154,12 +158,14 @@ def under_the_view(
             _redirect_backward(view, cls, key, ctx, application, output)
 
     def forward(*given: object) -> object:
-        ctx, inputs = ((), given) if has_setup else (given[:1], given[1:])
-        application, output = _forward(view, cls, key, functools.partial(found, *ctx), inputs)
-        if has_setup:
+        if has_setup:  # Torch calls `setup_context` next, and only that gets the `ctx`.
+            application, output = _forward(view, cls, key, functools.partial(found), given)
             view.applications.append(application)
-        elif application is not None:
-            _redirect_backward(view, cls, key, ctx[0], application, output)
+            return output
+        ctx, inputs = given[0], given[1:]
+        application, output = _forward(view, cls, key, functools.partial(found, ctx), inputs)
+        if application is not None:
+            _redirect_backward(view, cls, key, ctx, application, output)
         return output
 
     return functools.update_wrapper(forward if name == "forward" else setup_context, found)
@@ -197,7 +203,7 @@ def _forward(
             view.op_name = cls.__name__
             # The Function may save the copies, and a double backward needs their history.
             with torch.enable_grad():
-                seen = map_operands(inputs, {}, lambda x: view.gather(x, fresh=True))[0]
+                seen, _ = map_operands(inputs, {}, lambda x: view.gather(x, fresh=True))
             for copy, original in zip(operands(seen), tensors, strict=True):
                 if copy is not original:
                     view.aliases.forbid_writes(copy, f"the batch, in {cls.__name__},")
@@ -232,9 +238,11 @@ def _distinct(
 
 @contextlib.contextmanager
 def _blaming(view: ViewCore, key: str) -> Iterator[None]:
-    """In the block, have a use of shards outside the mode retry with this Function gathered.
+    """Blame this Function for any use of a shard that the view cannot see, within the block.
 
-    If the Function is gathered already, a retry would not help, and the usual refusal stands.
+    The pass is then tried again with the Function's inputs gathered.
+
+    If they are gathered already, a retry would not help, and the usual refusal stands.
     """
     before = view.blame
     if key not in view.settings.lessons.kernels:
@@ -305,15 +313,16 @@ def _redirect_backward(
     outputs = output if isinstance(output, tuple) else (output,)
     output_shards = [*map(shard_of, outputs)]
     # The closure must not hold `application`, which would keep the inputs alive.
-    input_shards, gathered = application.shards, application.gathered
+    input_shards = application.shards
+    gathered = application.gathered
 
     def backward(ctx: object, *grad_outputs: object) -> tuple[object, ...]:
-        own = cls.backward if cls.vjp is torch.autograd.Function.vjp else cls.vjp
+        own_backward = cls.backward if cls.vjp is torch.autograd.Function.vjp else cls.vjp
         view.note(cls.__name__)
         seen = [as_seen(view, *pair) for pair in zip(grad_outputs, output_shards, strict=True)]
         with _blaming(view, key), view.whole() if gathered else contextlib.nullcontext():
             with view:
-                found = own(_BackwardContext(ctx, view, saved), *seen)
+                found = own_backward(_BackwardContext(ctx, view, saved), *seen)
             found = [*found] if isinstance(found, tuple) else [found]
             for at, (gradient, shape) in enumerate(zip(found, shapes, strict=False)):
                 if isinstance(gradient, Tensor) and shape is not None:

@@ -57,7 +57,7 @@ def show_whole_gradients(view: ViewCore, result: object, given: Sequence[Tensor]
 
     This matters if that backward is not linear, as when it clips.
     """
-    link, size = view.link, view.size
+    link, size = view.link, view.size  # The hooks must not keep the view alive.
 
     def summed(terms: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         return tuple(x if x is None else collectives.all_reduce(x, link) for x in terms)
@@ -97,7 +97,7 @@ def proof_for(
     lessons = view.settings.lessons
     if not lessons.shares_kernels or not _is_safe_on_parts(tensors, constants):
         return None
-    forms = [(x.dim(), x.dtype, x.requires_grad, (s := shard_of(x)) and s.dim) for x in tensors]
+    forms = [*map(_form_without_sizes, tensors)]
     proofs = lessons.kernel_proofs
     kind = f"{name} {forms} {constants}"
     key = f"{kind} {[(tuple(shape_of(x)), shard_of(x)) for x in tensors]}"
@@ -108,12 +108,18 @@ def proof_for(
             proof = _Experiment(view, kernel, args, kwargs).prove(is_new)
         all_agree = {*view.link.meet(("kernel", name), proof)} == {proof}
         if proof is None or not all_agree:
-            key, proof = kind, None
+            key = kind
+            proof = None
         proofs[key] = proof
         if len(proofs) > PROOFS_KEPT:
             oldest_success = next(filter(proofs.get, proofs), key)
             del proofs[oldest_success]
     return proofs.get(key)
+
+
+def _form_without_sizes(tensor: Tensor) -> tuple[int, torch.dtype, bool, int | None]:
+    shard = shard_of(tensor)
+    return tensor.dim(), tensor.dtype, tensor.requires_grad, None if shard is None else shard.dim
 
 
 @contextlib.contextmanager
@@ -134,9 +140,11 @@ def _is_safe_on_parts(tensors: Sequence[Tensor], constants: Sequence[object]) ->
     A kernel that reads out of bounds can end the process, so it must not even be tried.
     """
     shards = [*filter(None, map(shard_of, tensors))]
-    if not shards or len({shard[1:] for shard in shards}) > 1 or 0 in shards[0].sizes:
+    layouts = {(shard.outer, shard.sizes) for shard in shards}
+    if len(layouts) != 1 or 0 in shards[0].sizes:
         return False
     length = shards[0].length
+    # A multiple of the batch's length may be a count of rows or of elements.
     if any(type(value) is int and value > 0 and value % length == 0 for value in constants):
         return False
     return all(_is_safe_operand(tensor, length) for tensor in tensors)
@@ -169,8 +177,12 @@ class _Experiment:
     def __init__(
         self, view: ViewCore, kernel: Function, args: Sequence[object], kwargs: Kwargs
     ) -> None:
-        self._view, self._kernel, self._args, self._kwargs = view, kernel, args, kwargs
-        self._given = [*{id(x): x for x in operands((*args, *kwargs.values()))}.values()]
+        self._view = view
+        self._kernel = kernel
+        self._args = args
+        self._kwargs = kwargs
+        distinct = {id(x): x for x in operands((*args, *kwargs.values()))}
+        self._given = [*distinct.values()]
         self._shards = [*map(shard_of, self._given)]
         self._first_shard = next(filter(None, self._shards))
 
@@ -183,17 +195,21 @@ class _Experiment:
         # since the test has collectives and every replica has to take part.
         uniform = self._view.link.meet("uniform", [*map(synthetic.is_uniform, wholes)])[0]
         if any(uniform):
-            pairs = enumerate(zip(wholes, uniform, strict=True))
-            wholes = [synthetic.varied(x, at) if is_same else x for at, (x, is_same) in pairs]
+            wholes = [synthetic.varied(x, at) if uniform[at] else x for at, x in enumerate(wholes)]
             if self._on_parts(wholes, is_real=False) != proof:
                 return None
         if proof is not None and (with_extremes or any(uniform)):
-            shards = [None if dim is None else self._first_shard.at(dim) for dim in proof]
+            shards = self._shards_at(proof)
             if any(self._notices_others(wholes, shards, each) for each in synthetic.SCENARIOS):
                 return None
         return proof
 
+    def _shards_at(self, dims: Sequence[int | None]) -> list[Shard | None]:
+        """Return the shards of results that are sharded along these dimensions."""
+        return [None if dim is None else self._first_shard.at(dim) for dim in dims]
+
     def _run(self, values: Sequence[Tensor]) -> _KernelRun:
+        """Call the kernel with these values in place of its operands."""
         pairs = zip(self._given, values, strict=True)
         leaves = {id(x): value.detach().requires_grad_(x.requires_grad) for x, value in pairs}
         # Clones, since fused kernels often write over their operands.
@@ -224,7 +240,7 @@ class _Experiment:
             local = self._run(own)
             pairs = zip(whole.results, local.results, strict=True)
             dims = [_sharded_dim(one, part, self._first_shard) for one, part in pairs]
-            shards = [None if dim is None else self._first_shard.at(dim) for dim in dims]
+            shards = self._shards_at(dims)
             if all(map(_agrees, local.results, map(self._part, whole.results, shards))):
                 # A replicated result's gradient is a sum over the replicas.
                 parts = [
@@ -234,13 +250,14 @@ class _Experiment:
                 found = _gradients(local, parts)
                 proof = tuple(dims)
         # This loop has collectives, so a replica runs it even if its own results have differed.
-        for shard, want, got in zip(self._shards, expected, found, strict=True):
-            if want is not None:
-                if shard is None:
-                    term = torch.zeros_like(want) if got is None else got
-                    got = collectives.all_reduce(term, view.link)
-                if got is None or not _agrees(got, self._part(want, shard)):
-                    proof = None
+        for shard, of_whole, of_part in zip(self._shards, expected, found, strict=True):
+            if of_whole is None:
+                continue
+            if shard is None:
+                term = torch.zeros_like(of_whole) if of_part is None else of_part
+                of_part = collectives.all_reduce(term, view.link)
+            if of_part is None or not _agrees(of_part, self._part(of_whole, shard)):
+                proof = None
         return proof
 
     def _notices_others(
@@ -252,6 +269,7 @@ class _Experiment:
         """
 
         def mixed(x: Tensor, shard: Shard | None, others: synthetic.Change) -> Tensor:
+            """Apply the scenario's `own` change to this replica's rows, `others` to the rest."""
             if shard is None or not (x.is_floating_point() or x.dtype == torch.bool):
                 return x
             found = torch.empty_like(x).copy_(synthetic.changed(x, others))
@@ -259,9 +277,9 @@ class _Experiment:
             return found
 
         def own_rows(others: synthetic.Change) -> list[Tensor]:
-            run = self._run(
-                [mixed(*pair, others) for pair in zip(wholes, self._shards, strict=True)]
-            )
+            """Run the kernel, and return this replica's rows of its results and gradients."""
+            given = zip(wholes, self._shards, strict=True)
+            run = self._run([mixed(x, shard, others) for x, shard in given])
             pairs = [*zip(run.results, shards, strict=True)]
             grad_outputs = [mixed(grad_output_for(x), shard, others) for x, shard in pairs]
             gradients = zip(_gradients(run, grad_outputs), self._shards, strict=True)
@@ -269,7 +287,8 @@ class _Experiment:
             return [self._part(x.detach(), shard) for x, shard in pairs]
 
         try:
-            expected, found = own_rows(scenario.own), own_rows(scenario.others)
+            expected = own_rows(scenario.own)
+            found = own_rows(scenario.others)
         except Exception:  # A kernel that rejects such values cannot mix them into a result.
             return False
         return len(found) != len(expected) or not all(map(_agrees_where_finite, found, expected))
@@ -286,13 +305,10 @@ def _sharded_dim(whole: Tensor, local: Tensor, first_shard: Shard) -> int | None
 
 def _gradients(run: _KernelRun, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
     """Run the backward of a kernel's call, and return the gradient of each operand."""
-    pairs = [
-        (x, grad_output.clone())
-        for x, grad_output in zip(run.results, grad_outputs, strict=True)
-        if x.requires_grad
-    ]
-    if pairs:
-        roots, given = zip(*pairs, strict=True)
+    differentiable = [at for at, x in enumerate(run.results) if x.requires_grad]
+    if differentiable:
+        roots = tuple(run.results[at] for at in differentiable)
+        given = tuple(grad_outputs[at].clone() for at in differentiable)
         torch_private.run_backward(roots, given, None, retain_graph=False)
     return [leaf.grad for leaf in run.leaves]
 

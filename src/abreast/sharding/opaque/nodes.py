@@ -20,7 +20,7 @@ from abreast.sharding.torch_functions import Args, Function
 
 
 class NodeProxy:
-    """Passes for a node of a replica's graph. A pre-hook on it sees one device's gradient.
+    """Imitates a node of a replica's graph. A pre-hook on it sees one device's gradient.
 
     Args:
         result: The node's output, if that is known.
@@ -29,7 +29,8 @@ class NodeProxy:
     __slots__ = ("_knows_result", "_node", "_shard", "_view")
 
     def __init__(self, view: ViewCore, node: Node, result: Tensor | None = None) -> None:
-        self._view, self._node = view, node
+        self._view = view
+        self._node = node
         self._knows_result = result is not None
         self._shard = shard_of(result)
 
@@ -59,11 +60,11 @@ class NodeProxy:
 
     @property
     def next_functions(self) -> tuple[tuple["NodeProxy | None", int], ...]:
-        edges = self._node.next_functions
-        return tuple(
-            (None if node is None else NodeProxy(self._view, node), number)
-            for node, number in edges
-        )
+        edges = []
+        for node, number in self._node.next_functions:
+            proxy = None if node is None else NodeProxy(self._view, node)
+            edges.append((proxy, number))
+        return tuple(edges)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -23,6 +23,7 @@ RULES: dict[str, Rule | None] = {}
 
 
 def _redirected(*args: object, abreast_target: Function, **kwargs: object) -> object:
+    """Call the target. A redirected function gets this code, and the target as a default."""
     return abreast_target(*args, **kwargs)
 
 
@@ -40,31 +41,30 @@ def _through_modes(real: Function, /, *args: object, **kwargs: object) -> object
 
 @functools.cache
 def assignments() -> dict[bool, list[tuple[object, str, object]]]:
-    """List the arguments of `setattr` that switch the redirects on, and those that switch them off.
+    """List the arguments of `setattr` that switch the redirects on (True) and off (False).
 
-    The module has to be loaded. A function that is missing or wrapped is left alone.
+    Torch's module has to be loaded. A function that is missing or wrapped is left alone.
     """
     found: dict[bool, list[tuple[object, str, object]]] = {True: [], False: []}
     for name, rule in RULES.items():
         function = getattr(sys.modules[torch_private.FLEX_MODULE], name, None)
         if not isinstance(function, types.FunctionType) or function.__closure__:
             continue
-        op = op_of(real := _copy_of(function))
-        op.rule, op.always = rule, rule is not None
+        real = _copy_of(function)
+        op = op_of(real)
+        op.rule = rule
+        op.always = rule is not None
         target = {"abreast_target": functools.partial(_through_modes, real)}
-        found[True] += (
-            (function, "__code__", _redirected.__code__),
-            (function, "__kwdefaults__", target),
-        )
-        found[False] += [
-            (function, field, getattr(real, field)) for field in ("__code__", "__kwdefaults__")
-        ]
+        found[True].append((function, "__code__", _redirected.__code__))
+        found[True].append((function, "__kwdefaults__", target))
+        found[False].append((function, "__code__", real.__code__))
+        found[False].append((function, "__kwdefaults__", real.__kwdefaults__))
     return found
 
 
 @contextlib.contextmanager
 def redirected(function: types.FunctionType, target: Function | None) -> Iterator[None]:
-    """Have one of these functions call `target` outside a pass, or with None run its own code."""
+    """Make a function of `RULES` call `target` within the block, or if None, run its own code."""
     own = [each for each in assignments()[False] if each[0] is function]
     before = [(name, getattr(function, name)) for _, name, _ in own]
     other = {"__code__": _redirected.__code__, "__kwdefaults__": {"abreast_target": target}}

@@ -43,8 +43,9 @@ def run_handlers(
     result: object = NotImplemented
     with view:
         for kind in types:
-            if result is NotImplemented:
-                result = kind.__torch_function__(func, types, args, kwargs)
+            result = kind.__torch_function__(func, types, args, kwargs)
+            if result is not NotImplemented:
+                break
     if view.ops_run == before and result is not NotImplemented and any(map(shard_of, given)):
         is_a_no_op = not op.in_place and any(result is x for x in given)
         if not is_a_no_op:  # The handler has switched all modes off, and so has used a part.
@@ -63,9 +64,9 @@ def apply_rule(rule: Rule, call: Call) -> object:
         originals[id(alias)] = x
         return alias
 
-    args, kwargs = call.args, call.kwargs
-    if not (call.op.by_identity or call.targets()):
-        args, kwargs = call.mapped(plain)
+    if call.op.by_identity or call.targets():
+        return rule(call)
+    args, kwargs = call.mapped(plain)
     if not originals:
         return rule(call)
     result = rule(_with(call, call.func, args, kwargs))
@@ -73,7 +74,7 @@ def apply_rule(rule: Rule, call: Call) -> object:
 
 
 def run_opaque(call: Call, kind: Replicate) -> object:
-    """Run an op of which some operand handles operators. `kind` is as for `run_replicated`."""
+    """Run an op on a subclass with a `__torch_dispatch__`. `kind` is as for `run_replicated`."""
     view = call.view
     wrappers = [*filter(handles_operators, call.tensors)]
     components = [x for wrapper in wrappers for x in tree.tensors_held_by(wrapper)]
@@ -98,6 +99,7 @@ def run_opaque(call: Call, kind: Replicate) -> object:
 
 
 def _with(call: Call, func: Function, args: Args, kwargs: Kwargs) -> Call:
+    """Return a call of the same op, with another function or other arguments."""
     return Call(call.view, call.op, func, args, kwargs, operands((*args, *kwargs.values())))
 
 
@@ -107,7 +109,9 @@ def _run_whole(call: Call, kind: Replicate) -> object:
 
 def _checking_writes(call: Call, components: Sequence[Tensor]) -> Function:
     """Wrap an op's function, so that the pass stops before a subclass writes to a weight."""
-    func, aliases, own = call.func, call.view.aliases, {*map(storage_key, components)}
+    func = call.func
+    aliases = call.view.aliases
+    own = {*map(storage_key, components)}
 
     def check(written: list[object]) -> None:
         targets = operands(written)
@@ -135,9 +139,12 @@ def _call_unhidden(func: Function, /, *args: object, **kwargs: object) -> object
 
 def _run_on_parts(call: Call) -> object:
     """Run the op on this replica's parts if that is proven, and else return `NotImplemented`."""
-    view, args = call.view, [*call.args]
+    view = call.view
+    args = [*call.args]
     wrappers = {at: x for at, x in enumerate(args) if _is_opaque(x)}
-    if len(wrappers) < sum(map(handles_operators, call.tensors)) or call.draws or 0 in wrappers:
+    # Only a wrapper that is a positional argument can be hidden, and the first has to be the batch.
+    are_all_positional = len(wrappers) >= sum(map(handles_operators, call.tensors))
+    if not are_all_positional or 0 in wrappers or call.draws:
         return NotImplemented
     name = f"{call.op.name}({','.join(type(each).__name__ for each in wrappers.values())})"
     if name in view.settings.lessons.kernels:
@@ -154,7 +161,8 @@ def _run_on_parts(call: Call) -> object:
     if proof is not None:
         given = operands((*args, *call.kwargs.values()))
         result = kernels.place_results(call.func(*args, **call.kwargs), proof, given)
-    if _state_of(wrappers.values()) != state:  # It keeps statistics, of a part or of an experiment.
+    # A class that has changed keeps statistics, which are now those of a part or of an experiment.
+    if _state_of(wrappers.values()) != state:
         raise Retry(Remedy.GATHER_KERNEL, name, user_line())
     return result
 
@@ -177,7 +185,7 @@ def _run_with_whole_gradients(call: Call, kind: Replicate) -> object:
     This matters if that backward is not linear, as when it quantises the gradient.
     """
     view = call.view
-    link, size = view.link, view.size
+    link, size = view.link, view.size  # The hooks must not keep the view alive.
 
     def sharing_its_gradient(x: Tensor) -> Tensor:
         if not x.requires_grad or handles_operators(x):

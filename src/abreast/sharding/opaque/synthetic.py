@@ -59,7 +59,7 @@ def is_uniform(tensor: Tensor) -> bool:
 
 
 def varied(like: Tensor, phase: int) -> Tensor:
-    """Return unequal values in place of a uniform tensor, in (0, 1), where most ops are valid."""
+    """Return unequal values to replace a uniform tensor. They are in (0, 1), as most ops allow."""
     values = grad_output_for(torch.empty_like(like, dtype=torch.float32), phase)
     values = values > 0 if like.dtype == torch.bool else values / 4 + 0.5
     return torch.empty_like(like).copy_(values)
@@ -78,4 +78,6 @@ def changed(operand: Tensor, change: Change) -> Tensor:
     # stay positive there, and probabilities stay probabilities.
     least, most = (each.item() for each in operand.aminmax())
     found = found.nan_to_num()
-    return found if least < 0 else found.clamp(0, 1 if most <= 1 else None)
+    if least < 0:
+        return found
+    return found.clamp(0, 1 if most <= 1 else None)
