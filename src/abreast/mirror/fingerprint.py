@@ -31,7 +31,8 @@ def fingerprints(
         walk: On home, the walk, which knows what was not sent.
     """
     describer = _Describer(snapshot, walk)
-    return [zlib.crc32(_as_bytes(describer.of_holder(*each))) for each in holders.items()]
+    descriptions = (describer.of_holder(index, skipped) for index, skipped in holders.items())
+    return [zlib.crc32(_as_bytes(description)) for description in descriptions]
 
 
 def _as_bytes(description: object) -> bytes:
@@ -42,18 +43,22 @@ class _Describer:
     """Turns values into builtins, with positions in the snapshot in place of identities."""
 
     def __init__(self, snapshot: Snapshot, walk: Walk | None) -> None:
-        self._snapshot, self._walk = snapshot, walk
+        self._snapshot = snapshot
+        self._walk = walk
         self._tensors = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
         self._constants = self if walk is None else _Describer(snapshot, None)
         """Describes the constants in code, which no walk looks at."""
 
     def of_holder(self, index: int, skipped: int) -> object:
         """Describe a holder's contents, without its first `skipped` items."""
-        holder, contents = self._snapshot.holders[index], self._snapshot.contents[index]
+        holder = self._snapshot.holders[index]
+        contents = self._snapshot.contents[index]
         if skipped:
             contents = last_items(contents, max(len(contents) - skipped, 0))
         if isinstance(holder, Sealed):
-            return holder.mark() if type(holder.value) is np.ndarray and _has_numbers(holder) else 0
+            # Other objects are marked by their pickles, which differ between equal copies.
+            is_numeric_array = type(holder.value) is np.ndarray and not holder.value.dtype.hasobject
+            return holder.mark() if is_numeric_array else 0
         if isinstance(holder, Elements):
             return sorted(map(_as_bytes, self._all(contents.values())))
         if not holder.named:
@@ -65,9 +70,9 @@ class _Describer:
 
     def _all(self, values: Iterable[object]) -> list[object]:
         items = [*values]
-        return (
-            items if _BUILTIN_ATOMS.issuperset(map(type, items)) else [*map(self._describe, items)]
-        )
+        if _BUILTIN_ATOMS.issuperset(map(type, items)):
+            return items
+        return [*map(self._describe, items)]
 
     def _describe(self, value: object) -> object:
         """Describe one value. `("object",)` stands for anything that cannot be compared."""
@@ -99,7 +104,3 @@ class _Describer:
         if issubclass(kind, enum.Enum):
             return "member", value.name  # type: ignore[attr-defined]
         return ("object",)
-
-
-def _has_numbers(holder: Sealed) -> bool:
-    return not holder.value.dtype.hasobject  # type: ignore[attr-defined]

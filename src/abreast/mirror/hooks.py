@@ -12,6 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,14 +30,23 @@ _ONLY_COMPUTE = {
     *("builtins", "collections", "itertools", "functools", "operator", "contextlib", "copy"),
     *("typing", "types", "abc", "dataclasses", "enum", "weakref", "heapq", "bisect", "thread"),
 }
-"""Python's and torch's modules that a hook may use, but for the names in `_WRITE_OUTSIDE`."""
+"""Python's and torch's modules that a hook may use, except for the names in `_WRITE_OUTSIDE`."""
 _WRITE_OUTSIDE = {
     *("save", "savez", "savez_compressed", "savetxt", "memmap"),
     *("distributed", "tensorboard", "hub", "input", "exec", "eval", "breakpoint", "__import__"),
 }
 _FILE_METHODS = {"open", "tofile", "write_text", "write_bytes", "touch", "mkdir", "unlink"}
-"""The builtins, arrays and paths have these. They count wherever a function mentions them."""
+"""The builtins, arrays and paths have these, so any function that mentions one is ruled out."""
 _CONSTRUCTORS = frozenset(("__new__", "__init__", "__post_init__"))
+
+
+class _AttributeTable(NamedTuple):
+    """The attributes of an object, a class or a Python module that the hook can reach."""
+
+    values: Mapping[str, object]
+    is_in_package: bool
+    """Whether they are variables of an installed package."""
+    followed: set[str]
 
 
 class HookSearch:
@@ -52,14 +62,13 @@ class HookSearch:
     ) -> None:
         self.functions: list[types.FunctionType] = []
         self.names: set[str] = {"forward"} if isinstance(hook, nn.Module) else set()
-        """All that those functions mention."""
+        """All names that those functions mention."""
         self.obstacle: str | None = None
         """What the hook uses that rules the replicas out. None if there is no such thing."""
         self._can_copy = can_copy
         self._pending: list[object] = [hook, module]
         self._seen: dict[int, object] = {}
-        self._tables: list[tuple[Mapping[str, object], bool, set[str]]] = []
-        """The attributes of each object, whether it is a package's, and the names looked at."""
+        self._tables: list[_AttributeTable] = []
         while self._pending and self.obstacle is None:
             self._visit(self._pending.pop())
             if not self._pending:
@@ -68,15 +77,17 @@ class HookSearch:
             self.obstacle = "torch's inner state"
 
     def _follow_names(self) -> None:
-        for table, is_a_packages, done in self._tables:
-            for name in sorted((self.names & table.keys()) - done):
-                done.add(name)
-                self._follow_member(name, table[name], is_a_packages)
+        """Follow each attribute that some function mentions."""
+        for values, is_in_package, followed in self._tables:
+            for name in sorted((self.names & values.keys()) - followed):
+                followed.add(name)
+                self._follow_member(name, values[name], is_in_package)
 
-    def _follow_member(self, name: str, value: object, is_a_packages: bool) -> None:
-        # What a hook stores in a variable that is not watched would stay a part of the batch.
+    def _follow_member(self, name: str, value: object, is_in_package: bool) -> None:
+        # A package's variable that cannot be copied is not watched. A tensor that the hook stored
+        # there would remain one replica's shard.
         is_code = callable(value) or isinstance(value, types.ModuleType | property | classmethod)
-        if is_a_packages and not is_code and not self._can_copy([value]):
+        if is_in_package and not is_code and not self._can_copy([value]):
             self.obstacle = f"`{name}`"
         self._pending.append(value)
         if issubclass(type(value), type):  # Only a class that the code names can be called.
@@ -104,45 +115,53 @@ class HookSearch:
             self._visit_object(value)
 
     def _check_platform(self, module: str, name: str) -> None:
+        """Rule the hook out if this member of Python's or torch's may do more than compute."""
         path = module.lstrip("_").split(".")
         if path[0] not in _ONLY_COMPUTE or not _WRITE_OUTSIDE.isdisjoint((*path, name)):
             self.obstacle = f"`{name or module}`"
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        scope, origin = function.__globals__, origin_of(function)
-        if origin is Origin.PLATFORM:  # A decorator, such as `no_grad`, leads to what it wraps.
-            self._pending += (
-                vars(function).get("__wrapped__"),
-                single_dispatch.registry_of(function),
-            )
-            if "__wrapped__" not in vars(function):
-                self._check_platform(str(scope.get("__name__")), function.__name__)
+        origin = origin_of(function)
+        if origin is Origin.PLATFORM:
+            self._visit_platform_function(function)
             return
         self.functions.append(function)
         found = mentions(function.__code__)
         self.names |= found.names
-        for value in sendable.held_by(function):
-            self._follow_member(function.__name__, value, is_a_packages=False)
+        held = sendable.held_by(function)
+        for value in held:
+            self._follow_member(function.__name__, value, is_in_package=False)
+        scope = function.__globals__
         named = {name: scope.get(name, vars(builtins).get(name)) for name in found.global_names}
         for name in sorted(named):
             self._follow_member(name, named[name], origin is Origin.PACKAGE)
-        # A module that is not imported yet cannot be read, and neither can a relative import's.
-        roots = {name.partition(".")[0] for name in found.modules}
-        if unknown := sorted(roots - sys.modules.keys()):
-            self.obstacle = f"an import of `{unknown[0] or '.'}`"
-        imported = [
-            sys.modules[name] for name in sorted({*found.modules, *roots} & sys.modules.keys())
-        ]
-        self._pending += imported
-        values = *named.values(), *imported, *sendable.held_by(function)
-        names_a_module = any(type(each) is types.ModuleType for each in values)
-        risky = (
-            _FILE_METHODS | _WRITE_OUTSIDE - {*vars(builtins)} if names_a_module else _FILE_METHODS
-        )
+        imported = self._follow_imports(found.modules)
+
+        risky = _FILE_METHODS
+        # A name such as `save` may be torch's or NumPy's only where a Python module is at hand.
+        if any(type(each) is types.ModuleType for each in (*named.values(), *imported, *held)):
+            risky = risky | (_WRITE_OUTSIDE - vars(builtins).keys())
         if used := sorted(risky & found.names):
             self.obstacle = f"`{used[0]}`"
         elif len(self.functions) > MOST_FUNCTIONS:
             self.obstacle = f"more than {MOST_FUNCTIONS} functions"
+
+    def _visit_platform_function(self, function: types.FunctionType) -> None:
+        """Check a function of Python's or torch's by its name, or follow what it wraps."""
+        self._pending.append(vars(function).get("__wrapped__"))  # As from `torch.no_grad()`.
+        self._pending.append(single_dispatch.registry_of(function))
+        if "__wrapped__" not in vars(function):
+            self._check_platform(str(function.__globals__.get("__name__")), function.__name__)
+
+    def _follow_imports(self, names: frozenset[str]) -> list[types.ModuleType]:
+        """Follow the modules that a function imports, and return them."""
+        # A module that is not imported yet cannot be read, and neither can a relative import's.
+        roots = {name.partition(".")[0] for name in names}
+        if unknown := sorted(roots - sys.modules.keys()):
+            self.obstacle = f"an import of `{unknown[0] or '.'}`"
+        imported = [sys.modules[name] for name in sorted({*names, *roots} & sys.modules.keys())]
+        self._pending += imported
+        return imported
 
     def _visit_namespace(self, owner: types.ModuleType | type) -> None:
         origin = origin_of(owner)
@@ -151,7 +170,7 @@ class HookSearch:
         elif origin is Origin.PLATFORM:
             self._check_platform(owner.__name__, "")
         else:
-            self._tables.append((vars(owner), origin is Origin.PACKAGE, set()))
+            self._tables.append(_AttributeTable(vars(owner), origin is Origin.PACKAGE, set()))
             if isinstance(owner, type):
                 self._pending += owner.__bases__
                 self._follow_methods(owner, SPECIAL_METHODS)
@@ -178,4 +197,4 @@ class HookSearch:
         tables = [attributes, holders.Slots(value, (*tree.slot_names(type(value)),)).read()]
         if isinstance(value, nn.Module):
             tables += [attributes[name] for name in torch_private.REGISTRIES]
-        self._tables += [(table, False, set()) for table in tables if table]
+        self._tables += [_AttributeTable(table, False, set()) for table in tables if table]

@@ -34,9 +34,9 @@ _PLATFORM_PACKAGES |= {"cloudpickle", "typing_extensions"}
 
 # A module moves to the end of `sys.modules` once it is imported. So those before `site` were
 # imported by Python's own start-up, as debuggers are, and each worker sets them up for itself.
-_IMPORTED_AT_START_UP = {
-    *itertools.takewhile("site".__ne__, [*sys.modules] if "site" in sys.modules else ())
-} - {"__main__"}
+_LOADED = [*sys.modules]
+_BEFORE_SITE = _LOADED[: _LOADED.index("site")] if "site" in _LOADED else []
+_IMPORTED_AT_START_UP = {*_BEFORE_SITE} - {"__main__"}
 
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _WRITE_GLOBAL = dis.opmap["STORE_GLOBAL"], dis.opmap["DELETE_GLOBAL"]
@@ -45,7 +45,8 @@ _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
 
 def origin_of_scope(scope: Mapping[str, object]) -> Origin:
     """Find the origin of the code that has these globals."""
-    name, path = str(scope.get("__name__")), scope.get("__file__")
+    name = str(scope.get("__name__"))
+    path = scope.get("__file__")
     if name == "__main__":
         return Origin.USER
     package = name.partition(".")[0]
@@ -100,7 +101,9 @@ def package_of(value: object) -> str:
 def is_importable(value: object) -> bool:
     """Whether this function or class is found under its own name, outside the script."""
     module = getattr(value, "__module__", None)
-    found: object = None if module in (None, "__main__") else sys.modules.get(module or "")
+    found: object = None
+    if module is not None and module != "__main__":
+        found = sys.modules.get(module)
     for part in getattr(value, "__qualname__", "?").split("."):
         found = getattr(found, part, None)
     return found is value
@@ -117,6 +120,7 @@ def module_of(scope: Scope) -> types.ModuleType | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_found(name: str, search_path: tuple[str, ...]) -> bool:
+    """Whether an import would find a module. `search_path` serves only as a key of the cache."""
     parent = sys.modules.get(name.rpartition(".")[0])
     path = getattr(parent, "__path__", None)
     return any(finder.find_spec(name, path) for finder in sys.meta_path)
@@ -148,9 +152,10 @@ def mentions(code: types.CodeType) -> Mentions:
     """Read from a function's bytecode which names and modules it mentions."""
     strings = {value for value in code.co_consts if isinstance(value, str)}
     names = {*code.co_names, *filter(str.isidentifier, strings)}
-    global_names, modules = {*_global_names(code)}, {*_imported_modules(code)}
+    global_names = {*_global_names(code)}
+    modules = {*_imported_modules(code)}
     if not names.isdisjoint(("import_module", "__import__", "modules")):
-        modules |= strings
+        modules |= strings  # Any string may be the name of a module to look up.
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             nested = mentions(inner)

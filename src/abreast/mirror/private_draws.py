@@ -26,10 +26,13 @@ class _GatedLock:
     """A lock that only the thread which made it can take, until the gate is opened."""
 
     def __init__(self, lock: Any) -> None:
-        self._lock, self._owner, self.gate = lock, threading.get_ident(), threading.Event()
+        self._lock = lock
+        self._owner = threading.get_ident()
+        self.gate = threading.Event()
 
     def __enter__(self) -> None:
-        is_drawing = getattr(self._lock, "_is_owned", bool)()  # Some draws call others.
+        # Some draws call others, and a thread that is inside one must not wait at the gate.
+        is_drawing = hasattr(self._lock, "_is_owned") and self._lock._is_owned()
         if threading.get_ident() != self._owner and not is_drawing:
             self.gate.wait(_PATIENCE_SECONDS)
             self.gate.set()
@@ -76,6 +79,7 @@ class _StateSwapper:
     def __init__(self) -> None:
         self.start = self.state = random.getstate()
         self._others = self.state
+        """The state of the other threads, while this thread's is swapped in."""
         self._depth = 0
 
     def __call__(self, frame: FrameType, event: str, function: object) -> None:
@@ -113,8 +117,8 @@ def _private_python() -> Iterator[None]:
         sys.setprofile(None)
         if random.getstate() == swapper.start:
             random.setstate(swapper.state)
-        # Both have drawn, so either state would repeat some draws.
         elif swapper.state != swapper.start:
+            # This thread and another have both drawn, so either state would repeat some draws.
             random.seed(hash((swapper.state[1], random.getrandbits(64))))
 
 

@@ -4,6 +4,9 @@ A function reads its globals, its closure and its default arguments. From those 
 arguments it gets at containers, objects, classes and Python modules. Containers and objects are
 watched in full. Of a class or a Python module only the names that some function mentions are, which
 covers the names that are not set yet.
+
+A *namespace* is a Python module, a class, or a function's attributes or globals. Code *mentions* a
+name that occurs in its bytecode, and to *read* a function is to collect the names that it mentions.
 """
 
 import builtins
@@ -47,6 +50,7 @@ from abreast.tree import ATOMS, plain_base, slot_names
 
 MAX_HOLDERS = 200_000
 LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+"""For each class of lock: the function that makes a new one."""
 CONSTANTS = (
     *(*ATOMS, *LOCKS, enum.Enum, re.Pattern, logging.Logger, np.dtype, np.ufunc, weakref.ref),
     *(types.MethodDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
@@ -58,28 +62,27 @@ CONSTANTS = (
 _CONSTRUCTION = {"__init__", "__new__", "__post_init__"}
 _NOT_IN_A_FORWARD = {"__class__", "__dir__", "__init_subclass__", "__subclasshook__", "__sizeof__"}
 _NOT_IN_A_FORWARD |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-SPECIAL_METHODS = frozenset(
-    {
-        name
-        for cls in (int, list, dict, property, Tensor, nn.Module, contextlib.ExitStack, Iterator)
-        for name in dir(cls)
-        if name.startswith("__") and callable(getattr(cls, name, None))
-    }
-    - _CONSTRUCTION
-    - _NOT_IN_A_FORWARD
-) | {"__missing__"}
+_DUNDER_METHODS = frozenset(
+    name
+    for cls in (int, list, dict, property, Tensor, nn.Module, contextlib.ExitStack, Iterator)
+    for name in dir(cls)
+    if name.startswith("__") and callable(getattr(cls, name, None))
+)
+SPECIAL_METHODS = (_DUNDER_METHODS - _CONSTRUCTION - _NOT_IN_A_FORWARD) | {"__missing__"}
 """Python calls these without any code naming them."""
 
 _PER_PROCESS_MODULES = (
     *("sys", "torch._", "torch.ops", "torch.classes"),
     *("torch.cuda", "torch.backends", "torch.distributed", "torch.version"),
 )
+"""Prefixes of the modules whose variables describe one process, and so are not watched."""
 _IMMUTABLE_TYPE = 1 << 8
+"""CPython's `Py_TPFLAGS_IMMUTABLETYPE`. Nothing can be assigned to such a class."""
 
 
 @dataclass
 class NamespaceProgress:
-    """Which names the search has looked at in one Python module, class or function."""
+    """Which names the search has looked at in one namespace."""
 
     owner: Any
     origin: Origin
@@ -91,7 +94,7 @@ class NamespaceProgress:
     cursor: int = 0
     """How many of the mentioned names have been considered."""
     wanted: set[str] = field(default_factory=set)
-    """More names that have yet to be considered."""
+    """Names that have yet to be considered, beside the mentioned ones from `cursor` on."""
     considered: set[str] = field(default_factory=set)
     new: set[str] = field(default_factory=set)
     """The names that are followed, and have no holder yet."""
@@ -118,11 +121,13 @@ class StateSearch:
         """For each holder: the name under which it was found, for messages."""
         self._root_id = id(root)
         self._seen: dict[int, object] = {}
+        """By id: the values visited. Holding them keeps their ids from being used again."""
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
         self._namespaces: dict[tuple[type, int], NamespaceProgress] = {}
         self._mentioned: list[str] = []
         """The names that the code mentions, in the order in which they were found."""
         self._known_names: set[str] = set()
+        """The same names, as a set."""
         self._is_dynamic = False
         """Whether some code may read attributes under names that it computes."""
         self._read_codes: dict[int, types.CodeType] = {}
@@ -131,6 +136,7 @@ class StateSearch:
         self._watched_functions: set[int] = set()
         self._classes: set[type] = set()
         self._importers: list[tuple[Mentions, Scope]] = []
+        """The functions that have import statements, each as its mentions and its globals."""
         self._ownerless: dict[int, set[str]] = {}
         """By the id of some globals that have no holder yet: the names that are read from them."""
 
@@ -165,13 +171,15 @@ class StateSearch:
             if not self._queue:
                 break
         for names in self._namespaces.values():
+            if not names.new:
+                continue
             is_platform = names.origin is Origin.PLATFORM
+            is_module = isinstance(names.owner, types.ModuleType)
             # Most of torch's modules are found only because some attribute has their name.
-            is_unused = is_platform and names.new.isdisjoint(names.table)
-            if names.new and not (is_unused and isinstance(names.owner, types.ModuleType)):
-                holder = names.holder(names.owner, frozenset(names.new), is_platform)
-                self.add(holder, name_of(names))
-                names.new = set()
+            if is_platform and is_module and names.new.isdisjoint(names.table):
+                continue
+            self.add(names.holder(names.owner, frozenset(names.new), is_platform), name_of(names))
+            names.new = set()
 
     def add(self, holder: Holder, label: str) -> int:
         """Add a holder, and return its index."""
@@ -195,9 +203,9 @@ class StateSearch:
         kind = type(value)  # A weak proxy would answer `isinstance` for its target.
         if kind is weakref.ref and not isinstance(value(), Tensor | None):
             self._enqueue(value(), label)
-        if issubclass(kind, enum.Enum) and origin_of(kind) is Origin.USER:
-            pass  # Its members may have attributes, and its class may have methods.
-        elif issubclass(kind, (*CONSTANTS, Tensor)):
+        # The members of the user's enums may have attributes, and the classes may have methods.
+        is_users_enum = issubclass(kind, enum.Enum) and origin_of(kind) is Origin.USER
+        if issubclass(kind, (*CONSTANTS, Tensor)) and not is_users_enum:
             return
         if id(value) in self._seen:
             return
@@ -222,9 +230,8 @@ class StateSearch:
         kind = type(value)
         if isinstance(value, dict):
             has_plain_keys = all(map(is_atom, dict.keys(value)))
-            self._add_and_follow(
-                (holders.Entries if has_plain_keys else holders.Pairs)(value), label
-            )
+            holder = holders.Entries(value) if has_plain_keys else holders.Pairs(value)
+            self._add_and_follow(holder, label)
         elif isinstance(value, list | collections.deque):
             self._add_and_follow(holders.Items(value), label)
         elif isinstance(value, set):
@@ -260,18 +267,19 @@ class StateSearch:
 
         Torch's bookkeeping is not followed, and neither is what a compiler's wrapper keeps.
         """
-        attributes, tables = vars(module), (*torch_private.CALL_HOOKS, *torch_private.REGISTRIES)
+        attributes = vars(module)
+        label = type(module).__name__
+        tables = {*torch_private.CALL_HOOKS, *torch_private.REGISTRIES}
         skipped = {*torch_private.BOOKKEEPING, *tables}
         hidden: tuple[str, ...] = ()
         if torch_private.compiled_original(module) is not None:
-            skipped, hidden = {*attributes}, (holders.CLASS, "forward")
-        self._visit_instance(module, type(module).__name__, skipped, hidden)
-        self._skipped_attributes(module, skipped - {*tables})
+            skipped = {*attributes}
+            hidden = holders.CLASS, "forward"
+        self._visit_instance(module, label, skipped, hidden)
+        self._note_module(module, skipped - tables)
         for name in torch_private.REGISTRIES:
             self._seen[id(attributes[name])] = attributes[name]
-            self._add_and_follow(
-                holders.Entries(attributes[name]), type(module).__name__, by_key=True
-            )
+            self._add_and_follow(holders.Entries(attributes[name]), label, by_key=True)
         for name in torch_private.CALL_HOOKS:
             self.add(holders.Entries(attributes[name]), name)
             for hook in attributes[name].values():
@@ -279,8 +287,8 @@ class StateSearch:
         if torch_private.parametrization_cache_keys(module):
             self._add_and_follow(CachedWeights(module), "parametrize.cached()")
 
-    def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
-        """Note the attributes that are not followed, of the module whose holder was just added."""
+    def _note_module(self, module: nn.Module, skipped: Iterable[str]) -> None:
+        """Take note of the module whose holder was just added, and of its unfollowed attributes."""
 
     def _visit_hook(self, hook: object, table: str) -> None:
         self._enqueue(hook, table)
@@ -290,6 +298,7 @@ class StateSearch:
     def _names_of(
         self, owner: Any, holder: type[holders.Namespace] = holders.Namespace
     ) -> NamespaceProgress:
+        """Return the record of a namespace, which is new if the search has not met it before."""
         key = holder, id(owner.__globals__ if holder is holders.Globals else owner)
         if key not in self._namespaces:
             self._namespaces[key] = NamespaceProgress(owner, origin_of(owner), holder)
@@ -353,15 +362,14 @@ class StateSearch:
         if not (wanted := self._wanted(names)):
             return
         names.considered |= wanted
-        wanted = (
-            {name for name in wanted if not name.startswith(("__", "_abc_"))}
-            | (wanted & SPECIAL_METHODS)
-            | (wanted & _CONSTRUCTION if names.origin is not Origin.PLATFORM else set())
-        )
+        special = SPECIAL_METHODS
+        if names.origin is not Origin.PLATFORM:
+            special |= _CONSTRUCTION
+        wanted = {x for x in wanted if x in special or not x.startswith(("__", "_abc_"))}
         wanted -= outside.patched_names(names.owner)
         for name in sorted(wanted & names.table.keys()):
             value = names.table[name]
-            if isinstance(value, types.ModuleType) and _is_part_of(value, names.owner, name):
+            if isinstance(value, types.ModuleType) and _is_submodule(value, names.owner, name):
                 wanted.remove(name)  # A submodule appears whenever a process imports it.
                 self._enqueue(value, name)
             elif not self._admits(names, name, value):
@@ -438,7 +446,9 @@ class StateSearch:
         if id(function) in self._watched_functions or _is_platform_function(function):
             return
         self._watched_functions.add(id(function))
-        code, origin, label = function.__code__, origin_of(function), function.__name__
+        code = function.__code__
+        origin = origin_of(function)
+        label = function.__name__
         variables = tuple(name for name in code.co_freevars if name != "__class__")
         if origin is not Origin.PLATFORM:
             if module_of(scope := function.__globals__) is None:
@@ -457,6 +467,7 @@ def is_torch_nn(scope: Scope) -> bool:
 
 
 def name_of(names: NamespaceProgress) -> str:
+    """Return a namespace's name, for messages."""
     is_globals = names.holder is holders.Globals
     return str(names.table.get("__name__") if is_globals else names.owner.__name__)
 
@@ -468,13 +479,14 @@ def _is_platform_function(function: types.FunctionType) -> bool:
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield the code of the functions and classes that are defined inside, at any depth."""
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield inner
             yield from _nested(inner)
 
 
-def _is_part_of(module: types.ModuleType, owner: object, name: str) -> bool:
+def _is_submodule(module: types.ModuleType, owner: object, name: str) -> bool:
     return vars(module).get("__name__") == f"{getattr(owner, '__name__', '')}.{name}"
 
 

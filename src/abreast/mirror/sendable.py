@@ -51,9 +51,10 @@ def is_resource(value: object) -> bool:
         return False
     if kind in (dict, list, tuple, set, collections.OrderedDict):
         return False
-    return issubclass(kind, _RESOURCES) or any(
-        base.__name__ in _TRAINERS and origin_of(base) is not Origin.USER for base in kind.__mro__
-    )
+    if issubclass(kind, _RESOURCES):
+        return True
+    named_like_trainers = (base for base in kind.__mro__ if base.__name__ in _TRAINERS)
+    return any(origin_of(base) is not Origin.USER for base in named_like_trainers)
 
 
 def stays_at_home(value: object) -> bool:
@@ -112,7 +113,10 @@ def is_sentinel(value: object) -> bool:
     if kind is object:
         return True
     is_plain = plain_base(kind) is object and origin_of(kind) is not Origin.USER
-    return is_plain and not fields_of(value)[1] and not callable(value)
+    if not is_plain or callable(value):
+        return False
+    _, children = fields_of(value)
+    return not children
 
 
 def may_be_a_patch(name: str, value: object) -> bool:
@@ -142,7 +146,8 @@ def can_be_copied(values: Iterable[object], modules: Collection[int], home: torc
     pending: list[object] = [*values]
     seen: dict[int, object] = {}
     while pending:
-        if is_atom(value := pending.pop()) or id(value) in seen or id(value) in modules:
+        value = pending.pop()
+        if is_atom(value) or id(value) in seen or id(value) in modules:
             continue
         seen[id(value)] = value
         if isinstance(value, Tensor):

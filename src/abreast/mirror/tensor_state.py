@@ -19,7 +19,7 @@ from abreast import torch_private, tree
 from abreast.mirror.holders import Attributes, Contents, Sealed
 from abreast.sharding.placement import ATTRIBUTE
 
-Recipe = tuple[object, tuple[object, ...]]
+ReduceValue = tuple[object, tuple[object, ...]]
 """A function and its arguments, as `__reduce__` returns them."""
 
 
@@ -38,7 +38,7 @@ class TensorAttributes(Attributes):
 
 
 class Composite(Sealed):
-    """A composite's form. Any change to that takes a new walk."""
+    """The holder of a composite's shape, dtype and layout. Any change to those takes a new walk."""
 
     value: Tensor
 
@@ -59,17 +59,17 @@ def has_own_class(tensor: Tensor) -> bool:
 
 
 def is_composite(tensor: Tensor) -> bool:
-    """Whether a tensor is sparse or a wrapper, and frozen. Workers can be given no other such."""
+    """Whether a tensor is sparse or a wrapper, and frozen. One that is trained cannot be sent."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return torch_private.is_wrapper(tensor) and not tensor.requires_grad
     return tensor.layout in torch_private.SPARSE_LAYOUTS and not tensor.requires_grad
 
 
-def recipe_for(tensor: Tensor, components: Sequence[Tensor]) -> Recipe:
+def recipe_for(tensor: Tensor, components: Sequence[Tensor]) -> ReduceValue:
     """Say how a worker builds a composite. Its `TensorAttributes` are filled in afterwards.
 
     Args:
-        components: A sparse tensor's. Those of a wrapper are among its attributes.
+        components: The components of a sparse tensor. Those of a wrapper are among its attributes.
     """
     with torch_private.without_modes():
         if tensor.layout != torch.strided:
@@ -109,5 +109,6 @@ def _wrapper(
     dtype: torch.dtype,
     beside: Tensor | torch.device,
 ) -> Tensor:
+    """Build a wrapper with no attributes yet, on the device that `beside` is or lies on."""
     device = beside.device if isinstance(beside, Tensor) else beside
     return torch_private.blank_wrapper(kind, shape, strides, offset, dtype, device)

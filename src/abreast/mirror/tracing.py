@@ -24,8 +24,8 @@ from abreast.mirror.origins import Scope
 _IMPORT = "<frozen importlib._bootstrap>"
 _LOAD_MODULE = sys.modules["_frozen_importlib"]._load_unlocked.__code__
 _LOGGING = os.path.dirname(logging.__file__) + os.sep
-_OUR_PLUMBING = tuple(PACKAGE + part for part in ("transport", "pool", "tree.py"))
-_NOT_THE_MODELS = (_IMPORT, _LOGGING, warnings.__file__, *_OUR_PLUMBING)
+_ABREAST_INTERNALS = tuple(PACKAGE + part for part in ("transport", "pool", "tree.py"))
+_NOT_RECORDED = (_IMPORT, _LOGGING, warnings.__file__, *_ABREAST_INTERNALS)
 """Nothing is recorded inside a call of these files, such as a module's body or a log handler."""
 
 
@@ -60,19 +60,23 @@ class Tracer:
     """Traces the thread that runs one pass. A debugger's own trace function keeps working."""
 
     def __init__(self, listener: Listener | None = None) -> None:
-        self._listener, self._trace = listener, Trace()
+        self._listener = listener
+        self._trace = Trace()
         self._announced: set[int] = set()
+        """The ids of the code objects that the listener has been told of."""
         self._skipped: contextlib.ExitStack | None = None
         """An open stack while the thread is inside a call that is not recorded, and else None."""
         self._is_importing = False
         self._previous: Any = None
+        """The trace function that was in place before, such as a debugger's."""
         self._thread = 0
         self._hook = self._on_call  # One object, so that `sys.gettrace` can be compared with it.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Trace this thread, and note its output, for the length of a block."""
-        self._previous, self._thread = sys.gettrace(), threading.get_ident()
+        self._previous = sys.gettrace()
+        self._thread = threading.get_ident()
         with (
             contextlib.redirect_stdout(_Stream(sys.stdout, self)),
             contextlib.redirect_stderr(_Stream(sys.stderr, self)),
@@ -97,6 +101,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Stop tracing for the length of a block."""
         if not self.is_tracing:
             yield
             return
@@ -110,7 +115,8 @@ class Tracer:
     @contextlib.contextmanager
     def collecting(self) -> Iterator[Trace]:
         """Yield the trace of what runs inside this block. Blocks may nest."""
-        outer, self._trace = self._trace, (inner := Trace())
+        outer = self._trace
+        self._trace = inner = Trace()
         try:
             yield inner
         finally:
@@ -119,7 +125,9 @@ class Tracer:
             self._trace = outer
 
     def note_output(self) -> None:
-        self._trace.has_output |= threading.get_ident() == self._thread
+        """Record that the traced thread has printed or warned. Other threads do not count."""
+        if threading.get_ident() == self._thread:
+            self._trace.has_output = True
 
     @contextlib.contextmanager
     def _noting_warnings(self) -> Iterator[None]:
@@ -148,7 +156,7 @@ class Tracer:
                 self._is_importing = True
                 self._skipped.enter_context(self._listener.importing())
         elif id(code) not in self._trace.ran:
-            if code.co_filename.startswith(_NOT_THE_MODELS):
+            if code.co_filename.startswith(_NOT_RECORDED):
                 return self._skip(frame)
             self._trace.ran[id(code)] = found = Code(code, frame.f_globals)
             if self._listener and id(code) not in self._announced:
@@ -163,11 +171,13 @@ class Tracer:
     def _skip(self, frame: FrameType) -> Callable[..., object]:
         """Stop recording until this frame returns. Returns the frame's own trace function."""
         self._skipped = stack = contextlib.ExitStack()
-        self._trace.has_output |= frame.f_code.co_filename.startswith(_LOGGING)
+        if frame.f_code.co_filename.startswith(_LOGGING):
+            self._trace.has_output = True
 
         def until_it_returns(frame: FrameType, event: str, argument: object) -> object:
             if event == "return":
-                self._skipped, self._is_importing = None, False
+                self._skipped = None
+                self._is_importing = False
                 stack.close()
             return until_it_returns
 
@@ -179,7 +189,8 @@ class _Stream:
     """Takes the place of `sys.stdout` or `sys.stderr`, and tells a tracer of each write."""
 
     def __init__(self, stream: TextIO, tracer: Tracer) -> None:
-        self._stream, self._tracer = stream, tracer
+        self._stream = stream
+        self._tracer = tracer
 
     def write(self, text: str) -> int:
         self._tracer.note_output()

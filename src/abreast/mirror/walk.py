@@ -119,9 +119,9 @@ class Walk(StateSearch):
         self._own_modules = {*map(id, root.modules())}
         self._home = next((x.device for x in root.parameters()), torch.device("cpu"))
         classes = {base for cls in {*map(type, root.modules())} for base in cls.__mro__}
-        self._model_packages = {
-            package_of(cls) for cls in classes if origin_of(cls) is Origin.PACKAGE
-        }
+        installed = [cls for cls in classes if origin_of(cls) is Origin.PACKAGE]
+        self._model_packages = {*map(package_of, installed)}
+        """The packages that the model's classes are from. Their hooks are part of the model."""
 
         self._visit(root, type(root).__name__)
         self._learn_from_user(["forward", *torch_private.MODULE_ATTRIBUTES, *self._needed])
@@ -135,6 +135,7 @@ class Walk(StateSearch):
     def finish(self) -> None:
         first = len(self.holders)
         super().finish()
+        # Code that was read since may mention a tensor's attribute, which makes that a carrier.
         while carriers := [x for x in self._with_unread_state.values() if self.misses(x[0])]:
             for tensor, label in carriers:
                 self._visit_tensor(tensor, label)
@@ -142,7 +143,7 @@ class Walk(StateSearch):
         for names, name in self._member_resources:
             found = (at for at in range(first, len(self.holders)) if self._holds(at, names))
             self.resources.append((next(found), name, name))
-        if self._queue:
+        if self._queue:  # The search has given up.
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"
         self._queue.clear()
         self._member_resources.clear()
@@ -159,7 +160,8 @@ class Walk(StateSearch):
 
     def keeps_home(self, value: object) -> bool:
         """Whether a value is a tensor that a hook has kept, and that no call is known to read."""
-        return (name := kept.name_of(value)) is not None and name not in self._needed
+        name = kept.name_of(value)
+        return name is not None and name not in self._needed
 
     def misses(self, tensor: Tensor) -> bool:
         """Whether a tensor is a composite or a carrier, and is not watched as one."""
@@ -189,12 +191,11 @@ class Walk(StateSearch):
     def user_modules(self) -> set[str]:
         """Name the Python modules that the user's functions and classes are from."""
         own = (each for each in self._namespaces.values() if each.origin is Origin.USER)
-        return {
-            name_of(names)
-            if names.holder is holders.Globals or isinstance(names.owner, types.ModuleType)
-            else names.owner.__module__
-            for names in own
-        }
+        found = set()
+        for names in own:
+            is_module = names.holder is holders.Globals or isinstance(names.owner, types.ModuleType)
+            found.add(name_of(names) if is_module else names.owner.__module__)
+        return found
 
     # Values
 
@@ -227,7 +228,8 @@ class Walk(StateSearch):
         self._add_and_follow(tensor_state.TensorAttributes(tensor), label, by_key=True)
 
     def _visit(self, value: object, label: str) -> None:
-        if sendable.stays_at_home(value):  # No placeholder can go here, as in a tuple.
+        # `_follow` withholds such values. Here one is where no placeholder can go, as in a tuple.
+        if sendable.stays_at_home(value):
             self.obstacle = f"it can reach `{label}`, which cannot be sent to a worker"
             return
         if isinstance(value, Tensor):
@@ -268,9 +270,9 @@ class Walk(StateSearch):
         else:
             super()._visit_module(module)
 
-    def _skipped_attributes(self, module: nn.Module, names: Iterable[str]) -> None:
+    def _note_module(self, module: nn.Module, skipped: Iterable[str]) -> None:
         self.modules.append(len(self.holders) - 1)
-        for name in names:
+        for name in skipped:
             value = vars(module).get(name)
             is_sent = isinstance(value, (*CONSTANTS, set)) or name in torch_private.HOOK_OPTIONS
             if value and not is_sent:
@@ -299,7 +301,7 @@ class Walk(StateSearch):
         for function in found.functions:
             self._assume_runs(function)
 
-    # NamespaceProgress
+    # Classes and Python modules
 
     def _learn_from_user(self, names: Iterable[str], is_dynamic: bool = False) -> None:
         """Take in names that the user's code mentions, and follow the attributes of those names."""
@@ -338,15 +340,14 @@ class Walk(StateSearch):
             return super()._wanted(names)
         # A library's code mentions names such as `update` and `train`. The user's methods of those
         # names are not followed for that, or they would lead to the loader and the optimizer.
-        asked, table = {*names.wanted}, names.table
-        return {
-            name
-            for name in super()._wanted(names)
-            if name in asked
-            or name in self._user_names
-            or name in SPECIAL_METHODS
-            or is_atom(table.get(name))
-        }
+        asked_for = {*names.wanted}
+
+        def is_followed(name: str) -> bool:
+            if name in asked_for or name in self._user_names or name in SPECIAL_METHODS:
+                return True
+            return is_atom(names.table.get(name))
+
+        return set(filter(is_followed, super()._wanted(names)))
 
     def _under_any_name(self, names: NamespaceProgress) -> Iterable[str]:
         if names.origin is Origin.USER and not self._user_names.everything:
@@ -401,7 +402,8 @@ class Walk(StateSearch):
         late.
         """
         for function in _functions_in(member):
-            code, scope, origin = function.__code__, function.__globals__, origin_of(function)
+            code, scope = function.__code__, function.__globals__
+            origin = origin_of(function)
             if origin is not Origin.PLATFORM or is_torch_nn(scope):
                 is_new = not self.has_read(code)
                 self._read(code, scope, origin)
@@ -432,7 +434,7 @@ def _functions_in(member: object) -> Iterator[types.FunctionType]:
     """Yield a function, and the functions that it wraps."""
     if isinstance(member, staticmethod | classmethod):
         member = member.__func__
-    for _ in range(16):
+    for _ in range(16):  # A chain of `__wrapped__` may be a circle.
         if not isinstance(member, types.FunctionType):
             return
         yield member
