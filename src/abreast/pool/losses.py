@@ -14,7 +14,7 @@ from abreast.transport.groups import LinkBroken
 OOM_SIGNS = ("DefaultCPUAllocator: ", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 """How the CPU allocator and CUDA's libraries report a lack of memory, in a plain RuntimeError."""
 _QUOTED_OOM_SIGNS = ("MemoryError", "'out of memory'", *OOM_SIGNS)
-"""The same in a summary of an error, which names its class, or in NCCL's quotation of CUDA."""
+"""Signs of a lack of memory in an error's summary, which may name its class or quote CUDA."""
 _HARDWARE_SIGNS = ("ECC error", "NVLink", "unknown error", "busy or unavailable", "out of memory")
 """The CUDA errors that say nothing against the user's data or code."""
 
@@ -59,7 +59,8 @@ class Cause(NamedTuple):
     @classmethod
     def of_link(cls, error: BaseException) -> Self:
         """Classify an error that has left other replicas waiting in a transfer."""
-        kind, summary = LossKind.LINK, one_line(error)
+        kind = LossKind.LINK
+        summary = one_line(error)
         if isinstance(error, TrialTransferFailed):
             kind |= LossKind.TRIAL_TRANSFER
         return cls.quoting(f"lost its link ({summary})", kind, summary)
@@ -67,7 +68,8 @@ class Cause(NamedTuple):
     @classmethod
     def of_device(cls, error: BaseException) -> Self:
         """Classify the error with which every call to a ruined GPU fails."""
-        kind, message = LossKind.DEVICE, one_line(error).partition(": ")[2]
+        kind = LossKind.DEVICE
+        message = one_line(error).partition(": ")[2]  # Without the error's class.
         if not any(sign in message for sign in _HARDWARE_SIGNS):
             kind |= LossKind.KERNEL
         return cls.quoting(f"lost its device ({message})", kind)
@@ -94,7 +96,10 @@ class WorkerLost(Setback):
         self, rank: int, cause: str, kind: LossKind = LossKind.OTHER, link_error: str = ""
     ) -> None:
         super().__init__(rank, cause)
-        self.rank, self.cause, self.kind, self.link_error = rank, cause, kind, link_error
+        self.rank = rank
+        self.cause = cause
+        self.kind = kind
+        self.link_error = link_error
 
     def copy(self) -> "WorkerLost":
         """Return the same loss without its traceback, whose frames hold activations."""
@@ -111,7 +116,8 @@ def one_line(error: BaseException) -> str:
         error = error.__cause__
     first, *rest = str(error).strip().splitlines() or [""]
     if "Last error:" in rest[:-1]:  # Torch puts NCCL's own explanation on the line after this.
-        first = f"{rest[rest.index('Last error:') + 1]}; {first}"
+        explanation = rest[rest.index("Last error:") + 1]
+        first = f"{explanation}; {first}"
     if not isinstance(error, LinkBroken):
         first = f"{type(error).__name__}: {first}"
     return first[:300]

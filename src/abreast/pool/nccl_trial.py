@@ -26,7 +26,8 @@ _GROUP = WorkerTable[Group]("NCCL trial")
 
 def run(rendezvous: Rendezvous, patience: float, worker: Worker) -> None:
     """Connect through NCCL and try each collective. Raises `LinkBroken` if anything fails."""
-    rank, device = worker.team.index(worker.rank), worker.device
+    rank = worker.team.index(worker.rank)
+    device = worker.device
     store = dist.PrefixStore("trial", rendezvous.open_store())
     one_host = rendezvous.arena is not None
     size = len(worker.team)
@@ -54,9 +55,12 @@ def _check_collectives(group: Group, rank: int, pattern: Tensor) -> Tensor:
     The answer stays a tensor on the GPU, since reading it would block if a collective hangs.
     """
     ranks = torch.arange(group.size, device=pattern.device)[:, None]
-    own, everyones = pattern + rank, pattern + ranks
-    copy, total = own.clone(), own.clone()
-    gathered, exchanged = torch.zeros_like(everyones), torch.zeros_like(everyones)
+    own = pattern + rank
+    everyones = pattern + ranks
+    copy = own.clone()
+    total = own.clone()
+    gathered = torch.zeros_like(everyones)
+    exchanged = torch.zeros_like(everyones)
     ones = [1] * group.size
     group.wait(group.start("broadcast", copy, 0))
     group.wait(group.start("reduce", total, 0))

@@ -20,17 +20,21 @@ _AT_IMPORT = _read()
 
 
 class NcclVariables:
-    """What one generation of workers has yet to be told."""
+    """Tracks the changes to NCCL's variables that one generation of workers has yet to be told.
+
+    Args:
+        own: The variables that the launcher sets for the workers, and that are not passed on.
+    """
 
     def __init__(self, own: Collection[str]) -> None:
-        """`own` names the variables that the launcher sets for the workers."""
         self._own = {"NCCL_HOSTID", *own}
         self._held = [_AT_IMPORT, _read()]
-        """What workers may have: those on other hosts, and those on this one."""
+        """The values that workers may have started with: on other hosts, and on this one."""
 
     def take_changes(self) -> Changes:
         """Return what has changed since the workers started, or since the last call."""
-        now, held = _read(), self._held
+        now = _read()
+        held = self._held
         self._held = [now]
         names = set(now).union(*held) - self._own
         return {x: now.get(x) for x in names if any(each.get(x) != now.get(x) for each in held)}

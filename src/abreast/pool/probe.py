@@ -59,8 +59,8 @@ def probe(devices: Sequence[torch.device]) -> Probe:
                 worker_set.deadline(stage_seconds()),
             ):
                 started = time.perf_counter() - start
-                latency, bulk = _time_scatter(session, 1), _time_scatter(session, _BYTES)
-                speed = _BYTES * (len(session.team) - 1) / bulk
+                latency = _time_scatter(session, 1)
+                speed = _BYTES * (len(session.team) - 1) / _time_scatter(session, _BYTES)
                 name = worker_set.transport.name
                 notes = (*pool.launcher.notes, *worker_set.notes)
         except WorkerLost as loss:
@@ -74,4 +74,5 @@ def probe(devices: Sequence[torch.device]) -> Probe:
 
 
 def _left_out(pool: Pool) -> list[str]:
+    """Say for each device that the pool has dropped why it has."""
     return [f"{pool.launcher.label(at)} is left out: {why}." for at, why in pool.dropped.items()]

@@ -22,7 +22,7 @@ from abreast.pool.stalls import FRESH_SECONDS, Wait
 LAST_WORDS = b"\0"
 """A worker that gives up writes its `Cause` to its pulse, between two of these bytes."""
 WAIT_BEGINS, WAIT_ENDS = b"\1", b"\2"
-"""A `Wait` comes between these two."""
+"""A worker that only waits writes its `Wait` to its pulse, between these two bytes."""
 
 
 class WorkerProcess(ABC):
@@ -64,6 +64,7 @@ class LocalProcess(WorkerProcess):
     """
 
     def __init__(self, environment: Mapping[str, str], descriptors: Sequence[int]) -> None:
+        # The worker's ends are closed here in any case, and ours only if the start fails.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.connection, channel = socket.socketpair()
             ours.enter_context(self.connection)
@@ -88,21 +89,26 @@ class LocalProcess(WorkerProcess):
         self._unparsed = b""
         """The start of the last words, if a read has ended in the middle of them."""
         self._last_words: Cause | None = None
-        self._wait, self._wait_heard_at = b"", 0.0
+        self._wait = b""
+        """The latest `Wait` that the worker has reported, still encoded."""
+        self._wait_heard_at = 0.0
 
     def _read_pulse(self) -> None:
         """Empty the pipe, and note any sign of life, any wait and any last words."""
-        with contextlib.suppress(BlockingIOError):
+        try:
             heard = os.read(self._pulse, 1 << 16)
-            self._pulsed |= bool(heard)
-            _, begins, report = heard.rpartition(WAIT_BEGINS)
-            if begins and WAIT_ENDS in report:
-                self._wait, self._wait_heard_at = report.partition(WAIT_ENDS)[0], time.monotonic()
-            _, opening, rest = (self._unparsed + heard).partition(LAST_WORDS)
-            words, closing, _ = rest.partition(LAST_WORDS)
-            self._unparsed = b"" if closing else opening + words
-            if closing:
-                self._last_words = Cause.decode(words)
+        except BlockingIOError:
+            return
+        self._pulsed |= bool(heard)
+        _, begins, report = heard.rpartition(WAIT_BEGINS)
+        if begins and WAIT_ENDS in report:
+            self._wait = report.partition(WAIT_ENDS)[0]
+            self._wait_heard_at = time.monotonic()
+        _, opening, rest = (self._unparsed + heard).partition(LAST_WORDS)
+        words, closing, _ = rest.partition(LAST_WORDS)
+        self._unparsed = b"" if closing else opening + words
+        if closing:
+            self._last_words = Cause.decode(words)
 
     def ended(self) -> Cause | None:
         status = self._process.poll()
@@ -140,7 +146,7 @@ class LocalProcess(WorkerProcess):
         self._handles.close()
 
     def disown(self) -> None:
-        self._process.returncode = 0
+        self._process.returncode = 0  # `Popen` then neither waits for the worker nor warns of it.
         self._handles.close()
 
 

@@ -45,10 +45,9 @@ def _try_collectives(
         outgoing = [to_bytes(own).clone() for _ in team]
         parts = link.all_to_all("test", outgoing, [own.nbytes] * len(team))
     wrong["all-gather"] = any(map(_differs, stacked, team))
-    others = [
-        (part, rank) for part, rank in zip(parts, team, strict=True) if rank != transport.rank
-    ]
-    wrong["gather"] = any(_differs(part.view(own.dtype), rank) for part, rank in others)
+    received = dict(zip(team, parts, strict=True))
+    del received[transport.rank]
+    wrong["gather"] = any(_differs(part.view(own.dtype), rank) for rank, part in received.items())
     sums = {}
     for kind in ReductionKind.REDUCE, ReductionKind.ALL_REDUCE, ReductionKind.REDUCE_SCATTER:
         reduction = transport.reduce(team, parcels, kind)
@@ -70,7 +69,8 @@ def _on_worker(posted: Parcel, expected: Parcel, worker: Worker) -> list[str]:
 
 def check(session: Session) -> str | None:
     """Describe what the session's transport gets wrong, or return None if it passes."""
-    transport, workers = session.transport, session.team[1:]
+    transport = session.transport
+    workers = session.team[1:]
     if transport.name == "shared":
         return None  # Shared memory involves no copy between devices that could go wrong.
     patterns = {rank: _pattern(rank, transport.device) for rank in workers}
@@ -79,5 +79,7 @@ def check(session: Session) -> str | None:
     expected = transport.expect({rank: [spec] for rank in workers})
     session.send({rank: partial(_on_worker, posted[rank], expected[rank]) for rank in workers})
     transport.scatter(session.team)()
-    flaws = {*_try_collectives(transport, session, expected)}.union(*session.values().values())
+    flaws = {*_try_collectives(transport, session, expected)}
+    for of_worker in session.values().values():
+        flaws.update(of_worker)
     return f"wrong values from {', '.join(sorted(flaws))}" if flaws else None

@@ -23,7 +23,7 @@ FRESH_SECONDS = 3 * REPORT_SECONDS
 
 
 class Wait(NamedTuple):
-    """A replica has done nothing but wait for so many seconds."""
+    """A report that a replica has done nothing but wait, and for how long."""
 
     seconds: float
     in_collective: bool
@@ -44,8 +44,10 @@ class WaitClock:
     """Times the present wait of this process. It has to be read several times a second."""
 
     def __init__(self) -> None:
-        self._seconds, self._read_at = 0.0, time.monotonic()
+        self._seconds = 0.0
+        self._read_at = time.monotonic()
         self._mark: tuple[int, int] | None = None
+        """The counts of the link's events and of messages. Any change in them ends a wait."""
 
     def read(self, transport: Transport | None, listens: bool, messages: int) -> Wait | None:
         """Return the wait, or None if the process is at work.
@@ -57,23 +59,29 @@ class WaitClock:
         progress = transport.progress() if transport else LinkProgress()
         waits = listens or progress.is_pending
         mark = (progress.events, messages) if waits else None
-        # A long gap counts as a short one, so that a pause in a debugger is no stall.
-        gap = min((now := time.monotonic()) - self._read_at, FRESH_SECONDS)
-        self._seconds = self._seconds + gap if mark == self._mark else 0.0
-        self._mark, self._read_at = mark, now
+        now = time.monotonic()
+        if mark == self._mark:
+            # A long gap counts as a short one, so that a pause in a debugger is no stall.
+            self._seconds += min(now - self._read_at, FRESH_SECONDS)
+        else:
+            self._seconds = 0.0
+        self._mark = mark
+        self._read_at = now
         return Wait(self._seconds, progress.is_pending, progress.last) if waits else None
 
 
 def describe_stall(
     waits: Mapping[int, Wait | None], limit: float, label: Callable[[int], str]
 ) -> str | None:
-    """Say what each rank waits for, if all have waited beyond the limit and one in a collective."""
+    """Say what each rank waits for if the replicas are stuck, and otherwise return None.
+
+    They are stuck if all have waited for longer than `limit`, at least one of them in a collective.
+    """
     long = {rank: wait for rank, wait in waits.items() if wait and wait.seconds > limit}
     if len(long) < len(waits) or not any(wait.in_collective for wait in long.values()):
         return None
-    places = "; ".join(
-        f"{label(rank)} waits {'in a collective' if wait.in_collective else 'for a message'}, "
-        f"after starting {wait.last or 'none'}"
-        for rank, wait in long.items()
-    )
-    return f"was stuck for {limit:g} s (ABREAST_TIMEOUT): {places}"
+    places = []
+    for rank, wait in long.items():
+        where = "in a collective" if wait.in_collective else "for a message"
+        places.append(f"{label(rank)} waits {where}, after starting {wait.last or 'none'}")
+    return f"was stuck for {limit:g} s (ABREAST_TIMEOUT): {'; '.join(places)}"

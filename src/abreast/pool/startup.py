@@ -8,6 +8,7 @@ A stage that fails raises `WorkerLost` or `LinkBroken`. The pool then starts aga
 device or the transport at fault.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 from abreast.errors import warn
@@ -32,27 +33,33 @@ def prepare(worker_set: WorkerSet, launcher: Launcher) -> None:
     session = Session(worker_set, None, worker_set.everyone)  # type: ignore[arg-type]
     _open_devices(worker_set, session)
     worker_set.pass_on_nccl_variables()
-    if 0 in worker_set.processes:
+    if 0 in worker_set.processes:  # The trial process has home's rank.
         # The trial is skipped if home's GPU admits no second process, as in exclusive mode.
         if 0 not in worker_set.unusable:
             with worker_set.deadline(stage_seconds()):
                 _try_nccl(worker_set, session)
         worker_set.stop_trial_process()
         launcher.end_trial()
-    for name in launcher.transports:
+    _open_transport(worker_set, launcher.transports)
+    session.send(dict.fromkeys(worker_set.processes, worker.finish_starting))
+    session.values()
+    worker_set.ready = True
+
+
+def _open_transport(worker_set: WorkerSet, names: Sequence[str]) -> None:
+    """Open the first of these transports that passes the self-test."""
+    for name in names:
         with worker_set.deadline(stage_seconds()):
             worker_set.open_transport(name)
             flaw = selftest.check(worker_set.session(worker_set.everyone))
             if flaw is None:
-                break
-            if name == launcher.transports[-1]:
+                return
+            if name == names[-1]:
                 raise LinkBroken(f"its self-test failed: {flaw}")
             worker_set.disconnect()
-        worker_set.notes.append(f"{name} failed its self-test ({flaw}), so a slower path is used")
-        warn(worker_set.notes[-1])
-    session.send(dict.fromkeys(worker_set.processes, worker.finish_starting))
-    session.values()
-    worker_set.ready = True
+        note = f"{name} failed its self-test ({flaw}), so a slower path is used"
+        worker_set.notes.append(note)
+        warn(note)
 
 
 def _open_devices(worker_set: WorkerSet, session: Session) -> None:
@@ -60,12 +67,8 @@ def _open_devices(worker_set: WorkerSet, session: Session) -> None:
     # Importing torch from a network drive can take minutes, so the clock starts after that.
     session.send(dict.fromkeys(worker_set.processes, worker.do_nothing))
     session.values()
-    session.send(
-        {
-            rank: partial(worker.open_device, rank, assignment)
-            for rank, assignment in worker_set.assignments.items()
-        }
-    )
+    assignments = worker_set.assignments.items()
+    session.send({rank: partial(worker.open_device, rank, each) for rank, each in assignments})
     try:
         with worker_set.deadline(stage_seconds()):
             votes = session.replies()
@@ -74,9 +77,8 @@ def _open_devices(worker_set: WorkerSet, session: Session) -> None:
             reason = f"it did not open within {stage_seconds():g} s"
             worker_set.unusable = dict.fromkeys(session.awaited, reason)
         raise
-    worker_set.unusable = {
-        rank: vote.failure.summary for rank, vote in votes.items() if vote.failure
-    }
+    failures = {rank: vote.failure for rank, vote in votes.items() if vote.failure}
+    worker_set.unusable = {rank: failure.summary for rank, failure in failures.items()}
     if ranks := worker_set.unusable.keys() - {0}:
         raise WorkerLost(min(ranks), "cannot use its device")
 

@@ -4,7 +4,8 @@
     channel ◀─▶ RemoteProcess ◀─────────── Line ───────────▶ relay ◀─▶ channel ◀─▶ worker
 
 A relay starts an ordinary worker as its child, so that a worker on any host has home's device
-number and can be restarted. Tensors do not take this way: workers join the collective transport.
+number and can be restarted. Only messages pass through it. Tensors travel on the collective
+transport, which the workers join themselves.
 
 torchrun_job  this process's rank in the job, and the job's store
 launcher      the controller's side

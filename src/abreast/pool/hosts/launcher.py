@@ -28,7 +28,7 @@ from abreast.pool.stalls import Wait
 
 
 def lead(job: TorchrunJob, home: torch.device) -> "JobLauncher":
-    """Wait for the other ranks, and have their workers serve the returned launcher's devices."""
+    """Wait for the other ranks, and register a pool that has a worker on each of them."""
     launcher = JobLauncher(job, home)
     add_pool(launcher)
     return launcher
@@ -38,7 +38,8 @@ class RemoteProcess(WorkerProcess):
     """A worker on another host, as its relay reports it."""
 
     def __init__(self, line: Line, generation: int) -> None:
-        self._line, self._generation = line, generation
+        self._line = line
+        self._generation = generation
         self.connection, self._far_end = socket.socketpair()
         self._ended: Cause | None = None
         self._showed_life = True  # As last reported: a silent line is not a frozen worker.
@@ -52,7 +53,8 @@ class RemoteProcess(WorkerProcess):
     def handle(self, message: LineMessage) -> None:
         """Take a message from the relay, unless it concerns an earlier worker."""
         if isinstance(message, WorkerStatus) and message.generation == self._generation:
-            self._ended, self._showed_life = message.ended, message.showed_life
+            self._ended = message.ended
+            self._showed_life = message.showed_life
             self._waiting = message.waiting
         elif isinstance(message, ChannelData) and message.generation == self._generation:
             with contextlib.suppress(OSError):  # `stop` has closed the socket.
@@ -93,22 +95,18 @@ class JobLauncher(Launcher):
         store = job.address.connect()
         others = range(1, job.size)
         store.set("home", pickle.dumps(home))  # type: ignore[arg-type]
-        answers = {rank: pickle.loads(store.get(f"member {rank}")) for rank in others}
-        self._members: list[RankInfo] = [
-            RankInfo.here(home),
-            *(info for info, _ in answers.values()),
-        ]
-        self._assignments: dict[int, DeviceAssignment] = {
-            rank: assignment for rank, (_, assignment) in answers.items()
-        }
+        self._members = [RankInfo.here(home)]
+        self._assignments: dict[int, DeviceAssignment] = {}
+        for rank in others:
+            member, self._assignments[rank] = pickle.loads(store.get(f"member {rank}"))
+            self._members.append(member)
         self._processes: dict[int, RemoteProcess] = {}
         self._lines = {rank: self._open_line(rank) for rank in others}
 
         gpus = [member.gpu for member in self._members]
         # Another host's GPU numbers mean nothing here, and each worker takes home's name anyway.
-        self.devices = tuple(
-            home if m.device.type == home.type else m.device for m in self._members
-        )
+        devices = [member.device for member in self._members]
+        self.devices = tuple(home if device.type == home.type else device for device in devices)
         distinct = len({gpu.uuid for gpu in gpus if gpu and gpu.uuid}) == job.size
         self.transports = collective_transports(self.devices, distinct)
         self.needs_trial = self.transports[0] == "nccl" and distinct
@@ -116,9 +114,10 @@ class JobLauncher(Launcher):
         self.starting_shares = nominal_shares(gpus)
 
     def _open_line(self, rank: int) -> Line:
-        return Line(
-            self._job.address, 0, rank, lambda message: self._processes[rank].handle(message)
-        )
+        def handle(message: LineMessage) -> None:
+            self._processes[rank].handle(message)  # Each restart replaces that process.
+
+        return Line(self._job.address, 0, rank, handle)
 
     def open(self) -> Rendezvous:
         self._generation += 1
@@ -126,7 +125,7 @@ class JobLauncher(Launcher):
 
     def start(self, rank: int) -> tuple[WorkerProcess, DeviceAssignment]:
         variables = self.worker_variables()
-        if rank == 0:
+        if rank == 0:  # This is the process that takes home's place in the trial of NCCL.
             assignment = assign_device(self.devices[0], self.devices[0])
             return LocalProcess(assignment.environment | variables, ()), assignment
         process = self._processes[rank] = RemoteProcess(self._lines[rank], self._generation)

@@ -71,6 +71,10 @@ class Line:
 
     Each message is given to the other end's `handle`, on a thread of the line. Only the line's
     threads touch the store, because a call to the store may never return once the network is cut.
+
+    Args:
+        own: This end's rank in the job.
+        other: The other end's rank.
     """
 
     def __init__(self, address: StoreAddress, own: int, other: int, handle: LineHandler) -> None:

@@ -26,7 +26,8 @@ def serve(job: TorchrunJob, device: torch.device) -> int:
     store = job.address.connect()
     home = pickle.loads(store.get("home"))
     assignment = assign_device(home, device)
-    store.set(f"member {job.rank}", pickle.dumps((RankInfo.here(device), assignment)))  # type: ignore[arg-type]
+    introduction = pickle.dumps((RankInfo.here(device), assignment))
+    store.set(f"member {job.rank}", introduction)  # type: ignore[arg-type]
     return _Relay(job, assignment.environment).run()
 
 
@@ -34,7 +35,8 @@ class _Relay:
     """Starts and stops a worker on the controller's orders."""
 
     def __init__(self, job: TorchrunJob, environment: dict[str, str]) -> None:
-        self._rank, self._environment = job.rank, environment
+        self._rank = job.rank
+        self._environment = environment
         self._worker: LocalProcess | None = None
         self._generation = -1
         self._status = 1
