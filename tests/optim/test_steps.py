@@ -397,6 +397,32 @@ def test_sharded_state_that_the_script_holds_follows_the_steps(parity):
     assert steps_of(run)["sharded_steps"] == 5
 
 
+def test_an_alias_of_a_gradient_keeps_its_memory_when_data_is_assigned(parity):
+    @parity
+    def run(wrap):
+        model = wrap(network(), shard_optimizer=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        first, second, third = model[0].weight, model[2].weight, model[4].weight
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            exact = first.grad.detach()
+            first.grad.data = exact.sign()  # As a compressor with error feedback does.
+            alias = second.grad.data
+            alias.data = torch.ones_like(second)
+            held = third.grad
+            held.sin()
+            late = held.detach()
+            third.grad.data = late * 2
+            optimizer.step()
+            average = optimizer.state[first]["exp_avg"]
+            before = average.data
+            average.data = before / 2
+            yield exact - first.grad, alias + 0, held - late, before - average
+
+    assert steps_of(run)["sharded_steps"] == 4
+
+
 def test_weights_that_are_clamped_after_each_sharded_step_repeat_no_forward(parity):
     @parity  # That shows a step in which each row was computed only once.
     def run(wrap):

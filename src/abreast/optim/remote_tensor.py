@@ -91,7 +91,10 @@ class SpreadTensors:
 
 
 class Slot:
-    """Where the values of one tensor are. A `RemoteTensor` and its aliases share a slot."""
+    """Where the values of one tensor are.
+
+    A `RemoteTensor` shares its slot with its *aliases*, which `detach()` and `.data` return.
+    """
 
     def __init__(self, like: Tensor, *, is_gradient: bool) -> None:
         self.shape = like.shape
@@ -106,6 +109,7 @@ class Slot:
         self.storage_users = 0
         """The count of references to the memory of `whole` when only this slot has any."""
         self._weight = weakref.ref(like) if is_gradient else None
+        self._aliases: list[weakref.ref[RemoteTensor]] = []
 
     @property
     def is_on_home(self) -> bool:
@@ -119,6 +123,34 @@ class Slot:
         self.whole = whole
         self.source = None
         self.storage_users = torch_private.storage_users(whole)
+        if self._is_plain_gradient:
+            self.separate_aliases()
+
+    @property
+    def _is_plain_gradient(self) -> bool:
+        """Whether `whole` may be a `.grad`, whose `.data` the script can assign to unseen."""
+        return self._weight is not None and self.is_on_home
+
+    def new_alias(self) -> "RemoteTensor":
+        """Make another tensor with the same values, without fetching them."""
+        alias = RemoteTensor(self)
+        self._aliases = [ref for ref in self._aliases if ref() is not None]
+        self._aliases.append(weakref.ref(alias))
+        if self._is_plain_gradient:
+            self.separate_aliases()
+        return alias
+
+    def separate_aliases(self) -> None:
+        """Give each alias a slot of its own, with the same memory as this filled one.
+
+        An assignment to `.data` changes one tensor, and its aliases keep the old memory.
+        """
+        assert self.whole is not None
+        for ref in self._aliases:
+            if (alias := ref()) is not None:
+                alias.slot = Slot(self.whole, is_gradient=False)
+                alias.slot.fill(self.whole.detach())
+        self._aliases = []
 
     def values(self) -> Tensor:
         """Return the values as an ordinary tensor on home."""
@@ -194,20 +226,25 @@ class RemoteTensor(WithoutStorage):
         return tensor
 
     def fetched(self) -> Tensor:
+        bring_home([self.slot])  # That may give an alias another slot.
         return self.slot.values()
 
     def detach(self) -> Tensor:
-        return RemoteTensor(self.slot)
+        return self.slot.new_alias()
 
     @property
     def data(self) -> Tensor:
-        return RemoteTensor(self.slot)
+        return self.slot.new_alias()
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        slot = slot_of(values)
-        if slot is not self.slot:  # `x.data *= 2` assigns an alias of `x`.
-            self.fetched().data = values if slot is None else slot.values()
+        if slot_of(values) is self.slot:  # `x.data *= 2` assigns an alias of `x`.
+            return
+        if type(values) is RemoteTensor:
+            values = values.fetched()
+        bring_home([self.slot])
+        self.slot.separate_aliases()
+        self.fetched().data = values
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -221,7 +258,7 @@ class RemoteTensor(WithoutStorage):
             return args[0].slot.device
         if func is _aten.detach.default:
             with torch.inference_mode(False):
-                return RemoteTensor(args[0].slot)
+                return args[0].slot.new_alias()
         kwargs = kwargs or {}
         lists = (x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values()))
         remote = slots_in(itertools.chain.from_iterable(lists))
