@@ -1,7 +1,9 @@
 """Code that a torch function mode does not see: Functions, hooks, checkpoints, kernels, writes."""
 
 import ctypes
+import functools
 import os
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast.sharding.opaque import functions
 from tests.support.training import Net, mlp, score, train
 from tests.support.witness import local_rows
 
@@ -75,6 +78,14 @@ def hooked(tensor, hook):
     return tensor
 
 
+def halve_in_place(gradient):
+    gradient.mul_(0.5)
+
+
+def halve_unseen(gradient):
+    gradient.data.mul_(0.5)
+
+
 def mixing_block(m):
     return lambda h: m.g(h - h.mean(0)).roll(1, 0) / len(h)
 
@@ -93,6 +104,8 @@ IN_AUTOGRAD = {
     "a Function of a replicated tensor": lambda m, h: h * Reverse.apply(h.mean(0)),
     "a hook on a shard": lambda m, h: hooked(h, lambda g: g / g.norm()),
     "a hook on a replicated tensor": lambda m, h: h * hooked(h.mean(0), torch.tanh),
+    "a hook that edits a shard's gradient": lambda m, h: hooked(h, halve_in_place).sin(),
+    "a hook that edits a sum": lambda m, h: h * hooked(h.mean(0), halve_unseen).sin(),
     "a checkpoint": lambda m, h: checkpoint(m.g, h, use_reentrant=False),
     "a reentrant checkpoint": lambda m, h: checkpoint(m.g, h, use_reentrant=True),
     "a checkpoint that mixes": lambda m, h: checkpoint(mixing_block(m), h, use_reentrant=False),
@@ -113,6 +126,13 @@ def test_the_models_own_code_in_autograd_stays_shared(parity, name):
         yield from train(wrap(around(IN_AUTOGRAD[name])), steps=STEPS)
 
     assert script.split_calls == {"Net"}
+
+
+def test_an_extension_is_found_among_torchs_own():
+    extension = types.ModuleType("fused")
+    extension.__file__ = "fused.so"
+    forward = eval("lambda: (core, fused)", {"core": torch._C, "fused": extension})
+    assert functions._calls_an_extension(functools.partial(forward))
 
 
 def memory_of(tensor):
@@ -154,11 +174,11 @@ KERNELS = {
 def test_an_opaque_kernel_is_shared_only_if_it_agrees_on_parts(parity, setup, tmp_path, name):
     if set(setup.devices) != {"cpu"}:
         pytest.skip("the kernel reads the host's memory")
-    (*functions, rows), log = KERNELS[name], tmp_path / "rows"
+    (*passes, rows), log = KERNELS[name], tmp_path / "rows"
 
     @parity
     def script(wrap):
-        kernel = kernel_of(*functions, log)
+        kernel = kernel_of(*passes, log)
         model = wrap(around(lambda m, h: m.g(kernel.apply(h))))
         for _ in range(STEPS):
             log.write_text("")

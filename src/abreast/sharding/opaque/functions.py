@@ -116,6 +116,8 @@ def hook_under(view: ViewCore, hook: Function, shard: Shard | None) -> Function:
         seen = gradient if gradient is None else view.gather(as_seen(view, gradient, shard))
         with _entered(view, whole=True):
             changed = hook(seen)
+        if changed is None:  # The hook may have edited `seen` in place, and that is only a copy.
+            changed = seen
         return as_held(view, view.replicated(changed), shard)
 
     view.aliases.for_backward.append(weakref.ref(on_gradient))
@@ -264,8 +266,9 @@ def _calls_an_extension(forward: functools.partial[object]) -> bool:
     for value in (function.__globals__.get(name) for name in names):
         module = value.__self__ if isinstance(value, types.BuiltinFunctionType) else value
         path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-        if path and path.endswith(".so") and "lib-dynload" not in path:
-            return not vars(module)["__name__"].startswith(("torch.", "numpy."))
+        is_compiled = path and path.endswith(".so") and "lib-dynload" not in path
+        if is_compiled and not vars(module)["__name__"].startswith(("torch.", "numpy.")):
+            return True
     return False
 
 
