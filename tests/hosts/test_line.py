@@ -3,6 +3,7 @@
 import pickle
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch.distributed as dist
 
 from abreast.devices import assign_device
 from abreast.pool.hosts.launcher import JobLauncher
-from abreast.pool.hosts.line import Line, StartWorker, WorkerStatus
+from abreast.pool.hosts.line import ChannelData, Line, StartWorker, WorkerStatus
+from abreast.pool.hosts.relay import _Relay
 from abreast.pool.hosts.torchrun_job import RankInfo, StoreAddress, TorchrunJob
 from abreast.pool.losses import Cause
 
@@ -72,3 +74,13 @@ def test_an_error_in_handling_a_message_is_reported_at_once_and_by_name(job):
     controller.send(StartWorker(1, {}))
     assert "OSError: Too many open files" in (soon(relay.trouble) or "no trouble")
     close_both(controller.close, relay.close)
+
+
+def test_a_new_worker_gets_no_bytes_that_were_meant_for_an_earlier_one(job, monkeypatch):
+    process = mock.Mock()
+    monkeypatch.setattr("abreast.pool.hosts.relay.LocalProcess", lambda *_: process)
+    monkeypatch.setattr("abreast.pool.hosts.relay.Line", mock.Mock())
+    relay = _Relay(job, {})
+    for message in StartWorker(2, {}), ChannelData(1, b"late"), ChannelData(2, b"request"):
+        relay._handle(message)
+    process.connection.sendall.assert_called_once_with(b"request")

@@ -61,7 +61,8 @@ class _Relay:
     def _handle(self, message: LineMessage) -> None:
         if isinstance(message, ChannelData):
             with contextlib.suppress(OSError):  # `run` reports a worker that has ended.
-                if self._worker:
+                # Another thread forwards these bytes, so they may arrive after a restart.
+                if self._worker and message.generation == self._generation:
                     self._worker.connection.sendall(message.data)
             return
         with self._lock:  # Every other message begins by stopping the worker.
