@@ -6,7 +6,7 @@ import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -57,9 +57,8 @@ class Stopwatch:
     def _now(self) -> float | torch.Event:
         if not self._on_gpu:
             return time.perf_counter()
-        return torch.cuda.current_stream(self._device).record_event(
-            torch.cuda.Event(enable_timing=True)
-        )
+        event = torch.cuda.Event(enable_timing=True)
+        return torch.cuda.current_stream(self._device).record_event(event)
 
     def mark(self) -> None:
         """Stop the watch, or start it again."""
@@ -76,21 +75,12 @@ class Stopwatch:
             self._end = time.perf_counter()
             _running.append(self)
 
-    def timing_replicated_ops(
-        self, where: Callable[[], str | None]
-    ) -> Callable[[str], AbstractContextManager[None]]:
-        """Return a context manager that times an op that every replica runs whole.
-
-        It takes the op's name, and gets the user's file and line from `where`.
-        """
-
-        @contextmanager
-        def timed(name: str) -> Iterator[None]:
-            start = self._now()
-            yield
-            self._repeats.append(((name, where()), start, self._now()))
-
-        return timed
+    @contextmanager
+    def replicated_op(self, where: Callable[[], str | None], name: str) -> Iterator[None]:
+        """Time an op that every replica runs whole. `where` gives the user's file and line."""
+        start = self._now()
+        yield
+        self._repeats.append(((name, where()), start, self._now()))
 
     def lap(self) -> Lap | None:
         """Return the measured times, or None if the GPU has not finished yet."""

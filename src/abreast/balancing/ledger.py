@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import itertools
 import statistics
 import time
@@ -213,9 +214,9 @@ class Timing:
     ledger: weakref.ref[Ledger]
     name: str
     rows: dict[int, int]
-    key: int = field(default_factory=lambda: next(_calls))
+    key: int = field(default_factory=_calls.__next__)
     """The number by which laps refer to this call."""
-    busy: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    busy: defaultdict[int, float] = field(default_factory=functools.partial(defaultdict, float))
     wall: float = 0.0
     """The seconds that the controller has spent in the call, with its waits."""
     has_backward: bool = False

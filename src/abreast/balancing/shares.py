@@ -121,6 +121,8 @@ class Balancer:
         self._before_move: dict[int, tuple[int, float]] = {}
         """By rank: its rows and its time before the shares last moved."""
         self._payoffs: dict[int, _Payoff] = {}
+        self._last_deal: tuple[object, dict[int, int] | None] = None, None
+        """All that the last deal depended on, and its rows."""
 
     def for_rehearsal(self, *, measured: bool) -> "Balancer":
         """Make a separate balancer for a rehearsal, which starts from the shares in use.
@@ -172,7 +174,24 @@ class Balancer:
         if balances_by_speed:
             self._learn()
         all_shares = self._shares if balances_by_speed else self._starting_shares
-        shares = {at: all_shares[at] for at in ranks}
+        if self.memory.failed:
+            return self._deal(total, elements, ranks, all_shares, balances_by_speed)
+        # Without a full device, the deal depends only on what most steps leave unchanged.
+        question = total, ranks, [*all_shares.values()], balances_by_speed
+        if question != self._last_deal[0]:
+            rows = self._deal(total, elements, ranks, all_shares, balances_by_speed)
+            self._last_deal = question, rows
+        return copy.copy(self._last_deal[1])
+
+    def _deal(
+        self,
+        total: int,
+        elements: int,
+        ranks: Sequence[int],
+        all_shares: Mapping[int, float],
+        balances_by_speed: bool,
+    ) -> dict[int, int] | None:
+        shares = {rank: all_shares[rank] for rank in ranks}
         for limits in self.memory.limits(elements / total):
             able = [at for at in ranks if self._starting_shares[at] and limits.get(at, total) >= 1]
             if 0 not in able:
@@ -190,12 +209,11 @@ class Balancer:
 
     def newly_full(self, rows: Mapping[int, int]) -> list[int]:
         """List the devices that for the first time got less than their share, for memory."""
-        full = [
-            rank
-            for rank in sorted(self.memory.failed.keys() - self._reported_full)
-            if rows.get(rank, 0) + 1
-            < sum(rows.values()) * self._starting_shares[rank] / sum(self._starting_shares.values())
-        ]
+        full = []
+        for rank in sorted(self.memory.failed.keys() - self._reported_full):
+            share = self._starting_shares[rank] / sum(self._starting_shares.values())
+            if rows.get(rank, 0) + 1 < share * sum(rows.values()):
+                full.append(rank)
         self._reported_full.update(full)
         return full
 

@@ -346,7 +346,7 @@ class Audit:
 
 def _split_forward(call: SplitCall) -> Attempt:
     """Run a split forward without committing it. The caller has to roll it back."""
-    call.use(call.context.current_snapshot())
+    call.renew_snapshot()
     return retry(functools.partial(forward_pass, call), call.recover)
 
 

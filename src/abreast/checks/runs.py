@@ -68,7 +68,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     weights = call.weights
     if attempt.results.edited:
         # Use the replica's containers: only a commit would repeat its edits on the script's own.
-        attempt = dataclasses.replace(attempt, originals={})
+        attempt = dataclasses.replace(attempt, original_containers={})
     try:
         value, changes, contents = results_for_the_script(call, attempt, attempt.outputs)
         written = [attempt.outputs[at] for at in attempt.results.of_arguments.values()]

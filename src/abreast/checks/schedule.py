@@ -66,16 +66,14 @@ class AuditSchedule:
 
     def note_audit(self, plan: Plan, before: Hashable, after: Hashable, seconds: float) -> None:
         """Record an audit. `before` and `after` are the circumstances at its two ends."""
+        calls = plan.calls_using_workers
         if self._circumstances is not None and before != self._circumstances:
             self._after_change.start()
-        elif (
-            plan.calls_using_workers - self._calls >= SECOND_AUDIT
-        ):  # Things have been calm for a while.
+        elif calls - self._calls >= SECOND_AUDIT:  # Things have been calm for a while.
             self._after_change.relax()
-        self._circumstances, self._calls = after, plan.calls_using_workers
+        self._circumstances = after
+        self._calls = calls
         self._ended = time.monotonic()
         self._seconds = seconds
         self._not_before = 0.0
-        plan.next_audit = (
-            SECOND_AUDIT - 1 if plan.calls_using_workers < SECOND_AUDIT - 1 else sys.maxsize
-        )
+        plan.next_audit = SECOND_AUDIT - 1 if calls < SECOND_AUDIT - 1 else sys.maxsize

@@ -1,7 +1,6 @@
 """Truncates a call to the first rows of its batch, for an audit that cannot afford them all."""
 
 import copy
-import dataclasses
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -43,7 +42,7 @@ def truncate(context: CallContext, plan: Plan, schedule: AuditSchedule) -> Audit
         schedule.turn += 1
     candidates = {**plan.batch.likely_dims(given.tensors), **plan.batch.dims}
     dims = {at: dim for at, dim in candidates.items() if _has_size(given, at, dim, call.batch_size)}
-    context = dataclasses.replace(context, arguments=_first_rows(given, dims, count))
+    context = context._replace(arguments=_first_rows(given, dims, count))
     if plan.calls_using_workers:
         plan = _spare_plan(plan, context)
     return AuditedCall(context, plan, dims, rows)

@@ -135,13 +135,10 @@ class CallSite:
         elif refusal := self._why_nothing_is_split():
             outcome = refusal
         else:
-            stays_on_cpu = functools.partial(
-                parallel.mover.stays_on_cpu, may_move=may_move_arguments
-            )
+            on_cpu = functools.partial(parallel.mover.stays_on_cpu, may_move=may_move_arguments)
+            given = args, kwargs
             with self._dispatching(record) as dispatcher:
-                split = functools.partial(
-                    dispatcher.call, module, (args, kwargs), backend, stays_on_cpu, earlier
-                )
+                split = functools.partial(dispatcher.call, module, given, backend, on_cpu, earlier)
                 outcome = run_exclusively(split)
 
         # 5. If it was not split, run it whole.
@@ -190,9 +187,8 @@ class CallSite:
             return Refusal(reason, expected=True, submodules_too=True)
         pool.raise_fault()
         if parallel.mover.away:
-            return Refusal(
-                f"the model is not on {pool.devices[0]}", expected=True, submodules_too=True
-            )
+            reason = f"the model is not on {pool.devices[0]}"
+            return Refusal(reason, expected=True, submodules_too=True)
         if changed := probes.changed_behaviour():
             reason = f"torch {torch.__version__} has changed a behaviour that exactness rests on"
             fix = "Use a release of torch that abreast is tested with."
@@ -255,12 +251,11 @@ class CallSite:
         if isinstance(outcome, Failed):
             value = self._run_after_failure(outcome, whole, args, kwargs)
             return value, _with_its_submodules(outcome.refusal)
-        parts_stay_whole = self._calls_all_whole > ASK_SUBMODULES_EVERY
-        if parts_stay_whole and self._calls_all_whole % ASK_SUBMODULES_EVERY != 0:
+        submodules_stay_whole = self._calls_all_whole > ASK_SUBMODULES_EVERY
+        if submodules_stay_whole and self._calls_all_whole % ASK_SUBMODULES_EVERY != 0:
             self._calls_all_whole += 1
-            return self._run_whole(whole, args, kwargs, submodules_too=True), _with_its_submodules(
-                outcome
-            )
+            value = self._run_whole(whole, args, kwargs, submodules_too=True)
+            return value, _with_its_submodules(outcome)
         before = _nesting.submodules_considered
         self._explain(outcome)
         if backend is not None and outcome.submodules_too:

@@ -135,15 +135,22 @@ class Dispatcher:
         method: str,
         running_whole: Sequence[int],
     ) -> None:
-        self._pool, self._ledger, self._options = pool, ledger, options
-        self._record, self._method, self._running_whole = record, method, running_whole
-        self._tracker, self._obstacles = Tracker([method]), Obstacles(pool.devices[0])
-        self._router = Router(pool, ledger, shards=options.shard_optimizer)
+        self._pool = pool
+        self._ledger = ledger
+        self._options = options
+        self._record = record
+        self._method = method
+        self._running_whole = running_whole
+        self._tracker = Tracker([method])
+        self._obstacles = Obstacles(pool.devices[0])
+        self._router = Router(pool, ledger, shard_optimizer=options.shard_optimizer)
         self._kinds: Recent[_Kind] = Recent(KINDS_KEPT)
         self._last_whole: _StaysWhole | None = None
         self._contested_generators: set[str] = set()
-        self._walks = self._restructurings = 0
-        """`tracker.walks` after the last call, and how often the structure has changed."""
+        self._walks = 0
+        """`tracker.walks` after the last call."""
+        self._restructurings = 0
+        """How often the script has changed the model's structure between two calls."""
         self.rehearsal: Rehearsal | None = None
         """Set only while `verify` runs the user's step, which is a *rehearsal*."""
 
@@ -162,7 +169,7 @@ class Dispatcher:
             earlier: How an earlier call was split, if this one repeats it for its random numbers.
         """
         self._last_whole = None
-        if any(thread != threading.get_ident() for thread in self._running_whole):
+        if {*self._running_whole} - {threading.get_ident()}:
             return OTHER_THREAD  # A split call would swap the weights that it is using.
         kind = self._kind_of(module, given, backend)
         if kind.refusal is not None and kind.refused.skip_call():
@@ -185,7 +192,7 @@ class Dispatcher:
             return self._refuse(module, kind, refusal)
         except Raised as raised:
             error = raised.error
-        finally:  # A walk that the call itself has caused shows no change of structure.
+        finally:  # Walks during the call must not count as restructurings, which cause audits.
             self._walks = self._tracker.walks
         self._pool.synchronize()  # A bad label among a worker's rows must not reach home's device.
         return self._failed(module, kind, error)
@@ -229,9 +236,8 @@ class Dispatcher:
                 for name in "balancer", "deferral", "calls_using_workers", "next_audit":
                     stack.callback(setattr, kind.plan, name, getattr(kind.plan, name))
                 kind.plan.deferral = kind.plan.deferral.for_rehearsal(record)
-                kind.plan.balancer = kind.plan.balancer.for_rehearsal(
-                    measured=self._options.balances_by_speed
-                )
+                by_speed = self._options.balances_by_speed
+                kind.plan.balancer = kind.plan.balancer.for_rehearsal(measured=by_speed)
             yield other
 
     # Before a split
@@ -284,8 +290,7 @@ class Dispatcher:
             return refusal
         snapshot = context.current_snapshot()
         if DeferralPolicy.any_has_deferred and make_plain(snapshot.tensors):
-            # The script has stored a deferred output in the model, which costs a new walk each
-            # time.
+            # The script stores deferred outputs in the model, and each would cost a new walk.
             for each in self._kinds.values():
                 each.plan.deferral = DeferralPolicy(self._record, None)
             self._tracker.reset()
@@ -299,8 +304,10 @@ class Dispatcher:
                 kind.plan.balancer.too_small(call.elements)
                 return FASTER_WHOLE
             # The audit has taught the plan where the batch lies, and has found more Python state.
-            call, snapshot = SplitCall(context, kind.plan, wanted_mode), context.current_snapshot()
-        call.use(snapshot)
+            call = SplitCall(context, kind.plan, wanted_mode)
+            call.renew_snapshot()
+        else:
+            call.use(snapshot)
         return call
 
     def _not_worth_splitting(self, call: SplitCall, kind: _Kind) -> Refusal | None:
@@ -310,14 +317,13 @@ class Dispatcher:
         unshared = kind.unshared.get(call.batch_size)
         if unshared is not None and unshared.skip_call():
             return self._stay_whole(module, given, NO_WORK_FOR_WORKERS, unshared.skip_call)
-        options, balancer, elements = self._options, kind.plan.balancer, call.elements
-
-        def is_faster_whole() -> bool:
-            return options.balances_by_speed and not balancer.pays(elements)
-
+        is_faster_whole = functools.partial(self._is_faster_whole, kind.plan, call.elements)
         if is_faster_whole():
             return self._stay_whole(module, given, FASTER_WHOLE, is_faster_whole)
         return None
+
+    def _is_faster_whole(self, plan: Plan, elements: int) -> bool:
+        return self._options.balances_by_speed and not plan.balancer.pays(elements)
 
     def _as_told(
         self, call: SplitCall, earlier: WasSplit | None
@@ -353,17 +359,13 @@ class Dispatcher:
         with self._ledger.setting_up():
             audit = Audit(context, plan, kind.audits, record.calls, kind.has_regions)
             times, record.audit, plan.audit_was_truncated = audit.run()
-        log.debug(
-            "%s was audited at call %d: %s", context.name, record.calls, times or record.audit
-        )
+        outcome = times or record.audit
+        log.debug("%s was audited at call %d: %s", context.name, record.calls, outcome)
         if times is not None or record.audit:
             kind.audits.note_audit(plan, before, self._circumstances(), time.monotonic() - start)
-        # Without room for the whole batch, the balancer must not think of running it on home.
-        if (
-            times is None
-            or not context.options.balances_by_speed
-            or not kind.audits.whole_batch_fits
-        ):
+        if times is None or not context.options.balances_by_speed:
+            return False
+        if not kind.audits.whole_batch_fits:  # The balancer must not think of running it on home.
             return False
         plan.balancer.timed_whole(*times)
         return times.forward * call.elements / times.elements < TOO_QUICK_SECONDS
@@ -398,8 +400,10 @@ class Dispatcher:
         plan.calls_using_workers += 1
         if plan.audit_was_truncated and findings.gather_count and plan.calls_using_workers == 1:
             plan.next_audit = 0  # The whole batch has gone another way than the audited rows.
-        proofs = plan.lessons.kernel_proofs if plan.lessons.shares_kernels else {}
-        self._ledger.shared_kernels.update(key.split()[0] for key in proofs if proofs[key])
+        if plan.lessons.shares_kernels:
+            for kernel, proof in plan.lessons.kernel_proofs.items():
+                if proof:
+                    self._ledger.shared_kernels.add(kernel.split()[0])
         record.split_calls += 1
         record.inputs = [
             cut or findings.split_arguments.get(at) for at, cut in enumerate(attempt.cuts)
@@ -430,7 +434,9 @@ class Dispatcher:
         if lasts:
             kind.refusal = refusal
             kind.refused.start()
-            kind.plan, kind.audits, kind.has_regions = self._new_plan(), AuditSchedule(), False
+            kind.plan = self._new_plan()
+            kind.audits = AuditSchedule()
+            kind.has_regions = False
         return refusal
 
     def _failed(self, module: nn.Module, kind: _Kind, error: BaseException) -> Failed:
@@ -445,9 +451,8 @@ class Dispatcher:
 
     def _definition(self, module: nn.Module) -> str | None:
         """Return the file and line of the method."""
-        return definition(
-            getattr(type(module), self._method, None) or getattr(module, self._method)
-        )
+        method = getattr(type(module), self._method, None) or getattr(module, self._method)
+        return definition(method)
 
 
 def _repeats(call: SplitCall, earlier: WasSplit | None) -> bool:

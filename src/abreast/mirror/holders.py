@@ -301,6 +301,7 @@ class Namespace(_OfNames):
     def __init__(self, owner: Any, names: frozenset[str], is_platform: bool = False) -> None:
         self.owner, self.names, self.is_platform = owner, names, is_platform
         self.table = self._find_table()
+        self._sorted_names = sorted(names)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.owner, self.names, self.is_platform)
@@ -309,7 +310,9 @@ class Namespace(_OfNames):
         return table_of(self.owner)
 
     def read(self) -> Contents:
-        return {name: self.table[name] for name in sorted(self.table.keys() & self.names)}
+        # Each pass patches `torch` and `Tensor`, so each step reads hundreds of their names here.
+        present = [*filter(self.table.__contains__, self._sorted_names)]
+        return dict(zip(present, map(self.table.__getitem__, present), strict=True))
 
     def put(self, key: str, value: object) -> None:
         if not isinstance(self.owner, type):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import pickle
 import random
@@ -16,6 +17,8 @@ import torch
 from abreast import torch_private
 from abreast.sharding import masks
 from abreast.sharding.draws import generator_of, state_of
+
+_FLAG_GETTERS = [getter for getter, _ in torch_private.BACKEND_FLAGS]
 
 
 class Modes(NamedTuple):
@@ -41,7 +44,7 @@ class Modes(NamedTuple):
             autocast_dtype("cpu"),
             torch.get_default_dtype(),
             torch_private.default_device(),
-            tuple([read() for read, _ in torch_private.BACKEND_FLAGS]),
+            tuple(map(operator.call, _FLAG_GETTERS)),
         )
 
     @contextlib.contextmanager

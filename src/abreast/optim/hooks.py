@@ -26,7 +26,6 @@ from abreast.optim.remote_tensor import SpreadTensors, bring_home, by_source, re
 from abreast.optim.replicated import RepeatedSteps
 from abreast.optim.router import Router
 from abreast.optim.sharded import ShardedSteps
-from abreast.optim.update import Selection
 from abreast.pool import interrupts
 from abreast.runtime.controller.outputs import deferred
 from abreast.runtime.turns import exclusive, this_thread
@@ -80,8 +79,9 @@ def _before_update(optimizer: Optimizer, *, workers_may_step: bool) -> None:
     deferred.before_update(is_imminent=workers_may_step)
     if not (router.routers or _sharded):
         return
-    ids = _ids_in(optimizer)
-    routers = [x for x in router.routers if x.members and not x.members.ids_in_call.isdisjoint(ids)]
+    routers = [
+        x for x in router.routers if x.members and _updates(optimizer, x.members.ids_in_call)
+    ]
     if not routers and optimizer not in _sharded:
         return
     try:
@@ -91,8 +91,9 @@ def _before_update(optimizer: Optimizer, *, workers_may_step: bool) -> None:
         raise
 
 
-def _ids_in(optimizer: Optimizer) -> set[int]:
-    return {key for group in optimizer.param_groups for key in map(id, group["params"])}
+def _updates(optimizer: Optimizer, weight_ids: set[int]) -> bool:
+    """Whether any of these weights is among an optimizer's parameters."""
+    return not weight_ids.isdisjoint(map(id, update.parameters_of(optimizer)))
 
 
 def _step_on_replicas(
@@ -101,26 +102,24 @@ def _step_on_replicas(
     with exclusive(), torch.no_grad():
         for each in routers:
             each.before_step()
-        selection = update.with_gradients(optimizer)
         if accumulation.unfinished:
-            reduce_all(slots_in(weight.grad for _, weight in selection))
-        shards = optimizer in _sharded or any(each.shards for each in routers)
+            reduce_all(slots_in(weight.grad for weight in update.parameters_of(optimizer)))
+        shards = optimizer in _sharded or any(each.shard_optimizer for each in routers)
         reason = update.why_unknown(optimizer) or _why_not(optimizer, routers, shards=shards)
         outcome = _Outcome(StepPath.HOME, reason=reason)
         if workers_may_step and reason is None:
-            outcome = (_shard if shards else _repeat)(optimizer, selection, routers)
+            outcome = (_shard if shards else _repeat)(optimizer, routers)
         if shards:
-            _bring_home(optimizer, for_good=not any(each.shards for each in routers))
+            _bring_home(optimizer, for_good=not any(each.shard_optimizer for each in routers))
         _note_step(routers, outcome)
 
 
 def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -> str | None:
     """Say what rules out the workers' part in the steps of a known optimizer, if anything does."""
     if not shards:
-        are_alike = all(each.pool.launcher.alike for each in routers)
-        return (
-            None if are_alike else "the devices are of different kinds, and would round differently"
-        )
+        if all(each.pool.launcher.alike for each in routers):
+            return None
+        return "the devices are of different kinds, and would round differently"
     if type(optimizer) not in update.ELEMENTWISE:
         return f"{type(optimizer).__name__} needs each weight whole"
     if any(len({x.type for x in each.pool.devices}) > 1 for each in routers):
@@ -128,19 +127,24 @@ def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -
     return None
 
 
-def _repeat(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> _Outcome:
+def _repeat(optimizer: Optimizer, routers: Sequence[Router]) -> _Outcome:
+    """Have the workers take the whole step too, if they can."""
     if (steps := _repeated.get(optimizer)) is None:
         steps = _repeated[optimizer] = RepeatedSteps()
-    held = [each.replicated for each in routers if each.replicated]
-    path = StepPath.REPEATED if steps.step(optimizer, selection, held) else StepPath.HOME
+    gradients = [each.replicated for each in routers if each.replicated]
+    path = StepPath.REPEATED if steps.step(optimizer, gradients) else StepPath.HOME
     return _Outcome(path, wants_all_reduce=not steps.is_paused, reason=steps.reason)
 
 
-def _shard(optimizer: Optimizer, selection: Selection, routers: Sequence[Router]) -> _Outcome:
+def _shard(optimizer: Optimizer, routers: Sequence[Router]) -> _Outcome:
+    """Have each replica take the step for its own chunks, if it can."""
     if (steps := _sharded.get(optimizer)) is None:
         steps = _sharded[optimizer] = ShardedSteps(optimizer)
         torch_private.register_first_step_post_hook(optimizer, _after_sharded_step)
-    is_sharded = steps.step(optimizer, selection, [each for each in routers if each.shards])
+    selection = update.with_gradients(optimizer)
+    is_sharded = steps.step(
+        optimizer, selection, [each for each in routers if each.shard_optimizer]
+    )
     return _Outcome(StepPath.SHARDED if is_sharded else StepPath.HOME)
 
 
@@ -173,7 +177,7 @@ def _note_step(routers: Sequence[Router], outcome: _Outcome) -> None:
         each.has_new_pass = False
         if each.replicated and each.replicated.are_used_up:
             each.replicated = None  # The workers free their gradients.
-    for ledger, shards in {id(x.ledger): (x.ledger, x.shards) for x in routers}.values():
+    for ledger, shards in {id(x.ledger): (x.ledger, x.shard_optimizer) for x in routers}.values():
         if shards and reason and reason != ledger.steps.reason:
             warn(f"shard_optimizer=True saves no memory, since {reason}.")
         ledger.steps.note_step(path, reason)
@@ -182,7 +186,7 @@ def _note_step(routers: Sequence[Router], outcome: _Outcome) -> None:
 def release(model: nn.Module) -> None:
     """Take the optimizers of a model off the workers, since it is becoming a plain model."""
     ids = {*map(id, model.parameters())}
-    for optimizer in [x for x in (*_repeated, *_sharded) if not ids.isdisjoint(_ids_in(x))]:
+    for optimizer in [x for x in (*_repeated, *_sharded) if _updates(x, ids)]:
         _repeated.pop(optimizer, None)
         with exclusive():
             for source in by_source(sharded_state.slots_in_states(optimizer.state.values())):

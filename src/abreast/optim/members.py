@@ -1,24 +1,42 @@
 """The weights whose gradients are in the buckets of a backward pass."""
 
 import functools
+import pickle
 from collections.abc import Sequence
 from operator import attrgetter
 from types import NoneType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from abreast import torch_private
 from abreast.parameters.weights import Weights
+from abreast.recent import Recent
 from abreast.runtime.controller.backward import SavedForward
+from abreast.transport import WorkerCopies
 from abreast.transport.buckets import GradBucket
 
 _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
 
 
+class SteppedWeights(NamedTuple):
+    """The weights that workers update in an optimizer's step, among the `Members` of one pass."""
+
+    by_key: dict[int, Tensor]
+    """The weights, by the keys of their `WorkerCopies`."""
+    pickled: bytes
+    """For the workers: each weight's parameter group, that key, and the index of its gradient."""
+    used_gradients: list[int]
+    """The indices of all members that home updates, with or without the workers."""
+    is_worth_repeating: bool
+    """Whether workers can update at least half of those members' bytes."""
+
+
 class Members:
-    """The originals in a pass's buckets, as one list. A weight goes by its index in that list."""
+    """The script's weights in a pass's buckets, as one list. A weight goes by its index in it."""
 
     def __init__(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> None:
         weights = saved.replica.weights
@@ -31,27 +49,62 @@ class Members:
         """Those of all the call's weights, with or without a gradient."""
         self.grad_buckets = weights.grad_buckets(buckets)
         self.broadcast_buckets = saved.buckets
-        pairs = zip(weights.layout.read_only, saved.buckets, strict=True)
-        copies = {
-            at: x for group, bucket in pairs for at, x in zip(group, bucket.shared, strict=True)
-        }
+        copies: dict[int, WorkerCopies] = {}
+        for positions, bucket in zip(weights.layout.read_only, saved.buckets, strict=True):
+            copies.update(zip(positions, bucket.shared, strict=True))
         self.copies = [*map(copies.get, self.positions)]
         """The workers' copies. None for a writable weight, which every pass sends anyway."""
         self.nbytes = sum(bucket.spec.nbytes for bucket in self.grad_buckets)
         self.devices = {x.device for x in self.originals}
+        self._stepped: Recent[SteppedWeights] = Recent(8)
 
     def are_of(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> bool:
         return self._made_from == (saved.replica.weights, saved.buckets, buckets)
 
     def have_layout(self, grad_buckets: Sequence[GradBucket]) -> bool:
         """Whether flat gradients of those buckets can be added to flat gradients of these."""
-        own, other = (
-            [(x.sizes, x.dtype) for x in each] for each in (self.grad_buckets, grad_buckets)
-        )
-        return own == other
+        layout_of = attrgetter("sizes", "dtype")
+        return [*map(layout_of, self.grad_buckets)] == [*map(layout_of, grad_buckets)]
 
     def gradients(self) -> list[Tensor | None]:
         return [*map(_GRAD, self.originals)]
+
+    def stepped_by(
+        self, optimizer: Optimizer, has_gradient: tuple[bool, ...], is_intact: tuple[bool, ...]
+    ) -> SteppedWeights:
+        """Find the members that workers can update in an optimizer's step.
+
+        The answer is the same in every steady step, so it is cached by all that it depends on.
+
+        Args:
+            has_gradient: For each member: whether it has a `.grad`.
+            is_intact: For each member: whether the workers have that very gradient.
+        """
+        groups = tuple([tuple(map(id, group["params"])) for group in optimizer.param_groups])
+        key = groups, has_gradient, is_intact
+        return self._stepped.at(key, lambda: self._find_stepped(*key))
+
+    def _find_stepped(
+        self,
+        groups: Sequence[Sequence[int]],
+        has_gradient: Sequence[bool],
+        is_intact: Sequence[bool],
+    ) -> SteppedWeights:
+        by_key: dict[int, Tensor] = {}
+        inputs: list[tuple[int, int, int]] = []
+        used: list[int] = []
+        for group, ids in enumerate(groups):
+            for index in map(self.indices.get, ids):
+                if index is None or not has_gradient[index]:
+                    continue
+                used.append(index)
+                if is_intact[index] and (copies := self.copies[index]):
+                    by_key[copies.key] = self.originals[index]
+                    inputs.append((group, copies.key, index))
+        bytes_on_workers = sum(self.originals[index].nbytes for _, _, index in inputs)
+        bytes_on_home = sum(self.originals[index].nbytes for index in used)
+        is_worth_repeating = 2 * bytes_on_workers >= bytes_on_home
+        return SteppedWeights(by_key, pickle.dumps(inputs), used, is_worth_repeating)
 
     def have_no_gradients(self) -> bool:
         return {*map(type, map(_GRAD, self.originals))} == {NoneType}
@@ -98,7 +151,10 @@ class Members:
         )
 
     def let_go_of_nodes_unless(self, weights: Weights) -> None:
-        """Drop the weights' autograd nodes if the weights may have other shapes by now."""
+        """Drop the cached `AccumulateGrad` nodes, unless the weights' layout is still the same.
+
+        Such a node remembers its weight's shape, and autograd reuses it for as long as it lives.
+        """
         if weights is not self._made_from[0]:
             vars(self).pop("_accumulators", None)
 

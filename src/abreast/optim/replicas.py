@@ -9,6 +9,7 @@ import torch
 from abreast.balancing.ledger import Ledger
 from abreast.failures import OutOfRoom, Raised
 from abreast.pool import Pool, Session, Worker, WorkerLost, WorkerTable
+from abreast.pool.session import OneWay
 from abreast.pool.worker_set import WorkerSet
 from abreast.runtime.controller.exchange import Exchange, RemoteHandle
 from abreast.runtime.messages import Ballot
@@ -70,6 +71,9 @@ class Replicas(NamedTuple):
             raise failure.error from failure.error.__cause__
         return result, [*payloads.values()]
 
-    def tell(self, on_workers: BallotRequest) -> None:
-        """`run` a request that home has no part in."""
-        self.run(on_workers, lambda _: None)
+    def notify(self, action: Callable[[Worker], None]) -> None:
+        """Have the workers run an action, and do not wait for them. May raise `WorkerLost`."""
+        if self.are_lost:
+            raise WorkerLost(0, "was restarted")
+        with self.pool.session(self.team) as (_, session):
+            session.send(dict.fromkeys(self.team[1:], OneWay(action)))

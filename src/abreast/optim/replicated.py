@@ -11,7 +11,7 @@ All of that is a guess at what home does. The weights' checksums decide at the n
 import functools
 import logging
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -21,8 +21,8 @@ from torch.optim import Optimizer
 from abreast.mirror.copies import TENSORS
 from abreast.optim.edits import dumps
 from abreast.optim.replicas import Replicas
-from abreast.optim.replicated_gradients import ReplicatedGradients, Steppable
-from abreast.optim.update import OptimizerUpdate, Selection, State, UpdateInput
+from abreast.optim.replicated_gradients import ReplicatedGradients, WorkerStep
+from abreast.optim.update import OptimizerUpdate, State, UpdateInput, parameters_of
 from abreast.parameters import freshness
 from abreast.parameters.freshness import StepCheck
 from abreast.parameters.store import store_of
@@ -31,7 +31,7 @@ from abreast.pool.session import is_oom
 from abreast.retries import BackOff
 from abreast.runtime import worker
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.messages import Ballot
+from abreast.runtime.messages import Ballot, unpickled
 from abreast.transport import Spec
 from abreast.transport.buckets import Bucket
 
@@ -69,10 +69,10 @@ class _WorkerState(NamedTuple):
     keys: dict[int, int]
     """By the id of each weight: the key under which its state was sent."""
 
-    def has_same_copies(self, part: Steppable) -> bool:
+    def has_same_copies(self, step: WorkerStep) -> bool:
         """False if a weight has got new memory, and with it new copies that have no state."""
-        keys = [key for _, key, _ in part.inputs]
-        return [*map(self.keys.get, map(id, part.weights), keys)] == keys
+        keys, weights = [*step.stepped.by_key], step.stepped.by_key.values()
+        return [*map(self.keys.get, map(id, weights), keys)] == keys
 
 
 class RepeatedSteps:
@@ -90,9 +90,7 @@ class RepeatedSteps:
     def is_paused(self) -> bool:
         return self._pause.calls_left > 0
 
-    def step(
-        self, optimizer: Optimizer, selection: Selection, held: Sequence[ReplicatedGradients]
-    ) -> bool:
+    def step(self, optimizer: Optimizer, gradients: Sequence[ReplicatedGradients]) -> bool:
         """Start the step on the workers, just before home takes it. Returns False if it cannot."""
         if self._check.has_failed:
             self._miss(_WEIGHTS_DIFFER)
@@ -101,12 +99,12 @@ class RepeatedSteps:
         known = self._on_workers
         if known and (known.replicas.are_lost or known.state_id != id(optimizer.state)):
             self._on_workers = None
-        parts = self._usable(selection, [each for each in held if not each.replicas.are_lost])
-        if not parts or self.is_paused:
+        steps = self._usable(optimizer, [each for each in gradients if not each.replicas.are_lost])
+        if not steps or self.is_paused:
             return False
-        replicas = next(iter(parts)).replicas
+        replicas = next(iter(steps)).replicas
         try:
-            self._repeat(replicas, optimizer, selection, parts)
+            self._repeat(replicas, optimizer, steps)
         except WorkerLost:
             return False
         except Exception as error:
@@ -124,59 +122,59 @@ class RepeatedSteps:
         return True
 
     def _usable(
-        self, selection: Selection, held: Sequence[ReplicatedGradients]
-    ) -> dict[ReplicatedGradients, Steppable]:
+        self, optimizer: Optimizer, gradients: Sequence[ReplicatedGradients]
+    ) -> dict[ReplicatedGradients, WorkerStep]:
         """Pick the gradients that one team of workers can step with, and count any miss."""
         known = self._on_workers
-        if not held:
+        if not gradients:
             if known:
                 self._miss(_NOT_ALL_REDUCED)
             return {}
-        of_one_team = [each for each in held if each.replicas.are(held[0].replicas)]
-        parts = {each: part for each in of_one_team if (part := each.take_for_step(selection))}
-        if len(parts) < len(of_one_team):
+        replicas = gradients[0].replicas
+        of_one_team = [each for each in gradients if each.replicas.are(replicas)]
+        steps = {each: step for each in of_one_team if (step := each.take_for_step(optimizer))}
+        if len(steps) < len(of_one_team):
             self._miss(_GRADIENTS_EDITED)
             return {}
-        if known and not known.replicas.are(held[0].replicas):
+        if known and not known.replicas.are(replicas):
             self._miss("the batch reaches other devices from step to step")
-        elif known and not all(map(known.has_same_copies, parts.values())):
+        elif known and not all(map(known.has_same_copies, steps.values())):
             self._miss("the script assigns to the weights' `.data`")
-        return parts
+        return steps
 
     def _repeat(
         self,
         replicas: Replicas,
         optimizer: Optimizer,
-        selection: Selection,
-        parts: Mapping[ReplicatedGradients, Steppable],
+        steps: Mapping[ReplicatedGradients, WorkerStep],
     ) -> None:
+        """Send the workers the step, after any of the optimizer's state that they lack."""
         store = store_of(replicas.pool)
         if self._on_workers is None:
             entry = replicas.new_entry(STATES)
             self._on_workers = _WorkerState(replicas, entry, id(optimizer.state), set(), {})
             store.expendable.add(self)
         known = self._on_workers
-        stepped = {
-            key: weight
-            for part in parts.values()
-            for (_, key, _), weight in zip(part.inputs, part.weights, strict=True)
-        }
-        for_workers = [part._replace(weights=[]) for part in parts.values()]
-        orders = dumps((OptimizerUpdate.of(optimizer), for_workers, torch.get_num_threads()))
+        stepped: dict[int, Tensor] = {}
+        for step in steps.values():
+            stepped |= step.stepped.by_key
+        work = [(step.stepped.pickled, step.sums_key, step.edits) for step in steps.values()]
+        orders = dumps((OptimizerUpdate.of(optimizer), work, torch.get_num_threads()))
+
         if missing := stepped.keys() - known.current:
             states = {key: optimizer.state.get(stepped[key], {}) for key in sorted(missing)}
             _send_states(replicas, known.entry.key, states)
             known.current.update(missing)
             known.keys.update((id(stepped[key]), key) for key in missing)
-        if len(stepped) < len(selection):
-            ids = {*map(id, stepped.values())}
-            others = [weight for _, weight in selection if id(weight) not in ids]
-            known.current.difference_update(copies.key for copies in store.outdate(others))
-        for each in parts:
-            buckets = each.members.broadcast_buckets
+        # The weights that home updates alone have to be broadcast, and so has their state.
+        if home_only := _updated_on_home_only(optimizer, stepped.values()):
+            known.current.difference_update(copies.key for copies in store.outdate(home_only))
+
+        for gradients in steps:
+            buckets = gradients.members.broadcast_buckets
             freshness.note_step(buckets, stepped.keys(), replicas.team, self._check)
         log.debug("workers repeat the step of %d weights", len(stepped))
-        replicas.tell(functools.partial(_step_after_reply, known.entry.key, orders))
+        replicas.notify(functools.partial(_step, known.entry.key, orders))
         freshness.account_for_step()
 
     def _miss(self, reason: str) -> None:
@@ -195,6 +193,15 @@ class RepeatedSteps:
             return False
         self._stop(_NO_ROOM)
         return True
+
+
+def _updated_on_home_only(optimizer: Optimizer, on_workers: Collection[Tensor]) -> list[Tensor]:
+    """List the parameters that the optimizer is about to update, and that workers do not."""
+    parameters = [*parameters_of(optimizer)]
+    if len(parameters) == len(on_workers):
+        return []
+    ids = {*map(id, on_workers)}
+    return [x for x in parameters if id(x) not in ids and x.grad is not None]
 
 
 def _send_states(replicas: Replicas, key: int, states: Mapping[int, State]) -> None:
@@ -233,25 +240,21 @@ def _receive_states(key: int, pickled_outline: bytes, peer: Worker) -> Ballot:
     return Ballot()
 
 
-def _step_after_reply(key: int, pickled_orders: bytes, peer: Worker) -> Ballot:
-    """Reply at once, so that home takes its step at the same time as this worker."""
-    peer.after_reply.append(functools.partial(_step, key, pickled_orders, peer))
-    return Ballot()
-
-
 def _step(key: int, pickled_orders: bytes, peer: Worker) -> None:
+    """On a worker: repeat home's edits of the gradients, and then its update."""
     try:
-        update, parts, threads = pickle.loads(pickled_orders)
+        update, work, threads = pickle.loads(pickled_orders)
         if peer.device.type == "cpu":  # A kernel's rounding may depend on how its work is divided.
             torch.set_num_threads(threads)
-        weights, states, inputs = TENSORS.on(peer), STATES.on(peer)[key], []
-        for part in parts:
-            gradients = worker.SUMS.on(peer)[part.sums_key].tensors
-            for edit in part.edits:
+        weights, states = TENSORS.on(peer), STATES.on(peer)[key]
+        inputs = []
+        for pickled_weights, sums_key, edits in work:
+            gradients = worker.SUMS.on(peer)[sums_key].tensors
+            for edit in edits:
                 edit.apply(gradients)
             inputs += [
                 UpdateInput(group, weights[weight].data, gradients[at], states[weight])
-                for group, weight, at in part.inputs
+                for group, weight, at in unpickled(pickled_weights)
             ]
         update.run(inputs)
     except Exception as error:  # The checksum will show that this worker's weights are behind.

@@ -5,102 +5,113 @@ patched to record their in-place ops. Any other edit shows in a gradient's addre
 unless it goes through `.data`, and then it shows in the weights' checksum.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import eq, is_not
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from abreast import torch_private
 from abreast.live_set import LiveSet
 from abreast.optim import accumulation
 from abreast.optim.edits import GradientEdit
-from abreast.optim.members import Members
-from abreast.optim.remote_tensor import Operator, SpreadTensors, slot_of
-from abreast.optim.update import Selection
+from abreast.optim.members import Members, SteppedWeights
+from abreast.optim.remote_tensor import Operator, slot_of
+from abreast.optim.replicas import Replicas
+from abreast.runtime.controller.exchange import RemoteHandle
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_Mark = tuple[int, int]
-"""A gradient's address and version."""
+_Stamp = tuple[int, int]
+"""A gradient's address and version. The address is 0 for anything but a plain dense tensor."""
 
-_NO_GRADIENT = torch.empty(0, device="cpu")
 _followed: LiveSet["ReplicatedGradients"] = LiveSet()
 
 
-def _marks_of(gradients: Sequence[Tensor | None]) -> list[_Mark]:
-    plain = [
-        x if type(x) is Tensor and x.layout is torch.strided else _NO_GRADIENT for x in gradients
-    ]
-    if any(map(Tensor.is_inference, plain)):  # Such a tensor has no version.
-        plain = [_NO_GRADIENT if x.is_inference() else x for x in plain]
-    return [*zip(map(Tensor.data_ptr, plain), map(torch_private.raw_version, plain), strict=True)]
+def _stamp_of(gradient: Tensor | None) -> _Stamp:
+    if type(gradient) is not Tensor or gradient.layout is not torch.strided:
+        return 0, 0
+    if gradient.is_inference():  # It has no version, so an edit would not show.
+        return 0, 0
+    return gradient.data_ptr(), torch_private.raw_version(gradient)
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+def _stamps_of(gradients: Sequence[Tensor | None]) -> list[_Stamp]:
+    """Return each gradient's `_stamp_of`, with loops in C if all are plain dense tensors."""
+    if {*map(type, gradients)} == {Tensor}:
+        tensors = cast("Sequence[Tensor]", gradients)
+        with contextlib.suppress(RuntimeError):  # From a sparse or an inference tensor.
+            addresses = map(Tensor.data_ptr, tensors)
+            return [*zip(addresses, map(torch_private.raw_version, tensors), strict=True)]
+    return [*map(_stamp_of, gradients)]
 
 
-class Steppable(NamedTuple):
-    """Some parameters of an optimizer, and what a worker needs to have their gradients."""
+class WorkerStep(NamedTuple):
+    """What the workers do with one set of replicated gradients, in one optimizer's step."""
 
-    weights: list[Tensor]
-    inputs: list[tuple[int, int, int]]
-    """For each: its group, the key of its `WorkerCopies`, and its index in the workers' sums."""
+    stepped: SteppedWeights
     sums_key: int
+    """The entry of `worker.SUMS` that has the gradients."""
     edits: Sequence[GradientEdit]
-    """The workers still have to make these."""
+    """The edits that home has made to the gradients, and that workers have yet to make."""
 
 
 class ReplicatedGradients:
     """Home's record of gradients that the workers have too. It does not keep home's alive.
 
     Args:
-        gradients: For each member: what is, or is about to be, its `.grad`.
+        on_workers: Keeps the workers' gradients in their `SUMS`.
+        gradients: For each of the `members`: what is, or is about to be, its `.grad`.
     """
 
     def __init__(
-        self, sums: SpreadTensors, members: Members, gradients: Sequence[Tensor | None]
+        self,
+        replicas: Replicas,
+        on_workers: RemoteHandle,
+        members: Members,
+        gradients: Sequence[Tensor | None],
     ) -> None:
-        self.replicas, self._on_workers, self.members = sums.replicas, sums.on_workers, members
+        self.replicas = replicas
+        self.members = members
+        self._on_workers = on_workers
         self._edits: list[GradientEdit] = []
-        """Those that home has made since the all-reduce, or since the last step."""
-        self._marks: list[_Mark | None] = [x if x[0] else None for x in _marks_of(gradients)]
+        """The edits that home has made since the all-reduce, or since the last step."""
+        self._stamps: list[_Stamp | None] = [x if x[0] else None for x in _stamps_of(gradients)]
         """None for a gradient that the workers do not have, or that a step has used."""
         self._indices: dict[int, int] | None = None
+        """By address: each gradient's index among the members."""
         _followed.add(self)
 
     @property
     def are_used_up(self) -> bool:
-        return not any(self._marks)
+        return not any(self._stamps)
 
-    def take_for_step(self, selection: Selection) -> Steppable | None:
-        """Pick the parameters whose gradients the workers have, or can make by the edits.
+    def take_for_step(self, optimizer: Optimizer) -> WorkerStep | None:
+        """Pick the optimizer's weights whose gradients the workers have, or get by the edits.
 
-        Returns None if most of their values have been edited in other ways.
+        Returns None if most of those gradients have been edited in other ways.
         """
-        members, marks, now = self.members, self._marks, _marks_of(self.members.gradients())
-        indices = map(members.indices.get, map(id, [weight for _, weight in selection]))
-        own = [(*each, at) for each, at in zip(selection, indices, strict=True) if at is not None]
-        intact = [
-            (weight, (group, copies.key, at))
-            for group, weight, at in own
-            if now[at] == marks[at] and (copies := members.copies[at])
-        ]
-        weights, inputs = [x for x, _ in intact], [x for _, x in intact]
-        for _, _, at in own:
-            marks[at] = None
-        if len(weights) < len(own) and 2 * _bytes(weights) < _bytes(x for _, x, _ in own):
+        gradients = self.members.gradients()
+        has_gradient = tuple(map(is_not, gradients, repeat(None)))
+        is_intact = tuple(map(eq, self._stamps, _stamps_of(gradients)))
+        stepped = self.members.stepped_by(optimizer, has_gradient, is_intact)
+        for index in stepped.used_gradients:
+            self._stamps[index] = None
+        if not stepped.is_worth_repeating:
             return None
         edits, self._edits = self._edits, []
-        return Steppable(weights, inputs, self._on_workers.key, edits)
+        return WorkerStep(stepped, self._on_workers.key, edits)
 
     def note_edit(self, op: Operator, tensors: Sequence[Tensor], *arguments: object) -> None:
         """Record an in-place op on some tensors, if it is an edit of any of these gradients."""
         if self._indices is None:
-            self._indices = {mark[0]: at for at, mark in enumerate(self._marks) if mark}
+            self._indices = {stamp[0]: at for at, stamp in enumerate(self._stamps) if stamp}
         found = map(self._indices.get, map(Tensor.data_ptr, tensors))
         indices = [at for at in found if at is not None]
         if indices and (edit := GradientEdit.of(op, indices, *arguments)):  # type: ignore[arg-type]
@@ -108,13 +119,13 @@ class ReplicatedGradients:
 
     def forget_edited(self) -> None:
         """Give up the gradients that have been changed in unknown ways."""
-        pairs = zip(self._marks, _marks_of(self.members.gradients()), strict=True)
-        self._marks = [then if then == now else None for then, now in pairs]
+        pairs = zip(self._stamps, _stamps_of(self.members.gradients()), strict=True)
+        self._stamps = [then if then == now else None for then, now in pairs]
 
     def accept_versions(self) -> None:
         """Take the present versions for those that the recorded edits have caused."""
-        pairs = zip(self._marks, _marks_of(self.members.gradients()), strict=True)
-        self._marks = [then and (then[0], now[1]) for then, now in pairs]
+        pairs = zip(self._stamps, _stamps_of(self.members.gradients()), strict=True)
+        self._stamps = [then and (then[0], now[1]) for then, now in pairs]
 
 
 def _run_and_record(op: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:

@@ -5,16 +5,17 @@
     workers repeat the optimizer's step         all-reduce           `.grad` is ordinary
     anything else                               reduce               `.grad` is ordinary
 
-What the weights have in `.grad` already is added in before the collective, so that the replicas end
-with the whole gradient. Such a result cannot be handed to autograd, which would add it once more.
-The router stores it itself, unless a hook could tell the difference.
+A reduce with nothing on the replicas to continue is the simple case: autograd adds the sums to
+`.grad`. In all others, what the weights have in `.grad` already is added in before the collective,
+so that the replicas end with the whole gradient. Autograd would add that once more, so the router
+stores such a result itself. If a hook could tell the difference, it takes the simple case instead.
 """
 
 import contextlib
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -125,8 +126,10 @@ class _Choice(NamedTuple):
 class Router:
     """Sums and stores the gradients of the backward passes through one method of one module."""
 
-    def __init__(self, pool: Pool, ledger: Ledger, *, shards: bool) -> None:
-        self.pool, self.ledger, self.shards = pool, ledger, shards
+    def __init__(self, pool: Pool, ledger: Ledger, *, shard_optimizer: bool) -> None:
+        self.pool = pool
+        self.ledger = ledger
+        self.shard_optimizer = shard_optimizer
         self.members: Members | None = None
         """The weights whose gradients were in the buckets of the latest pass."""
         self.wants_all_reduce = False
@@ -184,7 +187,7 @@ class Router:
                 _return(members, sums, exist, result.gradients)
             if choice.kind is ReductionKind.ALL_REDUCE:
                 stored = members.gradients() if choice.stores else own.tensors
-                self.replicated = ReplicatedGradients(sums, members, stored)
+                self.replicated = ReplicatedGradients(replicas, entry, members, stored)
         self._pattern.count_pass()
         self.ledger.steps.note_backward(is_reduced=choice.record is None)
         return result
@@ -194,29 +197,29 @@ class Router:
     ) -> _Choice:
         """Go down the table at the head of this file, to the first row that a pass allows."""
         self.recover()
-        earlier = self._source_to_continue(members, replicas)
         from_none = members.have_no_gradients()
+        earlier = None if from_none else self._source_to_continue(members, replicas)
         expects_more = self._pattern.expects_more(from_none=from_none)
         can_shard = self._can_shard(members, replicas)
-        whole_sum = ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
+        unsharded_kind = ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
         if earlier is None:
             is_usual_step = from_none and not (expects_more or can_shard)
             if is_usual_step or not members.can_add_to_gradients():
-                return _Choice(whole_sum if from_none else ReductionKind.REDUCE, stores=False)
+                return _Choice(unsharded_kind if from_none else ReductionKind.REDUCE, stores=False)
             # Add in place, since the script may hold a `.grad`. It can be replaced only if it is
             # all zeros and nothing else refers to it.
             if not from_none and not ((expects_more or can_shard) and members.have_private_zeros()):
-                return _Choice(whole_sum, stores=True, in_grad=members.gradients())
+                return _Choice(unsharded_kind, stores=True, in_grad=members.gradients())
         record = make_record() if expects_more else None
         if record is not None and self._has_room_for(record, earlier, members):
             return _Choice(ReductionKind.NONE, stores=True, earlier=earlier, record=record)
         if can_shard:
             return _Choice(ReductionKind.REDUCE_SCATTER, stores=True, earlier=earlier)
         in_grad = () if earlier or from_none else members.gradients()
-        return _Choice(whole_sum, stores=True, earlier=earlier, in_grad=in_grad)
+        return _Choice(unsharded_kind, stores=True, earlier=earlier, in_grad=in_grad)
 
     def note_forward(self, weights: Weights) -> None:
-        """Drop the weights' cached autograd nodes if they may be outdated, before a commit."""
+        """Before a commit: drop the cached `AccumulateGrad` nodes if the weights are new."""
         if self.members is not None:
             self.members.let_go_of_nodes_unless(weights)
 
@@ -229,7 +232,7 @@ class Router:
 
     def _can_shard(self, members: Members, replicas: Replicas) -> bool:
         is_on_home = members.devices == {self.pool.devices[0]}
-        return self.shards and is_on_home and replicas.team == self.pool.ranks
+        return self.shard_optimizer and is_on_home and replicas.team == self.pool.ranks
 
     def _source_to_continue(self, members: Members, replicas: Replicas) -> SpreadTensors | None:
         """Find the gradients on the replicas that a pass can add to. Any others come home."""
@@ -238,16 +241,14 @@ class Router:
             return None
         slots = {at: slot_of(x) for at, x in enumerate(gradients) if x is not None}
         source = next(filter(None, slots.values())).source
-        if (
-            source is not None
-            and source.indices == slots.keys()
-            and all(x and x.source is source and x.index == at for at, x in slots.items())
-            and source.replicas.are(replicas)
-            and members.have_layout(source.own.grad_buckets)
-            and members.can_bypass_autograd()
-            and self._can_continue(source, members, replicas)
-        ):
-            return source
+        if source is not None and _has_just_these(source, slots):
+            fits = source.replicas.are(replicas) and members.have_layout(source.own.grad_buckets)
+            if (
+                fits
+                and members.can_bypass_autograd()
+                and self._can_continue(source, members, replicas)
+            ):
+                return source
         bring_home(slots_in(gradients))
         return None
 
@@ -310,7 +311,9 @@ class Router:
         self._pattern.was_read = True
         self.ledger.steps.reductions += 1
         if kind is ReductionKind.ALL_REDUCE and self.members is not None:
-            self.replicated = ReplicatedGradients(sums, self.members, sums.own.tensors)
+            self.replicated = ReplicatedGradients(
+                sums.replicas, sums.on_workers, self.members, sums.own.tensors
+            )
 
     def before_step(self) -> None:
         """Reduce what is accumulated, since its passes cannot be replayed after the step."""
@@ -330,6 +333,13 @@ class Router:
             self.before_step()
             bring_home([x for x in slots_in(self.members.gradients()) if not _is_lost(x)])
         self.members = self.replicated = None
+
+
+def _has_just_these(source: SpreadTensors, slots: Mapping[int, Slot | None]) -> bool:
+    """Whether a source holds the gradients at these indices, each at its index, and no others."""
+    if source.indices != slots.keys():
+        return False
+    return all(slot and slot.source is source and slot.index == at for at, slot in slots.items())
 
 
 def _is_lost(slot: Slot) -> bool:
@@ -376,9 +386,8 @@ def _return(
     """Add a pass's sums to the gradients that autograd will store."""
     # These came after their bucket had been launched, or were sparse.
     outside_buckets = {at: returned[at] for at in returned.keys() & members.positions}
-    returned.update(
-        itertools.compress(zip(members.positions, sums.own.tensors, strict=True), exist)
-    )
+    pairs = zip(members.positions, sums.own.tensors, strict=True)
+    returned.update(itertools.compress(pairs, exist))
     for at, gradient in outside_buckets.items():
         if returned[at] is not gradient:
             returned[at] = returned[at] + gradient

@@ -2,7 +2,9 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -95,8 +97,13 @@ def why_unknown(optimizer: Optimizer) -> str | None:
     return None
 
 
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Iterate over the parameters of all of an optimizer's groups."""
+    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
+
+
 def with_gradients(optimizer: Optimizer) -> Selection:
-    """List the parameters that a step would update."""
+    """List the parameters that a step would update, each with its group."""
     return [
         (index, weight)
         for index, group in enumerate(optimizer.param_groups)

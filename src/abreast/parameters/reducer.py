@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import compress, repeat
+from operator import is_not
 
 import torch
 from torch import Tensor
@@ -43,15 +44,14 @@ class Reducer:
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
         """Launch buckets as they fill, during the plain `backward()` that this surrounds."""
-        # A bundle reports its gradients itself, but a leaf needs a hook. A hook on every leaf would
-        # be slow, so only those that should complete a bucket get one: the forward used a bucket's
-        # last weights first. Whatever the hooks miss, the last bucket included, is left to `flush`.
-        last_leaves = [
-            self._leaves[at]
-            for bucket in self._buckets[:-1]
-            for at in [*filter(self._leaves.__contains__, bucket)][-2:]
-        ]
-        hooks = [leaf.register_post_accumulate_grad_hook(self._launch_full) for leaf in last_leaves]
+        # A bundle reports its gradients itself, but a leaf needs a hook, and a hook on every leaf
+        # would be slow. A bucket is in the order in which its gradients should arrive, so only its
+        # last two leaves get one: two, since a weight and its bias can come in either order.
+        # Whatever the hooks miss, the last bucket included, is left to `flush`.
+        hooks = []
+        for bucket in self._buckets[:-1]:
+            for at in [*filter(self._leaves.__contains__, bucket)][-2:]:
+                hooks.append(self._leaves[at].register_post_accumulate_grad_hook(self._launch_full))
         try:
             with self._stand_ins.sending_to(self._receive):
                 yield
@@ -77,8 +77,8 @@ class Reducer:
 
     def _receive(self, bundle: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
         """Take the gradients of a bundle of stand-ins."""
-        pairs = zip(bundle, gradients, strict=True)
-        self._arrived.update({at: gradient for at, gradient in pairs if gradient is not None})
+        exist = map(is_not, gradients, repeat(None))
+        self._arrived.update(compress(zip(bundle, gradients, strict=True), exist))  # type: ignore[arg-type]
         self._launch_full()
 
     def _take_from_leaves(self, positions: Iterable[int]) -> None:
@@ -143,9 +143,8 @@ class NestedGradients:
     ) -> Iterator[None]:
         """Take each gradient of these stand-ins as it arrives, in a `backward()` from `roots`."""
         with contextlib.ExitStack() as stack:
-            if leaves:
-                for edge in roots:
-                    stack.enter_context(edge.node.register_prehook(self._note_outer_run))
+            for edge in roots:
+                stack.enter_context(edge.node.register_prehook(self._note_outer_run))
             for at, leaf in leaves.items():
                 take = functools.partial(self._take, at)
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(take))

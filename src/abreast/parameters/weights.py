@@ -209,9 +209,8 @@ class Weights:
             yield
         finally:
             if forms_of(tensors) != forms_of(before):
-                for at, tensor, memory in zip(
-                    self.writable_positions, tensors, before, strict=True
-                ):
+                triples = zip(self.writable_positions, tensors, before, strict=True)
+                for at, tensor, memory in triples:
                     if forms_of([tensor]) != forms_of([memory]):
                         assigned[at], tensor.data = tensor.data, memory
 

@@ -30,7 +30,7 @@ the end of the pass, and only a second one interrupts it."""
 
 _pipe: tuple[int, int] | None = None
 _listener: int | None = None
-"""The id of the thread inside `heeded`, on which `check` may raise."""
+"""The id of the thread inside `enabled`, on which `check` may raise."""
 _presses = 0
 """How often Ctrl-C has been pressed since that thread began to listen."""
 

@@ -9,6 +9,7 @@ data would only fail again, so it raises `DeviceFault`.
 
 import atexit
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -65,7 +66,7 @@ class Pool:
     @property
     def ranks(self) -> Team:
         """The ranks that still get work, home first."""
-        return tuple(rank for rank in range(len(self.devices)) if rank not in self.dropped)
+        return tuple(itertools.filterfalse(self.dropped.__contains__, range(len(self.devices))))
 
     def warm_up(self) -> None:
         """Start the workers' processes if there are none, without waiting for them."""
@@ -134,11 +135,8 @@ class Pool:
         """Wait until the workers' devices have run all that is queued. May raise `DeviceFault`."""
         with self._lock, contextlib.suppress(WorkerLost):
             self.raise_fault()
-            if (
-                self.worker_set
-                and self.worker_set.ready
-                and any(x.type == "cuda" for x in self.devices[1:])
-            ):
+            workers_have_gpus = any(device.type == "cuda" for device in self.devices[1:])
+            if workers_have_gpus and self.worker_set and self.worker_set.ready:
                 with self.session((0,)) as (worker_set, _):
                     worker_set.wait_for_devices()
 

@@ -76,6 +76,16 @@ def is_oom(error: BaseException) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class OneWay:
+    """A request that gets no reply. It must start no collective, and an error in it is fatal."""
+
+    action: Request
+
+    def __call__(self, worker: object) -> None:
+        self.action(worker)
+
+
 class Meet(NamedTuple):
     """A worker's message that it has reached a meeting, and waits for the other replicas."""
 
@@ -131,7 +141,7 @@ class Session:
 
     def send(self, requests: Mapping[int, Request]) -> None:
         """Start an exchange: send each of these ranks its request, without waiting."""
-        self._awaited = set(requests)
+        self._awaited = {rank for rank, each in requests.items() if type(each) is not OneWay}
         self._replies = {}
         self._abandoned = False
         for rank, request in requests.items():

@@ -95,10 +95,9 @@ class _Postponement:
         # This loop stays in C for signals without a handler. `signal.getsignal` is far slower.
         for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
             handler = _signal.getsignal(number)
-            is_left_alone = (
-                handler is signal.default_int_handler and not interrupts.would_lose_data()
-            )
-            if not is_left_alone and handler is not _on_nudge:
+            if handler is signal.default_int_handler and not interrupts.would_lose_data():
+                continue
+            if handler is not _on_nudge:
                 replacement = handler if type(handler) is _Postponed else _Postponed(handler)
                 self._replaced[number] = replacement
                 _set_handler(number, replacement)

@@ -4,6 +4,7 @@ A worker waits on its channel, runs one request, sends its reply, and waits agai
 """
 
 import contextlib
+import functools
 import gc
 import os
 import select
@@ -29,7 +30,9 @@ from abreast.pool.session import (
     Failure,
     Meet,
     MeetingAnswer,
+    OneWay,
     Reply,
+    Request,
     RequestMessage,
     TableKey,
     ToController,
@@ -191,19 +194,27 @@ def _serve_one(channel: _WorkerChannel, worker: Worker) -> None:
         gc.collect()  # A forgotten copy of a model has reference cycles, and there is time now.
         heap.return_freed_memory()
         return
-    try:
-        reply = Reply(request(worker))
-    except Abandoned:
-        reply = Reply(abandoned=True)
-    except BaseException as error:
-        worker.check_device()
-        if isinstance(error, LinkBroken) or worker.starting:
-            worker.give_up(Cause.of_link(error))
-        reply = Reply(failure=Failure.of(error))
-    channel.send((reply.value, reply.failure, reply.abandoned))
+    if isinstance(request, OneWay):
+        worker.after_reply.insert(0, functools.partial(request, worker))
+    else:
+        reply = _run(request, worker)
+        channel.send((reply.value, reply.failure, reply.abandoned))
     try:
         while worker.after_reply:
             worker.after_reply.pop(0)()
     except BaseException as error:
         worker.check_device()
         worker.give_up(Cause.quoting(f"failed after its reply ({one_line(error)})"))
+
+
+def _run(request: Request, worker: Worker) -> Reply:
+    """Run a request, and report any error in the reply unless this worker has to give up."""
+    try:
+        return Reply(request(worker))
+    except Abandoned:
+        return Reply(abandoned=True)
+    except BaseException as error:
+        worker.check_device()
+        if isinstance(error, LinkBroken) or worker.starting:
+            worker.give_up(Cause.of_link(error))
+        return Reply(failure=Failure.of(error))

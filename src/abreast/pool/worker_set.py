@@ -254,9 +254,9 @@ class WorkerSet:
             self._checked = now
             self._watched += watched
             for rank, process in self.processes.items():
-                self._silence[rank] = (
-                    0.0 if process.showed_life() else self._silence[rank] + watched
-                )
+                self._silence[rank] += watched
+                if process.showed_life():
+                    self._silence[rank] = 0.0
                 if self._silence[rank] > (limit := timeout_seconds()):
                     raise WorkerLost(rank, f"froze for more than {limit:g} s (ABREAST_TIMEOUT)")
             if (deadline := self._deadline) and self._watched > deadline[0]:

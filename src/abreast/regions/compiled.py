@@ -1,22 +1,19 @@
 """Runs a region under `torch.compile`. Dynamo cannot trace the view, so all else stays eager."""
 
 import functools
-import sys
 import types
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from abreast import torch_private
-from abreast.clones import clone_in_use
 from abreast.failures import Remedy, Retry
 from abreast.regions.module_call import Arguments, Forward, Keywords
 from abreast.sharding.opaque import outside
-from abreast.torch_private import Backend, Ours
+from abreast.torch_private import Backend
 
 _TRUSTED_COMPILATIONS = 6
 """How often a function may be compiled before it is no longer run at unproven lengths.
@@ -33,33 +30,6 @@ class CompiledRegionState:
     """
 
     inside_replica = False
-
-
-class InterceptedForward(Ours):
-    """Takes the place of a module's `forward` during a call, and hands it to `Regions`."""
-
-    def __init__(
-        self,
-        call: Callable[[int, Forward, Arguments, Keywords], object],
-        index: int,
-        module: nn.Module,
-    ) -> None:
-        self._call, self._index, self._module = call, index, module
-        self.__wrapped__ = module.forward
-        self.covered = vars(module).get("forward")
-        """The instance's own `forward` that this object hides, if there is one."""
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        if CompiledRegionState.inside_replica:
-            return self.__wrapped__(*args, **kwargs)
-        # A shallow copy of the module shares this object, but has to run with its own attributes.
-        clone = clone_in_use(sys._getframe(1), "forward", self, self._module)
-        if clone is not None and self.covered is None:
-            return type(clone).forward(clone, *args, **kwargs)
-        return self._call(self._index, self.__wrapped__, args, kwargs)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.__wrapped__, name)  # Models look at `self.forward.__func__` and more.
 
 
 _descriptions: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()

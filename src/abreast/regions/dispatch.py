@@ -24,7 +24,7 @@ from abreast.regions.effects import Effects
 from abreast.regions.guard import ModelState
 from abreast.regions.handover import Handover
 from abreast.regions.inlining import Inlining
-from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall
+from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall, only_modules
 from abreast.regions.proof import Region
 from abreast.regions.table import Entry, RegionTable
 from abreast.regions.trace import Recorder, form_of
@@ -214,7 +214,7 @@ class Regions:
         """Run a call in the forward: record it, run its region, or else run it under the view."""
         view, table = self._view, self._table
         proven = True
-        if self._calls[call.at] > CALLS_OF_ONE_MODULE or not proof.only_modules(call.flat.others):
+        if self._calls[call.at] > CALLS_OF_ONE_MODULE or not only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
         key = self._key(call)
         signature = key[0]
@@ -362,7 +362,7 @@ class Regions:
                 result = self._run_eagerly(call, region)
         else:
             result = self._run_eagerly(call, region)
-        outputs = proof.flatten_outputs(result, call, containers)
+        outputs = call.flatten_outputs(result, containers)
         placements = region.placements
         same_nodes = is_compiled or torch_private.next_node_number() - first_node == region.nodes
         if not proven:

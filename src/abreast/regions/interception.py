@@ -10,17 +10,46 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import torch_private, tree
+from abreast.clones import clone_in_use
 from abreast.errors import user_line
 from abreast.failures import Refusal, Remedy, Retry
 from abreast.mirror.tracing import Tracer
-from abreast.regions.compiled import InterceptedForward
+from abreast.regions.compiled import CompiledRegionState
 from abreast.regions.dispatch import Regions, module_key
 from abreast.regions.module_call import Arguments, Forward, Keywords
 from abreast.sharding.placement import Shard
 from abreast.sharding.view import View
+from abreast.torch_private import Ours
+
+
+class InterceptedForward(Ours):
+    """Takes the place of a module's `forward` during a call, and hands it to `Regions`."""
+
+    def __init__(
+        self,
+        call: Callable[[int, Forward, Arguments, Keywords], object],
+        index: int,
+        module: nn.Module,
+    ) -> None:
+        self._call, self._index, self._module = call, index, module
+        self.__wrapped__ = module.forward
+        self.covered = vars(module).get("forward")
+        """The instance's own `forward` that this object hides, if there is one."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if CompiledRegionState.inside_replica:
+            return self.__wrapped__(*args, **kwargs)
+        # A shallow copy of the module shares this object, but has to run with its own attributes.
+        clone = clone_in_use(sys._getframe(1), "forward", self, self._module)
+        if clone is not None and self.covered is None:
+            return type(clone).forward(clone, *args, **kwargs)
+        return self._call(self._index, self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__wrapped__, name)  # Models look at `self.forward.__func__` and more.
 
 
 class Modules:
@@ -30,12 +59,7 @@ class Modules:
         stored: Gives the tensors that the call has stored in the model so far.
     """
 
-    def __init__(
-        self,
-        view: View,
-        regions: Regions,
-        stored: Callable[[], list[Tensor]],
-    ) -> None:
+    def __init__(self, view: View, regions: Regions, stored: Callable[[], list[Tensor]]) -> None:
         self._view, self._regions = view, regions
         self._modules = regions.modules
         self._stored = stored

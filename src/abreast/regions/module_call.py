@@ -1,10 +1,10 @@
 """The arguments of one module's call, and the cuts that a region makes in them at its entry."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import torch_private, tree
 from abreast.sharding.placement import DATA, Shard, placement_of, shard_of
@@ -109,6 +109,11 @@ class ModuleCall(NamedTuple):
         """Return the containers at these positions in `flat.containers`."""
         return [*map([*self.flat.containers.values()].__getitem__, positions)]
 
+    def flatten_outputs(self, result: object, containers: Sequence[object]) -> tree.Flat:
+        """Flatten this call's result, together with the argument containers that it has changed."""
+        unchanged = self.flat.containers.keys() - map(id, containers)
+        return tree.flatten_each((result, *containers), unchanged)
+
     def positions_of(self, containers: Sequence[object]) -> list[int] | None:
         """Find the positions of some containers in `flat`. Returns None unless all are closed."""
         if not all(id(each) in self.closed for each in containers):
@@ -145,3 +150,8 @@ def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
         for x in tensors
         if id(x) not in view.weight_positions
     )
+
+
+def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
+    """Whether these opaque objects are all modules or `known`. Others may hide shards or state."""
+    return all(isinstance(other, nn.Module) or id(other) in known for other in others)

@@ -6,7 +6,7 @@ sees local sizes, and checks that this makes no difference to its ops.
 
 import random
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from abreast.regions import handlers
 from abreast.regions.effects import Effects
 from abreast.regions.guard import Guard, ModelState
 from abreast.regions.inlining import watch_writes
-from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data
+from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data, only_modules
 from abreast.regions.trace import Form, RecordedOp, Recorder, Watcher, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
@@ -164,7 +164,7 @@ def record(
     # Can every output be found and given its placement after a native run?
     changed_containers = contents.changed()
     containers = call.containers(changed_containers)
-    outputs, inside = flatten_outputs(result, call, containers), tree.flatten_each(containers)
+    outputs, inside = call.flatten_outputs(result, containers), tree.flatten_each(containers)
     if (
         any(placement_of(x) is None and id(x) not in view.weight_positions for x in outputs.tensors)
         or not only_modules(outputs.others, call.flat.containers)
@@ -306,7 +306,7 @@ def _run_against_record(region: Region, call: ModuleCall, mismatch: BaseExceptio
         result = call.run()
     watcher.finish()
     watcher.require(contents.changed() == region.changed_containers)
-    outputs = flatten_outputs(result, call, call.containers(region.changed_containers))
+    outputs = call.flatten_outputs(result, call.containers(region.changed_containers))
     watcher.require(watcher.numbers(outputs.tensors) == region.exit)
     return result
 
@@ -324,18 +324,6 @@ def _watch_effects(
             return in_the_model() or any_has_attributes(context.view, call.flat.tensors)
 
     return has_effects
-
-
-def flatten_outputs(result: object, call: ModuleCall, containers: Sequence[object]) -> tree.Flat:
-    """Flatten a region's result together with the argument containers that it has changed."""
-    return tree.flatten_each(
-        (result, *containers), call.flat.containers.keys() - map(id, containers)
-    )
-
-
-def only_modules(others: Iterable[object], known: Collection[int] = ()) -> bool:
-    """Whether these opaque objects are all modules or `known`. Others may hide shards or state."""
-    return all(isinstance(other, nn.Module) or id(other) in known for other in others)
 
 
 def _python_draws() -> Hashable:

@@ -27,7 +27,7 @@ Given = tuple[tuple[object, ...], dict[str, object]]
 States = dict[int, dict[str, object]]
 """By position: the attributes of each tensor whose class handles functions. The containers and
 tensors in those are treated like any others among the arguments."""
-LEAF_TYPES = frozenset((Tensor, *tree.ATOMS))
+_NOT_CONTAINERS = frozenset((Tensor, *tree.ATOMS))
 _WITHOUT_SHARING = 2
 """The last version of `marshal` that writes equal values as equal bytes."""
 
@@ -209,20 +209,23 @@ def _with_weights(
     return [x if label.weight is None else weights[label.weight] for label, x in pairs]
 
 
+def has_containers(given: Given) -> bool:
+    """Whether any argument may be something other than a plain tensor or an immutable value."""
+    args, kwargs = given
+    return not _NOT_CONTAINERS.issuperset(map(type, (*args, *kwargs.values())))
+
+
 def fingerprint(given: Given) -> object:
     """Return a value that changes if a pass stores something in its arguments or edits an array."""
-    values = *given[0], *given[1].values()
-    if LEAF_TYPES.issuperset(map(type, values)):
-        return [_own_attributes(x) for x in values if type(x) is Tensor]
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
     # NaN is unequal to itself, so it would look like a change.
     outline = [item if item == item else "nan" for item in flat.outline]
-    labels = [*map(_own_attributes, flat.tensors)]
+    labels = [*map(describe_attributes, flat.tensors)]
     return outline, [*map(id, flat.tensors)], labels, arrays
 
 
-def _own_attributes(tensor: Tensor) -> str:
+def describe_attributes(tensor: Tensor) -> str:
     """Describe the attributes that the script or the model has set on a tensor."""
     if vars(tensor).keys() <= {ATTRIBUTE} or torch_private.handles_functions(type(tensor)):
         return ""  # `tree.flatten` lists the attributes of such a class.

@@ -250,8 +250,9 @@ def _reporting_writes(worker: Worker, replica: Replica) -> Iterator[None]:
     try:
         yield
     finally:
-        if replica.writes is not None:
-            LATEST_WRITES.on(worker)[0] = replica.writes.places, replica.view.ops_run
+        if replica.has_looked_for_writes:
+            places = replica.writes.places if replica.writes else {}
+            LATEST_WRITES.on(worker)[0] = places, replica.view.ops_run
 
 
 def _own_orders(data: bytes) -> ForwardOrders:

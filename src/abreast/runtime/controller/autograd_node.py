@@ -158,6 +158,8 @@ class Chain:
     ) -> None:
         self._split_graph, self._gate = split_graph, gate
         self._inputs = dict(inputs)
+        self._devices: dict[int, torch.device] = {}
+        """For each input that is no parameter: the device that its gradient has to be on."""
         self._outputs: dict[int, _ChainOutput] = {}
         self._with_node_hooks: set[int] = set()
         """The outputs that have a hook on their `grad_fn`."""
@@ -180,10 +182,9 @@ class Chain:
             hooks = torch_private.hook_table(output)
             self._outputs[at] = _ChainOutput(weakref.ref(output), hooks, number)
             sources, earlier, inputs = (), (at,), [output]
-        others = {*self._inputs} - self._split_graph.saved.replica.weights.parameters
-        self._devices = {at: self._inputs[at].device for at in others}
-        # The first node holds the inputs' histories. Only leaves are needed here, for their hooks.
-        for at in others:
+        for at in self._inputs.keys() - self._split_graph.saved.replica.weights.parameters:
+            self._devices[at] = self._inputs[at].device
+            # The first node holds the input's history. Only a leaf is needed here, for its hooks.
             if not self._inputs[at].is_leaf:
                 del self._inputs[at]
         return attached
@@ -211,10 +212,10 @@ class Chain:
         # Decide which of the node's inputs need a gradient.
         reaches_every_leaf = torch_private.backward_reaches_every_leaf()
         input_count = len(ctx.needs_input_grad) - 1
-        watched = [
-            at for at in info.earlier_outputs if self._is_watched(at, run, reaches_every_leaf)
-        ]
-        wanted = [*info.sources, *watched]
+        wanted = [*info.sources]
+        for at in info.earlier_outputs:
+            if self._is_watched(at, run, reaches_every_leaf):
+                wanted.append(at)
         if not wanted:
             return [None] * input_count
         endpoints = [*info.sources, *info.earlier_outputs]
@@ -223,11 +224,9 @@ class Chain:
             needed = {at for at, (node, _) in edges if torch_private.backward_needs(node)}
             wanted = [at for at in wanted if at in needed]
 
-        found = (
-            self._gradients(run, info, wanted, reaches_every_leaf)
-            if wanted and run.grad_outputs
-            else {}
-        )
+        found: dict[int, Tensor] = {}
+        if wanted and run.grad_outputs:
+            found = self._gradients(run, info, wanted, reaches_every_leaf)
 
         # Hand the gradients to autograd as one device would.
         for at in info.earlier_outputs:
@@ -281,11 +280,8 @@ class Chain:
         last of them is repeated with its effects.
         """
         run = self._runs.pop(run_id, None)
-        if (
-            run
-            and run.last_request
-            and self._split_graph.saved.replica.view.findings.backward_runs_code
-        ):
+        backward_runs_code = self._split_graph.saved.replica.view.findings.backward_runs_code
+        if run and run.last_request and backward_runs_code:
             self._run_pass(run, run.last_request._replace(has_effects=True, create_graph=False))
 
     def _is_watched(self, at: int, run: _EngineRun, reaches_every_leaf: bool) -> bool:

@@ -30,7 +30,7 @@ from abreast.runtime.controller.exchange import (
     out_of_room_on_home,
 )
 from abreast.runtime.controller.forward import Attempt
-from abreast.runtime.controller.plan import Reductions
+from abreast.runtime.controller.plan import Bucketing
 from abreast.runtime.messages import (
     BackwardMessage,
     BackwardOrders,
@@ -50,7 +50,7 @@ from abreast.transport.interface import NO_ADDENDS, Addends, Reduction, Reductio
 
 log = logging.getLogger("abreast")
 
-_joined = itertools.chain.from_iterable
+_flattened = itertools.chain.from_iterable
 
 
 class BackwardRequest(NamedTuple):
@@ -147,7 +147,7 @@ def backward_pass(
 ) -> BackwardResult:
     """Make one attempt at a backward pass.
 
-    scatter the outputs' gradients ─ backward on each ─ sum the buckets ─ vote ─ `.grad`
+    scatter the outputs' gradients ─ backward on each, summing full buckets ─ vote ─ the sums
 
     Args:
         route: Sums the weights' gradients in another way than onto home.
@@ -222,16 +222,15 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
     unbucketed = plan.unbucketed if plan.weights is weights else frozenset()
     wanted = tuple(request.wanted)
 
-    def sort_into_buckets() -> Reductions:
+    def sort_into_buckets() -> Bucketing:
         """Gradients arrive in the opposite order to that in which the forward used the weights."""
         reduced = (weights.trained.keys() & wanted) - unbucketed
         last_first = reversed((*weights.layout.writable, *weights.layout.read_only))
         buckets = (tuple(at for at in reversed(each) if at in reduced) for each in last_first)
         return tuple(filter(None, buckets)), tuple(at for at in wanted if at not in reduced)
 
-    buckets, others = plan.reductions.at(
-        (weights.layout.key, wanted, unbucketed), sort_into_buckets
-    )
+    key = weights.layout.key, wanted, unbucketed
+    buckets, others = plan.bucketings.at(key, sort_into_buckets)
     accumulates = request.accumulates and not request.create_graph
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
@@ -250,7 +249,7 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
         tracked=tuple(tracked),
         buckets=buckets,
         others=others,
-        hooked=tuple(at for at in hooked if at in wanted),
+        hooked=tuple(filter(wanted.__contains__, hooked)),
         accumulates=accumulates,
         retain_graph=request.retain_graph or request.create_graph,
         create_graph=request.create_graph,
@@ -319,8 +318,7 @@ def _scatter(
     is_padded, count = kind is ReductionKind.REDUCE_SCATTER, len(exchange.team)
     grad_buckets = replica.weights.grad_buckets(orders.buckets)
     specs = tuple([x.padded_spec(count) if is_padded else x.spec for x in grad_buckets])
-    # For each worker a `Parcel`, which describes the buckets that it will send.
-    sums = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
+    bucket_parcels = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
     plan.backward_passes += 1
 
@@ -328,7 +326,7 @@ def _scatter(
         return BackwardMessage(
             header=header,
             call_key=saved.worker_graphs.key,
-            work=pickled(BackwardWork(orders, sent, sums[exchange.team[position]], kind)),
+            work=pickled(BackwardWork(orders, sent, bucket_parcels[exchange.team[position]], kind)),
             sum_keys=keys,
             rebound=[*changes.rebound],
             overrides=changes.for_workers,
@@ -356,7 +354,7 @@ def _scatter(
     pass_context = exchange.scatter(
         worker.backward, message, tensors, setup, generators, saved.buckets, may_wait=True
     )
-    return pass_context, exchange.transport.reduce(exchange.team, sums, kind, addends)
+    return pass_context, exchange.transport.reduce(exchange.team, bucket_parcels, kind, addends)
 
 
 @contextlib.contextmanager
@@ -389,7 +387,11 @@ def _summed_gradients(
     reduction: Reduction | None,
     payloads: Mapping[int, bytes],
 ) -> dict[int, Tensor]:
-    """Put together the whole gradients on home, by endpoint. Those in buckets need `reduction`."""
+    """Put together the whole gradients on home, by endpoint.
+
+    Args:
+        reduction: None leaves out the gradients in buckets, which the router then takes.
+    """
     found, gradients = outcome.gradients, dict[int, Tensor]()
     with torch.no_grad(), out_of_room_on_home():
         if reduction is not None:
@@ -413,12 +415,16 @@ def _learn(
     plan, replica = call.plan, saved.replica
     plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
     if plan.weights is replica.weights and request.accumulates and request.has_effects:
-        sparse = {at for at in outcome.gradients.others if gradients[at].is_sparse}
-        in_buckets = itertools.compress(
-            _joined(orders.buckets), _joined(outcome.gradients.had_dense_gradient)
-        )
-        missing = replica.weights.trained.keys() - gradients.keys() - {*in_buckets}
-        plan.unbucketed = frozenset(missing.intersection(request.wanted) | sparse)
+        found = outcome.gradients
+        sparse = {at for at in found.others if gradients[at].is_sparse}
+        missing = {*orders.others}
+        if not all(map(all, found.had_dense_gradient)):
+            pairs = zip(
+                _flattened(orders.buckets), _flattened(found.had_dense_gradient), strict=True
+            )
+            missing.update(at for at, had_gradient in pairs if not had_gradient)
+        missing_weights = (missing - gradients.keys()) & replica.weights.trained.keys()
+        plan.unbucketed = frozenset(missing_weights | sparse)
 
 
 def _result(
@@ -427,6 +433,7 @@ def _result(
     """Separate what each nested backward gave the hooked weights from this backward's own part."""
     found = outcome.gradients
     nested = [{at: gradients.pop(key) for at, key in keys.items()} for keys in found.nested]
-    gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
-    sums = None if routed is None else BucketSums(routed, [*_joined(found.had_dense_gradient)])
+    if found.outer:
+        gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
+    sums = None if routed is None else BucketSums(routed, [*_flattened(found.had_dense_gradient)])
     return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested, sums)

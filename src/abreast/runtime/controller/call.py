@@ -76,13 +76,12 @@ class SplitCall:
         rows: Rows | None = None,
         truncated_dims: Mapping[int, int] | None = None,
     ) -> None:
-        self.context, self.plan, self.wanted_mode, self.truncated_dims = (
-            context,
-            plan,
-            wanted_mode,
-            truncated_dims,
-        )
-        self.torch_modes, self.surroundings = Modes.here(context.home), Surroundings.here()
+        self.context = context
+        self.plan = plan
+        self.wanted_mode = wanted_mode
+        self.truncated_dims = truncated_dims
+        self.torch_modes = Modes.here(context.home)
+        self.surroundings = Surroundings.here()
         self.generators = CallGenerators(context.pool, context.contested_generators)
         tensors = context.arguments.tensors
         self.batch_size = plan.batch.size(tensors)
@@ -96,8 +95,10 @@ class SplitCall:
         self.mode = wanted_mode
         self.rows: Rows = rows or {}
         """Empty if the next attempt has to deal them."""
-        self.cuts: tuple[tuple[int, ...], Sequence[Shard | None]] = (), ()
-        """The sizes that the arguments were cut for, and each argument's placement."""
+        self.cuts: Sequence[Shard | None] = ()
+        """For each tensor argument: how it is sharded before it is sent, if it is."""
+        self.rows_of_cuts: tuple[int, ...] = ()
+        """The rows that `cuts` was made for."""
         self.editable: Editable = {}
         self.snapshot: Snapshot
         self.lineage: Lineage
@@ -115,12 +116,17 @@ class SplitCall:
         self._proofs_left = self._rounds_of_proofs = 0
 
     def use(self, snapshot: Snapshot) -> None:
-        """Have the next attempts run on the tracker's current snapshot, or raise `Refusal`.
+        """Have the next attempts run on the tracker's current snapshot, which has no obstacle."""
+        self.snapshot = snapshot
+        self.lineage = self.context.tracker.lineage
+
+    def renew_snapshot(self) -> None:
+        """Take a new snapshot for the next attempts, or raise `Refusal`.
 
         Each attempt and each audit may find more Python state, and with it a new obstacle.
         """
-        self.snapshot, self.lineage = snapshot, self.context.tracker.lineage
-        if found := self.context.obstacles.find(snapshot, self.lineage.walk):
+        self.use(self.context.current_snapshot())
+        if found := self.context.obstacles.find(self.snapshot, self.lineage.walk):
             # The next call finds it before it starts, and stays whole for as long as it holds.
             raise Refusal(found.refusal.reason, found.refusal.where, lasting=False)
 
@@ -129,8 +135,10 @@ class SplitCall:
         """Surround an attempt: deal its rows, back up the weights, and roll back if it fails."""
         if self.mode is not Mode.REPLAY:
             self.mode = Mode.PROOF if self._proofs_left else self.wanted_mode
-            known, self.weights = self.plan.weights, self.plan.weights_for(self.snapshot)
-            if self.weights is not known and self.context.tracker.notice_carriers(self.snapshot):
+            earlier_weights = self.plan.weights
+            self.weights = self.plan.weights_for(self.snapshot)
+            has_new_layout = self.weights is not earlier_weights
+            if has_new_layout and self.context.tracker.notice_carriers(self.snapshot):
                 raise Retry(Remedy.WATCH_MORE)
         if not self.rows or not self.rows.keys() <= {*self.context.pool.ranks}:
             self.rows = self.deal()
@@ -149,10 +157,9 @@ class SplitCall:
     def deal(self) -> Rows:
         """Ask the balancer how many rows each device gets."""
         record_laps(0, finished_laps())
-        ranks, balances_by_speed = self.context.pool.ranks, self.context.options.balances_by_speed
-        rows = self.plan.balancer.rows(
-            self.total_rows, self.elements, ranks, balances_by_speed=balances_by_speed
-        )
+        ranks, by_speed = self.context.pool.ranks, self.context.options.balances_by_speed
+        balancer = self.plan.balancer
+        rows = balancer.rows(self.total_rows, self.elements, ranks, balances_by_speed=by_speed)
         return rows or {0: self.total_rows}
 
     def conclude(self, could_prove_more: bool) -> None:
@@ -214,16 +221,17 @@ class SplitCall:
             return
         if remedy is Remedy.NO_CUTS and self.truncated_dims:
             raise Refusal("it needs an argument whole") from None
-        context = self.context
-        self.plan.learn(failure, context)  # That ends the regions, which a compiled model needs.
+        self.plan.learn(failure, self.context)
+        # The plan has forgotten its regions, and a compiled model needs them at once.
         is_compiled = self.plan.region_policy.backends and self.wanted_mode is not Mode.EXACT
         self._proofs_left = PROOFS_IN_A_ROW if is_compiled else 0
-        self.use(context.current_snapshot())
+        self.renew_snapshot()
 
     def free_memory(self, failure: OutOfRoom) -> bool:
         """Give up what only saves time, before any rows move. Returns whether there was any."""
-        holders, on_workers = [*self.plan.store.expendable], any(failure.ranks)
-        return True in [each.give_up_memory(on_workers=on_workers) for each in holders]
+        on_workers = any(failure.ranks)
+        freed = [each.give_up_memory(on_workers=on_workers) for each in self.plan.store.expendable]
+        return any(freed)
 
     def make_room(self, failure: OutOfRoom, rows: Rows) -> None:
         """Have the next attempt move rows off the full devices. Raises if nothing else fits."""
@@ -235,17 +243,13 @@ class SplitCall:
             count = 1 if failure.for_weights else rows[rank]
             balancer.memory.fails(rank, count, self.elements / self.total_rows)
         self.rows = {}
-        if (
-            balancer.rows(self.total_rows, self.elements, pool.ranks, balances_by_speed=False)
-            is not None
-        ):
+        if balancer.rows(self.total_rows, self.elements, pool.ranks, balances_by_speed=False):
             return
         balancer.memory.failed.clear()  # Memory may be freed before the next call.
         tried = ", ".join(f"{count} on {pool.launcher.label(rank)}" for rank, count in rows.items())
-        known = balancer.memory.largest_batch
-        fitted = (
-            f"The largest batch known to fit is {known}." if known else "No batch has fitted yet."
-        )
+        fitted = "No batch has fitted yet."
+        if largest := balancer.memory.largest_batch:
+            fitted = f"The largest batch known to fit is {largest}."
         to_shard = "" if self.context.options.shard_optimizer else _SHARD_THE_OPTIMIZER
         raise torch.OutOfMemoryError(
             f"abreast: a batch of {self.total_rows} does not fit on these devices, however it is "

@@ -60,14 +60,16 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
 
     Raises `Refusal`, after a rollback, if the results cannot be given one device's form.
     """
-    replica = attempt.replica
     log.debug("committing %s", call.context.name)
+    replica, edited = attempt.replica, attempt.results.edited
     split_graph = SplitGraph(call, attempt, router)
     has_deferred_outputs = len(attempt.outputs) < len(replica.outputs)
+
+    # 1. Build what the script gets. Until that has worked, the call can still be rolled back.
     try:
         may_be_replayed = replica.has_graph or has_deferred_outputs
         arguments = SavedArguments(call.context.arguments) if may_be_replayed else None
-        if attempt.results.edited:
+        if edited:
             _prepare_write_back(call, attempt, arguments)
         outputs, deferred = dict(attempt.outputs), None
         if arguments is not None and has_deferred_outputs:
@@ -81,24 +83,28 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
     except Refusal:
         call.roll_back()
         raise
+
+    # 2. Repeat the forward's writes to the model and to the script's containers.
     for at, memory in replica.rebound.items():
         call.weights.originals[at].data = memory
     call.snapshot.apply(changes)
-    if edited := attempt.results.edited:
+    if edited:
         for copy, new in zip(edited.containers, contents, strict=True):
-            containers.write(attempt.originals[id(copy)], new)
+            containers.write(attempt.original_containers[id(copy)], new)
         if arguments is not None and replica.arguments is not None and edited.everything:
             # The model's backward code has to see what the script changes from here on.
             arguments.containers = containers.Containers(call.context.arguments.flat)
-    split_graph.saved.committed = changes if replica.stored else {}
     call.replica = None
     replica.forget_writes()
+    _tell_balancer(call, attempt)
+
+    # 3. Keep what the backward, or a replay, will need.
+    split_graph.saved.committed = changes if replica.stored else {}
     if replica.has_graph and call.plan.region_policy.backends:
         awaiting_backward.add(call)
-    _tell_balancer(call, attempt)
     if arguments is not None:
         if replica.has_graph:
-            split_graph.watch(Edits(arguments, attempt, outputs), outputs)
+            split_graph.track_edits(Edits(arguments, attempt, outputs), outputs)
         else:
             arguments.record(())
         drop_arguments(call)
@@ -106,10 +112,11 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         deferred.hand_over(outputs, split_graph)
     if call.plan.deferral.is_open and not attempt.results.has_loss:
         call.plan.deferral.observe(attempt.results, outputs)
-    keeps_outputs = bool(changes and call.lineage.walk.script_hooks) and keeping.note_kept(
-        call, changes
-    )
-    if keeps_outputs or (edited and replica.arguments):
+
+    # 4. If the model or an argument now holds this call's outputs, let go of earlier calls.
+    hooks_have_stored = bool(changes and call.lineage.walk.script_hooks)
+    hooks_keep_outputs = hooks_have_stored and keeping.note_kept(call, changes)
+    if hooks_keep_outputs or (edited and replica.arguments):
         keeping.retire_earlier_calls(split_graph)
     return value
 
@@ -120,7 +127,7 @@ def _prepare_write_back(
     """Raise all that may still stop the commit, since the script's tensors are overwritten next."""
     results = attempt.results
     assert results.edited is not None
-    originals = [attempt.originals[id(copy)] for copy in results.edited.containers]
+    originals = [attempt.original_containers[id(copy)] for copy in results.edited.containers]
     write_back.check_containers(originals, call.context.arguments, call.snapshot.watched)
     if results.of_arguments:
         results_for_the_script(call, attempt, attempt.outputs)
@@ -147,7 +154,7 @@ def results_for_the_script(
     copies and stand-ins that the replica ran on.
     """
     results, weights, closed = attempt.results, call.weights, call.snapshot.watched
-    replacements = dict(attempt.originals)
+    replacements = dict(attempt.original_containers)
     replacements.update(zip(map(id, attempt.inputs), call.context.arguments.tensors, strict=True))
     replacements.update((id(results.tensors[at]), output) for at, output in outputs.items())
 

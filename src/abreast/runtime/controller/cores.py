@@ -26,9 +26,6 @@ def _pause_openmp() -> Callable[[int], object]:
 def limited(threads: int) -> Iterator[None]:
     """Limit torch's threads during the block. Other code, such as the optimizer, keeps them all."""
     before = torch.get_num_threads()
-    if threads >= before:
-        yield
-        return
     # Idle OpenMP threads spin on the workers' cores until a smaller parallel section dismisses
     # them. With one thread no such section ever starts, so they are paused here.
     if threads == 1:

@@ -49,26 +49,24 @@ class Edits:
         self._outputs = _likely_saved(attempt)
         arguments.record([_memory_so_far(outputs[at]) for at in self._outputs])
         tensors, own = arguments.values.tensors, self._on_home(attempt)
-        # An argument that had to move to home is a copy there on one device too, and edits of
-        # weights are followed with the model.
-        weights = {
-            at for at, label in enumerate(arguments.given.labels) if label.weight is not None
-        }
-        self._versions = {
-            at: version(x)
-            for at, x in enumerate(tensors)
-            if x.device == own[at].device and at not in weights
-        }
+        self._versions: dict[int, int] = {}
         """The version of each compared tensor when the call returned."""
-        counters = {
-            at: torch_private.version_counter(x)
-            for at, x in outputs.items()
-            if parts[at].dim() and parts[at].layout == torch.strided
-        }
-        self._counters = {at: (x, version(x)) for at, x in counters.items()}
+        for at, tensor in enumerate(tensors):
+            # An argument that had to move to home is a copy there on one device too, and edits of
+            # weights are followed with the model.
+            is_weight = at < self._count and arguments.given.labels[at].weight is not None
+            if tensor.device == own[at].device and not is_weight:
+                self._versions[at] = version(tensor)
+        self._counters: dict[int, tuple[Tensor, int]] = {}
         """By position in the results: each output's version counter, and its first value."""
-        self.has_marked_outputs = False
-        self.has_waited_for_an_edit = False
+        for at, output in outputs.items():
+            if parts[at].dim() and parts[at].layout == torch.strided:
+                counter = torch_private.version_counter(output)
+                self._counters[at] = counter, version(counter)
+        self.has_bumped_versions = False
+        """Whether `bump_versions` has passed on an edit."""
+        self.gpu_has_found_an_edit = False
+        """Whether `find` has waited for a comparison on a GPU, and that has shown an edit."""
         self._saves_an_array = False
         self.follow(attempt)
 
@@ -89,9 +87,7 @@ class Edits:
         }
         # A gather copies, and so does a reshape of a part whose rows are not adjacent.
         shards = findings.batch_sharding, *attempt.cuts, *findings.split_arguments.values()
-        self._may_have_copied = bool(findings.gather_count) or any(
-            type(shard) is Shard and (shard.dim or shard.outer > 1) for shard in shards
-        )
+        self._may_have_copied = bool(findings.gather_count) or any(map(_is_strided, shards))
 
     def note_fetched(self, position: int, output: Tensor) -> None:
         """Record the values of a deferred output, which the script can edit from now on."""
@@ -100,12 +96,15 @@ class Edits:
             self.arguments.values.replace(at, output.detach())
             self._versions[at] = version(output)
 
-    def mark_outputs(self) -> None:
-        """Pass in-place edits of outputs on to home's graph, which raises if it has saved one."""
+    def bump_versions(self) -> None:
+        """Bump the version of home's part of each output that the script has edited in place.
+
+        The backward on home's replica then raises if it has saved that part, as one device's would.
+        """
         for at, (counter, before) in self._counters.items():
             if version(counter) != before and at in self._counters_on_home:
                 increment_version(self._counters_on_home.pop(at))
-                self.has_marked_outputs = True
+                self.has_bumped_versions = True
 
     def find(self, *, may_wait: bool) -> tuple[list[int], Callable[[], bool] | None]:
         """Find the edited tensors that a backward would use without an error from autograd.
@@ -117,7 +116,7 @@ class Edits:
         unmoved = {at for at in self._versions if not self._has_new_version(at)}
         differs, later = values.compare(unmoved)
         if later is not None and may_wait and later():
-            differs = self.has_waited_for_an_edit = True
+            differs = self.gpu_has_found_an_edit = True
         found = {*filter(values.has_changed, unmoved)} if differs else set()
         found.update(filter(self._is_rebound, self._versions))
         # A hook may hold a tensor whose version autograd does not check.
@@ -189,6 +188,11 @@ class Edits:
                 own[at].data = memory_of(self.arguments.given.tensors[at])
 
 
+def _is_strided(shard: Shard | None) -> bool:
+    """Whether a replica's rows are not adjacent in the whole tensor."""
+    return type(shard) is Shard and bool(shard.dim or shard.outer > 1)
+
+
 def _likely_saved(attempt: Attempt) -> list[int]:
     """Choose the outputs whose values are compared, because the backward may read them."""
     parts, replica = attempt.results.tensors, attempt.replica
@@ -202,10 +206,7 @@ def _likely_saved(attempt: Attempt) -> list[int]:
     found = [at for at in deferred if _is_saved_by_its_op(parts[at])]
     if not candidates:
         return found
-    newest = max(
-        (endpoint for endpoint in endpoints if endpoint in graph.endpoints),
-        key=graph.sequence_number,
-    )
+    newest = max(filter(graph.endpoints.__contains__, endpoints), key=graph.sequence_number)
     room = WATCHED_OUTPUT_BYTES
     for at in reversed(candidates):
         size = attempt.outputs[at].nbytes

@@ -91,8 +91,12 @@ class Exchange:
 
     def sharing_cores(self) -> contextlib.AbstractContextManager[None]:
         """Limit home to its part of the processor, if it is a CPU replica."""
-        on_cpu = self.pool.devices[0].type == "cpu"
-        return cores.limited(self._threads(0)) if on_cpu else contextlib.nullcontext()
+        if (
+            self.pool.devices[0].type == "cpu"
+            and (threads := self._threads(0)) < self._home_threads
+        ):
+            return cores.limited(threads)
+        return contextlib.nullcontext()
 
     def _threads(self, rank: int) -> int:
         return self.pool.launcher.threads(rank, self.team, self._home_threads)
@@ -159,26 +163,33 @@ class Exchange:
 
         Returns the payloads of the workers' ballots, by position.
         """
-        errors, own = self._errors, self.own_ballot
         try:
             signal_handlers.raise_if_interrupted()
             ballots = self._receive_ballots()
             while self._transfers:
                 self._transfers.pop()()
-            of_weights = [ballot and ballot.weights for ballot in ballots.values()]
-            if False in [check(of_weights) for check in self._outdated.checks]:
+            if self._outdated.checks and not self._workers_had_current_weights(ballots):
                 raise Retry(Remedy.RESEND_WEIGHTS)
-            if errors:
-                raise _root_cause(errors)
+            if self._errors:
+                raise _root_cause(self._errors)
         finally:  # An exception holds its frames, and they hold activations.
-            errors.clear()
-        digests = {ballot and ballot.digest for ballot in ballots.values()}
-        if own is None or digests - {own.digest}:
+            self._errors.clear()
+        if self.own_ballot is None:
             raise Retry(Remedy.RESEND_ALL)
+        payloads: dict[int, bytes] = {}
+        for position, ballot in ballots.items():
+            if ballot is None or ballot.digest != self.own_ballot.digest:
+                raise Retry(Remedy.RESEND_ALL)
+            payloads[position] = ballot.payload
         log.debug("all replicas agree")
-        payloads = {at: ballot.payload for at, ballot in ballots.items() if ballot}
         self.transport.bytes_moved += sum(map(len, payloads.values()))
         return payloads
+
+    def _workers_had_current_weights(self, ballots: Mapping[int, Ballot | None]) -> bool:
+        """Read the weights' checksums. Each check has to run, since it marks outdated buckets."""
+        digests = [ballot and ballot.weights for ballot in ballots.values()]
+        verdicts = [check(digests) for check in self._outdated.checks]
+        return all(verdicts)
 
     def _receive_ballots(self) -> dict[int, Ballot | None]:
         """Return each worker's ballot by position, or None if it has not finished the pass."""

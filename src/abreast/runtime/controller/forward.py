@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +65,7 @@ class Attempt:
     replica: Replica
     """Home's replica. The rest is about its part of the call."""
     inputs: Sequence[Tensor]
-    originals: dict[int, object]
+    original_containers: dict[int, object]
     """The containers among the script's arguments, by the ids of the replica's copies."""
     results: Results
     outputs: dict[int, Tensor]
@@ -116,7 +116,7 @@ def forward_pass(call: SplitCall) -> Attempt:
         worker_outputs=worker_outputs,
         replica=replica,
         inputs=inputs,
-        originals=originals,
+        original_containers=originals,
         results=outcome.results,
         outputs=outputs,
     )
@@ -169,9 +169,8 @@ def _update_replicas(call: SplitCall, exchange: Exchange) -> Sequence[BroadcastB
     try:
         with torch.inference_mode(False), torch.no_grad():
             on_workers = call.plan.on_workers(call.weights, workers)
-            failures = copies.update(
-                workers, exchange.session, call.snapshot, call.lineage, on_workers.shared
-            )
+            session, snapshot = exchange.session, call.snapshot
+            failures = copies.update(workers, session, snapshot, call.lineage, on_workers.shared)
     except OSError as error:
         raise Refusal(f"its weights cannot be shared with the workers ({error})") from None
     except copies.CannotCopy as error:
@@ -198,14 +197,9 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     is_replay, is_exact = call.mode is Mode.REPLAY, call.wanted_mode is Mode.EXACT
     context.arguments.find_weights(call.weights.originals)
     # A replay keeps the call's cuts, since its random draws depend on them.
-    if not is_replay or call.cuts[0] != sizes:
-        learnt = plan.batch.dims if plan.lessons.cuts_arguments else {}
-        if edited := plan.lessons.edited_arguments:  # Home needs them whole, to copy them back.
-            learnt = {at: dim for at, dim in learnt.items() if at not in edited}
-        # Tensors that are attributes of another argument, as an image's affine is, are not cut.
-        if context.arguments.metadata:
-            learnt = {at: learnt[at] for at in learnt.keys() - context.arguments.metadata}
-        call.cuts = sizes, cuts_along(call.truncated_dims or learnt, tensors, sizes)
+    if not is_replay or call.rows_of_cuts != sizes:
+        call.cuts = cuts_along(call.truncated_dims or _dims_to_cut(call), tensors, sizes)
+        call.rows_of_cuts = sizes
     stage, is_traced = Stage.OFF, False
     if not is_replay:
         if wanted := plan.lessons.edited_arguments:
@@ -226,7 +220,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
             alike=context.pool.launcher.alike,
             history=any(x.grad_fn is not None for x in tensors),
         ),
-        cuts=call.cuts[1],
+        cuts=call.cuts,
         editable=call.editable,
         stage=stage,
         no_regions=plan.region_policy.excluded,
@@ -243,9 +237,21 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
     )
 
 
+def _dims_to_cut(call: SplitCall) -> Mapping[int, int]:
+    """Choose the arguments to shard before they are sent, and give the dimension of each."""
+    lessons, dims = call.plan.lessons, call.plan.batch.dims
+    if not lessons.cuts_arguments:
+        return {}
+    # Home needs an edited argument whole, to copy it back. A tensor that is an attribute of
+    # another argument, as an image's affine is, stays whole too.
+    if stay_whole := lessons.edited_arguments | call.context.arguments.metadata:
+        return {at: dim for at, dim in dims.items() if at not in stay_whole}
+    return dims
+
+
 def _make_editable(call: SplitCall, wanted: Collection[int]) -> None:
     chosen = choose_editable(call.context.arguments, wanted, call.weights.storages)
-    call.editable = {at: None if call.cuts[1][at] else strides for at, strides in chosen.items()}
+    call.editable = {at: None if call.cuts[at] else strides for at, strides in chosen.items()}
 
 
 def _deferral(call: SplitCall) -> Deferral:
@@ -259,10 +265,8 @@ def _deferral(call: SplitCall) -> Deferral:
 
 def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
     """Ask the plan whether this attempt uses regions, proves them, or runs without them."""
-    policy, workers = (
-        call.plan.region_policy,
-        exchange.worker_set and weakref.ref(exchange.worker_set),
-    )
+    policy = call.plan.region_policy
+    workers = exchange.worker_set and weakref.ref(exchange.worker_set)
     conditions = exchange.team, workers, call.torch_modes, call.surroundings.environment
     broadcasts = exchange.transport.broadcasts_weights
     policy.enter(call.lineage, call.snapshot, conditions, call.context.backend, broadcasts)
@@ -335,14 +339,16 @@ def _home_arguments(
 ) -> tuple[Given, list[Tensor], dict[int, object]]:
     """Make home's copy of the arguments. Also returns its tensors and its containers' originals."""
     arguments, home = call.context.arguments, call.context.home
-    from_host = home.type == "cuda"
-    parts = [
-        x if on_cpu else upload(x, home) if from_host and x.is_cpu else x.to(home)
-        for x, on_cpu in _shards(call, orders, 0)
-    ]
+    parts = []
+    for part, stays_on_cpu in _shards(call, orders, 0):
+        if stays_on_cpu:
+            parts.append(part)
+        elif part.is_cpu and home.type == "cuda":
+            parts.append(upload(part, home))
+        else:
+            parts.append(part.to(home))
     for at in orders.editable:
         parts[at] = parts[at].clone()
-    # A `Label` is not a target, but an argument's class, attributes and `requires_grad`.
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals

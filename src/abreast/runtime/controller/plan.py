@@ -5,6 +5,7 @@ import pickle
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cloudpickle
 import torch
@@ -33,8 +34,8 @@ from abreast.sharding.settings import Lessons
 from abreast.torch_private import Backend
 from abreast.transport.link import Schedule
 
-Reductions = tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]
-"""Of the gradients that a backward pass is asked for: those in buckets, and the others."""
+Bucketing = tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]
+"""The gradients that a backward pass is asked for: those of each bucket, and those in none."""
 
 _keys = itertools.count()
 
@@ -56,8 +57,7 @@ class Options:
         return self.shares is None and not torch.are_deterministic_algorithms_enabled()
 
 
-@dataclass(frozen=True)
-class CallContext:
+class CallContext(NamedTuple):
     """One call of one method of a parallelized module, and all that it is run with."""
 
     name: str
@@ -87,13 +87,19 @@ class Plan:
     """
 
     def __init__(self, store: ParameterStore, shares: Sequence[float], dim: int) -> None:
-        self.key, self.store = next(_keys), store
-        self.lessons, self.balancer = Lessons(), Balancer(shares)
-        self.batch, self.region_policy, self.paths = Batch(dim), RegionPolicy(), Paths()
+        self.key = next(_keys)
+        self.store = store
+        self.lessons = Lessons()
+        self.balancer = Balancer(shares)
+        self.batch = Batch(dim)
+        self.region_policy = RegionPolicy()
+        self.paths = Paths()
         self.schedules: Recent[Schedule] = Recent(16)
         """The collectives of the latest forward and backward passes, by their rows."""
-        self.calls_using_workers = self.next_audit = 0
-        """The committed calls in which workers had a share, and the count at which to audit."""
+        self.calls_using_workers = 0
+        """Counts the committed calls in which workers had a share."""
+        self.next_audit = 0
+        """The value of that count at which a call has to be audited."""
         self.audit_was_truncated = False
         self.defers_beside_a_loss = True
         """False once the script has read an output that was left on the replicas beside a loss. A
@@ -111,7 +117,7 @@ class Plan:
 
         self.unbucketed: frozenset[int] = frozenset()
         """The weights that had no dense gradient last time, and so get no place in a bucket."""
-        self.reductions: Recent[Reductions] = Recent(4)
+        self.bucketings: Recent[Bucketing] = Recent(4)
         self.backward_passes = 0
         self.edits_before_backward = False
         """The script has edited a call's tensors through `.data` before its backward."""
@@ -140,7 +146,8 @@ class Plan:
     def _lay_out(self, snapshot: Snapshot) -> Weights:
         old = self.weights
         self.weights = new = Weights(snapshot, self.store.lay_out(snapshot, self.may_bundle), old)
-        self.unbucketed, self.reductions = frozenset(), Recent(4)
+        self.unbucketed = frozenset()
+        self.bucketings.clear()
         if old is not None and not new.continue_from(old):
             self.region_policy.forget_regions()
         return new

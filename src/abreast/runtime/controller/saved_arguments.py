@@ -4,7 +4,6 @@ The script is free to refill its tensors, arrays and containers once the call ha
 """
 
 import copy
-import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
@@ -56,15 +55,13 @@ class SavedArguments:
         self._before_edits = {at: self.tensors[at].clone() for at in positions}
         done: dict[int, object] = {id(self.given.tensors[at]): self.tensors[at] for at in positions}
         self._copy = tree.replace(self._copy, lambda leaf: leaf, done=done)
-        tensors = [
-            self.tensors[at] if at in positions else x for at, x in enumerate(self.given.tensors)
-        ]
-        self.given, self.containers = copy.copy(self.given), None
-        self.given.given, self.given.flat, self.given.tensors = (
-            self._copy[0],
-            _NO_ARGUMENTS.flat,
-            tensors,
-        )
+        self.containers = None
+        self.given = given = copy.copy(self.given)
+        given.given = self._copy[0]
+        given.flat = _NO_ARGUMENTS.flat
+        given.tensors = [*given.tensors]
+        for at in positions:
+            given.tensors[at] = self.tensors[at]
 
     def record(self, outputs: Sequence[Tensor]) -> None:
         """Record the arguments' values, and after them those of some outputs, all in one copy."""
@@ -92,20 +89,16 @@ class SavedArguments:
     def replay(self, call: SplitCall, rows: Rows | None) -> Attempt:
         """Run the forward again, on the arguments as they were at the call."""
         arguments = self.given
-        tensors: Sequence[Tensor] = [
-            label.put_on(self._as_it_was(call, at))
-            if label.weight is None
-            else arguments.tensors[at]
-            for at, label in enumerate(arguments.labels)
-        ]
+        tensors = [*arguments.tensors]
+        for at, label in enumerate(arguments.labels):
+            if label.weight is None:
+                tensors[at] = label.put_on(self._as_it_was(call, at))
         done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
         done |= arguments.functions_with(tensors)
         given, states = tree.replace(self._copy, lambda leaf: leaf, done=done)
         give_states(tensors, states)
         context = call.context
-        call.context = dataclasses.replace(
-            context, arguments=Arguments(given, lambda _: arguments.on_cpu)
-        )
+        call.context = context._replace(arguments=Arguments(given, lambda _: arguments.on_cpu))
         try:
             attempt = replay(call, rows)
         finally:
@@ -131,4 +124,4 @@ class SavedArguments:
 
 def drop_arguments(call: SplitCall) -> None:
     """Take the arguments from a committed call, so that only its `SavedArguments` keeps them."""
-    call.context = dataclasses.replace(call.context, arguments=_NO_ARGUMENTS)
+    call.context = call.context._replace(arguments=_NO_ARGUMENTS)

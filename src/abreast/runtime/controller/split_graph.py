@@ -105,7 +105,7 @@ class SplitGraph:
         self._freed: set[int] = set()
         """The endpoints whose whole history a pass has freed."""
 
-    def watch(self, edits: Edits, outputs: Mapping[int, Tensor]) -> None:
+    def track_edits(self, edits: Edits, outputs: Mapping[int, Tensor]) -> None:
         """Start to follow what the script does with the committed call's tensors."""
         self._edits, replica = edits, self.saved.replica
         self._unused = {
@@ -143,8 +143,9 @@ class SplitGraph:
             raise RuntimeError(_RETIRED.format(name=name))
         if not endpoints.keys() >= request.grad_outputs.keys() and not self._edits:
             raise RuntimeError(_SECOND_TIME.format(name=name))
-        if any(group.misses_an_edit(request.grad_outputs) for group in self.aliased_outputs):
-            raise RuntimeError(_VIEW_EDITED.format(name=name))
+        for group in self.aliased_outputs:
+            if group.misses_an_edit(request.grad_outputs):
+                raise RuntimeError(_VIEW_EDITED.format(name=name))
         awaiting_backward.discard(self.call)
         needs_replay, has_run_alone = self.saved.is_lost, False
         rows: Rows | None = self.saved.rows
@@ -185,7 +186,7 @@ class SplitGraph:
         if isinstance(failure, Raised):
             # A rule may have saved an edited output that one device does not save, and then raise
             # where one device would not. Only home alone can tell.
-            is_doubtful = self._edits and self._edits.has_marked_outputs
+            is_doubtful = self._edits and self._edits.has_bumped_versions
             if is_doubtful and len(rows) > 1 and not self._depends_on_rows():
                 return home_alone
             raise failure.error from failure.error.__cause__
@@ -240,17 +241,15 @@ class SplitGraph:
         may_wait = plan.backward_passes < PASSES_CHECKED_BEFOREHAND or plan.edits_before_backward
         # `edited` lists the edits known now. `was_edited` gives the GPU's verdict after the pass.
         edited, was_edited = edits.find(may_wait=may_wait)
-        plan.edits_before_backward |= edits.has_waited_for_an_edit
+        plan.edits_before_backward |= edits.gpu_has_found_an_edit
         if what := edits.read_by_backward(edited, self.saved.replica):
             self._replay_on_home(edits, edited, what)
-        edits.mark_outputs()
+        edits.bump_versions()
         backward_runs_code = self.saved.replica.view.findings.backward_runs_code
         changes = edits.arguments.changes() if backward_runs_code else b""
-        # An output is *marked* if the script has edited it in place, and home's graph was told.
-        is_as_called = not (what or changes or edits.has_marked_outputs)
-        result = self._routed_pass(
-            request, edits.arguments if is_as_called else None, changes, was_edited
-        )
+        is_unedited = not (what or changes or edits.has_bumped_versions)
+        for_replay = edits.arguments if is_unedited else None
+        result = self._routed_pass(request, for_replay, changes, was_edited)
         if what:
             warn(_REPEATED.format(what=what, name=call.context.name, home=call.context.home))
         return result
@@ -285,16 +284,12 @@ class SplitGraph:
             return run_pass()
 
         def make_record() -> PassRecord | None:
-            if (
-                arguments is None
-                or not arguments.are_copied
-                or self._made_graphs
-                or call.will_retire
-            ):
+            if arguments is None or not arguments.are_copied:
                 return None
-            return PassRecord(
-                call, arguments, saved, request, orders, depends_on_rows=self._depends_on_rows()
-            )
+            if self._made_graphs or call.will_retire:
+                return None
+            by_rows = self._depends_on_rows()
+            return PassRecord(call, arguments, saved, request, orders, depends_on_rows=by_rows)
 
         return self._router.backward(saved, orders, run_pass, make_record)
 

@@ -6,7 +6,8 @@ outputs, and then the `grad_outputs` and results of each pass that was made with
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -55,9 +56,9 @@ class Gradients(NamedTuple):
     """With `create_graph`: the new endpoint of each `grad_output` that needs a gradient itself."""
     new_results: dict[int, int]
     """With `create_graph`: the new endpoint of each gradient that has a history."""
-    nested: list[dict[int, int]]
+    nested: Sequence[Mapping[int, int]] = ()
     """For each backward that ran inside this one, and each hooked weight: its gradient's key."""
-    outer: dict[int, int]
+    outer: Mapping[int, int] = {}
     """The same keys for the outer backward."""
 
 
@@ -125,7 +126,7 @@ class Graph:
                 if (edge.node, edge.output_nr) in node.next_functions:
                     return True
                 seen.add(node)
-                pending += [each for each, _ in node.next_functions if each is not None]
+                pending += _next_nodes(node)
         return False
 
     def not_behind(self, roots: Iterable[int], endpoints: Iterable[int], limit: float) -> set[int]:
@@ -137,7 +138,7 @@ class Graph:
         while pending and len(seen) < limit:
             if (node := pending.pop()) not in seen and torch_private.node_number(node) >= oldest:
                 seen.add(node)
-                pending += [each for each, _ in node.next_functions if each is not None]
+                pending += _next_nodes(node)
         return {at for at, node in left.items() if node not in seen}
 
     def components(self, outputs: Sequence[int], inputs: Sequence[int]) -> list[Component]:
@@ -190,7 +191,7 @@ class Graph:
                 found.outputs.add(first_reached_from[node])
             else:
                 first_reached_from[node] = output
-                pending += [each for each, _ in node.next_functions if each is not None]
+                pending += _next_nodes(node)
         return found
 
     def _leaf(self, at: int) -> Tensor | None:
@@ -210,7 +211,7 @@ class Graph:
         """
         roots, grad_outputs, new_grad_outputs = self._starting_points(orders, given)
         reducer = Reducer(self._stand_ins, orders.buckets, grad_buckets, reduction)
-        nested = NestedGradients(reducer)
+        nested = NestedGradients(reducer) if orders.hooked else None
         new_results: dict[int, int] = {}
         with contextlib.ExitStack() as stack:
             # Even a failed pass must leave no `.grad` behind, or the next would add to it.
@@ -218,9 +219,11 @@ class Graph:
             stack.callback(reducer.take_rest)
             for at in orders.with_inflow:
                 stack.callback(_override(self.endpoints[at].edge, grad_outputs[at]).remove)
+            if nested is not None:
+                hooked = {at: self._weights[at] for at in orders.hooked}
+                stack.enter_context(nested.kept_apart(hooked, roots))
             if orders.accumulates:
-                with nested.kept_apart({at: self._weights[at] for at in orders.hooked}, roots):
-                    found = self._accumulate(orders, roots, [*grad_outputs.values()], reducer)
+                found = self._accumulate(orders, roots, [*grad_outputs.values()], reducer)
             else:
                 found = self._differentiate(orders, roots, [*grad_outputs.values()])
                 new_results = self._detach_results(found, reducer)
@@ -228,14 +231,15 @@ class Graph:
             if rest := reducer.take_rest():
                 wanted = {*orders.others, *(at for bucket in orders.buckets for at in bucket)}
                 found.update((at, gradient) for at, gradient in rest.items() if at in wanted)
-        others = {
-            at: LocalTensor(found[at], gradient_placement(self.placement(at)))
-            for at in sorted(found)
-        }
+
+        others: dict[int, LocalTensor] = {}
+        for at in sorted(found):
+            others[at] = LocalTensor(found[at], gradient_placement(self.placement(at)))
+        if nested is None:
+            return Gradients(reducer.had_dense_gradient, others, new_grad_outputs, new_results)
         others.update((key, LocalTensor(x, PARTIAL)) for key, x in nested.later.items())
-        return Gradients(
-            reducer.had_dense_gradient, others, new_grad_outputs, new_results, *nested.keys()
-        )
+        keys = nested.keys()
+        return Gradients(reducer.had_dense_gradient, others, new_grad_outputs, new_results, *keys)
 
     def _starting_points(
         self, orders: BackwardOrders, given: Sequence[Tensor | None]
@@ -324,6 +328,11 @@ class Graph:
         if orders.create_graph:
             self._next_node = torch_private.next_node_number() + max(shift, 0)
         return found
+
+
+def _next_nodes(node: Node) -> Iterator[Node]:
+    """Iterate over the nodes of an op's operands, for those that need a gradient."""
+    return filter(None, map(itemgetter(0), node.next_functions))
 
 
 def is_only_result(edge: GradientEdge) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import logging
-import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -139,6 +138,8 @@ class Replica:
         self._rebound_in_backward: dict[int, Tensor] = {}
         self.discovery: Discovery | None = None
         self.writes: Writes | None = None
+        """None if the model's Python state has not changed, as in most passes."""
+        self.has_looked_for_writes = False
 
     @property
     def has_graph(self) -> bool:
@@ -163,18 +164,21 @@ class Replica:
             arrivals: The weights that may still be on their way.
             known_objects: The ids of other objects in that copy, which the method may return.
         """
-        view, orders, snapshot = self.view, self._orders, self.snapshot
+        view, orders = self.view, self._orders
         log.debug("forward: running %s on rows %s", orders.method, orders.settings.rows)
-        with self._pass(context, "forward") as watch:
+        with self._pass(context, "forward") as stopwatch:
+            # 1. Prepare the arguments and the weights.
             editable = EditableInputs(inputs, orders.editable) if orders.editable else None
             self._place_inputs(inputs, editable.leaves if editable else {})
             self._prepare_weights(arrivals)
-            view.time_replicated_op = (
-                None if self.link.rank else watch.timing_replicated_ops(user_line)
-            )
-            attributes = arguments.fingerprint(((*inputs,), {}))
-            are_leaves = arguments.LEAF_TYPES.issuperset(map(type, (*given[0], *given[1].values())))
-            containers = None if are_leaves else Containers(tree.flatten(given))
+            if self.link.rank == 0:
+                view.time_replicated_op = functools.partial(stopwatch.replicated_op, user_line)
+            input_attributes = [*map(arguments.describe_attributes, inputs)]
+            containers = None
+            if arguments.has_containers(given):
+                containers = Containers(tree.flatten(given))
+
+            # 2. Run the model's code, and take back what it has stored in the model.
             tracer = self._new_tracer()
             try:
                 with self._running_model_code(tracer), _tracing(tracer):
@@ -182,30 +186,41 @@ class Replica:
                     with view:
                         value = enter_model(method, *given[0], **given[1])
             finally:
-                self.writes = writes = self._take_back_writes(snapshot)
+                self._take_back_writes(self.snapshot)
                 self.rebound = self.weights.undo_rebinding()
                 has_set_attributes = self.weights.undo_attributes()
+            view.before_use = None
+            stopwatch.had_regions = self.regions.ran_a_region
+
+            # 3. Stop if it has done something that home could not repeat for the script.
             if self.discovery and self.discovery.has_found_state:
                 raise Retry(Remedy.WATCH_MORE)
             if has_set_attributes:
                 raise setup_refusal("sets an attribute on a weight or a buffer")
-            if arguments.fingerprint(((*inputs,), {})) != attributes:
+            if [*map(arguments.describe_attributes, inputs)] != input_attributes:
                 raise Refusal("it sets an attribute on a tensor that it was given")
-            view.before_use, watch.had_regions = None, self.regions.ran_a_region
+
+            # 4. List the outputs, and add them to the graph.
             edited = Edited.find(containers, editable) if containers or editable else None
             # `certain` leaves out the writes that another thread of the script may have made.
-            known, stored = {*known_objects}, writes.certain
-            results = Results(view, snapshot, self.weights, inputs, known, value, stored, edited)
+            stored = self.writes.certain if self.writes else {}
+            known = {*known_objects}
+            results = Results(
+                view, self.snapshot, self.weights, inputs, known, value, stored, edited
+            )
             if view.findings.backward_runs_code:
                 self._hold_arguments(given, inputs, containers)
-                self.stored = writes.changes()
+                self.stored = self.writes.changes() if self.writes else {}
             self.outputs = [*map(self.graph.add, results.tensors, results.placements)]
             self.graph.end_forward()
+
+            # 5. Send them home, apart from those that are deferred.
             deferred = results.worth_deferring(orders.defers_beside_a_loss, orders.deferral)
+            leaving = [*map(LocalTensor, results.tensors, results.placements)]
             for at in deferred:
                 keep_anchor(self.graph, self.outputs[at], results.tensors[at])
-            pairs = enumerate(zip(results.tensors, results.placements, strict=True))
-            leaving = [LocalTensor(*pair) for at, pair in pairs if at not in deferred]
+            for at in sorted(deferred, reverse=True):
+                del leaving[at]
             collector = self._collect(context, leaving)
         return ForwardOutcome(self._ballot(collector), results, collector, deferred)
 
@@ -228,23 +243,22 @@ class Replica:
         view.in_backward = True
         log.debug("backward: running, with %d buckets to reduce", len(orders.buckets))
         with self._pass(context, "backward", reduction):
+            tracer = self._new_tracer()
             with contextlib.ExitStack() as stack:
                 for at, values in rebound.items():
                     weight = self.weights.in_pass[at]
                     stack.callback(setattr, weight, "data", weight.data)
                     weight.data = values
-                tracer = self._new_tracer()
                 if view.findings.backward_runs_code:
                     stack.enter_context(self._noting_backward_writes())
                     stack.enter_context(self.weights.undoing_rebinding(self._rebound_in_backward))
                     stack.enter_context(self._running_model_code(tracer))
-                stack.enter_context(_tracing(tracer))
+                if tracer is not None:
+                    stack.enter_context(tracer.running())
                 buckets = self.weights.grad_buckets(orders.buckets)
                 gradients = self.graph.run(orders, grad_outputs, buckets, reduction)
-            if (
-                self.arguments
-                and arguments.fingerprint(self.arguments.given) != self.arguments.fingerprint
-            ):
+            held = self.arguments
+            if held is not None and arguments.fingerprint(held.given) != held.fingerprint:
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
@@ -259,21 +273,21 @@ class Replica:
         self, context: PassContext, name: str, reduction: Reduction | None = None
     ) -> Iterator[Stopwatch]:
         """Open the link and the view for one pass, and time it."""
-        watch = Stopwatch(self.view.device, context.timing_key, name)
-        on_wait = watch.mark if context.times_waits or self.view.device_type == "cpu" else None
+        stopwatch = Stopwatch(self.view.device, context.timing_key, name)
+        times_waits = context.times_waits or self.view.device_type == "cpu"
+        on_wait = stopwatch.mark if times_waits else None
+        transport, peers, schedule = context.transport, context.peers, context.schedule
         self.view.begin()
         try:
             with (
-                watch,
-                self.link.opened(
-                    context.transport, context.peers, context.schedule, on_wait, reduction
-                ),
+                stopwatch,
+                self.link.opened(transport, peers, schedule, on_wait, reduction),
                 without_splitting(),
                 # The model's code may call `autograd.grad`, which must not wait for the GPU's only
                 # backward thread: this pass may be running on it.
                 torch.autograd.set_multithreading_enabled(False),
             ):
-                yield watch
+                yield stopwatch
         finally:
             self.view.end()
             torch.clear_autocast_cache()  # It is keyed by stand-ins, whose values will change.
@@ -287,7 +301,7 @@ class Replica:
         view, weights = self.view, self.weights
         view.arguments = {id(tensor): at for at, tensor in enumerate(inputs)}
         view.flow.number_all(inputs)
-        with_history = [weights.in_pass[at] for at in weights.with_history]
+        with_history = [*map(weights.in_pass.__getitem__, weights.with_history)]
         if self._orders.settings.history:
             with_history += [tensor for tensor in inputs if tensor.requires_grad]
         view.has_history = [*map(id, with_history)]
@@ -345,18 +359,21 @@ class Replica:
     @contextlib.contextmanager
     def _running_model_code(self, tracer: Tracer | None) -> Iterator[None]:
         """Put the stand-ins, the patches of torch and the regions in place."""
-        is_worker = self.link.rank > 0
-        is_quiet = self._orders.quiet or is_worker  # Home prints what one device would print.
-        with (
-            contextlib.redirect_stdout(io.StringIO() if is_quiet else sys.stdout),
-            without_warnings(self._orders.rowwise),
-            self.snapshot.overridden(withholding(() if is_worker else self._orders.withheld)),
-            self.weights.swap.applied(),
-            outside.patched(keep_core=is_worker),
-            self._modules.intercepted(tracer),
-            torch_private.eagerly(),
-        ):
-            yield
+        orders, is_worker = self._orders, self.link.rank > 0
+        with contextlib.ExitStack() as stack:
+            if orders.quiet or is_worker:  # Home prints what one device would print.
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            if orders.rowwise:
+                stack.enter_context(without_warnings(is_truncated=True))
+            if orders.withheld and not is_worker:
+                stack.enter_context(self.snapshot.overridden(withholding(orders.withheld)))
+            with (
+                self.weights.swap.applied(),
+                outside.patched(keep_core=is_worker),
+                self._modules.intercepted(tracer),
+                torch_private.eagerly(),
+            ):
+                yield
 
     def _collect(self, context: PassContext, parts: Sequence[LocalTensor]) -> Collector:
         log.debug("collecting %d tensors on home", len(parts))
@@ -371,8 +388,12 @@ class Replica:
 
     # What a pass writes to the model's Python state
 
-    def _take_back_writes(self, since: Snapshot) -> Writes:
-        return Writes(since, None if self.link.rank else self._holds_a_tensor_of_the_call)
+    def _take_back_writes(self, since: Snapshot) -> None:
+        """Find what the pass has written since a snapshot, undo it, and keep it in `writes`."""
+        if found := since.changes():
+            is_of_the_pass = None if self.link.rank else self._holds_a_tensor_of_the_call
+            self.writes = Writes(since, found, is_of_the_pass)
+        self.has_looked_for_writes = True
 
     def _holds_a_tensor_of_the_call(self, value: object) -> bool:
         try:
@@ -390,8 +411,8 @@ class Replica:
         try:
             yield
         finally:
-            self.writes = self._take_back_writes(start)
-        if not self.writes.certain:
+            self._take_back_writes(start)
+        if self.writes is None or not self.writes.certain:
             return
         values = [*stored_values(start, self.writes.certain)]
         for tensor in tree.flatten(values, start.watched).tensors:
@@ -429,6 +450,7 @@ class Replica:
 
     def forget_writes(self) -> None:
         self.writes = self.discovery = None
+        self.has_looked_for_writes = False
         self._rebound_in_backward = {}
 
 

@@ -93,8 +93,9 @@ class Results:
         edited: Edited | None,
     ) -> None:
         self.value, self.changes, self.edited = value, changes, edited
-        if any(CLASS in snapshot.edits(index, contents) for index, contents in changes.items()):
-            raise setup_refusal("changes the class of an object")
+        for index, contents in changes.items():
+            if CLASS in snapshot.edits(index, contents):
+                raise setup_refusal("changes the class of an object")
         stored = [*stored_values(snapshot, changes)]
         try:
             given_back = (edited.everything, edited.tensors) if edited else ()
@@ -108,13 +109,8 @@ class Results:
         if in_model and _has_new_model_parts(in_model, snapshot, weights):
             raise setup_refusal("creates or replaces parameters, modules or hooks")
         for other in flat.others:
-            known = (
-                id(other) in snapshot.watched
-                or id(other) in preexisting
-                or type(other) is weakref.ref
-            )
-            holds_no_batch = isinstance(other, torch.Generator | types.ModuleType | re.Pattern)
-            if not (known or holds_no_batch or is_the_same_everywhere(other) or pickle_of(other)):
+            is_known = id(other) in snapshot.watched or id(other) in preexisting
+            if not is_known and _may_hide_a_shard(other):
                 what = type(other).__name__
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
         if edited and edited.inputs:  # These come back as outputs.
@@ -129,9 +125,8 @@ class Results:
         if edited and edited.inputs:
             positions = {id(x): at for at, x in enumerate(self.tensors)}
             self.of_arguments = {at: positions.pop(id(x)) for at, x in edited.tensors.items()}
-            edited.inputs.check(
-                [view.aliases.source(self.tensors[at]) for at in positions.values()]
-            )
+            other_outputs = [view.aliases.source(self.tensors[at]) for at in positions.values()]
+            edited.inputs.check(other_outputs)
         self.storages = [*map(storage_key, self.tensors)]
         placements = map(view.placement, self.tensors)
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
@@ -152,7 +147,7 @@ class Results:
                     raise Retry(Remedy.NO_CUTS)
         shards = [p if type(p) is Shard else () for p in self.placements]
         view.flow.use(self.tensors)
-        # The vote shows whether all replicas agree on the form of the outputs.
+        # The vote shows whether all replicas agree on the outputs' placements and `requires_grad`.
         view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
     def worth_deferring(self, beside_a_loss: bool, deferral: Deferral) -> list[int]:
@@ -186,14 +181,22 @@ def is_large_shard(part: Tensor, placement: AnyPlacement, least: float) -> bool:
     return is_plain and shape_of(part).numel() * part.element_size() >= least
 
 
+def _may_hide_a_shard(value: object) -> bool:
+    """Whether an object that cannot be taken apart may have a replica's tensor in it."""
+    if type(value) is weakref.ref or isinstance(
+        value, torch.Generator | types.ModuleType | re.Pattern
+    ):
+        return False
+    return not (is_the_same_everywhere(value) or pickle_of(value))
+
+
 def _has_new_model_parts(flat: tree.Flat, snapshot: Snapshot, weights: Weights) -> bool:
     """Whether the stored values include a parameter, a module or a hook that the model lacked."""
     if any(isinstance(x, nn.Parameter) and id(x) not in weights.positions for x in flat.tensors):
         return True
-    parts = (
-        x for x in flat.others if isinstance(x, nn.Module | types.FunctionType | types.MethodType)
-    )
-    return any(id(part) not in snapshot.watched and not is_importable(part) for part in parts)
+    kinds = nn.Module, types.FunctionType, types.MethodType
+    callables = (other for other in flat.others if isinstance(other, kinds))
+    return any(id(each) not in snapshot.watched and not is_importable(each) for each in callables)
 
 
 def attributes_of(tensor: Tensor) -> dict[str, object]:

@@ -18,13 +18,15 @@ class Writes:
     the pass are certain. The rest stays in place, since who wrote it matters only in a rollback.
 
     Args:
+        found: The snapshot's changes when the pass ended, whoever has made them.
         is_of_the_pass: Says whether a value holds a tensor of the pass. None on a worker, where no
             other thread writes to the model.
     """
 
-    def __init__(self, snapshot: Snapshot, is_of_the_pass: Callable[[object], bool] | None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, found: Changes, is_of_the_pass: Callable[[object], bool] | None
+    ) -> None:
         self._snapshot = snapshot
-        found = snapshot.changes()
         self._found = {at: x for at, x in found.items() if not snapshot.only_observes(at, x)}
         edited = {at: snapshot.edits(at, contents) for at, contents in self._found.items()}
         self.places = self._as_places(edited)
