@@ -10,14 +10,14 @@ T = TypeVar("T")
 class Recent(OrderedDict[Hashable, T], Generic[T]):
     """A dict of limited size, which drops the entry that was used longest ago.
 
-    Only `at` counts as a use of an existing entry.
+    Only `get_or_make` counts as a use of an existing entry.
     """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size = size
 
-    def at(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the value for a key, which `make` creates if there is none."""
         if key not in self:
             self.put(key, make())

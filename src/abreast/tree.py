@@ -159,7 +159,7 @@ class Contents:
         """List the positions, in `Flat.containers`, of the containers that have changed."""
         pairs = enumerate(zip(self._before, map(_children, self._containers), strict=True))
         return [
-            at for at, (was, now) in pairs if was[0] != now[0] or not all(map(is_, was[1], now[1]))
+            i for i, (was, now) in pairs if was[0] != now[0] or not all(map(is_, was[1], now[1]))
         ]
 
 

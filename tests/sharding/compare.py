@@ -44,7 +44,7 @@ class Witness:
         pass
 
     def note(self, call, described, result, writes):
-        steps, self.steps = self.view.collective_steps - self.steps, self.view.collective_steps
+        steps, self.steps = self.view.nonlocal_events - self.steps, self.view.nonlocal_events
         parts, self.parts = self.parts if call.on_parts else {}, {}
         joins, self.joins = self.joins, []  # A region has its own stand-in for such an op.
         if steps or not call.as_written:
@@ -134,7 +134,7 @@ def _on_replica(view, function, arguments, placements, gradients):
     view.recorder = witness = Witness(view)
     with view:
         results = tree_leaves(function(*given))
-    gathers, steps = sum(view.findings.gathers.values()), view.collective_steps
+    gathers, steps = sum(view.findings.gathers.values()), view.nonlocal_events
     for x in tensors_in(results):
         assert placement_of(x) is not None, "a result has no placement"
         if shard := shard_of(x):

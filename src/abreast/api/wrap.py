@@ -55,7 +55,7 @@ def parallelize(
         shares: A fixed ratio of rows, such as `[4, 3]`. By default shares follow measured speed,
             and a call stays whole where splitting does not pay.
         methods: Names of methods to split as a whole, as `forward` and `generate` are.
-        strict: Raise `NotSplittable` instead of warning and splitting a call's parts.
+        strict: Raise `NotSplittable` instead of warning and splitting its submodules' calls.
         exact_random: Make every random draw the one that one device makes, dropout included.
         sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.
         shard_optimizer: Spread the gradients and the optimizer's state over the devices, as ZeRO
@@ -234,7 +234,7 @@ def shutdown() -> None:
 
 
 def lookup(model: nn.Module) -> Parallel | None:
-    """Return the state of the parallelized model that `model` is, wraps or is a part of."""
+    """Return the state of the parallelized model that `model` is, wraps or belongs to."""
     inner = unwrapped(model)
     return _models.get(inner) or parallel_of(inner)
 

@@ -27,7 +27,7 @@ class Lap(NamedTuple):
     end: float
     """When the host began and ended the phase, on its monotonic clock."""
     repeated: Sequence[tuple[Line, float]] = ()
-    """The seconds of large ops that every replica ran whole, with each one's name and line."""
+    """The seconds of large ops that every replica has repeated, with each one's name and line."""
     had_regions: bool = False
     """Whether a region ran. Its ops are not timed, so `repeated` may then be incomplete."""
 
@@ -77,7 +77,7 @@ class Stopwatch:
 
     @contextmanager
     def replicated_op(self, where: Callable[[], str | None], name: str) -> Iterator[None]:
-        """Time an op that every replica runs whole. `where` gives the user's file and line."""
+        """Time an op that every replica repeats. `where` gives the user's file and line."""
         start = self._now()
         yield
         self._repeats.append(((name, where()), start, self._now()))

@@ -114,7 +114,7 @@ class Ledger:
     """By rank: the seconds of work in forward and backward passes, without waits."""
     forward_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     repeated: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
-    """The seconds, in split forwards, of large ops that every replica ran whole."""
+    """The seconds, in split forwards, of large ops that every replica has repeated."""
     last_repeated: dict[str, dict[Line, float]] = field(default_factory=dict)
     """By the name of the call: the seconds that those ops took when they were last timed."""
     gathers: Counter[Line] = field(default_factory=Counter)
@@ -129,7 +129,7 @@ class Ledger:
     setup_seconds: float = 0.0
     """Spent on audits, and on starting workers."""
     was_called: bool = False
-    """Whether the model has been called, or a part with weights. Other models may use the rest."""
+    """Whether the model, or a submodule with weights, has been called."""
     forward_was_bypassed: bool = False
     """Whether the script calls `model.forward(x)`, and not `model(x)`."""
     first_call: float | None = None

@@ -35,10 +35,10 @@ def apportion(
         rows = dict.fromkeys(shares, least)
     # The remaining rows go to whichever rank is furthest below its share, of those that have room.
     while (left := total - sum(rows.values())) > 0:
-        roomy = {at: share for at, share in shares.items() if rows[at] < most.get(at, total)}
+        roomy = {i: share for i, share in shares.items() if rows[i] < most.get(i, total)}
         roomy_rows = left + sum(rows[rank] for rank in roomy)
         roomy_shares = sum(roomy.values())
-        owed = {at: roomy_rows * share / roomy_shares - rows[at] for at, share in roomy.items()}
+        owed = {i: roomy_rows * share / roomy_shares - rows[i] for i, share in roomy.items()}
         rank = max(owed, key=owed.__getitem__)
         rows[rank] += min(max(int(owed[rank]), 1), left, most.get(rank, total) - rows[rank])
     return rows
@@ -151,7 +151,7 @@ class Balancer:
         if payoff.pays is not None and not is_recent:  # The machine may have changed since.
             self._payoffs[elements.bit_length() // 2] = _Payoff(lasts=payoff.lasts)
             self._shares = {
-                at: self._shares[at] or share for at, share in self._starting_shares.items()
+                rank: self._shares[rank] or share for rank, share in self._starting_shares.items()
             }
             return True
         return payoff.pays is not False
@@ -193,7 +193,7 @@ class Balancer:
     ) -> dict[int, int] | None:
         shares = {rank: all_shares[rank] for rank in ranks}
         for limits in self.memory.limits(elements / total):
-            able = [at for at in ranks if self._starting_shares[at] and limits.get(at, total) >= 1]
+            able = [i for i in ranks if self._starting_shares[i] and limits.get(i, total) >= 1]
             if 0 not in able:
                 continue
             able.sort(key=lambda rank: (rank != 0, -shares[rank]))
@@ -233,15 +233,16 @@ class Balancer:
                 payoff.split_calls += 1
                 self._follow_speed(timing, elements)
                 if payoff.pays is None and payoff.split_calls >= CALLS_BEFORE_DECISION:
-                    # Without an audit's time, the whole batch is not known to fit on home.
-                    fits = (
-                        self._whole_times is not None
-                        and elements <= 2 * self._whole_times[0]
-                        and 0 not in self.memory.failed
-                    )
-                    payoff.pays = statistics.median(payoff.gains) > 1 or not fits
+                    is_faster = statistics.median(payoff.gains) > 1
+                    payoff.pays = is_faster or not self._fits_on_home(elements)
             elif not any(self._shares[rank] for rank in self._shares if rank):
                 payoff.pays = False
+
+    def _fits_on_home(self, elements: int) -> bool:
+        """Whether an audit has run a batch of about this size on home, and home was never full."""
+        if self._whole_times is None or 0 in self.memory.failed:
+            return False
+        return elements <= 2 * self._whole_times[0]
 
     def _seconds_alone(self, timing: Timing, elements: int) -> float:
         """Estimate how long home would need for all rows. To try would take N times the memory.
@@ -259,7 +260,7 @@ class Balancer:
     def _follow_speed(self, timing: Timing, elements: int) -> None:
         """Record a call's paces, and move the shares if the latest calls all ask for that."""
         total = sum(timing.rows.values())
-        pace = {at: timing.busy[at] / (rows * elements / total) for at, rows in timing.rows.items()}
+        pace = {i: timing.busy[i] / (rows * elements / total) for i, rows in timing.rows.items()}
         same_team = [each for each in self._paces if each.keys() == pace.keys()]
         self._paces = [*same_team, pace][-SAMPLES:]
         if len(self._paces) < SAMPLES or not all(pace.values()):
@@ -267,8 +268,8 @@ class Balancer:
         # Every sample has to ask for the move, so that one slow step moves nothing.
         if any(self._gain(each) < WORTH_MOVING for each in self._paces):
             return
-        speeds = {at: 1 / statistics.median(each[at] for each in self._paces) for at in pace}
-        seconds = {at: timing.rows[at] / speeds[at] for at in speeds}
+        speeds = {i: 1 / statistics.median(each[i] for each in self._paces) for i in pace}
+        seconds = {i: timing.rows[i] / speeds[i] for i in speeds}
         for rank in speeds:
             rows_before, seconds_before = self._before_move.get(rank, (0, 0.0))
             # A worker that fewer rows did not make faster has a fixed delay. If that is longer
@@ -277,9 +278,9 @@ class Balancer:
             others = sum(speeds.values()) - speeds[rank]
             if rank and stuck and seconds[rank] > total / others:
                 speeds[rank] = 0
-        self._before_move = {at: (timing.rows[at], seconds[at]) for at in speeds}
-        scale = sum(self._shares[at] for at in speeds) / sum(speeds.values())
-        self._shares.update({at: speed * scale for at, speed in _levelled(speeds).items()})
+        self._before_move = {i: (timing.rows[i], seconds[i]) for i in speeds}
+        scale = sum(self._shares[i] for i in speeds) / sum(speeds.values())
+        self._shares.update({i: speed * scale for i, speed in _levelled(speeds).items()})
         self._paces = []
         payoff = self._payoff(elements)
         # Splitting should be judged by the best shares, so the count of calls starts again.

@@ -116,13 +116,13 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
     if len(one.outline) != len(other.outline) or len(one.results) != len(other.results):
         return {_STRUCTURE: (math.inf, 0)}
     found: dict[tuple[str, Hashable], tuple[float, float]] = {}
-    for at, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
+    for i, (a, b) in enumerate(zip(one.outline, other.outline, strict=True)):
         distance, allowed = _values_apart(a, b, eps)
         if distance:  # An outline can be long, and nearly all of it is equal.
-            found["results", -1 - at] = distance, allowed
+            found["results", -1 - i] = distance, allowed
     for name in "results", "buffers":
-        for at, tensors in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
-            found[name, at] = apart(*tensors, eps)
+        for i, tensors in enumerate(zip(getattr(one, name), getattr(other, name), strict=True)):
+            found[name, i] = apart(*tensors, eps)
     floor = gradient_floor(one.gradients.values(), eps)
     for key in one.gradients.keys() | other.gradients.keys():
         # A gradient that one run lacks counts as zero there.

@@ -72,11 +72,11 @@ def _worst_buffer(
 ) -> tuple[str, Tensor, Tensor]:
     """Find the buffer that differs most in a bucket. Returns its name and its two values."""
     members = call.weights.layout.writable[bucket]
-    sizes = [call.weights.originals[at].numel() for at in members]
+    sizes = [call.weights.originals[i].numel() for i in members]
     parts = [run.buffers[bucket].split(sizes) for run in (expected, found)]
     buffers = zip(members, *parts, strict=True)
-    at, one, other = max(buffers, key=lambda each: comparison.apart(each[1], each[2], 0)[0])
-    return _name(call, at), one, other
+    i, one, other = max(buffers, key=lambda each: comparison.apart(each[1], each[2], 0)[0])
+    return _name(call, i), one, other
 
 
 def loops_over_a_set(run: Callable[[], object]) -> bool:

@@ -183,7 +183,7 @@ def _order_and_prehooks() -> bool:
 
 @_probe("a bundle's node serves many passes, and is given gradients that autograd leaves alone")
 def _bundle_is_reusable() -> bool:
-    weights = {at: _leaf() for at in range(2)}
+    weights = {i: _leaf() for i in range(2)}
     found: list[Tensor | None] = []
     stand_ins = StandIns(weights, [[*weights]], None)
     with stand_ins.sending_to(lambda _, gradients: found.extend(gradients)):

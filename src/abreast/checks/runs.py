@@ -71,7 +71,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
         attempt = dataclasses.replace(attempt, original_containers={})
     try:
         value, changes, contents = results_for_the_script(call, attempt, attempt.outputs)
-        written = [attempt.outputs[at] for at in attempt.results.of_arguments.values()]
+        written = [attempt.outputs[i] for i in attempt.results.of_arguments.values()]
         flat = _flatten(call, value, changes, [*contents, *written])
     except tree.TooDeep as error:
         raise Refusal(f"in what it returns, {error}") from None
@@ -82,7 +82,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
         gradients={},
         returned=_count_tensors(call, value),
     )
-    endpoints = {id(x): replica.outputs[at] for at, x in attempt.outputs.items()}
+    endpoints = {id(x): replica.outputs[i] for i, x in attempt.outputs.items()}
     grad_outputs: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
         if (endpoint := endpoints.get(id(output))) in replica.graph.endpoints:
@@ -91,8 +91,8 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
             grad_outputs[endpoint] = grad_outputs.get(endpoint, 0) + grad_output
     # The key in `Run.gradients` of each argument that needs a gradient.
     inputs = {
-        endpoint: -1 - at
-        for at, endpoint in enumerate(replica.inputs)
+        endpoint: -1 - i
+        for i, endpoint in enumerate(replica.inputs)
         if endpoint in replica.graph.endpoints
     }
     if not grad_outputs or not (inputs or weights.trained):
@@ -104,7 +104,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
             grad_outputs,
             with_inflow=(),
             wanted=[*weights.trained, *inputs],
-            accumulates=True,
+            is_plain_backward=True,
             retain_graph=False,
             create_graph=False,
             has_effects=False,
@@ -133,14 +133,14 @@ def run_whole(
     given = context.arguments
     inputs = _detached_inputs(call)
     editable = EditableInputs(inputs, call.editable)
-    stand_ins = {at: torch_private.alias(x) for at, x in weights.trained.items()}
-    weights_in_pass = [stand_ins.get(at, x) for at, x in enumerate(weights.originals)]
+    stand_ins = {i: torch_private.alias(x) for i, x in weights.trained.items()}
+    weights_in_pass = [stand_ins.get(i, x) for i, x in enumerate(weights.originals)]
     (args, kwargs), _ = given.with_tensors(inputs, weights_in_pass)
     record = containers.Containers(tree.flatten((args, kwargs)))
     swap = Swap(snapshot, stand_ins)
     input_leaves = dict(enumerate(inputs)) | editable.leaves
     # The tensors that get a gradient, by their keys in `Run.gradients`.
-    leaves = stand_ins | {-1 - at: x for at, x in input_leaves.items() if x.requires_grad}
+    leaves = stand_ins | {-1 - i: x for i, x in input_leaves.items() if x.requires_grad}
     placeholders = withholding(call.lineage.walk.resources)
     clock = _clock(context.home)
     backward_error = None
@@ -156,7 +156,7 @@ def run_whole(
         forward_end = clock()
         disturbed = call.generators.disturbed()
         written = snapshot.own_changes(repeated=True)
-        changes = {at: x for at, x in written.items() if not snapshot.only_observes(at, x)}
+        changes = {i: x for i, x in written.items() if not snapshot.only_observes(i, x)}
         edited = [*map(containers.read, record.edited()), *editable.tensors.values()]
         flat = _flatten(call, value, changes, edited)
         writable = weights.back_up()
@@ -164,8 +164,8 @@ def run_whole(
         passed_through = {*map(id, (*inputs, *stand_ins.values(), *weights.originals))}
         passed_through -= {*map(id, editable.tensors.values())}
         roots = [
-            (x, scaled_grad_output(x, at))
-            for at, x in enumerate(flat.tensors)
+            (x, scaled_grad_output(x, i))
+            for i, x in enumerate(flat.tensors)
             if x.requires_grad and id(x) not in passed_through
         ]
         backward_start = clock()
@@ -179,9 +179,7 @@ def run_whole(
                     raise
                 backward_error = error.with_traceback(None)
         times = WholeTimes(call.elements, forward_end - start, clock() - backward_start)
-        gradients = {
-            at: comparison.sketch(x.grad) for at, x in leaves.items() if x.grad is not None
-        }
+        gradients = {i: comparison.sketch(x.grad) for i, x in leaves.items() if x.grad is not None}
     results = [x.detach() for x in flat.tensors]
     run = Run(flat.outline, results, writable, gradients, _count_tensors(call, value))
     return WholeRun(run, times, backward_error, disturbed)
@@ -194,8 +192,8 @@ def _detached_inputs(call: SplitCall) -> list[Tensor]:
     for tensor, stays_on_cpu, label in zip(given.tensors, given.on_cpu, given.labels, strict=True):
         detached = tensor.detach() if stays_on_cpu else tensor.detach().to(call.context.home)
         inputs.append(label.put_on(detached))
-    for at in call.editable:
-        inputs[at] = given.labels[at].put_on(inputs[at].detach().clone())
+    for i in call.editable:
+        inputs[i] = given.labels[i].put_on(inputs[i].detach().clone())
     return inputs
 
 

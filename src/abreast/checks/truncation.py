@@ -41,7 +41,7 @@ def truncate(context: CallContext, plan: Plan, schedule: AuditSchedule) -> Audit
         rows = {0: count - count // 2, worker: count // 2}
         schedule.turn += 1
     candidates = {**plan.batch.likely_dims(given.tensors), **plan.batch.dims}
-    dims = {at: dim for at, dim in candidates.items() if _has_size(given, at, dim, call.batch_size)}
+    dims = {i: dim for i, dim in candidates.items() if _has_size(given, i, dim, call.batch_size)}
     context = context._replace(arguments=_first_rows(given, dims, count))
     if plan.calls_using_workers:
         plan = _spare_plan(plan, context)
@@ -70,9 +70,9 @@ def _has_size(given: Arguments, position: int, dim: int, size: int) -> bool:
 def _first_rows(given: Arguments, dims: dict[int, int], count: int) -> Arguments:
     """Return the arguments with only `count` rows in each tensor that `dims` lists."""
     shortened = {
-        id(x): x.detach().narrow(dims[at], 0, count).requires_grad_(x.requires_grad)
-        for at, x in enumerate(given.tensors)
-        if at in dims
+        id(x): x.detach().narrow(dims[i], 0, count).requires_grad_(x.requires_grad)
+        for i, x in enumerate(given.tensors)
+        if i in dims
     }
     replaced = tree.replace(given.given, lambda leaf: leaf, done=shortened)
     return Arguments(replaced, lambda _: given.on_cpu)

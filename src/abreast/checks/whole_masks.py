@@ -23,7 +23,7 @@ def check_masks(model: nn.Module) -> Iterator[None]:
 
     @functools.wraps(original)
     def forward(encoder: nn.TransformerEncoder, *args: object, **kwargs: object) -> Tensor:
-        if any(part.training for part in encoder.modules()):
+        if any(submodule.training for submodule in encoder.modules()):
             return original(encoder, *args, **kwargs)
         with torch_private.without_transparent_modes():
             return original(encoder, *args, **kwargs)

@@ -227,23 +227,23 @@ def _repeated_op(op: str, where: str | None) -> _Bottleneck:
 
 def _outside(sample: Sample) -> _Bottleneck:
     """Describe the work outside the models that a sample has found."""
-    at = _at(sample.where)
+    i = _at(sample.where)
     name = sample.name
     if sample.activity is Activity.LOADING:
         fix = "Give the DataLoader more num_workers, or prepare the data beforehand."
-        return _Bottleneck(f"the devices wait for data{at}", fix)
+        return _Bottleneck(f"the devices wait for data{i}", fix)
     if sample.activity is Activity.MODULE:
         fix = "Pass it to abreast.parallelize too, or call it inside the model's forward."
-        return _Bottleneck(f"a {name} that is not parallelized runs on one device{at}", fix)
+        return _Bottleneck(f"a {name} that is not parallelized runs on one device{i}", fix)
     if sample.activity is Activity.METHOD and name == "forward":
-        return _Bottleneck(f"model.forward(x) splits only the model's parts{at}", "Write model(x).")
+        return _Bottleneck(f"model.forward(x) splits only the model's parts{i}", "Write model(x).")
     fix = "Move that work into the model's forward, or use a larger batch if it does not grow."
     if sample.activity is Activity.METHOD:
         fix = (
             f"If `{name}` only computes, pass methods=[{name!r}] to abreast.parallelize. "
             "Otherwise move that work into the model's forward."
         )
-    return _Bottleneck(f"the script's own code runs on one device{at}", fix)
+    return _Bottleneck(f"the script's own code runs on one device{i}", fix)
 
 
 def _at(where: str | None) -> str:

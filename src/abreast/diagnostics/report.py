@@ -135,7 +135,7 @@ def compute_share(ledger: Ledger, rank: int) -> float:
     split = ledger.forward_seconds
     # An op that every replica has repeated would run only once on one device.
     repeated = sum(ledger.repeated.values())
-    on_workers = sum(max(seconds - repeated, 0) for at, seconds in split.items() if at != 0)
+    on_workers = sum(max(seconds - repeated, 0) for i, seconds in split.items() if i != 0)
     alone = whole + split.get(0, 0.0) + on_workers
     own = split.get(rank, 0.0) + (whole if rank == 0 else 0)
     return min(own / alone, 1.0) if alone else float(rank == 0)

@@ -186,8 +186,8 @@ def as_text(facts: Facts) -> str:
                 console.print(Text(f"   {line}"), soft_wrap=True)
             continue
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for at, heading in enumerate(block.headings):
-            side: JustifyMethod = "right" if at in block.numeric else "left"
+        for i, heading in enumerate(block.headings):
+            side: JustifyMethod = "right" if i in block.numeric else "left"
             table.add_column(heading, justify=side, overflow="fold")
         for row in block.rows:
             table.add_row(*map(Text, row))
@@ -212,8 +212,8 @@ def as_html(facts: Facts) -> str:
 
 def _html_row(tag: str, cells: tuple[str, ...], numeric: range) -> str:
     items = []
-    for at, cell in enumerate(cells):
-        side = "right" if at in numeric else "left"
+    for i, cell in enumerate(cells):
+        side = "right" if i in numeric else "left"
         style = f"text-align:{side};padding:0.2em 0.8em"
         items.append(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>')
     return f"<tr>{''.join(items)}</tr>"

@@ -90,12 +90,12 @@ class StackSampler:
             return None
         activity = Activity.OTHER
         name = where = ""
-        for at, (frame, line) in enumerate(stack):
+        for i, (frame, line) in enumerate(stack):
             code = frame.f_code
             if str(frame.f_globals.get("__name__")).startswith("torch.utils.data."):
                 return Sample(Activity.LOADING, "", where)
             if torch_private.prepares_a_call(frame):
-                forwards = (x.f_code for x, _ in stack[at:] if x.f_code.co_name == "forward")
+                forwards = (x.f_code for x, _ in stack[i:] if x.f_code.co_name == "forward")
                 if forward := next(forwards, None):
                     return Sample(Activity.MODULE, _class_name(forward), where)
             if code in self._methods:  # The innermost counts: an outer one may hold the loop.

@@ -59,7 +59,7 @@ def _backward(roots: list[Tensor], model: nn.Module) -> None:
     try:
         for leaf, _ in others:
             leaf.grad = None
-        grad_outputs = [scaled_grad_output(x, at) for at, x in enumerate(roots)]
+        grad_outputs = [scaled_grad_output(x, i) for i, x in enumerate(roots)]
         torch.autograd.backward(roots, grad_outputs)
     finally:
         for leaf, gradient in others:

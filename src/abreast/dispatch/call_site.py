@@ -31,7 +31,7 @@ Kwargs = dict[str, object]
 
 ASK_SUBMODULES_EVERY = 16
 """Once all its submodules have stayed whole for this many calls, they are asked again only in
-one call out of this many. Asking each part in each call would slow a small model."""
+one call out of this many. Asking each of them in each call would slow a small model."""
 _CHECKPOINT_FIX = "Call it without that, and checkpoint its layers inside forward."
 _NO_CONTEXT = contextlib.nullcontext()
 
@@ -45,7 +45,7 @@ class _Nesting(threading.local):
     """Whether the user was warned about one of these calls. Its submodules give no warnings."""
     submodules_considered = 0
     """Counts the calls that were not already known to stay whole."""
-    watch: Stopwatch | None = None
+    stopwatch: Stopwatch | None = None
     """Times the outermost whole call, without the submodules that are split."""
 
 
@@ -93,7 +93,7 @@ class CallSite:
             record = self.record = parallel.ledger.record(self.name)
             parallel.ledger.was_called |= module is parallel.model() or _has_weights(module)
 
-        # 1. Take a shortcut for a part that is known to stay whole.
+        # 1. Take a shortcut for a submodule that is known to stay whole.
         if not is_outermost and self._is_light_submodule(module):
             return whole(*args, **kwargs)
         # `known` is the last call's refusal, if that still holds.
@@ -172,7 +172,7 @@ class CallSite:
             self._next_review = parallel.review(record) if parallel.review else 2 * record.calls
 
     def _is_light_submodule(self, module: nn.Module) -> bool:
-        """Whether the module is a part that is too cheap to split on its own."""
+        """Whether the module is a submodule that is too cheap to split on its own."""
         if self._is_light is None:
             self._is_light = _is_light(module) and module is not self.parallel.model()
         return self._is_light
@@ -198,7 +198,7 @@ class CallSite:
     @contextlib.contextmanager
     def _dispatching(self, record: CallRecord) -> Iterator[Dispatcher]:
         """Yield this site's dispatcher. The block is not counted as time of a whole call."""
-        parallel, watch = self.parallel, _nesting.watch
+        parallel, stopwatch = self.parallel, _nesting.stopwatch
         if self.dispatcher is None:
             assert parallel.pool is not None
             self.dispatcher = Dispatcher(
@@ -212,14 +212,14 @@ class CallSite:
             parallel.dispatchers.add(self.dispatcher)
         self.dispatcher.rehearsal = parallel.rehearsal
         parallel.ledger.note_start()
-        if watch is not None:
-            watch.mark()
+        if stopwatch is not None:
+            stopwatch.mark()
         try:
             with torch_private.without_transparent_modes() if parallel.rehearsal else _NO_CONTEXT:
                 yield self.dispatcher
         finally:
-            if watch is not None:
-                watch.mark()
+            if stopwatch is not None:
+                stopwatch.mark()
 
     def _run_transformed(
         self, transform: str, whole: Callable[..., object], args: Args, kwargs: Kwargs
@@ -349,10 +349,11 @@ class CallSite:
         parallel, record = self.parallel, self.record
         thread = threading.get_ident()
         was_explained = _nesting.explained
-        watch = None
+        stopwatch = None
         assert record is not None
         if not _nesting.depth and (key := parallel.ledger.sample_whole(record)) is not None:
-            watch = _nesting.watch = Stopwatch(parallel.choices.devices[0], key, WHOLE).__enter__()
+            stopwatch = Stopwatch(parallel.choices.devices[0], key, WHOLE)
+            _nesting.stopwatch = stopwatch.__enter__()
         parallel.running_whole.append(thread)
         _nesting.depth += 1
         _nesting.explained = was_explained or explained
@@ -360,16 +361,16 @@ class CallSite:
         try:
             await_turn()
             value = whole(*args, **kwargs)
-            if watch is not None:
-                watch.__exit__(None)
+            if stopwatch is not None:
+                stopwatch.__exit__(None)
             return value
         finally:
             this_thread.splitting_is_off = False
             _nesting.explained = was_explained
             _nesting.depth -= 1
             parallel.running_whole.remove(thread)
-            if watch is not None:
-                _nesting.watch = None
+            if stopwatch is not None:
+                _nesting.stopwatch = None
 
 
 def _note_bypass(parallel: Parallel) -> None:

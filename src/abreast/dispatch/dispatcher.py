@@ -247,12 +247,12 @@ class Dispatcher:
         arguments = *map(_type_of, args), *kwargs, *map(_type_of, kwargs.values())
         autocast = autocast_dtype(self._pool.devices[0].type)
         key = arguments, module.training, torch.is_grad_enabled(), autocast, backend
-        return self._kinds.at(key, lambda: _Kind(key, self._new_plan()))
+        return self._kinds.get_or_make(key, lambda: _Kind(key, self._new_plan()))
 
     def _new_plan(self) -> Plan:
         shares = self._options.shares or self._pool.launcher.starting_shares
         plan = Plan(store_of(self._pool), shares, self._options.dim)
-        # The outputs of a part of a model that runs whole go on into the model's own code.
+        # The outputs of a submodule of a whole call go on into the model's own code.
         if not self._running_whole and self._method != "generate":
             plan.deferral = DeferralPolicy(self._record, self._pool.devices[0])
         return plan
@@ -392,7 +392,7 @@ class Dispatcher:
             rehearsal.is_compiled |= bool(kind.plan.region_policy.backends)
         if not view.draws.on_shards_so_far:
             return Split(value, None)
-        cuts = {at: cut.dim for at, cut in enumerate(attempt.cuts) if cut}
+        cuts = {i: cut.dim for i, cut in enumerate(attempt.cuts) if cut}
         return Split(value, WasSplit(kind.key, call.elements, attempt.rows, cuts))
 
     def _note_shared_work(self, attempt: Attempt, plan: Plan, first_sharding: Shard) -> None:
@@ -406,7 +406,7 @@ class Dispatcher:
                     self._ledger.shared_kernels.add(kernel.split()[0])
         record.split_calls += 1
         record.inputs = [
-            cut or findings.split_arguments.get(at) for at, cut in enumerate(attempt.cuts)
+            cut or findings.split_arguments.get(i) for i, cut in enumerate(attempt.cuts)
         ]
         record.outputs = [p if type(p) is Shard else None for p in attempt.results.placements]
         rows = dict(zip(attempt.rows, first_sharding.sizes, strict=True))

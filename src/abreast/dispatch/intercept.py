@@ -214,7 +214,7 @@ class _ModuleCallInterceptor(_MethodInterceptor):
         return self._of_class
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        # Every part of a model passes here in every step, so a module without hooks gets a
+        # Every submodule of a model passes here in every step, so a module without hooks gets a
         # shortcut. `called` is the `self` of torch's `Module.__call__`, which may be a clone.
         if not is_dynamo_compiling():
             module = self._module()
@@ -348,14 +348,14 @@ def _bypass(wrapper: nn.Module) -> None:
         vars(wrapper)["forward"] = _Passthrough(wrapper, "forward")
 
 
-def _on_new_submodule(parent: nn.Module, name: str, part: nn.Module | None) -> None:
+def _on_new_submodule(parent: nn.Module, name: str, submodule: nn.Module | None) -> None:
     """Intercept a submodule that is added to a parallelized model, or bypass a new wrapper."""
-    if part is None or this_thread.splitting_is_off:
+    if submodule is None or this_thread.splitting_is_off:
         return
     if parallel := parallel_of(parent):
-        if parallel_of(part) is None:
-            install(part, parallel, f"{vars(parent)[torch_private.CALL].site.name}.{name}")
-    elif _is_wrapper(parent) and parallel_of(part):
+        if parallel_of(submodule) is None:
+            install(submodule, parallel, f"{vars(parent)[torch_private.CALL].site.name}.{name}")
+    elif _is_wrapper(parent) and parallel_of(submodule):
         _bypass(parent)  # Hugging Face's Trainer wraps every model, unasked.
 
 

@@ -108,7 +108,7 @@ class Parallel:
 
 
 def parallel_of(module: nn.Module) -> Parallel | None:
-    """Return the state of the parallelized model that a module is, or is a part of."""
+    """Return the state of the parallelized model that a module is, or belongs to."""
     interceptor = vars(module).get(torch_private.CALL)
     site = getattr(interceptor, "site", None)
     # A clone of the module has the same interceptor, but is not parallelized.

@@ -2,7 +2,7 @@
 
 A change of tensors or of plain data is sent as a patch; any other change sends the module's objects
 again. Either way the worker answers with fingerprints of what it then holds, which have to equal
-home's. Tensors are shared one by one, so a model and its parts use the same copies.
+home's. Tensors are registered one by one, so a model and its submodules use the same copies.
 """
 
 import weakref
@@ -42,7 +42,7 @@ class _Copy(NamedTuple):
     """What one worker's copy is equal to."""
 
     snapshot: Snapshot
-    shared: list[WorkerCopies]
+    worker_copies: list[WorkerCopies]
 
 
 @dataclass
@@ -77,12 +77,12 @@ def update(
     session: Session,
     snapshot: Snapshot,
     lineage: Lineage,
-    shared: list[WorkerCopies],
+    worker_copies: list[WorkerCopies],
 ) -> dict[int, Failure]:
     """Update the team's copies, except for the values of tensors. Returns failures by rank.
 
     Args:
-        shared: For each of the snapshot's tensors, the record of the workers' copies.
+        worker_copies: For each of the snapshot's tensors, the record of the workers' copies.
     """
     copies = lineage.on_workers
     if not isinstance(copies, _Copies) or copies.workers() is not worker_set:
@@ -93,7 +93,7 @@ def update(
         for rank in session.team[1:]
         if (held := copies.by_rank.get(rank)) is None
         or held.snapshot is not snapshot
-        or not (held.shared is shared or held.shared == shared)
+        or not (held.worker_copies is worker_copies or held.worker_copies == worker_copies)
     ]
     if not behind:
         return {}
@@ -102,16 +102,19 @@ def update(
     for rank in behind:
         held = copies.by_rank.get(rank)
         if id(held) not in made:
-            made[id(held)] = _shipment(snapshot, lineage, shared, held)
+            made[id(held)] = _shipment(snapshot, lineage, worker_copies, held)
         shipments[rank] = made[id(held)]
     session.send(
-        {rank: _Update.of(lineage, snapshot, shared, rank, shipments[rank]) for rank in behind}
+        {
+            rank: _Update.of(lineage, snapshot, worker_copies, rank, shipments[rank])
+            for rank in behind
+        }
     )
     # Home computes its fingerprints while the workers are busy.
     expected = {
         id(each): fingerprints(snapshot, each.holders, lineage.walk) for each in made.values()
     }
-    now = _Copy(snapshot, shared)
+    now = _Copy(snapshot, worker_copies)
     failures: dict[int, Failure] = {}
     differing: list[int] = []
     for rank, reply in session.replies().items():
@@ -119,7 +122,7 @@ def update(
         if reply.failure:
             failures[rank] = reply.failure
             continue
-        for each in shared:
+        for each in worker_copies:
             each.ranks.add(rank)
         pairs = zip(
             shipments[rank].holders, reply.value, expected[id(shipments[rank])], strict=True
@@ -135,17 +138,15 @@ def update(
 
 
 def _shipment(
-    snapshot: Snapshot, lineage: Lineage, shared: list[WorkerCopies], held: _Copy | None
+    snapshot: Snapshot, lineage: Lineage, worker_copies: list[WorkerCopies], held: _Copy | None
 ) -> _Shipment:
     """Pickle a patch for a worker that has the copy `held`, or else all objects."""
     walk = lineage.walk
     try:
-        if held is not None and (keys := _to_patch(held, snapshot, shared)) is not None:
+        if held is not None and (keys := _to_patch(held, snapshot, worker_copies)) is not None:
             data = shipping.dump_patch(held.snapshot, snapshot, walk, keys)
             earlier, now = held.snapshot.contents, snapshot.contents
-            kept = {
-                at: 0 if keys[at] else _items_kept(earlier[at : at + 1], now[at]) for at in keys
-            }
+            kept = {i: 0 if keys[i] else _items_kept(earlier[i : i + 1], now[i]) for i in keys}
             return _Shipment(data, True, kept)
         everything = dict.fromkeys(range(len(snapshot.holders)), 0)
         return _Shipment(shipping.dump(snapshot, walk), False, everything)
@@ -163,7 +164,7 @@ def _items_kept(earlier: Sequence[Contents], now: Contents) -> int:
 
 
 def _to_patch(
-    held: _Copy, snapshot: Snapshot, shared: list[WorkerCopies]
+    held: _Copy, snapshot: Snapshot, worker_copies: list[WorkerCopies]
 ) -> dict[int, list[Hashable]] | None:
     """Find the holders that a patch has to set, each with the keys of its newly shared tensors.
 
@@ -176,13 +177,14 @@ def _to_patch(
     changed = compress(count(), map(is_not, known.contents, snapshot.contents))
     added = range(len(known.holders), len(snapshot.holders))
     keys: dict[int, list[Hashable]] = {index: [] for index in (*changed, *added)}
-    had = {*held.shared}
-    for tensor, weight, places in zip(snapshot.tensors, shared, snapshot.places, strict=True):
+    had = {*held.worker_copies}
+    triples = zip(snapshot.tensors, worker_copies, snapshot.places, strict=True)
+    for tensor, weight, places in triples:
         if weight not in had:
             # A carrier's holder on the worker would still be that of its old copy.
             if id(tensor) in snapshot.watched:
                 return None
-            if not places or any(type(snapshot.holders[at.holder]) is Elements for at in places):
+            if not places or any(type(snapshot.holders[i.holder]) is Elements for i in places):
                 return None
             for place in places:
                 keys.setdefault(place.holder, []).append(place.key)
@@ -240,14 +242,14 @@ class _Update:
         cls,
         lineage: Lineage,
         snapshot: Snapshot,
-        shared: Sequence[WorkerCopies],
+        worker_copies: Sequence[WorkerCopies],
         rank: int,
         shipment: _Shipment,
     ) -> "_Update":
-        pairs = zip(snapshot.tensors, shared, strict=True)
+        pairs = zip(snapshot.tensors, worker_copies, strict=True)
         return cls(
             lineage.key,
-            [each.key for each in shared],
+            [each.key for each in worker_copies],
             [_Attach.of(tensor, each) for tensor, each in pairs if rank not in each.ranks],
             shipment.data,
             shipment.is_patch,

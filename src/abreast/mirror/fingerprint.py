@@ -45,7 +45,7 @@ class _Describer:
     def __init__(self, snapshot: Snapshot, walk: Walk | None) -> None:
         self._snapshot = snapshot
         self._walk = walk
-        self._tensors = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+        self._tensors = {id(tensor): i for i, tensor in enumerate(snapshot.tensors)}
         self._constants = self if walk is None else _Describer(snapshot, None)
         """Describes the constants in code, which no walk looks at."""
 
@@ -80,8 +80,8 @@ class _Describer:
         if kind in _BUILTIN_ATOMS:
             return value
         if issubclass(kind, Tensor):
-            at = self._tensors.get(id(value))
-            return ("object",) if at is None else ("tensor", at)
+            i = self._tensors.get(id(value))
+            return ("object",) if i is None else ("tensor", i)
         # `typing` caches its aliases, so two equal ones on home may be one object on a worker.
         if kind.__module__ == "typing":
             return ("object",)

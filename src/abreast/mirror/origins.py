@@ -184,9 +184,9 @@ def _imported_modules(code: types.CodeType) -> Iterator[str]:
     if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
         return
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for at, instruction in enumerate(instructions):
+    for index, instruction in enumerate(instructions):
         if instruction.opname == "IMPORT_NAME":
-            level, members = (each.argval for each in instructions[at - 2 : at])
+            level, members = (each.argval for each in instructions[index - 2 : index])
             module = "." * level + instruction.argval
             prefix = module if module.endswith(".") else f"{module}."
             yield module

@@ -194,7 +194,7 @@ class _SnapshotPickler(cloudpickle.Pickler):
         """Pickle a value. `known` has, by id, the holder of each object that the worker has."""
         pickler = cls(file := io.BytesIO())
         pickler._walk, pickler._withheld, pickler._known = walk, withheld, known
-        pickler._positions = {id(tensor): at for at, tensor in enumerate(snapshot.tensors)}
+        pickler._positions = {id(tensor): i for i, tensor in enumerate(snapshot.tensors)}
         pickler.dump(value)
         return file.getvalue()
 

@@ -82,18 +82,18 @@ class Snapshot:
         self.places: list[list[Place]] = earlier.places if earlier else []
         """For each tensor: where it can be swapped. Empty if it is also in a tuple or the like."""
         self.writers: Writers = earlier.writers if earlier else Writers()
-        self.watched = {id(holder.target): at for at, holder in enumerate(holders)}
+        self.watched = {id(holder.target): i for i, holder in enumerate(holders)}
         """By the id of each watched container or object: the index of its last holder."""
-        self._parts: list[Any] = [holders[index].target for index in modules[1:]]
-        self._per_model = _Scan({at: x for at, x in enumerate(holders) if not x.per_process})
-        self._per_process = _Scan({at: x for at, x in enumerate(holders) if x.per_process})
+        self._submodules: list[Any] = [holders[index].target for index in modules[1:]]
+        self._per_model = _Scan({i: x for i, x in enumerate(holders) if not x.per_process})
+        self._per_process = _Scan({i: x for i, x in enumerate(holders) if x.per_process})
         self._per_model.reset_baseline(self.contents)
         self._per_process.reset_baseline(self.contents)
 
     @property
     def modules(self) -> list[nn.Module]:
         """The model's modules, with the called one first. The snapshot holds that one weakly."""
-        return [self.holders[self.module_holders[0]].target, *self._parts]  # type: ignore[list-item]
+        return [self.holders[self.module_holders[0]].target, *self._submodules]  # type: ignore[list-item]
 
     def changes(self) -> Changes:
         """Find the holders whose contents have changed, whoever has written to them."""
@@ -265,11 +265,7 @@ class _Scan:
             kind, target = type(holder), holder.target
             if isinstance(holder, Namespace) and holder.table:
                 self._tables[index] = holder.table
-            elif (
-                isinstance(holder, Attributes)
-                and not holder.weak
-                and _version_is_enough(vars(target))
-            ):
+            elif _is_quiet_object(holder):
                 self._owners[index] = target
             elif type(holder) is Entries and _version_is_enough(target):
                 self._tables[index] = holder.container
@@ -283,7 +279,7 @@ class _Scan:
                 self._others.add(index)
         self._versioned = [*self._owners, *self._tables]
         self._readers = [each for holder in self._fields.values() for each in holder.readers]
-        self._reader_indices = [at for at, holder in self._fields.items() for _ in holder.names]
+        self._reader_indices = [i for i, holder in self._fields.items() for _ in holder.names]
 
     def reset_baseline(self, contents: Sequence[Contents]) -> None:
         """Note what the holders are expected to hold."""
@@ -298,14 +294,14 @@ class _Scan:
         later = copy.copy(self)
         pairs = zip(self._versioned, self._versions, strict=True)
         later._versions = [None if index in mine else version for index, version in pairs]
-        later._classes = [contents[at].get(CLASS, type(x)) for at, x in self._owners.items()]
+        later._classes = [contents[i].get(CLASS, type(x)) for i, x in self._owners.items()]
         later._expect(contents)
         return later
 
     def _expect(self, contents: Sequence[Contents]) -> None:
         """Lay out the expected items in flat lists, beside live views of the containers."""
-        self._empty = {at: each for at, each in self._containers.items() if not contents[at]}
-        self._filled = {at: each for at, each in self._containers.items() if contents[at]}
+        self._empty = {i: each for i, each in self._containers.items() if not contents[i]}
+        self._filled = {i: each for i, each in self._containers.items() if contents[i]}
         self._sizes = [len(contents[index]) for index in self._filled]
         self._live: list[Iterable[object]] = []
         self._items: list[object] = []
@@ -341,10 +337,8 @@ class _Scan:
             found.update(self._owners)
         if self._empty and any(self._empty.values()):
             found.update(compress(self._empty, self._empty.values()))
-        if self._filled and (
-            [*map(len, self._filled.values())] != self._sizes
-            or not all(map(is_, chain.from_iterable(self._live), self._items))
-        ):
+        has_same_sizes = [*map(len, self._filled.values())] == self._sizes
+        if not (has_same_sizes and all(map(is_, chain.from_iterable(self._live), self._items))):
             found.update(self._filled)
         if self._functions:
             fields = chain.from_iterable(map(_read_function_fields, self._functions.values()))
@@ -370,8 +364,14 @@ class _Scan:
 
 def _in_order_of(container: set[object], elements: Iterable[object]) -> list[object]:
     """Sort elements into the order in which a set yields them. Any that it lacks come last."""
-    positions = {id(element): at for at, element in enumerate([*container])}
+    positions = {id(element): i for i, element in enumerate([*container])}
     return sorted(elements, key=lambda element: positions.get(id(element), len(positions)))
+
+
+def _is_quiet_object(holder: Holder) -> bool:
+    """Whether a holder's object may be kept alive, and be watched by its dict's version."""
+    is_object = isinstance(holder, Attributes) and not holder.weak
+    return is_object and _version_is_enough(vars(holder.target))
 
 
 def _version_is_enough(table: object) -> bool:

@@ -154,9 +154,8 @@ class Tracker:
             later = Snapshot((*walk.holders,), later.module_holders, earlier=later)
         if tensors_moved:
             _find_tensors(later, walk)
-        _refuse_ids_of_weights(
-            later, walk, [*changes, *range(len(snapshot.holders), len(later.holders))]
-        )
+        added = range(len(snapshot.holders), len(later.holders))
+        _refuse_ids_of_weights(later, walk, [*changes, *added])
         return later
 
     def _count_changes(self, index: int, keys: list[Hashable]) -> None:
@@ -189,9 +188,8 @@ def _find_tensors(snapshot: Snapshot, walk: Walk) -> None:
     """Set a snapshot's `tensors` and `places` from its contents."""
     found: dict[int, tuple[Tensor, list[Place]]] = {}
     observed = []
-    for index, (holder, contents) in enumerate(
-        zip(snapshot.holders, snapshot.contents, strict=True)
-    ):
+    for index, holder in enumerate(snapshot.holders):
+        contents = snapshot.contents[index]
         if isinstance(holder, Sealed) or ATOM_TYPES.issuperset(map(type, contents.values())):
             continue
         for key, value in contents.items():

@@ -141,7 +141,7 @@ class Walk(StateSearch):
                 self._visit_tensor(tensor, label)
             super().finish()
         for names, name in self._member_resources:
-            found = (at for at in range(first, len(self.holders)) if self._holds(at, names))
+            found = (i for i in range(first, len(self.holders)) if self._holds(i, names))
             self.resources.append((next(found), name, name))
         if self._queue:  # The search has given up.
             self.obstacle = f"it can reach more than {MAX_HOLDERS} containers and objects"

@@ -26,7 +26,7 @@ from abreast.runtime import worker
 from abreast.runtime.controller.backward import Route
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.pass_record import PassRecord
-from abreast.runtime.messages import Ballot, SumKeys
+from abreast.runtime.messages import SumKeys, Vote
 from abreast.runtime.turns import run_exclusively
 from abreast.transport import Parcel
 from abreast.transport.groups import errors_break_link
@@ -102,17 +102,16 @@ class Accumulation(SpreadTensors):
     def _reduce_once(self) -> None:
         owner, replicas, terms = self._owner(), self.replicas, self.own
         kind = owner.kind_for_early_sum(self) if owner else ReductionKind.REDUCE
-        result, chunks = replicas.new_entry(worker.SUMS), Addends()
-        keys = SumKeys(result.key, self.on_workers.key)
         if self.earlier is not None:
-            kind, chunks = ReductionKind.REDUCE_SCATTER, Addends(chunks=self.earlier.own.flats)
-            keys = keys._replace(chunks=self.earlier.on_workers.key)
+            kind = ReductionKind.REDUCE_SCATTER
+        result = replicas.new_entry(worker.SUMS)
+        keys, addends = adding_to(self, self.earlier, result.key)
         log.debug("reducing the accumulated gradients (%s)", kind.name)
 
         def on_home(session: Session) -> LocalSums:
             session.meet("reduce", None)
             self._is_spent = True
-            return _sum_terms(session, terms, kind, chunks)
+            return _sum_terms(session, terms, kind, addends.chunks)
 
         own, _ = replicas.run(functools.partial(_reduce_on_worker, kind, keys), on_home)
         sums = source_for(kind, replicas, own, result)
@@ -151,8 +150,7 @@ class Accumulation(SpreadTensors):
                 return False
             replicas = old._replace(workers=old.pool.worker_set)
             result = replicas.new_entry(worker.SUMS)
-            keys = SumKeys(result.key, terms.on_workers.key if terms else None)
-            addends = Addends(terms=terms.own.flats if terms else ())
+            keys, addends = adding_to(terms, None, result.key)
             reduction = record.replay_backward(saved, Route(record.orders, kind, keys, addends))
             own = LocalSums.of(reduction, kind, self.own.grad_buckets, len(old.team))
             terms = SpreadTensors(replicas, own, result)
@@ -166,9 +164,30 @@ class Accumulation(SpreadTensors):
         for record in records:
             route = Route(record.orders, ReductionKind.REDUCE, SumKeys(), Addends())
             reduction = record.replay_backward(record.replay_forward(), route)
-            found = [x for at in range(len(route.orders.buckets)) for x in reduction.totals(at)]
+            found = [x for i in range(len(route.orders.buckets)) for x in reduction.totals(i)]
             totals = [*torch_private.sums(totals, found)] if totals else [x.clone() for x in found]
         self.finish(SpreadTensors(self.replicas, LocalSums(totals), self.on_workers))
+
+
+def adding_to(
+    terms: SpreadTensors | None, chunks: SpreadTensors | None, result_key: int | None
+) -> tuple[SumKeys, Addends]:
+    """Name the earlier gradients that a reduction adds in: for the workers, and for home.
+
+    Args:
+        terms: Those that are not reduced yet.
+        chunks: Those of a reduce-scatter.
+        result_key: Where the workers keep the result, if they do.
+    """
+    keys = SumKeys(
+        result=result_key,
+        terms=terms.on_workers.key if terms else None,
+        chunks=chunks.on_workers.key if chunks else None,
+    )
+    addends = Addends(
+        terms=terms.own.flats if terms else (), chunks=chunks.own.flats if chunks else ()
+    )
+    return keys, addends
 
 
 def source_for(
@@ -189,27 +208,25 @@ def _retry_if_worker_lost(failure: Setback) -> bool:
 
 
 def _sum_terms(
-    peers: Session | Worker, terms: LocalSums, kind: ReductionKind, chunks: Addends
+    peers: Session | Worker, terms: LocalSums, kind: ReductionKind, chunks: Sequence[Tensor]
 ) -> LocalSums:
     """Reduce one replica's terms. That overwrites them, so any failure has to end the workers."""
     transport = peers.transport
     with errors_break_link():
         specs = tuple(bucket.spec for bucket in terms.grad_buckets)
-        reduction = transport.reduce(peers.team, {transport.rank: Parcel(specs)}, kind, chunks)
+        parcels = {transport.rank: Parcel(specs)}
+        reduction = transport.reduce(peers.team, parcels, kind, Addends(chunks=chunks))
         for bucket, flat in zip(terms.grad_buckets, terms.flats, strict=True):
             reduction.add_flat(bucket, flat)
         reduction.wait()
         return LocalSums.of(reduction, kind, terms.grad_buckets, len(peers.team))
 
 
-def _reduce_on_worker(kind: ReductionKind, keys: SumKeys, peer: Worker) -> Ballot:
+def _reduce_on_worker(kind: ReductionKind, keys: SumKeys, peer: Worker) -> Vote:
     assert keys.result is not None
     assert keys.terms is not None
     kept = worker.SUMS.on(peer)
-    terms, chunks = (
-        kept[keys.terms],
-        Addends(chunks=() if keys.chunks is None else kept[keys.chunks].flats),
-    )
+    chunks = worker.addends_for(peer, keys).chunks
     peer.meet("reduce", None)
-    kept[keys.result] = _sum_terms(peer, terms, kind, chunks)
-    return Ballot()
+    kept[keys.result] = _sum_terms(peer, kept[keys.terms], kind, chunks)
+    return Vote()

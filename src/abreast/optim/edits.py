@@ -1,9 +1,6 @@
 """The in-place ops of loss scaling and clipping, in a form that workers can repeat."""
 
-import functools
-import io
-import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,7 +48,7 @@ class GradientEdit(NamedTuple):
     def apply(self, tensors: Sequence[Tensor]) -> None:
         """Repeat the edit on another list of tensors."""
         op = getattr(getattr(torch.ops.aten, self.name), self.overload)
-        chosen = [tensors[at] for at in self.indices]
+        chosen = [tensors[i] for i in self.indices]
         for first in [chosen] if "foreach" in self.name else chosen:
             op(first, *self.args, **self.kwargs)
 
@@ -64,20 +61,3 @@ def _is_scalar(value: object) -> bool:
 
 def _copied(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def dumps(value: object) -> bytes:
-    """Pickle a value that may hold small tensors. They keep their device, and lose any history.
-
-    Each worker's own GPU has home's index. Torch's own pickling takes twenty times as long.
-    """
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file)
-    pickler.dispatch_table = {Tensor: _by_value, torch.nn.Parameter: _by_value}
-    pickler.dump(value)
-    return file.getvalue()
-
-
-def _by_value(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
-    make = functools.partial(torch.tensor, dtype=tensor.dtype, device=tensor.device)
-    return make, (tensor.tolist(),)

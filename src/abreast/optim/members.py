@@ -40,18 +40,18 @@ class Members:
 
     def __init__(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> None:
         weights = saved.replica.weights
-        self._made_from = weights, saved.buckets, buckets
-        self.positions = [at for bucket in buckets for at in bucket]
-        self.originals = [weights.originals[at] for at in self.positions]
+        self._made_from = weights, saved.broadcast_buckets, buckets
+        self.positions = [i for bucket in buckets for i in bucket]
+        self.originals = [weights.originals[i] for i in self.positions]
         self.indices = {id(weight): index for index, weight in enumerate(self.originals)}
         """By id."""
         self.ids_in_call = {*map(id, weights.originals)}
         """Those of all the call's weights, with or without a gradient."""
         self.grad_buckets = weights.grad_buckets(buckets)
-        self.broadcast_buckets = saved.buckets
+        self.broadcast_buckets = saved.broadcast_buckets
         copies: dict[int, WorkerCopies] = {}
-        for positions, bucket in zip(weights.layout.read_only, saved.buckets, strict=True):
-            copies.update(zip(positions, bucket.shared, strict=True))
+        for positions, bucket in zip(weights.layout.read_only, self.broadcast_buckets, strict=True):
+            copies.update(zip(positions, bucket.worker_copies, strict=True))
         self.copies = [*map(copies.get, self.positions)]
         """The workers' copies. None for a writable weight, which every pass sends anyway."""
         self.nbytes = sum(bucket.spec.nbytes for bucket in self.grad_buckets)
@@ -59,7 +59,7 @@ class Members:
         self._stepped: Recent[SteppedWeights] = Recent(8)
 
     def are_of(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> bool:
-        return self._made_from == (saved.replica.weights, saved.buckets, buckets)
+        return self._made_from == (saved.replica.weights, saved.broadcast_buckets, buckets)
 
     def have_layout(self, grad_buckets: Sequence[GradBucket]) -> bool:
         """Whether flat gradients of those buckets can be added to flat gradients of these."""
@@ -82,7 +82,7 @@ class Members:
         """
         groups = tuple([tuple(map(id, group["params"])) for group in optimizer.param_groups])
         key = groups, has_gradient, is_intact
-        return self._stepped.at(key, lambda: self._find_stepped(*key))
+        return self._stepped.get_or_make(key, lambda: self._find_stepped(*key))
 
     def _find_stepped(
         self,

@@ -19,8 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.mirror.copies import TENSORS
-from abreast.optim.edits import dumps
-from abreast.optim.replicas import Replicas
+from abreast.optim.replicas import Replicas, dumps
 from abreast.optim.replicated_gradients import ReplicatedGradients, WorkerStep
 from abreast.optim.update import OptimizerUpdate, State, UpdateInput, parameters_of
 from abreast.parameters import freshness
@@ -31,7 +30,7 @@ from abreast.pool.session import is_oom
 from abreast.retries import BackOff
 from abreast.runtime import worker
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.messages import Ballot, unpickled
+from abreast.runtime.messages import Vote, unpickled
 from abreast.transport import Spec
 from abreast.transport.buckets import Bucket
 
@@ -149,11 +148,10 @@ class RepeatedSteps:
         steps: Mapping[ReplicatedGradients, WorkerStep],
     ) -> None:
         """Send the workers the step, after any of the optimizer's state that they lack."""
-        store = store_of(replicas.pool)
         if self._on_workers is None:
             entry = replicas.new_entry(STATES)
             self._on_workers = _WorkerState(replicas, entry, id(optimizer.state), set(), {})
-            store.expendable.add(self)
+            store_of(replicas.pool).expendable.add(self)
         known = self._on_workers
         stepped: dict[int, Tensor] = {}
         for step in steps.values():
@@ -168,7 +166,8 @@ class RepeatedSteps:
             known.keys.update((id(stepped[key]), key) for key in missing)
         # The weights that home updates alone have to be broadcast, and so has their state.
         if home_only := _updated_on_home_only(optimizer, stepped.values()):
-            known.current.difference_update(copies.key for copies in store.outdate(home_only))
+            outdated = store_of(replicas.pool).outdate(home_only)
+            known.current.difference_update(copies.key for copies in outdated)
 
         for gradients in steps:
             buckets = gradients.members.broadcast_buckets
@@ -214,7 +213,7 @@ def _send_states(replicas: Replicas, key: int, states: Mapping[int, State]) -> N
     }
 
     def on_home(session: Session) -> None:
-        packed = {at: Bucket([tensor]).pack() for at, tensor in enumerate(large)}
+        packed = {i: Bucket([tensor]).pack() for i, tensor in enumerate(large)}
         session.meet("state", None)
         session.transport.broadcast(session.team, packed).wait()
 
@@ -225,7 +224,7 @@ def _is_large(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.numel() > 1
 
 
-def _receive_states(key: int, pickled_outline: bytes, peer: Worker) -> Ballot:
+def _receive_states(key: int, pickled_outline: bytes, peer: Worker) -> Vote:
     states: dict[int, State] = pickle.loads(pickled_outline)
     arriving = []
     for state in states.values():
@@ -237,7 +236,7 @@ def _receive_states(key: int, pickled_outline: bytes, peer: Worker) -> Ballot:
     with torch.no_grad():
         peer.transport.broadcast(peer.team, dict(enumerate(arriving))).wait()
     STATES.on(peer).setdefault(key, {}).update(states)
-    return Ballot()
+    return Vote()
 
 
 def _step(key: int, pickled_orders: bytes, peer: Worker) -> None:
@@ -253,8 +252,8 @@ def _step(key: int, pickled_orders: bytes, peer: Worker) -> None:
             for edit in edits:
                 edit.apply(gradients)
             inputs += [
-                UpdateInput(group, weights[weight].data, gradients[at], states[weight])
-                for group, weight, at in unpickled(pickled_weights)
+                UpdateInput(group, weights[weight].data, gradients[i], states[weight])
+                for group, weight, i in unpickled(pickled_weights)
             ]
         update.run(inputs)
     except Exception as error:  # The checksum will show that this worker's weights are behind.

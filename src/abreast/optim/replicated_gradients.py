@@ -111,9 +111,9 @@ class ReplicatedGradients:
     def note_edit(self, op: Operator, tensors: Sequence[Tensor], *arguments: object) -> None:
         """Record an in-place op on some tensors, if it is an edit of any of these gradients."""
         if self._indices is None:
-            self._indices = {stamp[0]: at for at, stamp in enumerate(self._stamps) if stamp}
+            self._indices = {stamp[0]: i for i, stamp in enumerate(self._stamps) if stamp}
         found = map(self._indices.get, map(Tensor.data_ptr, tensors))
-        indices = [at for at in found if at is not None]
+        indices = [i for i in found if i is not None]
         if indices and (edit := GradientEdit.of(op, indices, *arguments)):  # type: ignore[arg-type]
             self._edits.append(edit)
 

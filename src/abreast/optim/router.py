@@ -46,8 +46,8 @@ from abreast.runtime import worker
 from abreast.runtime.controller.backward import BackwardResult, Route, SavedForward
 from abreast.runtime.controller.exchange import out_of_room_on_home
 from abreast.runtime.controller.pass_record import PassRecord
-from abreast.runtime.messages import BackwardOrders, SumKeys
-from abreast.transport.interface import Addends, ReductionKind
+from abreast.runtime.messages import BackwardOrders
+from abreast.transport.interface import ReductionKind
 
 RECORDED_BYTES = 64 << 20
 """An accumulation may keep batches of this size in all on home, or of its gradients' size."""
@@ -180,11 +180,11 @@ class Router:
             reduction, exist = result.bucket_sums
             with out_of_room_on_home():
                 own = LocalSums.of(reduction, choice.kind, members.grad_buckets, len(team))
-            sums = accumulation.source_for(choice.kind, replicas, own, entry)
             if choice.stores:
+                sums = accumulation.source_for(choice.kind, replicas, own, entry)
                 _store(members, self._replace_earlier_sums(choice, sums), exist, choice.in_grad)
             else:
-                _return(members, sums, exist, result.gradients)
+                _return(members, own, exist, result.gradients)
             if choice.kind is ReductionKind.ALL_REDUCE:
                 stored = members.gradients() if choice.stores else own.tensors
                 self.replicated = ReplicatedGradients(replicas, entry, members, stored)
@@ -239,15 +239,12 @@ class Router:
         gradients = members.gradients()
         if RemoteTensor not in map(type, gradients):
             return None
-        slots = {at: slot_of(x) for at, x in enumerate(gradients) if x is not None}
+        slots = {i: slot_of(x) for i, x in enumerate(gradients) if x is not None}
         source = next(filter(None, slots.values())).source
         if source is not None and _has_just_these(source, slots):
             fits = source.replicas.are(replicas) and members.have_layout(source.own.grad_buckets)
-            if (
-                fits
-                and members.can_bypass_autograd()
-                and self._can_continue(source, members, replicas)
-            ):
+            can_store = fits and members.can_bypass_autograd()
+            if can_store and self._can_continue(source, members, replicas):
                 return source
         bring_home(slots_in(gradients))
         return None
@@ -339,7 +336,7 @@ def _has_just_these(source: SpreadTensors, slots: Mapping[int, Slot | None]) -> 
     """Whether a source holds the gradients at these indices, each at its index, and no others."""
     if source.indices != slots.keys():
         return False
-    return all(slot and slot.source is source and slot.index == at for at, slot in slots.items())
+    return all(slot and slot.source is source and slot.index == i for i, slot in slots.items())
 
 
 def _is_lost(slot: Slot) -> bool:
@@ -350,16 +347,12 @@ def _route(orders: BackwardOrders, members: Members, choice: _Choice, result_key
     """Say where the workers keep their sums, and what they and home add to the pass's gradients."""
     terms = choice.earlier if isinstance(choice.earlier, Accumulation) else None
     chunks = terms.earlier if terms else choice.earlier
-    keys = SumKeys(
-        result=None if choice.kind is ReductionKind.REDUCE else result_key,
-        terms=terms.on_workers.key if terms else None,
-        chunks=chunks.on_workers.key if chunks else None,
+    is_kept_by_workers = choice.kind is not ReductionKind.REDUCE
+    keys, addends = accumulation.adding_to(
+        terms, chunks, result_key if is_kept_by_workers else None
     )
-    addends = Addends(
-        terms=terms.own.flats if terms else (),
-        gradients=members.by_bucket(choice.in_grad) if choice.in_grad else (),
-        chunks=chunks.own.flats if chunks else (),
-    )
+    if choice.in_grad:
+        addends = addends._replace(gradients=members.by_bucket(choice.in_grad))
     return Route(orders, choice.kind, keys, addends)
 
 
@@ -367,27 +360,27 @@ def _store(
     members: Members, sums: SpreadTensors, exist: Sequence[bool], in_grad: Sequence[Tensor | None]
 ) -> None:
     """Put a pass's sums into `.grad`. `exist` says which weights the pass has given a gradient."""
-    kept = {at: gradient for at, gradient in enumerate(in_grad) if gradient is not None}
-    torch_private.copy_all([*kept.values()], [sums.own.tensors[at] for at in kept])
+    kept = {i: gradient for i, gradient in enumerate(in_grad) if gradient is not None}
+    torch_private.copy_all([*kept.values()], [sums.own.tensors[i] for i in kept])
     is_remote = isinstance(sums, Accumulation | Shards)
-    for at, weight in enumerate(members.originals):
+    for index, weight in enumerate(members.originals):
         gradient = weight.grad
-        is_new = gradient is None and exist[at]
+        is_new = gradient is None and exist[index]
         if is_remote and (is_new or type(gradient) is Tensor):  # That tensor holds zeros.
-            sums.adopt(slot := Slot(weight, is_gradient=True), at)
+            sums.adopt(slot := Slot(weight, is_gradient=True), index)
             weight.grad = RemoteTensor(slot)
         elif is_new:
-            weight.grad = sums.own.tensors[at]
+            weight.grad = sums.own.tensors[index]
 
 
 def _return(
-    members: Members, sums: SpreadTensors, exist: Sequence[bool], returned: dict[int, Tensor]
+    members: Members, sums: LocalSums, exist: Sequence[bool], returned: dict[int, Tensor]
 ) -> None:
     """Add a pass's sums to the gradients that autograd will store."""
     # These came after their bucket had been launched, or were sparse.
-    outside_buckets = {at: returned[at] for at in returned.keys() & members.positions}
-    pairs = zip(members.positions, sums.own.tensors, strict=True)
+    outside_buckets = {i: returned[i] for i in returned.keys() & members.positions}
+    pairs = zip(members.positions, sums.tensors, strict=True)
     returned.update(itertools.compress(pairs, exist))
-    for at, gradient in outside_buckets.items():
-        if returned[at] is not gradient:
-            returned[at] = returned[at] + gradient
+    for index, gradient in outside_buckets.items():
+        if returned[index] is not gradient:
+            returned[index] = returned[index] + gradient

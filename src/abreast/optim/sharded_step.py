@@ -19,9 +19,8 @@ from torch.optim import Optimizer
 
 from abreast.mirror.copies import TENSORS
 from abreast.optim import sharded_state, shards
-from abreast.optim.edits import dumps
 from abreast.optim.remote_tensor import RemoteTensor, Slot, by_source, slot_of, slots_in
-from abreast.optim.replicas import Replicas
+from abreast.optim.replicas import Replicas, dumps
 from abreast.optim.shards import Shards
 from abreast.optim.update import OptimizerUpdate, Selection, State, UpdateInput
 from abreast.parameters import freshness
@@ -30,7 +29,7 @@ from abreast.parameters.store import store_of
 from abreast.parameters.sums import LocalSums
 from abreast.pool import Session, Worker, WorkerLost
 from abreast.runtime import worker
-from abreast.runtime.messages import Ballot
+from abreast.runtime.messages import Vote
 from abreast.transport import WorkerCopies, buckets, chunks
 from abreast.transport.groups import errors_break_link
 
@@ -133,10 +132,10 @@ def sharded_step(
     # A weight's first step creates its state, of which each replica has made its own chunk.
     added = _added(orders, updated)
     source = Shards(replicas, LocalSums([each.chunk for each in added]), new_state)
-    for index, (at, name, _) in enumerate(added):
-        new_slot = Slot(weights[at], is_gradient=False)
+    for index, (i, name, _) in enumerate(added):
+        new_slot = Slot(weights[i], is_gradient=False)
         source.adopt(new_slot, index)
-        updated[at][name] = RemoteTensor(new_slot)
+        updated[i][name] = RemoteTensor(new_slot)
     for weight, new, each in zip(weights, updated, inputs, strict=True):
         if entries := {name: value for name, value in new.items() if name not in each.state}:
             optimizer.state[weight].update(entries)
@@ -214,14 +213,14 @@ def _run(
     return updated
 
 
-def _step_on_worker(pickled_orders: bytes, peer: Worker) -> Ballot:
+def _step_on_worker(pickled_orders: bytes, peer: Worker) -> Vote:
     orders: _StepOrders = pickle.loads(pickled_orders)
     own = TENSORS.on(peer)
     kept = worker.SUMS.on(peer)
     memory = [own[x.values].data if isinstance(x.values, int) else None for x in orders.inputs]
     updated = _step(orders, kept, memory, lambda: None, peer)
     kept[orders.new_state] = LocalSums([each.chunk for each in _added(orders, updated)])
-    return Ballot()
+    return Vote()
 
 
 def _step(
@@ -244,9 +243,9 @@ def _step(
     def chunk(ref: ChunkRef) -> Tensor:
         return kept[ref[0]].tensors[ref[1]]
 
-    def values_of(at: int) -> Tensor:
-        source = orders.inputs[at].values
-        weight = weights[at]
+    def values_of(index: int) -> Tensor:
+        source = orders.inputs[index].values
+        weight = weights[index]
         if not isinstance(source, int):
             return chunk(source)
         assert weight is not None
@@ -260,9 +259,9 @@ def _step(
         rows.append(torch.cat(parts))
         values.update(zip(bucket, rows[-1].split([*map(len, parts)]), strict=True))
     inputs = []
-    for at, each in enumerate(orders.inputs):
+    for index, each in enumerate(orders.inputs):
         state = {**each.counters, **{name: chunk(ref) for name, ref in each.state.items()}}
-        inputs.append(UpdateInput(each.group, values[at].data, chunk(each.gradient), state))
+        inputs.append(UpdateInput(each.group, values[index].data, chunk(each.gradient), state))
     orders.update.run(inputs)
     states = [each.state for each in inputs]
     lengths = [len(each.values) for each in inputs]
@@ -272,11 +271,11 @@ def _step(
         confirm()
         with errors_break_link():
             flats = []
-            for at in bucket:
-                if (weight := weights[at]) is not None:
+            for index in bucket:
+                if (weight := weights[index]) is not None:
                     flats.append(buckets.flat_view(weight))
                 else:  # These values are thrown away.
-                    flats.append(gathered.new_empty(count * lengths[at]))
+                    flats.append(gathered.new_empty(count * lengths[index]))
             chunks.copy_from_rows(gathered, flats)
     return states
 
@@ -293,8 +292,8 @@ def _all_gathered(peers: Session | Worker, rows: deque[Tensor]) -> Iterator[Tens
 def _added(orders: _StepOrders, states: Sequence[State]) -> list[_NewState]:
     """List the chunks that an update has added to the state, in the same order on each replica."""
     return [
-        _NewState(at, name, tensor)
-        for at, (each, state) in enumerate(zip(orders.inputs, states, strict=True))
+        _NewState(i, name, tensor)
+        for i, (each, state) in enumerate(zip(orders.inputs, states, strict=True))
         for name, tensor in sharded_state.per_value(state).items()
         if name not in each.state
     ]

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.optim.edits import UNSCALE, GradientEdit, dumps
+from abreast.optim.edits import UNSCALE, GradientEdit
 from abreast.optim.remote_tensor import Operator, Slot, SpreadTensors
-from abreast.optim.replicas import BallotRequest, Replicas
+from abreast.optim.replicas import Replicas, VotingRequest, dumps
 from abreast.parameters.sums import LocalSums
 from abreast.pool import Session, Worker, WorkerLost, interrupts
 from abreast.runtime import worker
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.messages import Ballot
+from abreast.runtime.messages import Vote
 from abreast.transport import Parcel, Spec, buckets, chunks
 from abreast.transport.packing import own_copy
 
@@ -74,7 +74,7 @@ class Shards(SpreadTensors):
             self.indices -= unused
 
     def _ask(
-        self, request: BallotRequest, on_home: Callable[[Session], T], spoils: str | None = None
+        self, request: VotingRequest, on_home: Callable[[Session], T], spoils: str | None = None
     ) -> tuple[T, list[bytes]]:
         """Run a request as `Replicas.run` does, and raise the user's error if the chunks are lost.
 
@@ -115,10 +115,10 @@ class Shards(SpreadTensors):
             for x in slots
         ]
         for batch in _batches(wholes):
-            indices = [slots[at].index for at in batch]
+            indices = [slots[i].index for i in batch]
             request = functools.partial(_gather_on_worker, self.on_workers.key, indices)
             rows, _ = self._ask(request, functools.partial(_gather, self.own, indices))
-            flats = [buckets.flat_view(wholes[at]) for at in batch]
+            flats = [buckets.flat_view(wholes[i]) for i in batch]
             chunks.copy_from_rows(rows.to(flats[0].device), flats)
         return wholes
 
@@ -209,18 +209,18 @@ def _order_of_norm(
 
 def _batches(tensors: Sequence[Tensor]) -> list[list[int]]:
     """Sort the tensors that are not empty into groups that are worth one transfer each."""
-    positions = [at for at, tensor in enumerate(tensors) if tensor.numel()]
+    positions = [i for i, tensor in enumerate(tensors) if tensor.numel()]
     return buckets.partition(tensors, positions, buckets.LARGEST_BUCKET_BYTES)
 
 
 def _post_chunks(
     key: int, indices: Sequence[int], flats: Sequence[Tensor], session: Session
-) -> dict[int, BallotRequest]:
+) -> dict[int, VotingRequest]:
     """Post the workers' chunks of the tensors at `indices`, and return each worker's request."""
     team = session.team
     posted = {}
     for position, rank in enumerate(team[1:], 1):
-        parts = [chunks.chunk_of(flats[at], len(team), position) for at in indices]
+        parts = [chunks.chunk_of(flats[i], len(team), position) for i in indices]
         posted[rank] = [(part, Spec.of(part)) for part in parts]
     parcels = session.transport.post(posted)
     return {
@@ -231,12 +231,12 @@ def _post_chunks(
 
 def _receive_chunks(
     key: int, count: int, indices: Sequence[int], parcel: Parcel, peer: Worker
-) -> Ballot:
+) -> Vote:
     received = zip(peer.transport.receive(peer.team, parcel), parcel.specs, strict=True)
     kept = worker.SUMS.on(peer).setdefault(key, LocalSums([torch.empty(0)] * count))
     for index, (chunk, spec) in zip(indices, received, strict=True):
         kept.tensors[index] = own_copy(chunk, spec, peer.device)
-    return Ballot()
+    return Vote()
 
 
 def _free(own: LocalSums, indices: Collection[int]) -> None:
@@ -244,17 +244,17 @@ def _free(own: LocalSums, indices: Collection[int]) -> None:
         own.tensors[index] = own.tensors[index].new_empty(0)
 
 
-def _free_on_worker(key: int, indices: Collection[int], peer: Worker) -> Ballot:
+def _free_on_worker(key: int, indices: Collection[int], peer: Worker) -> Vote:
     _free(worker.SUMS.on(peer)[key], indices)
-    return Ballot()
+    return Vote()
 
 
-def _edit_on_worker(key: int, pickled_edits: bytes, peer: Worker) -> Ballot:
+def _edit_on_worker(key: int, pickled_edits: bytes, peer: Worker) -> Vote:
     edits: list[GradientEdit] = pickle.loads(pickled_edits)
     for edit in edits:
         edit.apply(worker.SUMS.on(peer)[key].tensors)
     has_found_inf = edits[-1].name == UNSCALE and bool(edits[-1].args[0])
-    return Ballot(payload=b"inf" if has_found_inf else b"")
+    return Vote(payload=b"inf" if has_found_inf else b"")
 
 
 def _gather(own: LocalSums, indices: Sequence[int], peers: Session | Worker) -> Tensor:
@@ -262,9 +262,9 @@ def _gather(own: LocalSums, indices: Sequence[int], peers: Session | Worker) -> 
     return peers.transport.all_gather(peers.team, row, lambda: peers.meet("gather", None))
 
 
-def _gather_on_worker(key: int, indices: Sequence[int], peer: Worker) -> Ballot:
+def _gather_on_worker(key: int, indices: Sequence[int], peer: Worker) -> Vote:
     _gather(worker.SUMS.on(peer)[key], indices, peer)
-    return Ballot()
+    return Vote()
 
 
 def _chunk_norms(
@@ -273,15 +273,15 @@ def _chunk_norms(
     """Compute the norm of each of one replica's chunks, without its padding."""
     count = len(peers.team)
     position = peers.team.index(peers.transport.rank)
-    lengths = {at: chunks.unpadded_length(size, count, position) for at, size in sizes.items()}
-    parts = {at: own.tensors[at][:length] for at, length in lengths.items() if length}
+    lengths = {i: chunks.unpadded_length(size, count, position) for i, size in sizes.items()}
+    parts = {i: own.tensors[i][:length] for i, length in lengths.items() if length}
     found: dict[int, float] = {}
     if parts:
         norms = torch.stack([*torch_private.norms([*parts.values()], order)])
         found = dict(zip(parts, norms.tolist(), strict=True))
-    return [found.get(at, 0.0) for at in sizes]
+    return [found.get(i, 0.0) for i in sizes]
 
 
-def _norms_on_worker(key: int, sizes: Mapping[int, int], order: float, peer: Worker) -> Ballot:
+def _norms_on_worker(key: int, sizes: Mapping[int, int], order: float, peer: Worker) -> Vote:
     norms = _chunk_norms(worker.SUMS.on(peer)[key], sizes, order, peer)
-    return Ballot(payload=pickle.dumps(norms))
+    return Vote(payload=pickle.dumps(norms))

@@ -10,8 +10,8 @@ sums       what a replica keeps of the gradients after their reduction
 
 [Note: weight tensors]
 Here a *weight* is any tensor that the model holds: a parameter, a buffer or a plain attribute. It
-goes by its position in the model's snapshot, which is the same on every replica. A weight has up to
-four forms:
+goes by its position in the model's snapshot, which is the same on every replica. A weight appears
+in up to four roles:
 
     original      The script's own tensor, on home. It owns its storage, so a layer that is saved
                   alone makes a small file. Only an original keeps a `.grad` after a pass.

@@ -121,20 +121,20 @@ class StepCheck:
 class _LastBroadcast:
     """What the workers' copies of one bucket hold."""
 
-    def __init__(self, shared: Sequence[WorkerCopies]) -> None:
-        self.keys = [each.key for each in shared]
+    def __init__(self, worker_copies: Sequence[WorkerCopies]) -> None:
+        self.keys = [each.key for each in worker_copies]
         self.is_current = False
         """False once any of these weights has been broadcast as a part of another bucket."""
         self.versions: tuple[int, int] | None = None
         self.ranks: set[int] = set()
         self.checksum: list[Tensor]
         self.forced_broadcasts = BackOff(_FORCED_BROADCASTS)
-        self.steps: set[StepCheck] = set()
+        self.unchecked_steps: set[StepCheck] = set()
         """The steps that workers have taken on their copies, until those have been compared."""
 
     def outdate(self) -> None:
         """Have the bucket sent in the next pass."""
-        self.ranks, self.steps = set(), set()
+        self.ranks, self.unchecked_steps = set(), set()
 
 
 LastBroadcasts = weakref.WeakKeyDictionary[WorkerCopies, _LastBroadcast]
@@ -147,30 +147,32 @@ class BroadcastBucket:
         self,
         bucket: Bucket,
         originals: Sequence[Tensor],
-        shared: Sequence[WorkerCopies],
+        worker_copies: Sequence[WorkerCopies],
         last_broadcasts: LastBroadcasts,
     ) -> None:
-        self.bucket, self.shared, self._last_broadcasts = bucket, shared, last_broadcasts
+        self.bucket = bucket
+        self.worker_copies = worker_copies
+        self._last_broadcasts = last_broadcasts
         self._versioned = [x for x in originals if not x.is_inference()]
         self._may_be_stepped = any(
             x.requires_grad or (x.is_leaf and x.grad is not None) for x in originals
         )
-        self._last = _LastBroadcast(shared)
+        self._last = _LastBroadcast(worker_copies)
 
     def last_broadcast(self) -> _LastBroadcast:
         """Return the record of this bucket's last broadcast, which equal buckets have in common.
 
-        A weight is in two different buckets if both a model and one of its parts are called. A
+        A weight is in two different buckets if both a model and a submodule are called. A
         broadcast of either outdates the other's record.
         """
         own = self._last
         if own.is_current:
             return own
-        known = self._last_broadcasts.get(self.shared[0])
+        known = self._last_broadcasts.get(self.worker_copies[0])
         if known is not None and known.is_current and known.keys == own.keys:
             self._last = known
             return known
-        for each in self.shared:
+        for each in self.worker_copies:
             if (other := self._last_broadcasts.get(each)) is not None:
                 other.is_current = False
             self._last_broadcasts[each] = own
@@ -200,7 +202,7 @@ class BroadcastBucket:
         """Record that these ranks have home's present values, which have this checksum."""
         last = self.last_broadcast()
         last.checksum, last.versions = parts, self.versions()
-        last.ranks, last.steps = {*team}, set()
+        last.ranks, last.unchecked_steps = {*team}, set()
 
 
 def note_step(
@@ -211,7 +213,7 @@ def note_step(
         last = bucket.last_broadcast()
         if not stepped.isdisjoint(last.keys):
             last.ranks = last.ranks.intersection(team)
-            last.steps.add(check)
+            last.unchecked_steps.add(check)
 
 
 WorkerDigests = Sequence[int | None]
@@ -235,7 +237,7 @@ def outdated(
     """Find and pack the buckets to broadcast. With `may_wait`, none is found only at the vote."""
     if transport.broadcasts_weights:
         return changed_buckets(team, buckets, may_wait=may_wait)
-    pairs = (zip(each.bucket.memory, each.shared, strict=True) for each in buckets)
+    pairs = (zip(each.bucket.memory, each.worker_copies, strict=True) for each in buckets)
     transport.refresh(itertools.chain.from_iterable(pairs))
     return Outdated({})
 
@@ -248,9 +250,9 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait:
     for position, bucket in enumerate(buckets):
         last = bucket.last_broadcast()
         may_be_equal = not last.forced_broadcasts.skip_call() and last.ranks >= {*team}
-        if may_be_equal and last.steps and not may_wait:
+        if may_be_equal and last.unchecked_steps and not may_wait:
             stepped[position] = bucket
-        elif may_be_equal and not last.steps and bucket.versions() == last.versions:
+        elif may_be_equal and not last.unchecked_steps and bucket.versions() == last.versions:
             checksums[position] = packed_with_checksum(bucket.bucket)[1]
         else:
             packed[position] = bucket.pack_for(team)
@@ -258,7 +260,7 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait:
     if checksums:
         find_edited = _compare_checksums(buckets, checksums)
         if may_wait or all(parts[0].is_cpu for parts in checksums.values()):
-            packed.update((at, buckets[at].pack_for(team)) for at in find_edited())
+            packed.update((i, buckets[i].pack_for(team)) for i in find_edited())
         else:
             checks.append(lambda _: not find_edited())
     return Outdated(dict(sorted(packed.items())), tuple(stepped), checks)
@@ -270,11 +272,11 @@ def equal_on_workers(team: Team, buckets: Sequence[BroadcastBucket]) -> set[Work
         position: packed_with_checksum(bucket.bucket)[1]
         for position, bucket in enumerate(buckets)
         if (last := bucket.last_broadcast()).ranks >= {*team}
-        and not last.steps
+        and not last.unchecked_steps
         and last.versions == bucket.versions()
     }
     edited = _compare_checksums(buckets, checksums)() if checksums else ()
-    return {each for at in checksums.keys() - edited for each in buckets[at].shared}
+    return {each for i in checksums.keys() - edited for each in buckets[i].worker_copies}
 
 
 def _compare_with_workers(
@@ -291,7 +293,7 @@ def _compare_with_workers(
                 bucket.note_equal(team, parts)
                 continue
             last = bucket.last_broadcast()
-            for step in last.steps:
+            for step in last.unchecked_steps:
                 step.has_failed |= others != {None}
             last.outdate()
         return not others

@@ -14,15 +14,15 @@ def duplicates(tensors: Sequence[Tensor]) -> dict[int, int]:
 
     Returns, by the position of each, the position of the one that travels for both.
     """
-    frozen = [at for at, x in enumerate(tensors) if not x.requires_grad and x.numel()]
+    frozen = [i for i, x in enumerate(tensors) if not x.requires_grad and x.numel()]
     first: dict[object, int] = {}
     found = {}
     # A parameter outlasts the other tensors, so it is the one that travels.
-    for at in sorted(frozen, key=lambda at: not isinstance(tensors[at], nn.Parameter)):
-        x = tensors[at]
+    for i in sorted(frozen, key=lambda i: not isinstance(tensors[i], nn.Parameter)):
+        x = tensors[i]
         memory = torch_private.storage_key(x), x.storage_offset(), x.shape, x.stride(), x.dtype
-        if (other := first.setdefault((memory, x.is_conj(), x.is_neg()), at)) != at:
-            found[at] = other
+        if (other := first.setdefault((memory, x.is_conj(), x.is_neg()), i)) != i:
+            found[i] = other
     return found
 
 

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import compress, repeat
-from operator import is_not
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -50,8 +49,8 @@ class Reducer:
         # Whatever the hooks miss, the last bucket included, is left to `flush`.
         hooks = []
         for bucket in self._buckets[:-1]:
-            for at in [*filter(self._leaves.__contains__, bucket)][-2:]:
-                hooks.append(self._leaves[at].register_post_accumulate_grad_hook(self._launch_full))
+            for i in [*filter(self._leaves.__contains__, bucket)][-2:]:
+                hooks.append(self._leaves[i].register_post_accumulate_grad_hook(self._launch_full))
         try:
             with self._stand_ins.sending_to(self._receive):
                 yield
@@ -59,9 +58,10 @@ class Reducer:
             for hook in hooks:
                 hook.remove()
 
-    def put(self, at: int, gradient: Tensor) -> None:
+    def put(self, position: int, gradient: Tensor) -> None:
         """Add to the gradient of the weight at this position."""
-        self._arrived[at] = self._arrived[at] + gradient if at in self._arrived else gradient
+        earlier = self._arrived.get(position)
+        self._arrived[position] = gradient if earlier is None else earlier + gradient
 
     def flush(self) -> None:
         """Launch all remaining buckets, full or not."""
@@ -77,17 +77,18 @@ class Reducer:
 
     def _receive(self, bundle: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
         """Take the gradients of a bundle of stand-ins."""
-        exist = map(is_not, gradients, repeat(None))
-        self._arrived.update(compress(zip(bundle, gradients, strict=True), exist))  # type: ignore[arg-type]
+        for position, gradient in zip(bundle, gradients, strict=True):
+            if gradient is not None:
+                self._arrived[position] = gradient
         self._launch_full()
 
     def _take_from_leaves(self, positions: Iterable[int]) -> None:
         """Move the `.grad` of any leaves among these stand-ins into `_arrived`."""
-        for at in filter(self._leaves.__contains__, positions):
-            leaf = self._leaves[at]
+        for i in filter(self._leaves.__contains__, positions):
+            leaf = self._leaves[i]
             if (gradient := leaf.grad) is not None:
                 leaf.grad = None
-                self.put(at, gradient)
+                self.put(i, gradient)
 
     def _launch_full(self, *_: object) -> None:
         """Launch the next buckets, up to the first that still lacks a gradient."""
@@ -107,8 +108,8 @@ class Reducer:
             if not all(is_dense):
                 dense = iter(gradients)
                 gradients = [
-                    next(dense) if has_gradient else torch.zeros_like(self._stand_ins.all[at])
-                    for at, has_gradient in zip(bucket, is_dense, strict=True)
+                    next(dense) if has_gradient else torch.zeros_like(self._stand_ins.all[i])
+                    for i, has_gradient in zip(bucket, is_dense, strict=True)
                 ]
             # The reduction uses a lone gradient as its buffer, and writes to it. A leaf owns its
             # `.grad`, but a bundle may be given a tensor that autograd also uses elsewhere.
@@ -145,8 +146,8 @@ class NestedGradients:
         with contextlib.ExitStack() as stack:
             for edge in roots:
                 stack.enter_context(edge.node.register_prehook(self._note_outer_run))
-            for at, leaf in leaves.items():
-                take = functools.partial(self._take, at)
+            for i, leaf in leaves.items():
+                take = functools.partial(self._take, i)
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(take))
             yield
 
@@ -159,16 +160,16 @@ class NestedGradients:
         if self._outer_run is None:
             self._outer_run = torch_private.current_backward()
 
-    def _take(self, at: int, leaf: Tensor) -> None:
+    def _take(self, position: int, leaf: Tensor) -> None:
         with torch_private.without_modes():
             gradient, leaf.grad = leaf.grad, None
             if gradient is None:
                 return
-            if at in self._seen:
+            if position in self._seen:
                 key = -1 - len(self.later)
                 self.later[key] = gradient
             else:
-                key = at
-                self._seen.add(at)
-                self._reducer.put(at, gradient)
-            self._keys.setdefault(torch_private.current_backward(), {})[at] = key
+                key = position
+                self._seen.add(position)
+                self._reducer.put(position, gradient)
+            self._keys.setdefault(torch_private.current_backward(), {})[position] = key

@@ -53,31 +53,31 @@ class StandIns:
     ) -> None:
         self._weights = weights
         known = previous._by_weight() if previous else {}
-        reusable = {at: known[id(x)] for at, x in weights.items() if _fits(known.get(id(x)), x)}
+        reusable = {i: known[id(x)] for i, x in weights.items() if _fits(known.get(id(x)), x)}
         self._nodes: list[tuple[Any, Sequence[int]]] = []
         """Each bundle's `_BundleNode`, and the positions of its weights."""
         bundled: dict[int, Tensor] = {}
         for members in bundles:
-            outputs = [reusable[at] for at in members if at in reusable]
+            outputs = [reusable[i] for i in members if i in reusable]
             if not _are_one_bundle(outputs, len(members)):
                 with torch.enable_grad():
-                    outputs = _bundle([weights[at] for at in members], _anchor())
+                    outputs = _bundle([weights[i] for i in members], _anchor())
             bundled.update(zip(members, outputs, strict=True))
             self._nodes.append((outputs[0].grad_fn, members))
             # The engine runs older nodes later, which would hold every bucket back until the end.
             torch_private.run_at_once(outputs[0].grad_fn)
         self.leaves: dict[int, Tensor] = {}
         """The stand-ins that are in no bundle."""
-        for at, weight in weights.items():
-            if at not in bundled:
-                is_reusable = at in reusable and reusable[at].is_leaf
-                self.leaves[at] = reusable[at] if is_reusable else torch_private.alias(weight)
-        self.all = {at: bundled[at] if at in bundled else self.leaves[at] for at in weights}
-        for at in reusable:  # The script may have set attributes on the weight since.
-            vars(self.all[at]).update(vars(weights[at]))
+        for i, weight in weights.items():
+            if i not in bundled:
+                is_reusable = i in reusable and reusable[i].is_leaf
+                self.leaves[i] = reusable[i] if is_reusable else torch_private.alias(weight)
+        self.all = {i: bundled[i] if i in bundled else self.leaves[i] for i in weights}
+        for i in reusable:  # The script may have set attributes on the weight since.
+            vars(self.all[i]).update(vars(weights[i]))
 
     def _by_weight(self) -> dict[int, Tensor]:
-        return {id(self._weights[at]): x for at, x in self.all.items()}
+        return {id(self._weights[i]): x for i, x in self.all.items()}
 
     @contextlib.contextmanager
     def sending_to(self, receiver: Receiver) -> Iterator[None]:
@@ -105,19 +105,19 @@ class Swap:
         self._weights: list[Tensor] = []
         self._other_places: dict[Holder, dict[int, Tensor]] = {}
         """For each other holder: the stand-ins, by the ids of the tensors that they replace."""
-        for at, stand_in in stand_ins.items():
-            if id(snapshot.tensors[at]) in snapshot.watched:
+        for i, stand_in in stand_ins.items():
+            if id(snapshot.tensors[i]) in snapshot.watched:
                 # With the same dict, what a pass sets on the stand-in is a write to the model.
-                stand_in.__dict__ = vars(snapshot.tensors[at])
-            for index, key, weak in snapshot.places[at]:
+                stand_in.__dict__ = vars(snapshot.tensors[i])
+            for index, key, weak in snapshot.places[i]:
                 holder = snapshot.holders[index]
                 if isinstance(holder, Entries) and type(holder.container) is dict and not weak:
                     self._tables.append(holder.container)
                     self._names.append(key)
                     self._stand_ins.append(stand_in)
-                    self._weights.append(snapshot.tensors[at])
+                    self._weights.append(snapshot.tensors[i])
                 else:
-                    self._other_places.setdefault(holder, {})[id(snapshot.tensors[at])] = stand_in
+                    self._other_places.setdefault(holder, {})[id(snapshot.tensors[i])] = stand_in
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

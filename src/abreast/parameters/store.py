@@ -29,7 +29,7 @@ class OnWorkers(NamedTuple):
     """The copies that one generation of workers has of a model's weights."""
 
     workers: weakref.ref[WorkerSet]
-    shared: list[WorkerCopies]
+    worker_copies: list[WorkerCopies]
     """One for each weight."""
     buckets: list[BroadcastBucket]
     """One for each bucket of read-only weights."""
@@ -45,10 +45,10 @@ class _Treatment(NamedTuple):
     """The key of the `WorkerCopies` whose memory it is."""
 
 
-class _Sharing(NamedTuple):
+class _Registration(NamedTuple):
     """How one original is shared with the workers."""
 
-    shared: WorkerCopies
+    worker_copies: WorkerCopies
     treatment: _Treatment
     form: object
     """The original's memory and attributes at the time. With others it has to be shared anew."""
@@ -76,7 +76,7 @@ class ParameterStore:
         self._order_of_use = WeakIdKeyDictionary()
         """For each parameter: a number that is higher for one that a forward first used later."""
         self._uses = itertools.count()
-        self._sharings: dict[int, _Sharing] = {}
+        self._registrations: dict[int, _Registration] = {}
         """By the id of an original, for the present generation of workers."""
         self._workers: weakref.ref[WorkerSet] | None = None
         self._last_broadcasts: LastBroadcasts = weakref.WeakKeyDictionary()
@@ -103,17 +103,17 @@ class ParameterStore:
         """
         tensors = snapshot.tensors
         writable, same_as = self._writable(snapshot), packed.duplicates(tensors)
-        read_only = [at for at in range(len(tensors)) if at not in writable and at not in same_as]
-        frozen = [at for at in read_only if not tensors[at].requires_grad]
-        trained = [at for at in read_only if tensors[at].requires_grad]
+        read_only = [i for i in range(len(tensors)) if i not in writable and i not in same_as]
+        frozen = [i for i in read_only if not tensors[i].requires_grad]
+        trained = [i for i in read_only if tensors[i].requires_grad]
         # A forward can start on the first buckets while the others are still being broadcast.
-        trained.sort(key=lambda at: self._order_of_use.get(tensors[at], float("inf")))
+        trained.sort(key=lambda i: self._order_of_use.get(tensors[i], float("inf")))
         broadcast = []
         for group in frozen, trained:
-            limit = buckets.bucket_bytes(sum(tensors[at].nbytes for at in group))
+            limit = buckets.bucket_bytes(sum(tensors[i].nbytes for i in group))
             broadcast += buckets.partition(tensors, group, limit)
-        bundled = {at for at in trained if id(tensors[at]) in may_bundle and snapshot.places[at]}
-        bundles = ([at for at in bucket if at in bundled] for bucket in broadcast)
+        bundled = {i for i in trained if id(tensors[i]) in may_bundle and snapshot.places[i]}
+        bundles = ([i for i in bucket if i in bundled] for bucket in broadcast)
         return Layout(
             key=next(_layout_keys),
             trained=[tensor.requires_grad for tensor in tensors],
@@ -128,68 +128,78 @@ class ParameterStore:
         tensors, of_frozen_weights = snapshot.tensors, packed.storages_of_frozen_weights(snapshot)
         users = Counter(map(storage_key, tensors))
         found = set()
-        for at, tensor in enumerate(tensors):
+        for i, tensor in enumerate(tensors):
             # BatchNorm and many other ops write to small buffers without saying so.
             is_buffer = not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
             is_small_buffer = is_buffer and tensor.nbytes <= SMALL_BUFFER_BYTES
             is_small_buffer &= storage_key(tensor) not in of_frozen_weights
             can_be_restored = users[storage_key(tensor)] == 1 and buckets.is_dense(tensor)
             if can_be_restored and (is_small_buffer or tensor in self._written):
-                found.add(at)
+                found.add(i)
         return found
 
-    def share(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
+    def register(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
         """Give each weight a `WorkerCopies`. An original that has one already keeps it."""
         if self._workers is None or self._workers() is not workers:
-            self._workers, self._sharings = weakref.ref(workers), {}
-            workers.on_stop.append(self._sharings.clear)
+            self._workers, self._registrations = weakref.ref(workers), {}
+            workers.on_stop.append(self._registrations.clear)
         writable = {*weights.writable_positions}
         of_sparse = packed.storages_of_sparse(weights.composites)
         same_as, records = weights.layout.same_as, dict[int, WorkerCopies]()
-        for at in sorted(range(len(weights.originals)), key=same_as.__contains__):
-            other = records[same_as[at]].key if at in same_as else None
-            may_move = storage_key(weights.originals[at]) not in of_sparse
-            treatment = _Treatment(at in writable, at in weights.carriers, may_move, other)
-            records[at] = self._share(weights.originals[at], workers, treatment)
-        shared = [records[at] for at in sorted(records)]
+        for i in sorted(range(len(weights.originals)), key=same_as.__contains__):
+            other = records[same_as[i]].key if i in same_as else None
+            may_move = storage_key(weights.originals[i]) not in of_sparse
+            treatment = _Treatment(i in writable, i in weights.carriers, may_move, other)
+            records[i] = self._register(weights.originals[i], workers, treatment)
+        worker_copies = [records[i] for i in sorted(records)]
         weights.note_move()
         broadcast = [
             BroadcastBucket(
                 bucket,
-                [weights.originals[at] for at in members],
-                [shared[at] for at in members],
+                [weights.originals[i] for i in members],
+                [worker_copies[i] for i in members],
                 self._last_broadcasts,
             )
             for bucket, members in zip(weights.read_only, weights.layout.read_only, strict=True)
         ]
-        return OnWorkers(weakref.ref(workers), shared, broadcast)
+        return OnWorkers(weakref.ref(workers), worker_copies, broadcast)
 
-    def _share(self, original: Tensor, workers: WorkerSet, treatment: _Treatment) -> WorkerCopies:
-        sharings, key = self._sharings, id(original)
-        known = sharings.get(key)
+    def _register(
+        self, original: Tensor, workers: WorkerSet, treatment: _Treatment
+    ) -> WorkerCopies:
+        registrations, key = self._registrations, id(original)
+        known = registrations.get(key)
         if known is not None and known.form == _form(original, treatment):
-            return known.shared
-        shared = WorkerCopies(Spec.of(original, copies.on_cpu(original, workers.transport.device)))
-        shared.same_as, shared.may_move = treatment.same_as, treatment.may_move
+            return known.worker_copies
+        worker_copies = WorkerCopies(
+            Spec.of(original, copies.on_cpu(original, workers.transport.device))
+        )
+        worker_copies.same_as, worker_copies.may_move = treatment.same_as, treatment.may_move
         # Of a writable tensor each worker needs a private copy.
         if not treatment.is_writable and treatment.same_as is None:
-            workers.transport.share(original, shared)
-        workers.forget_with(shared, copies.TENSORS, shared.key)
+            workers.transport.expose(original, worker_copies)
+        workers.forget_with(worker_copies, copies.TENSORS, worker_copies.key)
         # The storage is watched too, since its address may be given to another storage.
         watched = [original] if treatment.is_writable else [original, original.untyped_storage()]
-        watchers = [weakref.ref(each, lambda _: sharings.pop(key, None)) for each in watched]
-        sharings[key] = _Sharing(shared, treatment, _form(original, treatment), watchers)
-        return shared
+        watchers = [weakref.ref(each, lambda _: registrations.pop(key, None)) for each in watched]
+        registrations[key] = _Registration(
+            worker_copies, treatment, _form(original, treatment), watchers
+        )
+        return worker_copies
 
     def copies_of(self, original: Tensor) -> WorkerCopies | None:
         """Return the record of a weight's copies, unless its memory has changed since."""
-        known = self._sharings.get(id(original))
+        known = self._registrations.get(id(original))
         is_current = known is not None and known.form == _form(original, known.treatment)
-        return known.shared if known is not None and is_current else None
+        return known.worker_copies if known is not None and is_current else None
 
     def outdate(self, originals: Iterable[Tensor]) -> list[WorkerCopies]:
         """Have these weights sent in the next pass. Returns the copies of those that have any."""
-        found = [known.shared for known in map(self._sharings.get, map(id, originals)) if known]
+        found = [
+            known.worker_copies
+            for known in map(self._registrations.get, map(id, originals))
+            if known
+        ]
         for last in filter(None, map(self._last_broadcasts.get, found)):
             last.outdate()
         return found

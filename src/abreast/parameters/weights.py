@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 def forms_of(tensors: Sequence[Tensor]) -> tuple[list[object], ...]:
-    """List the tensors' addresses, shapes and strides. Assigning to `.data` changes them."""
+    """List the tensors' *forms*: addresses, shapes and strides. Setting `.data` changes them."""
     return [*map(Tensor.data_ptr, tensors)], [*map(_SHAPE, tensors)], [*map(Tensor.stride, tensors)]
 
 
@@ -83,23 +83,23 @@ class Weights:
         """On a worker these are its copies."""
         self._original_attributes = _attributes_of(self.originals)
         self.trained = {
-            at: original
-            for at, original in enumerate(self.originals)
-            if layout.trained[at] and snapshot.places[at]
+            i: original
+            for i, original in enumerate(self.originals)
+            if layout.trained[i] and snapshot.places[i]
         }
         """By position: the originals that need a gradient, and that a stand-in can replace."""
         with torch.inference_mode(False), torch.no_grad(), torch_private.without_subclasses():
             earlier = previous.stand_ins if previous else None
             self.stand_ins: StandIns = StandIns(self.trained, layout.bundles, earlier)
-            self.in_pass = [self.stand_ins.all.get(at, x) for at, x in enumerate(self.originals)]
+            self.in_pass = [self.stand_ins.all.get(i, x) for i, x in enumerate(self.originals)]
             """What the model holds during a pass: a stand-in if there is one, or the original."""
             self.memory = [original.data for original in self.originals]
             self.writable = [self._bucket(members) for members in layout.writable]
             self.read_only = [self._bucket(members) for members in layout.read_only]
         self.swap = Swap(snapshot, self.stand_ins.all)
-        self.carriers = {at for at, x in enumerate(self.originals) if id(x) in snapshot.watched}
+        self.carriers = {i for i, x in enumerate(self.originals) if id(x) in snapshot.watched}
         """The weights whose attributes the snapshot watches."""
-        self._unwatched = [x for at, x in enumerate(self.in_pass) if at not in self.carriers]
+        self._unwatched = [x for i, x in enumerate(self.in_pass) if i not in self.carriers]
         self._attributes = [dict(vars(tensor)) for tensor in self._unwatched]
         self._attribute_values = _attributes_of(self._unwatched)
         self.composites = [each.value for each in snapshot.holders if isinstance(each, Composite)]
@@ -107,38 +107,38 @@ class Weights:
         """What the model holds under each of the `positions`."""
 
         self.positions = {
-            id(tensor): at
-            for at, tensor in enumerate((*self.in_pass, *self.composites))
-            if at in self.trained or not tensor.requires_grad
+            id(tensor): i
+            for i, tensor in enumerate((*self.in_pass, *self.composites))
+            if i in self.trained or not tensor.requires_grad
         }
         """By id. A weight that needs a gradient but has no stand-in is missing, so its use is
         refused."""
-        self.parameters = {at for at, x in self.trained.items() if isinstance(x, nn.Parameter)}
-        self.with_history = [at for at, x in self.trained.items() if not x.is_leaf]
-        self.writable_positions = [at for members in layout.writable for at in members]
+        self.parameters = {i for i, x in self.trained.items() if isinstance(x, nn.Parameter)}
+        self.with_history = [i for i, x in self.trained.items() if not x.is_leaf]
+        self.writable_positions = [i for members in layout.writable for i in members]
         self.bucket_of = {
-            id(self.in_pass[at]): bucket
+            id(self.in_pass[i]): bucket
             for bucket, members in enumerate(layout.read_only)
-            for at in members
+            for i in members
         }
-        for at, other in layout.same_as.items():
-            self.bucket_of[id(self.in_pass[at])] = self.bucket_of[id(self.in_pass[other])]
+        for i, other in layout.same_as.items():
+            self.bucket_of[id(self.in_pass[i])] = self.bucket_of[id(self.in_pass[other])]
         # An op on a composite reads its components, whichever buckets those are in.
         self.bucket_of.update(dict.fromkeys(map(id, self.composites), len(layout.read_only) - 1))
-        self.storages = {storage_key(tensor): at for at, tensor in enumerate(self.in_pass)}
+        self.storages = {storage_key(tensor): i for i, tensor in enumerate(self.in_pass)}
         self.read_only_storages = {
-            storage_key(self.in_pass[at]): at for members in layout.read_only for at in members
+            storage_key(self.in_pass[i]): i for members in layout.read_only for i in members
         }
         self._grad_buckets: tuple[object, list[GradBucket]] = None, []
         self.note_move()
 
     def _bucket(self, members: Sequence[int]) -> Bucket:
-        return Bucket([self.originals[at] for at in members])
+        return Bucket([self.originals[i] for i in members])
 
     def note_move(self) -> None:
         """Record where the tensors lie now. Sharing one with CPU workers moves its storage."""
         self.forms = Forms(self.originals)
-        self._writable_forms = Forms([self.in_pass[at] for at in self.writable_positions])
+        self._writable_forms = Forms([self.in_pass[i] for i in self.writable_positions])
 
     def match(self, snapshot: Snapshot) -> bool:
         """Whether a snapshot has the same tensors, with the same memory and attributes."""
@@ -155,20 +155,20 @@ class Weights:
         """Whether the tensors that both have are as they were, so that regions still hold."""
         if not _are_the_same_objects(self._original_attributes, old._original_attributes):
             return False
-        old_positions = {id(original): at for at, original in enumerate(old.originals)}
+        old_positions = {id(original): i for i, original in enumerate(old.originals)}
         columns = [*zip(old.forms.columns, self.forms.columns, strict=True)]
-        for at, original in enumerate(self.originals):
-            if (old_at := old_positions.get(id(original))) is None:
+        for i, original in enumerate(self.originals):
+            if (old_position := old_positions.get(id(original))) is None:
                 continue
-            has_same_form = all(then[old_at] == now[at] for then, now in columns)
-            if old.in_pass[old_at] is not self.in_pass[at] or not has_same_form:
+            has_same_form = all(then[old_position] == now[i] for then, now in columns)
+            if old.in_pass[old_position] is not self.in_pass[i] or not has_same_form:
                 return False
         return True
 
     def grad_buckets(self, members: tuple[tuple[int, ...], ...]) -> list[GradBucket]:
         """Return flat memory for the gradients of each group of weights. The latest is kept."""
         if self._grad_buckets[0] != members:
-            made = [GradBucket([self.in_pass[at] for at in group]) for group in members]
+            made = [GradBucket([self.in_pass[i] for i in group]) for group in members]
             self._grad_buckets = members, made
         return self._grad_buckets[1]
 
@@ -191,10 +191,10 @@ class Weights:
         if self._writable_forms.are_unchanged():
             return {}
         assigned = {}
-        for at in self.writable_positions:
-            tensor, memory = self.in_pass[at], self.memory[at]
+        for i in self.writable_positions:
+            tensor, memory = self.in_pass[i], self.memory[i]
             if forms_of([tensor]) != forms_of([memory]):
-                assigned[at], tensor.data = tensor.data, memory
+                assigned[i], tensor.data = tensor.data, memory
         return assigned
 
     @contextlib.contextmanager
@@ -210,9 +210,9 @@ class Weights:
         finally:
             if forms_of(tensors) != forms_of(before):
                 triples = zip(self.writable_positions, tensors, before, strict=True)
-                for at, tensor, memory in triples:
+                for i, tensor, memory in triples:
                     if forms_of([tensor]) != forms_of([memory]):
-                        assigned[at], tensor.data = tensor.data, memory
+                        assigned[i], tensor.data = tensor.data, memory
 
     def undo_attributes(self) -> bool:
         """Undo a forward's changes to the tensors' attributes. Returns whether it made any."""
@@ -231,4 +231,4 @@ class Weights:
         if not self.forms.have_moved():
             return []
         pairs = enumerate(zip(self.originals, self.memory, strict=True))
-        return [at for at, (now, then) in pairs if forms_of([now]) != forms_of([then])]
+        return [i for i, (now, then) in pairs if forms_of([now]) != forms_of([then])]

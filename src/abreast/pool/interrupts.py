@@ -88,12 +88,10 @@ def check() -> None:
         return
     new = _signals().count(signal.SIGINT)
     _presses += new
-    if (
-        new
-        and (_presses > 1 or not would_lose_data())
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        and torch_private.waits_for_backward(threading.main_thread())
-    ):
+    if not new or (_presses == 1 and would_lose_data()):
+        return
+    has_default_handler = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if has_default_handler and torch_private.waits_for_backward(threading.main_thread()):
         raise KeyboardInterrupt
 
 

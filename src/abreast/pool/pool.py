@@ -210,7 +210,7 @@ class Pool:
 
     def _count(self, loss: WorkerLost) -> None:
         """Count a loss and warn. A device that is lost too often gets no more work."""
-        recent = [at for at in self._losses[loss.rank] if at > self.forward_attempts - WITHIN_CALLS]
+        recent = [i for i in self._losses[loss.rank] if i > self.forward_attempts - WITHIN_CALLS]
         self._losses[loss.rank] = [*recent, self.forward_attempts]
         if len(recent) + 1 < LOSSES_ALLOWED:
             warn(f"{self._describe(loss)}. Restarting it and repeating the call.")

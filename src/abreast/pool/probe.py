@@ -39,7 +39,7 @@ def _time_scatter(session: Session, size: int) -> float:
     times = []
     for _ in range(4):
         start = time.perf_counter()
-        parcels = session.transport.post({at: [(load, Spec.of(load))] for at in session.team[1:]})
+        parcels = session.transport.post({i: [(load, Spec.of(load))] for i in session.team[1:]})
         session.send({rank: partial(_take, parcel) for rank, parcel in parcels.items()})
         session.transport.scatter(session.team)()
         session.values()
@@ -75,4 +75,4 @@ def probe(devices: Sequence[torch.device]) -> Probe:
 
 def _left_out(pool: Pool) -> list[str]:
     """Say for each device that the pool has dropped why it has."""
-    return [f"{pool.launcher.label(at)} is left out: {why}." for at, why in pool.dropped.items()]
+    return [f"{pool.launcher.label(i)} is left out: {why}." for i, why in pool.dropped.items()]

@@ -166,7 +166,7 @@ class Session:
             if has_left or self._replies:  # A worker that has replied will never come.
                 self._abandoned = True
                 break
-        notes = None if self._abandoned else [note, *(arrived[at].note for at in self.team[1:])]
+        notes = None if self._abandoned else [note, *(arrived[i].note for i in self.team[1:])]
         for rank in arrived:
             self._switchboard.send(rank, notes)
         if notes is None:

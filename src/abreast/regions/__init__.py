@@ -2,18 +2,18 @@
 
 The view costs some microseconds for each torch call, and most layers treat each row by itself. Such
 a module becomes a region in two calls. The first is *recorded*: it runs under the view, which lists
-its ops. The second is *watched*: it runs *natively*, with the view off, and has to repeat those
+its ops. The second is *checked*: it runs *natively*, with the view off, and has to repeat those
 ops. Later calls with the same shapes run natively and unchecked, for as long as the region's guard
 shows that the Python state which its code reads is unchanged. Only regions are compiled.
 
-A module's *parts* are its submodules at any depth. `at` is a module's index in the snapshot.
+A module goes by its `index` among the snapshot's modules. *Submodules* are those at any depth.
 
 dispatch      decides for each module call whether it runs natively; start here
 interception  replaces the modules' `forward` during a pass, so that `dispatch` sees their calls
 module_call   a call's arguments, and how a region cuts them
 table         the regions that a replica has found
 policy        the controller's policy: when to prove regions, and when to forget them
-proof         records a module's call, and watches its first native run
+proof         records a module's call, and checks its first native run
 trace         the ops that those two runs compare
 effects       whether a call changes Python state, which a region must not do
 handlers      whether code may catch an op's error, which a region must not do

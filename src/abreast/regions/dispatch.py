@@ -27,7 +27,7 @@ from abreast.regions.inlining import Inlining
 from abreast.regions.module_call import Arguments, Forward, Keywords, ModuleCall, only_modules
 from abreast.regions.proof import Region
 from abreast.regions.table import Entry, RegionTable
-from abreast.regions.trace import Recorder, form_of
+from abreast.regions.trace import Recorder
 from abreast.sharding.ops.batchnorm import RecordedBatchNorms
 from abreast.sharding.placement import ATTRIBUTE, Placement, Shard, shard_of
 from abreast.sharding.view import View
@@ -45,8 +45,8 @@ class Stage(enum.Enum):
     """What a pass does about regions. The controller chooses the same stage for all replicas."""
 
     OFF = "runs all modules under the view"
-    PROVE = "records and watches modules, and runs the trusted ones natively"
-    USE = "runs the trusted ones natively"
+    PROVE = "records and checks modules, and runs the proven ones natively"
+    USE = "runs the proven ones natively"
 
 
 class _Signature(NamedTuple):
@@ -118,15 +118,14 @@ class Regions:
         """
         self._handover: Handover | None = None
         self._local_since: int | None = None
-        """While a module is recorded: the view's `collective_steps` when that began."""
+        """While a module is recorded: the view's `nonlocal_events` when that began."""
         self._under_view: list[tuple[int, Region]] = []
         """The regions that this call has recorded, or has run under the view inside a recording."""
         self.ran_a_region = False
         self.stale: set[int] = set()
         """The modules whose regions were proven for another Python state than this call's."""
-        self.could_prove_more = (
-            bool(backends) and stage is Stage.USE and not table.has_tried_proving
-        )
+        is_compiled_without_proofs = bool(backends) and not table.has_tried_proving
+        self.could_prove_more = is_compiled_without_proofs and stage is Stage.USE
         """Whether another call with `Stage.PROVE` could find more regions."""
 
     def begin(self, tracer: Tracer | None) -> Iterable[int]:
@@ -147,37 +146,37 @@ class Regions:
                 effects, model = Effects(self._snapshot, self._exposed), ModelState(self._snapshot)
                 self._context = proof.ProofContext(view, tracer, effects, model, self._table.guards)
                 view.recorder = Recorder(view)
-            banned = view.settings.lessons.no_regions
+            banned = view.settings.lessons.banned_regions
             chosen = [
-                at for at, module in enumerate(self.modules) if module_key(module, at) not in banned
+                i for i, module in enumerate(self.modules) if module_key(module, i) not in banned
             ]
-        return [at for at in chosen if at not in self._excluded]
+        return [i for i in chosen if i not in self._excluded]
 
-    def call(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+    def call(self, index: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
         """Run an intercepted `forward`, as a region if possible."""
         view = self._view
-        if torch_private.top_mode() is not view or view.whole_depth:
+        if torch_private.top_mode() is not view or view.unsharded_depth:
             return forward(*args, **kwargs)
-        if torch_private.hooks_registered() != self._hooks_before and self._has_hooks(at):
+        if torch_private.hooks_registered() != self._hooks_before and self._has_hooks(index):
             # The hook was added during this pass, so no guard knows of it.
             return forward(*args, **kwargs)
         torch_private.pop_mode()  # Our own look at the tensors must not go through the view.
         try:
-            return self._dispatch(at, forward, args, kwargs)
+            return self._dispatch(index, forward, args, kwargs)
         finally:
             torch_private.push_mode(view)
 
-    def _has_hooks(self, at: int) -> bool:
-        _, *parts = self.modules[at].modules()
-        return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, parts))
+    def _has_hooks(self, index: int) -> bool:
+        _, *submodules = self.modules[index].modules()
+        return torch_private.has_global_hooks() or any(map(torch_private.has_hooks, submodules))
 
-    def _dispatch(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+    def _dispatch(self, index: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
         """Run a module call while the view is off, trying the previous region's handover first."""
         view = self._view
         handover, self._handover = self._handover, None
-        self._calls[at] += 1
+        self._calls[index] += 1
         shortcut = None
-        if handover and (short_call := handover.shallow_call(at, forward, args, kwargs)):
+        if handover and (short_call := handover.shallow_call(index, forward, args, kwargs)):
             shortcut = _Shortcut(short_call, (handover.last, self._key(short_call)))
             region, changed_containers = self._table.successors.get(shortcut.key, (None, ()))
             if region and region.guard.holds() and self._may_run(region, short_call):
@@ -186,7 +185,7 @@ class Regions:
                 result, outputs = self._run_natively(short_call, region, containers, proven=True)
                 self._handover = handover.after(short_call, region, containers, outputs)
                 return result
-        call = ModuleCall.of(view, at, forward, args, kwargs)
+        call = ModuleCall.of(view, index, forward, args, kwargs)
         if call is None:
             with view:
                 return forward(*args, **kwargs)
@@ -202,56 +201,52 @@ class Regions:
             )
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(view.device_type)
         others = () if call.closed else map(id, flat.others)
-        return _Signature((call.at, modes, *flat.outline, *others), forms)
+        return _Signature((call.module_index, modes, *flat.outline, *others), forms)
 
     def _key(self, call: ModuleCall) -> tuple[_Signature, int, int, tuple[int, ...]]:
         """Make the key of a call's entry in the table."""
-        # The count of reads is in the key, since code that has read a tensor's values may have set
-        # state for this one call, and may unset that state later.
-        return self._signature(call), self._calls[call.at], self._view.values_read, self._view.rows
+        # The values that Python has read so far are in the key, as a hash. Code that has branched
+        # on one may have set some state for this one call, and may unset that state later.
+        view, calls_so_far = self._view, self._calls[call.module_index]
+        return self._signature(call), calls_so_far, view.values_read, view.rows
 
     def _look_up_and_run(self, call: ModuleCall, shortcut: _Shortcut | None) -> object:
         """Run a call in the forward: record it, run its region, or else run it under the view."""
-        view, table = self._view, self._table
-        proven = True
-        if self._calls[call.at] > CALLS_OF_ONE_MODULE or not only_modules(call.flat.others):
+        view, table, index = self._view, self._table, call.module_index
+        if self._calls[index] > CALLS_OF_ONE_MODULE or not only_modules(call.flat.others):
             return self._run(call, None, cuts=False)
+
+        # 1. Find a region whose guard holds, or record the call if that may give one.
         key = self._key(call)
-        signature = key[0]
-        entry = table.entries.get(key)
+        signature, entry = key[0], table.entries.get(key)
         region = entry.current() if entry else None
         if entry and entry.regions and region is None:
-            self.stale.add(call.at)
-        wants_proof = (
-            region is None
-            and (entry is None or entry.may_be_recorded)
-            and table.is_worth_recording(call.at)
-        )
+            self.stale.add(index)
+        may_be_recorded = entry is None or entry.may_be_recorded
+        wants_proof = region is None and may_be_recorded and table.is_worth_recording(index)
         if wants_proof and self._stage is Stage.PROVE:
             return self._record(call, signature, table.entry(key))
-        if call.at in self._backends:
-            # A compiled region may serve other lengths too, since Dynamo has guards of its own.
+
+        # 2. A compiled region may serve other lengths too, since Dynamo has guards of its own.
+        proven = True
+        if index in self._backends:
             sizeless_key = signature.sizeless(), *key[1:]
-            if (
-                entry is None
-                and (known := table.any_length.get(sizeless_key))
-                and known.guard.holds()
-            ):
-                region, proven, wants_proof = known, False, False
+            of_other_length = table.any_length.get(sizeless_key) if entry is None else None
+            if of_other_length and of_other_length.guard.holds():
+                region, proven, wants_proof = of_other_length, False, False
             elif region is not None and not region.reads_batch_size:
                 table.any_length[sizeless_key] = region
         self.could_prove_more |= wants_proof
+
+        # 3. Run the region, unless this pass needs to see its ops.
         if region and not self._may_run(region, call):
             region = None
         cuts = region is not None and region.cuts
-        if (
-            region
-            and self._local_since == view.collective_steps
-            and not region.was_rerun_under_view
-        ):
-            # An enclosing module is being recorded and may yet become a region, so its record
-            # needs the ops of this region too. Each region gives it that chance once.
-            self._under_view.append((call.at, region))
+        is_inside_a_recording = self._local_since == view.nonlocal_events
+        if region and is_inside_a_recording and not region.was_rerun_under_view:
+            # The enclosing module may yet become a region, so its record needs the ops of this
+            # region too. Each region gives it that chance once.
+            self._under_view.append((index, region))
             region.was_rerun_under_view = True
             region = None
         if view.findings.backward_runs_code:
@@ -269,7 +264,7 @@ class Regions:
 
         Writes to arguments, the compiler and a recomputation each need the full list of tensors.
         """
-        is_eager = self._stage is Stage.USE and call.at not in self._backends
+        is_eager = self._stage is Stage.USE and call.module_index not in self._backends
         return is_eager and not (region.written or self._view.findings.backward_runs_code)
 
     def _recompute(self, call: ModuleCall) -> object:
@@ -280,7 +275,7 @@ class Regions:
     def _may_run(self, region: Region, call: ModuleCall) -> bool:
         """Whether this pass may run a region natively, given that its guard holds."""
         view = self._view
-        if region.steps is not None and self._stage is not Stage.PROVE:  # It is not watched yet.
+        if not region.is_proven and self._stage is not Stage.PROVE:
             self.could_prove_more = True
             return False
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
@@ -304,13 +299,13 @@ class Regions:
         """Run a call under the view, and note in `entry` whether it can be a region."""
         view = self._view
         self.could_prove_more = True
-        before = view.collective_steps
+        before = view.nonlocal_events
         call = call.cut(view) if entry.cuts else call
-        cuts = view.collective_steps != before
+        cuts = view.nonlocal_events != before
         self._decisions[signature] = cuts, None
-        module, is_compiled = self.modules[call.at], call.at in self._backends
-        outer, self._local_since = self._local_since, view.collective_steps
-        first_part = len(self._under_view)
+        module, is_compiled = self.modules[call.module_index], call.module_index in self._backends
+        outer, self._local_since = self._local_since, view.nonlocal_events
+        first_submodule = len(self._under_view)
         try:
             result, was_local, region = proof.record(
                 self._context, module, call, cuts=cuts, compiled=is_compiled
@@ -318,9 +313,9 @@ class Regions:
         finally:
             self._local_since = outer
         if region:
-            region.replaces = self._under_view[first_part:]
-            self._under_view.append((call.at, region))
-            self._table.add(call.at, entry, region)
+            region.replaces = self._under_view[first_submodule:]
+            self._under_view.append((call.module_index, region))
+            self._table.add(call.module_index, entry, region)
         elif cuts and not was_local:
             # The module may have gathered an argument that we cut, so try again without cuts.
             entry.cuts = False
@@ -339,12 +334,12 @@ class Regions:
             containers: The containers among the arguments that the region changes.
             proven: False for a compiled region at a length that it was not proven for.
         """
-        view, at = self._view, call.at
+        view, index = self._view, call.module_index
         self.ran_a_region = True
         call = call.distributed(view, region.distributes) if region.distributes else call
-        view.note_region(at, call.flat.tensors)
+        view.note_region(index, call.flat.tensors)
         region.runs += 1
-        view.collective_steps += 1  # An enclosing recording misses these ops, so it must fail.
+        view.nonlocal_events += 1  # An enclosing recording misses these ops, so it must fail.
         if view.before_use is not None:
             view.before_use(region.weights)
         if region.written:
@@ -352,30 +347,28 @@ class Regions:
         if region.draws:
             view.draws.diverge(view.device)
         first_node = torch_private.next_node_number()
-        is_compiled = self._stage is Stage.USE and at in self._backends and region.steps is None
+        is_compiled = self._stage is Stage.USE and index in self._backends and region.is_proven
         if is_compiled:
-            module, backend = self.modules[at], self._backends[at]
+            module, backend = self.modules[index], self._backends[index]
             with self._untraced():
                 result = compiled.run(module, backend, call.args, call.kwargs, proven)
         elif region.batchnorm_counts:
-            with RecordedBatchNorms(view, region.batchnorm_counts, self._mismatch(at)):
+            with RecordedBatchNorms(view, region.batchnorm_counts, self._mismatch(index)):
                 result = self._run_eagerly(call, region)
         else:
             result = self._run_eagerly(call, region)
         outputs = call.flatten_outputs(result, containers)
         placements = region.placements
-        same_nodes = is_compiled or torch_private.next_node_number() - first_node == region.nodes
+        # Under autocast the count of nodes varies, since each weight's first cast adds one.
+        may_vary = is_compiled or torch.is_autocast_enabled(view.device_type)
+        has_same_nodes = may_vary or torch_private.next_node_number() - first_node == region.nodes
         if not proven:
             placements = _rescaled(region, call.flat.tensors, outputs.tensors)
-        elif (
-            outputs.outline != region.outline
-            or [*map(form_of, outputs.tensors)] != region.forms
-            # Under autocast the count of nodes varies: each weight's first cast adds one.
-            or not (same_nodes or torch.is_autocast_enabled(view.device_type))
-        ):  # State that no guard covers has changed the module's path since it was watched.
-            raise self._mismatch(at)
+        elif not (has_same_nodes and region.has_outputs_like(outputs)):
+            # State that no guard covers has changed the module's path since it was proven.
+            raise self._mismatch(index)
         if self._stage is Stage.PROVE:
-            self._table.use(at, region)
+            self._table.use(index, region)
         for tensor, placement in zip(outputs.tensors, placements, strict=True):
             if placement is not None:
                 setattr(tensor, ATTRIBUTE, placement)
@@ -389,29 +382,33 @@ class Regions:
         return self._tracer.paused() if self._tracer else _NOTHING
 
     def _run_eagerly(self, call: ModuleCall, region: Region) -> object:
-        """Run a region without the compiler. Its first run is watched, to finish its proof."""
-        if region.steps is None:
+        """Run a region without the compiler. Its first run is checked, to finish its proof."""
+        if region.is_proven:
             # A script may add hooks between a forward and its recomputation.
             inlines = region.inlines and not self._view.in_backward
             with self._untraced():
-                return self._run_inlined(call.run, call.at) if inlines else call.run()
-        at, first_node = call.at, torch_private.next_node_number()
+                return self._run_inlined(call.run, call.module_index) if inlines else call.run()
+        index, first_node = call.module_index, torch_private.next_node_number()
         run: proof.Runner = operator.call
         if region.inlines:
-            run = functools.partial(self._run_inlined, at=at, always=True)
-        result = proof.watch(self._context, self.modules[at], region, run, call, self._mismatch(at))
-        region.steps = None
+            run = functools.partial(self._run_inlined, index=index, always=True)
+        result = proof.check(
+            self._context, self.modules[index], region, run, call, self._mismatch(index)
+        )
+        region.recorded_ops = None
         region.nodes = torch_private.next_node_number() - first_node
         return result
 
-    def _run_inlined(self, run: Callable[[], object], at: int, *, always: bool = False) -> object:
-        if at not in (inlinings := self._table.inlinings):
-            inlinings[at] = Inlining(self.modules[at])
-        return inlinings[at].run(run, lambda: self._mismatch(at), always=always)
+    def _run_inlined(
+        self, run: Callable[[], object], index: int, *, always: bool = False
+    ) -> object:
+        if index not in (inlinings := self._table.inlinings):
+            inlinings[index] = Inlining(self.modules[index])
+        return inlinings[index].run(run, lambda: self._mismatch(index), always=always)
 
-    def _mismatch(self, at: int) -> Retry:
+    def _mismatch(self, index: int) -> Retry:
         """Make the failure that repeats the pass with this module barred from being a region."""
-        return Retry(Remedy.NO_REGION, module_key(self.modules[at], at))
+        return Retry(Remedy.NO_REGION, module_key(self.modules[index], index))
 
 
 def _rescaled(

@@ -1,7 +1,7 @@
 """Finds out whether one module's call changes the model's Python state.
 
 The snapshot is compared only after the whole forward. By then the caller may have removed what a
-submodule stored for it, as in `self.part.lengths.pop()`. If that submodule ran as a region, the
+submodule stored for it, as in `self.block.lengths.pop()`. If that submodule ran as a region, the
 caller would have read a local length and no check would notice.
 """
 
@@ -29,17 +29,17 @@ class Effects:
         """Return a test of whether the state that these modules can reach has changed since now."""
         holders = self._snapshot.holders
         watched = [*self._attributes_of(modules), *self._shared_holders]
-        before = [holders[at].mark() for at in watched]
+        before = [holders[i].mark() for i in watched]
         return lambda: any(
-            holders[at].mark() != mark and self._differs(at)
-            for at, mark in zip(watched, before, strict=True)
+            holders[i].mark() != mark and self._differs(i)
+            for i, mark in zip(watched, before, strict=True)
         )
 
     def _attributes_of(self, modules: Iterable[nn.Module]) -> set[int]:
-        """Find the indices of the holders of the attributes of these modules and their parts."""
-        parts = {id(part) for module in modules for part in module.modules()}
+        """Find the holders of the attributes of these modules and their submodules, by index."""
+        submodules = {id(submodule) for module in modules for submodule in module.modules()}
         watched = self._snapshot.watched
-        return {watched[key] for key in parts if key in watched}
+        return {watched[key] for key in submodules if key in watched}
 
     @cached_property
     def _shared_holders(self) -> set[int]:
@@ -47,12 +47,12 @@ class Effects:
         holders, modules = self._snapshot.holders, self._snapshot.modules
         tables = {id(vars(each)[name]) for each in modules for name in (*REGISTRIES, *CALL_HOOKS)}
         loose = {
-            at
-            for at, holder in enumerate(holders)
+            i
+            for i, holder in enumerate(holders)
             if not (isinstance(holder, Slots) and holder.names == FUNCTION_FIELDS)
             and not (isinstance(holder, Entries) and id(holder.container) in tables)
         }
-        exposed = self._attributes_of(modules[at] for at in self._exposed)
+        exposed = self._attributes_of(modules[i] for i in self._exposed)
         return loose - {*self._snapshot.module_holders} | exposed
 
     def _differs(self, index: int) -> bool:

@@ -25,13 +25,13 @@ def _has_handler(code: CodeType) -> bool:
     if "suppress" in code.co_names:
         return True
     instructions = [*dis.get_instructions(code)] if code.co_exceptiontable else []
-    for at, instruction in enumerate(instructions):
-        if instruction.opname == "PUSH_EXC_INFO" and instructions[at + 1].opname == "POP_TOP":
+    for index, instruction in enumerate(instructions):
+        if instruction.opname == "PUSH_EXC_INFO" and instructions[index + 1].opname == "POP_TOP":
             return True  # A bare `except`.
         if instruction.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
-            before = instructions[at - 1]
+            before = instructions[index - 1]
             count = before.argval if before.opname == "BUILD_TUPLE" else 0
-            caught = instructions[at - 1 - count : at - 1] if count else [before]
+            caught = instructions[index - 1 - count : index - 1] if count else [before]
             if any(each.argval not in _NOT_FROM_VALUES for each in caught):
                 return True
     return False

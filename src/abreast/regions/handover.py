@@ -86,10 +86,10 @@ class Handover:
         )
 
     def shallow_call(
-        self, at: int, forward: Forward, args: Arguments, kwargs: Keywords
+        self, index: int, forward: Forward, args: Arguments, kwargs: Keywords
     ) -> ModuleCall | None:
         """Describe a call without looking into the containers, if it is given them untouched."""
         if not self._is_untouched():
             return None
-        call = ModuleCall.of(self._view, at, forward, args, kwargs, self._containers)
+        call = ModuleCall.of(self._view, index, forward, args, kwargs, self._containers)
         return call if call and [*map(id, call.flat.others)] == self._roots else None

@@ -1,10 +1,10 @@
-"""Spares a region the time that `nn.Module` takes to find a weight or a part, and to call a part.
+"""Spares a region the time that `nn.Module` takes to look up weights, and to call submodules.
 
-`self.weight` is a failed lookup and then a call of `__getattr__`, and each call of a part looks for
-hooks. That is a good part of a forward's time on the host. So while a region runs, each of its
-parts has a copy of its `__dict__`, in which weights and parts are ordinary attributes and a call
-goes straight to `forward`. Nothing would follow a write to the dicts involved, so a run that makes
-one is discarded.
+`self.weight` is a failed lookup and then a call of `__getattr__`, and each call of a submodule
+looks for hooks. That is a good part of a forward's time on the host. So while a region runs, each
+of its submodules has a copy of its `__dict__`, in which weights and submodules are ordinary
+attributes and a call goes straight to `forward`. Nothing would follow a write to the dicts
+involved, so a run that makes one is discarded.
 """
 
 import itertools
@@ -23,14 +23,14 @@ from abreast.torch_private import CALL_HOOKS, REGISTRIES, dict_version
 T = TypeVar("T")
 _Dict = dict[str, object]
 
-LEAST_PARTS = 3
-"""With fewer parts than this, swapping their dicts takes as long as it saves."""
+LEAST_SUBMODULES = 3
+"""With fewer submodules than this, swapping their dicts takes as long as it saves."""
 
 _set_dict = vars(nn.Module)["__dict__"].__set__
 
 
 class _DirectCall(threading.local):
-    """A part's call: its `forward` on the region's thread, and the usual call on any other.
+    """A submodule's call: its `forward` on the region's thread, and the usual call on any other.
 
     A function would do the same, but its frame costs most of what there is to save.
     """
@@ -42,9 +42,11 @@ class _DirectCall(threading.local):
 
 
 def watch_writes(module: nn.Module) -> Callable[[], bool]:
-    """Return a test of whether a module's parts have been written to, which rules inlining out."""
-    _, *parts = module.modules()
-    return _watch([table for part in parts for table in (vars(part), *_registries(part))])
+    """Return a test of whether any submodule has been written to, which rules inlining out."""
+    _, *submodules = module.modules()
+    return _watch(
+        [table for submodule in submodules for table in (vars(submodule), *_registries(submodule))]
+    )
 
 
 def _watch(tables: Sequence[_Dict]) -> Callable[[], bool]:
@@ -58,24 +60,24 @@ def _watch(tables: Sequence[_Dict]) -> Callable[[], bool]:
     )
 
 
-def _registries(part: nn.Module) -> list[_Dict]:
+def _registries(submodule: nn.Module) -> list[_Dict]:
     """List the dicts that a module's `__getattr__` searches. Empty if its class has another way."""
-    kind = type(part)
+    kind = type(submodule)
     is_usual = (
         kind.__getattr__ is nn.Module.__getattr__
         and kind.__getattribute__ is object.__getattribute__
     )
-    tables = [vars(part)[name] for name in REGISTRIES] if is_usual else []
+    tables = [vars(submodule)[name] for name in REGISTRIES] if is_usual else []
     return [*filter(None, tables)] if all(type(table) is dict for table in tables) else []
 
 
 class Inlining:
-    """Inlines the parts of one module. It keeps the copies of their dicts while those are valid."""
+    """Inlines one module's submodules, and keeps the copies of their dicts while they are valid."""
 
     def __init__(self, module: nn.Module) -> None:
-        _, *self._parts = module.modules()
+        _, *self._submodules = module.modules()
         self._own_versions: object = None
-        """The versions of the parts' own dicts, and the thread, as the last run found them."""
+        """The versions of the submodules' own dicts, and the thread, as the last run found them."""
         self._copies: list[_Dict] = []
         self._watched: list[_Dict] = []
         self._tables: list[_Dict] = []
@@ -83,7 +85,7 @@ class Inlining:
         self._values: list[object] = []
         """These three have an item for each attribute that the copies have from a registry."""
         self._hooks: list[_Dict] = []
-        """The hook tables of the parts that are called directly. They have to stay empty."""
+        """The hook tables of the submodules that are called directly. They have to stay empty."""
 
     def run(
         self,
@@ -92,15 +94,15 @@ class Inlining:
         *,
         always: bool = False,
     ) -> T:
-        """Call `forward` with the parts inlined. Raises `make_error()` if it writes to their dicts.
+        """Call `forward` with the submodules inlined. Raises `make_error()` if it writes to them.
 
         Dicts that have changed since the last run are inlined only in the next, unless `always`.
         The loops are in C, since this runs for each region in each step.
         """
-        parts = self._parts
-        if len(parts) < LEAST_PARTS or torch_private.has_global_hooks():
+        submodules = self._submodules
+        if len(submodules) < LEAST_SUBMODULES or torch_private.has_global_hooks():
             return forward()
-        own = [*map(vars, parts)]
+        own = [*map(vars, submodules)]
         now = [*map(dict_version, own)], threading.get_ident()
         if now != self._own_versions:
             self._own_versions, self._copies = now, []
@@ -109,9 +111,9 @@ class Inlining:
         found = map(dict.get, self._tables, self._names, itertools.repeat(self))
         if not self._copies or any(self._hooks) or not all(map(is_, found, self._values)):
             self._copy()
-        has_written, restoring = _watch(self._watched), map(_set_dict, parts, own)
+        has_written, restoring = _watch(self._watched), map(_set_dict, submodules, own)
         try:
-            deque(map(_set_dict, parts, self._copies), maxlen=0)
+            deque(map(_set_dict, submodules, self._copies), maxlen=0)
             result = forward()
         except Exception:
             if not has_written():  # After a write, the error may come from a stale attribute.
@@ -124,18 +126,20 @@ class Inlining:
         return result
 
     def _copy(self) -> None:
-        """Copy the parts' dicts, and add their weights and submodules as plain entries."""
+        """Copy the submodules' dicts, and add their weights and submodules as plain entries."""
         self._copies, self._watched, self._tables, self._names, self._hooks = [], [], [], [], []
-        for part in self._parts:
-            copy, registries = dict(vars(part)), _registries(part)
+        for submodule in self._submodules:
+            copy, registries = dict(vars(submodule)), _registries(submodule)
             for table in registries:
-                for name in [n for n in table if n not in copy and not hasattr(type(part), n)]:
+                for name in [n for n in table if n not in copy and not hasattr(type(submodule), n)]:
                     copy[name] = table[name]
                     self._tables.append(table)
                     self._names.append(name)
-            if torch_private.calls_only_forward(part):
-                copy[torch_private.CALL] = call = _DirectCall(getattr(part, torch_private.CALL))
-                call.callee = part
+            if torch_private.calls_only_forward(submodule):
+                copy[torch_private.CALL] = call = _DirectCall(
+                    getattr(submodule, torch_private.CALL)
+                )
+                call.callee = submodule
                 self._hooks += map(copy.__getitem__, CALL_HOOKS)
             self._copies.append(copy)
             self._watched += [copy, *registries]

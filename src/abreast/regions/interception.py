@@ -1,8 +1,8 @@
 """Replaces the `forward` of some modules for the length of a pass.
 
 Most modules are left alone. Those that may be regions are handed to `Regions`. A module that passes
-shards to code which the view cannot see runs whole: its arguments are gathered, and nothing in it
-is sharded.
+shards to code which the view cannot see runs *unsharded*: its arguments are gathered, and every
+replica computes all of it.
 """
 
 import contextlib
@@ -63,7 +63,7 @@ class Modules:
         self._view, self._regions = view, regions
         self._modules = regions.modules
         self._stored = stored
-        self._whole = view.settings.lessons.whole_modules
+        self._unsharded = view.settings.lessons.unsharded_modules
         blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
         view.blame = lambda what: blame()(what)  # type: ignore[misc]
 
@@ -72,13 +72,13 @@ class Modules:
         """Put an `InterceptedForward` on the modules that need one, for the length of a block."""
         modules = self._modules
         chosen = dict.fromkeys(self._regions.begin(tracer), self._regions.call)
-        if self._whole:
-            for at, module in enumerate(modules):
-                if module_key(module, at) in self._whole:
-                    chosen[at] = self._call_whole
-        own = [(vars(modules[at]), vars(modules[at]).get("forward")) for at in chosen]
-        for at, call in chosen.items():
-            vars(modules[at])["forward"] = InterceptedForward(call, at, modules[at])
+        if self._unsharded:
+            for index, module in enumerate(modules):
+                if module_key(module, index) in self._unsharded:
+                    chosen[index] = self._call_unsharded
+        own = [(vars(modules[i]), vars(modules[i]).get("forward")) for i in chosen]
+        for index, call in chosen.items():
+            vars(modules[index])["forward"] = InterceptedForward(call, index, modules[index])
         try:
             yield
         finally:
@@ -94,25 +94,27 @@ class Modules:
     def _blame(self, what: str) -> BaseException:
         """Choose the failure to raise when code that the view cannot see has used a shard.
 
-        The innermost calling module that does not run whole yet has to do so in the next attempt.
+        The innermost calling module that does not run unsharded yet has to in the next attempt.
         """
         # The tensor may have leaked from a region.
         if self._regions.ran_a_region and "made outside" in what:
             return Retry(Remedy.NO_REGIONS, where=user_line())
-        indices = {id(module): at for at, module in enumerate(self._modules)}
+        indices = {id(module): i for i, module in enumerate(self._modules)}
         for module in torch_private.called_modules(sys._getframe(1)):
-            at = indices.get(id(module))
-            if at and (key := module_key(module, at)) not in self._whole:
+            index = indices.get(id(module))
+            if index and (key := module_key(module, index)) not in self._unsharded:
                 return Retry(Remedy.GATHER_MODULE, key, user_line())
         return Refusal(what, user_line())
 
-    def _call_whole(self, at: int, forward: Forward, args: Arguments, kwargs: Keywords) -> object:
+    def _call_unsharded(
+        self, index: int, forward: Forward, args: Arguments, kwargs: Keywords
+    ) -> object:
         """Run a module on gathered arguments, so that every replica computes the whole batch."""
         view = self._view
-        if view.whole_depth or view not in torch_private.active_modes():
+        if view.unsharded_depth or view not in torch_private.active_modes():
             return forward(*args, **kwargs)
         with torch_private.without_modes():
-            view.op_name = type(self._modules[at]).__name__
+            view.op_name = type(self._modules[index]).__name__
             flat = tree.flatten((args, kwargs))
             stored = [*map(view.placement, self._stored())]
             if any(type(each) is Shard for each in stored) or any(map(callable, flat.others)):
@@ -124,7 +126,7 @@ class Modules:
                     view.aliases.lend(tensor, copy)
             args, kwargs = tree.replace((args, kwargs), lambda leaf: leaf, done=copies)
             before = tree.Contents(tree.flatten((args, kwargs)))
-        with view.whole():
+        with view.unsharded():
             result = forward(*args, **kwargs)
         with torch_private.without_modes():
             if before.changed():

@@ -18,9 +18,9 @@ _NONE: Mapping[int, object] = {}
 
 
 class ModuleCall(NamedTuple):
-    """A module's `forward` with its arguments. `at` is the module's index in the snapshot."""
+    """A module's `forward` with its arguments."""
 
-    at: int
+    module_index: int
     forward: Forward
     args: Arguments
     kwargs: Keywords
@@ -33,7 +33,7 @@ class ModuleCall(NamedTuple):
     def of(
         cls,
         view: View,
-        at: int,
+        index: int,
         forward: Forward,
         args: Arguments,
         kwargs: Keywords,
@@ -45,7 +45,7 @@ class ModuleCall(NamedTuple):
         except tree.TooDeep:
             return None
         plain = not any_has_attributes(view, flat.tensors)
-        return cls(at, forward, args, kwargs, flat, closed) if plain else None
+        return cls(index, forward, args, kwargs, flat, closed) if plain else None
 
     @property
     def values(self) -> tuple[Any, ...]:

@@ -53,7 +53,7 @@ class RegionPolicy:
         self.exposed: frozenset[int] = frozenset()
         """The modules that code can reach in more ways than through their parent."""
         self.backends: dict[int, Backend] = {}
-        """The modules that the user has compiled, and their parts."""
+        """The modules that the user has compiled, and their submodules."""
         self._progress: Recent[_Progress] = Recent(256)
         """By the shapes of the arguments."""
         self._extra_proofs = 0
@@ -85,7 +85,7 @@ class RegionPolicy:
         if known is None or known[0] is not lineage:
             self._survey(snapshot.modules, backend, broadcasts)
             numbered, exposed = enumerate(snapshot.modules), lineage.walk.exposed
-            self.exposed = frozenset(at for at, module in numbered if id(module) in exposed)
+            self.exposed = frozenset(i for i, module in numbered if id(module) in exposed)
         if known != self._known:
             self.forget_regions()
 
@@ -93,20 +93,22 @@ class RegionPolicy:
         self, modules: Sequence[nn.Module], backend: Backend | None, broadcasts: bool
     ) -> None:
         """Find the modules that are compiled, and those that must not be regions."""
-        indices = {id(module): at for at, module in enumerate(modules)}
+        indices = {id(module): i for i, module in enumerate(modules)}
         self.backends = {}
-        for at, module in enumerate(modules):
-            chosen = backend if at == 0 else torch_private.compile_backend(module)
+        for index, module in enumerate(modules):
+            chosen = backend if index == 0 else torch_private.compile_backend(module)
             if chosen:
-                parts = (indices.get(id(part)) for part in module.modules())
-                self.backends.update((part, chosen) for part in parts if part is not None)
+                submodules = (indices.get(id(submodule)) for submodule in module.modules())
+                self.backends.update(
+                    (submodule, chosen) for submodule in submodules if submodule is not None
+                )
         sizes = [sum(x.nbytes for x in each.parameters() if x.requires_grad) for each in modules]
         limit = max(REGION_BYTES, sizes[0] // 8) if broadcasts else float("inf")
         self.excluded = frozenset(
-            at
-            for at, module in enumerate(modules)
+            i
+            for i, module in enumerate(modules)
             if torch_private.is_compile_wrapper(module)
-            or (sizes[at] > limit and [*module.children()])
+            or (sizes[i] > limit and [*module.children()])
         )
 
     def stage(self, shapes: Hashable, *, first: bool) -> Stage:
@@ -118,7 +120,7 @@ class RegionPolicy:
         if not self.enabled:
             return Stage.OFF
         is_new = shapes not in self._progress
-        progress = self._progress.at(shapes, _Progress)
+        progress = self._progress.get_or_make(shapes, _Progress)
         if is_new and not self.backends:
             progress.proofs_left = PROOFS_PER_SHAPE
             if not first:

@@ -1,6 +1,6 @@
-"""How a module becomes a region: one call is recorded under the view, and the next is watched.
+"""How a module becomes a region: one call is recorded under the view, and the next is checked.
 
-`record` lists the conditions that a module has to meet. `watch` then runs it natively, where it
+`record` lists the conditions that a module has to meet. `check` then runs it natively, where it
 sees local sizes, and checks that this makes no difference to its ops.
 """
 
@@ -24,7 +24,7 @@ from abreast.regions.effects import Effects
 from abreast.regions.guard import Guard, ModelState
 from abreast.regions.inlining import watch_writes
 from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data, only_modules
-from abreast.regions.trace import Form, RecordedOp, Recorder, Watcher, form_of
+from abreast.regions.trace import Form, NativeRunChecker, RecordedOp, Recorder, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
 from abreast.sharding.view import View
@@ -50,8 +50,8 @@ class Region:
     """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
     distributes: Mapping[int, Shard]
     """By position: replicated arguments, such as token ids, of which its ops use only a shard."""
-    steps: Sequence[RecordedOp] | None
-    """The recorded ops. None once a native run has been watched."""
+    recorded_ops: Sequence[RecordedOp] | None
+    """The recorded ops. None once a native run has been checked."""
     entry: list[int]
     """For each tensor argument: its number in the record."""
     entry_placements: list[Placement | None]
@@ -80,16 +80,25 @@ class Region:
     """The Python functions that ran in it, by the ids of their code."""
     reads_batch_size: bool
     inlines: bool
-    """Whether its parts can be inlined."""
+    """Whether its submodules can be inlined."""
     nodes: int = 0
-    """How many autograd nodes its watched run made. Another count reveals another path."""
+    """How many autograd nodes its checked run made. Another count reveals another path."""
     runs: int = 0
     was_rerun_under_view: bool = False
     """Whether it has run under the view again, so that an enclosing module could be recorded."""
     replaces: list[tuple[int, "Region"]] = field(default_factory=list)
-    """Until it is trusted: the regions inside it, with their modules' indices."""
+    """Until it is proven: the regions inside it, with their modules' indices."""
     is_in_use: bool = False
     """Whether the table counts it as a reason to intercept its module."""
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether it has been recorded, and a native run has been checked against the record."""
+        return self.recorded_ops is None
+
+    def has_outputs_like(self, outputs: tree.Flat) -> bool:
+        """Whether a run's outputs have the recorded structure, shapes and dtypes."""
+        return outputs.outline == self.outline and [*map(form_of, outputs.tensors)] == self.forms
 
 
 class ProofContext(NamedTuple):
@@ -124,10 +133,10 @@ def record(
     size_reads = recorder.size_reads
     has_effects, has_written = _watch_effects(context, module, call), watch_writes(module)
     entry, entry_placements = [*map(recorder.number, given)], [*map(placement_of, given)]
-    collective_steps = view.collective_steps
+    nonlocal_events = view.nonlocal_events
     python_draws = _python_draws()
-    draws, inexact = view.draws.on_shards_so_far, view.inexact_steps
-    first_step, first_batchnorm = len(recorder.steps), len(recorder.joins)
+    draws, inexact = view.draws.on_shards_so_far, view.local_batchnorms
+    first_op, first_batchnorm = len(recorder.recorded_ops), len(recorder.batchnorm_counts)
     first_weight, first_write = len(recorder.weights), len(recorder.written)
 
     recorder.catches[sys._getframe()] = False
@@ -141,18 +150,21 @@ def record(
     if cuts and any_has_attributes(view, given):
         raise Retry(Remedy.NO_CUTS)
     # Was the call local?
-    steps, batchnorm_counts = recorder.steps[first_step:], recorder.joins[first_batchnorm:]
-    cut = {number: shard for step in steps for number, shard in step.cuts.items()}
-    distributes = None if compiled and cut else _cuts_at_entry(call, entry, steps, cut)
-    collective_steps += sum(len(step.cuts) for step in steps)  # The view has counted each cut.
-    if distributes is None or view.collective_steps != collective_steps:
+    recorded_ops = recorder.recorded_ops[first_op:]
+    batchnorm_counts = recorder.batchnorm_counts[first_batchnorm:]
+    cut = {number: shard for recorded in recorded_ops for number, shard in recorded.cuts.items()}
+    distributes = None if compiled and cut else _cuts_at_entry(call, entry, recorded_ops, cut)
+    nonlocal_events += sum(
+        len(recorded.cuts) for recorded in recorded_ops
+    )  # The view has counted each cut.
+    if distributes is None or view.nonlocal_events != nonlocal_events:
         return Recording(result, was_local=False)
     # On home it may be another thread that has drawn, so the last replica decides.
     if view.link.meet("has drawn", _python_draws() != python_draws)[-1]:
         return Recording(result, was_local=False)
 
     # Would a native run pay, and would its Python code do the same?
-    worth_it = not batchnorm_counts if compiled else len(steps) >= LEAST_OPS
+    worth_it = not batchnorm_counts if compiled else len(recorded_ops) >= LEAST_OPS
     is_sharded = distributes or any(map(shard_of, given))
     if not (worth_it and is_sharded) or catches_errors or not context.tracer.is_tracing:
         return Recording(result, was_local=True)
@@ -182,7 +194,7 @@ def record(
     region = Region(
         cuts=cuts,
         distributes=distributes,
-        steps=[_localized(step, cut, view.rank) for step in steps],
+        recorded_ops=[_localized(recorded, cut, view.rank) for recorded in recorded_ops],
         entry=entry,
         entry_placements=entry_placements,
         changed_containers=changed_containers,
@@ -195,7 +207,7 @@ def record(
         written=written,
         batchnorm_counts=batchnorm_counts,
         draws=has_drawn,
-        inexact=(view.draws.on_shards_so_far, view.inexact_steps) != (draws, inexact),
+        inexact=(view.draws.on_shards_so_far, view.local_batchnorms) != (draws, inexact),
         guard=guard,
         functions=ran,
         reads_batch_size=recorder.size_reads != size_reads,
@@ -227,7 +239,7 @@ def _guard_for(
 ) -> Guard | None:
     """Make or reuse the guard of a recorded call. Returns None if it could never hold again."""
     classes = {*map(type, call.flat.containers.values())}
-    key = call.at, frozenset(ran), *map(id, call.flat.others), frozenset(classes)
+    key = call.module_index, frozenset(ran), *map(id, call.flat.others), frozenset(classes)
     if key not in context.guards or not context.guards[key].holds():
         with context.tracer.paused():
             given = module, *call.flat.others, *classes
@@ -239,7 +251,10 @@ def _guard_for(
 
 
 def _cuts_at_entry(
-    call: ModuleCall, entry: Sequence[int], steps: Sequence[RecordedOp], cut: Mapping[int, Shard]
+    call: ModuleCall,
+    entry: Sequence[int],
+    recorded_ops: Sequence[RecordedOp],
+    cut: Mapping[int, Shard],
 ) -> dict[int, Shard] | None:
     """Find the arguments to cut before a native run, by their positions in `call.values`.
 
@@ -249,11 +264,13 @@ def _cuts_at_entry(
     """
     if not cut:
         return {}
-    expansions = {step.results[0] for step in steps if step.op is _EXPAND}
+    expansions = {recorded.results[0] for recorded in recorded_ops if recorded.op is _EXPAND}
     numbers = dict(zip(map(id, call.flat.tensors), entry, strict=True))
     given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
     direct = {numbers[id(x)]: n for n, x in given if is_plain_data(x)}
-    alike = all(step.cuts.get(n) == cut.get(n) for step in steps for n in step.operands)
+    alike = all(
+        recorded.cuts.get(n) == cut.get(n) for recorded in recorded_ops for n in recorded.operands
+    )
     # If some replica's shard is empty, the rows are dealt out in turn, so the cut differs from call
     # to call.
     is_shared = all(0 not in shard.sizes for shard in cut.values())
@@ -262,19 +279,19 @@ def _cuts_at_entry(
     return {direct[number]: shard for number, shard in cut.items() if number in direct}
 
 
-def _localized(step: RecordedOp, cut: Mapping[int, Shard], rank: int) -> RecordedOp:
+def _localized(recorded: RecordedOp, cut: Mapping[int, Shard], rank: int) -> RecordedOp:
     """Rewrite a recorded `expand` whose result was cut, to have the shape of this replica's shard.
 
     Natively, `token.expand(len(x), -1)` gives the local number of rows. Only its operand and its
     shape decide what an expansion holds, so that smaller expansion equals the shard.
     """
-    if step.op is not _EXPAND or (shard := cut.get(step.results[0])) is None:
-        return step
-    form = step.forms[0]
-    return step._replace(forms=[(torch.Size(shard.local_shape(form[0], rank)), *form[1:])])
+    if recorded.op is not _EXPAND or (shard := cut.get(recorded.results[0])) is None:
+        return recorded
+    form = recorded.forms[0]
+    return recorded._replace(forms=[(torch.Size(shard.local_shape(form[0], rank)), *form[1:])])
 
 
-def watch(
+def check(
     context: ProofContext,
     module: nn.Module,
     region: Region,
@@ -298,16 +315,16 @@ def watch(
 
 
 def _run_against_record(region: Region, call: ModuleCall, mismatch: BaseException) -> object:
-    """Run a call under a `Watcher`, and check that its outputs are the recorded ones."""
-    assert region.steps is not None
+    """Run a call under a `NativeRunChecker`, and check that its outputs are the recorded ones."""
+    assert region.recorded_ops is not None
     known = dict(zip(region.entry, call.flat.tensors, strict=True))
     contents = tree.Contents(call.flat)
-    with (watcher := Watcher(region.steps, known, mismatch)):
+    with (checker := NativeRunChecker(region.recorded_ops, known, mismatch)):
         result = call.run()
-    watcher.finish()
-    watcher.require(contents.changed() == region.changed_containers)
+    checker.finish()
+    checker.require(contents.changed() == region.changed_containers)
     outputs = call.flatten_outputs(result, call.containers(region.changed_containers))
-    watcher.require(watcher.numbers(outputs.tensors) == region.exit)
+    checker.require(checker.numbers(outputs.tensors) == region.exit)
     return result
 
 

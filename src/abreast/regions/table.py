@@ -65,30 +65,30 @@ class RegionTable:
             self.successors.clear()
         return self.entries.setdefault(key, Entry())
 
-    def is_worth_recording(self, at: int) -> bool:
+    def is_worth_recording(self, index: int) -> bool:
         """Whether a module's regions last. They do not if it reads a step counter, say."""
-        return self._wasted[at] < WASTED_PROOFS
+        return self._wasted[index] < WASTED_PROOFS
 
-    def add(self, at: int, entry: Entry, region: Region) -> None:
+    def add(self, index: int, entry: Entry, region: Region) -> None:
         """Put a new region first in its entry, and drop the oldest if there are too many."""
         if entry.regions and entry.regions[0].runs < RUNS_THAT_PAY:
-            self._wasted[at] += 1
+            self._wasted[index] += 1
         entry.regions.insert(0, region)
         while len(entry.regions) > MOST_VARIANTS:
-            self._retire(at, entry.regions.pop())
+            self._retire(index, entry.regions.pop())
 
-    def use(self, at: int, region: Region) -> None:
-        """Have later calls intercept a region's module, and no longer the parts that it replaces.
+    def use(self, index: int, region: Region) -> None:
+        """Have later calls intercept a region's module, in place of the submodules inside it.
 
-        Intercepting a part writes to its `__dict__`, which rules out inlining it.
+        Intercepting a submodule writes to its `__dict__`, which rules out inlining it.
         """
         if not region.is_in_use:
-            self.outermost[at] += 1
+            self.outermost[index] += 1
             region.is_in_use = True
         while region.replaces:
             self._retire(*region.replaces.pop())
 
-    def _retire(self, at: int, region: Region) -> None:
+    def _retire(self, index: int, region: Region) -> None:
         if region.is_in_use:
-            self.outermost[at] -= 1
+            self.outermost[index] -= 1
             region.is_in_use = False

@@ -1,8 +1,8 @@
 """The proof that a module can run natively on its local part.
 
 One call runs under the view, and the `Recorder` notes its local ops. The next call with the same
-shapes runs natively, where `len(x)` is the local length, and the `Watcher` holds each op to the
-record before it runs. If the two agree, the batch's size made no difference to what was computed.
+shapes runs natively, where `len(x)` is the local length, and a `NativeRunChecker` compares each op
+with the record before it runs. If all agree, the batch's size made no difference to the ops.
 """
 
 import itertools
@@ -66,12 +66,12 @@ class Recorder:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self.steps: list[RecordedOp] = []
+        self.recorded_ops: list[RecordedOp] = []
         self.weights: list[Tensor] = []
         """The weights that the ops have used, in order."""
         self.written: list[int] = []
         """The storages that the ops have written to, in order."""
-        self.joins: list[tuple[int, ...]] = []
+        self.batchnorm_counts: list[tuple[int, ...]] = []
         """For each BatchNorm that has run: how many values of one channel each replica has."""
         self.parts: dict[int, Tensor] = {}
         """By the ids of replicated tensors: the parts that were cut from them since the last op."""
@@ -96,10 +96,10 @@ class Recorder:
 
     def note_query(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, object]) -> None:
         """Count a query if the model's own code asks for a size that depends on the batch's."""
-        if (
-            op.name not in _SIZES
-            or (shard := shard_of(next(iter((*args, *kwargs.values()))))) is None
-        ):
+        if op.name not in _SIZES:
+            return
+        tensor = args[0] if args else next(iter(kwargs.values()))
+        if (shard := shard_of(tensor)) is None:
             return
         dim = args[1] if len(args) > 1 else kwargs.get("dim")
         if op.name == "size" and isinstance(dim, int) and dim % args[0].dim() != shard.dim:
@@ -128,7 +128,7 @@ class Recorder:
         view = self._view
         self._note_handlers()
         if not call.as_written or _may_read_values(call):
-            view.collective_steps += 1  # This makes every open recording fail.
+            view.nonlocal_events += 1  # This makes every open recording fail.
         given, results = [*map(self.number, call.tensors)], operands(result)
         for tensor in results:
             if not any(tensor is operand for operand in call.tensors):
@@ -137,7 +137,7 @@ class Recorder:
         cut = [x for x in call.tensors if id(x) in self.parts] if call.on_parts else []
         cuts = {self.number(x): getattr(self.parts[id(x)], ATTRIBUTE) for x in cut}
         self.parts.clear()
-        self.steps.append(
+        self.recorded_ops.append(
             RecordedOp(call.op, _comparable(call.op, constants), given, numbers, forms, cuts)
         )
         self.weights += [x for x in call.tensors if id(x) in view.weight_positions]
@@ -149,11 +149,9 @@ def _may_read_values(call: Call) -> bool:
     op, tensors = call.op, call.tensors
     if not tensors:
         return False
-    if (
-        op.rule is None
-        or op.name in _SHAPE_FROM_VALUES
-        or (op.name == "where" and len(call.args) == 1)
-    ):
+    if op.rule is None or op.name in _SHAPE_FROM_VALUES:
+        return True
+    if op.name == "where" and len(call.args) == 1:  # That form is `nonzero`.
         return True
     if op.name == "__getitem__" and any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:]):
         return True
@@ -163,7 +161,7 @@ def _may_read_values(call: Call) -> bool:
     return any(x.dim() == 0 and not x.is_floating_point() for x in tensors)
 
 
-class Watcher(TorchFunctionMode):
+class NativeRunChecker(TorchFunctionMode):
     """A mode that raises `mismatch` as soon as a native run departs from the record.
 
     Args:
@@ -171,10 +169,10 @@ class Watcher(TorchFunctionMode):
     """
 
     def __init__(
-        self, steps: Sequence[RecordedOp], known: dict[int, Tensor], mismatch: BaseException
+        self, recorded_ops: Sequence[RecordedOp], known: dict[int, Tensor], mismatch: BaseException
     ):
         super().__init__()
-        self._steps, self._mismatch = iter(steps), mismatch
+        self._recorded_ops, self._mismatch = iter(recorded_ops), mismatch
         self._numbers = {id(tensor): number for number, tensor in known.items()}
         self._op_error: Exception | None = None
 
@@ -194,7 +192,7 @@ class Watcher(TorchFunctionMode):
             raise self._mismatch
 
     def finish(self) -> None:
-        self.require(next(self._steps, None) is None)
+        self.require(next(self._recorded_ops, None) is None)
 
     def __torch_function__(
         self,
@@ -211,8 +209,9 @@ class Watcher(TorchFunctionMode):
         scan(args, tensors, constants)
         constants += kwargs
         scan(kwargs.values(), tensors, constants)
-        step = next(self._steps, None)
-        if step is None or step[:3] != (op, _comparable(op, constants), self.numbers(tensors)):
+        recorded = next(self._recorded_ops, None)
+        found = op, _comparable(op, constants), self.numbers(tensors)
+        if recorded is None or recorded[:3] != found:
             raise self._mismatch
         try:
             result = func(*args, **kwargs)
@@ -221,6 +220,6 @@ class Watcher(TorchFunctionMode):
             self._op_error = error
             raise
         results = operands(result)
-        self.require([*map(form_of, results)] == step.forms)
-        self._numbers.update(zip(map(id, results), step.results, strict=True))
+        self.require([*map(form_of, results)] == recorded.forms)
+        self._numbers.update(zip(map(id, results), recorded.results, strict=True))
         return result

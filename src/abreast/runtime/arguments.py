@@ -86,9 +86,9 @@ class Arguments:
         self.states: States = {}
         self.metadata: set[int] = set()
         """The positions of the tensors that are in `states`, such as an image's affine."""
-        for at, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
+        for i, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
             if label.cls is not Tensor and torch_private.handles_functions(label.cls):
-                self._note_state(at)
+                self._note_state(i)
             has_odd_attributes = label.attributes and not _can_be_copied(label.attributes)
             if has_odd_attributes or not _is_transferable(tensor):
                 raise Refusal(
@@ -115,9 +115,9 @@ class Arguments:
         """Copy the self-contained functions as they were at the call, around other tensors."""
         return {key: unpickled_around(data, tensors) for key, data in self._functions.items()}
 
-    def _note_state(self, at: int) -> None:
-        self.states[at] = tree.attributes_of_tensor(self.tensors[at])
-        held = {*map(id, tree.tensors_held_by(self.tensors[at]))}
+    def _note_state(self, i: int) -> None:
+        self.states[i] = tree.attributes_of_tensor(self.tensors[i])
+        held = {*map(id, tree.tensors_held_by(self.tensors[i]))}
         for position, tensor in enumerate(self.tensors):
             if id(tensor) in held:  # Moving a tensor to a device leaves its attributes behind.
                 self.metadata.add(position)
@@ -133,12 +133,12 @@ class Arguments:
 
     def find_weights(self, weights: Sequence[Tensor]) -> None:
         """Label the arguments that are the model's parameters, so that `is` holds on a replica."""
-        for at, tensor in enumerate(self.tensors):
+        for i, tensor in enumerate(self.tensors):
             if isinstance(tensor, nn.Parameter):
                 position = next((n for n, x in enumerate(weights) if x is tensor), None)
-                self.labels[at] = self.labels[at]._replace(weight=position)
+                self.labels[i] = self.labels[i]._replace(weight=position)
                 if position is not None:  # The snapshot has its attributes.
-                    self.states.pop(at, None)
+                    self.states.pop(i, None)
 
     def with_tensors(
         self, tensors: Sequence[Tensor], weights: Sequence[Tensor]
@@ -192,13 +192,13 @@ def unpickle(
 
 def give_states(tensors: Sequence[Tensor] | Mapping[int, Tensor], states: States) -> None:
     """Set the attributes of some tensors, without running any code of their classes."""
-    for at, attributes in states.items():
-        slots = tree.slot_names(type(tensors[at]))
+    for i, attributes in states.items():
+        slots = tree.slot_names(type(tensors[i]))
         for name, value in attributes.items():
             if name in slots:
-                object.__setattr__(tensors[at], name, value)
+                object.__setattr__(tensors[i], name, value)
             else:
-                vars(tensors[at])[name] = value
+                vars(tensors[i])[name] = value
 
 
 def _with_weights(
@@ -249,7 +249,7 @@ class _PositionPickler(cloudpickle.Pickler):
 
     def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
         super().__init__(file)
-        self._positions = {id(each): at for at, each in enumerate(known)}
+        self._positions = {id(each): i for i, each in enumerate(known)}
 
     def persistent_id(self, value: object) -> int | None:
         return self._positions.get(id(value))

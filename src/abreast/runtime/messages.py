@@ -49,8 +49,8 @@ class ForwardOrders(NamedTuple):
     editable: Mapping[int, tuple[int, ...] | None]
     """The tensors among the arguments that the forward may write to. See `replica.editable`."""
     stage: Stage
-    no_regions: frozenset[int]
-    """The modules that must not be regions, by their indices in the snapshot."""
+    excluded_modules: frozenset[int]
+    """The modules that are too large to be regions, or only wrap another, by index."""
     exposed: frozenset[int]
     """The modules that can be reached in more ways than through one parent."""
     backends: Mapping[int, Backend]
@@ -94,7 +94,7 @@ class BackwardOrders(NamedTuple):
     """All other endpoints whose gradients are wanted."""
     hooked: Sequence[int]
     """The weights with hooks, which get the gradient of each nested backward separately."""
-    accumulates: bool
+    is_plain_backward: bool
     """It is a plain `backward()`, the only kind that a reentrant checkpoint allows."""
     retain_graph: bool
     create_graph: bool
@@ -126,7 +126,7 @@ class PassHeader(NamedTuple):
     broadcast: tuple[int, ...]
     """The buckets of read-only weights that are being broadcast."""
     stepped: tuple[int, ...]
-    """The buckets of which the ballot needs a digest, since the worker has stepped them itself."""
+    """The buckets of which the vote needs a digest, since the worker has stepped them itself."""
     parcel: bytes
     """A pickled `Parcel`: the writable weights, and then the message's own tensors."""
 
@@ -154,7 +154,7 @@ class BackwardWork(NamedTuple):
     sent: tuple[bool, ...]
     """For each root: whether the parcel has a `grad_output` for it. If not, that is zero."""
     gradient_parcel: Parcel
-    """Where the worker's gradients of the weights go."""
+    """The buckets' sizes and dtypes, and on the shared transport their place in shared memory."""
     kind: ReductionKind
 
 
@@ -197,7 +197,7 @@ class RecipeOrders(NamedTuple):
     """The endpoints of the outputs that the recipe reads."""
     first_endpoint: int
     """The number that its first result gets in the graph."""
-    in_ballot: bool
+    with_vote: bool
     """Small results travel with the vote."""
     schedule: Schedule
 
@@ -215,14 +215,15 @@ class RecipeMessage(NamedTuple):
     """The operands."""
 
 
-class Ballot(NamedTuple):
+class Vote(NamedTuple):
     """A replica's vote on a pass that it has finished."""
 
-    digest: int = 0
-    """A hash of the ops that it ran. All replicas have to agree on it."""
+    ops_digest: int = 0
+    """A hash of the ops that it ran under the view, its regions and its outputs. All replicas have
+    to agree on it."""
     payload: bytes = b""
     """A worker's parts of small outputs, if they travel with the vote."""
     laps: Sequence[Lap] = ()
     """The times of a worker's earlier passes that its device has finished since its last vote."""
-    weights: int = 0
-    """A worker's digest of the checksums of the buckets that it has stepped."""
+    weights_digest: int = 0
+    """A worker's hash of the checksums of the buckets that it has stepped."""

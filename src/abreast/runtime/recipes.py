@@ -39,7 +39,7 @@ _NAMES = """
 left out, since it is the way to get a tensor with storage."""
 
 _FUNCTIONS = [each for each in dict.fromkeys(functions(_NAMES)) if not is_in_place(each)]
-NUMBERS: dict[Function, int] = {function: at for at, function in enumerate(_FUNCTIONS)}
+NUMBERS: dict[Function, int] = {function: i for i, function in enumerate(_FUNCTIONS)}
 """The functions that a recipe may call. Messages name them by number, since not all can be
 pickled."""
 
@@ -87,8 +87,8 @@ class Recipe(NamedTuple):
         tensors = dict(enumerate(given))
         count = len(tensors)
         results: list[Tensor] = []
-        last_uses = {number: at for at, numbers in enumerate(self.inputs) for number in numbers}
-        for at, (step, numbers) in enumerate(zip(self.steps, self.inputs, strict=True)):
+        last_uses = {number: i for i, numbers in enumerate(self.inputs) for number in numbers}
+        for i, (step, numbers) in enumerate(zip(self.steps, self.inputs, strict=True)):
             results.clear()  # Only `tensors` may keep an earlier step's results alive.
             args, kwargs = _filled(step, [tensors[number] for number in numbers])
             with step.modes.entered(home, device), view:
@@ -97,7 +97,7 @@ class Recipe(NamedTuple):
             tensors.update(enumerate(results, count))
             count += len(results)
             # One device would free each intermediate tensor as early.
-            tensors = {key: x for key, x in tensors.items() if last_uses.get(key, at) > at}
+            tensors = {key: x for key, x in tensors.items() if last_uses.get(key, i) > i}
             del args, kwargs, value
         return results
 

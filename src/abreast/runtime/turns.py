@@ -86,7 +86,7 @@ def await_turn() -> bool:
 
 
 def _a_forward_waits_for_threads() -> bool:
-    """Whether a forward is blocked in `threading`, as when it runs its parts in other threads."""
+    """Whether a forward is blocked in `threading`, as when it runs submodules in threads."""
     for frame in sys._current_frames().values():
         if frame.f_code.co_filename != threading.__file__:
             continue

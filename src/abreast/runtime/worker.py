@@ -22,13 +22,13 @@ from abreast.runtime import arguments
 from abreast.runtime.messages import (
     BackwardMessage,
     BackwardWork,
-    Ballot,
     ForwardMessage,
     ForwardOrders,
     PassHeader,
     PassSetup,
     RecipeMessage,
     SumKeys,
+    Vote,
     unpickled,
 )
 from abreast.runtime.replica.collect import Collector, LocalTensor
@@ -64,7 +64,7 @@ SUMS = WorkerTable[LocalSums]("sums")
 """Gradients that stay here after their backward, and the chunks of a sharded optimizer's state."""
 
 
-def forward(message: ForwardMessage, worker: Worker) -> Ballot:
+def forward(message: ForwardMessage, worker: Worker) -> Vote:
     """Run the model's forward on this worker's shard."""
     snapshot = SNAPSHOTS.on(worker)[message.snapshot_key]
     try:
@@ -72,28 +72,31 @@ def forward(message: ForwardMessage, worker: Worker) -> Ballot:
     except Exception as error:  # Without its buckets, the worker cannot join the broadcast.
         raise LinkBroken(f"it could not prepare for a transfer ({error})") from error
     with _joining_pass(worker, message.header, weights) as (context, values, arrivals):
-        stepped = [weights.read_only[at] for at in message.header.stepped]
+        stepped = [weights.read_only[i] for i in message.header.stepped]
         checksums = [freshness.packed_with_checksum(bucket)[1] for bucket in stepped]
-        digest = freshness.digest_later(checksums) if checksums else None
+        weights_digest = freshness.digest_later(checksums) if checksums else None
         orders = _own_orders(message.orders)
         given, inputs = arguments.unpickle(message.arguments, values, weights.in_pass)
-        position = worker.team.index(worker.rank)
-        replica = Replica(snapshot.activate(), weights, regions, orders, position, worker.device)
+        team_rank = worker.team.index(worker.rank)
+        replica = Replica(snapshot.activate(), weights, regions, orders, team_rank, worker.device)
         with _reporting_writes(worker, replica):
             outcome = replica.forward(context, given, inputs, arrivals)
     if outcome.deferred:
         DEFERRED.on(worker)[message.call_key] = outcome.results.local_parts(outcome.deferred)
     if replica.has_graph:
         GRAPHS.on(worker)[message.call_key] = replica
-    return outcome.ballot._replace(weights=digest()) if digest else outcome.ballot
+    if weights_digest is None:
+        return outcome.vote
+    return outcome.vote._replace(weights_digest=weights_digest())
 
 
-def backward(message: BackwardMessage, worker: Worker) -> Ballot:
+def backward(message: BackwardMessage, worker: Worker) -> Vote:
     """Run a backward pass on a graph that this worker has kept."""
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
     snapshot, orders = replica.snapshot, work.orders
-    reduction = start_reduction(worker, work.gradient_parcel, work.kind, message.sum_keys)
+    parcels, addends = {worker.rank: work.gradient_parcel}, addends_for(worker, message.sum_keys)
+    reduction = worker.transport.reduce(worker.team, parcels, work.kind, addends)
     backward_runs_code = replica.view.findings.backward_runs_code
     try:
         with contextlib.ExitStack() as stack:
@@ -111,32 +114,29 @@ def backward(message: BackwardMessage, worker: Worker) -> Ballot:
             rebound = dict(zip(message.rebound, received, strict=True))
             with _reporting_writes(worker, replica):
                 outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
-        if orders.accumulates and not (orders.retain_graph or backward_runs_code):
+        if orders.is_plain_backward and not (orders.retain_graph or backward_runs_code):
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
-            edges: list[object] = [replica.graph.endpoints[at].edge for at in orders.roots]
+            edges: list[object] = [replica.graph.endpoints[i].edge for i in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
         if message.sum_keys.result is not None:
             grad_buckets = replica.weights.grad_buckets(orders.buckets)
-            keep_sums(worker, message.sum_keys.result, reduction, work.kind, grad_buckets)
-        return outcome.ballot
+            _keep_sums(worker, message.sum_keys.result, reduction, work.kind, grad_buckets)
+        return outcome.vote
     finally:  # The other replicas wait for every bucket, whatever has failed here.
         reduction.drain()
         worker.after_reply.append(reduction.wait)
 
 
-def start_reduction(
-    worker: Worker, parcel: Parcel, kind: ReductionKind, keys: SumKeys
-) -> Reduction:
-    """Start a sum of gradients, to which this worker adds the earlier ones that `keys` names."""
+def addends_for(worker: Worker, keys: SumKeys) -> Addends:
+    """Look up the earlier gradients that this worker adds to a reduction."""
     kept = SUMS.on(worker)
-    addends = Addends(
+    return Addends(
         terms=() if keys.terms is None else kept[keys.terms].flats,
         chunks=() if keys.chunks is None else kept[keys.chunks].flats,
     )
-    return worker.transport.reduce(worker.team, {worker.rank: parcel}, kind, addends)
 
 
-def keep_sums(
+def _keep_sums(
     worker: Worker,
     key: int,
     reduction: Reduction,
@@ -152,19 +152,19 @@ def keep_sums(
     worker.after_reply.append(keep)
 
 
-def send_home(call_key: int, position: int, needed: Collection[int], worker: Worker) -> Ballot:
+def send_home(call_key: int, position: int, needed: Collection[int], worker: Worker) -> Vote:
     """Send home this worker's part of a deferred output, and keep only the `needed` ones."""
     log.debug("fetch: sending output %d home", position)
     outputs = DEFERRED.on(worker)[call_key]
     link = Link(worker.team.index(worker.rank), len(worker.team))
     with link.opened(worker.transport, worker, deque()):
-        Collector(link, [outputs[position]], worker.device, in_ballot=False)
+        Collector(link, [outputs[position]], worker.device, with_vote=False)
     for unneeded in outputs.keys() - needed:
         del outputs[unneeded]
-    return Ballot()
+    return Vote()
 
 
-def recipe(message: RecipeMessage, worker: Worker) -> Ballot:
+def recipe(message: RecipeMessage, worker: Worker) -> Vote:
     """Run a recipe, such as the script's loss, on this worker's parts of deferred outputs."""
     orders, transport, team = message.orders, worker.transport, worker.team
     received, schedule = transport.receive(team, message.parcel), deque(orders.schedule)
@@ -180,7 +180,7 @@ def recipe(message: RecipeMessage, worker: Worker) -> Ballot:
             outcome = run_recipe(orders, parts, operands, graph, link, worker.device)
     if graph is not None:
         RECIPES.on(worker)[message.key] = RecipeEndpoints(graph, outcome.endpoints)
-    return outcome.ballot
+    return outcome.vote
 
 
 def _updated_plan(worker: Worker, message: ForwardMessage, snapshot: Snapshot) -> _PlanOnWorker:
@@ -217,7 +217,7 @@ def _joining_pass(
         transport, worker, deque(setup.schedule), header.timing_key, setup.times_waits
     )
     received = transport.receive(worker.team, parcel)
-    buckets = {at: weights.read_only[at] for at in header.broadcast}
+    buckets = {i: weights.read_only[i] for i in header.broadcast}
     arrivals = transport.broadcast(worker.team, buckets)
     worker.after_reply.append(arrivals.wait)
     with completing_schedule(transport, worker.team, context.schedule, reduction):

@@ -131,9 +131,9 @@ class Aliases:
         return [loan for loan in [*self._loans.values()] if storage_key(loan.shard) == key]
 
     def _forget_gathers(self, key: int) -> None:
-        for at in reversed(range(len(self.gathered))):
-            if key in map(storage_key, self.gathered[at]):
-                del self.gathered[at]
+        for i in reversed(range(len(self.gathered))):
+            if key in map(storage_key, self.gathered[i]):
+                del self.gathered[i]
 
 
 def _copy_of(loan: _Loan) -> Tensor:

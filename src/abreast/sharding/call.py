@@ -154,7 +154,7 @@ class Call:
         view.draws.is_stochastic = True
         if view.draws.masks is not masks.Masks.KERNEL:
             self.args, self.kwargs = masks.without_fused_dropout(self.func, self.args, self.kwargs)
-            view.collective_steps += 1  # A region would run the op with its dropout.
+            view.nonlocal_events += 1  # A region would run the op with its dropout.
 
     def _draw_on_shards(
         self, result: Shard | Sequence[Shard], args: Sequence[Any], kwargs: Kwargs

@@ -45,7 +45,7 @@ T = TypeVar("T")
 class RuleLog(Protocol):
     """What rules write down while a module is being proven to be a region."""
 
-    joins: list[tuple[int, ...]]
+    batchnorm_counts: list[tuple[int, ...]]
     """For each BatchNorm that summed its statistics over the replicas: every replica's count."""
     parts: dict[int, Tensor]
     """By the id of a replicated tensor: the part that `distribute` has just taken of it."""
@@ -93,15 +93,15 @@ class ViewCore(TorchFunctionMode):
         self.time_replicated_op: Callable[[str], contextlib.AbstractContextManager[None]] | None = (
             None
         )
-        """If set, times each large op that every replica runs whole, for the report."""
+        """If set, times each large op that every replica repeats, for the report."""
         self.in_backward = False
 
         # What the pass has done so far
         self.findings = Findings()
         self.flow = Flow(self.weight_positions)
-        self.collective_steps = 0
-        """Counts all that a region cannot do: communication, sharding, reading values."""
-        self.inexact_steps = 0
+        self.nonlocal_events = 0
+        """Counts all that a region cannot do: to communicate, to shard, or to read a value."""
+        self.local_batchnorms = 0
         """Counts the layers that normalised with this replica's own statistics."""
         self.values_read = 0
         """A hash of the values that Python has read, which its later branches may depend on."""
@@ -110,8 +110,8 @@ class ViewCore(TorchFunctionMode):
         """The latest op, which the report names as the cause of a gather."""
 
         # For code that the mode cannot see into
-        self.whole_depth = 1 if link.size == 1 else 0
-        """The depth of `whole` blocks. Above 0 nothing is sharded, so any tensor is replicated."""
+        self.unsharded_depth = 1 if link.size == 1 else 0
+        """The depth of `unsharded` blocks, inside which every tensor is replicated."""
         self.blame: Callable[[str], BaseException] = lambda what: Refusal(what, user_line())
         """Makes the exception for code that used a shard, or may have, outside the mode."""
         self.applications: list[Any] = []
@@ -204,13 +204,13 @@ class ViewCore(TorchFunctionMode):
                 "an attribute of the model",
                 user_line(),
             )
-        if self.findings.batch_sharding is not None and not self.whole_depth:
+        if self.findings.batch_sharding is not None and not self.unsharded_depth:
             self.unseen("uses a tensor that was made outside torch's Python API")
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
         self.require_leaves()
         self.findings.saw_unknown = True
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         return DATA
 
     def unseen(self, what: str) -> NoReturn:
@@ -218,7 +218,7 @@ class ViewCore(TorchFunctionMode):
         raise self.blame(f"it {what}")
 
     @contextlib.contextmanager
-    def whole(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         """Shard nothing in the block, which runs code that the mode cannot see into.
 
         The caller has gathered that code's operands.
@@ -226,12 +226,12 @@ class ViewCore(TorchFunctionMode):
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
         self.require_leaves()
-        self.collective_steps += 1
-        self.whole_depth += 1
+        self.nonlocal_events += 1
+        self.unsharded_depth += 1
         try:
             yield
         finally:
-            self.whole_depth -= 1
+            self.unsharded_depth -= 1
 
     def replicated(self, result: T, kind: Replicate = DATA) -> T:
         """Mark the new tensors in a result as replicated."""
@@ -249,7 +249,7 @@ class ViewCore(TorchFunctionMode):
         """
         if (shard := shard_of(tensor)) is None:
             return tensor
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
         if not fresh:
             for known, copy in self.aliases.gathered:
@@ -271,7 +271,7 @@ class ViewCore(TorchFunctionMode):
         """Return the tensor with this placement. Only a tensor sharded another way is gathered."""
         if getattr(tensor, ATTRIBUTE, None) == shard:
             return tensor
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         whole = self.gather(tensor)
         if whole.shape[shard.dim] != shard.length:  # A narrower part would hide the user's mistake.
             raise RuntimeError(
@@ -301,7 +301,7 @@ class ViewCore(TorchFunctionMode):
         current = getattr(tensor, ATTRIBUTE, CONSTANT)
         if type(current) is Shard and current.dim in dims:
             return current
-        if self.whole_depth or not dims:
+        if self.unsharded_depth or not dims:
             return None
         if type(current) is not Shard and (tensor.layout != torch.strided or not tensor.numel()):
             return None
@@ -334,18 +334,18 @@ class ViewCore(TorchFunctionMode):
 
     def sum(self, term: Tensor) -> Tensor:
         """Add up every replica's partial result, and return the sum, replicated."""
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         return place(collectives.all_reduce(term, self.link), DATA)
 
     def stack(self, term: Tensor) -> Tensor:
         """Return every replica's partial result, stacked along a new first dimension."""
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         shard = Shard(0, 1, (1,) * self.size)
         return place(collectives.AllGather.apply(term.unsqueeze(0), shard, self.link), DATA)
 
     def counts(self, count: int) -> tuple[int, ...]:
         """Return every replica's count, such as the number of rows that a mask has selected."""
-        self.collective_steps += 1
+        self.nonlocal_events += 1
         found = tuple(self.link.meet("counts", count))
         self.values_read = hash((self.values_read, found))
         return found

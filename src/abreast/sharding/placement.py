@@ -38,7 +38,7 @@ class Shard(NamedTuple):
         """The size of the whole tensor along `dim`."""
         return self.outer * sum(self.sizes)
 
-    def at(self, dim: int) -> "Shard":
+    def with_dim(self, dim: int) -> "Shard":
         """Return the same split, along another dimension."""
         return self if dim == self.dim else Shard(dim, self.outer, self.sizes)
 
@@ -187,12 +187,8 @@ def strides_like(local: Tensor, shape: Sequence[int]) -> list[int]:
 def assemble(parts: Sequence[Tensor], shard: Shard, like: Tensor) -> Tensor:
     """Build the whole tensor from every replica's part, laid out in memory as `like` is."""
     # `cat` guesses the memory format from the parts, which dimensions of size 1 make ambiguous.
-    if (
-        shard.outer == 1
-        and like.is_contiguous()
-        and like.shape[shard.dim] > 1
-        and 1 not in like.shape[1:2]
-    ):
+    is_unambiguous = like.shape[shard.dim] > 1 and 1 not in like.shape[1:2]
+    if shard.outer == 1 and like.is_contiguous() and is_unambiguous:
         return torch.cat(tuple(parts), shard.dim)
     shape = [*like.shape]
     shape[shard.dim] = shard.length

@@ -91,7 +91,7 @@ def _has_drawn(call: Call, before: list[bytes]) -> bool:
     moved = before != view.draws.states()
     if view.settings.lessons.values_from_home:
         # Another thread may have moved home's generators, so a worker answers for all.
-        view.collective_steps += 1
+        view.nonlocal_events += 1
         return view.link.meet("has drawn", moved)[-1]
     return moved
 
@@ -99,13 +99,12 @@ def _has_drawn(call: Call, before: list[bytes]) -> bool:
 def _common_draw(call: Call, result: object) -> object:
     """Return the result of a draw on replicated tensors, made the same on every replica."""
     view = call.view
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     if view.size == 1:
         return result
     has_own_generator = bool(call.kwargs.get("generator"))
-    if view.settings.lessons.values_from_home or (
-        not has_own_generator and view.draws.differ_for(result)
-    ):
+    replicas_differ = not has_own_generator and view.draws.differ_for(result)
+    if view.settings.lessons.values_from_home or replicas_differ:
         return _from_home(call, result, lambda x: True)
     if not view.draws.differ_for(result):
         view.note(view.draws.checksum_for(result))
@@ -139,7 +138,7 @@ def _from_home(call: Call, result: object, chosen: Callable[[Tensor], bool]) -> 
         is_operand = any(storage_key(tensor) == storage_key(x) for x in call.tensors)
         if is_operand and not call.targets():
             return tensor
-        call.view.collective_steps += 1
+        call.view.nonlocal_events += 1
         from_home = collectives.broadcast(tensor, call.view.link)
         return tensor.copy_(from_home) if is_operand else from_home
 
@@ -152,7 +151,7 @@ def _read_into_python(call: Call, value: object) -> object:
     The value goes into `view.values_read`, which is part of the key under which a region is found.
     """
     view = call.view
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     if isinstance(value, np.ndarray):
         if view.aliases.is_guarded(call.tensors[0]):
             value.flags.writeable = False

@@ -18,7 +18,7 @@ The whole proof is None if the kernel has to run on gathered operands."""
 class Lessons:
     """What earlier attempts at a kind of call have shown. Every replica is given the same."""
 
-    whole_modules: set[Hashable] = field(default_factory=set)
+    unsharded_modules: set[Hashable] = field(default_factory=set)
     """Modules that have to run on gathered arguments."""
     kernels: set[str] = field(default_factory=set)
     """Hand-written Functions that the view cannot see into."""
@@ -26,8 +26,8 @@ class Lessons:
     """What `opaque/kernels.py` has found, by kernel and operands."""
     shares_kernels: bool = True
     """Whether an opaque kernel may run on parts at all."""
-    no_regions: set[Hashable] = field(default_factory=set)
-    """Modules that must not run as regions."""
+    banned_regions: set[Hashable] = field(default_factory=set)
+    """Modules that have failed as regions, and must not be tried again."""
     cuts_arguments: bool = True
     """Whether the replicated arguments of a call or a module may be sharded before it runs."""
     edited_arguments: set[int] = field(default_factory=set)
@@ -59,7 +59,7 @@ class Findings:
     """What happened under one view."""
 
     batch_sharding: Shard | None = None
-    """The sharding that the report describes, and that the next call expects."""
+    """The pass's first sharding, which is taken to be the batch's. `choose` may correct it."""
     used_workers: bool = False
     """Whether some replica other than home held a part of something."""
     gather_count: int = 0

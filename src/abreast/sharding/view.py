@@ -91,11 +91,8 @@ class View(ViewCore):
             elif placement is not CONSTANT:
                 sharded = True
             elif isinstance(tensor, Parameter):
-                if (
-                    self.used is not None
-                    and (position := self.weight_positions.get(id(tensor))) is not None
-                ):
-                    self.used.append(position)
+                if self.used is not None and id(tensor) in self.weight_positions:
+                    self.used.append(self.weight_positions[id(tensor)])
                 if op.rule is None and tensor.requires_grad:
                     self.require_leaves()
 

@@ -183,7 +183,7 @@ def one_by_one(
             # Torch counts the levels for each thread, and a GPU's backward has a thread of its own.
             # So the level is found by trying which one the tensor is batched at.
             batched = next(filter(is_batched, tensors))
-            level = next(at for at in range(1, 64) if not is_batched(remove(batched, at, 1, 0)))
+            level = next(i for i in range(1, 64) if not is_batched(remove(batched, i, 1, 0)))
             mode = _DispatchKeySet(_parse_dispatch_key("VmapMode"))
             stack.enter_context(_without_dispatch_keys(mode))
         size = max(len(remove(tensor, level, 1, 0)) for tensor in tensors)

@@ -142,10 +142,9 @@ def transformed() -> str | None:
             return "a reentrant checkpoint or another autograd.Function"
         if parametrize._cache_enabled and not knows_parametrization_cache():
             return "parametrize.cached()"
-        if _function_mode_count() and not all(
-            isinstance(mode, _DeviceContext | TransparentMode) for mode in _function_modes()
-        ):
-            return "a TorchFunctionMode"
+        for mode in _function_modes():
+            if not isinstance(mode, _DeviceContext | TransparentMode):
+                return "a TorchFunctionMode"
     except AttributeError:  # Torch lacks a name. The call goes on to the probes, which refuse it.
         pass
     return None

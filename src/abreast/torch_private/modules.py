@@ -1,4 +1,4 @@
-"""How `nn.Module` keeps its parts and hooks, and how it is called."""
+"""How `nn.Module` keeps its submodules and hooks, and how it is called."""
 
 from collections.abc import Iterator
 from types import FrameType

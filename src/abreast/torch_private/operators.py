@@ -78,8 +78,8 @@ def written_by_schema(
     else:
         return []
     return [
-        args[at] if at < len(args) and not argument.kwarg_only else kwargs.get(argument.name)
+        args[i] if i < len(args) and not argument.kwarg_only else kwargs.get(argument.name)
         for schema in schemas
-        for at, argument in enumerate(schema.arguments)
+        for i, argument in enumerate(schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]

@@ -31,16 +31,16 @@ def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> 
     """
     buckets: list[list[int]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
-    for at in order:
-        tensor = tensors[at]
+    for i in order:
+        tensor = tensors[i]
         if tensor.nbytes > limit / 2:
-            buckets.append([at])
+            buckets.append([i])
             continue
         members, size = filling.get((tensor.dtype, tensor.device), ([], 0))
         if not members or size + tensor.nbytes > limit:
             members, size = [], 0
             buckets.append(members)
-        members.append(at)
+        members.append(i)
         filling[tensor.dtype, tensor.device] = members, size + tensor.nbytes
     return buckets
 

@@ -177,14 +177,14 @@ class CollectiveTransport(Transport):
         wired = []
         sizes = [0]  # The controller sends nothing to itself.
         for rank, pairs in tensors.items():
-            via_mailbox = tuple(at for at, (x, _) in enumerate(pairs) if direct and x.is_cpu)
+            via_mailbox = tuple(i for i, (x, _) in enumerate(pairs) if direct and x.is_cpu)
             parcels[rank] = Parcel(tuple(spec for _, spec in pairs), via_mailbox=via_mailbox)
-            own = [pair for at, pair in enumerate(pairs) if at not in via_mailbox]
+            own = [pair for i, pair in enumerate(pairs) if i not in via_mailbox]
             wired += own
             sizes.append(total_bytes([spec for _, spec in own]))
             if direct and via_mailbox:
-                box = direct.reserve(rank, [pairs[at][1] for at in via_mailbox])
-                direct.write(rank, box, [pairs[at][0] for at in via_mailbox])
+                box = direct.reserve(rank, [pairs[i][1] for i in via_mailbox])
+                direct.write(rank, box, [pairs[i][0] for i in via_mailbox])
                 parcels[rank] = parcels[rank]._replace(extent=box.extent)
                 self.bytes_moved += total_bytes(box.specs)
         self._posted = None
@@ -208,7 +208,7 @@ class CollectiveTransport(Transport):
         return lambda: group.wait(work)
 
     def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        specs = tuple(spec for at, spec in enumerate(parcel.specs) if at not in parcel.via_mailbox)
+        specs = tuple(spec for i, spec in enumerate(parcel.specs) if i not in parcel.via_mailbox)
         with errors_break_link():
             incoming, kept_views = self._buffer_for(specs)
             views = [*kept_views]
@@ -218,11 +218,10 @@ class CollectiveTransport(Transport):
                 sizes = [len(incoming), *nothing[1:]]
                 group.wait(group.start("alltoall_base", incoming, self._empty, sizes, nothing))
         if self._mailboxes and parcel.via_mailbox:
-            box = Parcel(tuple(parcel.specs[at] for at in parcel.via_mailbox), parcel.extent)
-            for at, view in zip(
-                parcel.via_mailbox, self._mailboxes.read(self.rank, box), strict=True
-            ):
-                views.insert(at, view)
+            box = Parcel(tuple(parcel.specs[i] for i in parcel.via_mailbox), parcel.extent)
+            in_box = self._mailboxes.read(self.rank, box)
+            for i, view in zip(parcel.via_mailbox, in_box, strict=True):
+                views.insert(i, view)
         return views
 
     def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
@@ -258,7 +257,7 @@ class CollectiveTransport(Transport):
 
         return wait
 
-    def needs_meeting(self, tensor: Tensor) -> bool:
+    def travels_as_note(self, tensor: Tensor) -> bool:
         # Through NCCL, a tensor on the host would cost a wait for the device.
         return not tensor.numel() or (self._nccl and tensor.is_cpu)
 
@@ -297,7 +296,7 @@ class CollectiveTransport(Transport):
         group = self._groups[team].in_pass
         device = outgoing[0].device
         own = team.index(self.rank)
-        parts = [part[:0] if at == own else part for at, part in enumerate(outgoing)]
+        parts = [part[:0] if i == own else part for i, part in enumerate(outgoing)]
         sent = [*map(len, parts)]
         received = [*incoming[:own], 0, *incoming[own + 1 :]]
         self.bytes_moved += sum(sent) + sum(received)

@@ -4,7 +4,7 @@ Messages travel separately, over the pool's channels. A transport describes a tr
 `Parcel`, which the controller puts into its message; both ends then make the matching calls.
 
     what                 controller, before and after its message    worker
-    weights              share, refresh  | broadcast                 attach | broadcast
+    weights              expose, refresh | broadcast                 attach | broadcast
     arguments, gradients post            | scatter                   receive
     weights' gradients   expect          | reduce                    reduce
     a sharded step       start_all_gather, alike on all replicas
@@ -171,7 +171,10 @@ class Reduction(ABC):
         raise NotImplementedError
 
     def flat(self, position: int) -> Tensor:
-        """Return what this replica has of one bucket after `wait`: its term, row or whole sum."""
+        """Return what this replica has of one bucket after `wait`.
+
+        That is the whole sum, its chunks after a reduce-scatter, or its own unsummed term.
+        """
         raise NotImplementedError
 
 
@@ -204,7 +207,7 @@ class Transport(ABC):
     def interrupt(self) -> None:  # noqa: B027
         """Abort the collectives that wait for a lost worker. Any thread may call this."""
 
-    def share(self, tensor: Tensor, shared: WorkerCopies) -> None:  # noqa: B027
+    def expose(self, tensor: Tensor, copies: WorkerCopies) -> None:  # noqa: B027
         """Make a tensor available to `attach`. That may move its memory."""
 
     def attach(self, spec: Spec, address: Address | None) -> Tensor:
@@ -254,7 +257,7 @@ class Transport(ABC):
         """
         raise NotImplementedError
 
-    def needs_meeting(self, tensor: Tensor) -> bool:
+    def travels_as_note(self, tensor: Tensor) -> bool:
         """Whether a small tensor travels with a meeting's notes, and not in a collective."""
         return True
 

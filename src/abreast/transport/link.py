@@ -52,14 +52,14 @@ def leave_schedule(
     """Take part with zeros in what is scheduled before the next meeting, and forget the rest.
 
     Args:
-        given_up: The reduction of a backward that has failed. Its buckets go between the steps.
+        given_up: The reduction of a backward that has failed. Its buckets go in between.
     """
-    steps = [*itertools.takewhile(bool, rest)]
+    due = [*itertools.takewhile(bool, rest)]
     rest.clear()
-    for step in filter(None, steps):
+    for collective in filter(None, due):
         if given_up:
-            given_up.drain(step.buckets_before)
-        transport.skip_all_gather(team, step.shape, step.dtype)
+            given_up.drain(collective.buckets_before)
+        transport.skip_all_gather(team, collective.shape, collective.dtype)
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ class Link:
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        """This replica's position in the team, and the team's size."""
+        """This replica's index in the team, and the team's size."""
         self.collectives_run: list[ScheduledAllGather | None] = []
         """The collectives of the latest pass, which become the next such pass's schedule."""
         self._transport: Transport
@@ -125,18 +125,18 @@ class Link:
             self._waiting, self._reduction = _nothing, None
             del self._transport, self._peers
 
-    def _follow(self, step: ScheduledAllGather | None) -> bool:
+    def _follow(self, collective: ScheduledAllGather | None) -> bool:
         """Record a collective, and return whether it is the next on the schedule.
 
         If it is not, this replica leaves the schedule.
         """
         due = self._rest[0] if self._rest else ()
-        scheduled = due[:3] == step[:3] if due and step else due is step
+        scheduled = due[:3] == collective[:3] if due and collective else due is collective
         if scheduled:
             self._rest.popleft()
         else:
             leave_schedule(self._transport, self._peers.team, self._rest)
-        self.collectives_run.append(step)
+        self.collectives_run.append(collective)
         return scheduled
 
     def meet(self, tag: Hashable, note: T) -> list[T]:
@@ -163,7 +163,7 @@ class Link:
         """Stack every replica's small tensor along a new first dimension."""
         form = tag, tuple(tensor.shape), tensor.dtype
         transport = self._transport
-        if transport.needs_meeting(tensor):
+        if transport.travels_as_note(tensor):
             notes = self.meet(form, to_note(tensor))
             transport.bytes_moved += 2 * len(notes[0]) * (self.size - 1)
             if not tensor.numel():

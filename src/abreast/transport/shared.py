@@ -47,23 +47,23 @@ class SharedTransport(Transport):
         self._exchange_block: tuple[Tensor, Extent] | None = None
         self._has_mapped_copies = False
 
-    def share(self, tensor: Tensor, shared: WorkerCopies) -> None:
+    def expose(self, tensor: Tensor, copies: WorkerCopies) -> None:
         storage = tensor.untyped_storage()
         extent = self._arena.extent_of(storage)
         # Memory that cannot be resized is also someone else's: NumPy's, a file's, a process's.
         movable = storage.resizable() and not storage.is_shared() and storage.nbytes() > 0
         # A movable storage is swapped for shared memory in place, so the optimizer's updates reach
         # the workers with no copy. Any other tensor gets a copy there, which `refresh` updates.
-        if extent is None and movable and shared.may_move and torch_private.CAN_SWAP_MEMORY:
+        if extent is None and movable and copies.may_move and torch_private.CAN_SWAP_MEMORY:
             block, extent = self._arena.allocate(storage.nbytes(), inherited=True)
             block.untyped_storage().copy_(storage)
             torch_private.swap_memory(storage, block.untyped_storage())
         if extent is not None:
-            shared.address = Address(extent, int(tensor.storage_offset()), tensor.stride())
+            copies.address = Address(extent, int(tensor.storage_offset()), tensor.stride())
         else:
-            block, extent = self._arena.allocate(shared.spec.nbytes)
-            shared.address = Address(extent, 0, shared.spec.stride)
-            shared.mapped_copy = _view(block, shared.spec, 0, shared.spec.stride)
+            block, extent = self._arena.allocate(copies.spec.nbytes)
+            copies.address = Address(extent, 0, copies.spec.stride)
+            copies.mapped_copy = _view(block, copies.spec, 0, copies.spec.stride)
             self._has_mapped_copies = True
 
     def attach(self, spec: Spec, address: Address | None) -> Tensor:
@@ -75,11 +75,11 @@ class SharedTransport(Transport):
         self._arena.drop_fork_copy()  # A pass begins, so a DataLoader has finished forking.
         if not self._has_mapped_copies:
             return
-        for tensor, shared in tensors:
+        for tensor, copies in tensors:
             # A tensor whose `.data` was replaced since the forward is sent by the backward itself.
-            if shared.mapped_copy is not None and shared.spec.shape == tensor.shape:
-                shared.mapped_copy.copy_(tensor)
-                self.bytes_moved += shared.spec.nbytes
+            if copies.mapped_copy is not None and copies.spec.shape == tensor.shape:
+                copies.mapped_copy.copy_(tensor)
+                self.bytes_moved += copies.spec.nbytes
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         return Arrivals()
@@ -112,7 +112,7 @@ class SharedTransport(Transport):
         addends: Addends = NO_ADDENDS,
     ) -> Reduction:
         return _SharedReduction(
-            self.rank, {at: self._incoming.read(at, parcels[at]) for at in parcels}
+            self.rank, {rank: self._incoming.read(rank, parcels[rank]) for rank in parcels}
         )
 
     def all_to_all(
@@ -128,11 +128,10 @@ class SharedTransport(Transport):
         bytes of shared memory the sender needs.
         """
         own = team.index(self.rank)
-        self.bytes_moved += (
-            sum(map(len, outgoing)) - len(outgoing[own]) + sum(incoming) - incoming[own]
-        )
+        self.bytes_moved += sum(map(len, outgoing)) - len(outgoing[own])
+        self.bytes_moved += sum(incoming) - incoming[own]
         # A gather sends everyone the same tensor, which is then written once.
-        parts = {id(part): part for at, part in enumerate(outgoing) if at != own}
+        parts = {id(part): part for i, part in enumerate(outgoing) if i != own}
         sizes = [-(-len(part) // ALIGNMENT) * ALIGNMENT for part in parts.values()]
         starts = dict(zip(parts, itertools.accumulate([0, *sizes]), strict=False))
         places = [starts.get(id(part), 0) for part in outgoing]
@@ -148,11 +147,13 @@ class SharedTransport(Transport):
                     block.narrow(0, offsets[own] + starts[key], len(part)).copy_(part)
             meet(None)  # No replica may read the block before all have written to it.
         received = []
-        for at, (small_parts, their_places, _) in enumerate(notes):
-            if at == own or not incoming[at]:
+        for team_rank, (small_parts, their_places, _) in enumerate(notes):
+            if team_rank == own or not incoming[team_rank]:
                 received.append(outgoing[own][:0])
             elif small_parts is None:
-                received.append(block.narrow(0, offsets[at] + their_places[own], incoming[at]))
+                received.append(
+                    block.narrow(0, offsets[team_rank] + their_places[own], incoming[team_rank])
+                )
             else:
                 received.append(from_note(small_parts[their_places[own]]))
         return received

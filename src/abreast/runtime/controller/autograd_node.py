@@ -6,7 +6,7 @@ In a backward each node only records the gradient of its output. The first node,
 reaches last, then runs one pass on the replicas with all those gradients.
 
 A single node for the whole call would be simpler. But on one device the gradient of output 1
-includes what flows into it from outputs 2 and 3, and the script can *watch* that gradient, with a
+includes what flows into it from outputs 2 and 3, and the script can *observe* that gradient, with a
 hook, `retain_grad` or `autograd.grad`. If it does, the node after that output runs an extra pass
 and returns the inflow. If it does not, the chain moves no bytes.
 
@@ -60,7 +60,7 @@ def attach(
     # which one device leaves alone. So the other inputs get only the edges that one device has.
     others: list[int] = []
     if replica.weights.with_history or len(inputs) > len(trained):
-        others = [at for at, x in inputs.items() if at not in trained or not x.is_leaf]
+        others = [i for i, x in inputs.items() if i not in trained or not x.is_leaf]
         components = graph.components([*values], others)
     else:
         components = [Component({*values}, set())]
@@ -68,8 +68,8 @@ def attach(
     with torch.enable_grad():
         chains = _chains(split_graph, inputs, others, components)
         for chain, (outputs, _) in zip(chains, components, strict=True):
-            oldest_first = sorted(outputs, key=lambda at: (graph.sequence_number(at), at))
-            attached.update(chain.attach({at: values[at] for at in oldest_first}, into))
+            oldest_first = sorted(outputs, key=lambda i: (graph.sequence_number(i), i))
+            attached.update(chain.attach({i: values[i] for i in oldest_first}, into))
     return attached
 
 
@@ -87,9 +87,9 @@ def _chains(
 ) -> list["Chain"]:
     """Make a chain for each component, on the leaf weights and on the `others` that it reaches."""
     weights = dict(inputs)
-    for at in others:
-        del weights[at]
-    own = [{at: inputs[at] for at in sorted(reached)} for _, reached in components]
+    for endpoint in others:
+        del weights[endpoint]
+    own = [{i: inputs[i] for i in sorted(reached)} for _, reached in components]
     if len(own) == 1:
         return [Chain(split_graph, weights | own[0])]
     made = gates(weights, own, split_graph.call.context.home)
@@ -97,7 +97,7 @@ def _chains(
 
 
 class _ChainOutput(NamedTuple):
-    """What is needed to tell whether the script watches an output's gradient."""
+    """What is needed to tell whether the script observes an output's gradient."""
 
     tensor: weakref.ref[Tensor]
     hooks: Hooks
@@ -110,7 +110,7 @@ class _EngineRun:
 
     grad_outputs: dict[int, Tensor] = field(default_factory=dict)
     delivered: dict[int, Tensor] = field(default_factory=dict)
-    """For each watched output: the inflow that extra passes have already returned to autograd."""
+    """For each observed output: the inflow that extra passes have already returned to autograd."""
     tokens: list[Tensor] = field(default_factory=list)
     """With `create_graph`: the token of each node that has run, for the new node to depend on."""
     has_looked_for_inputs: bool = False
@@ -130,7 +130,7 @@ class _NodeInfo(NamedTuple):
     sources: Sequence[int]
     """The inputs whose gradients are always wanted: the call's own, or a pass's `grad_outputs`."""
     earlier_outputs: Sequence[int]
-    """The inputs whose gradients are wanted only if the script watches them."""
+    """The inputs whose gradients are wanted only if the script observes them."""
     results: Sequence[int]
     is_first: bool
 
@@ -173,20 +173,20 @@ class Chain:
         earlier: tuple[int, ...] = ()
         # An output can need a gradient although no input does.
         inputs = [*self._inputs.values()] or [torch.empty(0, device="cpu", requires_grad=True)]
-        for at, value in values.items():
-            info = _NodeInfo(self, sources, earlier, (at,), is_first=not earlier)
-            attached[at] = output = _apply((info, (value,)), *inputs)[0]
-            if at in into:
-                attached[at] = output = into[at].copy_(output)
+        for endpoint, value in values.items():
+            info = _NodeInfo(self, sources, earlier, (endpoint,), is_first=not earlier)
+            attached[endpoint] = output = _apply((info, (value,)), *inputs)[0]
+            if endpoint in into:
+                attached[endpoint] = output = into[endpoint].copy_(output)
             number = torch_private.node_number(output.grad_fn)
             hooks = torch_private.hook_table(output)
-            self._outputs[at] = _ChainOutput(weakref.ref(output), hooks, number)
-            sources, earlier, inputs = (), (at,), [output]
-        for at in self._inputs.keys() - self._split_graph.saved.replica.weights.parameters:
-            self._devices[at] = self._inputs[at].device
+            self._outputs[endpoint] = _ChainOutput(weakref.ref(output), hooks, number)
+            sources, earlier, inputs = (), (endpoint,), [output]
+        for endpoint in self._inputs.keys() - self._split_graph.saved.replica.weights.parameters:
+            self._devices[endpoint] = self._inputs[endpoint].device
             # The first node holds the input's history. Only a leaf is needed here, for its hooks.
-            if not self._inputs[at].is_leaf:
-                del self._inputs[at]
+            if not self._inputs[endpoint].is_leaf:
+                del self._inputs[endpoint]
         return attached
 
     def backward(
@@ -199,9 +199,9 @@ class Chain:
             run = self._runs[run_id] = _EngineRun()
             if not info.is_first:
                 torch_private.after_this_backward(functools.partial(self._finish, run_id))
-        for at, gradient in zip(info.results, grad_outputs, strict=False):
+        for endpoint, gradient in zip(info.results, grad_outputs, strict=False):
             if gradient is not None:
-                run.grad_outputs[at] = gradient
+                run.grad_outputs[endpoint] = gradient
         if torch.is_grad_enabled():  # Within a backward, that means `create_graph`.
             run.tokens.append(ctx.saved_tensors[0])
         if info.is_first:
@@ -213,35 +213,35 @@ class Chain:
         reaches_every_leaf = torch_private.backward_reaches_every_leaf()
         input_count = len(ctx.needs_input_grad) - 1
         wanted = [*info.sources]
-        for at in info.earlier_outputs:
-            if self._is_watched(at, run, reaches_every_leaf):
-                wanted.append(at)
+        for endpoint in info.earlier_outputs:
+            if self._is_observed(endpoint, run, reaches_every_leaf):
+                wanted.append(endpoint)
         if not wanted:
             return [None] * input_count
         endpoints = [*info.sources, *info.earlier_outputs]
         if not reaches_every_leaf:
             edges = zip(endpoints, ctx.next_functions, strict=False)
-            needed = {at for at, (node, _) in edges if torch_private.backward_needs(node)}
-            wanted = [at for at in wanted if at in needed]
+            needed = {i for i, (node, _) in edges if torch_private.backward_needs(node)}
+            wanted = [i for i in wanted if i in needed]
 
         found: dict[int, Tensor] = {}
         if wanted and run.grad_outputs:
             found = self._gradients(run, info, wanted, reaches_every_leaf)
 
         # Hand the gradients to autograd as one device would.
-        for at in info.earlier_outputs:
-            if at not in found:
-                skip_missing_gradients(self._outputs[at].hooks)
+        for endpoint in info.earlier_outputs:
+            if endpoint not in found:
+                skip_missing_gradients(self._outputs[endpoint].hooks)
                 continue
-            total = found[at]
-            if at in run.delivered:  # Autograd adds this to what another node has returned.
-                found[at] = total - run.delivered[at]
-            run.delivered[at] = total
+            total = found[endpoint]
+            if endpoint in run.delivered:  # Autograd adds this to what another node has returned.
+                found[endpoint] = total - run.delivered[endpoint]
+            run.delivered[endpoint] = total
         if len(found) < len(endpoints) and info.is_first:
-            for at in self._inputs.keys() - found.keys():
-                skip_missing_gradients_of(self._inputs[at])
-        for at in self._devices.keys() & found.keys():
-            found[at] = found[at].to(self._devices[at])
+            for endpoint in self._inputs.keys() - found.keys():
+                skip_missing_gradients_of(self._inputs[endpoint])
+        for endpoint in self._devices.keys() & found.keys():
+            found[endpoint] = found[endpoint].to(self._devices[endpoint])
         gradients = [*map(found.get, endpoints)]
         return gradients + [None] * (input_count - len(gradients))
 
@@ -249,10 +249,10 @@ class Chain:
         """Add the gradients of a recipe's results, before this backward reaches its outputs."""
         self._current_run().grad_outputs.update(grad_outputs)
 
-    def has_watched_output(self, endpoints: Iterable[int]) -> bool:
+    def has_observed_output(self, endpoints: Iterable[int]) -> bool:
         """Whether the script may see the gradient of one of these outputs in this backward."""
         run, reaches_every_leaf = self._current_run(), torch_private.backward_reaches_every_leaf()
-        return any(self._is_watched(at, run, reaches_every_leaf) for at in endpoints)
+        return any(self._is_observed(i, run, reaches_every_leaf) for i in endpoints)
 
     def _current_run(self) -> _EngineRun:
         run_id = torch_private.current_backward()
@@ -263,14 +263,14 @@ class Chain:
 
     def note_node_hook(self, info: _NodeInfo) -> bool:
         """Record a hook on a node. Returns whether the node makes one of the call's outputs."""
-        at = info.results[0]
-        if at not in self._outputs:
+        i = info.results[0]
+        if i not in self._outputs:
             return False
-        endpoint = self._split_graph.saved.replica.graph.endpoints.get(at)
+        endpoint = self._split_graph.saved.replica.graph.endpoints.get(i)
         if endpoint is not None and not is_only_result(endpoint.edge):
             what = "needs the gradients of that op's other results"
             raise RuntimeError(node_hooks.NOT_AVAILABLE.format(what=what))
-        self._with_node_hooks.add(at)
+        self._with_node_hooks.add(i)
         return True
 
     def _finish(self, run_id: int) -> None:
@@ -284,10 +284,10 @@ class Chain:
         if run and run.last_request and backward_runs_code:
             self._run_pass(run, run.last_request._replace(has_effects=True, create_graph=False))
 
-    def _is_watched(self, at: int, run: _EngineRun, reaches_every_leaf: bool) -> bool:
+    def _is_observed(self, endpoint: int, run: _EngineRun, reaches_every_leaf: bool) -> bool:
         """Whether the script may see the gradient of this output."""
-        output = self._outputs[at]
-        if at in self._with_node_hooks:
+        output = self._outputs[endpoint]
+        if endpoint in self._with_node_hooks:
             return True
         if output.hooks or ((tensor := output.tensor()) is not None and tensor.retains_grad):
             return True
@@ -304,16 +304,16 @@ class Chain:
         self, run: _EngineRun, info: _NodeInfo, wanted: Sequence[int], reaches_every_leaf: bool
     ) -> dict[int, Tensor]:
         """Have the replicas compute the wanted gradients from the `grad_outputs` seen so far."""
-        grad_outputs = {at: x for at, x in run.grad_outputs.items() if at not in wanted}
+        grad_outputs = {i: x for i, x in run.grad_outputs.items() if i not in wanted}
         if not grad_outputs:
             return {}
         # The model's backward code may be a reentrant checkpoint, which needs a plain backward.
         backward_runs_code = self._split_graph.saved.replica.view.findings.backward_runs_code
         request = BackwardRequest(
             grad_outputs,
-            with_inflow=[at for at in grad_outputs if at in run.delivered],
+            with_inflow=[i for i in grad_outputs if i in run.delivered],
             wanted=wanted,
-            accumulates=reaches_every_leaf and (info.is_first or backward_runs_code),
+            is_plain_backward=reaches_every_leaf and (info.is_first or backward_runs_code),
             retain_graph=not info.is_first or torch_private.backward_keeps_graph(),
             create_graph=torch.is_grad_enabled(),
             has_effects=info.is_first,
@@ -340,7 +340,7 @@ class Chain:
             return [*map(self._run_pass(run, sliced).get, request.wanted)]
 
         stacked = torch_private.one_by_one(for_slice, [*request.grad_outputs.values()])
-        return {at: x for at, x in zip(request.wanted, stacked, strict=True) if x is not None}
+        return {i: x for i, x in zip(request.wanted, stacked, strict=True) if x is not None}
 
     def _run_pass(self, run: _EngineRun, request: BackwardRequest) -> dict[int, Tensor]:
         """Run one backward pass on the replicas, and return the whole gradients."""
@@ -359,7 +359,7 @@ class Chain:
         result = run_exclusively(on_replicas)
         # On one device a weight's hooks fire once in each nested backward, as of a checkpoint.
         for gradients in result.nested:
-            weights = [self._split_graph.call.weights.trained[at] for at in gradients]
+            weights = [self._split_graph.call.weights.trained[i] for i in gradients]
             torch.autograd.backward(weights, [*gradients.values()], retain_graph=False)
         if result.new_results:
             self._attach_gradients(run, request, result)
@@ -372,20 +372,20 @@ class Chain:
         gradients, new_grad_outputs, new_results, *_ = result
         # A second derivative passes through the outputs again, where a hook may be waiting.
         outputs = {
-            at: output
-            for at in request.grad_outputs
-            if at in self._outputs and (output := self._unedited_output(at)) is not None
+            i: output
+            for i in request.grad_outputs
+            if i in self._outputs and (output := self._unedited_output(i)) is not None
         }
         sources, results = [*new_grad_outputs.values()], [*new_results.values()]
         info = _NodeInfo(self, sources, [*outputs], results, is_first=False)
-        grad_outputs = [request.grad_outputs[at] for at in new_grad_outputs]
-        values = [gradients[at] for at in new_results]
+        grad_outputs = [request.grad_outputs[i] for i in new_grad_outputs]
+        values = [gradients[i] for i in new_results]
         attached = _apply((info, values), *grad_outputs, *outputs.values(), *run.tokens)
         gradients.update(zip(new_results, attached, strict=False))
 
-    def _unedited_output(self, at: int) -> Tensor | None:
+    def _unedited_output(self, endpoint: int) -> Tensor | None:
         """Return an output, unless it is freed or an in-place op has given it another node."""
-        output = self._outputs[at]
+        output = self._outputs[endpoint]
         tensor = output.tensor()
         if tensor is None or tensor.grad_fn is None:
             return None

@@ -60,7 +60,7 @@ class BackwardRequest(NamedTuple):
     with_inflow: Sequence[int]
     """The outputs whose `grad_output` already includes what flows in from inside the call."""
     wanted: Sequence[int]
-    accumulates: bool
+    is_plain_backward: bool
     """It comes from a plain `backward()`, and not from `autograd.grad`."""
     retain_graph: bool
     create_graph: bool
@@ -106,7 +106,7 @@ class SavedForward:
     replica: Replica
     rows: Rows
     timing: Timing
-    buckets: Sequence[BroadcastBucket]
+    broadcast_buckets: Sequence[BroadcastBucket]
     worker_graphs: RemoteHandle
     committed: Changes
     """What the forward has stored in the model, if the backward may run code that reads it."""
@@ -115,7 +115,7 @@ class SavedForward:
     @classmethod
     def of(cls, attempt: Attempt, committed: Changes) -> "SavedForward":
         replica, rows, graphs = attempt.replica, attempt.rows, attempt.worker_graphs
-        return cls(replica, rows, attempt.timing, attempt.buckets, graphs, committed)
+        return cls(replica, rows, attempt.timing, attempt.broadcast_buckets, graphs, committed)
 
     @property
     def is_lost(self) -> bool:
@@ -174,8 +174,8 @@ def backward_pass(
             with exchange.running_on_home(reduction), _as_the_script_left_it(replica, changes):
                 own = [part_of(whole, placement, 0) for whole, placement in grad_outputs]
                 outcome = replica.backward(pass_context, orders, own, reduction, changes.rebound)
-                exchange.own_ballot = outcome.ballot
-            payloads = _vote(exchange, replica, reduction)
+                exchange.own_vote = outcome.vote
+            payloads = _count_votes(exchange, replica, reduction)
             gradients = _summed_gradients(orders, outcome, None if route else reduction, payloads)
             _learn(call, saved, request, orders, outcome, gradients)
         if was_edited is not None and was_edited():
@@ -226,22 +226,22 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
         """Gradients arrive in the opposite order to that in which the forward used the weights."""
         reduced = (weights.trained.keys() & wanted) - unbucketed
         last_first = reversed((*weights.layout.writable, *weights.layout.read_only))
-        buckets = (tuple(at for at in reversed(each) if at in reduced) for each in last_first)
-        return tuple(filter(None, buckets)), tuple(at for at in wanted if at not in reduced)
+        buckets = (tuple(i for i in reversed(each) if i in reduced) for each in last_first)
+        return tuple(filter(None, buckets)), tuple(i for i in wanted if i not in reduced)
 
     key = weights.layout.key, wanted, unbucketed
-    buckets, others = plan.bucketings.at(key, sort_into_buckets)
-    accumulates = request.accumulates and not request.create_graph
+    buckets, others = plan.bucketings.get_or_make(key, sort_into_buckets)
+    is_plain_backward = request.is_plain_backward and not request.create_graph
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
     # A root that is an all-reduced sum, such as a loss, can skip that all-reduce's backward. That
     # is safe only if no hook could be waiting on the skipped node.
-    if accumulates and not (request.with_inflow or backward_runs_code):
+    if is_plain_backward and not (request.with_inflow or backward_runs_code):
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
-        tracked = [at for at, gradient in grad_outputs.items() if gradient.requires_grad]
-    if accumulates and request.has_effects and backward_runs_code:
-        hooked = [at for at, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
+        tracked = [i for i, gradient in grad_outputs.items() if gradient.requires_grad]
+    if is_plain_backward and request.has_effects and backward_runs_code:
+        hooked = [i for i, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
     return BackwardOrders(
         roots=tuple(grad_outputs),
         with_inflow=tuple(request.with_inflow),
@@ -250,7 +250,7 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
         buckets=buckets,
         others=others,
         hooked=tuple(filter(wanted.__contains__, hooked)),
-        accumulates=accumulates,
+        is_plain_backward=is_plain_backward,
         retain_graph=request.retain_graph or request.create_graph,
         create_graph=request.create_graph,
     )
@@ -271,7 +271,7 @@ def _placed(
 def _changes_since_forward(saved: SavedForward, in_arguments: bytes) -> _ChangesSinceForward:
     """Find what the script has changed. On one device the backward would read it as it is now."""
     replica, snapshot, weights = saved.replica, saved.replica.snapshot, saved.replica.weights
-    rebound = {at: weights.originals[at].data for at in weights.rebound()}
+    rebound = {i: weights.originals[i].data for i in weights.rebound()}
     found = _ChangesSinceForward(rebound, in_arguments, [], [], [])
     if not replica.view.findings.backward_runs_code:
         return found
@@ -322,11 +322,13 @@ def _scatter(
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
     plan.backward_passes += 1
 
-    def message(position: int, header: PassHeader) -> BackwardMessage:
+    def message(team_rank: int, header: PassHeader) -> BackwardMessage:
         return BackwardMessage(
             header=header,
             call_key=saved.worker_graphs.key,
-            work=pickled(BackwardWork(orders, sent, bucket_parcels[exchange.team[position]], kind)),
+            work=pickled(
+                BackwardWork(orders, sent, bucket_parcels[exchange.team[team_rank]], kind)
+            ),
             sum_keys=keys,
             rebound=[*changes.rebound],
             overrides=changes.for_workers,
@@ -334,8 +336,8 @@ def _scatter(
             argument_changes=changes.in_arguments,
         )
 
-    def tensors(position: int) -> list[tuple[Tensor, Spec]]:
-        parts = [part_of(whole, placement, position) for whole, placement in grad_outputs]
+    def tensors(team_rank: int) -> list[tuple[Tensor, Spec]]:
+        parts = [part_of(whole, placement, team_rank) for whole, placement in grad_outputs]
         listed = *backup, *(x for x in parts if x is not None), *changes.rebound.values()
         return [(x, Spec.of(x, copies.on_cpu(x, home))) for x in listed]
 
@@ -352,7 +354,7 @@ def _scatter(
     # Weights that were edited since the forward rule out a replay, so their checksum has to be read
     # before the pass. That wait is short, since the forward has left the GPU's queue empty.
     pass_context = exchange.scatter(
-        worker.backward, message, tensors, setup, generators, saved.buckets, may_wait=True
+        worker.backward, message, tensors, setup, generators, saved.broadcast_buckets, may_wait=True
     )
     return pass_context, exchange.transport.reduce(exchange.team, bucket_parcels, kind, addends)
 
@@ -370,7 +372,7 @@ def _as_the_script_left_it(replica: Replica, changes: _ChangesSinceForward) -> I
         yield
 
 
-def _vote(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[int, bytes]:
+def _count_votes(exchange: Exchange, replica: Replica, reduction: Reduction) -> dict[int, bytes]:
     """Count the votes, and wait for the reduction. Returns the workers' payloads."""
     try:
         return exchange.count_votes()
@@ -395,11 +397,13 @@ def _summed_gradients(
     found, gradients = outcome.gradients, dict[int, Tensor]()
     with torch.no_grad(), out_of_room_on_home():
         if reduction is not None:
-            for position, members in enumerate(orders.buckets):
-                totals = zip(members, reduction.totals(position), strict=True)
-                gradients.update(itertools.compress(totals, found.had_dense_gradient[position]))
-        for at, gradient in zip(found.others, outcome.collector.finish(payloads), strict=True):
-            gradients[at] = gradients[at] + gradient if at in gradients else gradient
+            for bucket, members in enumerate(orders.buckets):
+                totals = zip(members, reduction.totals(bucket), strict=True)
+                gradients.update(itertools.compress(totals, found.had_dense_gradient[bucket]))
+        collected = outcome.collector.finish(payloads)
+        for endpoint, gradient in zip(found.others, collected, strict=True):
+            in_bucket = gradients.get(endpoint)
+            gradients[endpoint] = gradient if in_bucket is None else in_bucket + gradient
     return gradients
 
 
@@ -414,15 +418,15 @@ def _learn(
     """Tell the plan which collectives this pass made, and which weights got no dense gradient."""
     plan, replica = call.plan, saved.replica
     plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
-    if plan.weights is replica.weights and request.accumulates and request.has_effects:
+    if plan.weights is replica.weights and request.is_plain_backward and request.has_effects:
         found = outcome.gradients
-        sparse = {at for at in found.others if gradients[at].is_sparse}
+        sparse = {i for i in found.others if gradients[i].is_sparse}
         missing = {*orders.others}
         if not all(map(all, found.had_dense_gradient)):
             pairs = zip(
                 _flattened(orders.buckets), _flattened(found.had_dense_gradient), strict=True
             )
-            missing.update(at for at, had_gradient in pairs if not had_gradient)
+            missing.update(i for i, had_gradient in pairs if not had_gradient)
         missing_weights = (missing - gradients.keys()) & replica.weights.trained.keys()
         plan.unbucketed = frozenset(missing_weights | sparse)
 
@@ -432,8 +436,8 @@ def _result(
 ) -> BackwardResult:
     """Separate what each nested backward gave the hooked weights from this backward's own part."""
     found = outcome.gradients
-    nested = [{at: gradients.pop(key) for at, key in keys.items()} for keys in found.nested]
+    nested = [{i: gradients.pop(key) for i, key in keys.items()} for keys in found.nested]
     if found.outer:
-        gradients.update({at: gradients.pop(key) for at, key in found.outer.items()})
+        gradients.update({i: gradients.pop(key) for i, key in found.outer.items()})
     sums = None if routed is None else BucketSums(routed, [*_flattened(found.had_dense_gradient)])
     return BackwardResult(gradients, found.new_grad_outputs, found.new_results, nested, sums)

@@ -57,8 +57,8 @@ class Batch:
     def likely_dims(self, tensors: Sequence[Tensor]) -> dict[int, int]:
         """Guess the batch's dimension in each argument that has one, before any call has run."""
         size = self.size(tensors)
-        dims = {at: self._dim % x.dim() for at, x in enumerate(tensors) if x.dim()}
-        return {at: dim for at, dim in dims.items() if tensors[at].shape[dim] == size}
+        dims = {i: self._dim % x.dim() for i, x in enumerate(tensors) if x.dim()}
+        return {i: dim for i, dim in dims.items() if tensors[i].shape[dim] == size}
 
     def learn(self, tensors: Sequence[Tensor], findings: Findings) -> None:
         """Choose the cuts after the first call, and drop any that turn out to cause gathers."""
@@ -70,14 +70,14 @@ class Batch:
             self._baseline = None
             if findings.gather_count > baseline.gathers:  # Some argument is needed whole as well.
                 # Give up the guessed cuts first, and all of them if that does not help.
-                direct = {at: dim for at, dim in self._cuts.items() if at in baseline.direct}
+                direct = {i: dim for i, dim in self._cuts.items() if i in baseline.direct}
                 self._cuts = {} if direct == self._cuts else direct
                 self._baseline = baseline if self._cuts else None
 
     def _find(self, tensors: Sequence[Tensor], sharded: int, findings: Findings) -> None:
         """Locate the batch and choose the cuts, given the size that the first op has sharded."""
-        direct = {at: s.dim for at, s in findings.split_arguments.items() if s.outer == 1}
-        places = [(at, dim) for at, x in enumerate(tensors) for dim in range(x.dim())]
+        direct = {i: s.dim for i, s in findings.split_arguments.items() if s.outer == 1}
+        places = [(i, dim) for i, x in enumerate(tensors) for dim in range(x.dim())]
         # Prefer a dimension that an op has sharded, and then the one that the options name.
         places.sort(key=lambda place: (direct.get(place[0]) != place[1], place[1] != self._dim))
         # The first op may have sharded a flattened batch, whose size is a multiple of the guess.
@@ -88,11 +88,11 @@ class Batch:
         self._place = next(found, None)
         if self._place is not None:
             dim, size = self._place[1], _size_at(tensors, *self._place)
-            alike = {at: dim for at in range(len(tensors)) if _size_at(tensors, at, dim) == size}
+            alike = {i: dim for i in range(len(tensors)) if _size_at(tensors, i, dim) == size}
             self._cuts = {
-                at: dim
-                for at, dim in (alike | direct).items()
-                if tensors[at].is_floating_point() or tensors[at].nbytes >= WHOLE_INDEX_BYTES
+                i: dim
+                for i, dim in (alike | direct).items()
+                if tensors[i].is_floating_point() or tensors[i].nbytes >= WHOLE_INDEX_BYTES
             }
             self._baseline = _Baseline(findings.gather_count, {*direct})
 
@@ -104,13 +104,15 @@ def cuts_along(
     cuts: list[Shard | None] = [None] * len(tensors)
     if len(rows) < 2:
         return cuts
-    for at, dim in dims.items():
-        size = _size_at(tensors, at, dim)
-        if size and size % sum(rows) == 0 and tensors[at].layout == torch.strided:
-            cuts[at] = Shard(dim, 1, divide(size, rows))
+    for i, dim in dims.items():
+        size = _size_at(tensors, i, dim)
+        if size and size % sum(rows) == 0 and tensors[i].layout == torch.strided:
+            cuts[i] = Shard(dim, 1, divide(size, rows))
     return cuts
 
 
-def _size_at(tensors: Sequence[Tensor], at: int, dim: int) -> int:
+def _size_at(tensors: Sequence[Tensor], position: int, dim: int) -> int:
     """Return an argument's size in a dimension, or 0 if there is no such argument or dimension."""
-    return tensors[at].shape[dim] if at < len(tensors) and dim < tensors[at].dim() else 0
+    if position < len(tensors) and dim < tensors[position].dim():
+        return tensors[position].shape[dim]
+    return 0

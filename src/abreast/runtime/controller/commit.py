@@ -2,6 +2,9 @@
 
 Home's replica has run the model's Python exactly as one device would. So its result and what it
 stored are the real ones, once each of its local tensors is replaced with the whole tensor.
+
+An output goes by its position in `Results.tensors`, and an argument by its position in
+`Arguments.tensors`.
 """
 
 import logging
@@ -85,8 +88,8 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         raise
 
     # 2. Repeat the forward's writes to the model and to the script's containers.
-    for at, memory in replica.rebound.items():
-        call.weights.originals[at].data = memory
+    for weight, memory in replica.rebound.items():
+        call.weights.originals[weight].data = memory
     call.snapshot.apply(changes)
     if edited:
         for copy, new in zip(edited.containers, contents, strict=True):
@@ -156,7 +159,7 @@ def results_for_the_script(
     results, weights, closed = attempt.results, call.weights, call.snapshot.watched
     replacements = dict(attempt.original_containers)
     replacements.update(zip(map(id, attempt.inputs), call.context.arguments.tensors, strict=True))
-    replacements.update((id(results.tensors[at]), output) for at, output in outputs.items())
+    replacements.update((id(results.tensors[i]), output) for i, output in outputs.items())
 
     def original(leaf: object) -> object:
         if type(leaf) is np.ndarray and _is_only_gathered_copy(attempt, leaf):
@@ -165,9 +168,9 @@ def results_for_the_script(
         return leaf if position is None else weights.held[position]
 
     if results.states:
-        for at in results.states:
+        for i in results.states:
             # The output has its place in the script's graph, so no other object can stand for it.
-            outputs[at].__class__ = type(results.tensors[at])
+            outputs[i].__class__ = type(results.tensors[i])
         states = tree.replace(results.states, original, closed=closed, done=replacements)
         give_states(outputs, states)
     changes: Changes = {}
@@ -207,25 +210,25 @@ def _outputs_for_the_script(
     tensor_views = _find_tensor_views(call, attempt)
     if len({*attempt.results.storages}) < len(parts) or replica.view.aliases.has_gathered_views:
         overlaps.rejoin(outputs, parts, replica.view.aliases, tensor_views)
-    for at in [*tensor_views]:
+    for i in [*tensor_views]:
         # Gradients from other outputs pass through this view, so it needs a node of its own.
-        if replica.graph.feeds(replica.outputs[at], replica.outputs):
-            outputs[at] = _make_view(tensor_views.pop(at), parts[at], outputs).detach()
-    for at in attempt.outputs:
-        cls = type(parts[at])
-        if cls is not type(outputs[at]) and torch_private.only_labels(cls):
-            outputs[at] = torch_private.leaf_of(cls, outputs[at], False)
+        if replica.graph.feeds(replica.outputs[i], replica.outputs):
+            outputs[i] = _make_view(tensor_views.pop(i), parts[i], outputs).detach()
+    for i in attempt.outputs:
+        cls = type(parts[i])
+        if cls is not type(outputs[i]) and torch_private.only_labels(cls):
+            outputs[i] = torch_private.leaf_of(cls, outputs[i], False)
     edited = _write_to_arguments(call, attempt, outputs) if attempt.results.of_arguments else {}
     _attach_histories(call, attempt, split_graph, outputs, tensor_views, edited)
-    for position, at in attempt.results.of_arguments.items():
-        outputs[at] = call.context.arguments.tensors[position]
+    for argument, i in attempt.results.of_arguments.items():
+        outputs[i] = call.context.arguments.tensors[argument]
     # These come last, to inherit the histories of their bases.
-    for at, view in tensor_views.items():
-        outputs[at] = _make_view(view, parts[at], outputs)
-    for at, part in enumerate(parts):
+    for i, view in tensor_views.items():
+        outputs[i] = _make_view(view, parts[i], outputs)
+    for i, part in enumerate(parts):
         # Copy the attributes that the forward has set. Each part also has ours: its placement.
-        if len(vars(part)) > 1 and at not in attempt.results.states:
-            vars(outputs[at]).update(attributes_of(part))
+        if len(vars(part)) > 1 and i not in attempt.results.states:
+            vars(outputs[i]).update(attributes_of(part))
     return outputs
 
 
@@ -236,9 +239,9 @@ def _write_to_arguments(
     results, tensors = attempt.results, call.context.arguments.tensors
     assert results.edited is not None
     assert results.edited.inputs is not None
-    values = {position: outputs[at] for position, at in results.of_arguments.items()}
+    values = {argument: outputs[i] for argument, i in results.of_arguments.items()}
     waiting = write_back.write_tensors(results.edited.inputs, tensors, values)
-    return {attempt.replica.outputs[results.of_arguments[at]]: tensors[at] for at in waiting}
+    return {attempt.replica.outputs[results.of_arguments[i]]: tensors[i] for i in waiting}
 
 
 def _attach_histories(
@@ -252,9 +255,9 @@ def _attach_histories(
     """Put each output that needs a gradient into the script's graph, except `tensor_views`."""
     replica, parts = attempt.replica, attempt.results.tensors
     endpoints = {
-        at: endpoint
-        for at, endpoint in enumerate(replica.outputs)
-        if endpoint in replica.graph.endpoints and at not in tensor_views
+        i: endpoint
+        for i, endpoint in enumerate(replica.outputs)
+        if endpoint in replica.graph.endpoints and i not in tensor_views
     }
     if not endpoints:
         return
@@ -262,15 +265,15 @@ def _attach_histories(
     inputs = dict(trained)
     given = zip(replica.inputs, arguments, strict=True)
     inputs.update((endpoint, x) for endpoint, x in given if x.requires_grad)
-    values = {endpoint: outputs[at] for at, endpoint in endpoints.items()}
+    values = {endpoint: outputs[i] for i, endpoint in endpoints.items()}
     attached = autograd_node.attach(split_graph, inputs, values, edited)
-    for at, endpoint in endpoints.items():
-        outputs[at] = attached[endpoint]
-        if parts[at].retains_grad or parts[at].is_leaf:  # One device would fill its `.grad`.
-            outputs[at].retain_grad()
+    for i, endpoint in endpoints.items():
+        outputs[i] = attached[endpoint]
+        if parts[i].retains_grad or parts[i].is_leaf:  # One device would fill its `.grad`.
+            outputs[i].retain_grad()
     outputs_share_memory = len({*map(storage_key, attached.values())}) < len(attached)
     if outputs_share_memory or len(inputs) > len(trained):
-        others = [x for at, x in enumerate(arguments) if at not in attempt.results.of_arguments]
+        others = [x for i, x in enumerate(arguments) if i not in attempt.results.of_arguments]
         split_graph.aliased_outputs = overlaps.aliased_outputs(attached, others)
 
 
@@ -291,22 +294,22 @@ def _find_tensor_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
     bases = _outputs_that_can_be_bases(attempt)
     backward_runs_code = attempt.replica.view.findings.backward_runs_code
     tensor_views: dict[int, _ViewOf] = {}
-    for at, (part, key) in enumerate(zip(results.tensors, results.storages, strict=True)):
+    for i, (part, key) in enumerate(zip(results.tensors, results.storages, strict=True)):
         if not part.numel() or part.is_conj():
             continue
         # A view's gradient would go to its base on home, and so bypass the model's hooks on it.
         if part.requires_grad and backward_runs_code:
             continue
-        is_replicated = isinstance(results.placements[at], Replicate)
+        is_replicated = isinstance(results.placements[i], Replicate)
         if is_replicated and (key in arguments or key in weights.storages):
             base = arguments[key] if key in arguments else weights.originals[weights.storages[key]]
             has_own_history = part.requires_grad and torch_private.base_of(part) is None
             if base.dtype == part.dtype and not has_own_history:
-                tensor_views[at] = _ViewOf(base, int(part.storage_offset()))
-        elif at in attempt.outputs:
-            base_at = bases.get(storage_key(aliases.source(part)), at)
-            if base_at != at and _is_view_of_output(attempt, at, base_at):
-                tensor_views[at] = _ViewOf(base_at, int(part.storage_offset()))
+                tensor_views[i] = _ViewOf(base, int(part.storage_offset()))
+        elif i in attempt.outputs:
+            base_position = bases.get(storage_key(aliases.source(part)), i)
+            if base_position != i and _is_view_of_output(attempt, i, base_position):
+                tensor_views[i] = _ViewOf(base_position, int(part.storage_offset()))
     return tensor_views
 
 
@@ -316,23 +319,23 @@ def _outputs_that_can_be_bases(attempt: Attempt) -> dict[int, int]:
     if len(attempt.outputs) < 2:
         return bases
     parts = attempt.results.tensors
-    for at in attempt.outputs:
-        key = attempt.results.storages[at]
-        if not fills_its_storage(parts[at]):
+    for i in attempt.outputs:
+        key = attempt.results.storages[i]
+        if not fills_its_storage(parts[i]):
             continue
-        if key not in bases or comes_from(parts[bases[key]], parts[at], strictly=True):
-            bases[key] = at
+        if key not in bases or comes_from(parts[bases[key]], parts[i], strictly=True):
+            bases[key] = i
     return bases
 
 
-def _is_view_of_output(attempt: Attempt, at: int, base_at: int) -> bool:
+def _is_view_of_output(attempt: Attempt, position: int, base_position: int) -> bool:
     """Whether the strides and offset of home's part of an output also fit the whole base."""
     results = attempt.results
-    part, base = results.tensors[at], results.tensors[base_at]
+    part, base = results.tensors[position], results.tensors[base_position]
     if part.dtype != base.dtype or not comes_from(part, base):
         return False
-    is_replicated = isinstance(results.placements[at], Replicate)
-    if results.storages[at] == storage_key(base):
+    is_replicated = isinstance(results.placements[position], Replicate)
+    if results.storages[position] == storage_key(base):
         return is_replicated or is_view_of_whole_rows(part, base)
     # The part is a view of a gathered copy, which is laid out as the whole base is.
     return is_replicated and attempt.replica.view.aliases.source(part) is base

@@ -47,22 +47,22 @@ class Edits:
         self._count = len(arguments.tensors)
         parts = attempt.results.tensors
         self._outputs = _likely_saved(attempt)
-        arguments.record([_memory_so_far(outputs[at]) for at in self._outputs])
+        arguments.record([_memory_so_far(outputs[i]) for i in self._outputs])
         tensors, own = arguments.values.tensors, self._on_home(attempt)
         self._versions: dict[int, int] = {}
         """The version of each compared tensor when the call returned."""
-        for at, tensor in enumerate(tensors):
+        for i, tensor in enumerate(tensors):
             # An argument that had to move to home is a copy there on one device too, and edits of
             # weights are followed with the model.
-            is_weight = at < self._count and arguments.given.labels[at].weight is not None
-            if tensor.device == own[at].device and not is_weight:
-                self._versions[at] = version(tensor)
+            is_weight = i < self._count and arguments.given.labels[i].weight is not None
+            if tensor.device == own[i].device and not is_weight:
+                self._versions[i] = version(tensor)
         self._counters: dict[int, tuple[Tensor, int]] = {}
         """By position in the results: each output's version counter, and its first value."""
-        for at, output in outputs.items():
-            if parts[at].dim() and parts[at].layout == torch.strided:
+        for i, output in outputs.items():
+            if parts[i].dim() and parts[i].layout == torch.strided:
                 counter = torch_private.version_counter(output)
-                self._counters[at] = counter, version(counter)
+                self._counters[i] = counter, version(counter)
         self.has_bumped_versions = False
         """Whether `bump_versions` has passed on an edit."""
         self.gpu_has_found_an_edit = False
@@ -83,7 +83,7 @@ class Edits:
             for x in self._on_home(attempt)
         ]
         self._counters_on_home = {
-            at: torch_private.version_counter(parts[at]) for at in self._counters
+            i: torch_private.version_counter(parts[i]) for i in self._counters
         }
         # A gather copies, and so does a reshape of a part whose rows are not adjacent.
         shards = findings.batch_sharding, *attempt.cuts, *findings.split_arguments.values()
@@ -92,18 +92,18 @@ class Edits:
     def note_fetched(self, position: int, output: Tensor) -> None:
         """Record the values of a deferred output, which the script can edit from now on."""
         if position in self._outputs:
-            at = self._count + self._outputs.index(position)
-            self.arguments.values.replace(at, output.detach())
-            self._versions[at] = version(output)
+            i = self._count + self._outputs.index(position)
+            self.arguments.values.replace(i, output.detach())
+            self._versions[i] = version(output)
 
     def bump_versions(self) -> None:
         """Bump the version of home's part of each output that the script has edited in place.
 
         The backward on home's replica then raises if it has saved that part, as one device's would.
         """
-        for at, (counter, before) in self._counters.items():
-            if version(counter) != before and at in self._counters_on_home:
-                increment_version(self._counters_on_home.pop(at))
+        for i, (counter, before) in self._counters.items():
+            if version(counter) != before and i in self._counters_on_home:
+                increment_version(self._counters_on_home.pop(i))
                 self.has_bumped_versions = True
 
     def find(self, *, may_wait: bool) -> tuple[list[int], Callable[[], bool] | None]:
@@ -113,7 +113,7 @@ class Edits:
         function that tells later whether a GPU has found an edit that the list lacks.
         """
         values = self.arguments.values
-        unmoved = {at for at in self._versions if not self._has_new_version(at)}
+        unmoved = {i for i in self._versions if not self._has_new_version(i)}
         differs, later = values.compare(unmoved)
         if later is not None and may_wait and later():
             differs = self.gpu_has_found_an_edit = True
@@ -121,20 +121,20 @@ class Edits:
         found.update(filter(self._is_rebound, self._versions))
         # A hook may hold a tensor whose version autograd does not check.
         if self._backward_runs_code:
-            moved = ((at, self._memory[at]) for at in self._versions.keys() - unmoved)
-            found.update(at for at, memory in moved if memory is None or not memory.expired())
+            moved = ((i, self._memory[i]) for i in self._versions.keys() - unmoved)
+            found.update(i for i, memory in moved if memory is None or not memory.expired())
         if may_wait or differs:
             return sorted(found), None
         return sorted(found), later
 
-    def _has_new_version(self, at: int) -> bool:
-        return version(self.arguments.values.tensors[at]) != self._versions[at]
+    def _has_new_version(self, position: int) -> bool:
+        return version(self.arguments.values.tensors[position]) != self._versions[position]
 
-    def _is_rebound(self, at: int) -> bool:
+    def _is_rebound(self, position: int) -> bool:
         """Whether the script has assigned to an argument's `.data`."""
-        if at >= self._count or self._memory[at] is None:
+        if position >= self._count or self._memory[position] is None:
             return False
-        now, then = self.arguments.given.tensors[at], self.arguments.tensors[at]
+        now, then = self.arguments.given.tensors[position], self.arguments.tensors[position]
         if type(now) is not Tensor and not torch_private.has_dense_memory(now):
             return False
         return now.data_ptr() != then.data_ptr() or now.shape != then.shape
@@ -152,40 +152,40 @@ class Edits:
             if has_copy_of(torch.from_numpy(array.copy()), borrowed):
                 self._saves_an_array = True
                 return "an array among the arguments"
-        for at in edited:
-            if self._is_among(held, at):
-                return "an argument" if at < self._count else "an output"
+        for i in edited:
+            if self._is_among(held, i):
+                return "an argument" if i < self._count else "an output"
         return None
 
-    def _is_among(self, held: Sequence[Tensor], at: int) -> bool:
+    def _is_among(self, held: Sequence[Tensor], position: int) -> bool:
         """Whether `held` includes a compared tensor's memory, or a copy of its values."""
-        if (memory := self._memory[at]) is None:
+        if (memory := self._memory[position]) is None:
             return any(x.is_sparse for x in held)
         if any(StorageWeakRef(x.untyped_storage()) == memory for x in held if not x.is_sparse):
             return True
-        if not self._may_have_copied or self._has_new_version(at):
+        if not self._may_have_copied or self._has_new_version(position):
             return False
-        old = self.arguments.values.old(at)
+        old = self.arguments.values.old(position)
         return old is None or has_copy_of(old, held)
 
     def can_repeat(self, edited: Sequence[int]) -> bool:
         """Whether a replay can be given the old values, and then the new ones."""
         values = self.arguments.values
-        changed = (at for at in edited if at < self._count and values.has_changed(at))
-        return not self._saves_an_array and all(values.old(at) is not None for at in changed)
+        changed = (i for i in edited if i < self._count and values.has_changed(i))
+        return not self._saves_an_array and all(values.old(i) is not None for i in changed)
 
     def apply(self, edited: Sequence[int], attempt: Attempt) -> None:
         """Repeat the script's edits on the tensors of a replay, if home has run that alone."""
         values, own = self.arguments.values, self._on_home(attempt)
         if len(attempt.rows) != 1:
             return
-        for at in edited:
-            if values.has_changed(at):
-                own[at].data.copy_(values.tensors[at])
-                if self._has_new_version(at):
-                    increment_version(own[at])
-            if self._is_rebound(at):
-                own[at].data = memory_of(self.arguments.given.tensors[at])
+        for i in edited:
+            if values.has_changed(i):
+                own[i].data.copy_(values.tensors[i])
+                if self._has_new_version(i):
+                    increment_version(own[i])
+            if self._is_rebound(i):
+                own[i].data = memory_of(self.arguments.given.tensors[i])
 
 
 def _is_strided(shard: Shard | None) -> bool:
@@ -198,25 +198,25 @@ def _likely_saved(attempt: Attempt) -> list[int]:
     parts, replica = attempt.results.tensors, attempt.replica
     graph, endpoints = replica.graph, replica.outputs
     candidates = [
-        at
-        for at, whole in attempt.outputs.items()
+        i
+        for i, whole in attempt.outputs.items()
         if whole.dim() and not whole.is_sparse and 0 not in whole.stride()
     ]
     deferred = {*range(len(parts))} - attempt.outputs.keys()
-    found = [at for at in deferred if _is_saved_by_its_op(parts[at])]
+    found = [i for i in deferred if _is_saved_by_its_op(parts[i])]
     if not candidates:
         return found
     newest = max(filter(graph.endpoints.__contains__, endpoints), key=graph.sequence_number)
     room = WATCHED_OUTPUT_BYTES
-    for at in reversed(candidates):
-        size = attempt.outputs[at].nbytes
-        if _is_saved_by_its_op(parts[at]):
-            found.append(at)
+    for i in reversed(candidates):
+        size = attempt.outputs[i].nbytes
+        if _is_saved_by_its_op(parts[i]):
+            found.append(i)
             continue
         # No later op can have saved the newest output, but the model's backward code may hold it.
-        may_be_held = endpoints[at] != newest or replica.view.findings.backward_runs_code
+        may_be_held = endpoints[i] != newest or replica.view.findings.backward_runs_code
         if may_be_held and size <= room and len(found) < WATCHED_OUTPUTS:
-            found.append(at)
+            found.append(i)
             room -= size
     return found
 

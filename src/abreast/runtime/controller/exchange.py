@@ -20,7 +20,7 @@ from abreast.pool import Abandoned, Failure, Pool, Session, Worker, WorkerTable,
 from abreast.pool.session import is_oom
 from abreast.pool.worker_set import WorkerSet
 from abreast.runtime.controller import cores
-from abreast.runtime.messages import Ballot, PassHeader, PassSetup, pickled
+from abreast.runtime.messages import PassHeader, PassSetup, Vote, pickled
 from abreast.runtime.replica.replica import PassContext
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
@@ -52,14 +52,14 @@ class RemoteHandle:
 class Exchange:
     """One pass of a team: `scatter`, then `running_on_home`, then `count_votes`.
 
-    The arguments of `scatter` and the payloads go by position in the team, and all else by rank in
-    the pool. A team of home alone has no workers.
+    A `rank` is a replica's number in the pool, and a `team_rank` is its index in the team. A team
+    of home alone has no workers.
     """
 
     def __init__(self, pool: Pool, worker_set: WorkerSet | None, session: Session) -> None:
         self.pool, self.worker_set, self.session = pool, worker_set, session
         self.team, self.workers, self.transport = session.team, session.team[1:], session.transport
-        self.own_ballot: Ballot | None = None
+        self.own_vote: Vote | None = None
         """Home's vote. Whoever runs home's part sets it."""
         self._home_threads = torch.get_num_threads()
         self._timing_key = UNTIMED
@@ -91,10 +91,8 @@ class Exchange:
 
     def sharing_cores(self) -> contextlib.AbstractContextManager[None]:
         """Limit home to its part of the processor, if it is a CPU replica."""
-        if (
-            self.pool.devices[0].type == "cpu"
-            and (threads := self._threads(0)) < self._home_threads
-        ):
+        threads = self._threads(0)
+        if self.pool.devices[0].type == "cpu" and threads < self._home_threads:
             return cores.limited(threads)
         return contextlib.nullcontext()
 
@@ -103,7 +101,7 @@ class Exchange:
 
     def scatter(
         self,
-        run: Callable[[T, Worker], Ballot],
+        run: Callable[[T, Worker], Vote],
         message: Callable[[int, PassHeader], T],
         tensors: Callable[[int], Sequence[tuple[Tensor, Spec]]],
         setup: PassSetup,
@@ -118,18 +116,18 @@ class Exchange:
 
         Args:
             run: The function of `runtime.worker` that each worker calls with its message.
-            message: Makes the message for the worker at a position.
-            tensors: Lists the tensors for the worker at a position.
+            message: Makes the message for the worker with a team rank.
+            tensors: Lists the tensors for the worker with a team rank.
             may_wait: Wait for the weights' checksum now. Otherwise it is read at the vote.
         """
         transport, team = self.transport, self.team
         if self.workers:
             with torch.no_grad(), out_of_room_on_home():
-                parcels = transport.post({rank: tensors(at) for at, rank in enumerate(team) if at})
+                parcels = transport.post({rank: tensors(i) for i, rank in enumerate(team) if i})
                 self._outdated = freshness.outdated(transport, team, buckets, may_wait=may_wait)
             packed, requests = self._outdated.packed, {}
             log.debug("scattering to workers %s, with %d buckets", self.workers, len(packed))
-            for at, rank in enumerate(self.workers, 1):
+            for team_rank, rank in enumerate(self.workers, 1):
                 header = PassHeader(
                     timing_key=self._timing_key,
                     setup=pickled(setup),
@@ -139,7 +137,7 @@ class Exchange:
                     stepped=self._outdated.stepped,
                     parcel=pickled(parcels[rank]),
                 )
-                requests[rank] = functools.partial(run, message(at, header))
+                requests[rank] = functools.partial(run, message(team_rank, header))
             self.session.send(requests)
             self._transfers = [transport.scatter(team), transport.broadcast(team, packed).wait]
             self._schedule.extend(setup.schedule)
@@ -161,48 +159,48 @@ class Exchange:
     def count_votes(self) -> dict[int, bytes]:
         """Wait for the workers' votes, and raise unless all replicas have run the same ops.
 
-        Returns the payloads of the workers' ballots, by position.
+        Returns the payloads of the workers' votes, by team rank.
         """
         try:
             signal_handlers.raise_if_interrupted()
-            ballots = self._receive_ballots()
+            votes = self._receive_votes()
             while self._transfers:
                 self._transfers.pop()()
-            if self._outdated.checks and not self._workers_had_current_weights(ballots):
+            if self._outdated.checks and not self._workers_had_current_weights(votes):
                 raise Retry(Remedy.RESEND_WEIGHTS)
             if self._errors:
                 raise _root_cause(self._errors)
         finally:  # An exception holds its frames, and they hold activations.
             self._errors.clear()
-        if self.own_ballot is None:
+        if self.own_vote is None:
             raise Retry(Remedy.RESEND_ALL)
         payloads: dict[int, bytes] = {}
-        for position, ballot in ballots.items():
-            if ballot is None or ballot.digest != self.own_ballot.digest:
+        for team_rank, vote in votes.items():
+            if vote is None or vote.ops_digest != self.own_vote.ops_digest:
                 raise Retry(Remedy.RESEND_ALL)
-            payloads[position] = ballot.payload
+            payloads[team_rank] = vote.payload
         log.debug("all replicas agree")
         self.transport.bytes_moved += sum(map(len, payloads.values()))
         return payloads
 
-    def _workers_had_current_weights(self, ballots: Mapping[int, Ballot | None]) -> bool:
+    def _workers_had_current_weights(self, votes: Mapping[int, Vote | None]) -> bool:
         """Read the weights' checksums. Each check has to run, since it marks outdated buckets."""
-        digests = [ballot and ballot.weights for ballot in ballots.values()]
+        digests = [vote and vote.weights_digest for vote in votes.values()]
         verdicts = [check(digests) for check in self._outdated.checks]
         return all(verdicts)
 
-    def _receive_ballots(self) -> dict[int, Ballot | None]:
-        """Return each worker's ballot by position, or None if it has not finished the pass."""
+    def _receive_votes(self) -> dict[int, Vote | None]:
+        """Return each worker's vote by team rank, or None if it has not finished the pass."""
         log.debug("waiting for the votes of workers %s", self.workers)
-        ballots: dict[int, Ballot | None] = {}
-        for rank, vote in self.session.replies().items():
-            ballot = ballots[self.team.index(rank)] = vote.value
-            if vote.failure:
-                self._errors[rank] = self.error_of(rank, vote.failure)
-            elif ballot:
-                record_laps(rank, ballot.laps)
+        votes: dict[int, Vote | None] = {}
+        for rank, reply in self.session.replies().items():
+            vote = votes[self.team.index(rank)] = reply.value
+            if reply.failure:
+                self._errors[rank] = self.error_of(rank, reply.failure)
+            elif vote:
+                record_laps(rank, vote.laps)
         record_laps(0, finished_laps())
-        return ballots
+        return votes
 
     def error_of(self, rank: int, failure: Failure) -> BaseException:
         return failure.exception(self.pool.launcher.label(rank))

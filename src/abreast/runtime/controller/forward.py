@@ -58,7 +58,7 @@ class Attempt:
     rows: Rows
     cuts: Sequence[Shard | None]
     timing: Timing
-    buckets: Sequence[BroadcastBucket]
+    broadcast_buckets: Sequence[BroadcastBucket]
     worker_graphs: RemoteHandle
     worker_outputs: RemoteHandle
     """These two keep the workers' graphs, and their parts of the deferred outputs."""
@@ -96,8 +96,8 @@ def forward_pass(call: SplitCall) -> Attempt:
                     given, inputs, originals = _home_arguments(call, orders)
                     call.replica = replica = _home_replica(call, orders)
                     outcome = replica.forward(pass_context, given, inputs, Arrivals(), originals)
-                    exchange.own_ballot = outcome.ballot
-                payloads = _vote(call, exchange, orders)
+                    exchange.own_vote = outcome.vote
+                payloads = _count_votes(call, exchange, orders)
                 outcome.results.changes = replica.ask_who_wrote(exchange.session)
                 # Refuse the call if it has changed an argument that can only be pickled.
                 if context.arguments.sealed:
@@ -111,7 +111,7 @@ def forward_pass(call: SplitCall) -> Attempt:
         rows=call.rows,
         cuts=orders.cuts,
         timing=timing,
-        buckets=buckets,
+        broadcast_buckets=buckets,
         worker_graphs=worker_graphs,
         worker_outputs=worker_outputs,
         replica=replica,
@@ -170,7 +170,9 @@ def _update_replicas(call: SplitCall, exchange: Exchange) -> Sequence[BroadcastB
         with torch.inference_mode(False), torch.no_grad():
             on_workers = call.plan.on_workers(call.weights, workers)
             session, snapshot = exchange.session, call.snapshot
-            failures = copies.update(workers, session, snapshot, call.lineage, on_workers.shared)
+            failures = copies.update(
+                workers, session, snapshot, call.lineage, on_workers.worker_copies
+            )
     except OSError as error:
         raise Refusal(f"its weights cannot be shared with the workers ({error})") from None
     except copies.CannotCopy as error:
@@ -223,7 +225,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         cuts=call.cuts,
         editable=call.editable,
         stage=stage,
-        no_regions=plan.region_policy.excluded,
+        excluded_modules=plan.region_policy.excluded,
         exposed=plan.region_policy.exposed,
         backends=plan.region_policy.backends,
         begins_step=not awaiting_backward,
@@ -245,13 +247,13 @@ def _dims_to_cut(call: SplitCall) -> Mapping[int, int]:
     # Home needs an edited argument whole, to copy it back. A tensor that is an attribute of
     # another argument, as an image's affine is, stays whole too.
     if stay_whole := lessons.edited_arguments | call.context.arguments.metadata:
-        return {at: dim for at, dim in dims.items() if at not in stay_whole}
+        return {i: dim for i, dim in dims.items() if i not in stay_whole}
     return dims
 
 
 def _make_editable(call: SplitCall, wanted: Collection[int]) -> None:
     chosen = choose_editable(call.context.arguments, wanted, call.weights.storages)
-    call.editable = {at: None if call.cuts[at] else strides for at, strides in chosen.items()}
+    call.editable = {i: None if call.cuts[i] else strides for i, strides in chosen.items()}
 
 
 def _deferral(call: SplitCall) -> Deferral:
@@ -284,11 +286,11 @@ def _shapes(call: SplitCall) -> Hashable:
     return tuple(call.rows.values()), *[x.shape for x in call.context.arguments.tensors]
 
 
-def _shards(call: SplitCall, orders: ForwardOrders, position: int) -> list[tuple[Tensor, bool]]:
+def _shards(call: SplitCall, orders: ForwardOrders, team_rank: int) -> list[tuple[Tensor, bool]]:
     """List a replica's part of each tensor argument, and whether that has to stay on the CPU."""
     arguments = call.context.arguments
     pairs = zip(map(memory_of, arguments.tensors), orders.cuts, strict=True)
-    parts = [cut.take(whole, position) if cut else whole for whole, cut in pairs]
+    parts = [cut.take(whole, team_rank) if cut else whole for whole, cut in pairs]
     return [*zip(parts, arguments.on_cpu, strict=True)]
 
 
@@ -316,8 +318,8 @@ def _scatter(
             arguments=pickled_arguments,
         )
 
-    def tensors(position: int) -> list[tuple[Tensor, Spec]]:
-        pairs = *((flat, False) for flat in call.backup), *_shards(call, orders, position)
+    def tensors(team_rank: int) -> list[tuple[Tensor, Spec]]:
+        pairs = *((flat, False) for flat in call.backup), *_shards(call, orders, team_rank)
         return [(tensor, Spec.of(tensor, on_cpu)) for tensor, on_cpu in pairs]
 
     setup = PassSetup(
@@ -347,8 +349,8 @@ def _home_arguments(
             parts.append(upload(part, home))
         else:
             parts.append(part.to(home))
-    for at in orders.editable:
-        parts[at] = parts[at].clone()
+    for i in orders.editable:
+        parts[i] = parts[i].clone()
     inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals
@@ -364,7 +366,7 @@ def _home_replica(call: SplitCall, orders: ForwardOrders) -> Replica:
     return replica
 
 
-def _vote(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> dict[int, bytes]:
+def _count_votes(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> dict[int, bytes]:
     """Count the votes. Returns the workers' payloads, or raises the failure to recover from."""
     try:
         return exchange.count_votes()
@@ -388,8 +390,8 @@ def _blame_state(
         return Retry(Remedy.TRACE) if is_a_workers else None
     if isinstance(failure, Retry) and failure.remedy is Remedy.RESEND_ALL:
         # A guard may cover something that keeps changing on home alone, such as a library's cache.
-        for at in replica.regions.stale:
-            key = module_key(replica.regions.modules[at], at)
+        for index in replica.regions.stale:
+            key = module_key(replica.regions.modules[index], index)
             if call.plan.region_policy.has_disagreed_before(key):
                 return Retry(Remedy.NO_REGION, key)
     return None
@@ -397,7 +399,7 @@ def _blame_state(
 
 def _whole_outputs(outcome: ForwardOutcome, payloads: dict[int, bytes]) -> dict[int, Tensor]:
     """Put together the outputs that have come home, by their positions in the results."""
-    positions = [at for at in range(len(outcome.results.tensors)) if at not in outcome.deferred]
+    positions = [i for i in range(len(outcome.results.tensors)) if i not in outcome.deferred]
     with torch.no_grad(), torch_private.without_subclasses(), out_of_room_on_home():
         return dict(zip(positions, outcome.collector.finish(payloads), strict=True))
 

@@ -73,8 +73,8 @@ class Gate:
     """
 
     def __init__(self, inputs: Mapping[int, Tensor], common: "Gate | None") -> None:
-        self._devices = {at: x.device for at, x in inputs.items()}
-        self._leaves = {at: x for at, x in inputs.items() if x.is_leaf}
+        self._devices = {i: x.device for i, x in inputs.items()}
+        self._leaves = {i: x for i, x in inputs.items() if x.is_leaf}
         self._common = common
         self._runs: dict[int, _Traffic] = common._runs if common else {}
         """By the engine's id for each run. All gates of a call share this."""
@@ -101,10 +101,10 @@ class Gate:
         if self in traffic.waiting:
             self._serve(traffic)
         gradients: list[Tensor | None] = []
-        for at, device in self._devices.items():
-            gradient = traffic.gradients.pop(at, None)
-            if gradient is None and at in self._leaves:
-                skip_missing_gradients_of(self._leaves[at])
+        for endpoint, device in self._devices.items():
+            gradient = traffic.gradients.pop(endpoint, None)
+            if gradient is None and endpoint in self._leaves:
+                skip_missing_gradients_of(self._leaves[endpoint])
             gradients.append(None if gradient is None else gradient.to(device))
         return gradients
 
@@ -116,24 +116,24 @@ class Gate:
         # several chains would lead a second derivative into inputs that it does not depend on.
         served = [self] if request.create_graph else [*traffic.waiting]
         requests = [traffic.waiting.pop(gate).request for gate in served]
-        wanted = dict.fromkeys(at for gate in (self._common, *served) for at in gate._wanted())
+        wanted = dict.fromkeys(i for gate in (self._common, *served) for i in gate._wanted())
         if not wanted:
             return
         merged = request._replace(
-            grad_outputs={at: x for each in requests for at, x in each.grad_outputs.items()},
-            with_inflow=[at for each in requests for at in each.with_inflow],
+            grad_outputs={i: x for each in requests for i, x in each.grad_outputs.items()},
+            with_inflow=[i for each in requests for i in each.with_inflow],
             wanted=[*wanted],
         )
         found = traffic.gradients
-        for at, gradient in run_pass(merged).items():
-            found[at] = found[at] + gradient if at in found else gradient
+        for endpoint, gradient in run_pass(merged).items():
+            found[endpoint] = found[endpoint] + gradient if endpoint in found else gradient
 
     def _wanted(self) -> list[int]:
         """List the inputs whose gradients the running backward needs."""
         if torch_private.backward_reaches_every_leaf():
             return [*self._devices]
         edges = zip(self._devices, self._node().next_functions, strict=False)
-        return [at for at, (node, _) in edges if torch_private.backward_needs(node)]
+        return [i for i, (node, _) in edges if torch_private.backward_needs(node)]
 
 
 class _GateNode(torch.autograd.Function):

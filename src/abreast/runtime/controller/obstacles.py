@@ -44,7 +44,7 @@ class Obstacles:
         if self._seen is None or self._seen.tensors is not snapshot.tensors:
             _check_tensors(snapshot, self._home)
         if self._seen is None or self._seen.holders is not snapshot.holders:
-            self._hooks = _hooks_on_parts(snapshot, walk)
+            self._hooks = _hooks_on_submodules(snapshot, walk)
         self._seen = snapshot
         if torch_private.has_global_hooks() and len(snapshot.module_holders) > 1:
             reason = "a global module hook must see each part's whole batch"
@@ -76,15 +76,15 @@ def _check_tensors(snapshot: Snapshot, home: torch.device) -> None:
             raise Refusal(f"it holds a tensor on {tensor.device}, not on {home}", lasting=False)
 
 
-def _hooks_on_parts(snapshot: Snapshot, walk: Walk) -> list[_ModuleHook]:
+def _hooks_on_submodules(snapshot: Snapshot, walk: Walk) -> list[_ModuleHook]:
     """List the hooks of the modules that the root may call. Its own run around the split call.
 
     The script's forward hooks that run on every replica are left out.
     """
-    root, *parts = snapshot.modules
+    root, *submodules = snapshot.modules
     return [
         _ModuleHook(module, vars(module)[name], key)
-        for module in filter(torch_private.has_hooks, parts)
+        for module in filter(torch_private.has_hooks, submodules)
         if not any(inner is root for inner in module.modules())
         for name in torch_private.CALL_HOOKS
         for key, hook in vars(module)[name].items()

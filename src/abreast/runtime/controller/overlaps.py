@@ -81,18 +81,18 @@ def _overlapping(places: Mapping[int, Geometry]) -> list[int]:
 def _kept_apart(places: Mapping[int, Geometry], period: int) -> list[Mapping[int, Geometry]]:
     """Divide geometries into groups that cannot overlap, by their offsets modulo `period`."""
     spans = []
-    for at, (shape, strides, offset) in places.items():
+    for i, (shape, strides, offset) in places.items():
         steps = tuple(stride % period for stride in strides)
         folded = Geometry(shape, steps, offset % period)
         if folded.end > period:  # It wraps around, so any offset may be among its own.
             return [places]
-        spans.append((folded.offset, folded.end, at))
+        spans.append((folded.offset, folded.end, i))
     groups: list[dict[int, Geometry]] = []
     reached = 0
-    for start, end, at in sorted(spans):
+    for start, end, i in sorted(spans):
         if start >= reached:
             groups.append({})
-        groups[-1][at] = places[at]
+        groups[-1][i] = places[i]
         reached = max(reached, end)
     return [*groups]
 
@@ -107,29 +107,29 @@ def rejoin(
         skipped: The outputs that will be made as views of others.
     """
     groups: dict[int, list[int]] = {}
-    for at, local in enumerate(parts):
+    for i, local in enumerate(parts):
         source = aliases.source(local)
-        if at not in skipped and shard_of(source) and source.layout == torch.strided:
-            groups.setdefault(storage_key(source), []).append(at)
+        if i not in skipped and shard_of(source) and source.layout == torch.strided:
+            groups.setdefault(storage_key(source), []).append(i)
     for members in groups.values():
         if len(members) < 2:
             continue
-        places, is_certain = _places({at: parts[at] for at in members}, aliases)
+        places, is_certain = _places({i: parts[i] for i in members}, aliases)
         joined = _overlapping(places)
         if not joined:
             continue
         wholes = {}
-        for at in joined:
-            output = outputs[at]
-            wholes[at] = output.fetched() if isinstance(output, Deferred) else output
-        buffer = wholes[joined[0]].new_empty(max(places[at].end for at in joined))
-        for at, whole in wholes.items():
-            outputs[at] = buffer.as_strided(*places[at]).detach()
+        for i in joined:
+            output = outputs[i]
+            wholes[i] = output.fetched() if isinstance(output, Deferred) else output
+        buffer = wholes[joined[0]].new_empty(max(places[i].end for i in joined))
+        for i, whole in wholes.items():
+            outputs[i] = buffer.as_strided(*places[i]).detach()
             # Torch refuses a write to an expanded dimension, so only its first index is written.
-            unexpanded = tuple(slice(None if stride else 1) for stride in places[at].strides)
-            outputs[at][unexpanded] = whole[unexpanded]
+            unexpanded = tuple(slice(None if stride else 1) for stride in places[i].strides)
+            outputs[i][unexpanded] = whole[unexpanded]
         # If the outputs were put in the wrong places, one has overwritten another's values.
-        if not is_certain and not all(_same_bits(outputs[at], x) for at, x in wholes.items()):
+        if not is_certain and not all(_same_bits(outputs[i], x) for i, x in wholes.items()):
             raise _not_located()
 
 
@@ -152,14 +152,14 @@ def _places(members: Mapping[int, Tensor], aliases: Aliases) -> tuple[dict[int, 
     row, shard = layout
     places: dict[int, Geometry] = {}
     is_certain = True
-    for (at, local), source in zip(members.items(), sources, strict=True):
+    for (i, local), source in zip(members.items(), sources, strict=True):
         if local.dtype != sources[0].dtype or local.is_conj() or local.is_neg():
             continue
         if source is not local:  # A view of a gathered copy, which has one device's layout.
             if fills_its_storage(source):
-                places[at] = Geometry.of(local)
+                places[i] = Geometry.of(local)
         elif (place := _place_of_shard(local, row, shard)) is not None:
-            places[at] = place
+            places[i] = place
             is_certain &= _has_reliable_strides(local, row)
         elif _must_share_rows(local, sources, shard):
             raise _not_located()
@@ -188,7 +188,7 @@ def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
                 return row, shard
     # Infer the rows from the views. A base that a region has made has no placement, and under
     # `inference_mode` a view has no base at all.
-    found = {(x.stride(shard.dim), shard.at(0)) for x in shards if (shard := shard_of(x))}
+    found = {(x.stride(shard.dim), shard.with_dim(0)) for x in shards if (shard := shard_of(x))}
     (row, shard), *others = found
     block = row * shard.sizes[0]
     if others or shard.outer != 1 or shard.sizes[0] < 2 or block == 0:
@@ -299,7 +299,7 @@ def aliased_outputs(
 ) -> list[AliasedOutputs]:
     """Find the groups that overlap, among the outputs and the arguments that have a history."""
     groups: dict[int, dict[int, Tensor]] = {}
-    given = ((-1 - at, x) for at, x in enumerate(arguments) if x.grad_fn is not None)
+    given = ((-1 - i, x) for i, x in enumerate(arguments) if x.grad_fn is not None)
     for key, tensor in (*outputs.items(), *given):
         if not isinstance(tensor, Deferred):
             groups.setdefault(storage_key(tensor), {})[key] = tensor

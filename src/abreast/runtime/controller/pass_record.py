@@ -36,9 +36,11 @@ class PassRecord:
         self.orders = orders
         self._call = copy.copy(call)  # The call itself may be retired, and lose its snapshot.
         self._arguments, self._depends_on_rows = arguments, depends_on_rows
-        self._rows, self._committed, self._buckets = saved.rows, saved.committed, saved.buckets
+        self._rows = saved.rows
+        self._committed = saved.committed
+        self._buckets = saved.broadcast_buckets
         # Autograd may add to a `grad_output` in place, once this pass has ended.
-        grad_outputs = {at: x.detach().clone() for at, x in request.grad_outputs.items()}
+        grad_outputs = {i: x.detach().clone() for i, x in request.grad_outputs.items()}
         self._request = request._replace(grad_outputs=grad_outputs, has_effects=False)
         home, backward_runs_code = call.context.home, saved.replica.view.findings.backward_runs_code
         self._torch_modes, self._writable = Modes.here(home), call.weights.back_up()

@@ -158,14 +158,14 @@ class Plan:
         has_same_workers = old is not None and old.workers() is workers
         if old is not None and old_weights is weights and has_same_workers:
             return old
-        new = self.store.share(weights, workers)
+        new = self.store.register(weights, workers)
         if not has_same_workers:
             workers.forget_with(self, worker.PLANS, self.key)
         elif old is not None and old_weights is not None:
             # A region knows the weights that it waits for by identity, so new copies end it.
-            now = dict(zip(map(id, weights.originals), new.shared, strict=True))
-            before = zip(map(id, old_weights.originals), old.shared, strict=True)
-            if any(now.get(key, shared) is not shared for key, shared in before):
+            now = dict(zip(map(id, weights.originals), new.worker_copies, strict=True))
+            before = zip(map(id, old_weights.originals), old.worker_copies, strict=True)
+            if any(now.get(key, then) is not then for key, then in before):
                 self.region_policy.forget_regions()
         self._on_workers = weights, new
         return new
@@ -185,7 +185,7 @@ class Plan:
         if used is None:
             return
         self.knows_weights_used, self.streams_weights = True, not findings.saw_unknown
-        parameters = [replica.weights.held[at] for at in used]
+        parameters = [replica.weights.held[i] for i in used]
         has_new_order = self.store.note_use(parameters) and len(replica.weights.read_only) > 1
         if not findings.needs_leaves:
             # Autocast casts a weight once for all its uses only if it is a leaf.
@@ -215,9 +215,9 @@ class Plan:
         """Apply a remedy. Returns False if it was in force already, and so cannot help."""
         lessons, is_new = self.lessons, True
         subjects: Mapping[Remedy, set[Hashable]] = {
-            Remedy.GATHER_MODULE: lessons.whole_modules,
+            Remedy.GATHER_MODULE: lessons.unsharded_modules,
             Remedy.GATHER_KERNEL: lessons.kernels,  # type: ignore[dict-item]
-            Remedy.NO_REGION: lessons.no_regions,
+            Remedy.NO_REGION: lessons.banned_regions,
             Remedy.MAKE_EDITABLE: lessons.edited_arguments,  # type: ignore[dict-item]
         }
         if remedy in subjects:

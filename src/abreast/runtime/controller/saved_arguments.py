@@ -52,16 +52,16 @@ class SavedArguments:
         The script's objects are let go of. They will hold the call's outputs, whose nodes hold this
         record, and no garbage collection ends a cycle that runs through autograd's graph.
         """
-        self._before_edits = {at: self.tensors[at].clone() for at in positions}
-        done: dict[int, object] = {id(self.given.tensors[at]): self.tensors[at] for at in positions}
+        self._before_edits = {i: self.tensors[i].clone() for i in positions}
+        done: dict[int, object] = {id(self.given.tensors[i]): self.tensors[i] for i in positions}
         self._copy = tree.replace(self._copy, lambda leaf: leaf, done=done)
         self.containers = None
         self.given = given = copy.copy(self.given)
         given.given = self._copy[0]
         given.flat = _NO_ARGUMENTS.flat
         given.tensors = [*given.tensors]
-        for at in positions:
-            given.tensors[at] = self.tensors[at]
+        for i in positions:
+            given.tensors[i] = self.tensors[i]
 
     def record(self, outputs: Sequence[Tensor]) -> None:
         """Record the arguments' values, and after them those of some outputs, all in one copy."""
@@ -90,9 +90,9 @@ class SavedArguments:
         """Run the forward again, on the arguments as they were at the call."""
         arguments = self.given
         tensors = [*arguments.tensors]
-        for at, label in enumerate(arguments.labels):
+        for i, label in enumerate(arguments.labels):
             if label.weight is None:
-                tensors[at] = label.put_on(self._as_it_was(call, at))
+                tensors[i] = label.put_on(self._as_it_was(call, i))
         done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
         done |= arguments.functions_with(tensors)
         given, states = tree.replace(self._copy, lambda leaf: leaf, done=done)
@@ -107,13 +107,13 @@ class SavedArguments:
             self.continuation.repeat(call, attempt)
         return attempt
 
-    def _as_it_was(self, call: SplitCall, at: int) -> Tensor:
+    def _as_it_was(self, call: SplitCall, position: int) -> Tensor:
         """Return a tensor with the values that an argument had at the call."""
-        if at in self._before_edits:
-            return self._before_edits[at]
-        if self.values is _NO_VALUES or not self.values.has_changed(at):
-            return self.tensors[at]
-        if (old := self.values.old(at)) is None:
+        if position in self._before_edits:
+            return self._before_edits[position]
+        if self.values is _NO_VALUES or not self.values.has_changed(position):
+            return self.tensors[position]
+        if (old := self.values.old(position)) is None:
             raise call.cannot_replay(
                 "the script has since overwritten an argument, and no copy is kept of one that is "
                 f"sparse or has more than {COPIED_BYTES >> 20} MiB. Repeat the step, and refill "

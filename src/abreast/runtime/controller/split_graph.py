@@ -109,8 +109,8 @@ class SplitGraph:
         """Start to follow what the script does with the committed call's tensors."""
         self._edits, replica = edits, self.saved.replica
         self._unused = {
-            endpoint: weakref.ref(outputs[at])
-            for at, endpoint in enumerate(replica.outputs)
+            endpoint: weakref.ref(outputs[i])
+            for i, endpoint in enumerate(replica.outputs)
             if endpoint in replica.graph.endpoints
         }
 
@@ -152,7 +152,7 @@ class SplitGraph:
 
         def attempt() -> BackwardResult:
             if needs_replay:
-                if self._router and request.accumulates:
+                if self._router and request.is_plain_backward:
                     self._router.recover()
                 self._replay(rows)
             return self._backward_after_edits(request)
@@ -166,7 +166,7 @@ class SplitGraph:
         result = retry(attempt, recover)
         if request.create_graph:
             pairs = request.grad_outputs.items()
-            leaves = {at: x.detach().requires_grad_(x.requires_grad) for at, x in pairs}
+            leaves = {i: x.detach().requires_grad_(x.requires_grad) for i, x in pairs}
             self._made_graphs.append(request._replace(grad_outputs=leaves, has_effects=False))
         elif not request.retain_graph:
             self._note_freed(request)
@@ -210,7 +210,7 @@ class SplitGraph:
     def _depends_on_rows(self) -> bool:
         """Whether other shares would give other numbers, as with dropout or local BatchNorm."""
         view = self.saved.replica.view
-        return bool(view.draws.on_shards_so_far or view.inexact_steps)
+        return bool(view.draws.on_shards_so_far or view.local_batchnorms)
 
     def _replay(self, rows: Rows | None) -> Attempt:
         """Build the replicas' graphs again."""
@@ -278,7 +278,7 @@ class SplitGraph:
         if self._router is None or not request.has_effects or request.with_inflow:
             return run_pass()
         orders, weights = orders_for(call, saved.replica, request), saved.replica.weights
-        if not (orders.accumulates and orders.buckets) or orders.hooked or weights.rebound():
+        if not (orders.is_plain_backward and orders.buckets) or orders.hooked or weights.rebound():
             return run_pass()
         if weights.with_history:  # Such as a cached parametrization, which has no `.grad`.
             return run_pass()
@@ -312,7 +312,7 @@ class SplitGraph:
         """Let go of the batch once no backward pass can follow, as one device does."""
         for endpoint in request.grad_outputs:
             self._unused.pop(endpoint, None)
-        if request.accumulates:  # `autograd.grad` frees only the nodes that it needs.
+        if request.is_plain_backward:  # `autograd.grad` frees only the nodes that it needs.
             self._freed.update(request.grad_outputs)
         self._free_batch(_QUICK_SEARCH, waits_for_dead_outputs=True)
         # A loss that was computed from a second output may get its backward next. Whether there is
@@ -334,7 +334,7 @@ class SplitGraph:
         if self._edits is None or not graph.endpoints:
             return
         unused = graph.not_behind(self._freed, self._unused, search_limit)
-        if any(waits_for_dead_outputs or self._unused[at]() is not None for at in unused):
+        if any(waits_for_dead_outputs or self._unused[i]() is not None for i in unused):
             return
         holds_batch = replica.arguments or not graph.endpoints.keys().isdisjoint(replica.inputs)
         self._edits = replica.arguments = None

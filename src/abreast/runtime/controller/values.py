@@ -25,8 +25,8 @@ class Values:
         self._bytes = [*map(_bytes_in_place, tensors)]
         self._members: dict[torch.device, list[int]] = {}
         """The positions of each device's tensors, in the order that they have in its record."""
-        for at, tensor in enumerate(tensors):
-            self._members.setdefault(tensor.device, []).append(at)
+        for i, tensor in enumerate(tensors):
+            self._members.setdefault(tensor.device, []).append(i)
         self._records: dict[torch.device, Tensor] = {}
         self._sizes: dict[int, int] = {}
         for device, members in self._members.items():
@@ -34,9 +34,9 @@ class Values:
             self._sizes.update(zip(members, map(Tensor.numel, parts), strict=True))
             self._records[device] = torch.cat(parts)
 
-    def _bytes_now(self, at: int) -> Tensor:
+    def _bytes_now(self, position: int) -> Tensor:
         """Return the bytes that stand for a tensor's present values: its own, or a checksum."""
-        tensor, in_place = self.tensors[at], self._bytes[at]
+        tensor, in_place = self.tensors[position], self._bytes[position]
         if in_place is not None:
             return in_place
         if is_copied(tensor):
@@ -44,20 +44,20 @@ class Values:
         dense = torch_private.sparse_parts(tensor) if tensor.is_sparse else (tensor,)
         return concatenated([part for each in dense for part in checksum(to_bytes(each))])
 
-    def _bytes_then(self, at: int) -> Tensor:
+    def _bytes_then(self, position: int) -> Tensor:
         """Return what `_bytes_now` gave when the record was made."""
-        device = self.tensors[at].device
-        start = sum(self._sizes[other] for other in self._members[device] if other < at)
-        return self._records[device][start : start + self._sizes[at]]
+        device = self.tensors[position].device
+        start = sum(self._sizes[other] for other in self._members[device] if other < position)
+        return self._records[device][start : start + self._sizes[position]]
 
-    def replace(self, at: int, tensor: Tensor) -> None:
+    def replace(self, position: int, tensor: Tensor) -> None:
         """Record another tensor of the same device in the place of one."""
         members = self._members[tensor.device]
         parts = dict(zip(members, map(self._bytes_then, members), strict=True))
-        self.tensors[at], self._bytes[at] = tensor, _bytes_in_place(tensor)
-        parts[at] = self._bytes_now(at)
+        self.tensors[position], self._bytes[position] = tensor, _bytes_in_place(tensor)
+        parts[position] = self._bytes_now(position)
         self._records[tensor.device] = torch.cat([*parts.values()])
-        self._sizes[at] = parts[at].numel()
+        self._sizes[position] = parts[position].numel()
 
     def compare(self, positions: Collection[int]) -> tuple[bool, Callable[[], bool] | None]:
         """Compare these tensors with their records, without waiting for a device.
@@ -68,7 +68,7 @@ class Values:
         differs = False
         later: list[Callable[[], object]] = []
         for device, members in self._members.items():
-            if not (chosen := [at for at in members if at in positions]):
+            if not (chosen := [i for i in members if i in positions]):
                 continue
             now, then = concatenated([*map(self._bytes_now, chosen)]), self._records[device]
             if len(chosen) < len(members):
@@ -81,16 +81,16 @@ class Values:
             return differs, None
         return differs, lambda: any(read() for read in later)
 
-    def has_changed(self, at: int) -> bool:
+    def has_changed(self, position: int) -> bool:
         """Whether one tensor differs from its record. Waits for its device."""
-        return not _equal(self._bytes_now(at), self._bytes_then(at))
+        return not _equal(self._bytes_now(position), self._bytes_then(position))
 
-    def old(self, at: int) -> Tensor | None:
+    def old(self, position: int) -> Tensor | None:
         """Return a new tensor with the recorded values, or None if only a checksum was kept."""
-        tensor = self.tensors[at]
+        tensor = self.tensors[position]
         if not is_copied(tensor):
             return None
-        values = from_bytes(self._bytes_then(at), tensor.shape, tensor)
+        values = from_bytes(self._bytes_then(position), tensor.shape, tensor)
         if 0 in tensor.stride():
             return values.clone()
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)

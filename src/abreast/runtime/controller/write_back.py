@@ -27,9 +27,9 @@ def choose_editable(
     """
     users = Counter(map(storage_key, arguments.tensors))
     return {
-        at: x.stride()
-        for at, x in enumerate(arguments.tensors)
-        if at in wanted
+        i: x.stride()
+        for i, x in enumerate(arguments.tensors)
+        if i in wanted
         and users[storage_key(x)] == 1
         and storage_key(x) not in weight_storages
         and _takes_any_edit(x)
@@ -87,11 +87,11 @@ def write_tensors(
     Returns the other positions. Those tensors are written when they get their autograd nodes.
     """
     with_history = set()
-    for at, whole in values.items():
-        if not inputs.has_new_version(at):  # The edit was hidden from autograd, so this one is too.
-            tensors[at].data.copy_(whole)
-        elif inputs.tensors[at].requires_grad:
-            with_history.add(at)
+    for i, whole in values.items():
+        if not inputs.has_new_version(i):  # The edit was hidden from autograd, so this one is too.
+            tensors[i].data.copy_(whole)
+        elif inputs.tensors[i].requires_grad:
+            with_history.add(i)
         else:
-            tensors[at].copy_(whole)
+            tensors[i].copy_(whole)
     return with_history

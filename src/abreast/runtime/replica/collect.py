@@ -40,12 +40,12 @@ class Collector:
     """Brings tensors home. All replicas make one at the same point, which sends their parts.
 
     Large tensors take an all-to-all in which only home receives. Small ones take a quicker way:
-    with `in_ballot` a worker's parts go with its vote, as its `payload`. Otherwise they take an
+    with `with_vote` a worker's parts go with its vote, as its `payload`. Otherwise they take an
     all-gather, which needs no meeting if the last pass made one of the same size.
     """
 
     def __init__(
-        self, link: Link, parts: Sequence[LocalTensor], device: torch.device, in_ballot: bool
+        self, link: Link, parts: Sequence[LocalTensor], device: torch.device, with_vote: bool
     ) -> None:
         self._parts = parts
         self.payload = b""
@@ -64,8 +64,8 @@ class Collector:
         if not (largest := max(totals)):
             return
         size = totals[link.rank]
-        is_small = largest <= (SMALL_BYTES if in_ballot else ALL_GATHER_BYTES)
-        if is_small and not in_ballot:  # Rounded up, so that the schedule fits other lengths too.
+        is_small = largest <= (SMALL_BYTES if with_vote else ALL_GATHER_BYTES)
+        if is_small and not with_vote:  # Rounded up, so that the schedule fits other lengths too.
             size = 1 << (largest - 1).bit_length()
         own = torch.empty(size, dtype=torch.uint8, device=device)
         if link.rank:
@@ -74,13 +74,13 @@ class Collector:
             outgoing = [own, *[own[:0]] * (link.size - 1)]
             incoming = [0] * link.size if link.rank else totals
             self._received = link.all_to_all(("to home", totals), outgoing, incoming)
-        elif in_ballot:
+        elif with_vote:
             self.payload = to_note(own) if link.rank else b""
         else:
             self._received = link.all_gather("to home", own).unbind()
 
     def finish(self, payloads: Mapping[int, bytes]) -> list[Tensor]:
-        """Put together the whole tensors, on home after the vote. Payloads go by team position."""
+        """Put together the whole tensors, on home after the vote. Payloads go by team rank."""
         from_workers = []
         if self._travelling:
             for rank, specs in enumerate(self._specs[1:], 1):

@@ -47,29 +47,29 @@ class Containers:
 
     def changed_arrays(self) -> list[np.ndarray]:
         """Return the old values of the arrays that have changed."""
-        olds = (self.copies[id(self.objects[at])] for at in self._changed_copies())
+        olds = (self.copies[id(self.objects[i])] for i in self._changed_copies())
         return [old for old in olds if isinstance(old, np.ndarray)]
 
     def _changed_copies(self) -> Iterator[int]:
         """Yield the positions of the arrays and sets that differ from their copies."""
         if not self.copies:
             return
-        for at, now in enumerate(self.objects):
+        for i, now in enumerate(self.objects):
             if (old := self.copies.get(id(now))) is None:
                 continue
             has_changed = now != old if isinstance(old, set) else now.tobytes() != old.tobytes()
             if has_changed:
-                yield at
+                yield i
 
     def _changed(self) -> list[int]:
         """List the positions of all objects that have changed."""
         now = _deque_lengths(self.objects[: len(self._deque_lengths)])
-        resized = (at for at, length in enumerate(now) if length != self._deque_lengths[at])
+        resized = (i for i, length in enumerate(now) if length != self._deque_lengths[i])
         return sorted({*self._contents.changed(), *resized, *self._changed_copies()})
 
     def edited(self) -> list[object]:
         """List what a forward has changed. Raises `Refusal` if `write` cannot repeat a change."""
-        found = [self.objects[at] for at in self._changed()]
+        found = [self.objects[i] for i in self._changed()]
         for each in found:
             if isinstance(each, np.ndarray):
                 old = self.copies[id(each)]
@@ -87,7 +87,7 @@ class Containers:
         if not (positions := self._changed()):
             return b""
         known = {id(each): each for each in self.objects}
-        contents = [(at, _sendable(read(self.objects[at]), known)) for at in positions]
+        contents = [(i, _sendable(read(self.objects[i]), known)) for i in positions]
         return pickled_around(contents, self.objects)
 
 
@@ -110,9 +110,9 @@ def showing_changes(replica: _HasArguments, changes: bytes) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if changes and replica.arguments is not None:
             given, _, objects = replica.arguments
-            for at, contents in unpickled_around(changes, objects):
-                stack.callback(write, objects[at], read(objects[at]))
-                write(objects[at], contents)
+            for i, contents in unpickled_around(changes, objects):
+                stack.callback(write, objects[i], read(objects[i]))
+                write(objects[i], contents)
             # The replica checks this fingerprint for changes that its own backward makes.
             stack.callback(setattr, replica, "arguments", replica.arguments)
             replica.arguments = HeldArguments(given, fingerprint(given), objects)

@@ -25,18 +25,18 @@ class EditableInputs:
     """
 
     def __init__(self, inputs: Sequence[Tensor], editable: Editable) -> None:
-        self.tensors = {at: inputs[at] for at in editable}
+        self.tensors = {i: inputs[i] for i in editable}
         self.leaves: dict[int, Tensor] = {}
         """By position: where the gradient of an argument, as it was before any edit, arrives."""
-        for at, tensor in self.tensors.items():
+        for i, tensor in self.tensors.items():
             # The strides decide whether `reshape` or `contiguous` copies, and so what a write hits.
-            if (strides := editable[at]) is not None and tensor.stride() != strides:
+            if (strides := editable[i]) is not None and tensor.stride() != strides:
                 tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
             if tensor.requires_grad:  # Torch allows no edit of a leaf.
-                self.leaves[at] = tensor.detach().requires_grad_()
-                tensor.requires_grad_(False).copy_(self.leaves[at])
+                self.leaves[i] = tensor.detach().requires_grad_()
+                tensor.requires_grad_(False).copy_(self.leaves[i])
         self._forms = [*map(_form, self.tensors.values())]
-        self._versions = {at: version(x) for at, x in self.tensors.items()}
+        self._versions = {i: version(x) for i, x in self.tensors.items()}
 
     def check(self, other_results: Sequence[Tensor]) -> None:
         """Raise `Refusal` unless copying their values is all that the edits amount to."""
@@ -49,9 +49,9 @@ class EditableInputs:
                 fix="Use a clone of that view.",
             )
 
-    def has_new_version(self, at: int) -> bool:
+    def has_new_version(self, position: int) -> bool:
         """Whether autograd has seen an edit. It sees none through `.data` or NumPy."""
-        return version(self.tensors[at]) != self._versions[at]
+        return version(self.tensors[position]) != self._versions[position]
 
 
 def _form(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...], torch.dtype]:

@@ -118,7 +118,7 @@ class Graph:
         if endpoint not in self.endpoints:
             return False
         edge, age = self.endpoints[endpoint].edge, self.sequence_number(endpoint)
-        pending = [self.endpoints[at].edge.node for at in others if at in self.endpoints]
+        pending = [self.endpoints[i].edge.node for i in others if i in self.endpoints]
         seen: set[Node] = set()
         while pending:
             node = pending.pop()
@@ -131,22 +131,22 @@ class Graph:
 
     def not_behind(self, roots: Iterable[int], endpoints: Iterable[int], limit: float) -> set[int]:
         """Find the `endpoints` that a search of `limit` nodes does not reach from the `roots`."""
-        left = {at: self.endpoints[at].edge.node for at in endpoints}
+        left = {i: self.endpoints[i].edge.node for i in endpoints}
         oldest = min(map(self.sequence_number, left), default=0)
-        pending = [self.endpoints[at].edge.node for at in roots] if left else []
+        pending = [self.endpoints[i].edge.node for i in roots] if left else []
         seen: set[Node] = set()
         while pending and len(seen) < limit:
             if (node := pending.pop()) not in seen and torch_private.node_number(node) >= oldest:
                 seen.add(node)
                 pending += _next_nodes(node)
-        return {at for at, node in left.items() if node not in seen}
+        return {i for i, node in left.items() if node not in seen}
 
     def components(self, outputs: Sequence[int], inputs: Sequence[int]) -> list[Component]:
         """Group the outputs by which of the `inputs` they depend on.
 
         Outputs that share a node are in one group, since one pass has to serve all of them.
         """
-        leaves = {id(self._leaf(at)): at for at in inputs}
+        leaves = {id(self._leaf(i)): i for i in inputs}
         first_reached_from: dict[Node, int] = {}
         component_of: dict[int, Component] = {}
         for output in outputs:
@@ -194,8 +194,10 @@ class Graph:
                 pending += _next_nodes(node)
         return found
 
-    def _leaf(self, at: int) -> Tensor | None:
-        return self._weights[at] if at in self._weights else self.endpoints[at].leaf
+    def _leaf(self, endpoint: int) -> Tensor | None:
+        if endpoint in self._weights:
+            return self._weights[endpoint]
+        return self.endpoints[endpoint].leaf
 
     def run(
         self,
@@ -217,24 +219,28 @@ class Graph:
             # Even a failed pass must leave no `.grad` behind, or the next would add to it.
             stack.callback(self._clear_leaves)
             stack.callback(reducer.take_rest)
-            for at in orders.with_inflow:
-                stack.callback(_override(self.endpoints[at].edge, grad_outputs[at]).remove)
+            for endpoint in orders.with_inflow:
+                stack.callback(
+                    _override(self.endpoints[endpoint].edge, grad_outputs[endpoint]).remove
+                )
             if nested is not None:
-                hooked = {at: self._weights[at] for at in orders.hooked}
+                hooked = {i: self._weights[i] for i in orders.hooked}
                 stack.enter_context(nested.kept_apart(hooked, roots))
-            if orders.accumulates:
+            if orders.is_plain_backward:
                 found = self._accumulate(orders, roots, [*grad_outputs.values()], reducer)
             else:
                 found = self._differentiate(orders, roots, [*grad_outputs.values()])
                 new_results = self._detach_results(found, reducer)
             reducer.flush()
             if rest := reducer.take_rest():
-                wanted = {*orders.others, *(at for bucket in orders.buckets for at in bucket)}
-                found.update((at, gradient) for at, gradient in rest.items() if at in wanted)
+                wanted = {*orders.others, *(i for bucket in orders.buckets for i in bucket)}
+                found.update((i, gradient) for i, gradient in rest.items() if i in wanted)
 
         others: dict[int, LocalTensor] = {}
-        for at in sorted(found):
-            others[at] = LocalTensor(found[at], gradient_placement(self.placement(at)))
+        for endpoint in sorted(found):
+            others[endpoint] = LocalTensor(
+                found[endpoint], gradient_placement(self.placement(endpoint))
+            )
         if nested is None:
             return Gradients(reducer.had_dense_gradient, others, new_grad_outputs, new_results)
         others.update((key, LocalTensor(x, PARTIAL)) for key, x in nested.later.items())
@@ -246,18 +252,18 @@ class Graph:
     ) -> tuple[list[GradientEdge], dict[int, Tensor], dict[int, int]]:
         """Return the edges to start from, their `grad_outputs`, and any new endpoints of those."""
         edges, grad_outputs, new_endpoints = {}, {}, {}
-        for at, grad_output in zip(orders.roots, given, strict=True):
-            edges[at], placement, (shape, dtype, device), *_ = self.endpoints[at]
+        for endpoint, grad_output in zip(orders.roots, given, strict=True):
+            edges[endpoint], placement, (shape, dtype, device), *_ = self.endpoints[endpoint]
             if grad_output is None:
                 grad_output = torch.zeros((), dtype=dtype, device=device).expand(shape)
-            grad_outputs[at] = grad_output = grad_output.detach().to(device)
-            if at in orders.tracked:
+            grad_outputs[endpoint] = grad_output = grad_output.detach().to(device)
+            if endpoint in orders.tracked:
                 grad_output.requires_grad_()
-                new_endpoints[at] = self.add(grad_output, gradient_placement(placement))
-        for at in orders.past_sum:
-            node, output_nr = edges[at].node.next_functions[0]
+                new_endpoints[endpoint] = self.add(grad_output, gradient_placement(placement))
+        for endpoint in orders.past_sum:
+            node, output_nr = edges[endpoint].node.next_functions[0]
             assert node is not None
-            edges[at] = GradientEdge(node, output_nr)
+            edges[endpoint] = GradientEdge(node, output_nr)
         return [*edges.values()], grad_outputs, new_endpoints
 
     def _detach_results(self, found: dict[int, Tensor], reducer: Reducer) -> dict[int, int]:
@@ -266,12 +272,14 @@ class Graph:
         Returns the new endpoint of each gradient that had a history.
         """
         new_endpoints = {}
-        for at, gradient in [*found.items()]:
+        for endpoint, gradient in [*found.items()]:
             if gradient.requires_grad:
-                new_endpoints[at] = self.add(gradient, gradient_placement(self.placement(at)))
-            found[at] = gradient.detach().clone()
-            if at in self._weights:
-                reducer.put(at, found.pop(at))
+                new_endpoints[endpoint] = self.add(
+                    gradient, gradient_placement(self.placement(endpoint))
+                )
+            found[endpoint] = gradient.detach().clone()
+            if endpoint in self._weights:
+                reducer.put(endpoint, found.pop(endpoint))
         return new_endpoints
 
     def _clear_leaves(self) -> None:
@@ -305,9 +313,7 @@ class Graph:
     ) -> dict[int, Tensor]:
         """Run the equivalent of `autograd.grad`. Returns all the wanted gradients that exist."""
         wanted = [*orders.others, *(endpoint for bucket in orders.buckets for endpoint in bucket)]
-        ends = [
-            self._weights[at] if at in self._weights else self.endpoints[at].edge for at in wanted
-        ]
+        ends = [self._weights[i] if i in self._weights else self.endpoints[i].edge for i in wanted]
         # A GPU's backward has a thread of its own, which numbers its nodes from 0. The numbers
         # decide the order of the next pass, and so of its collectives. So the nodes that this pass
         # makes are renumbered, to come after all earlier ones.
@@ -320,7 +326,7 @@ class Graph:
             retain_graph=orders.retain_graph,
             create_graph=orders.create_graph,
         )
-        found = {at: each for at, each in zip(wanted, gradients, strict=True) if each is not None}
+        found = {i: each for i, each in zip(wanted, gradients, strict=True) if each is not None}
         if shift > 0:
             for node in nodes_behind((gradient.grad_fn for gradient in found.values()), old):
                 if node.next_functions and not is_bundle(node):
@@ -356,8 +362,10 @@ def nodes_behind(starts: Iterable[Node | None], skipped: Iterable[Node] = ()) ->
 
 def _override(edge: GradientEdge, grad_output: Tensor) -> torch.utils.hooks.RemovableHandle:
     """Have an edge carry `grad_output`, in place of the sum that autograd has accumulated."""
-    at = edge.output_nr
-    return edge.node.register_prehook(lambda given: (*given[:at], grad_output, *given[at + 1 :]))
+    output_nr = edge.output_nr
+    return edge.node.register_prehook(
+        lambda given: (*given[:output_nr], grad_output, *given[output_nr + 1 :])
+    )
 
 
 def _capture(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.runtime.messages import Ballot, RecipeOrders
+from abreast.runtime.messages import RecipeOrders, Vote
 from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.graph import Graph
 from abreast.sharding.collectives import OwnFunction
@@ -72,7 +72,7 @@ class RecipeEndpoints:
 class RecipeOutcome(NamedTuple):
     """What a replica's run of a recipe has given."""
 
-    ballot: Ballot
+    vote: Vote
     collector: Collector
     """The results on their way home."""
     endpoints: Sequence[int]
@@ -98,17 +98,17 @@ def run_recipe(
     log.debug("recipe: running %d steps", len(orders.recipe.steps))
     view = View(orders.settings, link, device)
     given: list[Tensor] = []
-    for at, position in enumerate(orders.recipe.positions):
+    for i, position in enumerate(orders.recipe.positions):
         tensor = parts[position].local.detach()
         placement = parts[position].placement
-        if graph is not None and (endpoint := graph.endpoints.get(orders.outputs[at])):
+        if graph is not None and (endpoint := graph.endpoints.get(orders.outputs[i])):
             with torch.inference_mode(False), torch.enable_grad():
                 tensor = _with_history_of(endpoint.anchor, (tensor,))
         if isinstance(placement, Shard):
             view.note_sharding(placement)
         given.append(place(tensor, placement if isinstance(placement, Shard) else DATA))
     given += [place(x.detach(), cut or DATA) for x, cut in zip(operands, orders.cuts, strict=True)]
-    view.arguments = {id(x): at for at, x in enumerate(given) if at >= len(orders.outputs)}
+    view.arguments = {id(x): i for i, x in enumerate(given) if i >= len(orders.outputs)}
     view.flow.number_all(given)
     try:
         results = orders.recipe.run(given, orders.settings.home, device, view)
@@ -123,7 +123,7 @@ def run_recipe(
         if graph is not None and tensor.requires_grad:
             endpoints.append(graph.add(tensor, placement, number))
     with torch.no_grad():
-        collector = Collector(link, leaving, device, orders.in_ballot)
+        collector = Collector(link, leaving, device, orders.with_vote)
     view.note((endpoints, [placement for _, placement in leaving], len(link.collectives_run)))
-    ballot = Ballot(view.digest(), collector.payload)
-    return RecipeOutcome(ballot, collector, endpoints, view.findings)
+    vote = Vote(view.digest(), collector.payload)
+    return RecipeOutcome(vote, collector, endpoints, view.findings)

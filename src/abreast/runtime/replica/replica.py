@@ -27,7 +27,7 @@ from abreast.regions.dispatch import Regions, Stage
 from abreast.regions.interception import Modules
 from abreast.regions.table import RegionTable
 from abreast.runtime import arguments
-from abreast.runtime.messages import BackwardOrders, Ballot, ForwardOrders
+from abreast.runtime.messages import BackwardOrders, ForwardOrders, Vote
 from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.containers import Containers, HeldArguments
 from abreast.runtime.replica.editable import EditableInputs
@@ -62,7 +62,7 @@ class PassContext(NamedTuple):
 class ForwardOutcome(NamedTuple):
     """What a replica's forward has given."""
 
-    ballot: Ballot
+    vote: Vote
     results: Results
     collector: Collector
     """The outputs on their way home."""
@@ -73,17 +73,17 @@ class ForwardOutcome(NamedTuple):
 class BackwardOutcome(NamedTuple):
     """What a replica's backward has given."""
 
-    ballot: Ballot
+    vote: Vote
     gradients: Gradients
     collector: Collector
     """The gradients that are in no bucket, on their way home."""
 
 
 class Replica:
-    """Runs one forward under the view, and keeps its graph for the backward passes.
+    """One replica's part in one attempt: runs its forward, and keeps the graph for the backward.
 
     Args:
-        rank: This replica's position in the call's team. Home is 0.
+        rank: This replica's index in the call's team, which is all that it knows of. Home is 0.
         discover: On home, makes the listener for a traced pass.
     """
 
@@ -111,7 +111,7 @@ class Replica:
             region_table,
             orders.stage,
             snapshot,
-            orders.no_regions,
+            orders.excluded_modules,
             orders.exposed,
             orders.backends,
         )
@@ -217,12 +217,12 @@ class Replica:
             # 5. Send them home, apart from those that are deferred.
             deferred = results.worth_deferring(orders.defers_beside_a_loss, orders.deferral)
             leaving = [*map(LocalTensor, results.tensors, results.placements)]
-            for at in deferred:
-                keep_anchor(self.graph, self.outputs[at], results.tensors[at])
-            for at in sorted(deferred, reverse=True):
-                del leaving[at]
+            for i in deferred:
+                keep_anchor(self.graph, self.outputs[i], results.tensors[i])
+            for i in sorted(deferred, reverse=True):
+                del leaving[i]
             collector = self._collect(context, leaving)
-        return ForwardOutcome(self._ballot(collector), results, collector, deferred)
+        return ForwardOutcome(self._cast_vote(collector), results, collector, deferred)
 
     def backward(
         self,
@@ -245,8 +245,8 @@ class Replica:
         with self._pass(context, "backward", reduction):
             tracer = self._new_tracer()
             with contextlib.ExitStack() as stack:
-                for at, values in rebound.items():
-                    weight = self.weights.in_pass[at]
+                for i, values in rebound.items():
+                    weight = self.weights.in_pass[i]
                     stack.callback(setattr, weight, "data", weight.data)
                     weight.data = values
                 if view.findings.backward_runs_code:
@@ -264,7 +264,7 @@ class Replica:
                 )
             view.note(hash((*map(tuple, gradients.had_dense_gradient), *gradients.others)))
             collector = self._collect(context, [*gradients.others.values()])
-        return BackwardOutcome(self._ballot(collector), gradients, collector)
+        return BackwardOutcome(self._cast_vote(collector), gradients, collector)
 
     # The parts of a pass
 
@@ -299,18 +299,18 @@ class Replica:
             leaves: By position: the leaves behind those editable arguments that need a gradient.
         """
         view, weights = self.view, self.weights
-        view.arguments = {id(tensor): at for at, tensor in enumerate(inputs)}
+        view.arguments = {id(tensor): i for i, tensor in enumerate(inputs)}
         view.flow.number_all(inputs)
         with_history = [*map(weights.in_pass.__getitem__, weights.with_history)]
         if self._orders.settings.history:
             with_history += [tensor for tensor in inputs if tensor.requires_grad]
         view.has_history = [*map(id, with_history)]
-        for at, (tensor, cut) in enumerate(zip(inputs, self._orders.cuts, strict=True)):
+        for i, (tensor, cut) in enumerate(zip(inputs, self._orders.cuts, strict=True)):
             # `DATA` is `Replicate`, for a tensor that comes from the batch and not from weights.
             place(tensor, cut or DATA)
-            if at not in self._orders.editable:
-                view.aliases.forbid_writes(tensor, at)
-            self.inputs.append(self.graph.add(leaves.get(at, tensor), cut or DATA))
+            if i not in self._orders.editable:
+                view.aliases.forbid_writes(tensor, i)
+            self.inputs.append(self.graph.add(leaves.get(i, tensor), cut or DATA))
             if cut:
                 view.note_sharding(cut)
 
@@ -377,14 +377,14 @@ class Replica:
 
     def _collect(self, context: PassContext, parts: Sequence[LocalTensor]) -> Collector:
         log.debug("collecting %d tensors on home", len(parts))
-        in_ballot = context.transport.name == "shared"
+        with_vote = context.transport.name == "shared"
         with torch.no_grad(), torch_private.without_subclasses():
-            return Collector(self.link, parts, self.view.device, in_ballot)
+            return Collector(self.link, parts, self.view.device, with_vote)
 
-    def _ballot(self, collector: Collector) -> Ballot:
+    def _cast_vote(self, collector: Collector) -> Vote:
         self.view.note(len(self.link.collectives_run))
         laps = finished_laps() if self.link.rank else ()
-        return Ballot(self.view.digest(), collector.payload, laps)
+        return Vote(self.view.digest(), collector.payload, laps)
 
     # What a pass writes to the model's Python state
 
@@ -439,8 +439,8 @@ class Replica:
         """On home: make the writes of the latest backward pass again, since it counts."""
         if self.writes:
             self.writes.redo()
-        for at, memory in self._rebound_in_backward.items():
-            self.weights.originals[at].data = memory
+        for i, memory in self._rebound_in_backward.items():
+            self.weights.originals[i].data = memory
         self.forget_writes()
 
     def forget_model(self) -> None:

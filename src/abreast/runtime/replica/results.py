@@ -114,7 +114,7 @@ class Results:
                 what = type(other).__name__
                 raise Refusal(f"it returns or stores a {what}, which may hide a part of the batch")
         if edited and edited.inputs:  # These come back as outputs.
-            inputs = [x for at, x in enumerate(inputs) if at not in edited.tensors]
+            inputs = [x for i, x in enumerate(inputs) if i not in edited.tensors]
         given = {*map(id, inputs)}
         self.tensors = [
             x for x in flat.tensors if id(x) not in weights.positions and id(x) not in given
@@ -123,19 +123,19 @@ class Results:
         self.of_arguments: dict[int, int] = {}
         """For each editable argument, by position: its position among the outputs."""
         if edited and edited.inputs:
-            positions = {id(x): at for at, x in enumerate(self.tensors)}
-            self.of_arguments = {at: positions.pop(id(x)) for at, x in edited.tensors.items()}
-            other_outputs = [view.aliases.source(self.tensors[at]) for at in positions.values()]
+            positions = {id(x): i for i, x in enumerate(self.tensors)}
+            self.of_arguments = {i: positions.pop(id(x)) for i, x in edited.tensors.items()}
+            other_outputs = [view.aliases.source(self.tensors[i]) for i in positions.values()]
             edited.inputs.check(other_outputs)
         self.storages = [*map(storage_key, self.tensors)]
         placements = map(view.placement, self.tensors)
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
         self.states: States = {}
-        for at, tensor in enumerate(self.tensors):
+        for i, tensor in enumerate(self.tensors):
             if type(tensor) is not Tensor and torch_private.handles_operators(tensor):
                 raise Refusal(f"it returns or stores a new {type(tensor).__name__}, a wrapper")
             if type(tensor) is not Tensor and torch_private.handles_functions(type(tensor)):
-                self.states[at] = tree.attributes_of_tensor(tensor)
+                self.states[i] = tree.attributes_of_tensor(tensor)
             elif len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
                 raise Refusal("it returns a tensor with another tensor as an attribute")
         # A view of an argument has to be made from the script's tensor. Home can locate such a view
@@ -165,14 +165,14 @@ class Results:
         if self.stores_tensors or self.edited or (not chosen and least == math.inf):
             return []
         return [
-            at
-            for at, (x, placement) in enumerate(zip(self.tensors, self.placements, strict=True))
-            if is_large_shard(x, placement, LARGE_BYTES if at in chosen else least)
+            i
+            for i, (x, placement) in enumerate(zip(self.tensors, self.placements, strict=True))
+            if is_large_shard(x, placement, LARGE_BYTES if i in chosen else least)
         ]
 
     def local_parts(self, positions: Iterable[int]) -> dict[int, LocalTensor]:
         """Return this replica's parts of some outputs, without their history."""
-        return {at: LocalTensor(self.tensors[at].detach(), self.placements[at]) for at in positions}
+        return {i: LocalTensor(self.tensors[i].detach(), self.placements[i]) for i in positions}
 
 
 def is_large_shard(part: Tensor, placement: AnyPlacement, least: float) -> bool:
@@ -183,9 +183,8 @@ def is_large_shard(part: Tensor, placement: AnyPlacement, least: float) -> bool:
 
 def _may_hide_a_shard(value: object) -> bool:
     """Whether an object that cannot be taken apart may have a replica's tensor in it."""
-    if type(value) is weakref.ref or isinstance(
-        value, torch.Generator | types.ModuleType | re.Pattern
-    ):
+    has_no_tensors = isinstance(value, torch.Generator | types.ModuleType | re.Pattern)
+    if has_no_tensors or type(value) is weakref.ref:
         return False
     return not (is_the_same_everywhere(value) or pickle_of(value))
 

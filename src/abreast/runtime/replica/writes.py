@@ -27,8 +27,8 @@ class Writes:
         self, snapshot: Snapshot, found: Changes, is_of_the_pass: Callable[[object], bool] | None
     ) -> None:
         self._snapshot = snapshot
-        self._found = {at: x for at, x in found.items() if not snapshot.only_observes(at, x)}
-        edited = {at: snapshot.edits(at, contents) for at, contents in self._found.items()}
+        self._found = {i: x for i, x in found.items() if not snapshot.only_observes(i, x)}
+        edited = {i: snapshot.edits(i, contents) for i, contents in self._found.items()}
         self.places = self._as_places(edited)
         """Where the model has changed during the pass, whoever wrote there."""
         self.certain: Changes = {}
@@ -57,7 +57,7 @@ class Writes:
     def _as_places(self, edited: Written) -> Written:
         """Keep the keys of holders that have names. Any other, such as a list, is one place."""
         holders = self._snapshot.holders
-        return {at: keys if holders[at].named else [ALL_KEYS] for at, keys in edited.items()}
+        return {i: keys if holders[i].named else [ALL_KEYS] for i, keys in edited.items()}
 
     def changes(self) -> Changes:
         """Return all that the pass has written, as far as is known now."""
@@ -81,7 +81,7 @@ class Writes:
             if isinstance(holder := snapshot.holders[index], Items | Pairs):
                 pairs = zip(snapshot.contents[index].values(), holder.read().values(), strict=False)
                 now = {id(then): item for then, item in pairs if not is_atom(then)}
-                changes[index] = {at: now.get(id(item), item) for at, item in contents.items()}
+                changes[index] = {i: now.get(id(item), item) for i, item in contents.items()}
         snapshot.apply(changes)
 
     def ask_workers(self, session: Session, ops_run: int) -> None:
@@ -110,5 +110,5 @@ def _report(worker: Worker) -> tuple[Written, int] | None:
     if (latest := LATEST_WRITES.on(worker).get(0)) is None:
         return None
     # A key such as a module means nothing on home, so it is reported as one that home lacks.
-    places = {at: [x if is_atom(x) else ... for x in keys] for at, keys in latest[0].items()}
+    places = {i: [x if is_atom(x) else ... for x in keys] for i, keys in latest[0].items()}
     return places, latest[1]

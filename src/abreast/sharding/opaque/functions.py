@@ -77,7 +77,7 @@ def _placed_again(
 @contextlib.contextmanager
 def _entered(view: ViewCore, whole: bool) -> Iterator[None]:
     """Run the block under the view, and if `whole`, with nothing sharded."""
-    with view.whole() if whole else contextlib.nullcontext(), view:
+    with view.unsharded() if whole else contextlib.nullcontext(), view:
         yield
 
 
@@ -88,9 +88,9 @@ def recomputed_under(view: ViewCore, recompute: Function, given: Sequence[object
     """
     with torch_private.without_modes():
         saved = [*map(_SavedPlacement.of, given)]
-        whole = view.whole_depth > 0
+        whole = view.unsharded_depth > 0
     view.note_python_in_backward()
-    view.collective_steps += 1
+    view.nonlocal_events += 1
 
     def again(*args: object) -> object:
         with torch_private.without_modes():
@@ -187,11 +187,11 @@ def _forward(
     no view either, and no `_Application` is returned.
     """
     view.note(cls.__name__)
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     shards = [*map(shard_of, inputs)]
     seen = inputs
     opaque = key in view.settings.lessons.kernels or _calls_an_extension(forward)
-    if opaque and not view.whole_depth:
+    if opaque and not view.unsharded_depth:
         with torch_private.without_modes():
             tensors = operands(inputs)
             for tensor in tensors:
@@ -209,8 +209,8 @@ def _forward(
             for copy, original in zip(operands(seen), tensors, strict=True):
                 if copy is not original:
                     view.aliases.forbid_writes(copy, f"the batch, in {cls.__name__},")
-    gathered = opaque or view.whole_depth > 0
-    with _blaming(view, key), view.whole() if gathered else contextlib.nullcontext():
+    gathered = opaque or view.unsharded_depth > 0
+    with _blaming(view, key), view.unsharded() if gathered else contextlib.nullcontext():
         output = forward(*seen)
         with torch_private.without_modes():
             for tensor in operands(output):
@@ -323,15 +323,15 @@ def _redirect_backward(
         own_backward = cls.backward if cls.vjp is torch.autograd.Function.vjp else cls.vjp
         view.note(cls.__name__)
         seen = [as_seen(view, *pair) for pair in zip(grad_outputs, output_shards, strict=True)]
-        with _blaming(view, key), view.whole() if gathered else contextlib.nullcontext():
+        with _blaming(view, key), view.unsharded() if gathered else contextlib.nullcontext():
             with view:
                 found = own_backward(_BackwardContext(ctx, view, saved), *seen)
             found = [*found] if isinstance(found, tuple) else [found]
-            for at, (gradient, shape) in enumerate(zip(found, shapes, strict=False)):
+            for i, (gradient, shape) in enumerate(zip(found, shapes, strict=False)):
                 if isinstance(gradient, Tensor) and shape is not None:
                     if shape_of(gradient) != shape:  # Autograd sums a broadcast gradient itself.
                         gradient = place(view.gather(gradient).sum_to_size(shape), DATA)
-                    found[at] = as_held(view, gradient, input_shards[at])
+                    found[i] = as_held(view, gradient, input_shards[i])
         return tuple(found)
 
     torch_private.set_backward(ctx, backward)

@@ -76,7 +76,7 @@ def place_results(result: object, proof: Sequence[int | None], given: Sequence[T
     """Attach to a kernel's results the placements that its proof gives."""
     first_shard = next(filter(None, map(shard_of, given)))
     for tensor, dim in zip(operands(result), proof, strict=True):
-        place(tensor, DATA if dim is None else first_shard.at(dim))
+        place(tensor, DATA if dim is None else first_shard.with_dim(dim))
     return result
 
 
@@ -195,7 +195,7 @@ class _Experiment:
         # since the test has collectives and every replica has to take part.
         uniform = self._view.link.meet("uniform", [*map(synthetic.is_uniform, wholes)])[0]
         if any(uniform):
-            wholes = [synthetic.varied(x, at) if uniform[at] else x for at, x in enumerate(wholes)]
+            wholes = [synthetic.varied(x, i) if uniform[i] else x for i, x in enumerate(wholes)]
             if self._on_parts(wholes, is_real=False) != proof:
                 return None
         if proof is not None and (with_extremes or any(uniform)):
@@ -206,7 +206,7 @@ class _Experiment:
 
     def _shards_at(self, dims: Sequence[int | None]) -> list[Shard | None]:
         """Return the shards of results that are sharded along these dimensions."""
-        return [None if dim is None else self._first_shard.at(dim) for dim in dims]
+        return [None if dim is None else self._first_shard.with_dim(dim) for dim in dims]
 
     def _run(self, values: Sequence[Tensor]) -> _KernelRun:
         """Call the kernel with these values in place of its operands."""
@@ -305,10 +305,10 @@ def _sharded_dim(whole: Tensor, local: Tensor, first_shard: Shard) -> int | None
 
 def _gradients(run: _KernelRun, grad_outputs: Sequence[Tensor]) -> list[Tensor | None]:
     """Run the backward of a kernel's call, and return the gradient of each operand."""
-    differentiable = [at for at, x in enumerate(run.results) if x.requires_grad]
+    differentiable = [i for i, x in enumerate(run.results) if x.requires_grad]
     if differentiable:
-        roots = tuple(run.results[at] for at in differentiable)
-        given = tuple(grad_outputs[at].clone() for at in differentiable)
+        roots = tuple(run.results[i] for i in differentiable)
+        given = tuple(grad_outputs[i].clone() for i in differentiable)
         torch_private.run_backward(roots, given, None, retain_graph=False)
     return [leaf.grad for leaf in run.leaves]
 

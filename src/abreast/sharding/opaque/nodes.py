@@ -38,7 +38,7 @@ class NodeProxy:
         if not self._knows_result or torch_private.output_count(self._node) > 1:
             _refuse()
         view = self._view
-        view.collective_steps += 1
+        view.nonlocal_events += 1
 
         def on_whole(gradient: Tensor | None) -> Tensor | None:
             if (changed := hook((gradient,))) is None:

@@ -49,7 +49,7 @@ def _made_visible(original: Function) -> Function:
 def _from_numpy(call: Call) -> object:
     """The rule for `torch.from_numpy`, whose result shares memory with its array."""
     array, view = call.args[0], call.view
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     if not isinstance(array, np.ndarray) or array.flags.writeable:
         return view.replicated(call.func(array))
     tensor = call.func(array.copy())  # The view hands out read-only arrays of gathered tensors.

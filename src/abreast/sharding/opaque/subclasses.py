@@ -35,7 +35,7 @@ def run_handlers(
     view: ViewCore, op: Op, func: Function, types: Sequence[Any], args: Args, kwargs: Kwargs
 ) -> object:
     """Call the `__torch_function__` of each operand's class under the view, until one answers."""
-    view.collective_steps += 1  # A region's watcher would see the op, and not what it turns into.
+    view.nonlocal_events += 1  # A region's watcher would see the op, and not what it turns into.
     given = operands((*args, *kwargs.values()))
     if view.before_use is not None:
         view.before_use(given)
@@ -80,7 +80,7 @@ def run_opaque(call: Call, kind: Replicate) -> object:
     components = [x for wrapper in wrappers for x in tree.tensors_held_by(wrapper)]
     if any(map(shard_of, (*wrappers, *components))):
         view.unseen(f"wraps a part of the batch in a {type(wrappers[0]).__name__}")
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     if any(placement_of(x) is DATA for x in components):
         kind = DATA
     if targets := call.targets():
@@ -141,7 +141,7 @@ def _run_on_parts(call: Call) -> object:
     """Run the op on this replica's parts if that is proven, and else return `NotImplemented`."""
     view = call.view
     args = [*call.args]
-    wrappers = {at: x for at, x in enumerate(args) if _is_opaque(x)}
+    wrappers = {i: x for i, x in enumerate(args) if _is_opaque(x)}
     # Only a wrapper that is a positional argument can be hidden, and the first has to be the batch.
     are_all_positional = len(wrappers) >= sum(map(handles_operators, call.tensors))
     if not are_all_positional or 0 in wrappers or call.draws:
@@ -153,7 +153,7 @@ def _run_on_parts(call: Call) -> object:
     is_heavy = call.op.always and isinstance(x, Tensor) and x.is_floating_point()
     if is_heavy and placement_of(x) is DATA and (shard := view.choose(x, range(x.dim() - 1))):
         args[0] = view.distribute(x, shard)
-    hidden = [_Fixed(wrappers[at]) if at in wrappers else each for at, each in enumerate(args)]
+    hidden = [_Fixed(wrappers[i]) if i in wrappers else each for i, each in enumerate(args)]
     state = _state_of(wrappers.values())
     kernel = partial(_call_unhidden, call.func)
     proof = kernels.proof_for(view, f"{name} {state}", kernel, hidden, call.kwargs)

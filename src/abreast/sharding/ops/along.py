@@ -78,11 +78,11 @@ def pad(call: Call) -> object:
     x, widths = first(call), call.get(1, "pad")
     if (shard := shard_of(x)) is None or not isinstance(widths, tuple | list):
         return NotImplemented
-    at = 2 * (x.dim() - 1 - shard.dim)
+    i = 2 * (x.dim() - 1 - shard.dim)
     if call.op.name == "pad" and call.get(2, "mode", "constant") != "constant":
         is_batch = shard.dim == 0 and x.dim() == len(widths) // 2 + 2
         return on_input(call, shard) if is_batch else NotImplemented
-    if any(widths[at : at + 2]) or (at < len(widths) and not all(shard.sizes)):
+    if any(widths[i : i + 2]) or (i < len(widths) and not all(shard.sizes)):
         return NotImplemented
     return on_input(call, shard)
 
@@ -120,9 +120,11 @@ def _pairs(call: Call, names: tuple[str, str], dim: object, *, keeps_dim: bool) 
     if dim is None or dim == ndim - from_end or shard.length == 1:
         return NotImplemented
     dims = [broadcast_dim(x, from_end) for x in pair]
-    placements = {p: shard.at(d) for p, d in zip(parameters, dims, strict=True) if d is not None}
-    at = ndim - from_end
-    return batched(call, placements, shard.at(at - (dim < at and not keeps_dim)))
+    placements = {
+        p: shard.with_dim(d) for p, d in zip(parameters, dims, strict=True) if d is not None
+    }
+    i = ndim - from_end
+    return batched(call, placements, shard.with_dim(i - (dim < i and not keeps_dim)))
 
 
 @rule("cosine_similarity")

@@ -66,7 +66,7 @@ def _group(call: Call) -> int:
 
 def _by_heads(call: Call) -> Shard | None:
     query = call.get(*_QUERY)
-    if query.dim() < 3 or call.view.whole_depth or not (group := _group(call)):
+    if query.dim() < 3 or call.view.unsharded_depth or not (group := _group(call)):
         return None
     groups = Shard(0, 1, divide(shape_of(query)[-3] // group, call.view.rows))
     return scaled(groups, query.dim() - 3, group)
@@ -79,7 +79,7 @@ def _shared(call: Call, shard: Shard | None) -> object:
     from_end = call.get(*_QUERY).dim() - shard.dim
     placements: dict[Parameter, Shard | None] = {_QUERY: shard}
     if (dim := broadcast_dim(call.get(*_MASK), from_end)) is not None:
-        placements[_MASK] = shard.at(dim)
+        placements[_MASK] = shard.with_dim(dim)
     group = max(_group(call), 1) if from_end == 3 else 1
     for parameter in (_KEY, _VALUE) if from_end > 2 else ():
         if broadcast_dim(call.get(*parameter), from_end) is not None:
@@ -109,7 +109,7 @@ def multi_head_attention(call: Call) -> object:
     shard = choose(call.view, found[0] if found else query, [1])
     if shard is None or not all(shard.sizes):
         return NotImplemented
-    placements = {_QUERY: shard, _KEY: shard, _VALUE: shard, padding: shard.at(0)}
+    placements = {_QUERY: shard, _KEY: shard, _VALUE: shard, padding: shard.with_dim(0)}
     if call.get(*mask) is not None and call.get(*mask).dim() == 3:
         placements[mask] = scaled(shard, 0, call.args[4])
-    return batched(call, placements, [shard, shard.at(0)])
+    return batched(call, placements, [shard, shard.with_dim(0)])

@@ -68,9 +68,8 @@ def backward(call: Call) -> object:
 @_rule_for(torch.autograd.grad)
 def grad(call: Call) -> object:
     view, kwargs, (outputs, inputs) = call.view, dict(call.kwargs), call.args
-    if kwargs.get("is_grads_batched") or not all(
-        isinstance(x, Tensor) for x in (*outputs, *inputs)
-    ):
+    are_tensors = all(isinstance(x, Tensor) for x in (*outputs, *inputs))
+    if kwargs.get("is_grads_batched") or not are_tensors:
         view.unseen("takes batched gradients, or gradients by an edge")
     outside = {id(x) for x in inputs if _comes_from_outside(call, x)}
     if any(outside - {other} for other in view.has_history):

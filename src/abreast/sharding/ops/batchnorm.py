@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
 @rule("batch_norm", always=True)
 def batch_norm(call: Call) -> object:
     view, names = call.view, _FUNCTIONAL if call.func is F.batch_norm else _NATIVE
-    given = {name: call.get(at, name) for at, name in enumerate(names)}
+    given = {name: call.get(i, name) for i, name in enumerate(names)}
     x, training = given.pop("input"), call.get(5, "training", False)
     if x.dim() < 2 or any(map(shard_of, given.values())):
         return NotImplemented
@@ -52,14 +52,14 @@ def batch_norm(call: Call) -> object:
         x, [dim for dim in range(x.dim()) if dim != 1 and (dim == 0 or shard_of(x))]
     )
     if shard is None:
-        view.collective_steps += bool(
+        view.nonlocal_events += bool(
             training
         )  # `RecordedBatchNorms` would take it for a sharded one.
         return NotImplemented
     own_statistics = training and not view.settings.sync_batchnorm
     if own_statistics:
         shard = Shard(0, 1, divide(shape_of(x)[0], view.rows))
-        view.inexact_steps += 1
+        view.local_batchnorms += 1
     local = view.distribute(x, shard)
     if own_statistics or not training:
         if local is x:
@@ -73,7 +73,7 @@ def batch_norm(call: Call) -> object:
         return NotImplemented  # Torch has its own error for this.
     # `F.batch_norm` rejects a part with one number for each channel.
     if view.recorder is not None and call.func is F.batch_norm and min(counts) > 1:
-        view.recorder.joins.append(counts)
+        view.recorder.batchnorm_counts.append(counts)
         call.as_written = True
     momentum, eps = call.get(6, "momentum", 0.1), call.get(7, "eps", 1e-5)
     layer = _Layer(*running, momentum, eps, counts, view.link)

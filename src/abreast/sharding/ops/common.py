@@ -84,7 +84,7 @@ def sizes_of(call: Call, position: int, name: str) -> Sequence[int] | None:
 def _as_integers(view: ViewCore, sizes: Sequence[Any]) -> list[int] | None:
     if any(map(shard_of, sizes)):
         return None
-    view.collective_steps += any(isinstance(size, Tensor) for size in sizes)
+    view.nonlocal_events += any(isinstance(size, Tensor) for size in sizes)
     try:
         return [*map(operator.index, sizes)]
     except TypeError:
@@ -117,11 +117,11 @@ def broadcast_dim(tensor: object, from_end: int) -> int | None:
 def aligned(view: ViewCore, tensor: Tensor, shard: Shard, from_end: int) -> Tensor:
     """An operand, ready to broadcast against one that is sharded so far from its last dimension."""
     dim = tensor.dim() - from_end
-    if dim >= 0 and getattr(tensor, ATTRIBUTE, None) == shard.at(dim):
+    if dim >= 0 and getattr(tensor, ATTRIBUTE, None) == shard.with_dim(dim):
         return tensor
     if broadcast_dim(tensor, from_end) is None:
         return view.gather(tensor)
-    return view.distribute(tensor, shard.at(dim))
+    return view.distribute(tensor, shard.with_dim(dim))
 
 
 def distributed(
@@ -154,7 +154,7 @@ def distributed(
         return map_result(value, move)
 
     return (
-        [prepared(value, wanted.get(at)) for at, value in enumerate(call.args)],
+        [prepared(value, wanted.get(i)) for i, value in enumerate(call.args)],
         {name: prepared(value, wanted.get(name)) for name, value in call.kwargs.items()},
     )
 

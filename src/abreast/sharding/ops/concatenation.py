@@ -96,7 +96,7 @@ def stack(call: Call) -> object:
     dim = dim_of(argument(call, 1, "dim", 0), lead.dim() + 1)
     if dim is None or any(map(_is_ignored, call.tensors)):
         return NotImplemented
-    return _alike(call, shard, lead.dim(), shard.at(shard.dim + (dim <= shard.dim)))
+    return _alike(call, shard, lead.dim(), shard.with_dim(shard.dim + (dim <= shard.dim)))
 
 
 @rule("unbind")
@@ -105,7 +105,7 @@ def unbind(call: Call) -> object:
     shard, dim = shard_of(x), dim_of(argument(call, 1, "dim", 0), x.dim())
     if shard is None or dim is None or dim == shard.dim:
         return NotImplemented
-    return call.local(shard.at(shard.dim - (dim < shard.dim)))
+    return call.local(shard.with_dim(shard.dim - (dim < shard.dim)))
 
 
 def sliced(shard: Shard, positions: range, rank: int) -> tuple[Shard, slice] | None:
@@ -117,12 +117,12 @@ def sliced(shard: Shard, positions: range, rank: int) -> tuple[Shard, slice] | N
     if step == 1 and start % run == 0 and stop % run == 0:
         whole_runs = Shard(shard.dim, len(positions) // run, shard.sizes)
         return whole_runs, slice(start // run * own, stop // run * own)
-    if (at := start // run) != (stop - 1) // run:
+    if (i := start // run) != (stop - 1) // run:
         return None
-    edges = [*itertools.accumulate(shard.sizes, initial=at * run)]
+    edges = [*itertools.accumulate(shard.sizes, initial=i * run)]
     before = [len(range(start, min(edge, stop), step)) for edge in edges]
     sizes = tuple(after - ahead for ahead, after in itertools.pairwise(before))
-    offset, mine = at * own - edges[rank], positions[before[rank] : before[rank + 1]]
+    offset, mine = i * own - edges[rank], positions[before[rank] : before[rank + 1]]
     local = slice(mine[0] + offset, mine[-1] + offset + 1, step) if mine else slice(0, 0)
     return Shard(shard.dim, 1, sizes), local
 

@@ -15,8 +15,8 @@ def _swap(call: Call, one: object, other: object) -> object:
         return NotImplemented
     shard, ndim = getattr(x, ATTRIBUTE), x.dim()
     if shard.dim == one % ndim:
-        return call.local(shard.at(other % ndim))
-    return call.local(shard.at(one % ndim) if shard.dim == other % ndim else shard)
+        return call.local(shard.with_dim(other % ndim))
+    return call.local(shard.with_dim(one % ndim) if shard.dim == other % ndim else shard)
 
 
 @rule("transpose swapdims swapaxes")
@@ -33,7 +33,7 @@ def transpose_matrices(call: Call) -> object:
 def reverse(call: Call) -> object:
     x = call.tensors[0]
     shard = getattr(x, ATTRIBUTE)
-    return call.local(shard.at(x.dim() - 1 - shard.dim))
+    return call.local(shard.with_dim(x.dim() - 1 - shard.dim))
 
 
 @rule("permute")
@@ -42,7 +42,7 @@ def permute(call: Call) -> object:
     shard, order = shard_of(x), dims_of(sizes_of(call, 1, "dims"), x.dim())
     if shard is None or order is None or shard.dim not in order:
         return NotImplemented
-    return call.local(shard.at(order.index(shard.dim)))
+    return call.local(shard.with_dim(order.index(shard.dim)))
 
 
 @rule("movedim moveaxis")
@@ -54,7 +54,7 @@ def movedim(call: Call) -> object:
         return NotImplemented
     sources += [dim for dim in range(x.dim()) if dim not in sources]
     targets += [dim for dim in range(x.dim()) if dim not in targets]
-    return call.local(shard.at(targets[sources.index(shard.dim)]))
+    return call.local(shard.with_dim(targets[sources.index(shard.dim)]))
 
 
 @rule("unsqueeze")
@@ -63,7 +63,7 @@ def unsqueeze(call: Call) -> object:
     shard, dim = shard_of(x), dim_of(argument(call, 1, "dim"), x.dim() + 1)
     if shard is None or dim is None:
         return NotImplemented
-    return call.local(shard.at(shard.dim + (dim <= shard.dim)))
+    return call.local(shard.with_dim(shard.dim + (dim <= shard.dim)))
 
 
 @rule("squeeze")
@@ -78,7 +78,7 @@ def squeeze(call: Call) -> object:
     gone = [dim for dim in dims if shape[dim] == 1]
     if shard.dim in gone:
         return NotImplemented
-    result = shard.at(shard.dim - sum(dim < shard.dim for dim in gone))
+    result = shard.with_dim(shard.dim - sum(dim < shard.dim for dim in gone))
     call.as_written = shard.dim not in dims or shard.outer > 1 or 1 not in shard.sizes
     return place(call.func(x, gone), result)
 
@@ -109,7 +109,7 @@ def select(call: Call) -> object:
     shard, dim = shard_of(x), dim_of(argument(call, 1, "dim"), x.dim())
     if shard is None or dim is None or dim == shard.dim:
         return NotImplemented
-    return on_input(call, shard, shard.at(shard.dim - (dim < shard.dim)))
+    return on_input(call, shard, shard.with_dim(shard.dim - (dim < shard.dim)))
 
 
 @rule("diagonal linalg.diagonal")
@@ -119,7 +119,7 @@ def diagonal(call: Call) -> object:
     shard, dims = shard_of(x), dims_of(given, x.dim())
     if shard is None or dims is None or shard.dim in dims:
         return NotImplemented
-    return on_input(call, shard, shard.at(shard.dim - sum(dim < shard.dim for dim in dims)))
+    return on_input(call, shard, shard.with_dim(shard.dim - sum(dim < shard.dim for dim in dims)))
 
 
 @rule("view_as_real")

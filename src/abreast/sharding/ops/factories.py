@@ -9,27 +9,22 @@ from abreast.sharding.rules import rule
 @rule("zeros ones empty new_zeros new_ones new_empty", always=True, takes_sizes=True)
 @rule("full new_full", always=True)
 def constant(call: Call) -> object:
-    view, at = call.view, int(call.op.name.startswith("new"))
-    if (
-        view.findings.batch_sharding is not None
-        and not view.whole_depth
-        and len(call.tensors) == at
-    ):
+    view = call.view
+    has_template = call.op.name.startswith("new")
+    of_size = int(has_template)
+    may_shard = view.findings.batch_sharding is not None and not view.unsharded_depth
+    if may_shard and len(call.tensors) == of_size:
         is_full = call.op.name.endswith("full")
-        sizes = call.get(at, "size") if is_full else sizes_of(call, at, "size")
+        sizes = call.get(of_size, "size") if is_full else sizes_of(call, of_size, "size")
         is_plain = not call.kwargs.keys() & {"requires_grad", "layout", "names", "size"}
-        if (
-            is_plain
-            and isinstance(sizes, tuple | list)
-            and len(sizes) > 1
-            and sizes[0] == sum(view.rows)
-        ):
+        has_rows = isinstance(sizes, tuple | list) and len(sizes) > 1 and sizes[0] == sum(view.rows)
+        if is_plain and has_rows and sizes:
             shard = Shard(0, 1, view.rows)
             view.note_sharding(shard)
             local = shard.local_shape(sizes, view.rank)
-            rest = call.args[at + 1 :] if is_full else ()
-            return call.local(shard, (*call.args[:at], local, *rest))
-    return from_template(call) if at else NotImplemented
+            rest = call.args[of_size + 1 :] if is_full else ()
+            return call.local(shard, (*call.args[:of_size], local, *rest))
+    return from_template(call) if has_template else NotImplemented
 
 
 @rule("new_tensor new_empty_strided new")

@@ -150,7 +150,7 @@ def _named(call: Call) -> dict[str, Any]:
     if call.view.before_use is not None:  # A mod may read any weight.
         raise Retry(Remedy.AWAIT_WEIGHTS)
     call.view.findings.saw_unknown = True
-    call.view.collective_steps += 1  # A region would neither shift the positions nor gather.
+    call.view.nonlocal_events += 1  # A region would neither shift the positions nor gather.
     return inspect.signature(call.func).bind(*call.args, **call.kwargs).arguments
 
 

@@ -30,19 +30,19 @@ class Index:
         """With one item for each dimension, or for several if it is a mask, and any None."""
         self.starts: list[int] = []
         """For each item, the first dimension of the indexed tensor that it applies to."""
-        self.tensors = [at for at, item in enumerate(items) if _is_advanced(item)]
-        kept = [at for at, item in enumerate(items) if item is None or type(item) is slice]
+        self.tensors = [i for i, item in enumerate(items) if _is_advanced(item)]
+        kept = [i for i, item in enumerate(items) if item is None or type(item) is slice]
         dim = 0
         for item in items:
             self.starts.append(dim)
             dim += _width(item)
-        self.block_ndim = max((_result_ndim(items[at]) for at in self.tensors), default=0)
+        self.block_ndim = max((_result_ndim(items[i]) for i in self.tensors), default=0)
         self.block_start = 0
-        if self.tensors and not any(self.tensors[0] < at < self.tensors[-1] for at in kept):
-            self.block_start = sum(at < self.tensors[0] for at in kept)
+        if self.tensors and not any(self.tensors[0] < i < self.tensors[-1] for i in kept):
+            self.block_start = sum(i < self.tensors[0] for i in kept)
         self.ndim = len(kept) + self.block_ndim
         self.result_dims = {
-            at: dim + self.block_ndim * (dim >= self.block_start) for dim, at in enumerate(kept)
+            i: dim + self.block_ndim * (dim >= self.block_start) for dim, i in enumerate(kept)
         }
         """For each slice or None, the dimension of the result that it gives."""
 
@@ -57,16 +57,16 @@ class Index:
             if not _is_supported(item):
                 return None
             items.append(item)
-        dots = [at for at, item in enumerate(items) if item is ...]
+        dots = [i for i, item in enumerate(items) if item is ...]
         missing = ndim - sum(_width(item) for item in items if item is not ...)
         if missing < 0 or len(dots) > 1:
             return None
-        at = dots[0] if dots else len(items)
-        items[at : at + 1] = [_ALL] * missing
+        i = dots[0] if dots else len(items)
+        items[i : i + 1] = [_ALL] * missing
         return cls(items)
 
     def item_for(self, dim: int) -> int:
-        return next(at for at, x in enumerate(self.items) if self.starts[at] + _width(x) > dim)
+        return next(i for i, x in enumerate(self.items) if self.starts[i] + _width(x) > dim)
 
 
 def _lists_positions(item: Any) -> bool:
@@ -112,19 +112,19 @@ class Local(NamedTuple):
 
 def _localize(view: ViewCore, x: Tensor, index: Index, *, reads: bool) -> Local | None:
     shard, items = shard_of(x), [*index.items]
-    masks = [at for at in index.tensors if _is_mask(items[at])]
+    masks = [i for i in index.tensors if _is_mask(items[i])]
     if shard is not None:
-        item = items[at := index.item_for(shard.dim)]
+        item = items[i := index.item_for(shard.dim)]
         if type(item) is slice:
             if item != _ALL:
                 positions = range(shard.length)[item]
                 if positions.step < 0 or not (found := sliced(shard, positions, view.rank)):
                     return None
-                shard, items[at] = found
-            dim = index.result_dims[at]
+                shard, items[i] = found
+            dim = index.result_dims[i]
             items = [view.gather(each) if isinstance(each, Tensor) else each for each in items]
-            return Local(x, items, dim, shard.at(dim))
-        if not masks and _is_advanced(item) and (local := _by_owner(view, x, index, at)):
+            return Local(x, items, dim, shard.with_dim(dim))
+        if not masks and _is_advanced(item) and (local := _by_owner(view, x, index, i)):
             return local
     if masks:
         return _by_mask(view, x, index, reads=reads) if len(index.tensors) == 1 else None
@@ -134,42 +134,42 @@ def _localize(view: ViewCore, x: Tensor, index: Index, *, reads: bool) -> Local 
     from_end = lead[0].dim() - lead[1].dim
     if lead[1].length == 1 and any(broadcast_dim(each, from_end) is not None for each in items):
         return None
-    for at in index.tensors:
-        items[at] = aligned(view, items[at], lead[1], from_end)
+    for i in index.tensors:
+        items[i] = aligned(view, items[i], lead[1], from_end)
     dim = index.block_start + index.block_ndim - from_end
-    return Local(view.gather(x), items, dim, lead[1].at(dim))
+    return Local(view.gather(x), items, dim, lead[1].with_dim(dim))
 
 
-def _by_owner(view: ViewCore, x: Tensor, index: Index, at: int) -> Local | None:
+def _by_owner(view: ViewCore, x: Tensor, index: Index, position: int) -> Local | None:
     """Indices along the sharded dimension that leave each row where it is: `h[arange(B), t]`."""
-    items, shape = [*index.items], shape_of(index.items[at])
+    items, shape = [*index.items], shape_of(index.items[position])
     along = shape.index(max(shape))
     if shape[along] != shape.numel() or shape[along] < 2:
         return None
-    if (route := routed(view, getattr(x, ATTRIBUTE), view.gather(items[at]))) is None:
+    if (route := routed(view, getattr(x, ATTRIBUTE), view.gather(items[position]))) is None:
         return None
     from_end = len(shape) - along
     shard = Shard(index.block_start + index.block_ndim - from_end, 1, route[0])
     for other in index.tensors:
-        if other != at:
+        if other != position:
             items[other] = aligned(view, items[other], shard, from_end)
-    items[at] = route[1].view(shard.at(along).local_shape(shape, view.rank))
+    items[position] = route[1].view(shard.with_dim(along).local_shape(shape, view.rank))
     return Local(x, items, shard.dim, shard)
 
 
 def _by_mask(view: ViewCore, x: Tensor, index: Index, *, reads: bool) -> Local | None:
     """A mask whose first dimension is the sharded one."""
-    items, at = [*index.items], index.tensors[0]
-    mask, dim = items[at], index.starts[at]
+    items, i = [*index.items], index.tensors[0]
+    mask, dim = items[i], index.starts[i]
     if (shard := shard_of(x)) is None:
         if not reads or (rows := shard_of(mask)) is None:
             return None
-        shard = rows.at(dim + rows.dim)
+        shard = rows.with_dim(dim + rows.dim)
     if shard.dim != dim or shard.outer > 1:
         return None
     if shape_of(mask) != shape_of(x)[dim : dim + mask.dim()]:
         return None
-    items[at] = view.distribute(mask, shard.at(0))
+    items[i] = view.distribute(mask, shard.with_dim(0))
     return Local(view.distribute(x, shard), items, index.block_start, None)
 
 
@@ -195,13 +195,13 @@ def _simple(index: object, shard: Shard, ndim: int) -> Shard | None:
             dim, out = dim + skipped, out + skipped
         else:
             return None
-    return shard.at(out + shard.dim - dim if found is None else found)
+    return shard.with_dim(out + shard.dim - dim if found is None else found)
 
 
 def _parsed(call: Call) -> Index | None:
     x, given = call.args[:2]
     if any(_is_mask(each) or not each.dim() for each in operands(given)):
-        call.view.collective_steps += 1  # Torch reads these to know what it selects.
+        call.view.nonlocal_events += 1  # Torch reads these to know what it selects.
     return Index.parse(given, x.dim()) if x.layout == torch.strided else None
 
 
@@ -234,8 +234,8 @@ def setitem(call: Call) -> object:
         return call.local(shard)  # Torch runs it as `masked_fill_`, and reads nothing.
     if (index := _parsed(call)) is None:
         return NotImplemented
-    if type(row := index.items[at := index.item_for(shard.dim)]) is int and not index.tensors:
-        return _set_row(view, x, index, at, row, value)
+    if type(row := index.items[i := index.item_for(shard.dim)]) is int and not index.tensors:
+        return _set_row(view, x, index, i, row, value)
     if (local := _localize(view, x, index, reads=False)) is None:
         return NotImplemented
     from_end, given = index.ndim - local.dim, value
@@ -252,16 +252,18 @@ def setitem(call: Call) -> object:
     return None
 
 
-def _set_row(view: ViewCore, x: Tensor, index: Index, at: int, row: int, value: Any) -> object:
+def _set_row(
+    view: ViewCore, x: Tensor, index: Index, position: int, row: int, value: Any
+) -> object:
     """`x[i] = value`. The other replicas write an empty slice, so that their graphs match."""
     shard, items = getattr(x, ATTRIBUTE), [*index.items]
     if not -shard.length <= row < shard.length:
         return NotImplemented
     row %= shard.length
-    _, items[at] = sliced(shard, range(row, row + 1), view.rank)  # type: ignore[misc]
+    _, items[position] = sliced(shard, range(row, row + 1), view.rank)  # type: ignore[misc]
     if isinstance(value, Tensor):
         value = view.gather(value)
-        after = sum(other > at for other in index.result_dims)
+        after = sum(other > position for other in index.result_dims)
         value = value.unsqueeze(-after - 1) if value.dim() > after else value
     x[tuple(items)] = value
     return None

@@ -75,7 +75,7 @@ def routed(view: ViewCore, shard: Shard, index: Tensor) -> tuple[tuple[int, ...]
     """
     if shard.outer > 1 or not index.numel() or index.dtype not in (torch.int64, torch.int32):
         return None
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     edges = torch.tensor([*itertools.accumulate(shard.sizes, initial=0)], device="cpu")
     owners = torch.bucketize(index.cpu().reshape(-1).contiguous(), edges, right=True) - 1
     if owners[0] < 0 or owners[-1] >= view.size or (owners.diff() < 0).any():
@@ -98,7 +98,7 @@ def index_select(call: Call) -> object:
         return call.local(Shard(dim, 1, route[0]), *replaced(call, {_INDEX: route[1]}))
     if (shard := shard_of(index)) is None:
         return NotImplemented
-    return batched(call, {_INDEX: shard}, shard.at(dim))
+    return batched(call, {_INDEX: shard}, shard.with_dim(dim))
 
 
 @rule("gather")
@@ -161,7 +161,7 @@ def write_rows(call: Call) -> object:
     rows = shard_of(values)
     if rows is None or rows.dim != dim or not call.op.name.startswith("index_add"):
         return NotImplemented
-    return _added_up(call, {_INDEX: rows.at(0), source: rows})
+    return _added_up(call, {_INDEX: rows.with_dim(0), source: rows})
 
 
 def _added_up(call: Call, placements: dict[Parameter, Shard]) -> object:

@@ -1,6 +1,6 @@
 """The losses of `torch.nn.functional`.
 
-Each replica computes its rows' losses without a reduction, and one join adds them up. A mean is
+Each replica computes its rows' losses without a reduction, and one all-reduce sums them. A mean is
 that sum over the whole batch's count, so uneven and empty shards need no weights.
 """
 
@@ -82,9 +82,9 @@ def _reduced(
     if reduction == "sum":
         total = call.view.sum(total)
     elif callable(count):
-        joined = call.view.sum(torch.stack([total, count(args, kwargs).to(total.dtype)]))
-        total = joined[0] / joined[1]
-    else:  # The join comes last, so that a backward which starts at it needs no collective.
+        summed = call.view.sum(torch.stack([total, count(args, kwargs).to(total.dtype)]))
+        total = summed[0] / summed[1]
+    else:  # The all-reduce comes last, so that a backward can start past it.
         total = call.view.sum(total / (shape_of(losses).numel() if count is None else count))
     return place(total.to(losses.dtype), DATA)
 
@@ -105,7 +105,7 @@ def classification(call: Call) -> object:
         return NotImplemented
     if shard.dim and not all(shard.sizes):
         return NotImplemented
-    result = shard.at(max(shard.dim - 1, 0))
+    result = shard.with_dim(max(shard.dim - 1, 0))
     if target.is_floating_point():  # Probabilities.
         return _reduced(call, {INPUT: shard, _TARGET: shard}, result)
 
@@ -122,11 +122,11 @@ def classification_with_its_layer(call: Call) -> object:
     return _reduced(call, {INPUT: shard, (2, "target"): shard}, shard, _labels_scored(call, 2))
 
 
-def _labels_scored(call: Call, at: int) -> Count | Tensor:
-    """The total weight of the labels at this position. Whole labels need no join for it."""
+def _labels_scored(call: Call, position: int) -> Count | Tensor:
+    """The total weight of the labels at this position. Whole labels need no all-reduce."""
 
     def scored(args: Sequence[Any], kwargs: Kwargs) -> Tensor:
-        labels, ignored = args[at].long(), kwargs["ignore_index"]
+        labels, ignored = args[position].long(), kwargs["ignore_index"]
         counts = labels != (-100 if ignored is None else ignored)
         if (weight := kwargs["weight"]) is None:
             return counts.sum()
@@ -134,7 +134,7 @@ def _labels_scored(call: Call, at: int) -> Count | Tensor:
         weights = weight.detach()[labels.clamp(0, len(weight) - 1)].where(counts, 0)
         return weights.sum(dtype=accumulator(weight.dtype))
 
-    is_whole = not shard_of(call.args[at]) and not shard_of(call.kwargs["weight"])
+    is_whole = not shard_of(call.args[position]) and not shard_of(call.kwargs["weight"])
     is_mean = call.kwargs["reduction"] == "mean"
     return scored(call.args, call.kwargs) if is_whole and is_mean else scored
 
@@ -161,15 +161,15 @@ def for_each_element(call: Call) -> object:
     found = lead_of(operands)
     if (shard := found[1] if found else choose(call.view, x, range(x.dim()))) is None:
         return NotImplemented
-    placements = {(at, ""): shard for at in range(len(call.args))}
+    placements = {(i, ""): shard for i in range(len(call.args))}
     if weight is not None and not is_binary:
         placements[len(call.args), "weight"] = shard
         return _reduced(call, placements, shard, None if name == "huber_loss" else _total_weight)
     for keyword in ("weight", "pos_weight"):
         if (dim := broadcast_dim(call.kwargs.get(keyword), x.dim() - shard.dim)) is not None:
-            placements[len(call.args), keyword] = shard.at(dim)
+            placements[len(call.args), keyword] = shard.with_dim(dim)
     if name == "gaussian_nll_loss":  # It reads whether any variance is negative.
-        call.view.collective_steps += 1
+        call.view.nonlocal_events += 1
     is_by_batch = call.kwargs["reduction"] == "batchmean"
     return _reduced(call, placements, shard, shape[0] if is_by_batch else None)
 
@@ -187,7 +187,7 @@ def for_each_row(call: Call) -> object:
         return NotImplemented
     if call.kwargs.get("distance_function") or (shard := _shard_for(call, [0])) is None:
         return NotImplemented
-    return _reduced(call, {(at, ""): shard for at in range(len(call.args))}, shard)
+    return _reduced(call, {(i, ""): shard for i in range(len(call.args))}, shard)
 
 
 @_loss("ctc_loss")
@@ -195,10 +195,10 @@ def connectionist_temporal(call: Call) -> object:
     view, x = call.view, call.args[0]
     if x.dim() != 3 or (shard := choose(view, x, [1])) is None or not all(shard.sizes):
         return NotImplemented
-    view.collective_steps += 1  # The kernel reads the lengths.
-    rows = shard.at(0)
+    view.nonlocal_events += 1  # The kernel reads the lengths.
+    rows = shard.with_dim(0)
     if call.args[1].dim() == 2 and all(isinstance(each, Tensor) for each in call.args):
-        found = distributed(call, {INPUT: shard, **{(at, ""): rows for at in (1, 2, 3)}})
+        found = distributed(call, {INPUT: shard, **{(i, ""): rows for i in (1, 2, 3)}})
         args = found[0] if found else None
     else:
         args = _own_sequences(call, shard)

@@ -76,7 +76,7 @@ def _broadcast(call: Call) -> object:
     if shard.length == 1 and any(broadcast_dim(x, from_end) is not None for x in tensors):
         return NotImplemented
     args, kwargs = call.mapped(lambda x: aligned(call.view, x, shard, from_end))
-    return call.local(shard.at(max(map(Tensor.dim, tensors)) - from_end), args, kwargs)
+    return call.local(shard.with_dim(max(map(Tensor.dim, tensors)) - from_end), args, kwargs)
 
 
 @rule("where")

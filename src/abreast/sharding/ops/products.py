@@ -62,7 +62,7 @@ def _split_label(
             return each
     if found:
         return found[0]
-    data = [at for at, x in enumerate(factors) if getattr(x, ATTRIBUTE, None) is DATA]
+    data = [i for i, x in enumerate(factors) if getattr(x, ATTRIBUTE, None) is DATA]
     if not data or len(factors) < 2:
         return None
     x, names = factors[data[0]], labels[data[0]]
@@ -72,7 +72,7 @@ def _split_label(
     dims = [
         dim
         for dim, name in enumerate(names)
-        if name in output and all(name in labels[at] for at in data)
+        if name in output and all(name in labels[i] for i in data)
     ]
     shard = choose(call.view, x, dims)
     return (names[shard.dim], shard) if shard else None
@@ -87,7 +87,7 @@ def _placements(
         if label not in names:
             placements.append(None)
             continue
-        own = shard.at(names.index(label))
+        own = shard.with_dim(names.index(label))
         if names.count(label) > 1:
             return None
         if getattr(x, ATTRIBUTE, None) != own and (size := shape_of(x)[own.dim]) != shard.length:
@@ -153,14 +153,14 @@ def _product(call: Call, left: Parameter, right: Parameter, added: Parameter | N
         if added or (arguments := distributed(call, placements)) is None:
             return NotImplemented
         return _joined(call, call.func(*arguments[0], **arguments[1]))
-    result = shard.at(output.index(label))
+    result = shard.with_dim(output.index(label))
     is_ready = [*map(shard_of, factors)] == wanted
     if added is not None:
         if not all(shard.sizes) and len(output) == 1:  # `addmv` would return its addend.
             return NotImplemented
         addend = argument(call, *added)
         dim = broadcast_dim(addend, len(output) - result.dim)
-        placements[added] = None if dim is None else shard.at(dim)
+        placements[added] = None if dim is None else shard.with_dim(dim)
         is_ready = is_ready and shard_of(addend) == placements[added] and not call.op.in_place
     return call.local(result) if is_ready else batched(call, placements, result)
 
@@ -220,7 +220,9 @@ def einsum(call: Call) -> object:
     if label not in output:
         return _joined(call, call.func(equation, *parts))
     unchanged = all(part is x for part, x in zip(parts, factors, strict=True))
-    return call.local(shard.at(output.index(label)), None if unchanged else (equation, *parts))
+    return call.local(
+        shard.with_dim(output.index(label)), None if unchanged else (equation, *parts)
+    )
 
 
 @rule(torch_private.GROUPED_MM, always=True)

@@ -39,7 +39,9 @@ def for_each_element(call: Call) -> object:
         return pointwise(call)
     view, tensor = call.view, call.tensors[0]
     lead = view.findings.batch_sharding
-    if lead is None or lead[:2] != (0, 1) or view.whole_depth or call.targets() or not call.draws:
+    if lead is None or lead[:2] != (0, 1) or view.unsharded_depth:
+        return NotImplemented
+    if call.targets() or not call.draws:
         return NotImplemented
     is_data = placement_of(tensor) is DATA and tensor.is_floating_point()
     if not (is_data and masks.can_mask(tensor) and tensor.shape[:1] == (lead.length,)):

@@ -45,7 +45,7 @@ def layers(call: Call) -> object:
     shard = choose(call.view, call.args[0], (0 if call.args[8] else 1,))
     if shard is None or not all(shard.sizes):
         return NotImplemented
-    states = [shard.at(1)] * (2 if call.op.name == "lstm" else 1)
+    states = [shard.with_dim(1)] * (2 if call.op.name == "lstm" else 1)
     if (arguments := distributed(call, {INPUT: shard, _STATE: states[0]})) is None:
         return NotImplemented
     args, kwargs = arguments
@@ -61,7 +61,7 @@ def _packed(call: Call) -> object:
     No placement describes that, so the results are gathered and put back in order.
     """
     view, (data, batch_sizes, state, *rest) = call.view, call.args
-    if view.whole_depth or (call.draws and call.draws_exactly()):
+    if view.unsharded_depth or (call.draws and call.draws_exactly()):
         return NotImplemented
     batch_sizes = view.gather(batch_sizes)
     if not len(batch_sizes) or (count := int(batch_sizes[0])) < view.size:
@@ -69,7 +69,7 @@ def _packed(call: Call) -> object:
     data, rest = view.gather(data), map_result(rest, view.gather)
     if len(data) != batch_sizes.sum():
         return NotImplemented
-    view.collective_steps += 1
+    view.nonlocal_events += 1
     view.note_sharding(Shard(0, 1, divide(count, view.rows)))
     sequences = torch.arange(count, device="cpu")
     is_running = sequences < batch_sizes[:, None]
@@ -88,7 +88,7 @@ def _packed(call: Call) -> object:
 
     return (
         in_order(output, rows, row_order),
-        *[in_order(each, states.at(1), state_order) for each in final],
+        *[in_order(each, states.with_dim(1), state_order) for each in final],
     )
 
 

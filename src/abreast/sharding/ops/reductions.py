@@ -59,7 +59,7 @@ def reduction(join: Join | None = None, position: int = 1, default: object = Non
             return NotImplemented
         result = call.local(shard)
         if (result if isinstance(result, Tensor) else result[0]).dim() < x.dim():
-            place(result, shard.at(shard.dim - sum(dim < shard.dim for dim in dims)))
+            place(result, shard.with_dim(shard.dim - sum(dim < shard.dim for dim in dims)))
         return result
 
     return reduce

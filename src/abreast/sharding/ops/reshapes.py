@@ -156,7 +156,7 @@ def _expand(call: Call, x: Tensor, wanted: Sequence[int] | None) -> object:
         sizes[dim] = local_length(call.view, shard)
     else:
         sizes[dim] = -1
-    return place(x.expand(sizes), shard.at(dim))
+    return place(x.expand(sizes), shard.with_dim(dim))
 
 
 @rule("expand broadcast_to", takes_sizes=True)
@@ -201,7 +201,7 @@ def repeat_interleave(call: Call) -> object:
     if (dim := dim_of(0 if dim is None and x.dim() == 1 else dim, x.dim())) is None:
         return NotImplemented
     if dim != shard.dim:
-        call.view.collective_steps += isinstance(count, Tensor)  # Torch reads the counts.
+        call.view.nonlocal_events += isinstance(count, Tensor)  # Torch reads the counts.
         return on_input(call, shard)
     if type(count) is not int or count < 1 or call.kwargs.get("output_size") is not None:
         return NotImplemented

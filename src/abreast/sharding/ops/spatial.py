@@ -28,7 +28,7 @@ def _by_samples(call: Call, x: Tensor) -> Shard | None:
     view, placement = call.view, getattr(x, ATTRIBUTE, None)
     if type(placement) is Shard and placement.dim == 0:
         return placement
-    if placement not in (CONSTANT, None) and shape_of(x)[0] == 1 and not view.whole_depth:
+    if placement not in (CONSTANT, None) and shape_of(x)[0] == 1 and not view.unsharded_depth:
         return view.in_turn(0)
     return choose(view, x, (0,))
 

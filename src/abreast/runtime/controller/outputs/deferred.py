@@ -76,7 +76,7 @@ class DeferredOutputs:
         self._thread = threading.get_ident()
         """The thread that has built the graph of home's replica."""
         view = attempt.replica.view
-        self._depends_on_rows = bool(view.draws.on_shards_so_far or view.inexact_steps)
+        self._depends_on_rows = bool(view.draws.on_shards_so_far or view.local_batchnorms)
         """Whether a replay with other shares would give other values."""
         self._is_spoilt = False
         """A replay has given other values, so the outputs are gone for good."""
@@ -96,25 +96,25 @@ class DeferredOutputs:
     def tensors(self, attempt: Attempt) -> dict[int, Tensor]:
         """Make a `Deferred` for each output."""
         tensors: dict[int, Tensor] = {}
-        for at in self._parts.on_home:
-            part = attempt.results.tensors[at]
-            origin = RemoteOutput(at, _weakly(self._read, at), _weakly(self._note_use, at))
-            self._origins[at] = origin
+        for i in self._parts.on_home:
+            part = attempt.results.tensors[i]
+            origin = RemoteOutput(i, _weakly(self._read, i), _weakly(self._note_use, i))
+            self._origins[i] = origin
             shape = shape_of(part)
-            self._bytes[at] = shape.numel() * part.element_size()
+            self._bytes[i] = shape.numel() * part.element_size()
             form = Form(tuple(shape), tuple(strides_like(part, shape)), 0, part.dtype)
-            tensors[at] = Deferred(Thunk([origin], keeps=self), form, part.device)
+            tensors[i] = Deferred(Thunk([origin], keeps=self), form, part.device)
         return tensors
 
     def hand_over(self, outputs: Mapping[int, Tensor], split_graph: SplitGraph) -> None:
         """Start to record what the script does with the committed outputs."""
         self._runs = RecipeRuns(split_graph, _weakly(self._follow))
         self._arguments.continuation = self._runs
-        for at, origin in self._origins.items():
-            if isinstance(output := outputs[at], Deferred) and origin.is_held:
+        for i, origin in self._origins.items():
+            if isinstance(output := outputs[i], Deferred) and origin.is_held:
                 if found := chain_of(output):
                     chain, endpoint = found
-                    self._chains[at] = weakref.ref(chain), endpoint
+                    self._chains[i] = weakref.ref(chain), endpoint
                 Recordable.promote(output, self, Provenance(origin))
         if not self._is_beside_a_loss:
             _due_at_step.add(self)
@@ -129,7 +129,7 @@ class DeferredOutputs:
         return whole
 
     def _fetch(self, position: int) -> Tensor:
-        needed = [at for at, origin in self._origins.items() if origin.is_held]
+        needed = [i for i, origin in self._origins.items() if origin.is_held]
         try:
             return self._on_parts(
                 lambda: remote.fetch_pass(self._call, self._parts, position, needed)
@@ -215,8 +215,8 @@ class DeferredOutputs:
         if old.rows == new.rows:
             # An edit of weights through `.data` moves no version counter, but changes home's parts.
             self._is_spoilt = not all(
-                remote.is_close(part.local, new.on_home[at].local, _noise(part.local))
-                for at, part in old.on_home.items()
+                remote.is_close(part.local, new.on_home[i].local, _noise(part.local))
+                for i, part in old.on_home.items()
             )
         elif self._depends_on_rows:
             raise self._call.cannot_replay("its random numbers or statistics depend on its shares")
@@ -254,7 +254,7 @@ class DeferredOutputs:
 
     def _chain_of(self, recorded: Recorded) -> tuple[Chain, Sequence[int]] | None:
         """Return the chain that can take a recipe's gradients, with its outputs' endpoints."""
-        found = [self._chains[at] for at in recorded.recipe.positions if at in self._chains]
+        found = [self._chains[i] for i in recorded.recipe.positions if i in self._chains]
         chains = {chain() for chain, _ in found}
         if len(chains) != 1 or (chain := chains.pop()) is None:
             return None
@@ -294,12 +294,12 @@ class DeferredOutputs:
         context = self._call.context
         context.ledger.record(context.name).results_on_replicas += 1
         gathers = result.findings.gathers
-        if sum(gathers.values()) >= min(self._bytes[at] for at in recipe.positions):
+        if sum(gathers.values()) >= min(self._bytes[i] for i in recipe.positions):
             context.ledger.gathers.update(gathers)
             for position in recipe.positions:
                 self._note_use(position, "every replica has had to gather it")
         if run is not None:
-            expected = [run.first_endpoint + at for at, x in enumerate(results) if x.requires_grad]
+            expected = [run.first_endpoint + i for i, x in enumerate(results) if x.requires_grad]
             if result.endpoints != expected:  # The gradients then go through home's graph.
                 run = None
         return values, run
@@ -311,9 +311,9 @@ class DeferredOutputs:
         home = self._call.context.home
         if recipe.functions in checked or len(checked) >= RECIPES_CHECKED:
             return True
-        if sum(self._bytes[at] for at in recipe.positions) < too_large(home):
+        if sum(self._bytes[i] for i in recipe.positions) < too_large(home):
             try:
-                outputs = {at: self._fetch(at) for at in recipe.positions}
+                outputs = {i: self._fetch(i) for i in recipe.positions}
                 operands = [x.copy for x in recorded.operands]
                 if not remote.agrees_with_home(values, recipe, outputs, operands, home):
                     return False

@@ -183,7 +183,7 @@ def forms_of(op: Any, args: Args, kwargs: Kwargs, home: torch.device) -> OpForms
 
     given = map_leaves((args, kwargs), described)
     key = op, repr(given), torch.get_default_dtype(), home
-    return _forms.at(key, lambda: _run_on_meta(op, given, home))
+    return _forms.get_or_make(key, lambda: _run_on_meta(op, given, home))
 
 
 def _as_positions(index: Tensor | None) -> Iterable[Tensor | None]:
@@ -216,7 +216,7 @@ def _run_on_meta(op: Any, given: tuple[Args, Kwargs], home: torch.device) -> OpF
         return None
     results = []
     for item in items:
-        sharing = (at for at, x in enumerate(tensors) if storage_key(x) == storage_key(item))
+        sharing = (i for i, x in enumerate(tensors) if storage_key(x) == storage_key(item))
         base = next(sharing, None)
         results.append(ResultForm(Form.of(item), base, base is not None and tensors[base] is item))
     return OpForms(results, type(value) if isinstance(value, tuple | list) else None)

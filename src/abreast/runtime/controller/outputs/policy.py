@@ -152,27 +152,27 @@ class DeferralPolicy:
         """Start to observe those large outputs of a committed call that have no verdict yet."""
         if results.stores_tensors or results.edited:
             return
-        for at, output in outputs.items():
-            if at in self._stays or type(output) is not Tensor:
+        for i, output in outputs.items():
+            if i in self._stays or type(output) is not Tensor:
                 continue
-            if not is_large_shard(results.tensors[at], results.placements[at], self._least_bytes):
+            if not is_large_shard(results.tensors[i], results.placements[i], self._least_bytes):
                 continue
-            if len(self.observers.get(at, ())) >= OBSERVED_CALLS:
+            if len(self.observers.get(i, ())) >= OBSERVED_CALLS:
                 continue
             if sum(storage_key(x) == storage_key(output) for x in outputs.values()) > 1:
-                self.rule_out(at, "it shares its memory with another output")
+                self.rule_out(i, "it shares its memory with another output")
                 continue
             try:
                 observer = _Observer(output)
             except RuntimeError:  # Not every allocator's memory can be marked.
-                self.rule_out(at, "its memory cannot be watched")
+                self.rule_out(i, "its memory cannot be watched")
             else:
-                self.observers.setdefault(at, []).append(observer)
+                self.observers.setdefault(i, []).append(observer)
 
     def review(self, given: Iterable[Tensor]) -> None:
         """Come to the verdicts that are due, as a call with these weights and arguments starts."""
         storages = {*map(storage_key, given)}
-        for at, observers in [*self.observers.items()]:
+        for i, observers in [*self.observers.items()]:
             is_due = len(observers) == OBSERVED_CALLS and not observers[-1].has_outlived_a_call
             if is_due and not observers[0].is_done:
                 gc.collect()  # A first call leaves cycles behind, which may hold its output.
@@ -180,15 +180,15 @@ class DeferralPolicy:
                 observer.review(storages)
             uses = [observer.other_use for observer in observers if observer.other_use]
             if uses:
-                self.rule_out(at, uses[0])
+                self.rule_out(i, uses[0])
             elif len(observers) == OBSERVED_CALLS and observers[0].is_done:
-                self._decide(at, stays=True)
+                self._decide(i, stays=True)
 
     def note_backward(self, loss: Iterable[Node]) -> None:
         """Look through the nodes of a loss for hand-written code, which may read any pointer."""
         if any(map(_is_hand_written, loss)):
-            for at in [*self.observers]:
-                self.rule_out(at, "the loss uses a hand-written or compiled Function")
+            for i in [*self.observers]:
+                self.rule_out(i, "the loss uses a hand-written or compiled Function")
 
     # Later calls
 
@@ -211,7 +211,7 @@ class DeferralPolicy:
 
     def _decide(self, position: int, *, stays: bool) -> None:
         self._stays[position] = stays
-        positions = tuple(at for at, verdict in self._stays.items() if verdict)
+        positions = tuple(i for i, verdict in self._stays.items() if verdict)
         # Once an output has to come home, its size is no longer a reason to defer it.
         limit = self.deferral.too_large if stays else math.inf
         self.deferral = Deferral(positions, limit)

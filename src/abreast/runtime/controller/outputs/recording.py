@@ -77,7 +77,7 @@ class Recorded(NamedTuple):
         _collect(last, origins, operands, calls)
         # A recipe numbers its tensors: the outputs, the operands, and then each call's results.
         given = (*origins, *operands)
-        first_number: dict[object, int] = {each: at for at, each in enumerate(given)}
+        first_number: dict[object, int] = {each: i for i, each in enumerate(given)}
         count = len(given)
         for call in calls:
             first_number[call] = count
@@ -223,8 +223,8 @@ def _record(func: Function, args: Args, kwargs: Kwargs) -> object:
     if all(map(lazy_results.has_allocated, new)) and keeper.is_small(new, origins):
         plain = iter(keeper.compute(Recorded.ending_in(call), new))
         return map_result(value, lambda _: next(plain))
-    for at, result in enumerate(new):
-        Recordable.promote(result, keeper, Provenance(call, at))
+    for i, result in enumerate(new):
+        Recordable.promote(result, keeper, Provenance(call, i))
     return value
 
 

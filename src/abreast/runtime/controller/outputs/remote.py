@@ -24,7 +24,7 @@ from abreast.runtime.controller.backward import SavedForward
 from abreast.runtime.controller.call import Rows, SplitCall
 from abreast.runtime.controller.exchange import Exchange, RemoteHandle, out_of_room_on_home
 from abreast.runtime.controller.forward import Attempt
-from abreast.runtime.messages import Ballot, RecipeMessage, RecipeOrders
+from abreast.runtime.messages import RecipeMessage, RecipeOrders, Vote
 from abreast.runtime.recipes import Recipe
 from abreast.runtime.replica.collect import Collector, LocalTensor
 from abreast.runtime.replica.recipe import run_recipe
@@ -70,9 +70,9 @@ def fetch_pass(call: SplitCall, parts: Parts, position: int, needed: Collection[
         own = [parts.on_home[position]]
         with exchange.running_on_home():
             with link.opened(exchange.transport, exchange.session, deque()):
-                collector = Collector(link, own, context.home, in_ballot=False)
+                collector = Collector(link, own, context.home, with_vote=False)
             (whole,) = collector.finish({})
-            exchange.own_ballot = Ballot()
+            exchange.own_vote = Vote()
         exchange.count_votes()
     for unneeded in parts.on_home.keys() - needed:
         del parts.on_home[unneeded]
@@ -119,9 +119,9 @@ def recipe_pass(
             recipe=recipe,
             settings=ViewSettings(sizes, Lessons(), home, context.options.dim),
             cuts=[_cut(x, parts.on_home[recipe.positions[0]]) for x in operands],
-            outputs=[saved.replica.outputs[at] if saved else -1 for at in recipe.positions],
+            outputs=[saved.replica.outputs[i] if saved else -1 for i in recipe.positions],
             first_endpoint=first_endpoint,
-            in_ballot=transport.name == "shared",
+            with_vote=transport.name == "shared",
             schedule=call.plan.schedules.get(schedule_key, ()) if exchange.workers else (),
         )
 
@@ -153,7 +153,7 @@ def recipe_pass(
             link.opened(transport, exchange.session, schedule),
         ):
             outcome = run_recipe(orders, parts.on_home, operands_for(0), graph, link, home)
-            exchange.own_ballot = outcome.ballot
+            exchange.own_vote = outcome.vote
         wait_until_sent()
         payloads = exchange.count_votes()
         with torch.no_grad(), out_of_room_on_home():
@@ -187,7 +187,7 @@ def agrees_with_home(
     home: torch.device,
 ) -> bool:
     """Whether a recipe gives the same results, up to rounding, on the whole outputs."""
-    given = [outputs[at] for at in recipe.positions] + [*operands]
+    given = [outputs[i] for i in recipe.positions] + [*operands]
     expected = recipe.run([x.detach() for x in given], home, home, contextlib.nullcontext())
     dtypes = {x.dtype for x in (*given, *found)} | {x.modes.autocast for x in recipe.steps}
     eps = max((torch.finfo(x).eps for x in dtypes if x and x.is_floating_point), default=0)

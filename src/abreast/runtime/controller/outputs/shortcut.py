@@ -158,12 +158,12 @@ class GradientShortcut:
     def attach(self, lazy: Sequence[Deferred], values: Sequence[Tensor]) -> list[Tensor]:
         """Give `values` the histories of the `lazy` results, whose thunks hold copies of them."""
         results = [*values]
-        self._indices = [at for at, x in enumerate(lazy) if x.requires_grad]
-        own = [values[at] for at in self._indices]
-        attached = _apply((self, own), *[lazy[at] for at in self._indices])
-        for at, result in zip(self._indices, attached, strict=True):
-            results[at] = result
-        if any(torch_private.saves_a_result(lazy[at].grad_fn) for at in self._indices):
+        self._indices = [i for i, x in enumerate(lazy) if x.requires_grad]
+        own = [values[i] for i in self._indices]
+        attached = _apply((self, own), *[lazy[i] for i in self._indices])
+        for i, result in zip(self._indices, attached, strict=True):
+            results[i] = result
+        if any(torch_private.saves_a_result(lazy[i].grad_fn) for i in self._indices):
             for result, x in zip(results, lazy, strict=True):
                 assert x.thunk is not None
                 saved = _SavedResult(
@@ -193,7 +193,7 @@ class GradientShortcut:
             return grad_outputs
         runs.keep(run)
         pairs = zip(self._indices, grad_outputs, strict=True)
-        chain[0].add_grad_outputs({run.first_endpoint + at: x for at, x in pairs if x is not None})
+        chain[0].add_grad_outputs({run.first_endpoint + i: x for i, x in pairs if x is not None})
         self._on_taken()
         return [None] * len(grad_outputs)
 
@@ -205,17 +205,17 @@ class GradientShortcut:
             return "the backward has create_graph=True"
         if any(origin.is_exposed for origin in self._origins):
             return "the script reads it before the backward"
-        if self._is_watched() or _asks_for_lazy_gradient():
+        if self._is_observed() or _asks_for_lazy_gradient():
             return "the script looks at its gradient"
         if not all(have_same_bits(x.given, x.copy) for x in self._operands):
             return "the script edits an operand of the loss before the backward"
         return None
 
-    def _is_watched(self) -> bool:
+    def _is_observed(self) -> bool:
         """Whether the script has a hook on an output, or on a tensor between it and the result."""
         if self._chain is not None:
             chain, endpoints = self._chain
-            if chain.has_watched_output(endpoints):
+            if chain.has_observed_output(endpoints):
                 return True
         return any(origin.is_watched for origin in self._origins)
 

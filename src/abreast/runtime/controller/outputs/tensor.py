@@ -208,11 +208,11 @@ class LazyResults:
 
         lazy_op = lazy.LazyOp(op, map_leaves((args, kwargs), thunk_or_copy), forms, self._home)
         results = []
-        for at, (form, view_of, is_that_tensor) in enumerate(forms.results):
+        for i, (form, view_of, is_that_tensor) in enumerate(forms.results):
             if is_that_tensor and view_of is not None and not lazy.writes_first(op):
                 results.append(tensors[view_of])
                 continue
-            thunk = Thunk(origins, functools.partial(lazy_op.result, at))
+            thunk = Thunk(origins, functools.partial(lazy_op.result, i))
             if view_of is None or thunks[view_of] in self._allocated:
                 self._allocated.add(thunk)
             if view_of is None:
