@@ -4,7 +4,7 @@
     RequestMessage ───────────────────▶ runs the request
             ◀────────────────────────── Meet     any number of meetings,
     MeetingAnswer ────────────────────▶          while the request runs
-            ◀────────────────────────── Reply
+            ◀────────────────────────── Reply    unless the request is `OneWay`
 
 At a meeting every replica gives a *tag*, which says where it is, and a *note*, which is any small
 value. If all tags are equal, each replica gets all the notes. If they differ, or a worker has

@@ -1,5 +1,8 @@
 """The view: on every replica a forward sees the whole batch, while each holds only a part.
 
+Sharding starts at a *heavy op*: a product, a convolution, attention, a recurrent layer or an
+embedding. Its rule shards a replicated operand, and the rules of later ops pass that sharding on.
+
 view             the torch function mode, which sends each op to its rule; start here
 placement        which part of a tensor a replica holds
 core             the view's state, and what rules are made of: gather, distribute, choose, sum
