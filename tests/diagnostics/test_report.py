@@ -58,20 +58,20 @@ def test_repeated_work_counts_for_every_device(wrap):
     ledger = abreast.api.lookup(model).ledger
     ledger.forward_seconds.update({0: 10, 1: 10, 2: 10})
     for repeated, share in (0, 1 / 3), (9, 10 / 12), (10, 1):
-        ledger.repeated = {("sort", None): repeated}
+        ledger.redundant = {("sort", None): repeated}
         assert [each["compute_share"] for each in facts_of(model)["devices"]] == [share] * 3
 
 
 def test_repeated_work_inside_a_region_counts_with_its_last_time():
     ledger, line, cached = Ledger(), ("svd", "model.py:1"), ("arange", "model.py:2")
     timed = clock.Lap(0, "forward", 40.0, 0, 0, [(line, 4.0), (line, 4.0), (cached, 30.0)])
-    ledger.note_repeated("Net", timed)
+    ledger.note_redundant("Net", timed)
     for seconds in 10.0, 6.0:
-        ledger.note_repeated("Net", timed._replace(seconds=seconds, repeated=(), had_regions=True))
-    assert ledger.repeated == {line: 8 + 8 + 6, cached: 30}
-    ledger.note_repeated("Net", timed._replace(repeated=()))
-    ledger.note_repeated("Net", timed._replace(repeated=(), had_regions=True))
-    assert ledger.repeated == {line: 8 + 8 + 6, cached: 30}
+        ledger.note_redundant("Net", timed._replace(seconds=seconds, repeated=(), had_regions=True))
+    assert ledger.redundant == {line: 8 + 8 + 6, cached: 30}
+    ledger.note_redundant("Net", timed._replace(repeated=()))
+    ledger.note_redundant("Net", timed._replace(repeated=(), had_regions=True))
+    assert ledger.redundant == {line: 8 + 8 + 6, cached: 30}
 
 
 def test_whole_calls_count_for_home_alone(wrap, monkeypatch):

@@ -45,10 +45,10 @@ def values(shape, dtype):
 def is_noticed(tensors, edit):
     shared = [WorkerCopies(Spec.of(x)) for x in tensors]
     weights = freshness.BroadcastBucket(Bucket(tensors), tensors, shared, {})
-    freshness.changed_buckets((0, 1), [weights], may_wait=True)
-    assert not freshness.changed_buckets((0, 1), [weights], may_wait=True).packed
+    freshness.changed_buckets((0, 1), [weights], wait_now=True)
+    assert not freshness.changed_buckets((0, 1), [weights], wait_now=True).packed
     edit()
-    return bool(freshness.changed_buckets((0, 1), [weights], may_wait=True).packed)
+    return bool(freshness.changed_buckets((0, 1), [weights], wait_now=True).packed)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

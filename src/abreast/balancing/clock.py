@@ -26,10 +26,10 @@ class Lap(NamedTuple):
     start: float
     end: float
     """When the host began and ended the phase, on its monotonic clock."""
-    repeated: Sequence[tuple[Line, float]] = ()
+    redundant: Sequence[tuple[Line, float]] = ()
     """The seconds of large ops that every replica has repeated, with each one's name and line."""
     had_regions: bool = False
-    """Whether a region ran. Its ops are not timed, so `repeated` may then be incomplete."""
+    """Whether a region ran. Its ops are not timed, so `redundant` may then be incomplete."""
 
 
 _running: deque[Stopwatch] = deque()
@@ -51,7 +51,7 @@ class Stopwatch:
         self._on_gpu = device.type == "cuda"
         self._marks: list[Any] = []
         """Starts and stops in turn: CUDA events on a GPU, and otherwise times in seconds."""
-        self._repeats: list[tuple[Line, Any, Any]] = []
+        self._redundant_ops: list[tuple[Line, Any, Any]] = []
         self.had_regions = False
 
     def _now(self) -> float | torch.Event:
@@ -76,11 +76,11 @@ class Stopwatch:
             _running.append(self)
 
     @contextmanager
-    def replicated_op(self, where: Callable[[], str | None], name: str) -> Iterator[None]:
+    def redundant_op(self, where: Callable[[], str | None], name: str) -> Iterator[None]:
         """Time an op that every replica repeats. `where` gives the user's file and line."""
         start = self._now()
         yield
-        self._repeats.append(((name, where()), start, self._now()))
+        self._redundant_ops.append(((name, where()), start, self._now()))
 
     def lap(self) -> Lap | None:
         """Return the measured times, or None if the GPU has not finished yet."""
@@ -88,9 +88,9 @@ class Stopwatch:
             return None
         minus = _seconds_between if self._on_gpu else operator.sub
         seconds = sum(map(minus, self._marks[1::2], self._marks[::2]))
-        repeated = [(label, minus(stop, start)) for label, start, stop in self._repeats]
+        redundant = [(label, minus(stop, start)) for label, start, stop in self._redundant_ops]
         times = seconds, self._start, self._end
-        return Lap(self._call, self._phase, *times, repeated, self.had_regions)
+        return Lap(self._call, self._phase, *times, redundant, self.had_regions)
 
 
 def _seconds_between(stop: torch.cuda.Event, start: torch.cuda.Event) -> float:

@@ -113,9 +113,9 @@ class Ledger:
     busy: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """By rank: the seconds of work in forward and backward passes, without waits."""
     forward_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    repeated: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
+    redundant: defaultdict[Line, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds, in split forwards, of large ops that every replica has repeated."""
-    last_repeated: dict[str, dict[Line, float]] = field(default_factory=dict)
+    last_redundant: dict[str, dict[Line, float]] = field(default_factory=dict)
     """By the name of the call: the seconds that those ops took when they were last timed."""
     gathers: Counter[Line] = field(default_factory=Counter)
     """The bytes that were gathered for each op."""
@@ -169,24 +169,24 @@ class Ledger:
         if gathers:
             self.gathers.update(gathers)
 
-    def note_repeated(self, name: str, lap: Lap) -> None:
+    def note_redundant(self, name: str, lap: Lap) -> None:
         """Count the ops that every replica has repeated in a forward, from home's lap.
 
         A region runs the ops that it was proven with, but untimed. They count with their last time.
         """
         times: dict[Line, float] = defaultdict(float)
-        for line, seconds in lap.repeated:
+        for line, seconds in lap.redundant:
             times[line] += seconds
-        if lap.had_regions and name in self.last_repeated:
-            for line, seconds in self.last_repeated[name].items():
+        if lap.had_regions and name in self.last_redundant:
+            for line, seconds in self.last_redundant[name].items():
                 # A much longer op cannot have run again. It may have filled a cache.
                 if times[line] < seconds < 2 * lap.seconds:
                     times[line] = seconds
-        self.last_repeated[name] = times
+        self.last_redundant[name] = times
         total = sum(times.values())
         scale = lap.seconds / total if lap.had_regions and total > lap.seconds else 1
         for line, seconds in times.items():
-            self.repeated[line] += scale * seconds
+            self.redundant[line] += scale * seconds
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -246,7 +246,7 @@ def record_laps(rank: int, laps: Iterable[Lap]) -> None:
             ledger.busy[rank] += lap.seconds
             if lap.phase == "forward":
                 ledger.forward_seconds[rank] += lap.seconds
-                if rank == 0 and (lap.repeated or ledger.last_repeated) and len(timing.rows) > 1:
-                    ledger.note_repeated(timing.name, lap)
+                if rank == 0 and (lap.redundant or ledger.last_redundant) and len(timing.rows) > 1:
+                    ledger.note_redundant(timing.name, lap)
             rows = timing.rows[rank]
             ledger.events.append(Event(rank, timing.name, lap.phase, rows, lap.start, lap.end))

@@ -70,9 +70,9 @@ class _Totals(NamedTuple):
         for parallel in _parallels():
             ledger = parallel.ledger
             whole_calls.update({id(each): each.whole_calls for each in _records(parallel)})
-            for (op, where), seconds in [*ledger.repeated.items()]:
+            for (op, where), seconds in [*ledger.redundant.items()]:
                 repeated[_repeated_op(op, where)] += seconds
-            repeated_by_each = sum(ledger.repeated.values())
+            repeated_by_each = sum(ledger.redundant.values())
             for seconds in ledger.forward_seconds.values():
                 shared += max(seconds - repeated_by_each, 0)
             inside += ledger.split_seconds + ledger.setup_seconds

@@ -107,7 +107,7 @@ def report(model: nn.Module) -> Report:
         ],
         "repeated": [
             {"op": op, "where": where, "seconds": seconds}
-            for (op, where), seconds in sorted(ledger.repeated.items(), key=lambda item: -item[1])
+            for (op, where), seconds in sorted(ledger.redundant.items(), key=lambda item: -item[1])
         ],
         "shared_kernels": sorted(ledger.shared_kernels),
         "advice": list(report_advice.advise(parallel)),
@@ -134,7 +134,7 @@ def compute_share(ledger: Ledger, rank: int) -> float:
     whole = sum(record.whole_seconds for record in ledger.records.values())
     split = ledger.forward_seconds
     # An op that every replica has repeated would run only once on one device.
-    repeated = sum(ledger.repeated.values())
+    repeated = sum(ledger.redundant.values())
     on_workers = sum(max(seconds - repeated, 0) for i, seconds in split.items() if i != 0)
     alone = whole + split.get(0, 0.0) + on_workers
     own = split.get(rank, 0.0) + (whole if rank == 0 else 0)

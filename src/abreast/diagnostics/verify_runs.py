@@ -15,7 +15,7 @@ from abreast.checks.runs import scaled_grad_output
 from abreast.mirror.settings import Generators, autocast_dtype
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracker import Tracker
-from abreast.parameters.weights import forms_of
+from abreast.parameters.weights import memory_layouts_of
 from abreast.pool.session import is_oom
 from abreast.runtime.replica.graph import nodes_behind
 from abreast.sharding.kept import names as kept_names
@@ -156,7 +156,7 @@ def _preserved(model: nn.Module, parallel: Parallel) -> Iterator[None]:
     finally:
         snapshot.roll_back()
         for leaf, (memory, values, gradient, trained) in zip(leaves, before, strict=True):
-            if forms_of([leaf]) != forms_of([memory]):
+            if memory_layouts_of([leaf]) != memory_layouts_of([memory]):
                 leaf.data = memory
             if not torch.equal(memory.cpu(), values):
                 with torch.inference_mode():  # The one mode in which any tensor may be written to.

@@ -98,8 +98,13 @@ class CallSite:
             return whole(*args, **kwargs)
         # `known` is the last call's refusal, if that still holds.
         known = self.dispatcher.still_whole(module, (args, kwargs)) if self.dispatcher else None
-        may_draw = known is None or (self.repeats is not None and self.repeats.has_drawn)
-        if known and known.submodules_too and not (may_draw or is_outermost) and backend is None:
+        may_be_a_repeat = known is None or (self.repeats is not None and self.repeats.has_drawn)
+        if (
+            known
+            and known.submodules_too
+            and not (may_be_a_repeat or is_outermost)
+            and backend is None
+        ):
             record.calls += 1
             return _run_without_splitting(whole, args, kwargs)
         _nesting.submodules_considered += 1
@@ -118,7 +123,7 @@ class CallSite:
         # recomputes a forward. This one has to be split alike, to get the same dropout masks.
         repeats = earlier = None
         key = 0
-        if may_draw and parallel.pool is not None:
+        if may_be_a_repeat and parallel.pool is not None:
             if (repeats := self.repeats) is None:
                 repeats = self.repeats = Repeats(parallel.choices.devices[0])
             key = repeats.key(args, kwargs)

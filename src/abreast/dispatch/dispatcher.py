@@ -96,7 +96,7 @@ class Failed(NamedTuple):
 
 @dataclass
 class _Kind:
-    """What is known about calls with the same kinds of arguments, in the same modes."""
+    """A kind of call: its plan, and the dispatcher's refusals and audits for it."""
 
     key: Hashable
     plan: Plan

@@ -121,7 +121,7 @@ class Tracker:
     def _patched(self, snapshot: Snapshot, changes: Changes) -> Snapshot | None:
         """Make the next snapshot, or None if more than tensors and plain data has changed."""
         lineage, walk = self.lineage, self.lineage.walk
-        tensors_moved = False
+        has_other_tensors = False
         for index, contents in changes.items():
             holder, before = snapshot.holders[index], snapshot.contents[index]
             if isinstance(holder, Sealed):
@@ -139,10 +139,10 @@ class Tracker:
             sent = [*old, *(x for x in new if not _stays_home(x, walk, (tuple, list, dict)))]
             if not all(isinstance(x, Tensor) or is_plain_data(x) for x in sent):
                 return None
-            moved = [x for x in sent if isinstance(x, Tensor)]
-            if any(id(x) in snapshot.watched or walk.misses(x) for x in moved):
+            tensors = [x for x in sent if isinstance(x, Tensor)]
+            if any(id(x) in snapshot.watched or walk.misses(x) for x in tensors):
                 return None
-            tensors_moved |= bool(moved)
+            has_other_tensors |= bool(tensors)
             for value in new:
                 if not isinstance(value, Tensor):
                     walk.follow_data(value, walk.labels[index])
@@ -152,7 +152,7 @@ class Tracker:
         later = snapshot.after(changes)
         if len(walk.holders) > len(later.holders):
             later = Snapshot((*walk.holders,), later.module_holders, earlier=later)
-        if tensors_moved:
+        if has_other_tensors:
             _find_tensors(later, walk)
         added = range(len(snapshot.holders), len(later.holders))
         _refuse_ids_of_weights(later, walk, [*changes, *added])

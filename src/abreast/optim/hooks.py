@@ -131,7 +131,7 @@ def _repeat(optimizer: Optimizer, routers: Sequence[Router]) -> _Outcome:
     """Have the workers take the whole step too, if they can."""
     if (steps := _repeated.get(optimizer)) is None:
         steps = _repeated[optimizer] = RepeatedSteps()
-    gradients = [each.replicated for each in routers if each.replicated]
+    gradients = [each.all_reduced for each in routers if each.all_reduced]
     path = StepPath.REPEATED if steps.step(optimizer, gradients) else StepPath.HOME
     return _Outcome(path, wants_all_reduce=not steps.is_paused, reason=steps.reason)
 
@@ -175,8 +175,8 @@ def _note_step(routers: Sequence[Router], outcome: _Outcome) -> None:
         is_wanted_by_another = each.wants_all_reduce and not each.has_new_pass
         each.wants_all_reduce = wants_all_reduce or is_wanted_by_another
         each.has_new_pass = False
-        if each.replicated and each.replicated.are_used_up:
-            each.replicated = None  # The workers free their gradients.
+        if each.all_reduced and each.all_reduced.are_used_up:
+            each.all_reduced = None  # The workers free their gradients.
     for ledger, shards in {id(x.ledger): (x.ledger, x.shard_optimizer) for x in routers}.values():
         if shards and reason and reason != ledger.steps.reason:
             warn(f"shard_optimizer=True saves no memory, since {reason}.")

@@ -5,10 +5,12 @@
     workers repeat the optimizer's step         all-reduce           `.grad` is ordinary
     anything else                               reduce               `.grad` is ordinary
 
-A reduce with nothing on the replicas to continue is the simple case: autograd adds the sums to
-`.grad`. In all others, what the weights have in `.grad` already is added in before the collective,
-so that the replicas end with the whole gradient. Autograd would add that once more, so the router
-stores such a result itself. If a hook could tell the difference, it takes the simple case instead.
+In the usual step no `.grad` is set, and the sums of the all-reduce or reduce go to autograd, which
+stores them. So do those of any reduce that continues nothing on the replicas.
+
+The router stores the result itself in two cases: if it is a `RemoteTensor`, and if the workers need
+the gradients that are in `.grad` already. Those are added in before the collective, and autograd
+would add them once more. Where a hook could tell the difference, the router leaves it to autograd.
 """
 
 import contextlib
@@ -136,7 +138,8 @@ class Router:
         """Whether the optimizer's last step has asked for the gradients on every replica."""
         self.has_new_pass = False
         """Whether a pass has run since the last step."""
-        self.replicated: ReplicatedGradients | None = None
+        self.all_reduced: ReplicatedGradients | None = None
+        """The record of the latest pass's gradients, if the workers have them too."""
         self.records: weakref.WeakKeyDictionary[Accumulation, list[PassRecord]]
         self.records = weakref.WeakKeyDictionary()
         self._pattern = _Pattern()
@@ -167,7 +170,7 @@ class Router:
             return run_pass(None)
         members = self._members_of(saved, orders)
         replicas = Replicas(self.pool, workers, team, self.ledger)
-        self.replicated, self.has_new_pass = None, True
+        self.all_reduced, self.has_new_pass = None, True
         choice = self._choose(members, replicas, make_record)
         if saved.is_lost:  # Bringing earlier gradients home has met a dead worker.
             raise WorkerLost(0, "was restarted")
@@ -187,7 +190,7 @@ class Router:
                 _return(members, own, exist, result.gradients)
             if choice.kind is ReductionKind.ALL_REDUCE:
                 stored = members.gradients() if choice.stores else own.tensors
-                self.replicated = ReplicatedGradients(replicas, entry, members, stored)
+                self.all_reduced = ReplicatedGradients(replicas, entry, members, stored)
         self._pattern.count_pass()
         self.ledger.steps.note_backward(is_reduced=choice.record is None)
         return result
@@ -195,7 +198,7 @@ class Router:
     def _choose(
         self, members: Members, replicas: Replicas, make_record: Callable[[], PassRecord | None]
     ) -> _Choice:
-        """Go down the table at the head of this file, to the first row that a pass allows."""
+        """Take the usual step if it applies, and else the first possible row of the table above."""
         self.recover()
         from_none = members.have_no_gradients()
         earlier = None if from_none else self._source_to_continue(members, replicas)
@@ -308,7 +311,7 @@ class Router:
         self._pattern.was_read = True
         self.ledger.steps.reductions += 1
         if kind is ReductionKind.ALL_REDUCE and self.members is not None:
-            self.replicated = ReplicatedGradients(
+            self.all_reduced = ReplicatedGradients(
                 sums.replicas, sums.on_workers, self.members, sums.own.tensors
             )
 
@@ -329,7 +332,7 @@ class Router:
         if self.members is not None:
             self.before_step()
             bring_home([x for x in slots_in(self.members.gradients()) if not _is_lost(x)])
-        self.members = self.replicated = None
+        self.members = self.all_reduced = None
 
 
 def _has_just_these(source: SpreadTensors, slots: Mapping[int, Slot | None]) -> bool:

@@ -1,6 +1,6 @@
 """The model's tensors on all replicas: where they lie, and how values and gradients travel.
 
-store      one for each pool: lays tensors out in buckets, and shares them with workers; start here
+store      one for each pool: lays tensors out in buckets, and tracks workers' copies; start here
 weights    one model's tensors as a replica uses them
 stand_ins  the tensors that a replica differentiates in place of the originals
 packed     finds what belongs to frozen, quantised weights, so that it travels only once

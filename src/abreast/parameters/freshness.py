@@ -224,7 +224,7 @@ class Outdated(NamedTuple):
     """The weights that workers need before a pass."""
 
     packed: Mapping[int, Tensor]
-    """By the position of their bucket."""
+    """By the index of their bucket."""
     stepped: tuple[int, ...] = ()
     """The buckets on which workers have taken an optimizer step. They send a digest of those."""
     checks: Sequence[Callable[[WorkerDigests], bool]] = ()
@@ -232,34 +232,38 @@ class Outdated(NamedTuple):
 
 
 def outdated(
-    transport: Transport, team: Team, buckets: Sequence[BroadcastBucket], *, may_wait: bool
+    transport: Transport, team: Team, buckets: Sequence[BroadcastBucket], *, wait_now: bool
 ) -> Outdated:
-    """Find and pack the buckets to broadcast. With `may_wait`, none is found only at the vote."""
+    """Find and pack the buckets to broadcast.
+
+    Args:
+        wait_now: Wait for a GPU's checksums here. Otherwise they are read at the vote.
+    """
     if transport.broadcasts_weights:
-        return changed_buckets(team, buckets, may_wait=may_wait)
+        return changed_buckets(team, buckets, wait_now=wait_now)
     pairs = (zip(each.bucket.memory, each.worker_copies, strict=True) for each in buckets)
     transport.refresh(itertools.chain.from_iterable(pairs))
     return Outdated({})
 
 
-def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait: bool) -> Outdated:
+def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, wait_now: bool) -> Outdated:
     """`outdated`, for a transport on which workers have copies."""
     packed: dict[int, Tensor] = {}
     checksums: dict[int, list[Tensor]] = {}
     stepped: dict[int, BroadcastBucket] = {}
-    for position, bucket in enumerate(buckets):
+    for index, bucket in enumerate(buckets):
         last = bucket.last_broadcast()
         may_be_equal = not last.forced_broadcasts.skip_call() and last.ranks >= {*team}
-        if may_be_equal and last.unchecked_steps and not may_wait:
-            stepped[position] = bucket
+        if may_be_equal and last.unchecked_steps and not wait_now:
+            stepped[index] = bucket
         elif may_be_equal and not last.unchecked_steps and bucket.versions() == last.versions:
-            checksums[position] = packed_with_checksum(bucket.bucket)[1]
+            checksums[index] = packed_with_checksum(bucket.bucket)[1]
         else:
-            packed[position] = bucket.pack_for(team)
+            packed[index] = bucket.pack_for(team)
     checks = [_compare_with_workers(team, [*stepped.values()])] if stepped else []
     if checksums:
         find_edited = _compare_checksums(buckets, checksums)
-        if may_wait or all(parts[0].is_cpu for parts in checksums.values()):
+        if wait_now or all(parts[0].is_cpu for parts in checksums.values()):
             packed.update((i, buckets[i].pack_for(team)) for i in find_edited())
         else:
             checks.append(lambda _: not find_edited())
@@ -269,8 +273,8 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, may_wait:
 def equal_on_workers(team: Team, buckets: Sequence[BroadcastBucket]) -> set[WorkerCopies]:
     """Find the weights of which the team's workers have home's values. Waits for the device."""
     checksums = {
-        position: packed_with_checksum(bucket.bucket)[1]
-        for position, bucket in enumerate(buckets)
+        index: packed_with_checksum(bucket.bucket)[1]
+        for index, bucket in enumerate(buckets)
         if (last := bucket.last_broadcast()).ranks >= {*team}
         and not last.unchecked_steps
         and last.versions == bucket.versions()
@@ -305,7 +309,7 @@ def _compare_checksums(
     buckets: Sequence[BroadcastBucket], checksums: Mapping[int, Sequence[Tensor]]
 ) -> Callable[[], list[int]]:
     """Queue one comparison for all buckets. The result waits, and lists those that differ."""
-    records = {position: buckets[position].last_broadcast() for position in checksums}
+    records = {index: buckets[index].last_broadcast() for index in checksums}
     device = next((parts[0].device for parts in checksums.values() if not parts[0].is_cpu), "cpu")
     now = concatenated([_on(device, part) for parts in checksums.values() for part in parts])
     then = concatenated([_on(device, part) for last in records.values() for part in last.checksum])
@@ -317,9 +321,9 @@ def _compare_checksums(
             return []
         sizes = [sum(map(len, last.checksum)) for last in records.values()]
         pairs = zip(records, differs.cpu().split(sizes), strict=True)
-        edited = [position for position, flags in pairs if flags.any()]
-        for position in edited:
-            records[position].forced_broadcasts.start()
+        edited = [index for index, flags in pairs if flags.any()]
+        for index in edited:
+            records[index].forced_broadcasts.start()
         return edited
 
     return find_edited

@@ -1,4 +1,4 @@
-"""Lays the tensors of a pool's models out in buckets, and shares them with the workers."""
+"""Lays the tensors of a pool's models out in buckets, and keeps track of the workers' copies."""
 
 import itertools
 import weakref
@@ -46,12 +46,12 @@ class _Treatment(NamedTuple):
 
 
 class _Registration(NamedTuple):
-    """How one original is shared with the workers."""
+    """The workers' copies of one original."""
 
     worker_copies: WorkerCopies
     treatment: _Treatment
     form: object
-    """The original's memory and attributes at the time. With others it has to be shared anew."""
+    """The original's memory and attributes at the time. With others it needs new copies."""
     watchers: Sequence[object]
     """Weak references that drop this entry when the original or its storage is freed."""
 
@@ -152,7 +152,7 @@ class ParameterStore:
             treatment = _Treatment(i in writable, i in weights.carriers, may_move, other)
             records[i] = self._register(weights.originals[i], workers, treatment)
         worker_copies = [records[i] for i in sorted(records)]
-        weights.note_move()
+        weights.note_addresses()
         broadcast = [
             BroadcastBucket(
                 bucket,

@@ -38,8 +38,8 @@ class Layout(NamedTuple):
     """For each weight that is the very memory of another, and is in no bucket: that other one."""
 
 
-def forms_of(tensors: Sequence[Tensor]) -> tuple[list[object], ...]:
-    """List the tensors' *forms*: addresses, shapes and strides. Setting `.data` changes them."""
+def memory_layouts_of(tensors: Sequence[Tensor]) -> tuple[list[object], ...]:
+    """List the tensors' addresses, shapes and strides. Assigning to `.data` changes them."""
     return [*map(Tensor.data_ptr, tensors)], [*map(_SHAPE, tensors)], [*map(Tensor.stride, tensors)]
 
 
@@ -52,22 +52,22 @@ def _are_the_same_objects(one: Sequence[object], other: Sequence[object]) -> boo
     return len(one) == len(other) and all(map(is_, one, other))
 
 
-class Forms:
-    """Records the `forms_of` some tensors, and checks them quickly."""
+class MemoryLayouts:
+    """Records the `memory_layouts_of` some tensors, and checks them quickly."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self.columns = tensors, forms_of(tensors)
+        self._tensors, self.columns = tensors, memory_layouts_of(tensors)
         self._guard = torch_private.tensor_guard(tensors)
 
-    def have_moved(self) -> bool:
+    def have_other_addresses(self) -> bool:
         return [*map(Tensor.data_ptr, self._tensors)] != self.columns[0]
 
     def are_unchanged(self) -> bool:
         if not self._guard(*self._tensors):  # The guard also fails under another mode.
-            if forms_of(self._tensors) != self.columns:
+            if memory_layouts_of(self._tensors) != self.columns:
                 return False
             self._guard = torch_private.tensor_guard(self._tensors)
-        return not self.have_moved()
+        return not self.have_other_addresses()
 
 
 class Weights:
@@ -130,21 +130,21 @@ class Weights:
             storage_key(self.in_pass[i]): i for members in layout.read_only for i in members
         }
         self._grad_buckets: tuple[object, list[GradBucket]] = None, []
-        self.note_move()
+        self.note_addresses()
 
     def _bucket(self, members: Sequence[int]) -> Bucket:
         return Bucket([self.originals[i] for i in members])
 
-    def note_move(self) -> None:
+    def note_addresses(self) -> None:
         """Record where the tensors lie now. Sharing one with CPU workers moves its storage."""
-        self.forms = Forms(self.originals)
-        self._writable_forms = Forms([self.in_pass[i] for i in self.writable_positions])
+        self.memory_layouts = MemoryLayouts(self.originals)
+        self._writable_layouts = MemoryLayouts([self.in_pass[i] for i in self.writable_positions])
 
     def match(self, snapshot: Snapshot) -> bool:
         """Whether a snapshot has the same tensors, with the same memory and attributes."""
         return (
             snapshot.tensors is self.originals
-            and self.forms.are_unchanged()
+            and self.memory_layouts.are_unchanged()
             and _are_the_same_objects(_attributes_of(self.originals), self._original_attributes)
         )
 
@@ -156,12 +156,12 @@ class Weights:
         if not _are_the_same_objects(self._original_attributes, old._original_attributes):
             return False
         old_positions = {id(original): i for i, original in enumerate(old.originals)}
-        columns = [*zip(old.forms.columns, self.forms.columns, strict=True)]
+        columns = [*zip(old.memory_layouts.columns, self.memory_layouts.columns, strict=True)]
         for i, original in enumerate(self.originals):
             if (old_position := old_positions.get(id(original))) is None:
                 continue
-            has_same_form = all(then[old_position] == now[i] for then, now in columns)
-            if old.in_pass[old_position] is not self.in_pass[i] or not has_same_form:
+            has_same_layout = all(then[old_position] == now[i] for then, now in columns)
+            if old.in_pass[old_position] is not self.in_pass[i] or not has_same_layout:
                 return False
         return True
 
@@ -188,12 +188,12 @@ class Weights:
 
     def undo_rebinding(self) -> dict[int, Tensor]:
         """Undo a forward's assignments to `.data`. Returns what it had assigned, by position."""
-        if self._writable_forms.are_unchanged():
+        if self._writable_layouts.are_unchanged():
             return {}
         assigned = {}
         for i in self.writable_positions:
             tensor, memory = self.in_pass[i], self.memory[i]
-            if forms_of([tensor]) != forms_of([memory]):
+            if memory_layouts_of([tensor]) != memory_layouts_of([memory]):
                 assigned[i], tensor.data = tensor.data, memory
         return assigned
 
@@ -208,10 +208,10 @@ class Weights:
         try:
             yield
         finally:
-            if forms_of(tensors) != forms_of(before):
+            if memory_layouts_of(tensors) != memory_layouts_of(before):
                 triples = zip(self.writable_positions, tensors, before, strict=True)
                 for i, tensor, memory in triples:
-                    if forms_of([tensor]) != forms_of([memory]):
+                    if memory_layouts_of([tensor]) != memory_layouts_of([memory]):
                         assigned[i], tensor.data = tensor.data, memory
 
     def undo_attributes(self) -> bool:
@@ -228,7 +228,9 @@ class Weights:
 
     def rebound(self) -> list[int]:
         """Find the originals whose `.data` has been assigned to since this object was made."""
-        if not self.forms.have_moved():
+        if not self.memory_layouts.have_other_addresses():
             return []
         pairs = enumerate(zip(self.originals, self.memory, strict=True))
-        return [i for i, (now, then) in pairs if forms_of([now]) != forms_of([then])]
+        return [
+            i for i, (now, then) in pairs if memory_layouts_of([now]) != memory_layouts_of([then])
+        ]

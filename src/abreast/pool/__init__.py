@@ -2,7 +2,7 @@
 
 the controller  pool             lends the workers to one caller at a time, and recovers; start here
                 worker_set       one generation of workers: their channels, and checks for a loss
-                session          the messages, and the controller's side of an exchange
+                session          the messages, and the controller's side of a round of requests
                 losses           why a worker was lost
                 stalls           notices that all replicas wait for each other
 a worker        boot             the script that a worker starts with

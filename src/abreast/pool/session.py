@@ -1,4 +1,4 @@
-"""The messages between the controller and its workers, and the controller's side of an exchange.
+"""The messages between the controller and its workers, and the controller's `Session`.
 
     controller                          worker
     RequestMessage ───────────────────▶ runs the request
@@ -140,7 +140,7 @@ class Session:
         return set(self._awaited)
 
     def send(self, requests: Mapping[int, Request]) -> None:
-        """Start an exchange: send each of these ranks its request, without waiting."""
+        """Send each of these ranks its request, without waiting."""
         self._awaited = {rank for rank, each in requests.items() if type(each) is not OneWay}
         self._replies = {}
         self._abandoned = False

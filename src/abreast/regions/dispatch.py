@@ -336,7 +336,7 @@ class Regions:
         """
         view, index = self._view, call.module_index
         self.ran_a_region = True
-        call = call.distributed(view, region.distributes) if region.distributes else call
+        call = call.cut_as(view, region.other_cuts) if region.other_cuts else call
         view.note_region(index, call.flat.tensors)
         region.runs += 1
         view.nonlocal_events += 1  # An enclosing recording misses these ops, so it must fail.

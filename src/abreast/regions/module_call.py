@@ -87,7 +87,7 @@ class ModuleCall(NamedTuple):
         args, kwargs = tree.replace((self.args, self.kwargs), cut, closed=mutable)
         return self._replace(args=args, kwargs=kwargs, flat=_flatten(args, kwargs, self.closed))
 
-    def distributed(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
+    def cut_as(self, view: View, shards: Mapping[int, Shard]) -> "ModuleCall":
         """Return this call with shards in place of the tensors at some positions in `values`."""
         values = self.values
         return self._substituted(

@@ -47,9 +47,9 @@ class Region:
     """
 
     cuts: bool
-    """Whether replicated arguments of the batch's size, such as masks, are cut at its entry."""
-    distributes: Mapping[int, Shard]
-    """By position: replicated arguments, such as token ids, of which its ops use only a shard."""
+    """Whether all replicated arguments of the batch's size, such as masks, are cut at its entry."""
+    other_cuts: Mapping[int, Shard]
+    """By position: more arguments to cut there, such as token ids, which its ops have sharded."""
     recorded_ops: Sequence[RecordedOp] | None
     """The recorded ops. None once a native run has been checked."""
     entry: list[int]
@@ -153,11 +153,11 @@ def record(
     recorded_ops = recorder.recorded_ops[first_op:]
     batchnorm_counts = recorder.batchnorm_counts[first_batchnorm:]
     cut = {number: shard for recorded in recorded_ops for number, shard in recorded.cuts.items()}
-    distributes = None if compiled and cut else _cuts_at_entry(call, entry, recorded_ops, cut)
+    other_cuts = None if compiled and cut else _cuts_at_entry(call, entry, recorded_ops, cut)
     nonlocal_events += sum(
         len(recorded.cuts) for recorded in recorded_ops
     )  # The view has counted each cut.
-    if distributes is None or view.nonlocal_events != nonlocal_events:
+    if other_cuts is None or view.nonlocal_events != nonlocal_events:
         return Recording(result, was_local=False)
     # On home it may be another thread that has drawn, so the last replica decides.
     if view.link.meet("has drawn", _python_draws() != python_draws)[-1]:
@@ -165,7 +165,7 @@ def record(
 
     # Would a native run pay, and would its Python code do the same?
     worth_it = not batchnorm_counts if compiled else len(recorded_ops) >= LEAST_OPS
-    is_sharded = distributes or any(map(shard_of, given))
+    is_sharded = other_cuts or any(map(shard_of, given))
     if not (worth_it and is_sharded) or catches_errors or not context.tracer.is_tracing:
         return Recording(result, was_local=True)
     ran = _model_code(trace)
@@ -193,7 +193,7 @@ def record(
         return Recording(result, was_local=True)
     region = Region(
         cuts=cuts,
-        distributes=distributes,
+        other_cuts=other_cuts,
         recorded_ops=[_localized(recorded, cut, view.rank) for recorded in recorded_ops],
         entry=entry,
         entry_placements=entry_placements,

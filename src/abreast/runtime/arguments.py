@@ -217,15 +217,18 @@ def has_containers(given: Given) -> bool:
 
 def fingerprint(given: Given) -> object:
     """Return a value that changes if a pass stores something in its arguments or edits an array."""
+    if not has_containers(given):
+        values = *given[0], *given[1].values()
+        return [_describe_attributes(x) for x in values if type(x) is Tensor]
     flat = tree.flatten(given)
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
     # NaN is unequal to itself, so it would look like a change.
     outline = [item if item == item else "nan" for item in flat.outline]
-    labels = [*map(describe_attributes, flat.tensors)]
+    labels = [*map(_describe_attributes, flat.tensors)]
     return outline, [*map(id, flat.tensors)], labels, arrays
 
 
-def describe_attributes(tensor: Tensor) -> str:
+def _describe_attributes(tensor: Tensor) -> str:
     """Describe the attributes that the script or the model has set on a tensor."""
     if vars(tensor).keys() <= {ATTRIBUTE} or torch_private.handles_functions(type(tensor)):
         return ""  # `tree.flatten` lists the attributes of such a class.

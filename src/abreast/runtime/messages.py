@@ -57,8 +57,8 @@ class ForwardOrders(NamedTuple):
     """The modules that the user has compiled."""
     begins_step: bool
     """CUDA graphs may reuse their outputs' memory, since no compiled call awaits its backward."""
-    withheld: Sequence[NamedPlace]
-    """Where the model holds objects that workers lack. Home must not use them either."""
+    resources: Sequence[NamedPlace]
+    """Where the model holds what workers lack, such as open files. Home must not use it either."""
     streams_weights: bool
     """The forward may start while weights are still arriving."""
     defers_beside_a_loss: bool
@@ -94,8 +94,8 @@ class BackwardOrders(NamedTuple):
     """All other endpoints whose gradients are wanted."""
     hooked: Sequence[int]
     """The weights with hooks, which get the gradient of each nested backward separately."""
-    is_plain_backward: bool
-    """It is a plain `backward()`, the only kind that a reentrant checkpoint allows."""
+    uses_backward: bool
+    """Replicas run `backward()`, which a reentrant checkpoint needs, and not `autograd.grad`."""
     retain_graph: bool
     create_graph: bool
 
@@ -137,7 +137,7 @@ class ForwardMessage(NamedTuple):
     header: PassHeader
     call_key: int
     """The worker keeps the graph and the deferred outputs of this call under this key."""
-    snapshot_key: int
+    lineage_key: int
     plan_key: int
     regions_epoch: int
     """The worker forgets the plan's regions when this changes."""
@@ -219,8 +219,8 @@ class Vote(NamedTuple):
     """A replica's vote on a pass that it has finished."""
 
     ops_digest: int = 0
-    """A hash of the ops that it ran under the view, its regions and its outputs. All replicas have
-    to agree on it."""
+    """A hash of the ops and regions that it ran, and of its outputs' placements, but of no tensor's
+    values. All replicas have to agree on it."""
     payload: bytes = b""
     """A worker's parts of small outputs, if they travel with the vote."""
     laps: Sequence[Lap] = ()

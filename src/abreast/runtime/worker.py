@@ -66,7 +66,7 @@ SUMS = WorkerTable[LocalSums]("sums")
 
 def forward(message: ForwardMessage, worker: Worker) -> Vote:
     """Run the model's forward on this worker's shard."""
-    snapshot = SNAPSHOTS.on(worker)[message.snapshot_key]
+    snapshot = SNAPSHOTS.on(worker)[message.lineage_key]
     try:
         weights, regions, _ = _updated_plan(worker, message, snapshot)
     except Exception as error:  # Without its buckets, the worker cannot join the broadcast.
@@ -114,7 +114,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Vote:
             rebound = dict(zip(message.rebound, received, strict=True))
             with _reporting_writes(worker, replica):
                 outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
-        if orders.is_plain_backward and not (orders.retain_graph or backward_runs_code):
+        if orders.uses_backward and not (orders.retain_graph or backward_runs_code):
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
             edges: list[object] = [replica.graph.endpoints[i].edge for i in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
@@ -211,7 +211,9 @@ def _joining_pass(
     parcel: Parcel = unpickled(header.parcel)
     if setup.logs != log.isEnabledFor(logging.DEBUG):
         _set_logging(worker, setup.logs)
-    log.debug("receiving %d tensors and %d buckets", len(parcel.specs), len(header.broadcast))
+    log.debug(
+        "receiving %d tensors and %d buckets of weights", len(parcel.specs), len(header.broadcast)
+    )
     transport, writable = worker.transport, len(weights.writable)
     context = PassContext(
         transport, worker, deque(setup.schedule), header.timing_key, setup.times_waits

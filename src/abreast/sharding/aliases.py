@@ -39,8 +39,9 @@ class Aliases:
 
     def __init__(self, weights: Mapping[int, int]) -> None:
         self._weights = weights
-        self._read_only: dict[int, tuple[str | int, object]] = {}
-        self._cut: dict[int, object] = {}
+        self._not_writable: dict[int, tuple[str | int, object]] = {}
+        """The storages given to `forbid_writes`, such as those of the arguments."""
+        self._behind_shards: dict[int, object] = {}
         """The storages of replicated tensors that shards are views of. Each of these tables goes
         by storage key, and holds a weak reference whose callback removes the entry."""
         self._loans: dict[int, _Loan] = {}
@@ -56,16 +57,16 @@ class Aliases:
             what: Names the tensor in the refusal. For an argument of a forward it is the position,
                 and the next attempt edits a copy.
         """
-        key, table = storage_key(tensor), self._read_only
+        key, table = storage_key(tensor), self._not_writable
         memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
         table[key] = what, weakref.ref(memory, lambda _: table.pop(key, None))
 
-    def note_cut(self, whole: Tensor) -> None:
+    def note_sharded_view(self, whole: Tensor) -> None:
         """Record that a shard is a view of this replicated tensor.
 
         A write to that shard would change different rows of `whole` on each replica.
         """
-        if (key := storage_key(whole)) not in (table := self._cut):
+        if (key := storage_key(whole)) not in (table := self._behind_shards):
             table[key] = weakref.ref(whole.untyped_storage(), lambda _: table.pop(key, None))
 
     def lend(self, shard: Tensor, copy: Tensor) -> None:
@@ -86,7 +87,7 @@ class Aliases:
     def is_guarded(self, tensor: Tensor) -> bool:
         """Whether a write to this tensor would go wrong unless the view saw it."""
         key = storage_key(tensor)
-        tables = self._weights, self._read_only, self._cut, self._loans
+        tables = self._weights, self._not_writable, self._behind_shards, self._loans
         return any(key in table for table in tables) or bool(self._loans_of(key))
 
     def before_write(self, targets: Sequence[Tensor]) -> None:
@@ -95,11 +96,11 @@ class Aliases:
             key = storage_key(target)
             if key in self._weights:
                 raise Retry(Remedy.MAKE_WRITABLE, self._weights[key], user_line())
-            if key in self._read_only:
-                if isinstance(what := self._read_only[key][0], int):
+            if key in self._not_writable:
+                if isinstance(what := self._not_writable[key][0], int):
                     raise Retry(Remedy.MAKE_EDITABLE, what, user_line())
                 raise Refusal(f"it changes {what} in place", user_line())
-            if key in self._cut and shard_of(target):
+            if key in self._behind_shards and shard_of(target):
                 raise Retry(Remedy.NO_CUTS, where=user_line())
             self._forget_gathers(key)
 

@@ -3,7 +3,7 @@
 `View` adds the dispatch of ops on top. Rules see only this part, as `call.view`.
 
 Nothing forces the replicas to run the same ops, so each keeps a *digest*: a hash of its ops, with
-their constants and operands. The controller compares the digests at the vote.
+their operands and other arguments. The controller compares the digests at the vote.
 """
 
 import contextlib
@@ -90,7 +90,7 @@ class ViewCore(TorchFunctionMode):
         self.recorder: RuleLog | None = None
         self.before_use: Callable[[Iterable[Tensor]], None] | None = None
         """While weights are still being broadcast: waits for those among an op's operands."""
-        self.time_replicated_op: Callable[[str], contextlib.AbstractContextManager[None]] | None = (
+        self.time_redundant_op: Callable[[str], contextlib.AbstractContextManager[None]] | None = (
             None
         )
         """If set, times each large op that every replica repeats, for the report."""
@@ -117,7 +117,8 @@ class ViewCore(TorchFunctionMode):
         self.applications: list[Any] = []
         """The calls of Functions whose `forward` has run and whose `setup_context` is about to."""
 
-        self._constants: list[object] = []
+        self._digest_items: list[object] = []
+        """What has yet to be hashed: ops' names, their arguments other than tensors, and notes."""
         self._digest = 0
         self._turn = 0
         self._first_node = torch_private.next_node_number()
@@ -134,30 +135,30 @@ class ViewCore(TorchFunctionMode):
         """
         self._first_node = torch_private.next_node_number()
         self._digest = 0
-        self._constants = []
+        self._digest_items = []
         self.flow = Flow(self.weight_positions)
 
     def end(self) -> None:
         """Finish a pass: leave the private random streams, and drop what only the pass needed."""
         self.draws.rejoin()
         self.aliases.gathered.clear()
-        self.before_use = self.time_replicated_op = self.used = None
+        self.before_use = self.time_redundant_op = self.used = None
 
     def digest(self) -> int:
         """Return the hash of the ops so far, which must be the same on every replica."""
-        path = repr((self._constants, self.flow.operands))
+        path = repr((self._digest_items, self.flow.operands))
         self._digest = zlib.crc32(path.encode(), self._digest)
-        self._constants.clear()
+        self._digest_items.clear()
         self.flow.operands.clear()
         return self._digest
 
     def note(self, fact: object) -> None:
         """Add something to the digest that the replicas have to agree on."""
-        self._constants.append(fact)
+        self._digest_items.append(fact)
 
     def note_region(self, index: int, given: Sequence[Tensor]) -> None:
         """Add a module that runs with the view off to the digest."""
-        self._constants.append(index)
+        self._digest_items.append(index)
         self.flow.use(given)
 
     def require_leaves(self) -> None:
@@ -279,7 +280,7 @@ class ViewCore(TorchFunctionMode):
             )
         if id(tensor) in self.arguments:
             self.findings.split_arguments.setdefault(self.arguments[id(tensor)], shard)
-        self.aliases.note_cut(whole)
+        self.aliases.note_sharded_view(whole)
         self.note_sharding(shard)
         part = place(shard.take(whole, self.rank), shard)
         if self.recorder is not None and whole is tensor:

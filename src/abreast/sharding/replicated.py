@@ -68,8 +68,8 @@ def run_replicated(call: Call, kind: Replicate) -> object:
     before = view.draws.states() if watched else None
     if draws:
         view.draws.notice_seeding()
-    if view.time_replicated_op and tensors and max(map(Tensor.numel, tensors)) >= _WORTH_TIMING:
-        with view.time_replicated_op(op.name):
+    if view.time_redundant_op and tensors and max(map(Tensor.numel, tensors)) >= _WORTH_TIMING:
+        with view.time_redundant_op(op.name):
             result = call.func(*call.args, **call.kwargs)
     else:
         result = call.func(*call.args, **call.kwargs)

@@ -1,7 +1,7 @@
 """The view: a torch function mode under which every replica sees the whole batch.
 
     op ─ has it a rule for these placements? ─ yes ─ run it on the local parts
-                                             └ no ── gather its operands, and run it whole
+                                             └ no ── gather its operands, and run it on each replica
 
 Shapes, lengths and Python values are one device's, so the model's code takes one device's path on
 every replica. A missing rule costs time, never a number.
@@ -26,8 +26,8 @@ from abreast.sharding.torch_functions import Args, Function, Kwargs
 
 _NO_KEYWORDS: Kwargs = {}
 _NO_SUBCLASS = (Tensor,)
-_CONSTANTS_KEPT = 4096
-"""Beyond so many, the constants are folded into the digest, which bounds their memory."""
+_ITEMS_KEPT = 4096
+"""Beyond so many, the pending items are hashed, which bounds their memory."""
 
 
 class OpObserver(RuleLog, Protocol):
@@ -71,13 +71,13 @@ class View(ViewCore):
 
         # Find the operands, and add the op and its other arguments to the digest.
         tensors: list[Tensor] = []
-        constants = self._constants
-        start = len(constants)
-        constants.append(op.name)
-        scan(args, tensors, constants)
+        items = self._digest_items
+        start = len(items)
+        items.append(op.name)
+        scan(args, tensors, items)
         if kwargs:
-            constants += kwargs
-            scan(kwargs.values(), tensors, constants)
+            items += kwargs
+            scan(kwargs.values(), tensors, items)
 
         # Read the placements. `kind` is that of the result, if no operand is sharded.
         sharded = has_subclass = False
@@ -109,7 +109,7 @@ class View(ViewCore):
         targets = call.targets() if may_write else ()
         if targets:
             self.aliases.before_write(targets)
-        own_constants = constants[start:] if self.recorder is not None else None
+        own_items = items[start:] if self.recorder is not None else None
 
         result: object = NotImplemented
         try:
@@ -128,9 +128,9 @@ class View(ViewCore):
             self.aliases.after_write(targets, self.rank, self.gather)
             if sharded or kind is DATA:
                 _mark_as_data(targets)
-        if own_constants is not None and self.recorder is not None:
-            self.recorder.note(call, own_constants, result, targets)
-        if len(constants) > _CONSTANTS_KEPT:
+        if own_items is not None and self.recorder is not None:
+            self.recorder.note(call, own_items, result, targets)
+        if len(items) > _ITEMS_KEPT:
             self.digest()
         return result
 

@@ -328,8 +328,8 @@ class _Broadcast(Arrivals):
         self._group = group
         self.pending = True
         self._started: list[tuple[int, dist.Work, Bucket | None, Tensor]] = []
-        """Each bucket's position, its collective, where to unpack it if at all, and its buffer."""
-        for position, bucket in buckets.items():
+        """Each bucket's index, its collective, where to unpack it if at all, and its buffer."""
+        for index, bucket in buckets.items():
             target = None
             if isinstance(bucket, Tensor):
                 flat = bucket.to(transport.wire)
@@ -340,14 +340,14 @@ class _Broadcast(Arrivals):
                 flat = torch.empty(bucket.numel, dtype=bucket.dtype, device=transport.wire)
             if flat.numel():
                 work = group.start("broadcast", flat.view(torch.uint8), 0)
-                self._started.append((position, work, target, flat))
+                self._started.append((index, work, target, flat))
                 transport.bytes_moved += flat.nbytes * (group.size - 1)
 
-    def is_pending(self, position: int) -> bool:
-        return bool(self._started) and self._started[0][0] <= position
+    def is_pending(self, index: int) -> bool:
+        return bool(self._started) and self._started[0][0] <= index
 
-    def wait(self, position: int | None = None) -> None:
-        while self._started and (position is None or self._started[0][0] <= position):
+    def wait(self, index: int | None = None) -> None:
+        while self._started and (index is None or self._started[0][0] <= index):
             _, work, target, flat = self._started.pop(0)
             self._group.wait(work)
             if target is not None:

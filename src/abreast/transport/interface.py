@@ -106,12 +106,12 @@ class Arrivals:
     pending = False
     """Whether any bucket has yet to be waited for."""
 
-    def is_pending(self, position: int) -> bool:
-        """Whether any bucket up to this position has yet to be waited for."""
+    def is_pending(self, index: int) -> bool:
+        """Whether any bucket up to this index has yet to be waited for."""
         return False
 
-    def wait(self, position: int | None = None) -> None:
-        """Make the buckets up to this position, or all of them, safe to use."""
+    def wait(self, index: int | None = None) -> None:
+        """Make the buckets up to this index, or all of them, safe to use."""
 
 
 class ReductionKind(enum.Enum):
@@ -163,14 +163,14 @@ class Reduction(ABC):
         """
 
     @abstractmethod
-    def totals(self, position: int) -> Sequence[Tensor]:
+    def totals(self, index: int) -> Sequence[Tensor]:
         """Return the summed gradients of one bucket, after `wait`, on a replica that gets them."""
 
     def add_flat(self, grad_bucket: GradBucket, flat: Tensor) -> None:
         """`add` for gradients that are flat already. The sum may overwrite them."""
         raise NotImplementedError
 
-    def flat(self, position: int) -> Tensor:
+    def flat(self, index: int) -> Tensor:
         """Return what this replica has of one bucket after `wait`.
 
         That is the whole sum, its chunks after a reduce-scatter, or its own unsummed term.
@@ -248,7 +248,10 @@ class Transport(ABC):
         kind: ReductionKind = ReductionKind.REDUCE,
         addends: Addends = NO_ADDENDS,
     ) -> Reduction:
-        """Start a sum. A worker passes its own parcel, the controller those of all workers."""
+        """Make the `Reduction` of one pass. Nothing is launched until a bucket is added to it.
+
+        A worker passes its own parcel, and the controller those of all workers.
+        """
 
     def start_all_gather(self, team: Team, row: Tensor) -> Callable[[], Tensor]:
         """Start to stack every replica's flat tensor. Returns a function that waits for the stack.

@@ -152,11 +152,11 @@ class Link:
         self._waiting()
         return notes
 
-    def wait_for_weights(self, arrivals: Arrivals, position: int | None = None) -> None:
+    def wait_for_weights(self, arrivals: Arrivals, index: int | None = None) -> None:
         """Call `Arrivals.wait`, and time it as a wait: a replica that waits is not a slow one."""
-        if position is None or arrivals.is_pending(position):
+        if index is None or arrivals.is_pending(index):
             self._waiting()
-            arrivals.wait(position)
+            arrivals.wait(index)
             self._waiting()
 
     def all_gather(self, tag: Hashable, tensor: Tensor) -> Tensor:

@@ -83,12 +83,12 @@ class CollectiveReduction(Reduction):
             if work is not None:
                 self._group.wait(work)
 
-    def flat(self, position: int) -> Tensor:
-        (_, flat), on_wire = self._added[position], self._started[position].on_wire
+    def flat(self, index: int) -> Tensor:
+        (_, flat), on_wire = self._added[index], self._started[index].on_wire
         return flat if on_wire is flat else flat.copy_(on_wire)
 
-    def totals(self, position: int) -> Sequence[Tensor]:
-        return self._added[position][0].gradients_in(self.flat(position))
+    def totals(self, index: int) -> Sequence[Tensor]:
+        return self._added[index][0].gradients_in(self.flat(index))
 
 
 class ScatteringReduction(CollectiveReduction):
@@ -151,12 +151,12 @@ class ScatteringReduction(CollectiveReduction):
         (work, row), own = self._in_flight[0]
         if work is not None:
             self._group.wait(work)
-        if (position := len(self._rows)) < len(self._devices):  # Else it was drained.
+        if (index := len(self._rows)) < len(self._devices):  # Else it was drained.
             if own is not None:
                 row = (row if len(row) == len(own) else row.view(-1, len(own)).sum(0)).add_(own)
-            row = row.to(self._devices[position])
+            row = row.to(self._devices[index])
             self._rows.append(
-                row.add_(self._addends.chunks[position]) if self._addends.chunks else row
+                row.add_(self._addends.chunks[index]) if self._addends.chunks else row
             )
         del self._in_flight[0]
 
@@ -164,5 +164,5 @@ class ScatteringReduction(CollectiveReduction):
         while self._in_flight:
             self._finish_oldest()
 
-    def flat(self, position: int) -> Tensor:
-        return self._rows[position]
+    def flat(self, index: int) -> Tensor:
+        return self._rows[index]

@@ -198,12 +198,12 @@ class _SharedReduction(Reduction):
     def wait(self) -> None:
         pass
 
-    def totals(self, position: int) -> Sequence[Tensor]:
-        grad_bucket, totals = self._added[position]
-        terms = [grad_bucket.views_of(boxes[position]) for boxes in self._boxes.values()]
+    def totals(self, index: int) -> Sequence[Tensor]:
+        grad_bucket, totals = self._added[index]
+        terms = [grad_bucket.views_of(boxes[index]) for boxes in self._boxes.values()]
         if terms and len(totals) > 1:  # Only a bucket's single gradient may be overwritten.
             totals = torch_private.sums(totals, terms.pop(0))
-            self._added[position] = grad_bucket, ()
+            self._added[index] = grad_bucket, ()
         for each in terms:
             torch_private.add_all(totals, each)
         return totals

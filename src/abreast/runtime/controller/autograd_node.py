@@ -56,17 +56,17 @@ def attach(
     replica = split_graph.saved.replica
     graph, trained = replica.graph, replica.weights.trained
     # An output may get an edge to a leaf weight that it does not depend on, since a gradient of
-    # None does no harm there. Sent into another tensor's history, that None would free a graph
-    # which one device leaves alone. So the other inputs get only the edges that one device has.
-    others: list[int] = []
+    # None does no harm there. Behind any other input, autograd would go on to run the nodes and
+    # free what they have saved. So those inputs get only the edges that one device has.
+    exact_inputs: list[int] = []
     if replica.weights.with_history or len(inputs) > len(trained):
-        others = [i for i, x in inputs.items() if i not in trained or not x.is_leaf]
-        components = graph.components([*values], others)
+        exact_inputs = [i for i, x in inputs.items() if i not in trained or not x.is_leaf]
+        components = graph.components([*values], exact_inputs)
     else:
         components = [Component({*values}, set())]
     attached: dict[int, Tensor] = {}
     with torch.enable_grad():
-        chains = _chains(split_graph, inputs, others, components)
+        chains = _chains(split_graph, inputs, exact_inputs, components)
         for chain, (outputs, _) in zip(chains, components, strict=True):
             oldest_first = sorted(outputs, key=lambda i: (graph.sequence_number(i), i))
             attached.update(chain.attach({i: values[i] for i in oldest_first}, into))
@@ -82,12 +82,12 @@ def chain_of(output: Tensor) -> "tuple[Chain, int] | None":
 def _chains(
     split_graph: SplitGraph,
     inputs: Mapping[int, Tensor],
-    others: Sequence[int],
+    exact_inputs: Sequence[int],
     components: Sequence[Component],
 ) -> list["Chain"]:
-    """Make a chain for each component, on the leaf weights and on the `others` that it reaches."""
+    """Make a chain for each component, on the leaf weights and the other inputs that it reaches."""
     weights = dict(inputs)
-    for endpoint in others:
+    for endpoint in exact_inputs:
         del weights[endpoint]
     own = [{i: inputs[i] for i in sorted(reached)} for _, reached in components]
     if len(own) == 1:
@@ -184,7 +184,7 @@ class Chain:
             sources, earlier, inputs = (), (endpoint,), [output]
         for endpoint in self._inputs.keys() - self._split_graph.saved.replica.weights.parameters:
             self._devices[endpoint] = self._inputs[endpoint].device
-            # The first node holds the input's history. Only a leaf is needed here, for its hooks.
+            # Let an input be freed, unless it is a leaf, whose hooks `backward` may have to skip.
             if not self._inputs[endpoint].is_leaf:
                 del self._inputs[endpoint]
         return attached

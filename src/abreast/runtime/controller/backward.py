@@ -61,7 +61,8 @@ class BackwardRequest(NamedTuple):
     """The outputs whose `grad_output` already includes what flows in from inside the call."""
     wanted: Sequence[int]
     is_plain_backward: bool
-    """It comes from a plain `backward()`, and not from `autograd.grad`."""
+    """It comes from a plain `backward()`, and not from `autograd.grad`. For an extra pass of a
+    chain this is true only if the model has backward code of its own."""
     retain_graph: bool
     create_graph: bool
     has_effects: bool = True
@@ -231,16 +232,16 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
 
     key = weights.layout.key, wanted, unbucketed
     buckets, others = plan.bucketings.get_or_make(key, sort_into_buckets)
-    is_plain_backward = request.is_plain_backward and not request.create_graph
+    uses_backward = request.is_plain_backward and not request.create_graph
     backward_runs_code = replica.view.findings.backward_runs_code
     past_sum, tracked, hooked = [], [], []
     # A root that is an all-reduced sum, such as a loss, can skip that all-reduce's backward. That
     # is safe only if no hook could be waiting on the skipped node.
-    if is_plain_backward and not (request.with_inflow or backward_runs_code):
+    if uses_backward and not (request.with_inflow or backward_runs_code):
         past_sum = [*filter(replica.graph.is_sum, grad_outputs)]
     if request.create_graph:
         tracked = [i for i, gradient in grad_outputs.items() if gradient.requires_grad]
-    if is_plain_backward and request.has_effects and backward_runs_code:
+    if uses_backward and request.has_effects and backward_runs_code:
         hooked = [i for i, x in weights.trained.items() if torch_private.has_gradient_hooks(x)]
     return BackwardOrders(
         roots=tuple(grad_outputs),
@@ -250,7 +251,7 @@ def orders_for(call: SplitCall, replica: Replica, request: BackwardRequest) -> B
         buckets=buckets,
         others=others,
         hooked=tuple(filter(wanted.__contains__, hooked)),
-        is_plain_backward=is_plain_backward,
+        uses_backward=uses_backward,
         retain_graph=request.retain_graph or request.create_graph,
         create_graph=request.create_graph,
     )
@@ -352,9 +353,10 @@ def _scatter(
     )
     generators = Generators.here(home) if backward_runs_code else None
     # Weights that were edited since the forward rule out a replay, so their checksum has to be read
-    # before the pass. That wait is short, since the forward has left the GPU's queue empty.
+    # before the pass. That wait is short: the forward has waited for its last collective, so only
+    # the script's loss is queued ahead of the checksum.
     pass_context = exchange.scatter(
-        worker.backward, message, tensors, setup, generators, saved.broadcast_buckets, may_wait=True
+        worker.backward, message, tensors, setup, generators, saved.broadcast_buckets, wait_now=True
     )
     return pass_context, exchange.transport.reduce(exchange.team, bucket_parcels, kind, addends)
 

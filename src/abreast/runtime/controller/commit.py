@@ -21,7 +21,7 @@ from abreast.mirror.snapshot import Changes
 from abreast.runtime.arguments import give_states
 from abreast.runtime.controller import autograd_node, keeping, overlaps, write_back
 from abreast.runtime.controller.call import SplitCall, awaiting_backward
-from abreast.runtime.controller.edits import Edits
+from abreast.runtime.controller.edits import LaterEdits
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.outputs.deferred import DeferredOutputs
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
@@ -61,7 +61,8 @@ class ScriptResults(NamedTuple):
 def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> object:
     """Make an attempt's results the script's, and return the call's value.
 
-    Raises `Refusal`, after a rollback, if the results cannot be given one device's form.
+    Raises `Refusal`, after a rollback, if the results cannot be made to share memory, and to have
+    classes and histories, as they would on one device.
     """
     log.debug("committing %s", call.context.name)
     replica, edited = attempt.replica, attempt.results.edited
@@ -107,7 +108,7 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         awaiting_backward.add(call)
     if arguments is not None:
         if replica.has_graph:
-            split_graph.track_edits(Edits(arguments, attempt, outputs), outputs)
+            split_graph.track_edits(LaterEdits(arguments, attempt, outputs), outputs)
         else:
             arguments.record(())
         drop_arguments(call)
@@ -181,11 +182,11 @@ def results_for_the_script(
             if key not in before or before[key] is not item:
                 after[key] = tree.replace(item, original, closed=closed, done=replacements)
     value = tree.replace(results.value, original, closed=closed, done=replacements)
-    edits: list[object] = []
+    new_contents: list[object] = []
     if results.edited:  # One list keeps all that is read alive, so that no id is used twice.
-        edits = [*map(containers.read, results.edited.containers)]
-        edits = tree.replace(edits, original, closed=closed, done=replacements)
-    return ScriptResults(value, changes, edits)
+        as_read = [*map(containers.read, results.edited.containers)]
+        new_contents = tree.replace(as_read, original, closed=closed, done=replacements)
+    return ScriptResults(value, changes, new_contents)
 
 
 def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
@@ -218,8 +219,10 @@ def _outputs_for_the_script(
         cls = type(parts[i])
         if cls is not type(outputs[i]) and torch_private.only_labels(cls):
             outputs[i] = torch_private.leaf_of(cls, outputs[i], False)
-    edited = _write_to_arguments(call, attempt, outputs) if attempt.results.of_arguments else {}
-    _attach_histories(call, attempt, split_graph, outputs, tensor_views, edited)
+    awaiting_history: dict[int, Tensor] = {}
+    if attempt.results.of_arguments:
+        awaiting_history = _write_to_arguments(call, attempt, outputs)
+    _attach_histories(call, attempt, split_graph, outputs, tensor_views, awaiting_history)
     for argument, i in attempt.results.of_arguments.items():
         outputs[i] = call.context.arguments.tensors[argument]
     # These come last, to inherit the histories of their bases.
@@ -250,7 +253,7 @@ def _attach_histories(
     split_graph: SplitGraph,
     outputs: dict[int, Tensor],
     tensor_views: Collection[int],
-    edited: dict[int, Tensor],
+    awaiting_history: dict[int, Tensor],
 ) -> None:
     """Put each output that needs a gradient into the script's graph, except `tensor_views`."""
     replica, parts = attempt.replica, attempt.results.tensors
@@ -266,7 +269,7 @@ def _attach_histories(
     given = zip(replica.inputs, arguments, strict=True)
     inputs.update((endpoint, x) for endpoint, x in given if x.requires_grad)
     values = {endpoint: outputs[i] for i, endpoint in endpoints.items()}
-    attached = autograd_node.attach(split_graph, inputs, values, edited)
+    attached = autograd_node.attach(split_graph, inputs, values, awaiting_history)
     for i, endpoint in endpoints.items():
         outputs[i] = attached[endpoint]
         if parts[i].retains_grad or parts[i].is_leaf:  # One device would fill its `.grad`.

@@ -30,10 +30,11 @@ from abreast.sharding.placement import Shard
 from abreast.torch_private import version
 
 WATCHED_OUTPUTS, WATCHED_OUTPUT_BYTES = 4, 1 << 20
-"""Limits for the outputs that only a later op may have saved. Watching one keeps it alive."""
+"""Limits for watching outputs that their own op has not saved, but a later op of the forward may
+have. Watching one keeps it alive."""
 
 
-class Edits:
+class LaterEdits:
     """Watches the arguments and outputs of one committed call for edits.
 
     The *compared* tensors are those whose values are recorded: the arguments, and then some of the
@@ -54,7 +55,7 @@ class Edits:
         for i, tensor in enumerate(tensors):
             # An argument that had to move to home is a copy there on one device too, and edits of
             # weights are followed with the model.
-            is_weight = i < self._count and arguments.given.labels[i].weight is not None
+            is_weight = i < self._count and arguments.at_call.labels[i].weight is not None
             if tensor.device == own[i].device and not is_weight:
                 self._versions[i] = version(tensor)
         self._counters: dict[int, tuple[Tensor, int]] = {}
@@ -106,24 +107,24 @@ class Edits:
                 increment_version(self._counters_on_home.pop(i))
                 self.has_bumped_versions = True
 
-    def find(self, *, may_wait: bool) -> tuple[list[int], Callable[[], bool] | None]:
+    def find(self, *, wait_now: bool) -> tuple[list[int], Callable[[], bool] | None]:
         """Find the edited tensors that a backward would use without an error from autograd.
 
-        Comparing values on a GPU means waiting for it. Unless `may_wait`, the second result is a
+        Comparing values on a GPU means waiting for it. Unless `wait_now`, the second result is a
         function that tells later whether a GPU has found an edit that the list lacks.
         """
         values = self.arguments.values
-        unmoved = {i for i in self._versions if not self._has_new_version(i)}
-        differs, later = values.compare(unmoved)
-        if later is not None and may_wait and later():
+        same_version = {i for i in self._versions if not self._has_new_version(i)}
+        differs, later = values.compare(same_version)
+        if later is not None and wait_now and later():
             differs = self.gpu_has_found_an_edit = True
-        found = {*filter(values.has_changed, unmoved)} if differs else set()
+        found = {*filter(values.has_changed, same_version)} if differs else set()
         found.update(filter(self._is_rebound, self._versions))
         # A hook may hold a tensor whose version autograd does not check.
         if self._backward_runs_code:
-            moved = ((i, self._memory[i]) for i in self._versions.keys() - unmoved)
-            found.update(i for i, memory in moved if memory is None or not memory.expired())
-        if may_wait or differs:
+            bumped = ((i, self._memory[i]) for i in self._versions.keys() - same_version)
+            found.update(i for i, memory in bumped if memory is None or not memory.expired())
+        if wait_now or differs:
             return sorted(found), None
         return sorted(found), later
 
@@ -134,7 +135,7 @@ class Edits:
         """Whether the script has assigned to an argument's `.data`."""
         if position >= self._count or self._memory[position] is None:
             return False
-        now, then = self.arguments.given.tensors[position], self.arguments.tensors[position]
+        now, then = self.arguments.at_call.tensors[position], self.arguments.tensors[position]
         if type(now) is not Tensor and not torch_private.has_dense_memory(now):
             return False
         return now.data_ptr() != then.data_ptr() or now.shape != then.shape
@@ -185,7 +186,7 @@ class Edits:
                 if self._has_new_version(i):
                     increment_version(own[i])
             if self._is_rebound(i):
-                own[i].data = memory_of(self.arguments.given.tensors[i])
+                own[i].data = memory_of(self.arguments.at_call.tensors[i])
 
 
 def _is_strided(shard: Shard | None) -> bool:

@@ -106,9 +106,9 @@ class Exchange:
         tensors: Callable[[int], Sequence[tuple[Tensor, Spec]]],
         setup: PassSetup,
         generators: Generators | None,
-        buckets: Sequence[BroadcastBucket],
+        broadcast_buckets: Sequence[BroadcastBucket],
         *,
-        may_wait: bool,
+        wait_now: bool,
     ) -> PassContext:
         """Start the pass on each worker, and start to send it its tensors and outdated weights.
 
@@ -118,15 +118,16 @@ class Exchange:
             run: The function of `runtime.worker` that each worker calls with its message.
             message: Makes the message for the worker with a team rank.
             tensors: Lists the tensors for the worker with a team rank.
-            may_wait: Wait for the weights' checksum now. Otherwise it is read at the vote.
+            wait_now: Wait for the weights' checksum now. Otherwise it is read at the vote.
         """
         transport, team = self.transport, self.team
         if self.workers:
             with torch.no_grad(), out_of_room_on_home():
                 parcels = transport.post({rank: tensors(i) for i, rank in enumerate(team) if i})
-                self._outdated = freshness.outdated(transport, team, buckets, may_wait=may_wait)
-            packed, requests = self._outdated.packed, {}
-            log.debug("scattering to workers %s, with %d buckets", self.workers, len(packed))
+                outdated = freshness.outdated(transport, team, broadcast_buckets, wait_now=wait_now)
+            self._outdated, packed = outdated, outdated.packed
+            log.debug("scattering to workers %s, with %d weight buckets", self.workers, len(packed))
+            requests = {}
             for team_rank, rank in enumerate(self.workers, 1):
                 header = PassHeader(
                     timing_key=self._timing_key,
@@ -134,7 +135,7 @@ class Exchange:
                     generators=generators,
                     threads=self._threads(rank),
                     broadcast=tuple(packed),
-                    stepped=self._outdated.stepped,
+                    stepped=outdated.stepped,
                     parcel=pickled(parcels[rank]),
                 )
                 requests[rank] = functools.partial(run, message(team_rank, header))

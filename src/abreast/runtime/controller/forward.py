@@ -85,12 +85,12 @@ def forward_pass(call: SplitCall) -> Attempt:
         timing = context.ledger.timing(context.name, call.rows)
         timing_key = timing.key if call.mode in (Mode.NORMAL, Mode.REPLAY) else UNTIMED
         with Exchange.opened(context.pool, tuple(call.rows), context.ledger) as exchange:
-            buckets = _update_replicas(call, exchange)
+            broadcast_buckets = _update_replicas(call, exchange)
             worker_graphs = RemoteHandle(exchange.worker_set, worker.GRAPHS, key)
             worker_outputs = RemoteHandle(exchange.worker_set, worker.DEFERRED, key)
             with exchange.timed(timing_key, "forward"), exchange.sharing_cores():
                 orders = _orders(call, exchange)
-                pass_context = _scatter(call, exchange, key, orders, buckets)
+                pass_context = _scatter(call, exchange, key, orders, broadcast_buckets)
                 # Home sets up its own part only now, so that the workers need not wait for that.
                 with exchange.running_on_home():
                     given, inputs, originals = _home_arguments(call, orders)
@@ -111,7 +111,7 @@ def forward_pass(call: SplitCall) -> Attempt:
         rows=call.rows,
         cuts=orders.cuts,
         timing=timing,
-        broadcast_buckets=buckets,
+        broadcast_buckets=broadcast_buckets,
         worker_graphs=worker_graphs,
         worker_outputs=worker_outputs,
         replica=replica,
@@ -229,7 +229,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
         exposed=plan.region_policy.exposed,
         backends=plan.region_policy.backends,
         begins_step=not awaiting_backward,
-        withheld=call.lineage.walk.resources,
+        resources=call.lineage.walk.resources,
         streams_weights=plan.streams_weights,
         defers_beside_a_loss=plan.defers_beside_a_loss and not is_exact,
         deferral=_deferral(call),
@@ -299,7 +299,7 @@ def _scatter(
     exchange: Exchange,
     call_key: int,
     orders: ForwardOrders,
-    buckets: Sequence[BroadcastBucket],
+    broadcast_buckets: Sequence[BroadcastBucket],
 ) -> PassContext:
     """Start the forward on the workers, each with its shard of the arguments."""
     context, plan = call.context, call.plan
@@ -310,7 +310,7 @@ def _scatter(
         return ForwardMessage(
             header=header,
             call_key=call_key,
-            snapshot_key=call.lineage.key,
+            lineage_key=call.lineage.key,
             plan_key=plan.key,
             regions_epoch=plan.region_policy.epoch,
             layout=call.weights.pickled_layout,
@@ -332,7 +332,7 @@ def _scatter(
     )
     generators = call.generators.for_pass(has_workers=bool(exchange.workers))
     return exchange.scatter(
-        worker.forward, message, tensors, setup, generators, buckets, may_wait=False
+        worker.forward, message, tensors, setup, generators, broadcast_buckets, wait_now=False
     )
 
 

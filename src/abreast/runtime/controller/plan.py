@@ -153,7 +153,7 @@ class Plan:
         return new
 
     def on_workers(self, weights: Weights, workers: WorkerSet) -> OnWorkers:
-        """Return the records of the workers' copies of these weights, and share any new ones."""
+        """Return the records of the workers' copies of these weights, and register new ones."""
         old_weights, old = self._on_workers or (None, None)
         has_same_workers = old is not None and old.workers() is workers
         if old is not None and old_weights is weights and has_same_workers:

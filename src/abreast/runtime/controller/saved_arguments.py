@@ -32,7 +32,8 @@ class SavedArguments:
     """The record of one call's arguments. `record` completes it, before the call returns."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.given = arguments
+        self.at_call = arguments
+        """The script's own objects, and their labels at the time of the call."""
         self.tensors = [*map(memory_of, arguments.tensors)]
         self.values = _NO_VALUES
         self._before_edits: dict[int, Tensor] = {}
@@ -53,10 +54,10 @@ class SavedArguments:
         record, and no garbage collection ends a cycle that runs through autograd's graph.
         """
         self._before_edits = {i: self.tensors[i].clone() for i in positions}
-        done: dict[int, object] = {id(self.given.tensors[i]): self.tensors[i] for i in positions}
+        done: dict[int, object] = {id(self.at_call.tensors[i]): self.tensors[i] for i in positions}
         self._copy = tree.replace(self._copy, lambda leaf: leaf, done=done)
         self.containers = None
-        self.given = given = copy.copy(self.given)
+        self.at_call = given = copy.copy(self.at_call)
         given.given = self._copy[0]
         given.flat = _NO_ARGUMENTS.flat
         given.tensors = [*given.tensors]
@@ -79,7 +80,7 @@ class SavedArguments:
         return sum(2 * x.nbytes for x in self._not_weights()) + later
 
     def _not_weights(self) -> list[Tensor]:
-        pairs = zip(self.tensors, self.given.labels, strict=True)
+        pairs = zip(self.tensors, self.at_call.labels, strict=True)
         return [tensor for tensor, label in pairs if label.weight is None]
 
     def changes(self) -> bytes:
@@ -88,7 +89,7 @@ class SavedArguments:
 
     def replay(self, call: SplitCall, rows: Rows | None) -> Attempt:
         """Run the forward again, on the arguments as they were at the call."""
-        arguments = self.given
+        arguments = self.at_call
         tensors = [*arguments.tensors]
         for i, label in enumerate(arguments.labels):
             if label.weight is None:

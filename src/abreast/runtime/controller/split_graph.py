@@ -28,7 +28,7 @@ from abreast.runtime.controller.backward import (
     orders_for,
 )
 from abreast.runtime.controller.call import Rows, SplitCall, awaiting_backward
-from abreast.runtime.controller.edits import Edits
+from abreast.runtime.controller.edits import LaterEdits
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.forward import Attempt
 from abreast.runtime.controller.overlaps import AliasedOutputs
@@ -96,7 +96,7 @@ class SplitGraph:
         self.call, self.saved = call, SavedForward.of(attempt, {})
         self._router = router
         self.aliased_outputs: Sequence[AliasedOutputs] = ()
-        self._edits: Edits | None = None
+        self._edits: LaterEdits | None = None
         """None once the graph has been used up."""
         self._made_graphs: list[BackwardRequest] = []
         """The passes with `create_graph`. They add to the graphs, so a replay repeats them."""
@@ -105,7 +105,7 @@ class SplitGraph:
         self._freed: set[int] = set()
         """The endpoints whose whole history a pass has freed."""
 
-    def track_edits(self, edits: Edits, outputs: Mapping[int, Tensor]) -> None:
+    def track_edits(self, edits: LaterEdits, outputs: Mapping[int, Tensor]) -> None:
         """Start to follow what the script does with the committed call's tensors."""
         self._edits, replica = edits, self.saved.replica
         self._unused = {
@@ -238,9 +238,9 @@ class SplitGraph:
         call, plan, edits = self.call, self.call.plan, self._edits
         if edits is None:
             return self._routed_pass(request, None)
-        may_wait = plan.backward_passes < PASSES_CHECKED_BEFOREHAND or plan.edits_before_backward
+        wait_now = plan.backward_passes < PASSES_CHECKED_BEFOREHAND or plan.edits_before_backward
         # `edited` lists the edits known now. `was_edited` gives the GPU's verdict after the pass.
-        edited, was_edited = edits.find(may_wait=may_wait)
+        edited, was_edited = edits.find(wait_now=wait_now)
         plan.edits_before_backward |= edits.gpu_has_found_an_edit
         if what := edits.read_by_backward(edited, self.saved.replica):
             self._replay_on_home(edits, edited, what)
@@ -278,7 +278,7 @@ class SplitGraph:
         if self._router is None or not request.has_effects or request.with_inflow:
             return run_pass()
         orders, weights = orders_for(call, saved.replica, request), saved.replica.weights
-        if not (orders.is_plain_backward and orders.buckets) or orders.hooked or weights.rebound():
+        if not (orders.uses_backward and orders.buckets) or orders.hooked or weights.rebound():
             return run_pass()
         if weights.with_history:  # Such as a cached parametrization, which has no `.grad`.
             return run_pass()
@@ -293,7 +293,7 @@ class SplitGraph:
 
         return self._router.backward(saved, orders, run_pass, make_record)
 
-    def _replay_on_home(self, edits: Edits, edited: Sequence[int], what: str) -> None:
+    def _replay_on_home(self, edits: LaterEdits, edited: Sequence[int], what: str) -> None:
         """Replay the forward on home alone, and make the script's edits to that replay's tensors.
 
         Which ops see such an edit depends on which of them made copies, and a shard is copied where

@@ -86,7 +86,8 @@ class Graph:
             self._count += 1
         if tensor.requires_grad:
             node = tensor.grad_fn
-            # Torch's own function is slower. It makes a leaf's node, and keeps a Function's alive.
+            # `get_gradient_edge` is slow, so it is used only where it is needed: to create a leaf's
+            # `AccumulateGrad`, and to keep the node of a Python Function alive.
             if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
                 with torch.inference_mode(False):
                     edge = get_gradient_edge(tensor)
@@ -226,7 +227,7 @@ class Graph:
             if nested is not None:
                 hooked = {i: self._weights[i] for i in orders.hooked}
                 stack.enter_context(nested.kept_apart(hooked, roots))
-            if orders.is_plain_backward:
+            if orders.uses_backward:
                 found = self._accumulate(orders, roots, [*grad_outputs.values()], reducer)
             else:
                 found = self._differentiate(orders, roots, [*grad_outputs.values()])

@@ -33,7 +33,7 @@ from abreast.runtime.replica.containers import Containers, HeldArguments
 from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.graph import Gradients, Graph
 from abreast.runtime.replica.recipe import keep_anchor
-from abreast.runtime.replica.results import Edited, Results, stored_values
+from abreast.runtime.replica.results import ForwardEdits, Results, stored_values
 from abreast.runtime.replica.writes import Writes
 from abreast.runtime.turns import without_splitting
 from abreast.sharding.opaque import outside
@@ -117,7 +117,8 @@ class Replica:
         )
         stored_tensors = functools.partial(_stored_tensors, snapshot)
         self._modules = Modules(self.view, self.regions, stored_tensors)
-        self._module = self.regions.modules[0]  # A pending backward keeps the model alive.
+        # The snapshot holds the called module weakly, and the backward will need it.
+        self._module = self.regions.modules[0]
         self._arrivals: Arrivals
 
         self.graph = Graph(weights.stand_ins, len(weights.in_pass))
@@ -172,8 +173,9 @@ class Replica:
             self._place_inputs(inputs, editable.leaves if editable else {})
             self._prepare_weights(arrivals)
             if self.link.rank == 0:
-                view.time_replicated_op = functools.partial(stopwatch.replicated_op, user_line)
-            input_attributes = [*map(arguments.describe_attributes, inputs)]
+                view.time_redundant_op = functools.partial(stopwatch.redundant_op, user_line)
+            only_tensors: arguments.Given = (*inputs,), {}
+            input_attributes = arguments.fingerprint(only_tensors)
             containers = None
             if arguments.has_containers(given):
                 containers = Containers(tree.flatten(given))
@@ -197,11 +199,11 @@ class Replica:
                 raise Retry(Remedy.WATCH_MORE)
             if has_set_attributes:
                 raise setup_refusal("sets an attribute on a weight or a buffer")
-            if [*map(arguments.describe_attributes, inputs)] != input_attributes:
+            if arguments.fingerprint(only_tensors) != input_attributes:
                 raise Refusal("it sets an attribute on a tensor that it was given")
 
             # 4. List the outputs, and add them to the graph.
-            edited = Edited.find(containers, editable) if containers or editable else None
+            edited = ForwardEdits.find(containers, editable) if containers or editable else None
             # `certain` leaves out the writes that another thread of the script may have made.
             stored = self.writes.certain if self.writes else {}
             known = {*known_objects}
@@ -241,7 +243,7 @@ class Replica:
         """
         view = self.view
         view.in_backward = True
-        log.debug("backward: running, with %d buckets to reduce", len(orders.buckets))
+        log.debug("backward: running, with %d buckets of gradients to sum", len(orders.buckets))
         with self._pass(context, "backward", reduction):
             tracer = self._new_tracer()
             with contextlib.ExitStack() as stack:
@@ -365,8 +367,8 @@ class Replica:
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
             if orders.rowwise:
                 stack.enter_context(without_warnings(is_truncated=True))
-            if orders.withheld and not is_worker:
-                stack.enter_context(self.snapshot.overridden(withholding(orders.withheld)))
+            if orders.resources and not is_worker:
+                stack.enter_context(self.snapshot.overridden(withholding(orders.resources)))
             with (
                 self.weights.swap.applied(),
                 outside.patched(keep_core=is_worker),

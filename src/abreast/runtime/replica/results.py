@@ -44,7 +44,7 @@ def stored_values(snapshot: Snapshot, changes: Changes) -> Iterator[object]:
             raise Refusal(f"it changes a {type(holder.value).__name__}, which cannot be put back")
 
 
-class Edited(NamedTuple):
+class ForwardEdits(NamedTuple):
     """What a forward has edited in a replica's copy of the arguments."""
 
     containers: list[object]
@@ -56,7 +56,9 @@ class Edited(NamedTuple):
     a number that is set again can be a change on one replica and none on another."""
 
     @classmethod
-    def find(cls, containers: Containers | None, inputs: EditableInputs | None) -> "Edited | None":
+    def find(
+        cls, containers: Containers | None, inputs: EditableInputs | None
+    ) -> "ForwardEdits | None":
         """Look at the arguments after the forward. Returns None if there is nothing to pass on."""
         changed = containers.edited() if containers else []
         if not (changed or inputs):
@@ -90,7 +92,7 @@ class Results:
         preexisting: Collection[int],
         value: object,
         changes: Changes,
-        edited: Edited | None,
+        edited: ForwardEdits | None,
     ) -> None:
         self.value, self.changes, self.edited = value, changes, edited
         for index, contents in changes.items():

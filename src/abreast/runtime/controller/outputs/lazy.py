@@ -172,7 +172,7 @@ class OpForms(NamedTuple):
 _forms: Recent[OpForms | None] = Recent(1024)
 
 
-def forms_of(op: Any, args: Args, kwargs: Kwargs, home: torch.device) -> OpForms | None:
+def memory_layouts_of(op: Any, args: Args, kwargs: Kwargs, home: torch.device) -> OpForms | None:
     """Find the forms of an aten op's results, or None if that takes values or leaves home."""
     # The shape of `x[mask]` depends on the mask's values. A meta run needs positions instead.
     if op is torch.ops.aten.index.Tensor:

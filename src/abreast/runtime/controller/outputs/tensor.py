@@ -195,7 +195,7 @@ class LazyResults:
             return None
         if any(origin.is_exposed for origin in origins) or not self._is_pure(op, args, kwargs):
             return None
-        if (forms := lazy.forms_of(op, args, kwargs, self._home)) is None:
+        if (forms := lazy.memory_layouts_of(op, args, kwargs, self._home)) is None:
             return None
         # A view of the script's own tensor has to share that tensor's memory, not a copy's.
         if any(x.view_of is not None and not thunks[x.view_of] for x in forms.results):
