@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast import torch_private
 from tests.support.training import Net, score, train
 
 
@@ -83,7 +82,7 @@ def test_the_first_compiled_call_of_a_process_is_split(setup, monkeypatch):
     part = torch.compile(nn.Conv1d(4, 3, 1, device=setup.home), backend="eager")
     for name in ("__init__", "__setstate__"):
         monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
-    monkeypatch.delattr(nn.Module, torch_private.DYNAMO_TAG, raising=False)
+    monkeypatch.delattr(nn.Module, "___needs_generation_tag_patch", raising=False)
     model = Net(lambda m, x: m.f(x), f=part)
     abreast.parallelize(model, setup.devices, shares=setup.shares)
     model(torch.randn(18, 4, 2, device=setup.home))

@@ -145,7 +145,7 @@ class Balancer:
         return self._payoffs[size]
 
     def pays(self, elements: int) -> bool:
-        """Whether to split a call of this size. It counts the call against the last decision."""
+        """Whether to split a call of this size. Each call brings the decision's expiry nearer."""
         payoff = self._payoff(elements)
         is_recent = payoff.lasts.skip_call()
         if payoff.pays is not None and not is_recent:  # The machine may have changed since.

@@ -19,7 +19,8 @@ from abreast.runtime.controller.plan import Plan
 SECOND_AUDIT = 100
 """The call that is audited second. Audits by the clock are at least as many calls apart."""
 SHARE_OF_TIME = 0.004
-"""The share of the run's time for audits. The rest of the 0.5% refills the caches they empty."""
+"""The share of the run's time for audits. The other 0.1% allows for refilling the caches of the
+memory allocators, which an audit empties."""
 BACK_OFF = 8
 """After each audit for a change, the wait before the next such audit grows by this factor."""
 

@@ -5,8 +5,8 @@
     workers repeat the optimizer's step         all-reduce           `.grad` is ordinary
     anything else                               reduce               `.grad` is ordinary
 
-In the usual step no `.grad` is set, and the sums of the all-reduce or reduce go to autograd, which
-stores them. So do those of any reduce that continues nothing on the replicas.
+Usually every `.grad` is None when a backward starts. The sums of the all-reduce or the reduce then
+go to autograd, which stores them. A reduce's sums also do if some `.grad` is an ordinary tensor.
 
 The router stores the result itself in two cases: if it is a `RemoteTensor`, and if the workers need
 the gradients that are in `.grad` already. Those are added in before the collective, and autograd
@@ -198,7 +198,7 @@ class Router:
     def _choose(
         self, members: Members, replicas: Replicas, make_record: Callable[[], PassRecord | None]
     ) -> _Choice:
-        """Take the usual step if it applies, and else the first possible row of the table above."""
+        """Take the usual case if it applies, and else the first possible row of the table above."""
         self.recover()
         from_none = members.have_no_gradients()
         earlier = None if from_none else self._source_to_continue(members, replicas)
@@ -206,8 +206,8 @@ class Router:
         can_shard = self._can_shard(members, replicas)
         unsharded_kind = ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
         if earlier is None:
-            is_usual_step = from_none and not (expects_more or can_shard)
-            if is_usual_step or not members.can_add_to_gradients():
+            is_usual_case = from_none and not (expects_more or can_shard)
+            if is_usual_case or not members.can_add_to_gradients():
                 return _Choice(unsharded_kind if from_none else ReductionKind.REDUCE, stores=False)
             # Add in place, since the script may hold a `.grad`. It can be replaced only if it is
             # all zeros and nothing else refers to it.

@@ -186,16 +186,16 @@ class BroadcastBucket:
 
     def checksum(self) -> list[Tensor]:
         """Compute the checksum of the weights as they are now."""
-        return self._own(packed_with_checksum(self.bucket)[1])
+        return self._safe_to_keep(packed_with_checksum(self.bucket)[1])
 
-    def _own(self, parts: list[Tensor]) -> list[Tensor]:
-        # Of a single weight, the checksum's last bytes are a view, which changes with the weight.
+    def _safe_to_keep(self, parts: list[Tensor]) -> list[Tensor]:
+        """Copy the checksum of a lone weight, since its last bytes are a view of that weight."""
         return [concatenated(parts)] if self.bucket.in_one_piece else parts
 
     def pack_for(self, team: Team) -> Tensor:
         """Pack the values, and record that these ranks are sent them."""
         flat, parts = packed_with_checksum(self.bucket)
-        self.note_equal(team, self._own(parts))
+        self.note_equal(team, self._safe_to_keep(parts))
         return flat[: self.bucket.numel]
 
     def note_equal(self, team: Team, parts: list[Tensor]) -> None:

@@ -37,5 +37,6 @@ class LocalSums:
                 tensors += flat.split([chunk_length(size, replicas) for size in bucket.sizes])
             elif kind is not ReductionKind.NONE:
                 tensors += bucket.gradients_in(flat)
-        # A `GradBucket` uses its memory again in the next pass, unless another tensor refers to it.
+        # `.data` makes a second tensor on each storage, which keeps the `GradBucket` from
+        # overwriting these sums in the next pass.
         return cls(tensors, [flat.data for flat in flats], grad_buckets)

@@ -205,8 +205,8 @@ class Regions:
 
     def _key(self, call: ModuleCall) -> tuple[_Signature, int, int, tuple[int, ...]]:
         """Make the key of a call's entry in the table."""
-        # The values that Python has read so far are in the key, as a hash. Code that has branched
-        # on one may have set some state for this one call, and may unset that state later.
+        # A region holds only after Python has read the same tensor values, of which the key has a
+        # hash. A branch on such a value may have set state that no guard covers.
         view, calls_so_far = self._view, self._calls[call.module_index]
         return self._signature(call), calls_so_far, view.values_read, view.rows
 

@@ -67,9 +67,7 @@ class ModuleCall(NamedTuple):
         chosen = {
             id(x): x
             for x in self.flat.tensors
-            if is_plain_data(x)
-            and x.layout == torch.strided
-            and x.shape[:1] == (batch_shard.length,)
+            if can_be_cut(x) and x.layout == torch.strided and x.shape[:1] == (batch_shard.length,)
         }
 
         def cut(leaf: object) -> Any:
@@ -128,7 +126,7 @@ def _flatten(args: Arguments, kwargs: Keywords, closed: Mapping[int, object]) ->
     return flat
 
 
-def is_plain_data(tensor: Tensor) -> bool:
+def can_be_cut(tensor: Tensor) -> bool:
     """Whether a module can be given a part of this replicated tensor in its place.
 
     Not if it needs a gradient: the cut would be made in the caller's grad mode, and a hook on the

@@ -23,7 +23,7 @@ from abreast.regions import handlers
 from abreast.regions.effects import Effects
 from abreast.regions.guard import Guard, ModelState
 from abreast.regions.inlining import watch_writes
-from abreast.regions.module_call import ModuleCall, any_has_attributes, is_plain_data, only_modules
+from abreast.regions.module_call import ModuleCall, any_has_attributes, can_be_cut, only_modules
 from abreast.regions.trace import Form, NativeRunChecker, RecordedOp, Recorder, form_of
 from abreast.sharding.placement import Placement, Shard, placement_of, shard_of
 from abreast.sharding.rules import op_of
@@ -267,7 +267,7 @@ def _cuts_at_entry(
     expansions = {recorded.results[0] for recorded in recorded_ops if recorded.op is _EXPAND}
     numbers = dict(zip(map(id, call.flat.tensors), entry, strict=True))
     given = [(n, x) for n, x in enumerate(call.values) if id(x) in numbers]
-    direct = {numbers[id(x)]: n for n, x in given if is_plain_data(x)}
+    direct = {numbers[id(x)]: n for n, x in given if can_be_cut(x)}
     alike = all(
         recorded.cuts.get(n) == cut.get(n) for recorded in recorded_ops for n in recorded.operands
     )

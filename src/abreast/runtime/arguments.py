@@ -62,7 +62,7 @@ class Label(NamedTuple):
 
 
 class Arguments:
-    """The controller's record of a call's arguments. Raises `Refusal` if they cannot be shared.
+    """The controller's record of a call's arguments. Raises `Refusal` if they cannot be sent.
 
     Args:
         stays_on_cpu: Says for each tensor whether the replicas have to get it on the CPU.

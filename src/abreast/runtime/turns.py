@@ -68,7 +68,7 @@ def run_exclusively(action: Callable[[], T]) -> T:
 
 
 def in_split_call() -> bool:
-    """Whether any thread is in a split call, or in a check of one."""
+    """Whether any thread is in a split call, or in an audit of one."""
     return _owner is not None
 
 

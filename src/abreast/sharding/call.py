@@ -144,7 +144,7 @@ class Call:
         return self.view.draws.was_seeded_on(self._device())
 
     def before_fused_dropout(self) -> None:
-        """Note the dropout that is fused into this op, and in a check switch it off.
+        """Note the dropout that is fused into this op, and switch it off in an audit or `verify`.
 
         The rule of an op that may have such dropout calls this first.
         """

@@ -118,7 +118,7 @@ class ViewCore(TorchFunctionMode):
         """The calls of Functions whose `forward` has run and whose `setup_context` is about to."""
 
         self._digest_items: list[object] = []
-        """What has yet to be hashed: ops' names, their arguments other than tensors, and notes."""
+        """What has yet to be hashed: ops' names, their arguments other than tensors, and facts."""
         self._digest = 0
         self._turn = 0
         self._first_node = torch_private.next_node_number()
@@ -152,7 +152,7 @@ class ViewCore(TorchFunctionMode):
         self.flow.operands.clear()
         return self._digest
 
-    def note(self, fact: object) -> None:
+    def add_to_digest(self, fact: object) -> None:
         """Add something to the digest that the replicas have to agree on."""
         self._digest_items.append(fact)
 

@@ -107,7 +107,7 @@ def _common_draw(call: Call, result: object) -> object:
     if view.settings.lessons.values_from_home or replicas_differ:
         return _from_home(call, result, lambda x: True)
     if not view.draws.differ_for(result):
-        view.note(view.draws.checksum_for(result))
+        view.add_to_digest(view.draws.checksum_for(result))
     return result
 
 

@@ -120,7 +120,7 @@ class View(ViewCore):
             if result is NotImplemented:
                 result = run_gathered(call) if sharded else run_replicated(call, kind)
         except Exception:  # The model may catch the error, so all replicas must have raised it.
-            self.note("an error")
+            self.add_to_digest("an error")
             raise
         self.flow.note(op.name, tensors, result)
 

@@ -145,10 +145,6 @@ def unbreakable_trace() -> Any:
         return None
 
 
-DYNAMO_TAG = "___needs_generation_tag_patch"
-"""The attribute that `nn.Module` gets when a process first calls compiled code."""
-
-
 def eagerly() -> AbstractContextManager[object]:
     """Have compiled code run without the compiler inside a block."""
     return torch.compiler.set_stance("force_eager") if _eval_frame() else nullcontext()

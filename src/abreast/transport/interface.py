@@ -1,6 +1,6 @@
 """What every transport offers.
 
-Messages travel separately, over the pool's channels. A transport describes a transfer in a
+Messages travel separately, over the pool's sockets. A transport describes a transfer in a
 `Parcel`, which the controller puts into its message; both ends then make the matching calls.
 
     what                 controller, before and after its message    worker
@@ -288,5 +288,6 @@ class Transport(ABC):
         `outgoing` and the sizes in `incoming` are in the team's order. This replica's own entry in
         the result means nothing. The replicas always meet first, through `meet`.
 
-        A replica may list one tensor object for everybody only if all do, with the same `incoming`.
+        If every entry of `outgoing` is the same object, the transport may run an all-gather.
+        So either all replicas do that, with equal `incoming`, or none does.
         """

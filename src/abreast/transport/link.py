@@ -1,6 +1,6 @@
 """The collectives within a pass, which the model's code sets off and no message announces.
 
-Before each collective the replicas meet over their channels and compare tags, so that none enters a
+Before each collective the replicas meet over their sockets and compare tags, so that none enters a
 collective that another will not. That costs a round trip, too much for every BatchNorm. So the
 controller sends along the *schedule* that the last such pass followed, and a small all-gather that
 is next on it needs no meeting. A replica that leaves the schedule, because it raised or went

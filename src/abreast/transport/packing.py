@@ -13,7 +13,7 @@ from abreast import torch_private
 
 ALIGNMENT = 64
 SMALL_BYTES = 64 << 10
-"""Up to this size a tensor travels in a message, and a sum takes a single collective."""
+"""Up to this size a sum takes one collective, and the shared transport puts tensors in messages."""
 ALL_GATHER_BYTES = 256 << 10
 """Up to this size outputs come home in an all-gather: it moves more bytes, but needs no meeting."""
 

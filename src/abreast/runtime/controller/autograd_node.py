@@ -206,7 +206,7 @@ class Chain:
             run.tokens.append(ctx.saved_tensors[0])
         if info.is_first:
             del self._runs[run_id]
-            if (policy := self._split_graph.call.plan.deferral).observers:
+            if (policy := self._split_graph.call.plan.deferral).probes:
                 policy.note_backward(_nodes_after_split_calls())
 
         # Decide which of the node's inputs need a gradient.

@@ -110,7 +110,7 @@ class SavedForward:
     broadcast_buckets: Sequence[BroadcastBucket]
     worker_graphs: RemoteHandle
     committed: Changes
-    """What the forward has stored in the model, if the backward may run code that reads it."""
+    """What the commit has stored in the model, with whole tensors, if the backward may read it."""
     interruptions: int = field(default_factory=lambda: signal_handlers.interruptions)
 
     @classmethod

@@ -15,7 +15,8 @@ from abreast.sharding.placement import Shard, divide
 from abreast.sharding.settings import Findings
 
 WHOLE_INDEX_BYTES = 1 << 20
-"""Smaller integer arguments go to every replica whole, so counting labels takes no collective."""
+"""Smaller integer arguments go to every replica whole. A mean loss can then count the targets that
+are not ignored without a collective."""
 
 
 class _Baseline(NamedTuple):

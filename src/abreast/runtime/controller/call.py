@@ -50,8 +50,8 @@ class Mode(enum.Enum):
     """What an attempt at a forward is for."""
 
     NORMAL = "the script's call, which is committed"
-    EXACT = "a check, with one device's random draws and BatchNorm whatever the options say"
-    DRY_RUN = "a check that runs as the script's call does, and is rolled back"
+    EXACT = "a run for an audit or `verify`, with one device's random draws and BatchNorm"
+    DRY_RUN = "a run for an audit that goes as the script's call does, and is rolled back"
     PROOF = "an extra run that proves the regions of a compiled model, and is rolled back"
     REPLAY = "a committed call that is run again, for its backward or for an output that was lost"
 
@@ -177,7 +177,7 @@ class SplitCall:
             self._rounds_of_proofs += 1
         else:
             self._versions = self._weight_versions()
-            # Ask now what the workers have drawn: a check's backward would change their generators.
+            # Ask now what the workers have drawn, since an audit's backward may draw too.
             if self.mode is not Mode.NORMAL:
                 self.generators.ask_workers()
             return

@@ -4,7 +4,7 @@ On one device the backward reads the very memory that the script holds. Replicas
 
     edit                         one device, if the tensor was saved   here
     in place                     raises                                home's version counter moves
-    through `.data` or NumPy     uses the new values                   home repeats the call alone
+    through `.data` or NumPy     uses the new values                   a team of one repeats it
 
 A hook or a hand-written backward may also hold a tensor that autograd has not saved. It then uses
 the new values after either kind of edit, and so home repeats the call after either.
@@ -176,7 +176,7 @@ class LaterEdits:
         return not self._saves_an_array and all(values.old(i) is not None for i in changed)
 
     def apply(self, edited: Sequence[int], attempt: Attempt) -> None:
-        """Repeat the script's edits on the tensors of a replay, if home has run that alone."""
+        """Repeat the script's edits on the tensors of a replay, if a team of one has run it."""
         values, own = self.arguments.values, self._on_home(attempt)
         if len(attempt.rows) != 1:
             return

@@ -52,8 +52,8 @@ class RemoteHandle:
 class Exchange:
     """One pass of a team: `scatter`, then `running_on_home`, then `count_votes`.
 
-    A `rank` is a replica's number in the pool, and a `team_rank` is its index in the team. A team
-    of home alone has no workers.
+    A `rank` is a replica's number in the pool, and a `team_rank` is its index in the team. In a
+    *team of one*, home runs the split call with all rows, and there are no workers.
     """
 
     def __init__(self, pool: Pool, worker_set: WorkerSet | None, session: Session) -> None:

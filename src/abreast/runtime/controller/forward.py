@@ -257,10 +257,10 @@ def _make_editable(call: SplitCall, wanted: Collection[int]) -> None:
 
 
 def _deferral(call: SplitCall) -> Deferral:
-    """Ask the plan which outputs stay on the replicas. A check needs all of them on home."""
+    """Ask the plan which outputs stay on the replicas. An audit needs all of them on home."""
     if call.mode is Mode.REPLAY:
         return Deferral(call.deferred, is_replay=True)
-    if (policy := call.plan.deferral).observers:
+    if (policy := call.plan.deferral).probes:
         policy.review((*call.weights.originals, *call.context.arguments.tensors))
     return policy.deferral if call.mode is Mode.NORMAL else Deferral()
 

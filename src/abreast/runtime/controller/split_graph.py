@@ -2,7 +2,7 @@
 
 It is too late to refuse the call by then. So if a pass fails for a lost worker or for lack of
 memory, the forward is replayed and the pass is repeated. A pass that needs a remedy which only a
-new forward can apply is repeated once, on home alone. What still fails is an ordinary error.
+new forward can apply is repeated once, on a team of one. What still fails is an ordinary error.
 """
 
 import functools
@@ -177,7 +177,7 @@ class SplitGraph:
     def _rows_after(self, failure: Setback, has_run_alone: bool) -> Rows | None:
         """Choose the rows of the replay that follows a failed pass. None has them dealt anew."""
         call, name, rows = self.call, self.call.context.name, self.saved.rows
-        home_alone = {0: call.total_rows}
+        team_of_one = {0: call.total_rows}
         if isinstance(failure, OutOfRoom):
             if call.free_memory(failure):
                 return rows
@@ -185,10 +185,10 @@ class SplitGraph:
             return None
         if isinstance(failure, Raised):
             # A rule may have saved an edited output that one device does not save, and then raise
-            # where one device would not. Only home alone can tell.
+            # where one device would not. Only a team of one can tell.
             is_doubtful = self._edits and self._edits.has_bumped_versions
             if is_doubtful and len(rows) > 1 and not self._depends_on_rows():
-                return home_alone
+                return team_of_one
             raise failure.error from failure.error.__cause__
         if isinstance(failure, NotShipped):
             raise RuntimeError(
@@ -202,7 +202,7 @@ class SplitGraph:
                 message = f"abreast: the backward of {name} cannot be split: {why}{where}."
                 raise RuntimeError(message) from None
             call.plan.next_audit = 0  # An audit of the next call finds the lasting remedy.
-            return home_alone
+            return team_of_one
         if isinstance(failure, Retry):
             call.plan.edits_before_backward = True
         return rows
@@ -294,10 +294,10 @@ class SplitGraph:
         return self._router.backward(saved, orders, run_pass, make_record)
 
     def _replay_on_home(self, edits: LaterEdits, edited: Sequence[int], what: str) -> None:
-        """Replay the forward on home alone, and make the script's edits to that replay's tensors.
+        """Replay the forward on a team of one, and repeat the script's edits on its tensors.
 
         Which ops see such an edit depends on which of them made copies, and a shard is copied where
-        the whole tensor is not. Home alone runs what one device runs.
+        the whole tensor is not. A team of one runs what one device runs.
         """
         error = RuntimeError(_EDITED.format(what=what, name=self.call.context.name))
         if not edits.can_repeat(edited) or (self._depends_on_rows() and len(self.saved.rows) > 1):
@@ -348,7 +348,7 @@ class SplitGraph:
 
 
 def _needs_remedy_in_forward(failure: Setback) -> bool:
-    """Whether the backward has done something that only home alone can do without preparation."""
+    """Whether the backward has done something that only a team of one can do unprepared."""
     if isinstance(failure, Retry):
         return failure.remedy is not Remedy.CHECK_EDITS_FIRST
     return isinstance(failure, Refusal)

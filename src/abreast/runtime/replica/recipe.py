@@ -124,6 +124,8 @@ def run_recipe(
             endpoints.append(graph.add(tensor, placement, number))
     with torch.no_grad():
         collector = Collector(link, leaving, device, orders.with_vote)
-    view.note((endpoints, [placement for _, placement in leaving], len(link.collectives_run)))
+    view.add_to_digest(
+        (endpoints, [placement for _, placement in leaving], len(link.collectives_run))
+    )
     vote = Vote(view.digest(), collector.payload)
     return RecipeOutcome(vote, collector, endpoints, view.findings)

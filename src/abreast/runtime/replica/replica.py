@@ -80,7 +80,7 @@ class BackwardOutcome(NamedTuple):
 
 
 class Replica:
-    """One replica's part in one attempt: runs its forward, and keeps the graph for the backward.
+    """Runs one forward on one replica, and keeps its graph for the backward passes.
 
     Args:
         rank: This replica's index in the call's team, which is all that it knows of. Home is 0.
@@ -132,7 +132,7 @@ class Replica:
 
         # These two are kept only if the backward may run code of the model's, which can read them.
         self.stored: Changes = {}
-        """What the forward has stored in the model."""
+        """What the forward has stored in the model, with this replica's local tensors in it."""
         self.arguments: HeldArguments | None = None
 
         # These belong to the latest pass.
@@ -264,7 +264,7 @@ class Replica:
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
-            view.note(hash((*map(tuple, gradients.had_dense_gradient), *gradients.others)))
+            view.add_to_digest(hash((*map(tuple, gradients.had_dense_gradient), *gradients.others)))
             collector = self._collect(context, [*gradients.others.values()])
         return BackwardOutcome(self._cast_vote(collector), gradients, collector)
 
@@ -384,7 +384,7 @@ class Replica:
             return Collector(self.link, parts, self.view.device, with_vote)
 
     def _cast_vote(self, collector: Collector) -> Vote:
-        self.view.note(len(self.link.collectives_run))
+        self.view.add_to_digest(len(self.link.collectives_run))
         laps = finished_laps() if self.link.rank else ()
         return Vote(self.view.digest(), collector.payload, laps)
 

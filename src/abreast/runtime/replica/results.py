@@ -150,7 +150,7 @@ class Results:
         shards = [p if type(p) is Shard else () for p in self.placements]
         view.flow.use(self.tensors)
         # The vote shows whether all replicas agree on the outputs' placements and `requires_grad`.
-        view.note(hash((*shards, *(x.requires_grad for x in self.tensors))))
+        view.add_to_digest(hash((*shards, *(x.requires_grad for x in self.tensors))))
 
     def worth_deferring(self, beside_a_loss: bool, deferral: Deferral) -> list[int]:
         """Find the outputs that stay on the replicas, such as logits.

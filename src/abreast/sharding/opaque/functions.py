@@ -186,7 +186,7 @@ def _forward(
     runs on gathered inputs, unless it is proven to work on parts. In that case its backward needs
     no view either, and no `_Application` is returned.
     """
-    view.note(cls.__name__)
+    view.add_to_digest(cls.__name__)
     view.nonlocal_events += 1
     shards = [*map(shard_of, inputs)]
     seen = inputs
@@ -321,7 +321,7 @@ def _redirect_backward(
 
     def backward(ctx: object, *grad_outputs: object) -> tuple[object, ...]:
         own_backward = cls.backward if cls.vjp is torch.autograd.Function.vjp else cls.vjp
-        view.note(cls.__name__)
+        view.add_to_digest(cls.__name__)
         seen = [as_seen(view, *pair) for pair in zip(grad_outputs, output_shards, strict=True)]
         with _blaming(view, key), view.unsharded() if gathered else contextlib.nullcontext():
             with view:

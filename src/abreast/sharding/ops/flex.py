@@ -80,7 +80,7 @@ def _captured_by(view: ViewCore, mod: Mod, has_score: bool) -> list[Tensor]:
 
     with torch.no_grad():
         _flex().create_mask(score_mod if has_score else mask_mod, 1, 1, 1, 1, view.device)
-    view.note(repr(probe.constants))
+    view.add_to_digest(repr(probe.constants))
     return [*probe.captured.values()]
 
 

@@ -81,7 +81,7 @@ def routed(view: ViewCore, shard: Shard, index: Tensor) -> tuple[tuple[int, ...]
     if owners[0] < 0 or owners[-1] >= view.size or (owners.diff() < 0).any():
         return None
     counts = tuple(owners.bincount(minlength=view.size).tolist())
-    view.note(counts)
+    view.add_to_digest(counts)
     own = index.reshape(-1).narrow(0, sum(counts[: view.rank]), counts[view.rank])
     return counts, own - shard.start(view.rank)
 

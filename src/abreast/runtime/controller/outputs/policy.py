@@ -2,7 +2,7 @@
 
 One that is returned beside a loss stays from the first call, since most steps never read it. Any
 other is about to be used, perhaps by code that needs real storage, such as a loss in C++. So in
-the first calls it comes home as a plain tensor, and an `_Observer` shows what became of it.
+the first calls it comes home as a plain tensor, and a `_UseProbe` shows what became of it.
 """
 
 import gc
@@ -28,7 +28,7 @@ TOO_LARGE = 1 / 4
 """An output of this fraction of home's GPU is not observed, since its loss would not fit there."""
 
 
-class _Observer:
+class _UseProbe:
     """Tells whether the script has used a plain output in a way that needs real storage.
 
     The output's memory is marked copy-on-write. Torch's kernels read such memory and leave the mark
@@ -124,8 +124,8 @@ class DeferralPolicy:
         """The recipes whose results have been compared with home's own, by their functions."""
         self._record = record
         self._least_bytes = LEAST_BYTES_ON_A_GPU if home and home.type == "cuda" else LARGE_BYTES
-        self.observers: dict[int, list[_Observer]] = {}
-        """By position in the results: the observers of the outputs that have no verdict yet."""
+        self.probes: dict[int, list[_UseProbe]] = {}
+        """By position in the results: the probes of the outputs that have no verdict yet."""
         self._stays: dict[int, bool] = {}
         """By position: the verdict, which is True if the output stays on the replicas."""
         self.calls = 0
@@ -157,37 +157,37 @@ class DeferralPolicy:
                 continue
             if not is_large_shard(results.tensors[i], results.placements[i], self._least_bytes):
                 continue
-            if len(self.observers.get(i, ())) >= OBSERVED_CALLS:
+            if len(self.probes.get(i, ())) >= OBSERVED_CALLS:
                 continue
             if sum(storage_key(x) == storage_key(output) for x in outputs.values()) > 1:
                 self.rule_out(i, "it shares its memory with another output")
                 continue
             try:
-                observer = _Observer(output)
+                probe = _UseProbe(output)
             except RuntimeError:  # Not every allocator's memory can be marked.
                 self.rule_out(i, "its memory cannot be watched")
             else:
-                self.observers.setdefault(i, []).append(observer)
+                self.probes.setdefault(i, []).append(probe)
 
     def review(self, given: Iterable[Tensor]) -> None:
         """Come to the verdicts that are due, as a call with these weights and arguments starts."""
         storages = {*map(storage_key, given)}
-        for i, observers in [*self.observers.items()]:
-            is_due = len(observers) == OBSERVED_CALLS and not observers[-1].has_outlived_a_call
-            if is_due and not observers[0].is_done:
+        for i, probes in [*self.probes.items()]:
+            is_due = len(probes) == OBSERVED_CALLS and not probes[-1].has_outlived_a_call
+            if is_due and not probes[0].is_done:
                 gc.collect()  # A first call leaves cycles behind, which may hold its output.
-            for observer in observers:
-                observer.review(storages)
-            uses = [observer.other_use for observer in observers if observer.other_use]
+            for probe in probes:
+                probe.review(storages)
+            uses = [probe.other_use for probe in probes if probe.other_use]
             if uses:
                 self.rule_out(i, uses[0])
-            elif len(observers) == OBSERVED_CALLS and observers[0].is_done:
+            elif len(probes) == OBSERVED_CALLS and probes[0].is_done:
                 self._decide(i, stays=True)
 
     def note_backward(self, loss: Iterable[Node]) -> None:
         """Look through the nodes of a loss for hand-written code, which may read any pointer."""
         if any(map(_is_hand_written, loss)):
-            for i in [*self.observers]:
+            for i in [*self.probes]:
                 self.rule_out(i, "the loss uses a hand-written or compiled Function")
 
     # Later calls
@@ -215,8 +215,8 @@ class DeferralPolicy:
         # Once an output has to come home, its size is no longer a reason to defer it.
         limit = self.deferral.too_large if stays else math.inf
         self.deferral = Deferral(positions, limit)
-        for observer in self.observers.pop(position, ()):
-            observer.end()
+        for probe in self.probes.pop(position, ()):
+            probe.end()
 
 
 def _is_hand_written(node: Node) -> bool:
