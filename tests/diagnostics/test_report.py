@@ -67,10 +67,12 @@ def test_repeated_work_inside_a_region_counts_with_its_last_time():
     timed = clock.Lap(0, "forward", 40.0, 0, 0, [(line, 4.0), (line, 4.0), (cached, 30.0)])
     ledger.note_redundant("Net", timed)
     for seconds in 10.0, 6.0:
-        ledger.note_redundant("Net", timed._replace(seconds=seconds, repeated=(), had_regions=True))
+        ledger.note_redundant(
+            "Net", timed._replace(seconds=seconds, redundant=(), had_regions=True)
+        )
     assert ledger.redundant == {line: 8 + 8 + 6, cached: 30}
-    ledger.note_redundant("Net", timed._replace(repeated=()))
-    ledger.note_redundant("Net", timed._replace(repeated=(), had_regions=True))
+    ledger.note_redundant("Net", timed._replace(redundant=()))
+    ledger.note_redundant("Net", timed._replace(redundant=(), had_regions=True))
     assert ledger.redundant == {line: 8 + 8 + 6, cached: 30}
 
 

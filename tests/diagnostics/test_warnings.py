@@ -187,8 +187,8 @@ def test_an_op_that_every_device_repeats(wrap, monkeypatch, is_in_a_region):
 
     def with_slow_repeats(watch):
         found = lap(watch)
-        slow = [(line, 90.0 * (line[0] == op)) for line, _ in found.repeated]
-        return found._replace(seconds=100.0, repeated=slow)
+        slow = [(line, 90.0 * (line[0] == op)) for line, _ in found.redundant]
+        return found._replace(seconds=100.0, redundant=slow)
 
     def mixing(m, x):
         return m.f(x).repeat(1, 4000).sort(0).values

@@ -92,7 +92,7 @@ def placements_for(tensors):
                     for other, y in enumerate(tensors):
                         its = dim + (y.dim() - x.dim()) * from_end
                         if 0 <= its < y.dim() and y.size(its) == length:
-                            together[other] = shard.at(its)
+                            together[other] = shard.with_dim(its)
                     if together not in seen and min(together) == at:
                         seen.append(together)
                         yield together, rows
