@@ -2,12 +2,17 @@
 
 Such a kernel runs on gathered operands at first. The first call with given shapes also tries it on
 each replica's own parts. If the results and gradients agree, and do not change when the other
-replicas' rows hold extreme values, the kernel is *proven*, and runs on parts of those shapes from
-then on. This is the one place where evidence decides and not a rule, so audits go on checking it.
+replicas' rows hold extreme values, the kernel is *proven*, and from then on runs on parts of those
+shapes, as long as its other arguments hold the same values. This is the one place where evidence
+decides and not a rule, so audits go on checking it.
 """
 
 import contextlib
+import enum
+import re
+import types
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast import torch_private
+from abreast import torch_private, tree
 from abreast.sharding import collectives
 from abreast.sharding.call import Call
 from abreast.sharding.core import ViewCore
@@ -97,9 +102,12 @@ def proof_for(
     lessons = view.settings.lessons
     if not lessons.shares_kernels or not _is_safe_on_parts(tensors, constants):
         return None
+    contents = _hash_of_contents((args, kwargs), tensors)
+    if contents is None:
+        return None
     forms = [*map(_form_without_sizes, tensors)]
     proofs = lessons.kernel_proofs
-    kind = f"{name} {forms} {constants}"
+    kind = f"{name} {forms} {constants} {contents}"
     key = f"{kind} {[(tuple(shape_of(x)), shard_of(x)) for x in tensors]}"
     # A failure is stored under `kind`, so that the kernel is not tried again for other shapes.
     if key not in proofs and kind not in proofs:
@@ -115,6 +123,43 @@ def proof_for(
             oldest_success = next(filter(proofs.get, proofs), key)
             del proofs[oldest_success]
     return proofs.get(key)
+
+
+def _hash_of_contents(arguments: object, given: Sequence[Tensor]) -> int | None:
+    """Hash what a kernel's arguments hold, such as a config's fields, but for tensors' values.
+
+    Returns None if a change in them could go unnoticed, or if they hide data that is no operand.
+    """
+    operand_ids = {*map(id, given)}
+    try:
+        flat = tree.flatten(arguments, closed=operand_ids, repeats=True)
+    except tree.TooDeep:
+        return None
+    hidden = [x for x in flat.tensors if id(x) not in operand_ids]
+    if any(placement_of(x) not in (None, CONSTANT) for x in hidden):
+        return None
+    names = [_name_of(item) for item in (*flat.outline, *flat.others)]
+    if None in names:
+        return None
+    return zlib.crc32(repr((names, [(x.shape, x.dtype) for x in hidden])).encode())
+
+
+def _name_of(item: object) -> object:
+    """Describe an item of a `tree.Flat` alike on all replicas. Returns None for an unknown one."""
+    if isinstance(item, type):  # A weight's class on a replica need not be home's.
+        return "Tensor" if issubclass(item, Tensor) else item.__name__
+    if isinstance(item, types.FunctionType):  # A lambda or an inner function has `<` in its name.
+        return None if "<" in item.__qualname__ else (item.__module__, item.__qualname__)
+    if isinstance(item, types.BuiltinFunctionType):
+        is_method = not isinstance(item.__self__, types.ModuleType | None)
+        return None if is_method else (item.__module__, item.__name__)
+    if isinstance(item, np.ndarray):
+        return (
+            None if item.dtype.hasobject else (item.shape, item.dtype, zlib.crc32(item.tobytes()))
+        )
+    if isinstance(item, str | torch.device) and re.fullmatch(r"(cpu|cuda)(:\d+)?", str(item)):
+        return "device"
+    return repr(item) if isinstance(item, (*tree.ATOMS, enum.Enum, tuple)) else None
 
 
 def _form_without_sizes(tensor: Tensor) -> tuple[int, torch.dtype, bool, int | None]:
