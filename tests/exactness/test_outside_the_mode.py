@@ -60,6 +60,16 @@ class DoubleInPlace(torch.autograd.Function):
         return 2 * gradient
 
 
+class DoubleInPlaceWithSetup(DoubleInPlace):
+    @staticmethod
+    def forward(x):
+        return x.mul_(2)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(*inputs)
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -99,6 +109,7 @@ IN_AUTOGRAD = {
     "a Function with a weight": lambda m, h: Gain.apply(h, m.weight),
     "a Function with setup_context": lambda m, h: torch.mul(*Centre.apply(h)),
     "a Function in place": lambda m, h: DoubleInPlace.apply(h),
+    "a Function in place, with setup_context": lambda m, h: DoubleInPlaceWithSetup.apply(h) * h,
     "a Function that returns its input": lambda m, h: Reverse.apply(h),
     "a Function bound beforehand": lambda m, h: bound_apply(h),
     "a Function of a replicated tensor": lambda m, h: h * Reverse.apply(h.mean(0)),
@@ -186,6 +197,47 @@ def test_an_opaque_kernel_is_shared_only_if_it_agrees_on_parts(parity, setup, tm
 
     assert {int(line.split()[1]) for line in log.read_text().splitlines()} == rows
     assert script.split_calls == {"Net"}
+
+
+class Configured(torch.autograd.Function):
+    """An opaque kernel that mixes rows if its config says so."""
+
+    @staticmethod
+    def forward(ctx, x, config):
+        mixes = config() if callable(config) else config.mixes
+        result = x.clone(memory_format=torch.contiguous_format)
+        if mixes:
+            memory_of(result)[:] -= memory_of(result).mean()
+        memory_of(result)[:] *= 2
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+CONFIGS = {
+    "an object": lambda m: m.config,
+    "a closure": lambda m: lambda: m.config.mixes,
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_proof_holds_only_for_the_same_config(parity, setup, name):
+    if set(setup.devices) != {"cpu"}:
+        pytest.skip("the kernel reads the host's memory")
+
+    @parity
+    def script(wrap):
+        model = around(lambda m, h: m.g(Configured.apply(h, CONFIGS[name](m))))
+        model.config = types.SimpleNamespace(mixes=False)
+        wrap(model)
+        yield from train(model, steps=STEPS)
+        model.config.mixes = True
+        yield from train(model, steps=2)
+
+    shared = abreast.report(script.models[0]).to_dict()["shared_kernels"]
+    assert bool(shared) == (name == "an object")
 
 
 def zero_a_row(h):

@@ -200,7 +200,8 @@ def _forward(
                 view.before_use(tensors)
             if (proof := kernels.proof_for(view, key, cls.apply, inputs, {})) is not None:
                 view.aliases.gathered.clear()
-                output = _distinct(forward(*inputs), inputs, forward)
+                versions = _versions(inputs)
+                output = _distinct(forward(*inputs), inputs, versions, forward)
                 return None, kernels.place_results(output, proof, tensors)
             view.op_name = cls.__name__
             # The Function may save the copies, and a double backward needs their history.
@@ -211,25 +212,38 @@ def _forward(
                     view.aliases.forbid_writes(copy, f"the batch, in {cls.__name__},")
     gathered = opaque or view.unsharded_depth > 0
     with _blaming(view, key), view.unsharded() if gathered else contextlib.nullcontext():
+        versions = _versions(seen)
         output = forward(*seen)
         with torch_private.without_modes():
             for tensor in operands(output):
                 if view.placement(tensor) is DATA:
                     view.replicated(tensor)
-            output = _distinct(output, seen, forward)
+            output = _distinct(output, seen, versions, forward)
     return _Application(seen, shards, gathered), output
 
 
+def _versions(inputs: Args) -> list[int]:
+    """Count the in-place writes that each tensor among a Function's inputs has had."""
+    with torch_private.without_modes():
+        return [*map(torch_private.version, operands(inputs))]
+
+
 def _distinct(
-    output: object, inputs: Sequence[object], forward: functools.partial[object]
+    output: object, inputs: Args, versions: Sequence[int], forward: functools.partial[object]
 ) -> object:
     """Replace each input that a Function returns as it is with a view that has a placement.
 
-    Otherwise autograd would make such a view itself, without one.
+    Otherwise autograd would make such a view itself, without one. It makes none of a dirty input.
+
+    Args:
+        versions: The inputs' `_versions` before the forward.
     """
-    dirty: Sequence[Tensor] = ()
-    if forward.args:  # The `ctx`, which a Function with a `setup_context` does not get here.
+    dirty: Sequence[Tensor]
+    if forward.args:  # This is the `ctx`.
         dirty = forward.args[0].dirty_tensors or ()
+    else:  # `setup_context` has yet to run, and has to mark what the forward has written to.
+        counts = zip(operands(inputs), versions, _versions(inputs), strict=True)
+        dirty = [x for x, before, now in counts if now != before]
     returned = {id(x) for x in operands(inputs)} - {id(x) for x in dirty}
 
     def view_of(x: Tensor) -> Tensor:
