@@ -367,6 +367,10 @@ OVERLAPS = {
     "a row and a column": lambda h: (h[7], h[:, 1]),
     "an expanded column": lambda h: (h[:, :2], h[:, :1].expand(-1, 3)),
     "time first": lambda h: ((t := torch.stack([h, 2 * h, 3 * h]))[:2], t[1:, :, 1:]),
+    "another dtype": lambda h: (f := h.float(), f.view(torch.int32)),
+    "a narrower dtype": lambda h: ((f := h.float().double())[:, 1:], f.view(torch.int16)[:, 2:8]),
+    "some rows in another dtype": lambda h: (f := h.float().double(), f.view(torch.int64)[3:9]),
+    "a real part": lambda h: ((z := torch.complex(h, 2 * h)), z.real),
     "apart": lambda h: (*h.chunk(2, 1),),
     "rows apart": lambda h: (*h.chunk(4),),
 }
@@ -379,7 +383,7 @@ def test_outputs_overlap_as_on_one_device(parity, name):
         model = wrap(Net(lambda net, x: OVERLAPS[name](net.a(x))))
         for _ in range(3):
             outputs = model(batch())
-            sum(x.sin().sum() for x in outputs).backward()
+            sum(x.sin().sum().real for x in outputs).backward()
             outputs[0].detach().mul_(2)
             yield outputs
 
@@ -390,6 +394,15 @@ def test_an_overlap_that_home_cannot_locate_is_refused(parity):
         whole, rows = wrap(Net(lambda net, x: (h := net.a(x), h[-2:-1])))(batch())
         rows.mul_(2)
         yield whole.square().sum().backward(), whole
+
+
+def test_an_overlap_with_a_conjugate_is_refused(parity):
+    @parity(warns="overlap in memory", work="shared")
+    def script(wrap):
+        model = wrap(Net(lambda net, x: (z := torch.complex(net.a(x), x), z.conj())))
+        z, conjugate = model(batch())
+        z.detach().mul_(2)
+        yield conjugate
 
 
 def with_a_used_view(net, x):

@@ -6,6 +6,7 @@ They still have a history each, and `AliasedOutputs` reports an edit that needs 
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import gt
@@ -45,6 +46,11 @@ class Geometry(NamedTuple):
         """The offset just past the last element."""
         dims = zip(self.shape, self.strides, strict=True)
         return self.offset + sum((size - 1) * stride for size, stride in dims) + 1
+
+    def in_bytes(self, itemsize: int) -> "Geometry":
+        """Return where the elements' bytes lie, so that tensors of any dtypes can be compared."""
+        strides = (stride * itemsize for stride in self.strides)
+        return Geometry((*self.shape, itemsize), (*strides, 1), self.offset * itemsize)
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,16 +121,24 @@ def rejoin(
         if len(members) < 2:
             continue
         places, is_certain = _places({i: parts[i] for i in members}, aliases)
-        joined = _overlapping(places)
+        in_bytes = {i: place.in_bytes(parts[i].itemsize) for i, place in places.items()}
+        joined = _overlapping(in_bytes)
         if not joined:
             continue
+        if any(parts[i].is_conj() or parts[i].is_neg() for i in joined):
+            raise Refusal(
+                "it returns tensors that overlap in memory, and one is a conjugate view",
+                fix="Return a clone of that one.",
+            )
         wholes = {}
         for i in joined:
             output = outputs[i]
             wholes[i] = output.fetched() if isinstance(output, Deferred) else output
-        buffer = wholes[joined[0]].new_empty(max(places[i].end for i in joined))
+        widest = max(wholes.values(), key=Tensor.element_size)
+        nbytes = max(in_bytes[i].end for i in joined)
+        buffer = widest.new_empty(math.ceil(nbytes / widest.itemsize))
         for i, whole in wholes.items():
-            outputs[i] = buffer.as_strided(*places[i]).detach()
+            outputs[i] = buffer.view(whole.dtype).as_strided(*places[i]).detach()
             # Torch refuses a write to an expanded dimension, so only its first index is written.
             unexpanded = tuple(slice(None if stride else 1) for stride in places[i].strides)
             outputs[i][unexpanded] = whole[unexpanded]
@@ -149,15 +163,16 @@ def _places(members: Mapping[int, Tensor], aliases: Aliases) -> tuple[dict[int, 
     sources = [*map(aliases.source, members.values())]
     if (layout := _rows_in_storage(sources)) is None:
         return {}, True
-    row, shard = layout
+    row_bytes, shard = layout
     places: dict[int, Geometry] = {}
     is_certain = True
     for (i, local), source in zip(members.items(), sources, strict=True):
-        if local.dtype != sources[0].dtype or local.is_conj() or local.is_neg():
-            continue
+        row, remainder = divmod(row_bytes, local.itemsize)
         if source is not local:  # A view of a gathered copy, which has one device's layout.
             if fills_its_storage(source):
                 places[i] = Geometry.of(local)
+        elif remainder:
+            raise _not_located()
         elif (place := _place_of_shard(local, row, shard)) is not None:
             places[i] = place
             is_certain &= _has_reliable_strides(local, row)
@@ -178,24 +193,28 @@ def _has_reliable_strides(local: Tensor, row: int) -> bool:
 
 
 def _rows_in_storage(shards: Sequence[Tensor]) -> tuple[int, Shard] | None:
-    """Find the stride of the rows in these views' common storage, and how the rows are sharded."""
+    """Find the rows' stride in bytes in these views' common storage, and how they are sharded."""
     for local in (*map(torch_private.base_of, shards), *shards):
         shard = shard_of(local)
         if local is not None and shard and shard.outer == 1 and shard.sizes[0] > 1:
-            row = local.stride(shard.dim)
-            bytes_of_rows = row * shard.sizes[0] * local.element_size()
+            row = local.stride(shard.dim) * local.itemsize
+            bytes_of_rows = row * shard.sizes[0]
             if fills_its_storage(local) or bytes_of_rows == local.untyped_storage().nbytes():
                 return row, shard
     # Infer the rows from the views. A base that a region has made has no placement, and under
     # `inference_mode` a view has no base at all.
-    found = {(x.stride(shard.dim), shard.with_dim(0)) for x in shards if (shard := shard_of(x))}
+    found = {
+        (x.stride(shard.dim) * x.itemsize, shard.with_dim(0))
+        for x in shards
+        if (shard := shard_of(x))
+    }
     (row, shard), *others = found
     block = row * shard.sizes[0]
     if others or shard.outer != 1 or shard.sizes[0] < 2 or block == 0:
         return None
-    strides = (stride for x in shards for stride in x.stride())
+    strides = (stride * x.itemsize for x in shards for stride in x.stride())
     are_aligned = all(stride <= row or stride % block == 0 for stride in strides)
-    start_in_first_row = all(x.storage_offset() % block < row for x in shards)
+    start_in_first_row = all(x.storage_offset() * x.itemsize % block < row for x in shards)
     return (row, shard) if are_aligned and start_in_first_row else None
 
 
@@ -307,7 +326,7 @@ def aliased_outputs(
     for group in groups.values():
         if len(group) < 2:
             continue
-        keys = _overlapping({key: Geometry.of(x) for key, x in group.items()})
+        keys = _overlapping({key: Geometry.of(x).in_bytes(x.itemsize) for key, x in group.items()})
         includes_an_output = any(key >= 0 for key in keys)
         if includes_an_output:
             found.append(AliasedOutputs({key: group[key] for key in keys}))
