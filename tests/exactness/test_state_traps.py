@@ -485,14 +485,16 @@ def test_a_part_that_catches_an_ops_error(parity, root):
             yield model(x)
 
 
-@pytest.mark.parametrize("way", ["stdout", "stderr", "logging", "warnings"])
+@pytest.mark.parametrize("way", ["stdout", "stderr", "logging", "warnings", "writelines"])
 def test_a_part_that_tells_its_length(parity, way, capsys, caplog):
     def forward(net, x):
         text = f"{len(x)} rows"
         if way == "logging":
             logging.getLogger("script").warning(text)
         elif way == "warnings":
-            warnings.warn(text, stacklevel=1)
+            warnings.warn(text, UserWarning, 1, None)
+        elif way == "writelines":
+            sys.stdout.writelines([text])
         else:
             print(text, file=getattr(sys, way))
         return deep(net.a(x))

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -137,12 +137,13 @@ class Tracer:
             message: Warning | str,
             category: type[Warning] | None = None,
             stacklevel: int = 1,
+            source: object = None,
             **options: Any,
         ) -> None:
             self.note_output()
-            usual(message, category, max(stacklevel, 1) + 1, **options)
+            usual(message, category, max(stacklevel, 1) + 1, source, **options)
 
-        warnings.warn = warn  # type: ignore[assignment]
+        warnings.warn = warn
         try:
             yield
         finally:
@@ -197,9 +198,15 @@ class _Stream:
         with self._tracer.paused():  # In a notebook, a write runs much of Jupyter.
             return self._stream.write(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
     def flush(self) -> None:
         with self._tracer.paused():
             self._stream.flush()
 
     def __getattr__(self, name: str) -> object:
+        if name in ("buffer", "fileno"):  # Writes through these would not be seen.
+            self._tracer.note_output()
         return getattr(self._stream, name)
