@@ -130,7 +130,7 @@ def _distances(one: Run, other: Run, eps: float) -> dict[tuple[str, Hashable], t
         zeros = torch.zeros_like(known)
         in_one = one.gradients.get(key, zeros)
         in_other = other.gradients.get(key, zeros)
-        distance, allowed = apart(in_one, in_other, eps)
+        distance, allowed = apart(in_one, in_other, eps, is_gradient=True)
         found["gradients", key] = distance, allowed + floor
     return found
 
@@ -140,9 +140,8 @@ def _values_apart(one: object, other: object, eps: float) -> tuple[float, float]
     if isinstance(one, float | np.floating) and isinstance(other, float | np.floating):
         if math.isfinite(one) and math.isfinite(other):
             return abs(float(one) - float(other)), tolerance_at(eps) * abs(float(one))
-        if math.isfinite(one) or math.isfinite(other):
-            return math.inf, 0
-        return 0, 0
+        is_same = one == other or (math.isnan(one) and math.isnan(other))
+        return 0 if is_same else math.inf, 0
     stands_for_a_tensor = isinstance(one, type) and issubclass(one, Tensor)
     if one != other and not stands_for_a_tensor:
         if type(one) is int and type(other) is int:
@@ -170,7 +169,9 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.to_dense().nan_to_num(0, 0, 0), dtype=wide))
 
 
-def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
+def apart(
+    one: Tensor, other: Tensor, eps: float, *, is_gradient: bool = False
+) -> tuple[float, float]:
     """Return how far apart two tensors are, and how far rounding alone may put them.
 
     The distance is the norm of their difference. For integers and booleans it is the fraction of
@@ -186,7 +187,12 @@ def apart(one: Tensor, other: Tensor, eps: float) -> tuple[float, float]:
         fraction_unequal = int((one != other).sum()) / one.numel()
         # Some elements may differ, since rounding can tip a near tie, as in an argmax.
         return fraction_unequal, min(0.5, 50 * math.sqrt(eps))
-    if not torch.equal(one.isfinite(), other.isfinite()):
+    finite = one.isfinite()
+    if not torch.equal(finite, other.isfinite()):
+        return math.inf, 0
+    # When float16's gradients overflow, the order of a sum decides between an infinity and NaN.
+    may_overflow = is_gradient and eps >= torch.finfo(torch.float16).eps
+    if not (may_overflow or torch.allclose(one[~finite], other[~finite], equal_nan=True)):
         return math.inf, 0
     # A mask's huge fill value must not set the scale for the numbers beside it.
     scale = one.masked_fill(one.abs() > torch.finfo(one.dtype).max / 4, 0)

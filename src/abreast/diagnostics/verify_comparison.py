@@ -47,7 +47,9 @@ def _difference(name: str, one: object, other: object, eps: float, floor: float)
         fraction_unequal, _ = comparison.apart(one, other, eps)
         return Difference(name, fraction_unequal, 0)
     tolerance = comparison.tolerance_at(eps)
-    distance, allowed = comparison.apart(one, other, max(eps, torch.finfo(one.dtype).eps))
+    coarsest = max(eps, torch.finfo(one.dtype).eps)
+    is_gradient = name.startswith("gradient")
+    distance, allowed = comparison.apart(one, other, coarsest, is_gradient=is_gradient)
     scale = (comparison.norm(one) + floor / tolerance) or 1
     relative_allowed = (allowed + floor) / scale if distance else tolerance
     return Difference(name, distance / scale, relative_allowed)
