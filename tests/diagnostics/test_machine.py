@@ -49,6 +49,12 @@ def test_misspelt_variables(driver, monkeypatch, name):
     assert_found("warning", name, "Spell it CUDA_VISIBLE_DEVICES")
 
 
+def test_a_misspelt_timeout(driver, monkeypatch):
+    driver("T4")
+    monkeypatch.setenv("ABREAST_TIMOUT", "60")
+    assert_found("warning", "ABREAST_TIMOUT", "Spell it ABREAST_TIMEOUT")
+
+
 def test_other_vendors_variables_are_not_misspellings(driver, monkeypatch):
     driver("T4")
     for vendor in ("NVIDIA", "HIP", "ROCR", "MUSA", "XLA", "TPU"):
