@@ -143,3 +143,15 @@ def test_a_batch_that_fits_only_when_split(parity):
         model = wrap(Net(forward, f=normed()))
         model.room = 48 if parity.is_split(model) else 60
         yield from train(model, lambda: score(model(torch.randn(60, 4))))
+
+
+def test_training_after_a_first_call_in_inference_mode(parity):
+    @parity(work="shared")
+    def script(wrap):
+        model = wrap(mlp())
+        for is_inference in True, True, False, False:
+            with torch.inference_mode(is_inference):
+                out = model(torch.randn(12, 4))
+            if not is_inference:
+                out.sum().backward()
+            yield out

@@ -134,7 +134,8 @@ class Arena:
         weakref.finalize(memory, self._unmap, address).atexit = False
         if inherited:
             self._inherited[address] = memory
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        with torch.inference_mode(False):  # The block outlives the call that first needs it.
+            return torch.frombuffer(memory, dtype=torch.uint8)
 
     def extent_of(self, storage: torch.UntypedStorage) -> Extent | None:
         """Return where a storage lies in the arena, or None if it lies elsewhere."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from abreast.transport.arena import Arena, Extent
@@ -39,7 +40,8 @@ class Mailboxes:
         for known, views in self._views.get(rank, ()):
             if known == parcel:
                 return views
-        views = unpack(self._open(rank, parcel), parcel.specs)
+        with torch.inference_mode(False):  # A later call writes to these in any mode.
+            views = unpack(self._open(rank, parcel), parcel.specs)
         self._views.setdefault(rank, deque(maxlen=4)).append((parcel, views))
         return views
 
