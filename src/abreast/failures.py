@@ -74,6 +74,7 @@ class Remedy(enum.Enum):
 
     GATHER_MODULE = "gather the arguments of a module, and shard nothing inside it"
     GATHER_KERNEL = "gather the operands of a hand-written Function"
+    PROVE_KERNEL = "try an opaque kernel on parts again, since the state that it reads has changed"
     NO_REGION = "run a module under the view, not as a region"
     NO_REGIONS = "run all modules under the view"
     PROVE_REGIONS = "prove the regions anew"

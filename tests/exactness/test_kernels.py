@@ -69,3 +69,52 @@ def test_a_kernel_meets_other_data_than_it_was_proven_on(parity, name):
 
     shared = abreast.report(script.models[0]).to_dict()["shared_kernels"]
     assert bool(shared) == (name in ("row by row", "checks its operand", "mixes long batches"))
+
+
+class Switches:
+    mixes = False
+
+
+@torch.library.custom_op("test_kernels::switched", mutates_args=())
+def switched(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean(0) if Switches.mixes else x + 1
+
+
+switched.register_autograd(lambda ctx, gradient: gradient)
+
+
+class Switched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        values = x.detach().cpu().numpy()
+        return torch.from_numpy(values - values.mean(0) if Switches.mixes else values + 1).to(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def with_a_switch(net, x):
+    kernel = switched if net.is_an_op else Switched.apply
+    usual, Switches.mixes = Switches.mixes, Switches.mixes or net.switches_inside
+    h = kernel(net.a(x))
+    Switches.mixes = usual
+    return h
+
+
+@pytest.mark.parametrize("is_an_op", [True, False])
+@pytest.mark.parametrize("inside", [False, True], ids=["by the script", "for one block"])
+def test_a_kernel_reads_a_class_attribute_that_changes_late(parity, monkeypatch, is_an_op, inside):
+    monkeypatch.setattr(Switches, "mixes", False)
+
+    @parity
+    def script(wrap):
+        model = wrap(Net(with_a_switch, is_an_op=is_an_op, switches_inside=False))
+        for step in STEPS:
+            model.switches_inside = inside and step >= LATE
+            Switches.mixes = not inside and step >= LATE
+            (out := model(torch.randn(12, 4))).sum().backward()
+            yield out
+
+    if is_an_op:
+        assert abreast.report(script.models[0]).to_dict()["shared_kernels"]

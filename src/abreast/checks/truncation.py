@@ -80,7 +80,7 @@ def _first_rows(given: Arguments, dims: dict[int, int], count: int) -> Arguments
 
 def _spare_plan(plan: Plan, context: CallContext) -> Plan:
     """Make a plan with the same lessons. Another team would end the regions of the real plan."""
-    spare = Plan(plan.store, [1] * len(context.pool.devices), context.options.dim)
-    spare.lessons = copy.deepcopy(plan.lessons)
+    shares = [1] * len(context.pool.devices)
+    spare = Plan(plan.store, shares, context.options.dim, copy.deepcopy(plan.lessons))
     spare.batch = copy.copy(plan.batch)
     return spare

@@ -18,6 +18,7 @@ trace         the ops that those two runs compare
 effects       whether a call changes Python state, which a region must not do
 handlers      whether code may catch an op's error, which a region must not do
 guard         checks at each entry that the state which a region reads is unchanged
+kernel_guards the same check for the proofs of opaque kernels
 handover      a quicker lookup for regions that pass a cache from one to the next
 inlining      quicker attribute lookups and submodule calls inside a region
 compiled      regions under `torch.compile`

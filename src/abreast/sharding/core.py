@@ -51,6 +51,16 @@ class RuleLog(Protocol):
     """By the id of a replicated tensor: the part that `distribute` has just taken of it."""
 
 
+class ProofGuards(Protocol):
+    """Watches the Python state that opaque kernels read. See `regions/kernel_guards.py`."""
+
+    def proving(self, kind: str, kernel: object) -> contextlib.AbstractContextManager[None]:
+        """Surround the experiment that proves a kernel."""
+
+    def check(self, kind: str) -> None:
+        """Raise `Retry` if a kernel's proofs no longer hold."""
+
+
 class ViewCore(TorchFunctionMode):
     """All of a `View` but its `__torch_function__`.
 
@@ -94,6 +104,8 @@ class ViewCore(TorchFunctionMode):
             None
         )
         """If set, times each large op that every replica repeats, for the report."""
+        self.kernel_guards: ProofGuards | None = None
+        """Set on home only, and only for the forward."""
         self.in_backward = False
 
         # What the pass has done so far
@@ -142,7 +154,7 @@ class ViewCore(TorchFunctionMode):
         """Finish a pass: leave the private random streams, and drop what only the pass needed."""
         self.draws.rejoin()
         self.aliases.gathered.clear()
-        self.before_use = self.time_redundant_op = self.used = None
+        self.before_use = self.time_redundant_op = self.kernel_guards = self.used = None
 
     def digest(self) -> int:
         """Return the hash of the ops so far, which must be the same on every replica."""

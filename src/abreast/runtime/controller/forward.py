@@ -362,6 +362,7 @@ def _home_replica(call: SplitCall, orders: ForwardOrders) -> Replica:
     replica = Replica(
         call.snapshot, call.weights, plan.region_policy.table, orders, 0, context.home, discover
     )
+    replica.view.kernel_guards = plan.kernel_guards.for_pass(call.snapshot)
     replica.weights_used = None if plan.knows_weights_used else []
     return replica
 

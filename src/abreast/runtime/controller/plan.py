@@ -21,6 +21,7 @@ from abreast.parameters.weights import Weights
 from abreast.pool import Pool
 from abreast.pool.worker_set import WorkerSet
 from abreast.recent import Recent
+from abreast.regions.kernel_guards import KernelGuards
 from abreast.regions.policy import RegionPolicy
 from abreast.runtime import worker
 from abreast.runtime.arguments import Arguments
@@ -86,10 +87,17 @@ class Plan:
     the replicas draw.
     """
 
-    def __init__(self, store: ParameterStore, shares: Sequence[float], dim: int) -> None:
+    def __init__(
+        self,
+        store: ParameterStore,
+        shares: Sequence[float],
+        dim: int,
+        lessons: Lessons | None = None,
+    ) -> None:
         self.key = next(_keys)
         self.store = store
-        self.lessons = Lessons()
+        self.lessons = lessons or Lessons()
+        self.kernel_guards = KernelGuards(self.lessons.kernel_proofs)
         self.balancer = Balancer(shares)
         self.batch = Batch(dim)
         self.region_policy = RegionPolicy()

@@ -3,8 +3,8 @@
 Such a kernel runs on gathered operands at first. The first call with given shapes also tries it on
 each replica's own parts. If the results and gradients agree, and do not change when the other
 replicas' rows hold extreme values, the kernel is *proven*, and from then on runs on parts of those
-shapes, as long as its other arguments hold the same values. This is the one place where evidence
-decides and not a rule, so audits go on checking it.
+shapes, as long as its other arguments and the Python state that it reads stay the same. This is the
+one place where evidence decides and not a rule, so audits go on checking it.
 """
 
 import contextlib
@@ -109,10 +109,14 @@ def proof_for(
     proofs = lessons.kernel_proofs
     kind = f"{name} {forms} {constants} {contents}"
     key = f"{kind} {[(tuple(shape_of(x)), shard_of(x)) for x in tensors]}"
+    guards = view.kernel_guards
+    if guards is not None:
+        guards.check(kind)
     # A failure is stored under `kind`, so that the kernel is not tried again for other shapes.
     if key not in proofs and kind not in proofs:
         is_new = not any(each.startswith(kind) for each in proofs)
-        with _without_effects(tensors):
+        guarding = guards.proving(kind, kernel) if guards else contextlib.nullcontext()
+        with _without_effects(tensors), guarding:
             proof = _Experiment(view, kernel, args, kwargs).prove(is_new)
         all_agree = {*view.link.meet(("kernel", name), proof)} == {proof}
         if proof is None or not all_agree:
