@@ -49,8 +49,8 @@ class BackOff:
         self.calls_left = self.next_wait
         self.next_wait = int(min(self.next_wait * self._factor, self._longest))
 
-    def skip_call(self) -> bool:
-        """Count a call. Returns True if it still has to wait."""
+    def count_down(self) -> bool:
+        """Take one call off the wait. Returns False if the wait was over already."""
         if not self.calls_left:
             return False
         self.calls_left -= 1

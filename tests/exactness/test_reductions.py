@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp, score, train
 
@@ -163,8 +163,10 @@ RETURNED_LOSSES = {
 
 @pytest.mark.parametrize("name", RETURNED_LOSSES)
 def test_a_backward_that_starts_at_a_joined_loss(parity, monkeypatch, name):
-    sums, all_gather = [], Link.all_gather
-    monkeypatch.setattr(Link, "all_gather", lambda *a: sums.append(a[1]) or all_gather(*a))
+    sums, all_gather = [], TeamCommunicator.all_gather
+    monkeypatch.setattr(
+        TeamCommunicator, "all_gather", lambda *a: sums.append(a[1]) or all_gather(*a)
+    )
 
     @parity
     def script(wrap):

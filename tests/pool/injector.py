@@ -8,7 +8,7 @@ import signal
 from abreast.mirror import copies
 from abreast.parameters.reducer import Reducer
 from abreast.runtime.replica.replica import Replica
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 
 FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -22,11 +22,11 @@ PHASES = {
     "update": lambda worker: (copies._Update, "__call__", 0),
     "scatter": lambda worker: (worker.transport, "receive", 0),
     "forward": lambda worker: (Replica, "forward", 0),
-    "join": lambda worker: (Link, "_follow", 0),
+    "join": lambda worker: (TeamCommunicator, "_follow", 0),
     "collection": lambda worker: (Replica, "_collect", 0),
     "buckets": lambda worker: (Reducer, "_launch", 0),
     "backward": lambda worker: (Replica, "backward", 0),
-    "join in backward": lambda worker: (Link, "_follow", 1),
+    "join in backward": lambda worker: (TeamCommunicator, "_follow", 1),
 }
 
 

@@ -12,7 +12,7 @@ from abreast.errors import AbreastWarning
 from abreast.parameters.reducer import Reducer
 from abreast.runtime.replica.replica import Replica
 from abreast.transport import buckets, reductions, shared
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 from abreast.transport.packing import ALL_GATHER_BYTES
 from tests.support.training import Net, mlp, score, train
 
@@ -21,14 +21,34 @@ WIDE = ALL_GATHER_BYTES // 8 // 9 * 3
 
 # The function that makes the collective, how its tag starts, and one that it calls on the way.
 COLLECTIVES = {
-    "forward gather": (Link, "all_to_all", "('gather'", (Link, "_follow")),
-    "forward sum": (Link, "all_gather", "sum", (Link, "_follow")),
-    "forward BatchNorm": (Link, "all_gather", "statistics", (Link, "_follow")),
-    "forward collection": (Link, "all_to_all", "('to home'", (Link, "_follow")),
-    "backward gather": (Link, "all_to_all", "('reduce-scatter'", (Link, "_follow")),
-    "backward sum": (Link, "all_gather", "sum", (Link, "_follow")),
-    "backward BatchNorm": (Link, "all_gather", "sums", (Link, "_follow")),
-    "backward collection": (Link, "all_to_all", "('to home'", (Link, "_follow")),
+    "forward gather": (TeamCommunicator, "all_to_all", "('gather'", (TeamCommunicator, "_follow")),
+    "forward sum": (TeamCommunicator, "all_gather", "sum", (TeamCommunicator, "_follow")),
+    "forward BatchNorm": (
+        TeamCommunicator,
+        "all_gather",
+        "statistics",
+        (TeamCommunicator, "_follow"),
+    ),
+    "forward collection": (
+        TeamCommunicator,
+        "all_to_all",
+        "('to home'",
+        (TeamCommunicator, "_follow"),
+    ),
+    "backward gather": (
+        TeamCommunicator,
+        "all_to_all",
+        "('reduce-scatter'",
+        (TeamCommunicator, "_follow"),
+    ),
+    "backward sum": (TeamCommunicator, "all_gather", "sum", (TeamCommunicator, "_follow")),
+    "backward BatchNorm": (TeamCommunicator, "all_gather", "sums", (TeamCommunicator, "_follow")),
+    "backward collection": (
+        TeamCommunicator,
+        "all_to_all",
+        "('to home'",
+        (TeamCommunicator, "_follow"),
+    ),
     "backward buckets": (Reducer, "_launch", "", None),
 }
 

@@ -17,7 +17,7 @@ from abreast.pool.worker_set import WorkerSet
 from abreast.runtime.replica.collect import Collector
 from abreast.runtime.replica.replica import Replica
 from abreast.sharding.view import View
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 from tests.pool import injector
 from tests.support.training import Net, mlp, score, train
 
@@ -53,7 +53,7 @@ def normed():
 # Where the signal arrives, and after how many steps. The first one has an audit.
 MOMENTS = {
     "audit": (View, "__torch_function__", 0),
-    "forward": (Link, "_follow", 2),
+    "forward": (TeamCommunicator, "_follow", 2),
     "vote": (Session, "replies", 2),
     "backward": (Replica, "backward", 2),
 }

@@ -8,10 +8,10 @@ from abreast.sharding import ops
 from abreast.sharding.settings import Lessons, ViewSettings
 from abreast.sharding.view import View
 
-__all__ = ["ThreadLink", "on_replicas", "ops"]
+__all__ = ["ThreadCommunicator", "on_replicas", "ops"]
 
 
-class ThreadLink:
+class ThreadCommunicator:
     def __init__(self, rank, barrier, board):
         self.rank, self.size, self._barrier, self._board = rank, len(board), barrier, board
 
@@ -36,12 +36,12 @@ def on_replicas(function, rows, **settings):
     results, errors, cpu = [None] * len(rows), [], torch.device("cpu")
 
     def run(rank):
-        link = ThreadLink(rank, barrier, board)
+        comm = ThreadCommunicator(rank, barrier, board)
         try:
             results[rank] = function(
-                View(ViewSettings(rows, Lessons(), cpu, **settings), link, cpu)
+                View(ViewSettings(rows, Lessons(), cpu, **settings), comm, cpu)
             )
-            link.meet("end", None)
+            comm.meet("end", None)
         except BaseException as error:
             errors.append(error)
             barrier.abort()

@@ -12,7 +12,7 @@ import abreast
 from abreast import torch_private
 from abreast.pool import pool_for
 from abreast.transport import Spec
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 from abreast.transport.packing import own_copy
 from tests.support.setups import SETUPS
 from tests.support.training import mlp, train
@@ -61,14 +61,14 @@ def test_uneven_shards_of_any_kind_arrive(setup):
 
 def _trade(transport, peers, rank, device):
     """Each replica sends each other one a different number of bytes, none among them."""
-    link, ranks = Link(rank, len(peers.team)), range(len(peers.team))
+    comm, ranks = TeamCommunicator(rank, len(peers.team)), range(len(peers.team))
     outgoing = [
         torch.full((to * (rank + 1),), 10 * rank + to, device=device).byte() for to in ranks
     ]
-    with link.opened(transport, peers, deque()):
-        received = link.all_to_all("test", outgoing, [rank * (source + 1) for source in ranks])
+    with comm.opened(transport, peers, deque()):
+        received = comm.all_to_all("test", outgoing, [rank * (source + 1) for source in ranks])
         parts = {source: received[source].tolist() for source in ranks if source != rank}
-        return parts, link.all_gather("test", torch.tensor([rank], device=device)).tolist()
+        return parts, comm.all_gather("test", torch.tensor([rank], device=device)).tolist()
 
 
 def _trade_on(worker):

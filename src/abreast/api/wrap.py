@@ -54,7 +54,7 @@ def parallelize(
             every visible GPU, or one CPU.
         shares: A fixed ratio of rows, such as `[4, 3]`. By default shares follow measured speed,
             and a call stays whole where splitting does not pay.
-        methods: Names of methods to split as a whole, as `forward` and `generate` are.
+        methods: Names of more methods whose calls are split, as those of `forward` are.
         strict: Raise `NotSplittable` instead of warning and splitting its submodules' calls.
         exact_random: Make every random draw the one that one device makes, dropout included.
         sync_batchnorm: If false, BatchNorm keeps the statistics of each replica's own rows.

@@ -147,7 +147,7 @@ class Balancer:
     def pays(self, elements: int) -> bool:
         """Whether to split a call of this size. Each call brings the decision's expiry nearer."""
         payoff = self._payoff(elements)
-        is_recent = payoff.lasts.skip_call()
+        is_recent = payoff.lasts.count_down()
         if payoff.pays is not None and not is_recent:  # The machine may have changed since.
             self._payoffs[elements.bit_length() // 2] = _Payoff(lasts=payoff.lasts)
             self._shares = {

@@ -85,7 +85,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     endpoints = {id(x): replica.outputs[i] for i, x in attempt.outputs.items()}
     grad_outputs: dict[int, Tensor] = {}
     for position, output in enumerate(flat.tensors):
-        if (endpoint := endpoints.get(id(output))) in replica.graph.endpoints:
+        if (endpoint := endpoints.get(id(output))) in replica.graph.differentiable:
             # A tensor that is returned in several places gets the sum of their gradients.
             grad_output = scaled_grad_output(output, position)
             grad_outputs[endpoint] = grad_outputs.get(endpoint, 0) + grad_output
@@ -93,7 +93,7 @@ def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException 
     inputs = {
         endpoint: -1 - i
         for i, endpoint in enumerate(replica.inputs)
-        if endpoint in replica.graph.endpoints
+        if endpoint in replica.graph.differentiable
     }
     if not grad_outputs or not (inputs or weights.trained):
         return run, None

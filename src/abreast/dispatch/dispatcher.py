@@ -172,8 +172,8 @@ class Dispatcher:
         if {*self._running_whole} - {threading.get_ident()}:
             return OTHER_THREAD  # A split call would swap the weights that it is using.
         kind = self._kind_of(module, given, backend)
-        if kind.refusal is not None and kind.refused.skip_call():
-            return self._stay_whole(module, given, kind.refusal, kind.refused.skip_call)
+        if kind.refusal is not None and kind.refused.count_down():
+            return self._stay_whole(module, given, kind.refusal, kind.refused.count_down)
         if kind.plan.deferral.calls:  # Earlier calls have left outputs on the replicas.
             deferred.before_call(kind.plan)
         try:
@@ -315,8 +315,8 @@ class Dispatcher:
             return IN_BACKWARD
         module, given = call.context.module, call.context.arguments.given
         unshared = kind.unshared.get(call.batch_size)
-        if unshared is not None and unshared.skip_call():
-            return self._stay_whole(module, given, NO_WORK_FOR_WORKERS, unshared.skip_call)
+        if unshared is not None and unshared.count_down():
+            return self._stay_whole(module, given, NO_WORK_FOR_WORKERS, unshared.count_down)
         is_faster_whole = functools.partial(self._is_faster_whole, kind.plan, call.elements)
         if is_faster_whole():
             return self._stay_whole(module, given, FASTER_WHOLE, is_faster_whole)

@@ -93,7 +93,7 @@ class RepeatedSteps:
         """Start the step on the workers, just before home takes it. Returns False if it cannot."""
         if self._check.has_failed:
             self._miss(_WEIGHTS_DIFFER)
-        if self._pause.skip_call():
+        if self._pause.count_down():
             return False
         known = self._on_workers
         if known and (known.replicas.are_lost or known.state_id != id(optimizer.state)):

@@ -75,17 +75,20 @@ def no_sync() -> Iterator[None]:
 
 
 class _Pattern:
-    """Predicts whether another pass will add to the gradients before the script uses them."""
+    """Predicts whether another pass will add to the gradients before the script uses them.
+
+    A *cycle* is the backward passes from one use of the gradients to the next.
+    """
 
     def __init__(self) -> None:
         self._lengths: deque[int] = deque([1], maxlen=2)
-        """The passes in each of the latest accumulations. The last of an epoch may be short."""
+        """The passes in each of the latest cycles. The last of an epoch may be short."""
         self._passes, self._was_hinted = 0, False
         self._engine_run: int | None = None
         self.was_read = False
-        """The script has used the gradients of this accumulation while they were not reduced."""
+        """The script has used the gradients of this cycle while they were not reduced."""
         self.pause = BackOff(FIRST_PAUSE, factor=4)
-        """For how many accumulations each pass is reduced at once."""
+        """For how many cycles every pass is reduced immediately, and none is accumulated."""
 
     def expects_more(self, *, from_none: bool) -> bool:
         """Predict for the pass that is about to run. `from_none` says that no `.grad` is set."""
@@ -104,10 +107,10 @@ class _Pattern:
         self._engine_run = torch_private.current_backward()
 
     def end(self) -> None:
-        """End an accumulation, since its gradients have been used for a step or thrown away."""
+        """End a cycle, since its gradients have been used for a step or thrown away."""
         if self._passes:
             self._lengths.append(self._passes)
-            self.pause.skip_call()
+            self.pause.count_down()
         self._passes, self._was_hinted, self.was_read = 0, False, False
 
 

@@ -78,7 +78,7 @@ class ShardedSteps:
             self._broadcasts.start()
         self._checked_step(replicas, optimizer, chosen, buckets)
         # The next pass broadcasts the weights that workers have not stepped, or may have wrong.
-        up_to_date = set() if self._broadcasts.skip_call() else {id(x) for _, x in chosen}
+        up_to_date = set() if self._broadcasts.count_down() else {id(x) for _, x in chosen}
         store_of(replicas.pool).outdate(x for _, x in selection if id(x) not in up_to_date)
         self.hidden = [(weight, weight.grad) for _, weight in chosen if weight.grad is not None]
         for weight, _ in self.hidden:

@@ -77,7 +77,7 @@ def can_step(replicas: Replicas, weight: Tensor, state: State) -> bool:
     return (
         weight.numel() > 0
         and weight.device == replicas.pool.devices[0]
-        and buckets.is_dense(weight)
+        and buckets.is_non_overlapping_and_dense(weight)
         and type(gradient) in (Tensor, RemoteTensor)
         and not gradient.is_sparse
         and gradient.dtype == weight.dtype

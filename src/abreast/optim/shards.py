@@ -189,7 +189,7 @@ def send_out(replicas: Replicas, tensors: Mapping[Slot, Tensor]) -> None:
 
 def _in_order_of(slot: Slot, tensor: Tensor) -> Tensor:
     """Flatten a tensor in the order in which its weight lies in memory."""
-    if tensor.stride() != slot.strides or not buckets.is_dense(tensor):
+    if tensor.stride() != slot.strides or not buckets.is_non_overlapping_and_dense(tensor):
         tensor = tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor)
     return buckets.flat_view(tensor.detach())
 

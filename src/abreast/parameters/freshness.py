@@ -253,7 +253,7 @@ def changed_buckets(team: Team, buckets: Sequence[BroadcastBucket], *, wait_now:
     stepped: dict[int, BroadcastBucket] = {}
     for index, bucket in enumerate(buckets):
         last = bucket.last_broadcast()
-        may_be_equal = not last.forced_broadcasts.skip_call() and last.ranks >= {*team}
+        may_be_equal = not last.forced_broadcasts.count_down() and last.ranks >= {*team}
         if may_be_equal and last.unchecked_steps and not wait_now:
             stepped[index] = bucket
         elif may_be_equal and not last.unchecked_steps and bucket.versions() == last.versions:

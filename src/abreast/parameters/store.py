@@ -133,7 +133,9 @@ class ParameterStore:
             is_buffer = not (isinstance(tensor, nn.Parameter) or tensor.requires_grad)
             is_small_buffer = is_buffer and tensor.nbytes <= SMALL_BUFFER_BYTES
             is_small_buffer &= storage_key(tensor) not in of_frozen_weights
-            can_be_restored = users[storage_key(tensor)] == 1 and buckets.is_dense(tensor)
+            can_be_restored = users[
+                storage_key(tensor)
+            ] == 1 and buckets.is_non_overlapping_and_dense(tensor)
             if can_be_restored and (is_small_buffer or tensor in self._written):
                 found.add(i)
         return found

@@ -103,7 +103,7 @@ class Weights:
         self._attributes = [dict(vars(tensor)) for tensor in self._unwatched]
         self._attribute_values = _attributes_of(self._unwatched)
         self.composites = [each.value for each in snapshot.holders if isinstance(each, Composite)]
-        self.held = [*self.originals, *self.composites]
+        self.outside_pass = [*self.originals, *self.composites]
         """What the model holds under each of the `positions`."""
 
         self.positions = {

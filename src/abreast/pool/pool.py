@@ -3,8 +3,8 @@
 Recovery has one move: when any worker is lost, or the controller is interrupted while workers are
 busy, all of them are stopped, and the next session starts new ones. The controller holds the only
 state that matters, so nothing has to be repaired. No collective outlives the session that started
-it, so the script never holds results that a loss could cut off. A kernel that failed on the user's
-data would only fail again, so it raises `DeviceFault`.
+it, so the script never holds results that a failure could cut off. A kernel that failed on the
+user's data would only fail again, so it raises `DeviceFault`.
 """
 
 import atexit
@@ -30,7 +30,7 @@ from abreast.pool.worker_set import WorkerSet, timeout_seconds
 from abreast.transport import Team
 from abreast.transport.groups import LinkBroken, keep_forever
 
-# A device is dropped after this many losses within so many calls.
+# A device is dropped after this many failures within so many calls.
 LOSSES_ALLOWED, WITHIN_CALLS = 4, 8
 _WATCH_SECONDS = 0.25
 _IDLE_SECONDS = 1.0
@@ -53,10 +53,10 @@ class Pool:
         self.dropped: dict[int, str] = {}
         """Ranks that get no more work, and why."""
         self.forward_attempts = 0
-        """Counts the attempts at a forward, as the clock by which losses count as recent."""
+        """Counts the attempts at a forward, as the clock by which failures count as recent."""
         self._lock = threading.RLock()
-        self._losses: dict[int, list[int]] = defaultdict(list)
-        """By rank: the value of `forward_attempts` at each recent loss."""
+        self._failures: dict[int, list[int]] = defaultdict(list)
+        """By rank: the value of `forward_attempts` at each recent failure."""
         self._last_session = 0.0
         self._fault: str | None = None
         """The message of a `DeviceFault` that is due from workers that have been stopped."""
@@ -122,9 +122,9 @@ class Pool:
             except (WorkerLost, LinkBroken) as trouble:
                 raise self._recover(worker_set, trouble) from None
             except BaseException as error:
-                # After a loss, the error may come from the garbage of an aborted collective.
-                if worker_set.loss and isinstance(error, Exception | CleanStop):
-                    raise self._recover(worker_set, worker_set.loss) from None
+                # After a failure, the error may come from the garbage of an aborted collective.
+                if worker_set.lost and isinstance(error, Exception | CleanStop):
+                    raise self._recover(worker_set, worker_set.lost) from None
                 if not reusable:
                     self.stop()
                 raise
@@ -154,49 +154,49 @@ class Pool:
     def _recover(self, worker_set: WorkerSet, trouble: WorkerLost | LinkBroken) -> WorkerLost:
         """Stop the workers, and decide how the next ones start. Raises if repeating is no use."""
         if isinstance(trouble, WorkerLost):
-            loss = trouble
+            lost = trouble
         else:
-            loss = WorkerLost(0, *Cause.of_link(trouble))
-        if worker_set.stopped:  # An inner session has recovered from this loss already.
-            return loss
+            lost = WorkerLost(0, *Cause.of_link(trouble))
+        if worker_set.stopped:  # An inner session has recovered from this failure already.
+            return lost
         try:
-            worker_set.note_loss(loss)
+            worker_set.note_lost(lost)
         finally:
             self.stop()
-        loss = (worker_set.loss or loss).copy()
+        lost = (worker_set.lost or lost).copy()
         if error := device_error(self.devices[0]):
             self._fault = None
             raise error from None  # A kernel has failed on home, as it would on one device.
         self.raise_fault()
         if reason := self.launcher.beyond_repair():
             raise RuntimeError(f"abreast: {reason}.") from None
-        if worker_set.ready or not self._start_with_less(worker_set, loss):
-            self._count(loss)
-        return loss
+        if worker_set.ready or not self._start_with_less(worker_set, lost):
+            self._count(lost)
+        return lost
 
-    def _describe(self, loss: WorkerLost) -> str:
-        who = f"the worker on {self.launcher.label(loss.rank)}" if loss.rank else "the pool"
-        return f"{who} {loss.cause}"
+    def _describe(self, lost: WorkerLost) -> str:
+        who = f"the worker on {self.launcher.label(lost.rank)}" if lost.rank else "the pool"
+        return f"{who} {lost.cause}"
 
-    def _start_with_less(self, worker_set: WorkerSet, loss: WorkerLost) -> bool:
+    def _start_with_less(self, worker_set: WorkerSet, lost: WorkerLost) -> bool:
         """After a failed start, leave out the devices or the transport at fault.
 
         Returns whether the next start will differ from this one.
         """
         unusable = {rank: reason for rank, reason in worker_set.unusable.items() if rank}
-        if loss.rank and loss.kind & (LossKind.DEVICE | LossKind.MEMORY):
-            unusable[loss.rank] = f"its worker {loss.cause}"
+        if lost.rank and lost.kind & (LossKind.DEVICE | LossKind.MEMORY):
+            unusable[lost.rank] = f"its worker {lost.cause}"
         for rank, reason in unusable.items():
             self._drop_unusable(rank, reason.splitlines()[0].rstrip("."))
         if unusable:
             return True
-        if loss.out_of_memory and self.launcher.needs_trial:  # The trial process had no room.
+        if lost.out_of_memory and self.launcher.needs_trial:  # The trial process had no room.
             self.launcher.end_trial()
             return True
-        if LossKind.LINK in loss.kind:
-            has_connected = LossKind.TRIAL_TRANSFER in loss.kind
-            return self.launcher.fall_back(loss.link_error, has_connected=has_connected)
-        return loss.rank == 0 and self.launcher.fall_back(loss.cause)
+        if LossKind.LINK in lost.kind:
+            has_connected = LossKind.TRIAL_TRANSFER in lost.kind
+            return self.launcher.fall_back(lost.link_error, has_connected=has_connected)
+        return lost.rank == 0 and self.launcher.fall_back(lost.cause)
 
     def _drop_unusable(self, rank: int, reason: str) -> None:
         """Give no more work to a device that failed at start-up, and warn."""
@@ -208,17 +208,17 @@ class Pool:
             "abreast.shutdown() gives it another chance."
         )
 
-    def _count(self, loss: WorkerLost) -> None:
-        """Count a loss and warn. A device that is lost too often gets no more work."""
-        recent = [i for i in self._losses[loss.rank] if i > self.forward_attempts - WITHIN_CALLS]
-        self._losses[loss.rank] = [*recent, self.forward_attempts]
+    def _count(self, lost: WorkerLost) -> None:
+        """Count a failure and warn. A device that is lost too often gets no more work."""
+        recent = [i for i in self._failures[lost.rank] if i > self.forward_attempts - WITHIN_CALLS]
+        self._failures[lost.rank] = [*recent, self.forward_attempts]
         if len(recent) + 1 < LOSSES_ALLOWED:
-            warn(f"{self._describe(loss)}. Restarting it and repeating the call.")
-        elif loss.rank:
-            self.dropped[loss.rank] = f"it kept failing; at last it {loss.cause}"
-            warn(f"{self._describe(loss)}. It keeps failing, so training goes on without it.")
+            warn(f"{self._describe(lost)}. Restarting it and repeating the call.")
+        elif lost.rank:
+            self.dropped[lost.rank] = f"it kept failing; at last it {lost.cause}"
+            warn(f"{self._describe(lost)}. It keeps failing, so training goes on without it.")
         else:
-            self._drop_all(f"the pool {loss.cause} again and again")
+            self._drop_all(f"the pool {lost.cause} again and again")
 
     def _drop_all(self, reason: str) -> None:
         self.dropped.update(dict.fromkeys(self.ranks[1:], reason))
@@ -230,14 +230,15 @@ class Pool:
             try:
                 if worker_set.uses_nccl:
                     worker_set.check()
-            except WorkerLost as loss:
-                worker_set.note_loss(loss)
+            except WorkerLost as lost:
+                worker_set.note_lost(lost)
                 worker_set.interrupt()
                 return
             idle = time.monotonic() - self._last_session > _IDLE_SECONDS
             if idle and worker_set.ready and self._lock.acquire(blocking=False):
                 try:
-                    with contextlib.suppress(WorkerLost):  # The next session will notice the loss.
+                    # The next session will notice the failure.
+                    with contextlib.suppress(WorkerLost):
                         worker_set.send_forgotten()
                 finally:
                     self._lock.release()
@@ -260,7 +261,7 @@ class Pool:
 
     def forgive(self) -> None:
         """Give the devices that have failed another chance."""
-        self._losses.clear()
+        self._failures.clear()
         if self.dropped:
             self.stop()
             self.dropped.clear()

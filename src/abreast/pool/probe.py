@@ -63,12 +63,12 @@ def probe(devices: Sequence[torch.device]) -> Probe:
                 speed = _BYTES * (len(session.team) - 1) / _time_scatter(session, _BYTES)
                 name = worker_set.transport.name
                 notes = (*pool.launcher.notes, *worker_set.notes)
-        except WorkerLost as loss:
+        except WorkerLost as lost:
             if len(pool.ranks) == 1:
                 raise RuntimeError(" ".join(_left_out(pool))) from None
             if (pool.ranks, pool.launcher.paths_left()) == tried:
-                label = pool.launcher.label(loss.rank)
-                raise RuntimeError(f"the process on {label} {loss.cause}") from None
+                label = pool.launcher.label(lost.rank)
+                raise RuntimeError(f"the process on {label} {lost.cause}") from None
         else:
             return Probe(name, started, latency, speed, (*_left_out(pool), *notes))
 

@@ -11,8 +11,8 @@ from abreast.pool.session import Session
 from abreast.pool.worker import Worker
 from abreast.transport import Parcel, Peers, Spec, Transport
 from abreast.transport.buckets import Bucket, GradBucket
+from abreast.transport.communicator import TeamCommunicator
 from abreast.transport.interface import ReductionKind
-from abreast.transport.link import Link
 from abreast.transport.packing import to_bytes
 
 _NUMBERS = 1 << 16
@@ -36,14 +36,14 @@ def _try_collectives(
     team = peers.team
     own = _pattern(transport.rank, transport.device)
     weight = own.clone()
-    link = Link(team.index(transport.rank), len(team))
+    comm = TeamCommunicator(team.index(transport.rank), len(team))
     transport.broadcast(team, {0: Bucket([weight]) if transport.rank else weight}).wait()
     wrong = {"broadcast": _differs(weight, 0)}
-    with link.opened(transport, peers, deque()):
-        stacked = link.all_gather("test", own)
+    with comm.opened(transport, peers, deque()):
+        stacked = comm.all_gather("test", own)
         # Copies, since one tensor for all would travel in an all-gather.
         outgoing = [to_bytes(own).clone() for _ in team]
-        parts = link.all_to_all("test", outgoing, [own.nbytes] * len(team))
+        parts = comm.all_to_all("test", outgoing, [own.nbytes] * len(team))
     wrong["all-gather"] = any(map(_differs, stacked, team))
     received = dict(zip(team, parts, strict=True))
     del received[transport.rank]

@@ -72,8 +72,8 @@ def _open_devices(worker_set: WorkerSet, session: Session) -> None:
     try:
         with worker_set.deadline(stage_seconds()):
             votes = session.replies()
-    except WorkerLost as loss:
-        if loss.rank == 0 and LossKind.LINK in loss.kind:  # The deadline has passed.
+    except WorkerLost as lost:
+        if lost.rank == 0 and LossKind.LINK in lost.kind:  # The deadline has passed.
             reason = f"it did not open within {stage_seconds():g} s"
             worker_set.unusable = dict.fromkeys(session.awaited, reason)
         raise

@@ -49,16 +49,16 @@ def timeout_seconds() -> float:
     return seconds
 
 
-def _likely_side_effect(loss: WorkerLost) -> tuple[bool, bool]:
-    """Sort key for losses: a dead worker first, then a lost device, and a lost link last."""
-    return LossKind.LINK in loss.kind, LossKind.DEVICE in loss.kind
+def _likely_side_effect(lost: WorkerLost) -> tuple[bool, bool]:
+    """Sort key for failures: a dead worker first, then a lost device, and a lost link last."""
+    return LossKind.LINK in lost.kind, LossKind.DEVICE in lost.kind
 
 
 class WorkerSet:
     """The workers' processes, their channels and the transport between them.
 
     Two threads use it: the one in a session, and the pool's watcher. Whichever first sees trouble
-    calls `note_loss` and then `interrupt`. From then on `check` raises the same loss on both.
+    calls `note_lost` and then `interrupt`. From then on `check` raises the same failure on both.
     """
 
     transport: Transport
@@ -80,8 +80,8 @@ class WorkerSet:
         self.unusable: dict[int, str] = {}
         """The ranks whose devices could not be opened, and why."""
         self.connected: set[Team] = set()
-        self.loss: WorkerLost | None = None
-        """The loss that has ended this generation."""
+        self.lost: WorkerLost | None = None
+        """The failure that has ended this generation."""
         self.fault: str | None = None
         """The message of a `DeviceFault` that is due, since a kernel has failed on a worker."""
         self._channels: dict[int, Channel[ToWorker, ToController]] = {}
@@ -141,7 +141,7 @@ class WorkerSet:
 
     def session(self, team: Team) -> Session:
         """Return a session with this team, and connect the team first if it is new."""
-        self._raise_known_loss()
+        self._raise_if_lost()
         session = Session(self, self.transport, team)
         self._sessions += 1
         if team not in self.connected and len(team) > 1:
@@ -173,17 +173,17 @@ class WorkerSet:
     def synchronize(self) -> None:
         """Wait until home's collectives have ended, and raise `WorkerLost` unless they ended well.
 
-        An aborted collective ends too, but leaves garbage. `loss` tells the two cases apart, since
+        An aborted collective ends too, but leaves garbage. `lost` tells the two cases apart, since
         it is set before any abort.
         """
         if not self.stopped:
             self.transport.synchronize()
-        self._raise_known_loss()
+        self._raise_if_lost()
 
-    def _raise_known_loss(self) -> None:
+    def _raise_if_lost(self) -> None:
         with self._lock:
-            if self.loss:
-                raise self.loss.copy()
+            if self.lost:
+                raise self.lost.copy()
 
     def forget_with(self, owner: object, table: WorkerTable[T], number: int) -> None:
         """Have the workers drop an entry of a table once `owner` has been freed."""
@@ -245,8 +245,8 @@ class WorkerSet:
         interrupts.check()
         signal_handlers.interrupt_if_overdue()
         with self._lock:
-            if loss := self.loss or self._root_loss():
-                raise loss.copy()
+            if lost := self.lost or self._first_lost():
+                raise lost.copy()
             # A long gap between checks counts as a short one. Otherwise workers would seem frozen
             # after the controller was paused, in a debugger for example.
             now = time.monotonic()
@@ -271,17 +271,17 @@ class WorkerSet:
         waits |= {rank: process.waiting() for rank, process in self.processes.items()}
         return describe_stall(waits, timeout_seconds(), self._launcher.label)
 
-    def _root_loss(self) -> WorkerLost | None:
+    def _first_lost(self) -> WorkerLost | None:
         """Find the worker whose end most likely caused the others' failures, if any has ended.
 
         When a worker dies, the survivors report broken links, or even ruined devices.
         """
         ended = [(rank, process.ended()) for rank, process in self.processes.items()]
-        losses = [WorkerLost(rank, *cause) for rank, cause in ended if cause]
-        return min(losses, key=_likely_side_effect, default=None)
+        all_lost = [WorkerLost(rank, *cause) for rank, cause in ended if cause]
+        return min(all_lost, key=_likely_side_effect, default=None)
 
-    def _blame(self, loss: WorkerLost, patience: float) -> WorkerLost:
-        """Return the root cause of a loss, waiting up to `patience` seconds for it to show.
+    def _blame(self, lost: WorkerLost, patience: float) -> WorkerLost:
+        """Return the root cause of a failure, waiting up to `patience` seconds for it to show.
 
         A dying process closes its sockets a moment before it is seen to have ended, so at first its
         death looks like a broken link.
@@ -289,29 +289,29 @@ class WorkerSet:
         deadline = time.monotonic() + patience
         while True:
             with self._lock:
-                found = self.loss or self._root_loss()
+                found = self.lost or self._first_lost()
             if (found and LossKind.LINK not in found.kind) or time.monotonic() >= deadline:
-                return (found or loss).copy()
+                return (found or lost).copy()
             time.sleep(0.01)
 
     def _hung_up(self, rank: int) -> WorkerLost:
         return self._blame(WorkerLost(rank, "closed its channel"), patience=2)
 
-    def note_loss(self, loss: WorkerLost) -> None:
-        """Record the root cause of a loss in `loss` and `fault`, unless one is recorded already."""
+    def note_lost(self, lost: WorkerLost) -> None:
+        """Record the root cause of a failure in `lost` and `fault`, unless one is known already."""
         with self._lock:
-            if self.loss:
+            if self.lost:
                 return
-            if not loss.out_of_memory:
-                loss = self._blame(loss, patience=1 if LossKind.LINK in loss.kind else 0)
-            self.loss = loss.copy()
-            self._note_failed_kernel(loss)
+            if not lost.out_of_memory:
+                lost = self._blame(lost, patience=1 if LossKind.LINK in lost.kind else 0)
+            self.lost = lost.copy()
+            self._note_failed_kernel(lost)
 
-    def _note_failed_kernel(self, loss: WorkerLost | None) -> None:
-        if loss and LossKind.KERNEL in loss.kind and self.ready:
+    def _note_failed_kernel(self, lost: WorkerLost | None) -> None:
+        if lost and LossKind.KERNEL in lost.kind and self.ready:
             self.fault = (
-                f"abreast: a kernel failed on {self._launcher.label(loss.rank)}, and its worker "
-                f"{loss.cause}. The likely cause is a label, token id or other index that is out "
+                f"abreast: a kernel failed on {self._launcher.label(lost.rank)}, and its worker "
+                f"{lost.cause}. The likely cause is a label, token id or other index that is out "
                 "of range in this batch or the one before. To find the line, run it on the CPU, "
                 "or on one GPU with CUDA_LAUNCH_BLOCKING=1."
             )
@@ -331,7 +331,7 @@ class WorkerSet:
         try:
             with self._lock:
                 # A failed kernel is worth an error even if nobody has waited for its results.
-                self._note_failed_kernel(self.loss or self._root_loss())
+                self._note_failed_kernel(self.lost or self._first_lost())
         finally:
             self.stopped = True
             self.interrupt()

@@ -281,7 +281,7 @@ class Regions:
         if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
             return False
         written = map(call.flat.tensors.__getitem__, region.written)
-        return not any(map(view.aliases.is_guarded, written))
+        return not any(map(view.aliases.writes_need_the_view, written))
 
     def _run(
         self, call: ModuleCall, region: Region | None, *, cuts: bool, proven: bool = True

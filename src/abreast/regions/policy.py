@@ -145,9 +145,9 @@ class RegionPolicy:
                 if progress.has_started_again:
                     progress.pause.start()
         elif not could_prove_more:
-            if not progress.pause.skip_call():
+            if not progress.pause.count_down():
                 progress.pause.relax()
-        elif not progress.pause.skip_call():  # A branch or a setting is new since the proof.
+        elif not progress.pause.count_down():  # A branch or a setting is new since the proof.
             progress.proofs_left = PROOFS_PER_SHAPE
             progress.has_started_again = True
 

@@ -160,7 +160,7 @@ def record(
     if other_cuts is None or view.nonlocal_events != nonlocal_events:
         return Recording(result, was_local=False)
     # On home it may be another thread that has drawn, so the last replica decides.
-    if view.link.meet("has drawn", _python_draws() != python_draws)[-1]:
+    if view.comm.meet("has drawn", _python_draws() != python_draws)[-1]:
         return Recording(result, was_local=False)
 
     # Would a native run pay, and would its Python code do the same?

@@ -17,8 +17,8 @@ from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
 from abreast.torch_private import Backend
 from abreast.transport import Parcel
+from abreast.transport.communicator import Schedule
 from abreast.transport.interface import ReductionKind
-from abreast.transport.link import Schedule
 
 # Most parts of a message are the same in every step, and a lookup is far quicker than pickling.
 pickled = functools.lru_cache(maxsize=256)(pickle.dumps)

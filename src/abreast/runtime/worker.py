@@ -38,9 +38,9 @@ from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
 from abreast.transport import Arrivals, Parcel
 from abreast.transport.buckets import GradBucket
+from abreast.transport.communicator import TeamCommunicator, completing_schedule
 from abreast.transport.groups import LinkBroken
 from abreast.transport.interface import Addends, Reduction, ReductionKind
-from abreast.transport.link import Link, completing_schedule
 from abreast.transport.packing import own_copy
 
 log = logging.getLogger("abreast")
@@ -116,7 +116,7 @@ def backward(message: BackwardMessage, worker: Worker) -> Vote:
                 outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
         if orders.uses_backward and not (orders.retain_graph or backward_runs_code):
             # All nodes behind the roots have run, and so have freed the tensors that they saved.
-            edges: list[object] = [replica.graph.endpoints[i].edge for i in orders.roots]
+            edges: list[object] = [replica.graph.differentiable[i].edge for i in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
         if message.sum_keys.result is not None:
             grad_buckets = replica.weights.grad_buckets(orders.buckets)
@@ -156,9 +156,9 @@ def send_home(call_key: int, position: int, needed: Collection[int], worker: Wor
     """Send home this worker's part of a deferred output, and keep only the `needed` ones."""
     log.debug("fetch: sending output %d home", position)
     outputs = DEFERRED.on(worker)[call_key]
-    link = Link(worker.team.index(worker.rank), len(worker.team))
-    with link.opened(worker.transport, worker, deque()):
-        Collector(link, [outputs[position]], worker.device, with_vote=False)
+    comm = TeamCommunicator(worker.team.index(worker.rank), len(worker.team))
+    with comm.opened(worker.transport, worker, deque()):
+        Collector(comm, [outputs[position]], worker.device, with_vote=False)
     for unneeded in outputs.keys() - needed:
         del outputs[unneeded]
     return Vote()
@@ -172,12 +172,12 @@ def recipe(message: RecipeMessage, worker: Worker) -> Vote:
         pairs = zip(received, message.parcel.specs, strict=True)
         operands = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]
         parts, graph = DEFERRED.on(worker)[message.outputs_key], None
-        link = Link(team.index(worker.rank), len(team))
+        comm = TeamCommunicator(team.index(worker.rank), len(team))
         if message.graph_key is not None:
             replica = GRAPHS.on(worker)[message.graph_key]
-            graph, link = replica.graph, replica.link
-        with link.opened(transport, worker, schedule):
-            outcome = run_recipe(orders, parts, operands, graph, link, worker.device)
+            graph, comm = replica.graph, replica.comm
+        with comm.opened(transport, worker, schedule):
+            outcome = run_recipe(orders, parts, operands, graph, comm, worker.device)
     if graph is not None:
         RECIPES.on(worker)[message.key] = RecipeEndpoints(graph, outcome.endpoints)
     return outcome.vote

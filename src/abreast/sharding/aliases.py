@@ -84,7 +84,7 @@ class Aliases:
         loan = self._loans.get(storage_key(tensor)) if self._loans else None
         return tensor if loan is None else loan.shard
 
-    def is_guarded(self, tensor: Tensor) -> bool:
+    def writes_need_the_view(self, tensor: Tensor) -> bool:
         """Whether a write to this tensor would go wrong unless the view saw it."""
         key = storage_key(tensor)
         tables = self._weights, self._not_writable, self._behind_shards, self._loans

@@ -71,56 +71,56 @@ class AllGather(OwnFunction):
     """Assembles the whole tensor from every replica's part."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, shard: Shard, link: Communicator) -> Tensor:
-        ctx.shard, ctx.link = shard, link
-        shapes = [shard.local_shape(local.shape, rank) for rank in range(link.size)]
+    def forward(ctx: Any, local: Tensor, shard: Shard, comm: Communicator) -> Tensor:
+        ctx.shard, ctx.comm = shard, comm
+        shapes = [shard.local_shape(local.shape, rank) for rank in range(comm.size)]
         sizes = [math.prod(shape) * local.element_size() for shape in shapes]
         tag = "gather", tuple(shard), tuple(shapes[0]), str(local.dtype)
-        received = link.all_to_all(tag, [to_bytes(local)] * link.size, sizes)
+        received = comm.all_to_all(tag, [to_bytes(local)] * comm.size, sizes)
         parts = [
-            local if rank == link.rank else from_bytes(received[rank], shape, local)
+            local if rank == comm.rank else from_bytes(received[rank], shape, local)
             for rank, shape in enumerate(shapes)
         ]
         return assemble(parts, shard, local)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        return ReduceScatter.apply(grad_output.to_dense(), ctx.shard, ctx.link), None, None
+        return ReduceScatter.apply(grad_output.to_dense(), ctx.shard, ctx.comm), None, None
 
 
 class ReduceScatter(OwnFunction):
     """Adds up the replicas' terms, and leaves each replica with its part of the sum."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, shard: Shard, link: Communicator) -> Tensor:
-        ctx.shard, ctx.link = shard, link
-        parts = [shard.take(term, rank) for rank in range(link.size)]
-        own = parts[link.rank]
+    def forward(ctx: Any, term: Tensor, shard: Shard, comm: Communicator) -> Tensor:
+        ctx.shard, ctx.comm = shard, comm
+        parts = [shard.take(term, rank) for rank in range(comm.size)]
+        own = parts[comm.rank]
         tag = "reduce-scatter", tuple(shard), tuple(term.shape), str(term.dtype)
-        received = link.all_to_all(tag, [*map(to_bytes, parts)], [own.nbytes] * link.size)
+        received = comm.all_to_all(tag, [*map(to_bytes, parts)], [own.nbytes] * comm.size)
         total = own.to(_accumulator(own.dtype), copy=True)
         for rank, data in enumerate(received):
-            if rank != link.rank:
+            if rank != comm.rank:
                 total += from_bytes(data, own.shape, own)
         return total.to(own.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        return AllGather.apply(grad_output, ctx.shard, ctx.link), None, None
+        return AllGather.apply(grad_output, ctx.shard, ctx.comm), None, None
 
 
 class _SmallAllReduce(OwnFunction):
     """Adds up small tensors in a single exchange: every replica gathers all the terms."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, link: Communicator) -> Tensor:
-        ctx.link = link
+    def forward(ctx: Any, term: Tensor, comm: Communicator) -> Tensor:
+        ctx.comm = comm
         # Every replica adds the terms in the same order, so all get the same bits.
-        return link.all_gather("sum", term).sum(0, dtype=term.dtype)
+        return comm.all_gather("sum", term).sum(0, dtype=term.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return all_reduce(grad_output, ctx.link), None
+        return all_reduce(grad_output, ctx.comm), None
 
 
 _small_all_reduce = torch_private.quick_apply(_SmallAllReduce)
@@ -131,24 +131,24 @@ def is_sum(node: object) -> bool:
     return type(node) is torch_private.node_class(_SmallAllReduce)
 
 
-def all_reduce(term: Tensor, link: Communicator) -> Tensor:
+def all_reduce(term: Tensor, comm: Communicator) -> Tensor:
     """Return the sum of every replica's term, as a new tensor on each."""
     term = term.to_dense()
-    if link.size == 1:  # Home alone has no transport for its device.
+    if comm.size == 1:  # Home alone has no transport for its device.
         return term.clone()
     if term.nbytes <= SMALL_BYTES:
-        return _small_all_reduce(term, link)
+        return _small_all_reduce(term, comm)
     # For a large tensor, each replica adds up one slice, and then the slices are gathered.
-    shard = Shard(0, 1, divide(term.numel(), [1] * link.size))
-    total = AllGather.apply(ReduceScatter.apply(term.reshape(-1), shard, link), shard, link)
+    shard = Shard(0, 1, divide(term.numel(), [1] * comm.size))
+    total = AllGather.apply(ReduceScatter.apply(term.reshape(-1), shard, comm), shard, comm)
     return total.view(term.shape).clone()
 
 
-def broadcast(tensor: Tensor, link: Communicator) -> Tensor:
+def broadcast(tensor: Tensor, comm: Communicator) -> Tensor:
     """Return home's tensor on every replica. Its whole gradient goes back to home."""
-    on_home = Shard(0, 1, (1, *[0] * (link.size - 1)))
-    local = tensor.unsqueeze(0).narrow(0, 0, on_home.sizes[link.rank])
-    return AllGather.apply(local, on_home, link).squeeze(0).clone()
+    on_home = Shard(0, 1, (1, *[0] * (comm.size - 1)))
+    local = tensor.unsqueeze(0).narrow(0, 0, on_home.sizes[comm.rank])
+    return AllGather.apply(local, on_home, comm).squeeze(0).clone()
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:

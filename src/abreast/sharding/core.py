@@ -72,21 +72,21 @@ class ViewCore(TorchFunctionMode):
     def __init__(
         self,
         settings: ViewSettings,
-        link: Communicator,
+        comm: Communicator,
         device: torch.device,
         weight_positions: Mapping[int, int] | None = None,
         read_only_storages: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.link = link
-        self.rank, self.size = link.rank, link.size
+        self.comm = comm
+        self.rank, self.size = comm.rank, comm.size
         self.rows = settings.rows
         self.device = device
         self.device_type = device.type  # Torch formats this string anew for each read.
         self.weight_positions = weight_positions or {}
         self.aliases = Aliases(read_only_storages or {})
-        self.draws = Draws(link.rank, device, exact=settings.exact_random, alike=settings.alike)
+        self.draws = Draws(comm.rank, device, exact=settings.exact_random, alike=settings.alike)
 
         # Set by the runtime, before or during a pass
         self.arguments: Mapping[int, int] = {}
@@ -122,7 +122,7 @@ class ViewCore(TorchFunctionMode):
         """The latest op, which the report names as the cause of a gather."""
 
         # For code that the mode cannot see into
-        self.unsharded_depth = 1 if link.size == 1 else 0
+        self.unsharded_depth = 1 if comm.size == 1 else 0
         """The depth of `unsharded` blocks, inside which every tensor is replicated."""
         self.blame: Callable[[str], BaseException] = lambda what: Refusal(what, user_line())
         """Makes the exception for code that used a shard, or may have, outside the mode."""
@@ -268,7 +268,7 @@ class ViewCore(TorchFunctionMode):
             for known, copy in self.aliases.gathered:
                 if known is tensor and copy.requires_grad == needs_gradient:
                     return copy
-        copy = collectives.AllGather.apply(tensor, shard, self.link)
+        copy = collectives.AllGather.apply(tensor, shard, self.comm)
         if type(copy) is not type(tensor):
             copy = copy.as_subclass(type(tensor))
             vars(copy).update(vars(tensor))
@@ -348,17 +348,17 @@ class ViewCore(TorchFunctionMode):
     def sum(self, term: Tensor) -> Tensor:
         """Add up every replica's partial result, and return the sum, replicated."""
         self.nonlocal_events += 1
-        return place(collectives.all_reduce(term, self.link), DATA)
+        return place(collectives.all_reduce(term, self.comm), DATA)
 
     def stack(self, term: Tensor) -> Tensor:
         """Return every replica's partial result, stacked along a new first dimension."""
         self.nonlocal_events += 1
         shard = Shard(0, 1, (1,) * self.size)
-        return place(collectives.AllGather.apply(term.unsqueeze(0), shard, self.link), DATA)
+        return place(collectives.AllGather.apply(term.unsqueeze(0), shard, self.comm), DATA)
 
     def counts(self, count: int) -> tuple[int, ...]:
         """Return every replica's count, such as the number of rows that a mask has selected."""
         self.nonlocal_events += 1
-        found = tuple(self.link.meet("counts", count))
+        found = tuple(self.comm.meet("counts", count))
         self.values_read = hash((self.values_read, found))
         return found

@@ -71,7 +71,10 @@ class Shard(NamedTuple):
 
 
 class Replicate(enum.Enum):
-    """Every replica holds the whole tensor. The members say what it was computed from."""
+    """Every replica holds the whole tensor. The members say what it was computed from.
+
+    Only the view asks where a tensor came from. Other code marks any replicated tensor `DATA`.
+    """
 
     DATA = "computed from the call's arguments, so a heavy op shards it"
     CONSTANT = "computed from weights and constants alone, so it is rarely worth sharding"

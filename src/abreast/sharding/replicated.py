@@ -92,7 +92,7 @@ def _has_drawn(call: Call, before: list[bytes]) -> bool:
     if view.settings.lessons.values_from_home:
         # Another thread may have moved home's generators, so a worker answers for all.
         view.nonlocal_events += 1
-        return view.link.meet("has drawn", moved)[-1]
+        return view.comm.meet("has drawn", moved)[-1]
     return moved
 
 
@@ -139,7 +139,7 @@ def _from_home(call: Call, result: object, chosen: Callable[[Tensor], bool]) -> 
         if is_operand and not call.targets():
             return tensor
         call.view.nonlocal_events += 1
-        from_home = collectives.broadcast(tensor, call.view.link)
+        from_home = collectives.broadcast(tensor, call.view.comm)
         return tensor.copy_(from_home) if is_operand else from_home
 
     return map_result(result, replace)
@@ -153,12 +153,12 @@ def _read_into_python(call: Call, value: object) -> object:
     view = call.view
     view.nonlocal_events += 1
     if isinstance(value, np.ndarray):
-        if view.aliases.is_guarded(call.tensors[0]):
+        if view.aliases.writes_need_the_view(call.tensors[0]):
             value.flags.writeable = False
         view.values_read = zlib.crc32(value.tobytes(), view.values_read % (1 << 32))
     elif call.op.name in _READS_VALUES:
         if view.settings.lessons.values_from_home and view.size > 1:
-            value = view.link.meet("value", value if view.rank == 0 else None)[0]
+            value = view.comm.meet("value", value if view.rank == 0 else None)[0]
         view.values_read = zlib.crc32(repr(value).encode(), view.values_read % (1 << 32))
     return value
 

@@ -45,7 +45,7 @@ def partition(tensors: Sequence[Tensor], order: Iterable[int], limit: float) -> 
     return buckets
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_non_overlapping_and_dense(tensor: Tensor) -> bool:
     """Whether a tensor's memory has no gaps or overlap, and needs no conjugation or negation."""
     if tensor.is_conj() or tensor.is_neg():
         return False
@@ -62,7 +62,9 @@ class Bucket:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         # Through `.data`, since a version bump would break graphs that wait for their backward.
         self.memory = [tensor.data for tensor in tensors]
-        self._views = [flat_view(each) if is_dense(each) else None for each in self.memory]
+        self._views = [
+            flat_view(each) if is_non_overlapping_and_dense(each) else None for each in self.memory
+        ]
         """A flat view of each tensor, or None for a tensor that is not dense."""
         self._dense = [view for view in self._views if view is not None]
         self.sizes = tuple(map(Tensor.numel, tensors))
@@ -151,7 +153,7 @@ class GradBucket:
         if len(gradients) == 1:  # A large weight's gradient travels in its own memory.
             shape, strides = self._forms[0]
             gradient = gradients[0]
-            if gradient.stride() != strides or not is_dense(gradient):
+            if gradient.stride() != strides or not is_non_overlapping_and_dense(gradient):
                 gradient = gradient.new_empty_strided(shape, strides).copy_(gradient)
             return flat_view(gradient)
         if self._flat is None or torch_private.storage_users(self._flat) != self._users:

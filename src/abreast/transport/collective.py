@@ -174,14 +174,14 @@ class CollectiveTransport(Transport):
         # Tensors that are still on the CPU go straight to their own devices, not through home.
         direct = self._mailboxes if self.device.type != "cpu" else None
         parcels = {}
-        wired = []
+        via_collective = []
         sizes = [0]  # The controller sends nothing to itself.
         for rank, pairs in tensors.items():
             via_mailbox = tuple(i for i, (x, _) in enumerate(pairs) if direct and x.is_cpu)
             parcels[rank] = Parcel(tuple(spec for _, spec in pairs), via_mailbox=via_mailbox)
-            own = [pair for i, pair in enumerate(pairs) if i not in via_mailbox]
-            wired += own
-            sizes.append(total_bytes([spec for _, spec in own]))
+            others = [pair for i, pair in enumerate(pairs) if i not in via_mailbox]
+            via_collective += others
+            sizes.append(total_bytes([spec for _, spec in others]))
             if direct and via_mailbox:
                 box = direct.reserve(rank, [pairs[i][1] for i in via_mailbox])
                 direct.write(rank, box, [pairs[i][0] for i in via_mailbox])
@@ -190,7 +190,7 @@ class CollectiveTransport(Transport):
         self._posted = None
         if not any(sizes):
             return parcels
-        values, specs = zip(*wired, strict=True)
+        values, specs = zip(*via_collective, strict=True)
         outgoing, views = self._buffer_for(specs)
         fill(views, values)
         self._posted = outgoing, sizes

@@ -57,16 +57,17 @@ def attach(
     graph, trained = replica.graph, replica.weights.trained
     # An output may get an edge to a leaf weight that it does not depend on, since a gradient of
     # None does no harm there. Behind any other input, autograd would go on to run the nodes and
-    # free what they have saved. So those inputs get only the edges that one device has.
-    exact_inputs: list[int] = []
+    # free what they have saved. So an output gets an edge to such an input only if its history
+    # reaches it.
+    must_be_reached: list[int] = []
     if replica.weights.with_history or len(inputs) > len(trained):
-        exact_inputs = [i for i, x in inputs.items() if i not in trained or not x.is_leaf]
-        components = graph.components([*values], exact_inputs)
+        must_be_reached = [i for i, x in inputs.items() if i not in trained or not x.is_leaf]
+        components = graph.components([*values], must_be_reached)
     else:
         components = [Component({*values}, set())]
     attached: dict[int, Tensor] = {}
     with torch.enable_grad():
-        chains = _chains(split_graph, inputs, exact_inputs, components)
+        chains = _chains(split_graph, inputs, must_be_reached, components)
         for chain, (outputs, _) in zip(chains, components, strict=True):
             oldest_first = sorted(outputs, key=lambda i: (graph.sequence_number(i), i))
             attached.update(chain.attach({i: values[i] for i in oldest_first}, into))
@@ -82,12 +83,12 @@ def chain_of(output: Tensor) -> "tuple[Chain, int] | None":
 def _chains(
     split_graph: SplitGraph,
     inputs: Mapping[int, Tensor],
-    exact_inputs: Sequence[int],
+    must_be_reached: Sequence[int],
     components: Sequence[Component],
 ) -> list["Chain"]:
     """Make a chain for each component, on the leaf weights and the other inputs that it reaches."""
     weights = dict(inputs)
-    for endpoint in exact_inputs:
+    for endpoint in must_be_reached:
         del weights[endpoint]
     own = [{i: inputs[i] for i in sorted(reached)} for _, reached in components]
     if len(own) == 1:
@@ -266,7 +267,7 @@ class Chain:
         i = info.results[0]
         if i not in self._outputs:
             return False
-        endpoint = self._split_graph.saved.replica.graph.endpoints.get(i)
+        endpoint = self._split_graph.saved.replica.graph.differentiable.get(i)
         if endpoint is not None and not is_only_result(endpoint.edge):
             what = "needs the gradients of that op's other results"
             raise RuntimeError(node_hooks.NOT_AVAILABLE.format(what=what))

@@ -419,7 +419,7 @@ def _learn(
 ) -> None:
     """Tell the plan which collectives this pass made, and which weights got no dense gradient."""
     plan, replica = call.plan, saved.replica
-    plan.schedules.put(_schedule_key(saved, orders), tuple(replica.link.collectives_run))
+    plan.schedules.put(_schedule_key(saved, orders), tuple(replica.comm.collectives_run))
     if plan.weights is replica.weights and request.is_plain_backward and request.has_effects:
         found = outcome.gradients
         sparse = {i for i in found.others if gradients[i].is_sparse}

@@ -166,7 +166,7 @@ def results_for_the_script(
         if type(leaf) is np.ndarray and _is_only_gathered_copy(attempt, leaf):
             return leaf.copy(order="K")  # The view hands such arrays out as read-only.
         position = weights.positions.get(id(leaf))
-        return leaf if position is None else weights.held[position]
+        return leaf if position is None else weights.outside_pass[position]
 
     if results.states:
         for i in results.states:
@@ -260,7 +260,7 @@ def _attach_histories(
     endpoints = {
         i: endpoint
         for i, endpoint in enumerate(replica.outputs)
-        if endpoint in replica.graph.endpoints and i not in tensor_views
+        if endpoint in replica.graph.differentiable and i not in tensor_views
     }
     if not endpoints:
         return

@@ -207,7 +207,7 @@ def _likely_saved(attempt: Attempt) -> list[int]:
     found = [i for i in deferred if _is_saved_by_its_op(parts[i])]
     if not candidates:
         return found
-    newest = max(filter(graph.endpoints.__contains__, endpoints), key=graph.sequence_number)
+    newest = max(filter(graph.differentiable.__contains__, endpoints), key=graph.sequence_number)
     room = WATCHED_OUTPUT_BYTES
     for i in reversed(candidates):
         size = attempt.outputs[i].nbytes

@@ -24,8 +24,8 @@ from abreast.runtime.messages import PassHeader, PassSetup, Vote, pickled
 from abreast.runtime.replica.replica import PassContext
 from abreast.transport import Spec, Team
 from abreast.transport.arena import own_arena
+from abreast.transport.communicator import ScheduledAllGather, completing_schedule
 from abreast.transport.interface import Reduction
-from abreast.transport.link import ScheduledAllGather, completing_schedule
 from abreast.transport.shared import SharedTransport
 
 T = TypeVar("T")

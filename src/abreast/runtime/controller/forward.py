@@ -408,7 +408,7 @@ def _whole_outputs(outcome: ForwardOutcome, payloads: dict[int, bytes]) -> dict[
 def _learn(call: SplitCall, replica: Replica, orders: ForwardOrders) -> None:
     """Tell the plan what this attempt has shown, for later calls."""
     plan = call.plan
-    plan.schedules.put(orders.settings.rows, tuple(replica.link.collectives_run))
+    plan.schedules.put(orders.settings.rows, tuple(replica.comm.collectives_run))
     plan.note_attempt(replica)
     if not call.truncated_dims:
         plan.batch.learn(call.context.arguments.tensors, replica.view.findings)

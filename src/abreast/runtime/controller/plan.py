@@ -33,7 +33,7 @@ from abreast.runtime.messages import ForwardOrders
 from abreast.runtime.replica.replica import Replica
 from abreast.sharding.settings import Lessons
 from abreast.torch_private import Backend
-from abreast.transport.link import Schedule
+from abreast.transport.communicator import Schedule
 
 Bucketing = tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]
 """The gradients that a backward pass is asked for: those of each bucket, and those in none."""
@@ -193,7 +193,7 @@ class Plan:
         if used is None:
             return
         self.knows_weights_used, self.streams_weights = True, not findings.saw_unknown
-        parameters = [replica.weights.held[i] for i in used]
+        parameters = [replica.weights.outside_pass[i] for i in used]
         has_new_order = self.store.note_use(parameters) and len(replica.weights.read_only) > 1
         if not findings.needs_leaves:
             # Autocast casts a weight once for all its uses only if it is a leaf.

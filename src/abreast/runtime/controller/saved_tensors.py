@@ -25,18 +25,20 @@ def held_by_backward(replica: Replica) -> list[Tensor]:
     """List the tensors that autograd has saved, or that the model's backward code refers to."""
     referrers: list[object] = [replica.stored]
     referrers += [ref() for ref in replica.view.aliases.for_backward]
-    for node in nodes_behind(endpoint.edge.node for endpoint in replica.graph.endpoints.values()):
+    for node in nodes_behind(
+        endpoint.edge.node for endpoint in replica.graph.differentiable.values()
+    ):
         referrers += torch_private.saved_by(node)
         if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_bundle(node):
-            referrers += [value for value in vars(node).values() if value is not replica.link]
+            referrers += [value for value in vars(node).values() if value is not replica.comm]
     return [x for x in _tensors_in(referrers) if id(x) not in replica.weights.positions]
 
 
 def free_unsaved_inputs(replica: Replica) -> None:
     """Free the memory of each input that the graph holds only because it is a leaf."""
     held = {*map(torch_private.storage_key, held_by_backward(replica))}
-    for endpoint in replica.graph.endpoints.keys() & replica.inputs:
-        leaf = replica.graph.endpoints[endpoint].leaf
+    for endpoint in replica.graph.differentiable.keys() & replica.inputs:
+        leaf = replica.graph.differentiable[endpoint].leaf
         if leaf is not None and not leaf.is_sparse and torch_private.storage_key(leaf) not in held:
             leaf.data = leaf.new_empty(()).expand(leaf.shape)
 

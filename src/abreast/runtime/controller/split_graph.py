@@ -111,7 +111,7 @@ class SplitGraph:
         self._unused = {
             endpoint: weakref.ref(outputs[i])
             for i, endpoint in enumerate(replica.outputs)
-            if endpoint in replica.graph.endpoints
+            if endpoint in replica.graph.differentiable
         }
 
     @property
@@ -138,7 +138,7 @@ class SplitGraph:
 
     def backward(self, request: BackwardRequest) -> BackwardResult:
         """Run a backward pass, with as many replays of the forward as that takes."""
-        name, endpoints = self.call.context.name, self.saved.replica.graph.endpoints
+        name, endpoints = self.call.context.name, self.saved.replica.graph.differentiable
         if self.call.is_retired and self.saved.replica.view.findings.backward_runs_code:
             raise RuntimeError(_RETIRED.format(name=name))
         if not endpoints.keys() >= request.grad_outputs.keys() and not self._edits:
@@ -225,7 +225,8 @@ class SplitGraph:
             if rows is None:
                 raise torch.OutOfMemoryError(f"{error} Memory ran out; the next call moves rows.")
             raise error
-        self.saved.replica.graph.endpoints.clear()  # Frees the old activations before the new come.
+        # Free the old activations before the new ones come.
+        self.saved.replica.graph.differentiable.clear()
         attempt = self._edits.arguments.replay(call, rows)
         self.saved = SavedForward.of(attempt, self.saved.committed)
         self._edits.follow(attempt)
@@ -331,17 +332,19 @@ class SplitGraph:
                 loss that was computed from one may still get its backward.
         """
         replica, graph = self.saved.replica, self.saved.replica.graph
-        if self._edits is None or not graph.endpoints:
+        if self._edits is None or not graph.differentiable:
             return
         unused = graph.not_behind(self._freed, self._unused, search_limit)
         if any(waits_for_dead_outputs or self._unused[i]() is not None for i in unused):
             return
-        holds_batch = replica.arguments or not graph.endpoints.keys().isdisjoint(replica.inputs)
+        holds_batch = replica.arguments or not graph.differentiable.keys().isdisjoint(
+            replica.inputs
+        )
         self._edits = replica.arguments = None
         if holds_batch and unused:
             saved_tensors.free_unsaved_inputs(replica)
         elif holds_batch and self._freed and not self._made_graphs:
-            graph.endpoints.clear()
+            graph.differentiable.clear()
             # The workers drop their graphs when the old handle is freed.
             key = self.saved.worker_graphs.key
             self.saved.worker_graphs = RemoteHandle(None, worker.GRAPHS, key)

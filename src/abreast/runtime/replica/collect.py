@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast import torch_private
 from abreast.sharding.placement import PARTIAL, AnyPlacement, Replicate, Shard, assemble
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 from abreast.transport.packing import (
     ALL_GATHER_BYTES,
     SMALL_BYTES,
@@ -45,7 +45,11 @@ class Collector:
     """
 
     def __init__(
-        self, link: Link, parts: Sequence[LocalTensor], device: torch.device, with_vote: bool
+        self,
+        comm: TeamCommunicator,
+        parts: Sequence[LocalTensor],
+        device: torch.device,
+        with_vote: bool,
     ) -> None:
         self._parts = parts
         self.payload = b""
@@ -56,28 +60,30 @@ class Collector:
             if isinstance(part.placement, Replicate):  # Home has the whole tensor already.
                 continue
             if part.local.is_sparse:
-                self._travelling += _as_dense_parts(part, link)
+                self._travelling += _as_dense_parts(part, comm)
             else:
                 self._travelling.append(part)
         forms = [(x.shape, x.dtype, placement) for x, placement in self._travelling]
-        self._specs, totals = _layout(tuple(forms), link.size)
+        self._specs, totals = _layout(tuple(forms), comm.size)
         if not (largest := max(totals)):
             return
-        size = totals[link.rank]
+        size = totals[comm.rank]
         is_small = largest <= (SMALL_BYTES if with_vote else ALL_GATHER_BYTES)
-        if is_small and not with_vote:  # Rounded up, so that the schedule fits other lengths too.
+        if is_small and not with_vote:
+            # Rounded up, so that the next call keeps to the schedule if its outputs differ a bit
+            # in size.
             size = 1 << (largest - 1).bit_length()
         own = torch.empty(size, dtype=torch.uint8, device=device)
-        if link.rank:
-            pack(own, self._specs[link.rank], [x for x, _ in self._travelling])
+        if comm.rank:
+            pack(own, self._specs[comm.rank], [x for x, _ in self._travelling])
         if not is_small:
-            outgoing = [own, *[own[:0]] * (link.size - 1)]
-            incoming = [0] * link.size if link.rank else totals
-            self._received = link.all_to_all(("to home", totals), outgoing, incoming)
+            outgoing = [own, *[own[:0]] * (comm.size - 1)]
+            incoming = [0] * comm.size if comm.rank else totals
+            self._received = comm.all_to_all(("to home", totals), outgoing, incoming)
         elif with_vote:
-            self.payload = to_note(own) if link.rank else b""
+            self.payload = to_note(own) if comm.rank else b""
         else:
-            self._received = link.all_gather("to home", own).unbind()
+            self._received = comm.all_gather("to home", own).unbind()
 
     def finish(self, payloads: Mapping[int, bytes]) -> list[Tensor]:
         """Put together the whole tensors, on home after the vote. Payloads go by team rank."""
@@ -101,7 +107,7 @@ class Collector:
         return tensors
 
 
-def _as_dense_parts(part: LocalTensor, link: Link) -> list[LocalTensor]:
+def _as_dense_parts(part: LocalTensor, comm: TeamCommunicator) -> list[LocalTensor]:
     """Turn a sparse part into dense ones that can be packed.
 
     A `Partial` becomes shards of indices and of values, since concatenating those adds the terms.
@@ -109,7 +115,7 @@ def _as_dense_parts(part: LocalTensor, link: Link) -> list[LocalTensor]:
     if isinstance(part.placement, Shard):
         return [LocalTensor(part.local.to_dense(), part.placement)]
     indices, values = torch_private.sparse_parts(part.local)
-    counts = tuple(link.meet("sparse", len(values)))
+    counts = tuple(comm.meet("sparse", len(values)))
     return [LocalTensor(indices, Shard(1, 1, counts)), LocalTensor(values, Shard(0, 1, counts))]
 
 

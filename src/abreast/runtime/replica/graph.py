@@ -25,7 +25,7 @@ from abreast.transport.buckets import GradBucket
 from abreast.transport.interface import Reduction
 
 
-class _Endpoint(NamedTuple):
+class _Differentiable(NamedTuple):
     """An endpoint that needs a gradient and is not a weight."""
 
     edge: GradientEdge
@@ -74,13 +74,13 @@ class Graph:
     def __init__(self, stand_ins: StandIns, count: int) -> None:
         self._stand_ins, self._weights = stand_ins, stand_ins.all
         self._count = count
-        self.endpoints: dict[int, _Endpoint] = {}
-        """Those that need a gradient, without the weights."""
+        self.differentiable: dict[int, _Differentiable] = {}
+        """By number: the endpoints that need a gradient, without the weights."""
         self._next_node = 0
         """Higher than autograd's sequence number of any node that the passes so far have made."""
 
     def add(self, tensor: Tensor, placement: AnyPlacement, number: int | None = None) -> int:
-        """Give a tensor a number, by default the next. Only one with a gradient is an endpoint."""
+        """Make a tensor an endpoint, by default with the next number. Returns that number."""
         if number is None:
             number = self._count
             self._count += 1
@@ -95,7 +95,7 @@ class Graph:
                 edge = GradientEdge(node, tensor.output_nr)
             form = tensor.shape, tensor.dtype, tensor.device
             leaf = tensor if tensor.is_leaf else None
-            self.endpoints[number] = _Endpoint(edge, placement, form, leaf)
+            self.differentiable[number] = _Differentiable(edge, placement, form, leaf)
         return number
 
     def end_forward(self) -> None:
@@ -103,23 +103,25 @@ class Graph:
         self._next_node = torch_private.next_node_number()
 
     def placement(self, endpoint: int) -> AnyPlacement:
-        return DATA if endpoint in self._weights else self.endpoints[endpoint].placement
+        return DATA if endpoint in self._weights else self.differentiable[endpoint].placement
 
     def is_sum(self, endpoint: int) -> bool:
         """Whether an endpoint is the direct result of an all-reduce, as a loss often is."""
-        return endpoint in self.endpoints and collectives.is_sum(self.endpoints[endpoint].edge.node)
+        return endpoint in self.differentiable and collectives.is_sum(
+            self.differentiable[endpoint].edge.node
+        )
 
     def sequence_number(self, endpoint: int) -> int:
         """Return a number for when an endpoint was made. It can depend only on lower ones."""
-        known = self.endpoints[endpoint]
+        known = self.differentiable[endpoint]
         return -1 if known.leaf is not None else torch_private.node_number(known.edge.node)
 
     def feeds(self, endpoint: int, others: Iterable[int]) -> bool:
         """Whether any of the other endpoints was computed from this one."""
-        if endpoint not in self.endpoints:
+        if endpoint not in self.differentiable:
             return False
-        edge, age = self.endpoints[endpoint].edge, self.sequence_number(endpoint)
-        pending = [self.endpoints[i].edge.node for i in others if i in self.endpoints]
+        edge, age = self.differentiable[endpoint].edge, self.sequence_number(endpoint)
+        pending = [self.differentiable[i].edge.node for i in others if i in self.differentiable]
         seen: set[Node] = set()
         while pending:
             node = pending.pop()
@@ -132,9 +134,9 @@ class Graph:
 
     def not_behind(self, roots: Iterable[int], endpoints: Iterable[int], limit: float) -> set[int]:
         """Find the `endpoints` that a search of `limit` nodes does not reach from the `roots`."""
-        left = {i: self.endpoints[i].edge.node for i in endpoints}
+        left = {i: self.differentiable[i].edge.node for i in endpoints}
         oldest = min(map(self.sequence_number, left), default=0)
-        pending = [self.endpoints[i].edge.node for i in roots] if left else []
+        pending = [self.differentiable[i].edge.node for i in roots] if left else []
         seen: set[Node] = set()
         while pending and len(seen) < limit:
             if (node := pending.pop()) not in seen and torch_private.node_number(node) >= oldest:
@@ -176,7 +178,7 @@ class Graph:
             first_reached_from: For each node that a search has visited: that search's output.
         """
         found = Component({output}, set())
-        start = self.endpoints[output].edge.node
+        start = self.differentiable[output].edge.node
         pending = [start]
         while pending:
             if is_bundle(node := pending.pop()):
@@ -198,7 +200,7 @@ class Graph:
     def _leaf(self, endpoint: int) -> Tensor | None:
         if endpoint in self._weights:
             return self._weights[endpoint]
-        return self.endpoints[endpoint].leaf
+        return self.differentiable[endpoint].leaf
 
     def run(
         self,
@@ -222,7 +224,7 @@ class Graph:
             stack.callback(reducer.take_rest)
             for endpoint in orders.with_inflow:
                 stack.callback(
-                    _override(self.endpoints[endpoint].edge, grad_outputs[endpoint]).remove
+                    _override(self.differentiable[endpoint].edge, grad_outputs[endpoint]).remove
                 )
             if nested is not None:
                 hooked = {i: self._weights[i] for i in orders.hooked}
@@ -254,7 +256,7 @@ class Graph:
         """Return the edges to start from, their `grad_outputs`, and any new endpoints of those."""
         edges, grad_outputs, new_endpoints = {}, {}, {}
         for endpoint, grad_output in zip(orders.roots, given, strict=True):
-            edges[endpoint], placement, (shape, dtype, device), *_ = self.endpoints[endpoint]
+            edges[endpoint], placement, (shape, dtype, device), *_ = self.differentiable[endpoint]
             if grad_output is None:
                 grad_output = torch.zeros((), dtype=dtype, device=device).expand(shape)
             grad_outputs[endpoint] = grad_output = grad_output.detach().to(device)
@@ -284,7 +286,7 @@ class Graph:
         return new_endpoints
 
     def _clear_leaves(self) -> None:
-        for endpoint in self.endpoints.values():
+        for endpoint in self.differentiable.values():
             if endpoint.leaf is not None:
                 endpoint.leaf.grad = None
 
@@ -301,11 +303,13 @@ class Graph:
         with contextlib.ExitStack() as stack:
             stack.enter_context(reducer.streaming())
             for endpoint in wanted:
-                if self.endpoints[endpoint].leaf is None:
-                    stack.callback(_capture(self.endpoints[endpoint].edge, found, endpoint).remove)
+                if self.differentiable[endpoint].leaf is None:
+                    stack.callback(
+                        _capture(self.differentiable[endpoint].edge, found, endpoint).remove
+                    )
             torch_private.run_backward(roots, grad_outputs, None, retain_graph=orders.retain_graph)
         for endpoint in wanted:
-            if (leaf := self.endpoints[endpoint].leaf) is not None and leaf.grad is not None:
+            if (leaf := self.differentiable[endpoint].leaf) is not None and leaf.grad is not None:
                 found[endpoint] = leaf.grad
         return found
 
@@ -314,7 +318,9 @@ class Graph:
     ) -> dict[int, Tensor]:
         """Run the equivalent of `autograd.grad`. Returns all the wanted gradients that exist."""
         wanted = [*orders.others, *(endpoint for bucket in orders.buckets for endpoint in bucket)]
-        ends = [self._weights[i] if i in self._weights else self.endpoints[i].edge for i in wanted]
+        ends = [
+            self._weights[i] if i in self._weights else self.differentiable[i].edge for i in wanted
+        ]
         # A GPU's backward has a thread of its own, which numbers its nodes from 0. The numbers
         # decide the order of the next pass, and so of its collectives. So the nodes that this pass
         # makes are renumbered, to come after all earlier ones.

@@ -20,7 +20,7 @@ from abreast.sharding.collectives import OwnFunction
 from abreast.sharding.placement import DATA, Shard, place
 from abreast.sharding.settings import Findings
 from abreast.sharding.view import View
-from abreast.transport.link import Link
+from abreast.transport.communicator import TeamCommunicator
 
 log = logging.getLogger("abreast")
 
@@ -49,11 +49,11 @@ def keep_anchor(graph: Graph, endpoint: int, output: Tensor) -> None:
 
     The history and the values are kept apart, since the script may drop either of them first.
     """
-    if endpoint in graph.endpoints:
+    if endpoint in graph.differentiable:
         with torch.enable_grad():
             hollow = output.new_empty_strided(output.shape, [0] * output.dim())
             anchor = _with_history_of(output, (hollow,))
-        graph.endpoints[endpoint] = graph.endpoints[endpoint]._replace(anchor=anchor)
+        graph.differentiable[endpoint] = graph.differentiable[endpoint]._replace(anchor=anchor)
 
 
 class RecipeEndpoints:
@@ -66,7 +66,7 @@ class RecipeEndpoints:
     def __del__(self) -> None:
         if graph := self._graph():
             for endpoint in self._endpoints:
-                graph.endpoints.pop(endpoint, None)
+                graph.differentiable.pop(endpoint, None)
 
 
 class RecipeOutcome(NamedTuple):
@@ -85,7 +85,7 @@ def run_recipe(
     parts: Mapping[int, LocalTensor],
     operands: Sequence[Tensor],
     graph: Graph | None,
-    link: Link,
+    comm: TeamCommunicator,
     device: torch.device,
 ) -> RecipeOutcome:
     """Run a recipe on this replica's parts, and start to send its results home.
@@ -93,15 +93,15 @@ def run_recipe(
     Args:
         parts: By position: this replica's parts of the call's deferred outputs.
         graph: The call's graph, if the results are to join it.
-        link: An open link. With a graph it has to be the one that backward passes open.
+        comm: An open communicator. With a graph it has to be the one that backward passes open.
     """
     log.debug("recipe: running %d steps", len(orders.recipe.steps))
-    view = View(orders.settings, link, device)
+    view = View(orders.settings, comm, device)
     given: list[Tensor] = []
     for i, position in enumerate(orders.recipe.positions):
         tensor = parts[position].local.detach()
         placement = parts[position].placement
-        if graph is not None and (endpoint := graph.endpoints.get(orders.outputs[i])):
+        if graph is not None and (endpoint := graph.differentiable.get(orders.outputs[i])):
             with torch.inference_mode(False), torch.enable_grad():
                 tensor = _with_history_of(endpoint.anchor, (tensor,))
         if isinstance(placement, Shard):
@@ -123,9 +123,9 @@ def run_recipe(
         if graph is not None and tensor.requires_grad:
             endpoints.append(graph.add(tensor, placement, number))
     with torch.no_grad():
-        collector = Collector(link, leaving, device, orders.with_vote)
+        collector = Collector(comm, leaving, device, orders.with_vote)
     view.add_to_digest(
-        (endpoints, [placement for _, placement in leaving], len(link.collectives_run))
+        (endpoints, [placement for _, placement in leaving], len(comm.collectives_run))
     )
     vote = Vote(view.digest(), collector.payload)
     return RecipeOutcome(vote, collector, endpoints, view.findings)

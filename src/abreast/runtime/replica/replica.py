@@ -41,8 +41,8 @@ from abreast.sharding.placement import DATA, place, placement_of, shard_of, unpl
 from abreast.sharding.rowwise import RowwiseView
 from abreast.sharding.view import View
 from abreast.transport import Arrivals, Peers, Transport
+from abreast.transport.communicator import ScheduledAllGather, TeamCommunicator
 from abreast.transport.interface import Reduction
-from abreast.transport.link import Link, ScheduledAllGather
 
 log = logging.getLogger("abreast")
 
@@ -99,10 +99,10 @@ class Replica:
     ) -> None:
         self.snapshot, self.weights, self._orders = snapshot, weights, orders
         self._discover = discover
-        self.link = Link(rank, len(orders.settings.rows))
+        self.comm = TeamCommunicator(rank, len(orders.settings.rows))
         view_class = RowwiseView if orders.rowwise else View
         self.view = view_class(
-            orders.settings, self.link, device, weights.positions, weights.read_only_storages
+            orders.settings, self.comm, device, weights.positions, weights.read_only_storages
         )
         if isinstance(self.view, RowwiseView):
             self.view.own_storages = weights.storages
@@ -145,7 +145,7 @@ class Replica:
     @property
     def has_graph(self) -> bool:
         """Whether any output needs a gradient."""
-        return not self.graph.endpoints.keys().isdisjoint(self.outputs)
+        return not self.graph.differentiable.keys().isdisjoint(self.outputs)
 
     def forward(
         self,
@@ -172,7 +172,7 @@ class Replica:
             editable = EditableInputs(inputs, orders.editable) if orders.editable else None
             self._place_inputs(inputs, editable.leaves if editable else {})
             self._prepare_weights(arrivals)
-            if self.link.rank == 0:
+            if self.comm.rank == 0:
                 view.time_redundant_op = functools.partial(stopwatch.redundant_op, user_line)
             only_tensors: arguments.Given = (*inputs,), {}
             input_attributes = arguments.fingerprint(only_tensors)
@@ -274,7 +274,7 @@ class Replica:
     def _pass(
         self, context: PassContext, name: str, reduction: Reduction | None = None
     ) -> Iterator[Stopwatch]:
-        """Open the link and the view for one pass, and time it."""
+        """Open the communicator and the view for one pass, and time it."""
         stopwatch = Stopwatch(self.view.device, context.timing_key, name)
         times_waits = context.times_waits or self.view.device_type == "cpu"
         on_wait = stopwatch.mark if times_waits else None
@@ -283,7 +283,7 @@ class Replica:
         try:
             with (
                 stopwatch,
-                self.link.opened(transport, peers, schedule, on_wait, reduction),
+                self.comm.opened(transport, peers, schedule, on_wait, reduction),
                 without_splitting(),
                 # The model's code may call `autograd.grad`, which must not wait for the GPU's only
                 # backward thread: this pass may be running on it.
@@ -329,7 +329,7 @@ class Replica:
         """Wait for the weights, or have each op wait for those that it uses."""
         view, orders = self.view, self._orders
         if not orders.streams_weights and arrivals.pending:
-            self.link.wait_for_weights(arrivals)
+            self.comm.wait_for_weights(arrivals)
         self._arrivals = arrivals
         for composite in self.weights.composites:
             view.aliases.forbid_writes(composite, "a sparse or quantised weight")
@@ -344,7 +344,7 @@ class Replica:
     def _await_weights(self, operands: Iterable[Tensor]) -> None:
         last_bucket = max([self.weights.bucket_of.get(id(x), -1) for x in operands], default=-1)
         if last_bucket >= 0:
-            self.link.wait_for_weights(self._arrivals, last_bucket)
+            self.comm.wait_for_weights(self._arrivals, last_bucket)
             if not self._arrivals.pending:
                 self.view.before_use = None
 
@@ -361,7 +361,7 @@ class Replica:
     @contextlib.contextmanager
     def _running_model_code(self, tracer: Tracer | None) -> Iterator[None]:
         """Put the stand-ins, the patches of torch and the regions in place."""
-        orders, is_worker = self._orders, self.link.rank > 0
+        orders, is_worker = self._orders, self.comm.rank > 0
         with contextlib.ExitStack() as stack:
             if orders.quiet or is_worker:  # Home prints what one device would print.
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -381,11 +381,11 @@ class Replica:
         log.debug("collecting %d tensors on home", len(parts))
         with_vote = context.transport.name == "shared"
         with torch.no_grad(), torch_private.without_subclasses():
-            return Collector(self.link, parts, self.view.device, with_vote)
+            return Collector(self.comm, parts, self.view.device, with_vote)
 
     def _cast_vote(self, collector: Collector) -> Vote:
-        self.view.add_to_digest(len(self.link.collectives_run))
-        laps = finished_laps() if self.link.rank else ()
+        self.view.add_to_digest(len(self.comm.collectives_run))
+        laps = finished_laps() if self.comm.rank else ()
         return Vote(self.view.digest(), collector.payload, laps)
 
     # What a pass writes to the model's Python state
@@ -393,7 +393,7 @@ class Replica:
     def _take_back_writes(self, since: Snapshot) -> None:
         """Find what the pass has written since a snapshot, undo it, and keep it in `writes`."""
         if found := since.changes():
-            is_of_the_pass = None if self.link.rank else self._holds_a_tensor_of_the_call
+            is_of_the_pass = None if self.comm.rank else self._holds_a_tensor_of_the_call
             self.writes = Writes(since, found, is_of_the_pass)
         self.has_looked_for_writes = True
 

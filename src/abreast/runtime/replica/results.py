@@ -25,7 +25,7 @@ from abreast.runtime.sealed_arguments import pickle_of
 from abreast.sharding.placement import ATTRIBUTE, DATA, AnyPlacement, Shard, shape_of, shard_of
 from abreast.sharding.view import View
 from abreast.torch_private import storage_key
-from abreast.transport.buckets import is_dense
+from abreast.transport.buckets import is_non_overlapping_and_dense
 
 LARGE_BYTES = 1 << 20
 """A sharded output of this size may stay on its replicas."""
@@ -236,7 +236,7 @@ def fills_its_storage(tensor: Tensor) -> bool:
     return (
         tensor.layout == torch.strided
         and tensor.nbytes == tensor.untyped_storage().nbytes()
-        and is_dense(tensor)
+        and is_non_overlapping_and_dense(tensor)
     )
 
 

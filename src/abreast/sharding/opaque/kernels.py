@@ -62,10 +62,10 @@ def show_whole_gradients(view: ViewCore, result: object, given: Sequence[Tensor]
 
     This matters if that backward is not linear, as when it clips.
     """
-    link, size = view.link, view.size  # The hooks must not keep the view alive.
+    comm, size = view.comm, view.size  # The hooks must not keep the view alive.
 
     def summed(terms: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        return tuple(x if x is None else collectives.all_reduce(x, link) for x in terms)
+        return tuple(x if x is None else collectives.all_reduce(x, comm) for x in terms)
 
     def shared_out(wholes: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
         return tuple(x if x is None else x / size for x in wholes)
@@ -118,7 +118,7 @@ def proof_for(
         guarding = guards.proving(kind, kernel) if guards else contextlib.nullcontext()
         with _without_effects(tensors), guarding:
             proof = _Experiment(view, kernel, args, kwargs).prove(is_new)
-        all_agree = {*view.link.meet(("kernel", name), proof)} == {proof}
+        all_agree = {*view.comm.meet(("kernel", name), proof)} == {proof}
         if proof is None or not all_agree:
             key = kind
             proof = None
@@ -242,7 +242,7 @@ class _Experiment:
         # A uniform operand, such as the zeros after a zero-initialised layer, hides any mixing of
         # rows, so the test is repeated with varied values. Home decides which operands are uniform,
         # since the test has collectives and every replica has to take part.
-        uniform = self._view.link.meet("uniform", [*map(synthetic.is_uniform, wholes)])[0]
+        uniform = self._view.comm.meet("uniform", [*map(synthetic.is_uniform, wholes)])[0]
         if any(uniform):
             wholes = [synthetic.varied(x, i) if uniform[i] else x for i, x in enumerate(wholes)]
             if self._on_parts(wholes, is_real=False) != proof:
@@ -304,7 +304,7 @@ class _Experiment:
                 continue
             if shard is None:
                 term = torch.zeros_like(of_whole) if of_part is None else of_part
-                of_part = collectives.all_reduce(term, view.link)
+                of_part = collectives.all_reduce(term, view.comm)
             if of_part is None or not _agrees(of_part, self._part(of_whole, shard)):
                 proof = None
         return proof

@@ -185,7 +185,7 @@ def _run_with_whole_gradients(call: Call, kind: Replicate) -> object:
     This matters if that backward is not linear, as when it quantises the gradient.
     """
     view = call.view
-    link, size = view.link, view.size  # The hooks must not keep the view alive.
+    comm, size = view.comm, view.size  # The hooks must not keep the view alive.
 
     def sharing_its_gradient(x: Tensor) -> Tensor:
         if not x.requires_grad or handles_operators(x):
@@ -198,5 +198,5 @@ def _run_with_whole_gradients(call: Call, kind: Replicate) -> object:
     result = _run_whole(call, kind)
     for tensor in operands(result):
         if tensor.requires_grad:
-            tensor.register_hook(lambda term: collectives.all_reduce(term, link))
+            tensor.register_hook(lambda term: collectives.all_reduce(term, comm))
     return result

@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
     eps: float
     counts: tuple[int, ...]
     """How many numbers of each channel each replica has."""
-    link: Communicator
+    comm: Communicator
 
 
 @rule("batch_norm", always=True)
@@ -76,7 +76,7 @@ def batch_norm(call: Call) -> object:
         view.recorder.batchnorm_counts.append(counts)
         call.as_written = True
     momentum, eps = call.get(6, "momentum", 0.1), call.get(7, "eps", 1e-5)
-    layer = _Layer(*running, momentum, eps, counts, view.link)
+    layer = _Layer(*running, momentum, eps, counts, view.comm)
     return place(_joined(view, local, given["weight"], given["bias"], layer), shard)
 
 
@@ -121,7 +121,7 @@ class RecordedBatchNorms:
         x, weight, bias, mean, variance, _, momentum, eps, _ = args
         if x.numel() != counts[self._view.rank] * x.size(1):
             raise self._mismatch
-        layer = _Layer(mean, variance, momentum, eps, counts, self._view.link)
+        layer = _Layer(mean, variance, momentum, eps, counts, self._view.comm)
         return _joined(self._view, x, weight, bias, layer)
 
 
@@ -154,7 +154,7 @@ class _Anywhere(OwnFunction):
             own = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0.0))
         else:
             own = wide.new_zeros(2, x.shape[1])
-        means, variances = layer.link.all_gather("statistics", own).unbind(1)
+        means, variances = layer.comm.all_gather("statistics", own).unbind(1)
         form = own.dtype, own.device
         parts = _fractions(layer.counts, *form)
         mean = (means * parts).sum(0)
@@ -195,7 +195,7 @@ class _Anywhere(OwnFunction):
             of_weight, of_bias = torch.zeros_like(mean), torch.zeros_like(mean)
         of_input = None
         if ctx.needs_input_grad[0]:
-            sums = layer.link.all_gather("sums", torch.stack([of_weight, of_bias])).sum(0)
+            sums = layer.comm.all_gather("sums", torch.stack([of_weight, of_bias])).sum(0)
             factor = scale * inverse
             slope, offset = sums.mul_(factor).div_(_number(-sum(layer.counts), *form)).unbind()
             # The two correction terms are an affine map of the normalised input: one kernel.
@@ -212,7 +212,7 @@ class _OnCuda(OwnFunction):
         assert layer.running_mean is not None
         dense, weight_ = _dense(x), None if weight is None else weight.contiguous()
         own = torch.stack(torch.batch_norm_stats(dense, layer.eps))
-        means, inverses = layer.link.all_gather("statistics", own).unbind(1)
+        means, inverses = layer.comm.all_gather("statistics", own).unbind(1)
         counts = _vector(layer.counts, layer.running_mean.dtype, x.device)
         mean, inverse = torch.batch_norm_gather_stats_with_counts(
             dense, means, inverses, *layer[:2], layer.momentum, layer.eps, counts
@@ -233,7 +233,7 @@ class _OnCuda(OwnFunction):
         )
         of_input = None
         if ctx.needs_input_grad[0]:
-            sums = layer.link.all_gather("sums", torch.stack(own)).sum(0).unbind()
+            sums = layer.comm.all_gather("sums", torch.stack(own)).sum(0).unbind()
             counts = _vector(layer.counts, torch.int32, x.device)
             scale = None if weight is None else _cast(weight, mean.dtype)
             of_input = torch.batch_norm_backward_elemt(*saved, scale, sums[0], sums[1], counts)
@@ -249,7 +249,7 @@ def _differentiable_backward(
     dims = [dim for dim in range(x.dim()) if dim != 1]
 
     def average(values: Tensor) -> Tensor:
-        return _per_channel(all_reduce(values.sum(dims), layer.link) / sum(layer.counts), x)
+        return _per_channel(all_reduce(values.sum(dims), layer.comm) / sum(layer.counts), x)
 
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     gradient, centred = grad_output.to(wide.dtype), wide - average(wide)

@@ -88,7 +88,7 @@ def _in_place(plain: Rule) -> Rule:
 
     def checked(call: Call) -> object:
         x, view = call.args[0], call.view
-        if view.aliases.is_guarded(x) or id(x) in view.arguments:
+        if view.aliases.writes_need_the_view(x) or id(x) in view.arguments:
             return NotImplemented
         result = plain(call)
         call.as_written = False

@@ -32,7 +32,7 @@ from abreast.runtime.replica.results import LARGE_BYTES
 from abreast.sharding.placement import Shard
 from abreast.sharding.settings import Findings, Lessons, ViewSettings
 from abreast.transport import Spec
-from abreast.transport.link import Link, completing_schedule
+from abreast.transport.communicator import TeamCommunicator, completing_schedule
 
 log = logging.getLogger("abreast")
 
@@ -66,11 +66,11 @@ def fetch_pass(call: SplitCall, parts: Parts, position: int, needed: Collection[
             raise WorkerLost(0, "was restarted")
         request = functools.partial(worker.send_home, parts.on_workers.key, position, needed)
         exchange.session.send(dict.fromkeys(exchange.workers, request))
-        link = Link(0, len(exchange.team))
+        comm = TeamCommunicator(0, len(exchange.team))
         own = [parts.on_home[position]]
         with exchange.running_on_home():
-            with link.opened(exchange.transport, exchange.session, deque()):
-                collector = Collector(link, own, context.home, with_vote=False)
+            with comm.opened(exchange.transport, exchange.session, deque()):
+                collector = Collector(comm, own, context.home, with_vote=False)
             (whole,) = collector.finish({})
             exchange.own_vote = Vote()
         exchange.count_votes()
@@ -143,23 +143,23 @@ def recipe_pass(
         exchange.session.send(requests)
         wait_until_sent = transport.scatter(team) if outgoing else lambda: None
 
-        link = saved.replica.link if saved else Link(0, len(team))
+        comm = saved.replica.comm if saved else TeamCommunicator(0, len(team))
         graph = saved.replica.graph if saved else None
         schedule = deque(orders.schedule)
         with (
             exchange.sharing_cores(),
             exchange.running_on_home(),
             completing_schedule(transport, team, schedule),
-            link.opened(transport, exchange.session, schedule),
+            comm.opened(transport, exchange.session, schedule),
         ):
-            outcome = run_recipe(orders, parts.on_home, operands_for(0), graph, link, home)
+            outcome = run_recipe(orders, parts.on_home, operands_for(0), graph, comm, home)
             exchange.own_vote = outcome.vote
         wait_until_sent()
         payloads = exchange.count_votes()
         with torch.no_grad(), out_of_room_on_home():
             # A replicated result has the memory of home's own, which its graph may have saved.
             values = [x.clone() for x in outcome.collector.finish(payloads)]
-        call.plan.schedules.put(schedule_key, tuple(link.collectives_run))
+        call.plan.schedules.put(schedule_key, tuple(comm.collectives_run))
     return RecipeResult(values, outcome.endpoints, handle, outcome.findings)
 
 

@@ -105,7 +105,7 @@ class RecipeRuns:
         for endpoints in [key for key, run in self._runs.items() if run() is None]:
             del self._runs[endpoints]
             for endpoint in endpoints:
-                split_graph.saved.replica.graph.endpoints.pop(endpoint, None)
+                split_graph.saved.replica.graph.differentiable.pop(endpoint, None)
 
     def repeat(self, call: SplitCall, attempt: Attempt) -> None:
         """Run the recipes again, on a replay of their call."""

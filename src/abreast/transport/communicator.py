@@ -83,10 +83,10 @@ def completing_schedule(
     leave_schedule(transport, team, rest)
 
 
-class Link:
+class TeamCommunicator:
     """One replica's connection to the others of a call.
 
-    Autograd graphs keep the link from the forward for the backward, so each pass opens it anew.
+    Autograd graphs keep it from the forward for the backward, so each pass opens it anew.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -109,7 +109,7 @@ class Link:
         waiting: Callable[[], None] | None = None,
         reduction: Reduction | None = None,
     ) -> Iterator[None]:
-        """Open the link for one pass.
+        """Open the communicator for one pass.
 
         Args:
             rest: The schedule. The pass removes each collective from it as it goes.
