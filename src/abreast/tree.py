@@ -2,7 +2,7 @@
 
 A class written in plain Python is taken apart by its items and attributes, which covers
 dataclasses, distributions and caches. For any other, torch's pytree decides. A tensor whose class
-handles functions keeps its state in attributes, so `flatten` looks into those too.
+overrides `__torch_function__` keeps its state in attributes, so `flatten` looks into those too.
 """
 
 import collections
@@ -117,7 +117,7 @@ def _flatten(
                 flat.tensors.append(value)
             elif kind not in _forms and isinstance(value, Tensor):
                 flat.tensors.append(value)
-                if key not in closed and torch_private.handles_functions(kind):
+                if key not in closed and torch_private.overrides_torch_function(kind):
                     add(tuple(attributes := attributes_of_tensor(value)))
                     _flatten(attributes.values(), flat, seen, closed, depth + 1)
             elif key not in closed and (parts := _take_apart(value)):

@@ -143,7 +143,7 @@ def recomputed(m, x):
     return checkpoint(adapted, m, x, use_reentrant=False)
 
 
-def test_a_subclass_that_handles_functions_sees_the_whole_batch(parity):
+def test_a_subclass_with_a_torch_function_sees_the_whole_batch(parity):
     @parity
     def script(wrap):
         yield from steps(wrap(holding(Dynamic.random(4, 4))))

@@ -197,12 +197,12 @@ class Ledger:
         finally:
             self.setup_seconds += time.perf_counter() - start
 
-    def note_start(self) -> None:
+    def note_split_start(self) -> None:
         """Note the time of the first attempt at a split, where the report's run begins."""
         if self.first_call is None:
             self.first_call = time.perf_counter()
 
-    def note_end(self) -> None:
+    def note_split_end(self) -> None:
         """Note the end of a split forward or backward. The report's run ends at the last."""
         self.last_activity = time.perf_counter()
 

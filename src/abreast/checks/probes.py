@@ -239,7 +239,7 @@ def _backward_knows_its_inputs() -> bool:
 
 
 @_probe("modes, transforms and saved-tensor hooks around a call can be seen")
-def _surroundings_show() -> bool:
+def _contexts_show() -> bool:
     seen = [torch_private.transformed()]
     for context in _LoggingMode(), torch_private.without_saved_tensor_hooks():
         with context:

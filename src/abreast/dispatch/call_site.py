@@ -149,7 +149,7 @@ class CallSite:
         # 5. If it was not split, run it whole.
         drew: WasSplit | WasWhole | None = None
         if isinstance(outcome, Split):
-            parallel.ledger.note_end()
+            parallel.ledger.note_split_end()
             value, drew = outcome
         else:
             if may_move_arguments:
@@ -216,7 +216,7 @@ class CallSite:
             )
             parallel.dispatchers.add(self.dispatcher)
         self.dispatcher.rehearsal = parallel.rehearsal
-        parallel.ledger.note_start()
+        parallel.ledger.note_split_start()
         if stopwatch is not None:
             stopwatch.mark()
         try:

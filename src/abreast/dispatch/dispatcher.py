@@ -261,7 +261,7 @@ class Dispatcher:
         self, module: nn.Module, arguments: Arguments, backend: Backend | None
     ) -> CallContext:
         for code in arguments.code():  # The forward may call a function that it is passed.
-            if origin_of(code) is not Origin.PLATFORM:
+            if origin_of(code) is not Origin.TORCH_OR_STDLIB:
                 self._tracker.follow(code)
         return CallContext(
             name=self._record.name,

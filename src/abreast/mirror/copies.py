@@ -19,7 +19,7 @@ from abreast import torch_private
 from abreast.mirror import shipping
 from abreast.mirror.fingerprint import fingerprints
 from abreast.mirror.holders import Contents, Elements, Extended
-from abreast.mirror.settings import Surroundings
+from abreast.mirror.settings import ProcessEnvironment
 from abreast.mirror.snapshot import Place, Snapshot, is_atom
 from abreast.mirror.tracker import Lineage
 from abreast.pool import Failure, Session, Worker, WorkerTable
@@ -235,7 +235,7 @@ class _Update:
     is_patch: bool
     holders: Mapping[int, int]
     places: list[list[Place]]
-    surroundings: Surroundings
+    environment: ProcessEnvironment
 
     @classmethod
     def of(
@@ -255,11 +255,11 @@ class _Update:
             shipment.is_patch,
             shipment.holders,
             snapshot.places,
-            Surroundings.here(),
+            ProcessEnvironment.here(),
         )
 
     def __call__(self, worker: Worker) -> list[int]:
-        self.surroundings.adopt()
+        self.environment.adopt()
         for attach in sorted(self.new, key=lambda each: each.same_as is not None):
             attach(worker)
         tensors = [TENSORS.on(worker)[key] for key in self.weights]

@@ -293,18 +293,19 @@ class Namespace(_OfNames):
     """Some names in a Python module, a class or a function, also those that are not set yet.
 
     Args:
-        is_platform: The owner is torch's or Python's own, which rebind their functions at will.
+        is_torch_or_stdlib: The owner is torch's or Python's own, which rebind their functions
+            at will.
     """
 
     per_process = True
 
-    def __init__(self, owner: Any, names: frozenset[str], is_platform: bool = False) -> None:
-        self.owner, self.names, self.is_platform = owner, names, is_platform
+    def __init__(self, owner: Any, names: frozenset[str], is_torch_or_stdlib: bool = False) -> None:
+        self.owner, self.names, self.is_torch_or_stdlib = owner, names, is_torch_or_stdlib
         self.table = self._find_table()
         self._sorted_names = sorted(names)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.owner, self.names, self.is_platform)
+        return type(self), (self.owner, self.names, self.is_torch_or_stdlib)
 
     def _find_table(self) -> dict[str, object]:
         return table_of(self.owner)

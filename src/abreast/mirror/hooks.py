@@ -108,13 +108,13 @@ class HookSearch:
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
         elif isinstance(value, types.BuiltinFunctionType) and value.__module__:
-            self._check_platform(value.__module__, value.__name__)
+            self._check_library_member(value.__module__, value.__name__)
         elif (parts := fixed_parts(value)) is not None:
             self._pending += parts
         else:
             self._visit_object(value)
 
-    def _check_platform(self, module: str, name: str) -> None:
+    def _check_library_member(self, module: str, name: str) -> None:
         """Rule the hook out if this member of Python's or torch's may do more than compute."""
         path = module.lstrip("_").split(".")
         if path[0] not in _ONLY_COMPUTE or not _WRITE_OUTSIDE.isdisjoint((*path, name)):
@@ -122,8 +122,8 @@ class HookSearch:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         origin = origin_of(function)
-        if origin is Origin.PLATFORM:
-            self._visit_platform_function(function)
+        if origin is Origin.TORCH_OR_STDLIB:
+            self._visit_torch_or_stdlib_function(function)
             return
         self.functions.append(function)
         found = mentions(function.__code__)
@@ -146,12 +146,12 @@ class HookSearch:
         elif len(self.functions) > MOST_FUNCTIONS:
             self.obstacle = f"more than {MOST_FUNCTIONS} functions"
 
-    def _visit_platform_function(self, function: types.FunctionType) -> None:
+    def _visit_torch_or_stdlib_function(self, function: types.FunctionType) -> None:
         """Check a function of Python's or torch's by its name, or follow what it wraps."""
         self._pending.append(vars(function).get("__wrapped__"))  # As from `torch.no_grad()`.
         self._pending.append(single_dispatch.registry_of(function))
         if "__wrapped__" not in vars(function):
-            self._check_platform(str(function.__globals__.get("__name__")), function.__name__)
+            self._check_library_member(str(function.__globals__.get("__name__")), function.__name__)
 
     def _follow_imports(self, names: frozenset[str]) -> list[types.ModuleType]:
         """Follow the modules that a function imports, and return them."""
@@ -165,10 +165,10 @@ class HookSearch:
 
     def _visit_namespace(self, owner: types.ModuleType | type) -> None:
         origin = origin_of(owner)
-        if origin is Origin.PLATFORM and isinstance(owner, type):
-            self._check_platform(owner.__module__, owner.__name__)
-        elif origin is Origin.PLATFORM:
-            self._check_platform(owner.__name__, "")
+        if origin is Origin.TORCH_OR_STDLIB and isinstance(owner, type):
+            self._check_library_member(owner.__module__, owner.__name__)
+        elif origin is Origin.TORCH_OR_STDLIB:
+            self._check_library_member(owner.__name__, "")
         else:
             self._tables.append(_AttributeTable(vars(owner), origin is Origin.PACKAGE, set()))
             if isinstance(owner, type):
@@ -183,7 +183,7 @@ class HookSearch:
         """
         origin = origin_of(cls)
         is_data = origin is Origin.PACKAGE and issubclass(cls, dict | list | tuple)
-        if not (origin is Origin.PLATFORM or is_data or issubclass(cls, nn.Module)):
+        if not (origin is Origin.TORCH_OR_STDLIB or is_data or issubclass(cls, nn.Module)):
             self._pending += [vars(cls)[name] for name in sorted(names & vars(cls).keys())]
 
     def _visit_object(self, value: object) -> None:

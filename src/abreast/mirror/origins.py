@@ -22,15 +22,15 @@ class Origin(enum.Enum):
 
     USER = "the script, a notebook, or a file that is not installed"
     PACKAGE = "an installed package, which may well be the user's own"
-    PLATFORM = "Python, torch and what they are built on, whose inner state belongs to a process"
+    TORCH_OR_STDLIB = "Python, torch, abreast and their dependencies: each process has its own"
 
 
 LIBRARY_BYTES = 3 << 20
 """A package with more source counts as installed, even in a checkout. All of the user's own code
 that a model can reach is read before it runs, which for Transformers would take many minutes."""
 
-_PLATFORM_PACKAGES = {"abreast", "torch", "torchgen", "functorch", "triton", "numpy", "sympy"}
-_PLATFORM_PACKAGES |= {"cloudpickle", "typing_extensions"}
+_TORCH = {"torch", "torchgen", "functorch"}
+_DEPENDENCIES = {"triton", "numpy", "sympy", "cloudpickle", "typing_extensions"}
 
 # A module moves to the end of `sys.modules` once it is imported. So those before `site` were
 # imported by Python's own start-up, as debuggers are, and each worker sets them up for itself.
@@ -51,13 +51,13 @@ def origin_of_scope(scope: Mapping[str, object]) -> Origin:
         return Origin.USER
     package = name.partition(".")[0]
     if name in _IMPORTED_AT_START_UP or name.startswith("namedtuple_"):
-        return Origin.PLATFORM
-    if package in _PLATFORM_PACKAGES:
-        return Origin.PLATFORM
+        return Origin.TORCH_OR_STDLIB
+    if package == "abreast" or package in _TORCH or package in _DEPENDENCIES:
+        return Origin.TORCH_OR_STDLIB
     if isinstance(path, str) and is_user_file(path):
         return Origin.PACKAGE if _is_in_large_library(path, package) else Origin.USER
     if package in sys.stdlib_module_names:
-        return Origin.PLATFORM
+        return Origin.TORCH_OR_STDLIB
     if path is None and package != name and package in sys.modules:  # Part of an extension.
         return origin_of_scope(vars(sys.modules[package]))
     return Origin.USER if path is None else Origin.PACKAGE
@@ -88,7 +88,7 @@ def origin_of(value: types.FunctionType | type | types.ModuleType) -> Origin:
     if isinstance(value, types.ModuleType):
         return origin_of_scope(vars(value))
     if types.MethodDescriptorType in map(type, vars(value).values()):
-        return Origin.PLATFORM  # The class is from an extension, whatever module it names.
+        return Origin.TORCH_OR_STDLIB  # The class is from an extension, whatever module it names.
     module = sys.modules.get(value.__module__)
     return Origin.USER if module is None else origin_of_scope(getattr(module, "__dict__", {}))
 

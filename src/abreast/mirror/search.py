@@ -173,12 +173,13 @@ class StateSearch:
         for names in self._namespaces.values():
             if not names.new:
                 continue
-            is_platform = names.origin is Origin.PLATFORM
+            is_torch_or_stdlib = names.origin is Origin.TORCH_OR_STDLIB
             is_module = isinstance(names.owner, types.ModuleType)
             # Most of torch's modules are found only because some attribute has their name.
-            if is_platform and is_module and names.new.isdisjoint(names.table):
+            if is_torch_or_stdlib and is_module and names.new.isdisjoint(names.table):
                 continue
-            self.add(names.holder(names.owner, frozenset(names.new), is_platform), name_of(names))
+            holder = names.holder(names.owner, frozenset(names.new), is_torch_or_stdlib)
+            self.add(holder, name_of(names))
             names.new = set()
 
     def add(self, holder: Holder, label: str) -> int:
@@ -319,7 +320,7 @@ class StateSearch:
     def _visit_python_module(self, module: types.ModuleType) -> None:
         name = str(vars(module).get("__name__"))
         origin = origin_of(module)
-        if origin is Origin.PLATFORM and name.startswith(_PER_PROCESS_MODULES):
+        if origin is Origin.TORCH_OR_STDLIB and name.startswith(_PER_PROCESS_MODULES):
             return
         if origin is Origin.USER or sys.modules.get(name) is module:
             self._names_of(module).by_attribute = True
@@ -344,7 +345,8 @@ class StateSearch:
                 mentioned.difference_update(torch_private.REGISTRIES)
             wanted |= mentioned
             names.cursor = len(self._mentioned)
-            if self._is_dynamic and names.origin is not Origin.PLATFORM and not names.was_listed:
+            may_read_any_name = self._is_dynamic and names.origin is not Origin.TORCH_OR_STDLIB
+            if may_read_any_name and not names.was_listed:
                 wanted.update(self._under_any_name(names))
                 # More of the user's names count once the user's own code is seen to compute names.
                 names.was_listed = names.origin is Origin.PACKAGE
@@ -363,7 +365,7 @@ class StateSearch:
             return
         names.considered |= wanted
         special = SPECIAL_METHODS
-        if names.origin is not Origin.PLATFORM:
+        if names.origin is not Origin.TORCH_OR_STDLIB:
             special |= _CONSTRUCTION
         wanted = {x for x in wanted if x in special or not x.startswith(("__", "_abc_"))}
         wanted -= outside.patched_names(names.owner)
@@ -387,7 +389,7 @@ class StateSearch:
     def note_run(self, ran: Code) -> None:
         """Follow what this function can read."""
         origin = origin_of_scope(ran.scope)
-        if origin is not Origin.PLATFORM or is_torch_nn(ran.scope):
+        if origin is not Origin.TORCH_OR_STDLIB or is_torch_nn(ran.scope):
             self._read(ran.code, ran.scope, origin)
 
     def note_import(self) -> None:
@@ -429,7 +431,7 @@ class StateSearch:
 
     def _note_mentions(self, code: types.CodeType, found: Mentions, origin: Origin) -> None:
         self._learn((*found.names, code.co_name))
-        self._is_dynamic |= found.is_dynamic and origin is not Origin.PLATFORM
+        self._is_dynamic |= found.is_dynamic and origin is not Origin.TORCH_OR_STDLIB
 
     def _read_globals(self, scope: Scope, global_names: frozenset[str]) -> None:
         """Have these globals watched, and the builtins of the same names where they are not set."""
@@ -443,14 +445,14 @@ class StateSearch:
 
     def _watch_function(self, function: types.FunctionType) -> None:
         """Watch what a function that runs holds itself: its code, defaults and closure."""
-        if id(function) in self._watched_functions or _is_platform_function(function):
+        if id(function) in self._watched_functions or _is_torch_or_stdlib_function(function):
             return
         self._watched_functions.add(id(function))
         code = function.__code__
         origin = origin_of(function)
         label = function.__name__
         variables = tuple(name for name in code.co_freevars if name != "__class__")
-        if origin is not Origin.PLATFORM:
+        if origin is not Origin.TORCH_OR_STDLIB:
             if module_of(scope := function.__globals__) is None:
                 names = self._names_of(function, holders.Globals)
                 names.wanted |= mentions(code).global_names | self._ownerless.pop(id(scope), set())
@@ -472,10 +474,10 @@ def name_of(names: NamespaceProgress) -> str:
     return str(names.table.get("__name__") if is_globals else names.owner.__name__)
 
 
-def _is_platform_function(function: types.FunctionType) -> bool:
+def _is_torch_or_stdlib_function(function: types.FunctionType) -> bool:
     """Whether every process has this very function, and it wraps nobody else's."""
     layers = (x for x in (function, inspect.unwrap(function)) if type(x) is types.FunctionType)
-    return is_importable(function) and all(origin_of(each) is Origin.PLATFORM for each in layers)
+    return is_importable(function) and all(origin_of(x) is Origin.TORCH_OR_STDLIB for x in layers)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

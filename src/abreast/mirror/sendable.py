@@ -128,13 +128,15 @@ def may_be_a_patch(name: str, value: object) -> bool:
         return not name.startswith("_")
     if isinstance(value, staticmethod | classmethod):
         value = value.__func__
-        return isinstance(value, types.FunctionType) and origin_of(value) is not Origin.PLATFORM
+        if not isinstance(value, types.FunctionType):
+            return False
+        return origin_of(value) is not Origin.TORCH_OR_STDLIB
     if isinstance(value, types.ModuleType) or is_found_by_name(value):
         return True
     if isinstance(value, functools.partial | types.SimpleNamespace):
         return True
     maker = value if isinstance(value, _CODE) else type(value)
-    return origin_of(maker) is not Origin.PLATFORM
+    return origin_of(maker) is not Origin.TORCH_OR_STDLIB
 
 
 def can_be_copied(values: Iterable[object], modules: Collection[int], home: torch.device) -> bool:

@@ -103,22 +103,22 @@ _PATH_AT_IMPORT = list(sys.path)
 _PER_PROCESS = (b"CUDA_", b"NCCL_", b"TORCH_NCCL_")
 
 
-class Surroundings(NamedTuple):
+class ProcessEnvironment(NamedTuple):
     """The controller's import path, working directory and changed environment variables."""
 
     path: tuple[str, ...]
     directory: str | None
-    environment: tuple[tuple[bytes, bytes], ...]
+    variables: tuple[tuple[bytes, bytes], ...]
 
     @classmethod
-    def here(cls) -> "Surroundings":
+    def here(cls) -> "ProcessEnvironment":
         directory = None
         with contextlib.suppress(OSError):
             directory = os.getcwd()
         return cls(tuple(sys.path), directory, tuple(_changed_environment().items()))
 
     def adopt(self) -> None:
-        """Give this worker's process these surroundings."""
+        """Give this worker's process this path, directory and these variables."""
         global _adopted
         if self == _adopted:
             return
@@ -128,13 +128,13 @@ class Surroundings(NamedTuple):
             with contextlib.suppress(OSError):  # Another host may lack the directory.
                 os.chdir(self.directory)
         if _adopted:
-            for name in dict(_adopted.environment).keys() - dict(self.environment):
+            for name in dict(_adopted.variables).keys() - dict(self.variables):
                 os.environb.pop(name, None)
-        os.environb.update(self.environment)
+        os.environb.update(self.variables)
         _adopted = self
 
 
-_adopted: Surroundings | None = None
+_adopted: ProcessEnvironment | None = None
 _changed_variables: dict[bytes, bytes] = {}
 _last_seen: dict[bytes, bytes] = {}
 

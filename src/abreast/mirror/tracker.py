@@ -89,8 +89,8 @@ class Tracker:
         self.reset()
         return were_copied
 
-    def notice_carriers(self, snapshot: Snapshot) -> bool:
-        """Walk again if a weight has been given state that code reads. Returns whether so."""
+    def reset_if_weights_gained_state(self, snapshot: Snapshot) -> bool:
+        """Start a new lineage if a weight has new attributes that code reads. Returns if it did."""
         walk = self.lineage.walk
         if snapshot is not self._snapshot or not any(map(walk.misses, snapshot.tensors)):
             return False
@@ -241,7 +241,7 @@ class Discovery:
         """Extend the walk to a function that is about to run, if it is new."""
         if self._walk.has_read(code.code):
             return
-        if origin_of_scope(code.scope) is not Origin.PLATFORM:
+        if origin_of_scope(code.scope) is not Origin.TORCH_OR_STDLIB:
             self._tracker.note_run(code)
             with self._extending():
                 self._walk.note_run(code)
@@ -264,7 +264,7 @@ class Discovery:
                 if index not in earlier or not is_same(contents, earlier[index]):
                     snapshot.writers.spare(index)
         new = (sys.modules[name] for name in sys.modules.keys() - known)
-        if any(origin_of(x) is not Origin.PLATFORM for x in new if type(x) is type(sys)):
+        if any(origin_of(x) is not Origin.TORCH_OR_STDLIB for x in new if type(x) is type(sys)):
             with self._extending():
                 self._walk.note_import()
 

@@ -361,7 +361,7 @@ class Walk(StateSearch):
         if sendable.is_sentinel(value) and not isinstance(names.owner, types.FunctionType):
             # Unwatched code may compare with this object by identity, so a worker keeps its own.
             self.sentinels.setdefault(id(value), (names.owner, name))
-        if names.origin is Origin.PLATFORM:
+        if names.origin is Origin.TORCH_OR_STDLIB:
             return sendable.may_be_a_patch(name, value) and self._can_copy([value])
         if self._copies_packages and (isinstance(value, Iterator) or self._can_copy([value])):
             return True
@@ -385,7 +385,7 @@ class Walk(StateSearch):
 
     def note_run(self, ran: Code) -> None:
         super().note_run(ran)
-        if origin_of_scope(ran.scope) is not Origin.PLATFORM:
+        if origin_of_scope(ran.scope) is not Origin.TORCH_OR_STDLIB:
             self._assume_callees_run(ran.code, ran.scope)
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -404,10 +404,10 @@ class Walk(StateSearch):
         for function in _functions_in(member):
             code, scope = function.__code__, function.__globals__
             origin = origin_of(function)
-            if origin is not Origin.PLATFORM or is_torch_nn(scope):
+            if origin is not Origin.TORCH_OR_STDLIB or is_torch_nn(scope):
                 is_new = not self.has_read(code)
                 self._read(code, scope, origin)
-                if calls_too and origin is not Origin.PLATFORM and is_new:
+                if calls_too and origin is not Origin.TORCH_OR_STDLIB and is_new:
                     self._assume_callees_run(code, scope)
 
     def _assume_callees_run(self, code: types.CodeType, scope: Scope) -> None:

@@ -69,7 +69,7 @@ class Writers:
         own = {}
         for index in changes.keys() - self._spared:
             holder, then, now = holders[index], before[index], changes[index]
-            if isinstance(holder, Namespace) and holder.is_platform:
+            if isinstance(holder, Namespace) and holder.is_torch_or_stdlib:
                 # Torch wraps some of its own functions when a part of it is first used.
                 found = restricted(then, now, {k for k in then | now if not callable(now.get(k))})
             elif not (confirmed or index in self._by_others):

@@ -92,7 +92,8 @@ class _Pattern:
 
     def expects_more(self, *, from_none: bool) -> bool:
         """Predict for the pass that is about to run. `from_none` says that no `.grad` is set."""
-        # Within one backward, autograd may still hold the gradients of an earlier pass.
+        # No `.grad` usually means a new cycle. But a model that was called twice has two passes in
+        # one `backward()`, and autograd stores the first one's gradients only after the second.
         if from_none and self._engine_run != torch_private.current_backward():
             self.end()
         if self.was_read:

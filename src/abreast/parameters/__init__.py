@@ -9,9 +9,10 @@ reducer    hands gradients to the transport, a bucket at a time
 sums       what a replica keeps of the gradients after their reduction
 
 [Note: weight tensors]
-Here a *weight* is any tensor that the model holds: a parameter, a buffer or a plain attribute. It
-goes by its position in the model's snapshot, which is the same on every replica. A weight appears
-in up to four roles:
+Here a *weight* is any dense tensor that the model holds: a parameter, a buffer or a plain
+attribute. It goes by its position in the model's snapshot, which is the same on every replica. A
+sparse or quantised tensor is a *composite*: it is no weight itself, but the dense tensors that hold
+its data are. A weight appears in up to four roles:
 
     original      The script's own tensor, on home. It owns its storage, so a layer that is saved
                   alone makes a small file. Only an original keeps a `.grad` after a pass.

@@ -31,8 +31,8 @@ def storages_of_frozen_weights(snapshot: Snapshot) -> set[int]:
 
     Other small tensors are taken for buffers, and are sent with every pass.
     """
-    carriers = (x.target for x in snapshot.holders if type(x) is TensorAttributes)
-    frozen = [x for x in carriers if not x.requires_grad]
+    with_state = (x.target for x in snapshot.holders if type(x) is TensorAttributes)
+    frozen = [x for x in with_state if not x.requires_grad]
     held = (x for tensor in frozen for x in tree.tensors_held_by(tensor))
     return {*map(torch_private.storage_key, held)} | storages_of_sparse(frozen)
 

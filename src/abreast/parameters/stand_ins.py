@@ -169,7 +169,11 @@ def _exchange(holder: Holder, pairs: Mapping[int, tuple[object, object]]) -> Non
 
 
 def is_bundle(node: object) -> bool:
-    """Whether a node is a bundle's. That ends the graph as a leaf's node does, despite its edge."""
+    """Whether an autograd node is a bundle's.
+
+    A search of the graph should stop there, as at a leaf. The node's one edge leads only to the
+    dummy input from `_anchor`.
+    """
     return type(node) is torch_private.node_class(_Bundle)
 
 

@@ -39,7 +39,7 @@ class _Treatment(NamedTuple):
     """How a layout treats one original."""
 
     is_writable: bool
-    is_carrier: bool
+    has_watched_state: bool
     may_move: bool
     same_as: int | None
     """The key of the `WorkerCopies` whose memory it is."""
@@ -151,7 +151,7 @@ class ParameterStore:
         for i in sorted(range(len(weights.originals)), key=same_as.__contains__):
             other = records[same_as[i]].key if i in same_as else None
             may_move = storage_key(weights.originals[i]) not in of_sparse
-            treatment = _Treatment(i in writable, i in weights.carriers, may_move, other)
+            treatment = _Treatment(i in writable, i in weights.with_watched_state, may_move, other)
             records[i] = self._register(weights.originals[i], workers, treatment)
         worker_copies = [records[i] for i in sorted(records)]
         weights.note_addresses()
@@ -208,9 +208,11 @@ class ParameterStore:
 
 
 def _form(tensor: Tensor, treatment: _Treatment) -> object:
-    # A writable tensor's values go with each pass, and a carrier's attributes with the snapshot.
+    # A writable tensor's values go with each pass, and watched attributes with the snapshot.
     address = None if treatment.is_writable else tensor.data_ptr()
-    attributes = () if treatment.is_carrier else (copies.plain_attributes(tensor), [*vars(tensor)])
+    attributes = None
+    if not treatment.has_watched_state:
+        attributes = copies.plain_attributes(tensor), [*vars(tensor)]
     return address, tensor.shape, tensor.stride(), tensor.dtype, attributes, treatment
 
 

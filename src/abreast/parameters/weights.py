@@ -63,7 +63,8 @@ class MemoryLayouts:
         return [*map(Tensor.data_ptr, self._tensors)] != self.columns[0]
 
     def are_unchanged(self) -> bool:
-        if not self._guard(*self._tensors):  # The guard also fails under another mode.
+        if not self._guard(*self._tensors):
+            # Torch's guard also fails if only autocast or the like has changed, so compare here.
             if memory_layouts_of(self._tensors) != self.columns:
                 return False
             self._guard = torch_private.tensor_guard(self._tensors)
@@ -94,12 +95,14 @@ class Weights:
             self.in_pass = [self.stand_ins.all.get(i, x) for i, x in enumerate(self.originals)]
             """What the model holds during a pass: a stand-in if there is one, or the original."""
             self.memory = [original.data for original in self.originals]
+            """An alias of each original, which keeps its memory if code assigns to `.data`."""
             self.writable = [self._bucket(members) for members in layout.writable]
             self.read_only = [self._bucket(members) for members in layout.read_only]
         self.swap = Swap(snapshot, self.stand_ins.all)
-        self.carriers = {i for i, x in enumerate(self.originals) if id(x) in snapshot.watched}
-        """The weights whose attributes the snapshot watches."""
-        self._unwatched = [x for i, x in enumerate(self.in_pass) if i not in self.carriers]
+        watched = {i for i, x in enumerate(self.originals) if id(x) in snapshot.watched}
+        self.with_watched_state = watched
+        """The positions of the weights whose attributes the snapshot watches."""
+        self._unwatched = [x for i, x in enumerate(self.in_pass) if i not in watched]
         self._attributes = [dict(vars(tensor)) for tensor in self._unwatched]
         self._attribute_values = _attributes_of(self._unwatched)
         self.composites = [each.value for each in snapshot.holders if isinstance(each, Composite)]

@@ -280,7 +280,7 @@ class WorkerSet:
         all_lost = [WorkerLost(rank, *cause) for rank, cause in ended if cause]
         return min(all_lost, key=_likely_side_effect, default=None)
 
-    def _blame(self, lost: WorkerLost, patience: float) -> WorkerLost:
+    def _root_cause(self, lost: WorkerLost, patience: float) -> WorkerLost:
         """Return the root cause of a failure, waiting up to `patience` seconds for it to show.
 
         A dying process closes its sockets a moment before it is seen to have ended, so at first its
@@ -295,7 +295,7 @@ class WorkerSet:
             time.sleep(0.01)
 
     def _hung_up(self, rank: int) -> WorkerLost:
-        return self._blame(WorkerLost(rank, "closed its channel"), patience=2)
+        return self._root_cause(WorkerLost(rank, "closed its channel"), patience=2)
 
     def note_lost(self, lost: WorkerLost) -> None:
         """Record the root cause of a failure in `lost` and `fault`, unless one is known already."""
@@ -303,7 +303,7 @@ class WorkerSet:
             if self.lost:
                 return
             if not lost.out_of_memory:
-                lost = self._blame(lost, patience=1 if LossKind.LINK in lost.kind else 0)
+                lost = self._root_cause(lost, patience=1 if LossKind.LINK in lost.kind else 0)
             self.lost = lost.copy()
             self._note_failed_kernel(lost)
 

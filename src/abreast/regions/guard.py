@@ -61,8 +61,8 @@ class ModelState:
         return found
 
     @cached_property
-    def carriers(self) -> set[int]:
-        """The ids of the dicts of the tensors that carry state. A stand-in has its weight's."""
+    def watched_tensor_dicts(self) -> set[int]:
+        """The ids of the tensors' `__dict__`s that are watched. A stand-in shares its weight's."""
         return {id(vars(x.target)) for x in self.snapshot.holders if type(x) is TensorAttributes}
 
 
@@ -156,14 +156,14 @@ class _GuardSearch(StateSearch):
         return wanted
 
     def _admits(self, names: NamespaceProgress, name: str, value: object) -> bool:
-        is_platform = names.origin is Origin.PLATFORM
-        return not is_platform or callable(value) or sendable.may_be_a_patch(name, value)
+        is_torch_or_stdlib = names.origin is Origin.TORCH_OR_STDLIB
+        return not is_torch_or_stdlib or callable(value) or sendable.may_be_a_patch(name, value)
 
     def _visit(self, value: object, label: str) -> None:
         # The test of the type keeps out weak proxies, which answer `isinstance` for their targets.
         if issubclass(type(value), Tensor) and isinstance(value, Tensor):
             self.tensors.append(value)
-            if id(vars(value)) in self._model.carriers and id(value) not in self._seen:
+            if id(vars(value)) in self._model.watched_tensor_dicts and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._enqueue((type(value), *tree.attributes_of_tensor(value).values()), label)
         elif not sendable.is_resource(value):

@@ -48,7 +48,7 @@ def is_in_try(frame: FrameType) -> bool:
     """Whether this frame would catch an op's error that was raised at its current instruction."""
     return (
         any(frame.f_lasti in span for span in _protected_ranges(frame.f_code))
-        and origin_of_scope(frame.f_globals) is not Origin.PLATFORM
+        and origin_of_scope(frame.f_globals) is not Origin.TORCH_OR_STDLIB
     )
 
 
@@ -59,7 +59,7 @@ def has_a_swallowing_context(ran: Iterable[Code]) -> bool:
             swallows = _may_return_true(code)
         else:
             swallows = bool(code.co_flags & _GENERATOR) and _has_handler(code)
-        if swallows and origin_of_scope(scope) is not Origin.PLATFORM:
+        if swallows and origin_of_scope(scope) is not Origin.TORCH_OR_STDLIB:
             return True
     return False
 

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from abreast import torch_private, tree
 from abreast.clones import clone_in_use
 from abreast.errors import user_line
-from abreast.failures import Refusal, Remedy, Retry
+from abreast.failures import Remedy, Retry
 from abreast.mirror.tracing import Tracer
 from abreast.regions.compiled import CompiledRegionState
 from abreast.regions.dispatch import Regions, module_key
 from abreast.regions.module_call import Arguments, Forward, Keywords
+from abreast.sharding.core import USES_AN_UNKNOWN_TENSOR, refusal_for_unseen
 from abreast.sharding.placement import Shard
 from abreast.sharding.view import View
 from abreast.torch_private import Ours
@@ -64,8 +65,9 @@ class Modules:
         self._modules = regions.modules
         self._stored = stored
         self._unsharded = view.settings.lessons.unsharded_modules
-        blame = weakref.WeakMethod(self._blame)  # A cycle would keep the graph alive.
-        view.blame = lambda what: blame()(what)  # type: ignore[misc]
+        # A reference cycle between this object and the view would keep the graph alive.
+        method = weakref.WeakMethod(self._failure_for_unseen)
+        view.failure_for_unseen = lambda what: method()(what)  # type: ignore[misc]
 
     @contextlib.contextmanager
     def intercepted(self, tracer: Tracer | None) -> Iterator[None]:
@@ -91,20 +93,20 @@ class Modules:
                 else:
                     attributes["forward"] = forward
 
-    def _blame(self, what: str) -> BaseException:
+    def _failure_for_unseen(self, what: str) -> BaseException:
         """Choose the failure to raise when code that the view cannot see has used a shard.
 
         The innermost calling module that does not run unsharded yet has to in the next attempt.
         """
-        # The tensor may have leaked from a region.
-        if self._regions.ran_a_region and "made outside" in what:
+        if self._regions.ran_a_region and what == USES_AN_UNKNOWN_TENSOR:
+            # The view is off in a region, so the tensor may have been made in one.
             return Retry(Remedy.NO_REGIONS, where=user_line())
         indices = {id(module): i for i, module in enumerate(self._modules)}
         for module in torch_private.called_modules(sys._getframe(1)):
             index = indices.get(id(module))
             if index and (key := module_key(module, index)) not in self._unsharded:
                 return Retry(Remedy.GATHER_MODULE, key, user_line())
-        return Refusal(what, user_line())
+        return refusal_for_unseen(what)
 
     def _call_unsharded(
         self, index: int, forward: Forward, args: Arguments, kwargs: Keywords

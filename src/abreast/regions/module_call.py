@@ -144,7 +144,8 @@ def any_has_attributes(view: View, tensors: Sequence[Tensor]) -> bool:
     if max(map(len, map(vars, tensors)), default=0) <= 1 and {*map(type, tensors)} <= {Tensor}:
         return False
     return any(
-        len(torch_private.own_attributes(vars(x))) > 1 or torch_private.handles_functions(type(x))
+        len(torch_private.own_attributes(vars(x))) > 1
+        or torch_private.overrides_torch_function(type(x))
         for x in tensors
         if id(x) not in view.weight_positions
     )

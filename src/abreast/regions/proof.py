@@ -221,7 +221,7 @@ def _model_code(trace: Trace) -> dict[int, Code]:
     return {
         key: ran
         for key, ran in trace.ran.items()
-        if origin_of_scope(ran.scope) is not Origin.PLATFORM or is_torch_nn(ran.scope)
+        if origin_of_scope(ran.scope) is not Origin.TORCH_OR_STDLIB or is_torch_nn(ran.scope)
     }
 
 
@@ -308,7 +308,7 @@ def check(
     with context.tracer.collecting() as trace:
         result = run(lambda: _run_against_record(region, call, mismatch))
     new = (ran for key, ran in trace.ran.items() if key not in region.functions)
-    runs_new_code = any(origin_of_scope(ran.scope) is not Origin.PLATFORM for ran in new)
+    runs_new_code = any(origin_of_scope(ran.scope) is not Origin.TORCH_OR_STDLIB for ran in new)
     if runs_new_code or trace.has_output or has_effects() or not region.guard.holds():
         raise mismatch
     return result

@@ -108,7 +108,7 @@ class Recorder:
         while asking.f_back and asking.f_globals.get("__name__") in _BETWEEN_A_CALL_AND_THE_VIEW:
             asking = asking.f_back
         # Torch's own layers only check sizes.
-        self.size_reads += origin_of_scope(asking.f_globals) is not Origin.PLATFORM
+        self.size_reads += origin_of_scope(asking.f_globals) is not Origin.TORCH_OR_STDLIB
 
     def _note_handlers(self) -> None:
         """Mark each open recording in which a `try` surrounds the op that is running."""

@@ -25,8 +25,8 @@ from abreast.sharding.placement import ATTRIBUTE, keep_placements_apart
 Given = tuple[tuple[object, ...], dict[str, object]]
 """A call's `args` and `kwargs`."""
 States = dict[int, dict[str, object]]
-"""By position: the attributes of each tensor whose class handles functions. The containers and
-tensors in those are treated like any others among the arguments."""
+"""By position: the attributes of each tensor whose class overrides `__torch_function__`. The
+containers and tensors in those are treated like any others among the arguments."""
 _NOT_CONTAINERS = frozenset((Tensor, *tree.ATOMS))
 _WITHOUT_SHARING = 2
 """The last version of `marshal` that writes equal values as equal bytes."""
@@ -43,8 +43,8 @@ class Label(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Label":
-        kind = type(tensor) if torch_private.only_labels(type(tensor)) else Tensor
-        if kind is not type(tensor) and torch_private.handles_functions(type(tensor)):
+        kind = type(tensor) if torch_private.leaves_ops_to_torch(type(tensor)) else Tensor
+        if kind is not type(tensor) and torch_private.overrides_torch_function(type(tensor)):
             return cls(type(tensor), {}, tensor.requires_grad)  # See `Arguments.states`.
         attributes = {} if kind is not type(tensor) else dict(vars(tensor))
         attributes.pop(ATTRIBUTE, None)
@@ -87,7 +87,7 @@ class Arguments:
         self.metadata: set[int] = set()
         """The positions of the tensors that are in `states`, such as an image's affine."""
         for i, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
-            if label.cls is not Tensor and torch_private.handles_functions(label.cls):
+            if label.cls is not Tensor and torch_private.overrides_torch_function(label.cls):
                 self._note_state(i)
             has_odd_attributes = label.attributes and not _can_be_copied(label.attributes)
             if has_odd_attributes or not _is_transferable(tensor):
@@ -230,7 +230,7 @@ def fingerprint(given: Given) -> object:
 
 def _describe_attributes(tensor: Tensor) -> str:
     """Describe the attributes that the script or the model has set on a tensor."""
-    if vars(tensor).keys() <= {ATTRIBUTE} or torch_private.handles_functions(type(tensor)):
+    if vars(tensor).keys() <= {ATTRIBUTE} or torch_private.overrides_torch_function(type(tensor)):
         return ""  # `tree.flatten` lists the attributes of such a class.
     own = torch_private.own_attributes(vars(tensor))
     return "".join(repr(pair) for pair in own.items() if pair[0] != ATTRIBUTE)
@@ -318,7 +318,7 @@ def memory_of(tensor: Tensor) -> Tensor:
     """Return a plain tensor with the same memory and version counter, and no history."""
     if type(tensor) is Tensor:
         return tensor.detach()
-    if torch_private.handles_functions(type(tensor)):
+    if torch_private.overrides_torch_function(type(tensor)):
         return torch_private.leaf_of(Tensor, tensor, False)
     with torch.no_grad():
         return torch_private.leaf_of(Tensor, tensor.view_as(tensor), False)

@@ -51,7 +51,7 @@ def _parts_of(value: object) -> Iterable[object] | None:
     if not isinstance(value, types.FunctionType | types.ModuleType | type):
         return None
     if isinstance(value, types.ModuleType | type) or is_importable(value):
-        return () if origin_of(value) is Origin.PLATFORM else None
+        return () if origin_of(value) is Origin.TORCH_OR_STDLIB else None
     if _reaches_outside(value.__code__, frozenset(value.__code__.co_freevars)):
         return None
     defaults, keywords, *others = held_by(value)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from abreast.balancing.clock import Lap
-from abreast.mirror.settings import Generators, Modes, Surroundings
+from abreast.mirror.settings import Generators, Modes, ProcessEnvironment
 from abreast.mirror.snapshot import Override
 from abreast.regions.dispatch import Stage
 from abreast.runtime.recipes import Recipe
@@ -108,7 +108,7 @@ class PassSetup(NamedTuple):
     schedule: Schedule
     """The collectives that the last such pass has made."""
     torch_modes: Modes
-    surroundings: Surroundings | None
+    environment: ProcessEnvironment | None
     """None for a backward that runs no code of the model's."""
     home: torch.device
     logs: bool

@@ -115,7 +115,8 @@ def backward(message: BackwardMessage, worker: Worker) -> Vote:
             with _reporting_writes(worker, replica):
                 outcome = replica.backward(context, orders, grad_outputs, reduction, rebound)
         if orders.uses_backward and not (orders.retain_graph or backward_runs_code):
-            # All nodes behind the roots have run, and so have freed the tensors that they saved.
+            # Freeing the graph's nodes is slow, so holding these edges puts it off until after a
+            # later reply. The nodes take little memory, as they have dropped their saved tensors.
             edges: list[object] = [replica.graph.differentiable[i].edge for i in orders.roots]
             worker.slow_to_free[GRAPHS.name, message.call_key] = edges
         if message.sum_keys.result is not None:
@@ -229,8 +230,8 @@ def _joining_pass(
         del received, pairs
         if torch.get_num_threads() != header.threads:
             torch.set_num_threads(header.threads)
-        if setup.surroundings:
-            setup.surroundings.adopt()
+        if setup.environment:
+            setup.environment.adopt()
         if header.generators:
             header.generators.restore(worker.device)
         with setup.torch_modes.entered(setup.home, worker.device, for_good=True):

@@ -41,6 +41,13 @@ from abreast.sharding.settings import Findings, ViewSettings
 
 T = TypeVar("T")
 
+USES_AN_UNKNOWN_TENSOR = "uses a tensor that was made outside torch's Python API"
+
+
+def refusal_for_unseen(what: str) -> Refusal:
+    """Refuse a call that the view cannot follow. `what` says what the model does."""
+    return Refusal(f"it {what}", user_line())
+
 
 class RuleLog(Protocol):
     """What rules write down while a module is being proven to be a region."""
@@ -124,7 +131,7 @@ class ViewCore(TorchFunctionMode):
         # For code that the mode cannot see into
         self.unsharded_depth = 1 if comm.size == 1 else 0
         """The depth of `unsharded` blocks, inside which every tensor is replicated."""
-        self.blame: Callable[[str], BaseException] = lambda what: Refusal(what, user_line())
+        self.failure_for_unseen: Callable[[str], BaseException] = refusal_for_unseen
         """Makes the exception for code that used a shard, or may have, outside the mode."""
         self.applications: list[Any] = []
         """The calls of Functions whose `forward` has run and whose `setup_context` is about to."""
@@ -218,7 +225,7 @@ class ViewCore(TorchFunctionMode):
                 user_line(),
             )
         if self.findings.batch_sharding is not None and not self.unsharded_depth:
-            self.unseen("uses a tensor that was made outside torch's Python API")
+            self.unseen(USES_AN_UNKNOWN_TENSOR)
         if self.before_use is not None:
             raise Retry(Remedy.AWAIT_WEIGHTS)
         self.require_leaves()
@@ -228,7 +235,7 @@ class ViewCore(TorchFunctionMode):
 
     def unseen(self, what: str) -> NoReturn:
         """Stop the pass, because the model did something that the view cannot follow."""
-        raise self.blame(f"it {what}")
+        raise self.failure_for_unseen(what)
 
     @contextlib.contextmanager
     def unsharded(self) -> Iterator[None]:

@@ -130,12 +130,12 @@ def unplace(tensor: Tensor) -> Tensor:
 
 
 def keep_placements_apart(kind: type) -> None:
-    """Have the placements of a subclass's tensors kept in a table, if it handles functions.
+    """Keep the placements of a subclass's tensors in a table, if it has a `__torch_function__`.
 
     Such a class often copies an operand's `__dict__` to the result, as MONAI's does. In there, the
     operand's placement would overwrite the result's. A property of the class takes precedence.
     """
-    if ATTRIBUTE not in vars(kind) and torch_private.handles_functions(kind):
+    if ATTRIBUTE not in vars(kind) and torch_private.overrides_torch_function(kind):
         setattr(kind, ATTRIBUTE, property(_look_up, _store, _forget))
 
 

@@ -64,7 +64,7 @@ class View(ViewCore):
             if self.recorder is not None:
                 self.recorder.note_query(op, args, kwargs)
             return op.query(self, func, args, kwargs)
-        if types and types != _NO_SUBCLASS and torch_private.is_due_to_handle(types):
+        if types and types != _NO_SUBCLASS and torch_private.would_call_override(types):
             for subclass in types:
                 keep_placements_apart(subclass)
             return subclasses.run_handlers(self, op, func, types, args, kwargs)
@@ -113,7 +113,7 @@ class View(ViewCore):
 
         result: object = NotImplemented
         try:
-            if has_subclass and any(map(torch_private.handles_operators, tensors)):
+            if has_subclass and any(map(torch_private.overrides_torch_dispatch, tensors)):
                 result = subclasses.run_opaque(call, kind)
             elif op.rule is not None and (sharded or op.always) and "out" not in kwargs:
                 result = subclasses.apply_rule(op.rule, call) if has_subclass else op.rule(call)

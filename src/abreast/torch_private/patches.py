@@ -290,7 +290,7 @@ LIBRARY_PATCHES = (
         ("monai.data.meta_tensor:MetaTensor._abreast_placement",),
         "sharding.placement",
         Lasts.PROCESS,
-        "Any tensor class that handles functions gets this, since it may overwrite a `__dict__`.",
+        "Any class that overrides `__torch_function__` gets this: it may overwrite a `__dict__`.",
     ),
     KnownPatch(
         ("trl.trainer.utils:create_model_from_path",),

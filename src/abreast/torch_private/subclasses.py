@@ -1,8 +1,9 @@
 """Tensors that are more than dense memory: other libraries' subclasses, and sparse layouts.
 
-A subclass can take over at two levels. One with its own `__torch_function__` *handles functions*,
-as MONAI's and bitsandbytes' do. One with its own `__torch_dispatch__` *handles operators*, and is
-usually a wrapper: it has a shape, but keeps its data in other tensors.
+A subclass can take over at two levels. It may override `__torch_function__`, as MONAI's and
+bitsandbytes' do. Or it may override `__torch_dispatch__`, and is then usually a wrapper: it has a
+shape, but keeps its data in other tensors. The overrides of torch, torchvision and abreast are
+known, so they do not count here.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,20 +33,20 @@ _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc,
 SPARSE_LAYOUTS = (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS)
 
 
-def handles_functions(kind: Any) -> bool:
+def overrides_torch_function(kind: Any) -> bool:
     """Whether a class has a `__torch_function__` that may do anything."""
     return not str(kind.__torch_function__.__module__).startswith(_KNOWN_HANDLERS)
 
 
-def is_due_to_handle(types: Sequence[type]) -> bool:
-    """Whether, without modes, torch would now give a call to a class that handles functions.
+def would_call_override(types: Sequence[type]) -> bool:
+    """Whether, without modes, torch would now call a `__torch_function__` of these classes.
 
     Torch lists the class for a property such as `x.T` even while subclasses are switched off.
     """
-    return bool(_are_subclasses_on()) and any(map(handles_functions, types))
+    return bool(_are_subclasses_on()) and any(map(overrides_torch_function, types))
 
 
-def handles_operators(tensor: Tensor) -> bool:
+def overrides_torch_dispatch(tensor: Tensor) -> bool:
     """Whether a tensor's class has a `__torch_dispatch__` that may do anything."""
     handler: Any = type(tensor).__torch_dispatch__
     if handler is Tensor.__torch_dispatch__ or str(handler.__module__).startswith(_KNOWN_HANDLERS):
@@ -55,15 +56,15 @@ def handles_operators(tensor: Tensor) -> bool:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether a tensor handles operators, and has no memory of its own."""
+    """Whether a tensor overrides `__torch_dispatch__`, and has no memory of its own."""
     with without_modes():
-        return handles_operators(tensor) and not Tensor.data_ptr(tensor)
+        return overrides_torch_dispatch(tensor) and not Tensor.data_ptr(tensor)
 
 
 def has_dense_memory(tensor: Tensor) -> bool:
     """Whether torch's own kernels read a tensor's values from its own strided memory."""
     kind: Any = type(tensor)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and handles_functions(kind):
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and overrides_torch_function(kind):
         with without_modes():
             tensor = tensor.detach()
     return is_plain(tensor) and tensor.layout == torch.strided

@@ -94,7 +94,7 @@ def leaf_of(kind: type[T], values: Tensor, requires_grad: bool) -> T:
     return _make_subclass(kind, values, requires_grad)
 
 
-def only_labels(kind: Any) -> bool:
+def leaves_ops_to_torch(kind: Any) -> bool:
     """Whether a class of tensors leaves all arithmetic to torch, as those of image libraries do."""
     if kind is Tensor or kind.__torch_function__ is NO_TORCH_FUNCTION:
         return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -104,7 +104,7 @@ def only_labels(kind: Any) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether torch's own kernels run on this tensor's own memory."""
     kind: Any = type(tensor)
-    ordinary = only_labels(kind)
+    ordinary = leaves_ops_to_torch(kind)
     wrapper = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     # A device written in Python can only hold its data in a wrapper class.
     own = (ordinary and not wrapper) or tensor.device.type == _custom_device_type()

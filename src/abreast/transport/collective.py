@@ -5,7 +5,7 @@ collective only when it knows that the others will.
 
 Weights, inputs and gradient buckets follow a sequence that the controller's message fixes, and a
 replica that raises finishes the sequence with zeros. A replica that cannot do even that raises
-`LinkBroken`. For the collectives within a pass, see `link`.
+`LinkBroken`. For the collectives within a pass, see `communicator`.
 
 Everything travels from buffers on the `wire` device: the GPU for NCCL, the CPU for Gloo.
 """

@@ -8,7 +8,7 @@ Messages travel separately, over the pool's sockets. A transport describes a tra
     arguments, gradients post            | scatter                   receive
     weights' gradients   expect          | reduce                    reduce
     a sharded step       start_all_gather, alike on all replicas
-    within a pass        all_gather and all_to_all, alike on all replicas (see `link`)
+    within a pass        all_gather and all_to_all, alike on all replicas (see `communicator`)
 """
 
 import enum

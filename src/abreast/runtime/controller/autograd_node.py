@@ -354,7 +354,7 @@ class Chain:
                 torch.no_grad(),
             ):
                 result = self._split_graph.backward(request)
-                context.ledger.note_end()
+                context.ledger.note_split_end()
             return result
 
         result = run_exclusively(on_replicas)

@@ -15,7 +15,7 @@ from abreast.balancing.ledger import Timing
 from abreast.devices.health import device_error
 from abreast.failures import Raised, Remedy, Retry
 from abreast.mirror import copies
-from abreast.mirror.settings import Generators, Modes, Surroundings
+from abreast.mirror.settings import Generators, Modes, ProcessEnvironment
 from abreast.mirror.shipping import Withheld
 from abreast.mirror.snapshot import Changes, Override, is_atom, is_plain_data
 from abreast.mirror.writers import ALL_KEYS
@@ -347,7 +347,7 @@ def _scatter(
         times_waits=call.context.options.balances_by_speed,
         schedule=plan.schedules.get(_schedule_key(saved, orders), ()),
         torch_modes=Modes.here(home),
-        surroundings=Surroundings.here() if backward_runs_code else None,
+        environment=ProcessEnvironment.here() if backward_runs_code else None,
         home=home,
         logs=log.isEnabledFor(logging.DEBUG),
     )

@@ -16,7 +16,7 @@ from abreast.balancing.clock import finished_laps
 from abreast.balancing.ledger import record_laps
 from abreast.devices.health import device_error
 from abreast.failures import NotShipped, OutOfRoom, Refusal, Remedy, Retry, Setback
-from abreast.mirror.settings import Modes, Surroundings
+from abreast.mirror.settings import Modes, ProcessEnvironment
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracker import Lineage
 from abreast.parameters.weights import Weights
@@ -81,7 +81,7 @@ class SplitCall:
         self.wanted_mode = wanted_mode
         self.truncated_dims = truncated_dims
         self.torch_modes = Modes.here(context.home)
-        self.surroundings = Surroundings.here()
+        self.environment = ProcessEnvironment.here()
         self.generators = CallGenerators(context.pool, context.contested_generators)
         tensors = context.arguments.tensors
         self.batch_size = plan.batch.size(tensors)
@@ -138,7 +138,7 @@ class SplitCall:
             earlier_weights = self.plan.weights
             self.weights = self.plan.weights_for(self.snapshot)
             has_new_layout = self.weights is not earlier_weights
-            if has_new_layout and self.context.tracker.notice_carriers(self.snapshot):
+            if has_new_layout and self.context.tracker.reset_if_weights_gained_state(self.snapshot):
                 raise Retry(Remedy.WATCH_MORE)
         if not self.rows or not self.rows.keys() <= {*self.context.pool.ranks}:
             self.rows = self.deal()

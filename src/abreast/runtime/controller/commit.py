@@ -217,7 +217,7 @@ def _outputs_for_the_script(
             outputs[i] = _make_view(tensor_views.pop(i), parts[i], outputs).detach()
     for i in attempt.outputs:
         cls = type(parts[i])
-        if cls is not type(outputs[i]) and torch_private.only_labels(cls):
+        if cls is not type(outputs[i]) and torch_private.leaves_ops_to_torch(cls):
             outputs[i] = torch_private.leaf_of(cls, outputs[i], False)
     awaiting_history: dict[int, Tensor] = {}
     if attempt.results.of_arguments:

@@ -269,7 +269,7 @@ def _stage_of_regions(call: SplitCall, exchange: Exchange) -> Stage:
     """Ask the plan whether this attempt uses regions, proves them, or runs without them."""
     policy = call.plan.region_policy
     workers = exchange.worker_set and weakref.ref(exchange.worker_set)
-    conditions = exchange.team, workers, call.torch_modes, call.surroundings.environment
+    conditions = exchange.team, workers, call.torch_modes, call.environment.variables
     broadcasts = exchange.transport.broadcasts_weights
     policy.enter(call.lineage, call.snapshot, conditions, call.context.backend, broadcasts)
     # Each decoding step has a longer cache, and so new shapes, which a proof would never pay for.
@@ -326,7 +326,7 @@ def _scatter(
         times_waits=context.options.balances_by_speed,
         schedule=plan.schedules.get(orders.settings.rows, ()),
         torch_modes=call.torch_modes,
-        surroundings=call.surroundings,
+        environment=call.environment,
         home=context.home,
         logs=log.isEnabledFor(logging.DEBUG),
     )
@@ -374,16 +374,17 @@ def _count_votes(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> 
     except CleanStop as failure:
         if (replica := call.replica) is not None:
             replica.ask_who_wrote(exchange.session)
-            remedy = call.mode is not Mode.REPLAY and _blame_state(call, replica, orders, failure)
-            if remedy:
+            if remedy := _remedy_for_python_state(call, replica, orders, failure):
                 raise remedy from None
         raise
 
 
-def _blame_state(
+def _remedy_for_python_state(
     call: SplitCall, replica: Replica, orders: ForwardOrders, failure: CleanStop
 ) -> Retry | None:
     """Find another remedy than a failure asks for, if Python state may be what has caused it."""
+    if call.mode is Mode.REPLAY:
+        return None
     if replica.discovery and replica.discovery.has_found_state:
         return Retry(Remedy.WATCH_MORE)
     if isinstance(failure, Raised) and not orders.traced:

@@ -17,7 +17,7 @@ from abreast.transport.interface import Reduction
 
 
 class PassRecord:
-    """The arguments of a call, and the `grad_outputs` and surroundings of its backward.
+    """The arguments of a call, and the `grad_outputs` and settings of its backward.
 
     Args:
         depends_on_rows: Other shares would give other numbers, as with dropout.

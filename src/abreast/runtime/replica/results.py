@@ -134,9 +134,9 @@ class Results:
         self.placements: list[AnyPlacement] = [p if type(p) is Shard else DATA for p in placements]
         self.states: States = {}
         for i, tensor in enumerate(self.tensors):
-            if type(tensor) is not Tensor and torch_private.handles_operators(tensor):
+            if type(tensor) is not Tensor and torch_private.overrides_torch_dispatch(tensor):
                 raise Refusal(f"it returns or stores a new {type(tensor).__name__}, a wrapper")
-            if type(tensor) is not Tensor and torch_private.handles_functions(type(tensor)):
+            if type(tensor) is not Tensor and torch_private.overrides_torch_function(type(tensor)):
                 self.states[i] = tree.attributes_of_tensor(tensor)
             elif len(vars(tensor)) > 1 and tree.flatten(attributes_of(tensor)).tensors:
                 raise Refusal("it returns a tensor with another tensor as an attribute")
@@ -207,7 +207,8 @@ def attributes_of(tensor: Tensor) -> dict[str, object]:
 
 def view_of(base: Tensor, like: Tensor, shape: Sequence[int], offset: int) -> Tensor:
     """Make a view of `base` with the strides of `like`, and with a history if `like` has one."""
-    if torch_private.handles_functions(type(base)):  # The commit gives the view its own class.
+    if torch_private.overrides_torch_function(type(base)):
+        # The subclass is dropped here, since the commit gives each output its own class.
         with torch_private.without_subclasses(), torch.enable_grad():
             base = base.view_as(base)
     source = base if like.requires_grad else base.detach()

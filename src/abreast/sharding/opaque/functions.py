@@ -260,13 +260,13 @@ def _blaming(view: ViewCore, key: str) -> Iterator[None]:
 
     If they are gathered already, a retry would not help, and the usual refusal stands.
     """
-    before = view.blame
+    before = view.failure_for_unseen
     if key not in view.settings.lessons.kernels:
-        view.blame = lambda what: Retry(Remedy.GATHER_KERNEL, key, user_line())
+        view.failure_for_unseen = lambda what: Retry(Remedy.GATHER_KERNEL, key, user_line())
     try:
         yield
     finally:
-        view.blame = before
+        view.failure_for_unseen = before
 
 
 def _calls_an_extension(forward: functools.partial[object]) -> bool:

@@ -28,7 +28,7 @@ from abreast.sharding.operands import map_result, operands
 from abreast.sharding.placement import DATA, Replicate, place, placement_of, shard_of
 from abreast.sharding.replicated import run_gathered, run_replicated
 from abreast.sharding.torch_functions import Args, Function, Kwargs
-from abreast.torch_private import handles_operators, storage_key
+from abreast.torch_private import overrides_torch_dispatch, storage_key
 
 
 def run_handlers(
@@ -58,7 +58,7 @@ def apply_rule(rule: Rule, call: Call) -> object:
     originals: dict[int, Tensor] = {}
 
     def plain(x: Tensor) -> Tensor:
-        if (shard := shard_of(x)) is None or not torch_private.handles_functions(type(x)):
+        if (shard := shard_of(x)) is None or not torch_private.overrides_torch_function(type(x)):
             return x
         alias = place(Tensor.as_subclass(x, Tensor), shard)
         originals[id(alias)] = x
@@ -76,7 +76,7 @@ def apply_rule(rule: Rule, call: Call) -> object:
 def run_opaque(call: Call, kind: Replicate) -> object:
     """Run an op on a subclass with a `__torch_dispatch__`. `kind` is as for `run_replicated`."""
     view = call.view
-    wrappers = [*filter(handles_operators, call.tensors)]
+    wrappers = [*filter(overrides_torch_dispatch, call.tensors)]
     components = [x for wrapper in wrappers for x in tree.tensors_held_by(wrapper)]
     if any(map(shard_of, (*wrappers, *components))):
         view.unseen(f"wraps a part of the batch in a {type(wrappers[0]).__name__}")
@@ -84,7 +84,7 @@ def run_opaque(call: Call, kind: Replicate) -> object:
     if any(placement_of(x) is DATA for x in components):
         kind = DATA
     if targets := call.targets():
-        if any(map(handles_operators, targets)):
+        if any(map(overrides_torch_dispatch, targets)):
             raise Refusal(f"it changes a {type(wrappers[0]).__name__} in place", user_line())
         return _run_whole(call, kind)
     call = _with(call, _checking_writes(call, components), call.args, call.kwargs)
@@ -143,7 +143,7 @@ def _run_on_parts(call: Call) -> object:
     args = [*call.args]
     wrappers = {i: x for i, x in enumerate(args) if _is_opaque(x)}
     # Only a wrapper that is a positional argument can be hidden, and the first has to be the batch.
-    are_all_positional = len(wrappers) >= sum(map(handles_operators, call.tensors))
+    are_all_positional = len(wrappers) >= sum(map(overrides_torch_dispatch, call.tensors))
     if not are_all_positional or 0 in wrappers or call.draws:
         return NotImplemented
     name = f"{call.op.name}({','.join(type(each).__name__ for each in wrappers.values())})"
@@ -168,7 +168,7 @@ def _run_on_parts(call: Call) -> object:
 
 
 def _is_opaque(value: object) -> bool:
-    return isinstance(value, Tensor) and handles_operators(value)
+    return isinstance(value, Tensor) and overrides_torch_dispatch(value)
 
 
 def _state_of(wrappers: Iterable[Tensor]) -> int:
@@ -188,7 +188,7 @@ def _run_with_whole_gradients(call: Call, kind: Replicate) -> object:
     comm, size = view.comm, view.size  # The hooks must not keep the view alive.
 
     def sharing_its_gradient(x: Tensor) -> Tensor:
-        if not x.requires_grad or handles_operators(x):
+        if not x.requires_grad or overrides_torch_dispatch(x):
             return x
         alias = place(x.view_as(x), view.placement(x))
         alias.register_hook(lambda whole: whole / size)
