@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from abreast.transport import buckets
 from tests.support.training import Net, mlp, score, train
 
 
@@ -251,3 +252,16 @@ def test_a_named_method_is_split_as_a_whole(parity):
         yield from train(model, lambda: score(model.encode(torch.randn(13, 4), scale=2)))
 
     assert script.split_calls == {"Encoder.encode"}
+
+
+def test_large_gradients_that_share_memory_are_summed_apart(parity, monkeypatch):
+    # Each weight gets a bucket of its own, and autograd gives both a view of one gradient.
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 64)
+
+    def forward(net, x):
+        return net.f(x) @ (net.a.view(16, 16) + net.b.view(16, 16))
+
+    @parity
+    def script(wrap):
+        a, b = (nn.Parameter(torch.randn(256)) for _ in range(2))
+        yield from train(wrap(Net(forward, f=nn.Linear(4, 16), a=a, b=b)), steps=5)

@@ -111,9 +111,11 @@ class Reducer:
                     next(dense) if has_gradient else torch.zeros_like(self._stand_ins.all[i])
                     for i, has_gradient in zip(bucket, is_dense, strict=True)
                 ]
-            # The reduction uses a lone gradient as its buffer, and writes to it. A leaf owns its
-            # `.grad`, but a bundle may be given a tensor that autograd also uses elsewhere.
-            if len(bucket) == 1 and bucket[0] not in self._leaves:
+            # The reduction uses a lone gradient as its buffer, and writes to it. A bundle may be
+            # given a tensor that autograd also uses elsewhere, and a leaf a view of such a tensor.
+            if len(bucket) == 1 and (
+                bucket[0] not in self._leaves or torch_private.shares_storage(gradients[0])
+            ):
                 gradients = [gradients[0].clone()]
             self._reduction.add(self._grad_buckets[len(self.had_dense_gradient)], gradients)
         self.had_dense_gradient.append(is_dense)

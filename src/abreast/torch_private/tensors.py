@@ -1,5 +1,6 @@
 """Versions, storages and subclasses of tensors."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from abreast.torch_private.modes import without_modes
 from abreast.torch_private.names import optional, required, required_attributes
 
 T = TypeVar("T", bound=Tensor)
@@ -183,6 +185,17 @@ def sums(tensors: Sequence[Tensor], terms: Sequence[Tensor]) -> Sequence[Tensor]
 def storage_users(tensor: Tensor) -> int:
     """Return a count that grows with each other tensor that shares this one's storage."""
     return int(_storage_use_count(tensor.untyped_storage()._cdata))
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor uses this one's storage."""
+    return storage_users(tensor) > _users_of_a_single_tensor()
+
+
+@functools.cache
+def _users_of_a_single_tensor() -> int:
+    with without_modes():
+        return storage_users(torch.empty(1, device="cpu"))
 
 
 def holders_of(tensor: Tensor) -> int:
