@@ -61,7 +61,8 @@ class Flat(NamedTuple):
     """What is inside a value."""
 
     outline: list[Any]
-    """Types, keys and atoms. Two values with equal outlines differ only in the other fields."""
+    """The structure, as in a pytree's `TreeSpec`: types, keys and atoms. Two values with equal
+    outlines differ only in the other fields."""
     tensors: list[Tensor]
     """Each tensor once, in the order in which they were met."""
     others: list[object]

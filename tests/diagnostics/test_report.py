@@ -64,7 +64,7 @@ def test_repeated_work_counts_for_every_device(wrap):
 
 def test_repeated_work_inside_a_region_counts_with_its_last_time():
     ledger, line, cached = Ledger(), ("svd", "model.py:1"), ("arange", "model.py:2")
-    timed = clock.Lap(0, "forward", 40.0, 0, 0, [(line, 4.0), (line, 4.0), (cached, 30.0)])
+    timed = clock.PhaseTime(0, "forward", 40.0, 0, 0, [(line, 4.0), (line, 4.0), (cached, 30.0)])
     ledger.note_redundant("Net", timed)
     for seconds in 10.0, 6.0:
         ledger.note_redundant(

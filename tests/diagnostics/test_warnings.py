@@ -183,10 +183,10 @@ def test_a_refusal_is_not_warned_of_twice(wrap):
 
 @pytest.mark.parametrize("is_in_a_region", [False, True])
 def test_an_op_that_every_device_repeats(wrap, monkeypatch, is_in_a_region):
-    lap = clock.Stopwatch.lap
+    read = clock.Stopwatch.read
 
     def with_slow_repeats(watch):
-        found = lap(watch)
+        found = read(watch)
         slow = [(line, 90.0 * (line[0] == op)) for line, _ in found.redundant]
         return found._replace(seconds=100.0, redundant=slow)
 
@@ -198,7 +198,7 @@ def test_an_op_that_every_device_repeats(wrap, monkeypatch, is_in_a_region):
 
     forward, op = (in_a_region, "sin") if is_in_a_region else (mixing, "sort")
 
-    monkeypatch.setattr(clock.Stopwatch, "lap", with_slow_repeats)
+    monkeypatch.setattr(clock.Stopwatch, "read", with_slow_repeats)
     model = wrap(Net(forward, f=mlp(), table=torch.rand(40_000)))
     text = the_warning(model(batch()) for _ in range(5))
     assert f"repeats all of `{op}` ({__file__}:{forward.__code__.co_firstlineno + 1})" in text

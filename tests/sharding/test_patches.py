@@ -35,7 +35,7 @@ def test_the_controller_gets_torch_back_as_it_was(originals):
 
 
 def test_a_worker_keeps_only_what_no_import_or_snapshot_picks_up(originals):
-    with outside.patched(keep_core=True):
+    with outside.patched(leave_core_patched=True):
         pass
     assert entry_points()[:2] == originals[:2]
     assert Tensor.as_subclass is not originals[2]
@@ -46,7 +46,7 @@ def test_a_worker_keeps_only_what_no_import_or_snapshot_picks_up(originals):
 
 
 def test_dynamo_sees_none_of_the_kept_patches(originals):
-    with outside.patched(keep_core=True):
+    with outside.patched(leave_core_patched=True):
         pass
     with outside.patched(), outside.patched(on=False):
         assert entry_points() == originals

@@ -47,7 +47,9 @@ def test_uneven_shards_of_any_kind_arrive(setup):
     with pool.session(pool.ranks) as (_, session):
         transport, workers = session.transport, session.team[1:]
         sent = {at: [make(3 * at).to(setup.home) for make in TENSORS.values()] for at in workers}
-        posted = transport.post({at: [(x, Spec.of(x)) for x in sent[at]] for at in workers})
+        posted = transport.prepare_scatter(
+            {at: [(x, Spec.of(x)) for x in sent[at]] for at in workers}
+        )
         session.send({at: partial(_echo, posted[at]) for at in workers})
         gone = transport.scatter(session.team)
         load = partial(torch.load, map_location="cpu", weights_only=False)

@@ -119,7 +119,8 @@ def wrap(
         parallel = _models[inner] = Parallel(inner, choices, workers)
         for observer in _observers:
             observer(inner)
-    parallel.mover.leftovers.watch(chosen, output_device, came_from)
+    # Warn if the script still puts the model or its inputs on a GPU that is not in the list.
+    parallel.mover.unlisted_gpus.watch(chosen, output_device, came_from)
     # Calls are intercepted on a single GPU too, since their arguments may have to be moved there.
     if workers is not None or chosen[0].type != "cpu":
         intercept.install(inner, parallel, name)

@@ -15,7 +15,7 @@ Line = tuple[str, str | None]
 """An op's name, and the user's file and line."""
 
 
-class Lap(NamedTuple):
+class PhaseTime(NamedTuple):
     """The time that one replica took for one phase of a call, such as its forward."""
 
     call: int
@@ -33,17 +33,17 @@ class Lap(NamedTuple):
 
 
 _running: deque[Stopwatch] = deque()
-"""The stopwatches that the host has stopped, and whose laps have not been read."""
+"""The stopwatches that the host has stopped, and whose times have not been read."""
 
 
 class Stopwatch:
     """Times a block of work on a device, as a context manager.
 
-    A GPU is timed with events, which `finished_laps` reads once the GPU has passed them. That is
+    A GPU is timed with events, which `finished_times` reads once the GPU has passed them. That is
     about a step later.
 
     Args:
-        call: The `Timing.key` of the call. With a negative key, the lap is not kept.
+        call: The `Timing.key` of the call. With a negative key, the time is not kept.
     """
 
     def __init__(self, device: torch.device, call: int, phase: str) -> None:
@@ -82,7 +82,7 @@ class Stopwatch:
         yield
         self._redundant_ops.append(((name, where()), start, self._now()))
 
-    def lap(self) -> Lap | None:
+    def read(self) -> PhaseTime | None:
         """Return the measured times, or None if the GPU has not finished yet."""
         if self._on_gpu and not self._marks[-1].query():
             return None
@@ -90,17 +90,17 @@ class Stopwatch:
         seconds = sum(map(minus, self._marks[1::2], self._marks[::2]))
         redundant = [(label, minus(stop, start)) for label, start, stop in self._redundant_ops]
         times = seconds, self._start, self._end
-        return Lap(self._call, self._phase, *times, redundant, self.had_regions)
+        return PhaseTime(self._call, self._phase, *times, redundant, self.had_regions)
 
 
 def _seconds_between(stop: torch.cuda.Event, start: torch.cuda.Event) -> float:
     return float(start.elapsed_time(stop) / 1000)
 
 
-def finished_laps() -> list[Lap]:
-    """Return this process's laps that have ended since this function was last called."""
-    laps = []
-    while _running and (lap := _running[0].lap()):
+def finished_times() -> list[PhaseTime]:
+    """Return the times of this process's phases that have ended since the last call."""
+    times = []
+    while _running and (measured := _running[0].read()):
         _running.popleft()
-        laps.append(lap)
-    return laps
+        times.append(measured)
+    return times

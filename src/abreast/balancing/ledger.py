@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from abreast.balancing.clock import Lap, Line, finished_laps
+from abreast.balancing.clock import Line, PhaseTime, finished_times
 from abreast.failures import Refusal
 from abreast.sharding.placement import Shard
 
@@ -135,7 +135,7 @@ class Ledger:
     first_call: float | None = None
     last_activity: float = 0.0
     _open: deque["Timing"] = field(default_factory=lambda: deque(maxlen=64))
-    """Keeps the latest timings alive until their laps arrive."""
+    """Keeps the latest timings alive until their times arrive."""
 
     def record(self, name: str) -> CallRecord:
         """Return the record with this name, which is made on first use."""
@@ -159,7 +159,7 @@ class Ledger:
         record.whole_calls += 1
         if record.whole_calls > WHOLE_SAMPLES and record.whole_calls % WHOLE_SAMPLED_EVERY:
             return None
-        record_laps(0, finished_laps())
+        record_times(0, finished_times())
         return self.timing(record.name, {}).key
 
     def note_split(self, rows: dict[int, int], gathers: Mapping[Line, int]) -> None:
@@ -169,22 +169,22 @@ class Ledger:
         if gathers:
             self.gathers.update(gathers)
 
-    def note_redundant(self, name: str, lap: Lap) -> None:
-        """Count the ops that every replica has repeated in a forward, from home's lap.
+    def note_redundant(self, name: str, measured: PhaseTime) -> None:
+        """Count the ops that every replica has repeated in a forward, from home's time.
 
         A region runs the ops that it was proven with, but untimed. They count with their last time.
         """
         times: dict[Line, float] = defaultdict(float)
-        for line, seconds in lap.redundant:
+        for line, seconds in measured.redundant:
             times[line] += seconds
-        if lap.had_regions and name in self.last_redundant:
+        if measured.had_regions and name in self.last_redundant:
             for line, seconds in self.last_redundant[name].items():
                 # A much longer op cannot have run again. It may have filled a cache.
-                if times[line] < seconds < 2 * lap.seconds:
+                if times[line] < seconds < 2 * measured.seconds:
                     times[line] = seconds
         self.last_redundant[name] = times
         total = sum(times.values())
-        scale = lap.seconds / total if lap.had_regions and total > lap.seconds else 1
+        scale = measured.seconds / total if measured.had_regions and total > measured.seconds else 1
         for line, seconds in times.items():
             self.redundant[line] += scale * seconds
 
@@ -209,44 +209,47 @@ class Ledger:
 
 @dataclass(eq=False)
 class Timing:
-    """The measured times of one call, forward and backward. They arrive as laps, a little later."""
+    """The measured times of one call, forward and backward. They arrive a little later."""
 
     ledger: weakref.ref[Ledger]
     name: str
     rows: dict[int, int]
     key: int = field(default_factory=_calls.__next__)
-    """The number by which laps refer to this call."""
+    """The number by which a `PhaseTime` refers to this call."""
     busy: defaultdict[int, float] = field(default_factory=functools.partial(defaultdict, float))
     wall: float = 0.0
     """The seconds that the controller has spent in the call, with its waits."""
     has_backward: bool = False
-    laps_due: int = 0
-    """How many laps have yet to arrive, from all replicas, for the phases that have run."""
+    times_due: int = 0
+    """The number of `PhaseTime`s that have yet to arrive, for the phases that have run."""
 
-    def expect_pass(self) -> None:
-        """Expect the laps of a pass: one from each replica, and one with the controller's waits."""
-        self.laps_due += len(self.rows) + 1
+    def expect_times_of_a_pass(self) -> None:
+        """Expect a pass's times: one from each replica, and one with the controller's waits."""
+        self.times_due += len(self.rows) + 1
 
 
-def record_laps(rank: int, laps: Iterable[Lap]) -> None:
-    """Add a replica's laps to the timings and the ledgers that they belong to."""
-    for lap in laps:
-        timing = _timings.get(lap.call)
+def record_times(rank: int, times: Iterable[PhaseTime]) -> None:
+    """Add a replica's times to the timings and the ledgers that they belong to."""
+    for measured in times:
+        timing = _timings.get(measured.call)
         if timing is None or (ledger := timing.ledger()) is None:
             continue
-        timing.laps_due -= 1
-        if lap.phase == WHOLE:
-            ledger.records[timing.name].whole_samples.append(lap.seconds)
-        elif lap.phase.startswith(WALL):
-            timing.wall += lap.seconds
+        timing.times_due -= 1
+        if measured.phase == WHOLE:
+            ledger.records[timing.name].whole_samples.append(measured.seconds)
+        elif measured.phase.startswith(WALL):
+            timing.wall += measured.seconds
             if len(timing.rows) > 1:
-                ledger.split_seconds += lap.seconds
+                ledger.split_seconds += measured.seconds
         else:
-            timing.busy[rank] += lap.seconds
-            ledger.busy[rank] += lap.seconds
-            if lap.phase == "forward":
-                ledger.forward_seconds[rank] += lap.seconds
-                if rank == 0 and (lap.redundant or ledger.last_redundant) and len(timing.rows) > 1:
-                    ledger.note_redundant(timing.name, lap)
+            timing.busy[rank] += measured.seconds
+            ledger.busy[rank] += measured.seconds
+            if measured.phase == "forward":
+                ledger.forward_seconds[rank] += measured.seconds
+                has_redundant_ops = measured.redundant or ledger.last_redundant
+                if rank == 0 and has_redundant_ops and len(timing.rows) > 1:
+                    ledger.note_redundant(timing.name, measured)
             rows = timing.rows[rank]
-            ledger.events.append(Event(rank, timing.name, lap.phase, rows, lap.start, lap.end))
+            ledger.events.append(
+                Event(rank, timing.name, measured.phase, rows, measured.start, measured.end)
+            )

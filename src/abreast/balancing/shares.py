@@ -218,14 +218,14 @@ class Balancer:
         return full
 
     def started(self, timing: Timing, elements: int) -> None:
-        """Queue a call's timing, to learn from once all its laps have arrived."""
+        """Queue a call's timing, to learn from once all its times have arrived."""
         self._calls += 1
         if self._calls > WARM_UP:
             self._pending.append((timing, elements))
 
     def _learn(self) -> None:
-        """Update the shares and the decisions from the calls whose laps have all arrived."""
-        while self._pending and self._pending[0][0].laps_due <= 0:
+        """Update the shares and the decisions from the calls whose times have all arrived."""
+        while self._pending and self._pending[0][0].times_due <= 0:
             timing, elements = self._pending.popleft()
             payoff = self._payoff(elements)
             if len(timing.rows) > 1:

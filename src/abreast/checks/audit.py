@@ -43,7 +43,7 @@ from abreast.pool import WorkerLost, heap
 from abreast.pool.session import is_oom
 from abreast.retries import retry
 from abreast.runtime.controller.call import Mode, SplitCall
-from abreast.runtime.controller.forward import Attempt, forward_pass
+from abreast.runtime.controller.forward import FinishedAttempt, forward_pass
 from abreast.runtime.controller.plan import CallContext, Plan
 from abreast.sharding import masks
 from abreast.sharding.draws import generator_of
@@ -344,7 +344,7 @@ class Audit:
             warn(f"an audit of {self._context.name} found that {finding}. {doubt}. {remedy}.")
 
 
-def _split_forward(call: SplitCall) -> Attempt:
+def _split_forward(call: SplitCall) -> FinishedAttempt:
     """Run a split forward without committing it. The caller has to roll it back."""
     call.renew_snapshot()
     return retry(functools.partial(forward_pass, call), call.recover)

@@ -23,7 +23,7 @@ from abreast.pool.session import is_oom
 from abreast.runtime.controller.backward import BackwardRequest, SavedForward, backward_pass
 from abreast.runtime.controller.call import SplitCall
 from abreast.runtime.controller.commit import results_for_the_script
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.replica import containers
 from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.replica import without_warnings
@@ -61,7 +61,7 @@ def _flatten(call: SplitCall, value: object, changes: Changes, edited: list[obje
     return tree.flatten((value, stored, edited), call.snapshot.watched, repeats=True)
 
 
-def finish_split(call: SplitCall, attempt: Attempt) -> tuple[Run, BaseException | None]:
+def finish_split(call: SplitCall, attempt: FinishedAttempt) -> tuple[Run, BaseException | None]:
     """Run the backward of a split forward. Also returns the error that the backward raised."""
     replica = attempt.replica
     snapshot = call.snapshot
@@ -189,11 +189,11 @@ def _detached_inputs(call: SplitCall) -> list[Tensor]:
     """Detach the call's tensor arguments for a whole run, and copy those that it writes to."""
     given = call.context.arguments
     inputs = []
-    for tensor, stays_on_cpu, label in zip(given.tensors, given.on_cpu, given.labels, strict=True):
+    for tensor, stays_on_cpu, meta in zip(given.tensors, given.on_cpu, given.metas, strict=True):
         detached = tensor.detach() if stays_on_cpu else tensor.detach().to(call.context.home)
-        inputs.append(label.put_on(detached))
+        inputs.append(meta.make_leaf(detached))
     for i in call.editable:
-        inputs[i] = given.labels[i].put_on(inputs[i].detach().clone())
+        inputs[i] = given.metas[i].make_leaf(inputs[i].detach().clone())
     return inputs
 
 

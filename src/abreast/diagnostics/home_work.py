@@ -20,8 +20,8 @@ import torch
 from torch import nn
 
 from abreast.api import Parallel, lookup, parallelized_models
-from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import CallRecord, Ledger, record_laps
+from abreast.balancing.clock import finished_times
+from abreast.balancing.ledger import CallRecord, Ledger, record_times
 from abreast.diagnostics import never_called
 from abreast.diagnostics.stack_samples import Activity, Sample, StackSampler
 from abreast.errors import warn
@@ -63,7 +63,7 @@ class _Totals(NamedTuple):
 
     @classmethod
     def now(cls) -> "_Totals":
-        record_laps(0, finished_laps())
+        record_times(0, finished_times())
         whole_calls: Counter[int] = Counter()
         repeated: dict[_Bottleneck, float] = defaultdict(float)
         shared = inside = 0.0

@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 
 from abreast.api import Parallel, lookup_or_raise
-from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import CallRecord, Event, Ledger, StepPath, StepRecord, record_laps
+from abreast.balancing.clock import finished_times
+from abreast.balancing.ledger import CallRecord, Event, Ledger, StepPath, StepRecord, record_times
 from abreast.balancing.memory import peak_bytes
 from abreast.diagnostics import report_advice
 from abreast.diagnostics.report_facts import CallFacts, DeviceFacts, Facts, OptimizerFacts
@@ -87,7 +87,7 @@ def report(model: nn.Module) -> Report:
     """Report how much work each device does, what was not shared and why, and what to change."""
     parallel = lookup_or_raise(model)
     with exclusive():
-        record_laps(0, finished_laps())
+        record_times(0, finished_times())
         peaks = peak_bytes(parallel.pool, parallel.choices.devices[0])
     ledger = parallel.ledger
     start = ledger.first_call or time.perf_counter()

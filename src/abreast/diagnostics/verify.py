@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from abreast.api import Parallel, lookup_or_raise
-from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import Ledger, record_laps
+from abreast.balancing.clock import finished_times
+from abreast.balancing.ledger import Ledger, record_times
 from abreast.checks import comparison
 from abreast.checks.audit import using_check_masks
 from abreast.checks.whole_masks import check_masks
@@ -77,7 +77,7 @@ def verify(model: M, step: Callable[[M], object]) -> Verification:
         if not _count_calls(ledger):
             raise ValueError(_NOT_CALLED)
         parallel.pool.synchronize()
-        record_laps(0, finished_laps())
+        record_times(0, finished_times())
         shared = _shared_fraction(ledger)
         calls = tuple(_describe_calls(ledger))
         if facts.is_stochastic or facts.has_local_statistics:

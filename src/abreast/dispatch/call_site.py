@@ -89,7 +89,7 @@ class CallSite:
         """
         parallel = self.parallel
         is_outermost = not _nesting.depth
-        if (record := self.record) is None:
+        if (record := self.record) is None:  # It counts this module's calls, for the report.
             record = self.record = parallel.ledger.record(self.name)
             parallel.ledger.was_called |= module is parallel.model() or _has_weights(module)
 

@@ -39,7 +39,7 @@ from abreast.retries import BackOff, retry
 from abreast.runtime.arguments import Arguments, Given
 from abreast.runtime.controller.call import Mode, SplitCall
 from abreast.runtime.controller.commit import commit
-from abreast.runtime.controller.forward import Attempt, forward_pass
+from abreast.runtime.controller.forward import FinishedAttempt, forward_pass
 from abreast.runtime.controller.obstacles import Obstacles
 from abreast.runtime.controller.outputs import deferred
 from abreast.runtime.controller.outputs.policy import DeferralPolicy
@@ -372,7 +372,9 @@ class Dispatcher:
 
     # After a split, or a try at one
 
-    def _note_split(self, call: SplitCall, attempt: Attempt, kind: _Kind, value: object) -> Split:
+    def _note_split(
+        self, call: SplitCall, attempt: FinishedAttempt, kind: _Kind, value: object
+    ) -> Split:
         """Tell the plan, the report and any rehearsal of a committed call."""
         view, regions = attempt.replica.view, attempt.replica.regions
         kind.plan.note_success()
@@ -395,7 +397,9 @@ class Dispatcher:
         cuts = {i: cut.dim for i, cut in enumerate(attempt.cuts) if cut}
         return Split(value, WasSplit(kind.key, call.elements, attempt.rows, cuts))
 
-    def _note_shared_work(self, attempt: Attempt, plan: Plan, first_sharding: Shard) -> None:
+    def _note_shared_work(
+        self, attempt: FinishedAttempt, plan: Plan, first_sharding: Shard
+    ) -> None:
         findings, record = attempt.replica.view.findings, self._record
         plan.calls_using_workers += 1
         if plan.audit_was_truncated and findings.gather_count and plan.calls_using_workers == 1:

@@ -207,7 +207,8 @@ class _ModuleCallInterceptor(_MethodInterceptor):
 
     def __init__(self, module: nn.Module, name: str, site: CallSite) -> None:
         super().__init__(module, name, site)
-        # Torch 2.11's Dynamo cannot look it up while `plain_calls` has its descriptor in place.
+        # Keep the class's `_call_impl`: torch 2.11's Dynamo cannot look that up on the class while
+        # `plain_calls` has its descriptor there.
         self._of_class: Callable[..., object] = getattr(type(module), name)
 
     def _function(self) -> Callable[..., object]:

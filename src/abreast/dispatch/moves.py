@@ -28,7 +28,7 @@ def move_home(model: nn.Module, home: torch.device) -> None:
         torch.cuda.set_device(home)
 
 
-class LeftoverGpus:
+class UnlistedGpus:
     """Warns once when the model or an input comes from a GPU that is not among its devices.
 
     That is the sign of a `.to("cuda:0")` left in a script that now picks other cards. Its labels
@@ -57,12 +57,12 @@ class LeftoverGpus:
         listed = sum(device.type == "cuda" for device in self._expected)
         return not self._warned and listed < torch.cuda.device_count()
 
-    def is_leftover(self, device: torch.device) -> bool:
+    def is_unlisted(self, device: torch.device) -> bool:
         return device.type == "cuda" and device not in self._expected
 
     def check(self, subject: str, places: Iterable[torch.device]) -> None:
         """Warn about `subject` if one of the places that it comes from is a leftover GPU."""
-        found = None if self._warned else next(filter(self.is_leftover, places), None)
+        found = None if self._warned else next(filter(self.is_unlisted, places), None)
         if found is not None:
             self._warned = True
             warn(
@@ -93,7 +93,7 @@ class Mover:
         self._on_accelerator = home.type != "cpu"
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         self.output_device: torch.device | None = None
-        self.leftovers = LeftoverGpus()
+        self.unlisted_gpus = UnlistedGpus()
         self.away = False
         """Whether the user has moved the model to the CPU, and calls it there."""
 
@@ -102,8 +102,8 @@ class Mover:
 
         Returns whether the call's arguments may have to move too.
         """
-        if torch.cuda.is_initialized() and self.leftovers.may_warn:
-            self.leftovers.check("an input", (x.device for x in _tensors((args, kwargs))))
+        if torch.cuda.is_initialized() and self.unlisted_gpus.may_warn:
+            self.unlisted_gpus.check("an input", (x.device for x in _tensors((args, kwargs))))
         if not self._on_accelerator:
             return torch.cuda.is_initialized()
         model = self._model()
@@ -113,9 +113,9 @@ class Mover:
             if first.is_cpu and all(tensor.is_cpu for tensor in _tensors((args, kwargs))):
                 self.away = True
                 return False
-            self.leftovers.check("the model", [first.device])
+            self.unlisted_gpus.check("the model", [first.device])
             # A script that moves the model to another of its GPUs keeps its labels there.
-            is_on_own_gpu = not first.is_cpu and not self.leftovers.is_leftover(first.device)
+            is_on_own_gpu = not first.is_cpu and not self.unlisted_gpus.is_unlisted(first.device)
             if is_on_own_gpu and self.output_device is None:
                 self.output_device = first.device
             move_home(model, self._home)

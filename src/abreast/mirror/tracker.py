@@ -61,7 +61,7 @@ class Tracker:
         self.lineage: Lineage
         self.walks = 0
         """Counts the lineages so far."""
-        self.epoch = 0
+        self.path_changes = 0
         """Counts the changes that may send the forward down a new path, and so call for tracing."""
 
     def learn(self, name: str) -> bool:
@@ -111,7 +111,7 @@ class Tracker:
             walk = Walk(module, self._names, given, ran, self._copies_packages)
             self.lineage = Lineage(walk)
             self.walks += 1
-            self.epoch += 1
+            self.path_changes += 1
             snapshot = Snapshot((*walk.holders,), (*walk.modules,))
             _find_tensors(snapshot, walk)
             _refuse_ids_of_weights(snapshot, walk, range(len(snapshot.holders)))
@@ -159,14 +159,14 @@ class Tracker:
         return later
 
     def _count_changes(self, index: int, keys: list[Hashable]) -> None:
-        """Count a change to some keys of a holder, and advance `epoch` if they may be settings."""
+        """Count a change to keys of a holder, in `path_changes` too if they may be settings."""
         changes = self.lineage.changes
         is_dict = isinstance(self.lineage.walk.holders[index], Entries)
         # A dict counts as one place, since a log that is kept in one has a new key each time.
         places = [(index, None)] if is_dict else [(index, key) for key in keys]
         changes.update(places)
         if any(changes[place] <= CHANGES_OF_A_SETTING for place in places):
-            self.epoch += 1
+            self.path_changes += 1
 
 
 def _followed_values(holder: Holder, contents: Contents, keys: list[Hashable]) -> list[object]:

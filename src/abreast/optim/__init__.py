@@ -4,7 +4,7 @@
                `.grad` is Partial                     `.grad` is Replicate, or Shard
 
 the backward    router                decides how each pass sums its gradients; start here
-                members               the weights in a pass's buckets, and the hooks on them
+                bucketed_weights      the weights in a pass's buckets, and the hooks on them
                 accumulation          gradients that are not reduced yet, and their replay
 the step        hooks                 finds the optimizers, and runs before each of their updates
                 update                runs one of torch's optimizers on other tensors

@@ -28,7 +28,7 @@ from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.controller.pass_record import PassRecord
 from abreast.runtime.messages import SumKeys, Vote
 from abreast.runtime.turns import run_exclusively
-from abreast.transport import Parcel
+from abreast.transport import Transfer
 from abreast.transport.groups import errors_break_link
 from abreast.transport.interface import Addends, ReductionKind
 
@@ -214,8 +214,8 @@ def _sum_terms(
     transport = peers.transport
     with errors_break_link():
         specs = tuple(bucket.spec for bucket in terms.grad_buckets)
-        parcels = {transport.rank: Parcel(specs)}
-        reduction = transport.reduce(peers.team, parcels, kind, Addends(chunks=chunks))
+        transfers = {transport.rank: Transfer(specs)}
+        reduction = transport.reduce(peers.team, transfers, kind, Addends(chunks=chunks))
         for bucket, flat in zip(terms.grad_buckets, terms.flats, strict=True):
             reduction.add_flat(bucket, flat)
         reduction.wait()

@@ -80,7 +80,7 @@ def _before_update(optimizer: Optimizer, *, workers_may_step: bool) -> None:
     if not (router.routers or _sharded):
         return
     routers = [
-        x for x in router.routers if x.members and _updates(optimizer, x.members.ids_in_call)
+        x for x in router.routers if x.bucketed and _updates(optimizer, x.bucketed.ids_in_call)
     ]
     if not routers and optimizer not in _sharded:
         return
@@ -117,7 +117,7 @@ def _step_on_replicas(
 def _why_not(optimizer: Optimizer, routers: Sequence[Router], *, shards: bool) -> str | None:
     """Say what rules out the workers' part in the steps of a known optimizer, if anything does."""
     if not shards:
-        if all(each.pool.launcher.alike for each in routers):
+        if all(each.pool.launcher.same_gpu_model for each in routers):
             return None
         return "the devices are of different kinds, and would round differently"
     if type(optimizer) not in update.ELEMENTWISE:

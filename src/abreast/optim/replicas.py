@@ -61,7 +61,7 @@ class Replicas(NamedTuple):
         prepare: Callable[[Session], dict[int, VotingRequest]],
         on_home: Callable[[Session], T],
     ) -> tuple[T, list[bytes]]:
-        """`run`, with each rank's request made by a function that may post tensors for it."""
+        """`run`, with each rank's request made by a function that may add tensors to it."""
         if self.are_lost:
             raise WorkerLost(0, "was restarted")
         try:

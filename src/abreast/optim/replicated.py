@@ -170,7 +170,7 @@ class RepeatedSteps:
             known.current.difference_update(copies.key for copies in outdated)
 
         for gradients in steps:
-            buckets = gradients.members.broadcast_buckets
+            buckets = gradients.bucketed.broadcast_buckets
             freshness.note_step(buckets, stepped.keys(), replicas.team, self._check)
         log.debug("workers repeat the step of %d weights", len(stepped))
         replicas.notify(functools.partial(_step, known.entry.key, orders))

@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 from abreast import torch_private
 from abreast.live_set import LiveSet
 from abreast.optim import accumulation
+from abreast.optim.bucketed_weights import BucketedWeights, SteppedWeights
 from abreast.optim.edits import GradientEdit
-from abreast.optim.members import Members, SteppedWeights
 from abreast.optim.remote_tensor import Operator, slot_of
 from abreast.optim.replicas import Replicas
 from abreast.runtime.controller.exchange import RemoteHandle
@@ -67,25 +67,25 @@ class ReplicatedGradients:
 
     Args:
         on_workers: Keeps the workers' gradients in their `SUMS`.
-        gradients: For each of the `members`: what is, or is about to be, its `.grad`.
+        gradients: For each bucketed weight: what is, or is about to be, its `.grad`.
     """
 
     def __init__(
         self,
         replicas: Replicas,
         on_workers: RemoteHandle,
-        members: Members,
+        bucketed: BucketedWeights,
         gradients: Sequence[Tensor | None],
     ) -> None:
         self.replicas = replicas
-        self.members = members
+        self.bucketed = bucketed
         self._on_workers = on_workers
         self._edits: list[GradientEdit] = []
         """The edits that home has made since the all-reduce, or since the last step."""
         self._stamps: list[_Stamp | None] = [x if x[0] else None for x in _stamps_of(gradients)]
         """None for a gradient that the workers do not have, or that a step has used."""
         self._indices: dict[int, int] | None = None
-        """By address: each gradient's index among the members."""
+        """By address: each gradient's index among the bucketed weights."""
         _followed.add(self)
 
     @property
@@ -97,10 +97,10 @@ class ReplicatedGradients:
 
         Returns None if most of those gradients have been edited in other ways.
         """
-        gradients = self.members.gradients()
+        gradients = self.bucketed.gradients()
         has_gradient = tuple(map(is_not, gradients, repeat(None)))
         is_intact = tuple(map(eq, self._stamps, _stamps_of(gradients)))
-        stepped = self.members.stepped_by(optimizer, has_gradient, is_intact)
+        stepped = self.bucketed.stepped_by(optimizer, has_gradient, is_intact)
         for index in stepped.used_gradients:
             self._stamps[index] = None
         if not stepped.is_worth_repeating:
@@ -119,12 +119,12 @@ class ReplicatedGradients:
 
     def forget_edited(self) -> None:
         """Give up the gradients that have been changed in unknown ways."""
-        pairs = zip(self._stamps, _stamps_of(self.members.gradients()), strict=True)
+        pairs = zip(self._stamps, _stamps_of(self.bucketed.gradients()), strict=True)
         self._stamps = [then if then == now else None for then, now in pairs]
 
     def accept_versions(self) -> None:
         """Take the present versions for those that the recorded edits have caused."""
-        pairs = zip(self._stamps, _stamps_of(self.members.gradients()), strict=True)
+        pairs = zip(self._stamps, _stamps_of(self.bucketed.gradients()), strict=True)
         self._stamps = [then and (then[0], now[1]) for then, now in pairs]
 
 

@@ -27,7 +27,7 @@ from abreast.balancing.ledger import Ledger
 from abreast.live_set import LiveSet
 from abreast.optim import accumulation, replicated_gradients
 from abreast.optim.accumulation import Accumulation
-from abreast.optim.members import Members
+from abreast.optim.bucketed_weights import BucketedWeights
 from abreast.optim.remote_tensor import (
     RemoteTensor,
     Slot,
@@ -136,7 +136,7 @@ class Router:
         self.pool = pool
         self.ledger = ledger
         self.shard_optimizer = shard_optimizer
-        self.members: Members | None = None
+        self.bucketed: BucketedWeights | None = None
         """The weights whose gradients were in the buckets of the latest pass."""
         self.wants_all_reduce = False
         """Whether the optimizer's last step has asked for the gradients on every replica."""
@@ -172,107 +172,115 @@ class Router:
         workers, team = self.pool.worker_set, tuple(saved.rows)
         if len(team) == 1 or workers is None or not workers.transport.broadcasts_weights:
             return run_pass(None)
-        members = self._members_of(saved, orders)
+        bucketed = self._bucketed_weights_of(saved, orders)
         replicas = Replicas(self.pool, workers, team, self.ledger)
         self.all_reduced, self.has_new_pass = None, True
-        choice = self._choose(members, replicas, make_record)
+        choice = self._choose(bucketed, replicas, make_record)
         if saved.is_lost:  # Bringing earlier gradients home has met a dead worker.
             raise WorkerLost(0, "was restarted")
         if choice.kind is ReductionKind.REDUCE and choice.earlier is None:
             result = run_pass(None)
         else:
             entry = replicas.new_entry(worker.SUMS)
-            result = run_pass(_route(orders, members, choice, entry.key))
+            result = run_pass(_route(orders, bucketed, choice, entry.key))
             assert result.bucket_sums is not None
             reduction, exist = result.bucket_sums
             with out_of_room_on_home():
-                own = LocalSums.of(reduction, choice.kind, members.grad_buckets, len(team))
+                own = LocalSums.of(reduction, choice.kind, bucketed.grad_buckets, len(team))
             if choice.stores:
                 sums = accumulation.source_for(choice.kind, replicas, own, entry)
-                _store(members, self._replace_earlier_sums(choice, sums), exist, choice.in_grad)
+                _store(bucketed, self._replace_earlier_sums(choice, sums), exist, choice.in_grad)
             else:
-                _return(members, own, exist, result.gradients)
+                _return(bucketed, own, exist, result.gradients)
             if choice.kind is ReductionKind.ALL_REDUCE:
-                stored = members.gradients() if choice.stores else own.tensors
-                self.all_reduced = ReplicatedGradients(replicas, entry, members, stored)
+                stored = bucketed.gradients() if choice.stores else own.tensors
+                self.all_reduced = ReplicatedGradients(replicas, entry, bucketed, stored)
         self._pattern.count_pass()
         self.ledger.steps.note_backward(is_reduced=choice.record is None)
         return result
 
     def _choose(
-        self, members: Members, replicas: Replicas, make_record: Callable[[], PassRecord | None]
+        self,
+        bucketed: BucketedWeights,
+        replicas: Replicas,
+        make_record: Callable[[], PassRecord | None],
     ) -> _Choice:
-        """Take the usual case if it applies, and else the first possible row of the table above."""
+        """Choose the first row that applies, of the table at the head of this file."""
         self.recover()
-        from_none = members.have_no_gradients()
-        earlier = None if from_none else self._source_to_continue(members, replicas)
+        from_none = bucketed.have_no_gradients()
+        earlier = None if from_none else self._source_to_continue(bucketed, replicas)
         expects_more = self._pattern.expects_more(from_none=from_none)
-        can_shard = self._can_shard(members, replicas)
+        can_shard = self._can_shard(bucketed, replicas)
         unsharded_kind = ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
         if earlier is None:
-            is_usual_case = from_none and not (expects_more or can_shard)
-            if is_usual_case or not members.can_add_to_gradients():
+            wants_remote_tensors = expects_more or can_shard
+            is_plain_step = from_none and not wants_remote_tensors
+            if is_plain_step or not bucketed.can_add_to_gradients():
                 return _Choice(unsharded_kind if from_none else ReductionKind.REDUCE, stores=False)
             # Add in place, since the script may hold a `.grad`. It can be replaced only if it is
             # all zeros and nothing else refers to it.
-            if not from_none and not ((expects_more or can_shard) and members.have_private_zeros()):
-                return _Choice(unsharded_kind, stores=True, in_grad=members.gradients())
+            if not from_none and not (wants_remote_tensors and bucketed.have_private_zeros()):
+                return _Choice(unsharded_kind, stores=True, in_grad=bucketed.gradients())
         record = make_record() if expects_more else None
-        if record is not None and self._has_room_for(record, earlier, members):
+        if record is not None and self._has_room_for(record, earlier, bucketed):
             return _Choice(ReductionKind.NONE, stores=True, earlier=earlier, record=record)
         if can_shard:
             return _Choice(ReductionKind.REDUCE_SCATTER, stores=True, earlier=earlier)
-        in_grad = () if earlier or from_none else members.gradients()
+        in_grad = () if earlier or from_none else bucketed.gradients()
         return _Choice(unsharded_kind, stores=True, earlier=earlier, in_grad=in_grad)
 
     def note_forward(self, weights: Weights) -> None:
         """Before a commit: drop the cached `AccumulateGrad` nodes if the weights are new."""
-        if self.members is not None:
-            self.members.let_go_of_nodes_unless(weights)
+        if self.bucketed is not None:
+            self.bucketed.let_go_of_nodes_unless(weights)
 
-    def _members_of(self, saved: SavedForward, orders: BackwardOrders) -> Members:
-        if self.members is None or not self.members.are_of(saved, orders.buckets):
-            self.members = Members(saved, orders.buckets)
+    def _bucketed_weights_of(self, saved: SavedForward, orders: BackwardOrders) -> BucketedWeights:
+        if self.bucketed is None or not self.bucketed.are_of(saved, orders.buckets):
+            self.bucketed = BucketedWeights(saved, orders.buckets)
             routers.add(self)
             replicated_gradients.record_edits()
-        return self.members
+        return self.bucketed
 
-    def _can_shard(self, members: Members, replicas: Replicas) -> bool:
-        is_on_home = members.devices == {self.pool.devices[0]}
+    def _can_shard(self, bucketed: BucketedWeights, replicas: Replicas) -> bool:
+        is_on_home = bucketed.devices == {self.pool.devices[0]}
         return self.shard_optimizer and is_on_home and replicas.team == self.pool.ranks
 
-    def _source_to_continue(self, members: Members, replicas: Replicas) -> SpreadTensors | None:
+    def _source_to_continue(
+        self, bucketed: BucketedWeights, replicas: Replicas
+    ) -> SpreadTensors | None:
         """Find the gradients on the replicas that a pass can add to. Any others come home."""
-        gradients = members.gradients()
+        gradients = bucketed.gradients()
         if RemoteTensor not in map(type, gradients):
             return None
         slots = {i: slot_of(x) for i, x in enumerate(gradients) if x is not None}
         source = next(filter(None, slots.values())).source
         if source is not None and _has_just_these(source, slots):
-            fits = source.replicas.are(replicas) and members.have_layout(source.own.grad_buckets)
-            can_store = fits and members.can_bypass_autograd()
-            if can_store and self._can_continue(source, members, replicas):
+            fits = source.replicas.are(replicas) and bucketed.have_layout(source.own.grad_buckets)
+            can_store = fits and bucketed.can_bypass_autograd()
+            if can_store and self._can_continue(source, bucketed, replicas):
                 return source
         bring_home(slots_in(gradients))
         return None
 
-    def _can_continue(self, source: SpreadTensors, members: Members, replicas: Replicas) -> bool:
+    def _can_continue(
+        self, source: SpreadTensors, bucketed: BucketedWeights, replicas: Replicas
+    ) -> bool:
         chunks = source.earlier if isinstance(source, Accumulation) else source
         if isinstance(chunks, Shards):
-            if not self._can_shard(members, replicas):
+            if not self._can_shard(bucketed, replicas):
                 return False
             chunks.before_use()
         if not isinstance(source, Accumulation):
             return True
         # Passes cannot be replayed with other weights, so a script that edits them has to reduce.
         records = self.records.get(source)
-        return bool(records and records[-1].had_weights_of(members.broadcast_buckets))
+        return bool(records and records[-1].had_weights_of(bucketed.broadcast_buckets))
 
     def _has_room_for(
-        self, record: PassRecord, earlier: SpreadTensors | None, members: Members
+        self, record: PassRecord, earlier: SpreadTensors | None, bucketed: BucketedWeights
     ) -> bool:
         kept = self.records[earlier] if isinstance(earlier, Accumulation) else []
-        return sum(each.nbytes for each in (*kept, record)) <= max(RECORDED_BYTES, members.nbytes)
+        return sum(each.nbytes for each in (*kept, record)) <= max(RECORDED_BYTES, bucketed.nbytes)
 
     def _replace_earlier_sums(self, choice: _Choice, sums: SpreadTensors) -> SpreadTensors:
         """Put a pass's sums in the place of the earlier ones. Returns the source for new slots."""
@@ -304,19 +312,19 @@ class Router:
         return [*self.records]
 
     def kind_for_early_sum(self, early: Accumulation) -> ReductionKind:
-        members = self.members
-        if members is None or not members.have_layout(early.own.grad_buckets):
+        bucketed = self.bucketed
+        if bucketed is None or not bucketed.have_layout(early.own.grad_buckets):
             return ReductionKind.REDUCE
-        if self._can_shard(members, early.replicas):
+        if self._can_shard(bucketed, early.replicas):
             return ReductionKind.REDUCE_SCATTER
         return ReductionKind.ALL_REDUCE if self.wants_all_reduce else ReductionKind.REDUCE
 
     def note_early_sum(self, kind: ReductionKind, sums: SpreadTensors) -> None:
         self._pattern.was_read = True
         self.ledger.steps.reductions += 1
-        if kind is ReductionKind.ALL_REDUCE and self.members is not None:
+        if kind is ReductionKind.ALL_REDUCE and self.bucketed is not None:
             self.all_reduced = ReplicatedGradients(
-                sums.replicas, sums.on_workers, self.members, sums.own.tensors
+                sums.replicas, sums.on_workers, self.bucketed, sums.own.tensors
             )
 
     def before_step(self) -> None:
@@ -333,10 +341,10 @@ class Router:
 
     def drop_weight_references(self) -> None:
         """Make every `.grad` an ordinary tensor, since the model is being moved or released."""
-        if self.members is not None:
+        if self.bucketed is not None:
             self.before_step()
-            bring_home([x for x in slots_in(self.members.gradients()) if not _is_lost(x)])
-        self.members = self.all_reduced = None
+            bring_home([x for x in slots_in(self.bucketed.gradients()) if not _is_lost(x)])
+        self.bucketed = self.all_reduced = None
 
 
 def _has_just_these(source: SpreadTensors, slots: Mapping[int, Slot | None]) -> bool:
@@ -350,7 +358,9 @@ def _is_lost(slot: Slot) -> bool:
     return slot.source is not None and slot.source.replicas.are_lost
 
 
-def _route(orders: BackwardOrders, members: Members, choice: _Choice, result_key: int) -> Route:
+def _route(
+    orders: BackwardOrders, bucketed: BucketedWeights, choice: _Choice, result_key: int
+) -> Route:
     """Say where the workers keep their sums, and what they and home add to the pass's gradients."""
     terms = choice.earlier if isinstance(choice.earlier, Accumulation) else None
     chunks = terms.earlier if terms else choice.earlier
@@ -359,18 +369,21 @@ def _route(orders: BackwardOrders, members: Members, choice: _Choice, result_key
         terms, chunks, result_key if is_kept_by_workers else None
     )
     if choice.in_grad:
-        addends = addends._replace(gradients=members.by_bucket(choice.in_grad))
+        addends = addends._replace(gradients=bucketed.by_bucket(choice.in_grad))
     return Route(orders, choice.kind, keys, addends)
 
 
 def _store(
-    members: Members, sums: SpreadTensors, exist: Sequence[bool], in_grad: Sequence[Tensor | None]
+    bucketed: BucketedWeights,
+    sums: SpreadTensors,
+    exist: Sequence[bool],
+    in_grad: Sequence[Tensor | None],
 ) -> None:
     """Put a pass's sums into `.grad`. `exist` says which weights the pass has given a gradient."""
     kept = {i: gradient for i, gradient in enumerate(in_grad) if gradient is not None}
     torch_private.copy_all([*kept.values()], [sums.own.tensors[i] for i in kept])
     is_remote = isinstance(sums, Accumulation | Shards)
-    for index, weight in enumerate(members.originals):
+    for index, weight in enumerate(bucketed.originals):
         gradient = weight.grad
         is_new = gradient is None and exist[index]
         if is_remote and (is_new or type(gradient) is Tensor):  # That tensor holds zeros.
@@ -381,12 +394,12 @@ def _store(
 
 
 def _return(
-    members: Members, sums: LocalSums, exist: Sequence[bool], returned: dict[int, Tensor]
+    bucketed: BucketedWeights, sums: LocalSums, exist: Sequence[bool], returned: dict[int, Tensor]
 ) -> None:
     """Add a pass's sums to the gradients that autograd will store."""
     # These came after their bucket had been launched, or were sparse.
-    outside_buckets = {i: returned[i] for i in returned.keys() & members.positions}
-    pairs = zip(members.positions, sums.tensors, strict=True)
+    outside_buckets = {i: returned[i] for i in returned.keys() & bucketed.positions}
+    pairs = zip(bucketed.positions, sums.tensors, strict=True)
     returned.update(itertools.compress(pairs, exist))
     for index, gradient in outside_buckets.items():
         if returned[index] is not gradient:

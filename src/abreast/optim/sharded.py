@@ -59,8 +59,8 @@ class ShardedSteps:
         replicas = next((each for each in candidates if each and not each.are_lost), None)
         if replicas is None:
             return False
-        members = [x.members for x in routers if x.members and x.pool is replicas.pool]
-        known = {key for each in members for key in each.indices}
+        bucketed = [x.bucketed for x in routers if x.bucketed and x.pool is replicas.pool]
+        known = {key for each in bucketed for key in each.indices}
         overlapping = _overlapping([weight for _, weight in selection])
         chosen = []
         for group, weight in selection:
@@ -72,7 +72,7 @@ class ShardedSteps:
                 chosen.append((group, weight))
         if not chosen:
             return False
-        buckets = [bucket for each in members for bucket in each.broadcast_buckets]
+        buckets = [bucket for each in bucketed for bucket in each.broadcast_buckets]
         if self._weights_check.has_failed:
             self._weights_check = StepCheck()
             self._broadcasts.start()

@@ -24,7 +24,7 @@ from abreast.pool import Session, Worker, WorkerLost, interrupts
 from abreast.runtime import worker
 from abreast.runtime.controller.exchange import RemoteHandle
 from abreast.runtime.messages import Vote
-from abreast.transport import Parcel, Spec, buckets, chunks
+from abreast.transport import Spec, Transfer, buckets, chunks
 from abreast.transport.packing import own_copy
 
 T = TypeVar("T")
@@ -216,23 +216,23 @@ def _batches(tensors: Sequence[Tensor]) -> list[list[int]]:
 def _post_chunks(
     key: int, indices: Sequence[int], flats: Sequence[Tensor], session: Session
 ) -> dict[int, VotingRequest]:
-    """Post the workers' chunks of the tensors at `indices`, and return each worker's request."""
+    """Prepare to send the chunks of the tensors at `indices`. Returns each worker's request."""
     team = session.team
-    posted = {}
+    outgoing = {}
     for position, rank in enumerate(team[1:], 1):
         parts = [chunks.chunk_of(flats[i], len(team), position) for i in indices]
-        posted[rank] = [(part, Spec.of(part)) for part in parts]
-    parcels = session.transport.post(posted)
+        outgoing[rank] = [(part, Spec.of(part)) for part in parts]
+    transfers = session.transport.prepare_scatter(outgoing)
     return {
-        rank: functools.partial(_receive_chunks, key, len(flats), indices, parcels[rank])
-        for rank in posted
+        rank: functools.partial(_receive_chunks, key, len(flats), indices, transfers[rank])
+        for rank in outgoing
     }
 
 
 def _receive_chunks(
-    key: int, count: int, indices: Sequence[int], parcel: Parcel, peer: Worker
+    key: int, count: int, indices: Sequence[int], transfer: Transfer, peer: Worker
 ) -> Vote:
-    received = zip(peer.transport.receive(peer.team, parcel), parcel.specs, strict=True)
+    received = zip(peer.transport.receive(peer.team, transfer), transfer.specs, strict=True)
     kept = worker.SUMS.on(peer).setdefault(key, LocalSums([torch.empty(0)] * count))
     for index, (chunk, spec) in zip(indices, received, strict=True):
         kept.tensors[index] = own_copy(chunk, spec, peer.device)

@@ -90,7 +90,7 @@ class Launcher(ABC):
     devices: tuple[torch.device, ...]
     transports: tuple[str, ...]
     """The names to try in turn, fastest first."""
-    alike: bool
+    same_gpu_model: bool
     """Whether all devices are of one model, and so draw and round alike."""
     starting_shares: tuple[float, ...]
     """Each device's share of a batch, until its speed has been measured."""
@@ -239,7 +239,7 @@ class LocalLauncher(Launcher):
         super().__init__()
         self.devices = devices
         self.transports = transports_for(devices)
-        self.alike = same_model(devices)
+        self.same_gpu_model = same_model(devices)
         self.starting_shares = starting_shares(devices)
         self.needs_trial = self.transports[0] == "nccl" and distinct_gpus(devices)
         self._store: int | None = None

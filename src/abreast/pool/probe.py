@@ -12,7 +12,7 @@ from abreast.pool.pool import Pool, pool_for
 from abreast.pool.session import Session
 from abreast.pool.startup import stage_seconds
 from abreast.pool.worker import Worker
-from abreast.transport import Parcel, Spec
+from abreast.transport import Spec, Transfer
 
 _BYTES = 32 << 20
 
@@ -28,8 +28,8 @@ class Probe:
     notes: tuple[str, ...]
 
 
-def _take(parcel: Parcel, worker: Worker) -> int:
-    (received,) = worker.transport.receive(worker.team, parcel)
+def _take(transfer: Transfer, worker: Worker) -> int:
+    (received,) = worker.transport.receive(worker.team, transfer)
     return int(received[-1])  # Reading a value waits for the device.
 
 
@@ -39,8 +39,9 @@ def _time_scatter(session: Session, size: int) -> float:
     times = []
     for _ in range(4):
         start = time.perf_counter()
-        parcels = session.transport.post({i: [(load, Spec.of(load))] for i in session.team[1:]})
-        session.send({rank: partial(_take, parcel) for rank, parcel in parcels.items()})
+        outgoing = {rank: [(load, Spec.of(load))] for rank in session.team[1:]}
+        transfers = session.transport.prepare_scatter(outgoing)
+        session.send({rank: partial(_take, transfer) for rank, transfer in transfers.items()})
         session.transport.scatter(session.team)()
         session.values()
         times.append(time.perf_counter() - start)

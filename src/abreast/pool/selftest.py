@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast.pool.session import Session
 from abreast.pool.worker import Worker
-from abreast.transport import Parcel, Peers, Spec, Transport
+from abreast.transport import Peers, Spec, Transfer, Transport
 from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.communicator import TeamCommunicator
 from abreast.transport.interface import ReductionKind
@@ -30,7 +30,7 @@ def _differs(tensor: Tensor, *ranks: int) -> bool:
 
 
 def _try_collectives(
-    transport: Transport, peers: Peers, parcels: Mapping[int, Parcel]
+    transport: Transport, peers: Peers, transfers: Mapping[int, Transfer]
 ) -> list[str]:
     """Run the collectives that all replicas enter alike, and name those that went wrong."""
     team = peers.team
@@ -50,7 +50,7 @@ def _try_collectives(
     wrong["gather"] = any(_differs(part.view(own.dtype), rank) for rank, part in received.items())
     sums = {}
     for kind in ReductionKind.REDUCE, ReductionKind.ALL_REDUCE, ReductionKind.REDUCE_SCATTER:
-        reduction = transport.reduce(team, parcels, kind)
+        reduction = transport.reduce(team, transfers, kind)
         reduction.add(GradBucket([own]), [own.clone()])
         reduction.wait()
         sums[kind] = reduction.flat(0)
@@ -61,10 +61,10 @@ def _try_collectives(
     return [name for name, flawed in wrong.items() if flawed]
 
 
-def _on_worker(posted: Parcel, expected: Parcel, worker: Worker) -> list[str]:
-    (received,) = worker.transport.receive(worker.team, posted)
+def _on_worker(to_scatter: Transfer, to_reduce: Transfer, worker: Worker) -> list[str]:
+    (received,) = worker.transport.receive(worker.team, to_scatter)
     flaws = ["scatter"] if _differs(received, worker.rank) else []
-    return flaws + _try_collectives(worker.transport, worker, {worker.rank: expected})
+    return flaws + _try_collectives(worker.transport, worker, {worker.rank: to_reduce})
 
 
 def check(session: Session) -> str | None:
@@ -75,11 +75,11 @@ def check(session: Session) -> str | None:
         return None  # Shared memory involves no copy between devices that could go wrong.
     patterns = {rank: _pattern(rank, transport.device) for rank in workers}
     spec = Spec.of(patterns[workers[0]])
-    posted = transport.post({rank: [(patterns[rank], spec)] for rank in workers})
-    expected = transport.expect({rank: [spec] for rank in workers})
-    session.send({rank: partial(_on_worker, posted[rank], expected[rank]) for rank in workers})
+    to_scatter = transport.prepare_scatter({rank: [(patterns[rank], spec)] for rank in workers})
+    to_reduce = transport.prepare_reduce({rank: [spec] for rank in workers})
+    session.send({rank: partial(_on_worker, to_scatter[rank], to_reduce[rank]) for rank in workers})
     transport.scatter(session.team)()
-    flaws = {*_try_collectives(transport, session, expected)}
+    flaws = {*_try_collectives(transport, session, to_reduce)}
     for of_worker in session.values().values():
         flaws.update(of_worker)
     return f"wrong values from {', '.join(sorted(flaws))}" if flaws else None

@@ -278,7 +278,9 @@ class Regions:
         if not region.is_proven and self._stage is not Stage.PROVE:
             self.could_prove_more = True
             return False
-        if region.inexact and view.settings.exact_random and view.settings.sync_batchnorm:
+        # An audit needs one device's draws and batch statistics, which an inexact region lacks.
+        is_exact_pass = view.settings.exact_random and view.settings.sync_batchnorm
+        if region.inexact and is_exact_pass:
             return False
         written = map(call.flat.tensors.__getitem__, region.written)
         return not any(map(view.aliases.writes_need_the_view, written))
@@ -345,7 +347,7 @@ class Regions:
         if region.written:
             view.aliases.before_write([call.flat.tensors[n] for n in region.written])
         if region.draws:
-            view.draws.diverge(view.device)
+            view.draws.use_private_stream(view.device)
         first_node = torch_private.next_node_number()
         is_compiled = self._stage is Stage.USE and index in self._backends and region.is_proven
         if is_compiled:

@@ -43,7 +43,7 @@ class RegionPolicy:
     """Chooses the `Stage` of each call of one plan. Modules go by their indices in the snapshot."""
 
     def __init__(self) -> None:
-        self.epoch = 0
+        self.resets = 0
         """Counts how often all regions were forgotten. A worker then drops its own table."""
         self.table = RegionTable()
         """Home's regions."""
@@ -62,7 +62,7 @@ class RegionPolicy:
 
     def forget_regions(self) -> None:
         """Forget all regions, on every replica."""
-        self.epoch += 1
+        self.resets += 1
         self.table = RegionTable()
         self._progress.clear()
 

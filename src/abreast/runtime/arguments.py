@@ -32,7 +32,7 @@ _WITHOUT_SHARING = 2
 """The last version of `marshal` that writes equal values as equal bytes."""
 
 
-class Label(NamedTuple):
+class TensorMeta(NamedTuple):
     """What an argument's tensor carries beside its values."""
 
     cls: type[Tensor]
@@ -42,7 +42,7 @@ class Label(NamedTuple):
     """If the tensor is one of the model's parameters: its position among the weights."""
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Label":
+    def of(cls, tensor: Tensor) -> "TensorMeta":
         kind = type(tensor) if torch_private.leaves_ops_to_torch(type(tensor)) else Tensor
         if kind is not type(tensor) and torch_private.overrides_torch_function(type(tensor)):
             return cls(type(tensor), {}, tensor.requires_grad)  # See `Arguments.states`.
@@ -50,8 +50,8 @@ class Label(NamedTuple):
         attributes.pop(ATTRIBUTE, None)
         return cls(kind, attributes, tensor.requires_grad)
 
-    def put_on(self, values: Tensor) -> Tensor:
-        """Make a leaf with this label, and the memory and the version counter of `values`."""
+    def make_leaf(self, values: Tensor) -> Tensor:
+        """Make a leaf with this metadata, and the memory and the version counter of `values`."""
         if self.cls is Tensor:
             leaf = values.detach().requires_grad_() if self.requires_grad else values.detach()
         else:
@@ -82,14 +82,14 @@ class Arguments:
             self._note_functions()
         self.on_cpu = stays_on_cpu(self.tensors)
         """For each tensor: whether it is on the CPU on purpose, although home is an accelerator."""
-        self.labels = [*map(Label.of, self.tensors)]
+        self.metas = [*map(TensorMeta.of, self.tensors)]
         self.states: States = {}
         self.metadata: set[int] = set()
         """The positions of the tensors that are in `states`, such as an image's affine."""
-        for i, (tensor, label) in enumerate(zip(self.tensors, self.labels, strict=True)):
-            if label.cls is not Tensor and torch_private.overrides_torch_function(label.cls):
+        for i, (tensor, meta) in enumerate(zip(self.tensors, self.metas, strict=True)):
+            if meta.cls is not Tensor and torch_private.overrides_torch_function(meta.cls):
                 self._note_state(i)
-            has_odd_attributes = label.attributes and not _can_be_copied(label.attributes)
+            has_odd_attributes = meta.attributes and not _can_be_copied(meta.attributes)
             if has_odd_attributes or not _is_transferable(tensor):
                 raise Refusal(
                     f"an argument is a {type(tensor).__name__} that is not a plain tensor"
@@ -132,11 +132,11 @@ class Arguments:
         yield from {*map(type, map(self.tensors.__getitem__, self.states))}
 
     def find_weights(self, weights: Sequence[Tensor]) -> None:
-        """Label the arguments that are the model's parameters, so that `is` holds on a replica."""
+        """Mark the arguments that are the model's parameters, so that `is` holds on a replica."""
         for i, tensor in enumerate(self.tensors):
             if isinstance(tensor, nn.Parameter):
                 position = next((n for n, x in enumerate(weights) if x is tensor), None)
-                self.labels[i] = self.labels[i]._replace(weight=position)
+                self.metas[i] = self.metas[i]._replace(weight=position)
                 if position is not None:  # The snapshot has its attributes.
                     self.states.pop(i, None)
 
@@ -150,7 +150,7 @@ class Arguments:
         Args:
             weights: What the attempt uses for each weight.
         """
-        tensors = _with_weights(self.labels, tensors, weights)
+        tensors = _with_weights(self.metas, tensors, weights)
         done: dict[int, object] = dict(zip(map(id, self.tensors), tensors, strict=True))
         if self._functions:
             done |= self.functions_with(tensors)
@@ -172,8 +172,8 @@ class Arguments:
         try:
             rest = pickled_around((self.given, self.states), self.tensors)
             # Cloudpickle is slower, and only a user's class or attribute can need it.
-            are_plain = all(each.cls is Tensor and not each.attributes for each in self.labels)
-            return (pickle if are_plain else cloudpickle).dumps((self.labels, rest))
+            are_plain = all(each.cls is Tensor and not each.attributes for each in self.metas)
+            return (pickle if are_plain else cloudpickle).dumps((self.metas, rest))
         except Exception as error:
             raise Refusal(f"its arguments cannot be pickled for the workers ({error})") from None
 
@@ -182,9 +182,9 @@ def unpickle(
     data: bytes, values: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> tuple[Given, list[Tensor]]:
     """Rebuild the arguments on a worker, around these values. Also returns their tensors."""
-    labels, rest = pickle.loads(data)
-    tensors = [label.put_on(each) for label, each in zip(labels, values, strict=True)]
-    given, states = unpickled_around(rest, _with_weights(labels, tensors, weights))
+    metas, rest = pickle.loads(data)
+    tensors = [meta.make_leaf(each) for meta, each in zip(metas, values, strict=True)]
+    given, states = unpickled_around(rest, _with_weights(metas, tensors, weights))
     if states:
         give_states(tensors, states)
     return given, tensors
@@ -202,11 +202,11 @@ def give_states(tensors: Sequence[Tensor] | Mapping[int, Tensor], states: States
 
 
 def _with_weights(
-    labels: Sequence[Label], tensors: Sequence[Tensor], weights: Sequence[Tensor]
+    metas: Sequence[TensorMeta], tensors: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
     """Replace each tensor that is labelled as a weight with this replica's form of that weight."""
-    pairs = zip(labels, tensors, strict=True)
-    return [x if label.weight is None else weights[label.weight] for label, x in pairs]
+    pairs = zip(metas, tensors, strict=True)
+    return [x if meta.weight is None else weights[meta.weight] for meta, x in pairs]
 
 
 def has_containers(given: Given) -> bool:
@@ -215,7 +215,7 @@ def has_containers(given: Given) -> bool:
     return not _NOT_CONTAINERS.issuperset(map(type, (*args, *kwargs.values())))
 
 
-def fingerprint(given: Given) -> object:
+def describe_contents(given: Given) -> object:
     """Return a value that changes if a pass stores something in its arguments or edits an array."""
     if not has_containers(given):
         values = *given[0], *given[1].values()
@@ -224,8 +224,8 @@ def fingerprint(given: Given) -> object:
     arrays = [zlib.crc32(x.tobytes()) for x in flat.others if isinstance(x, np.ndarray)]
     # NaN is unequal to itself, so it would look like a change.
     outline = [item if item == item else "nan" for item in flat.outline]
-    labels = [*map(_describe_attributes, flat.tensors)]
-    return outline, [*map(id, flat.tensors)], labels, arrays
+    attributes = [*map(_describe_attributes, flat.tensors)]
+    return outline, [*map(id, flat.tensors)], attributes, arrays
 
 
 def _describe_attributes(tensor: Tensor) -> str:

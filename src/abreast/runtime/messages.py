@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from abreast.balancing.clock import Lap
+from abreast.balancing.clock import PhaseTime
 from abreast.mirror.settings import Generators, Modes, ProcessEnvironment
 from abreast.mirror.snapshot import Override
 from abreast.regions.dispatch import Stage
@@ -16,7 +16,7 @@ from abreast.runtime.recipes import Recipe
 from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
 from abreast.torch_private import Backend
-from abreast.transport import Parcel
+from abreast.transport import Transfer
 from abreast.transport.communicator import Schedule
 from abreast.transport.interface import ReductionKind
 
@@ -127,8 +127,8 @@ class PassHeader(NamedTuple):
     """The buckets of read-only weights that are being broadcast."""
     stepped: tuple[int, ...]
     """The buckets of which the vote needs a digest, since the worker has stepped them itself."""
-    parcel: bytes
-    """A pickled `Parcel`: the writable weights, and then the message's own tensors."""
+    transfer: bytes
+    """A pickled `Transfer`: the writable weights, and then the message's own tensors."""
 
 
 class ForwardMessage(NamedTuple):
@@ -139,12 +139,12 @@ class ForwardMessage(NamedTuple):
     """The worker keeps the graph and the deferred outputs of this call under this key."""
     lineage_key: int
     plan_key: int
-    regions_epoch: int
+    region_resets: int
     """The worker forgets the plan's regions when this changes."""
     layout: bytes
     orders: bytes
     arguments: bytes
-    """These three are pickled. The arguments lack their tensors, which are in the parcel."""
+    """These three are pickled. The arguments lack their tensors, which are in the transfer."""
 
 
 class BackwardWork(NamedTuple):
@@ -152,8 +152,8 @@ class BackwardWork(NamedTuple):
 
     orders: BackwardOrders
     sent: tuple[bool, ...]
-    """For each root: whether the parcel has a `grad_output` for it. If not, that is zero."""
-    gradient_parcel: Parcel
+    """For each root: whether the transfer has a `grad_output` for it. If not, that is zero."""
+    gradient_transfer: Transfer
     """The buckets' sizes and dtypes, and on the shared transport their place in shared memory."""
     kind: ReductionKind
 
@@ -177,7 +177,7 @@ class BackwardMessage(NamedTuple):
     """A pickled `BackwardWork`."""
     sum_keys: SumKeys
     rebound: Sequence[int]
-    """The weights whose `.data` was replaced since the forward. The parcel ends with those."""
+    """The weights whose `.data` was replaced since the forward. The transfer ends with those."""
     overrides: Sequence[Override]
     """What the script has changed in the model's Python state since the forward."""
     withheld: Sequence[NamedPlace]
@@ -211,7 +211,7 @@ class RecipeMessage(NamedTuple):
     graph_key: int | None
     """None if the results need no gradients."""
     orders: RecipeOrders
-    parcel: Parcel
+    transfer: Transfer
     """The operands."""
 
 
@@ -223,7 +223,7 @@ class Vote(NamedTuple):
     values. All replicas have to agree on it."""
     payload: bytes = b""
     """A worker's parts of small outputs, if they travel with the vote."""
-    laps: Sequence[Lap] = ()
+    phase_times: Sequence[PhaseTime] = ()
     """The times of a worker's earlier passes that its device has finished since its last vote."""
     weights_digest: int = 0
     """A worker's hash of the checksums of the buckets that it has stepped."""

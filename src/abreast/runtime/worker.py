@@ -36,7 +36,7 @@ from abreast.runtime.replica.containers import showing_changes
 from abreast.runtime.replica.recipe import RecipeEndpoints, run_recipe
 from abreast.runtime.replica.replica import PassContext, Replica
 from abreast.runtime.replica.writes import LATEST_WRITES
-from abreast.transport import Arrivals, Parcel
+from abreast.transport import Arrivals, Transfer
 from abreast.transport.buckets import GradBucket
 from abreast.transport.communicator import TeamCommunicator, completing_schedule
 from abreast.transport.groups import LinkBroken
@@ -51,7 +51,7 @@ class _PlanOnWorker(NamedTuple):
 
     weights: Weights
     regions: RegionTable
-    regions_epoch: int
+    region_resets: int
 
 
 PLANS = WorkerTable[_PlanOnWorker]("plans")
@@ -95,8 +95,9 @@ def backward(message: BackwardMessage, worker: Worker) -> Vote:
     replica = GRAPHS.on(worker)[message.call_key]
     work: BackwardWork = unpickled(message.work)
     snapshot, orders = replica.snapshot, work.orders
-    parcels, addends = {worker.rank: work.gradient_parcel}, addends_for(worker, message.sum_keys)
-    reduction = worker.transport.reduce(worker.team, parcels, work.kind, addends)
+    transfers = {worker.rank: work.gradient_transfer}
+    addends = addends_for(worker, message.sum_keys)
+    reduction = worker.transport.reduce(worker.team, transfers, work.kind, addends)
     backward_runs_code = replica.view.findings.backward_runs_code
     try:
         with contextlib.ExitStack() as stack:
@@ -168,9 +169,9 @@ def send_home(call_key: int, position: int, needed: Collection[int], worker: Wor
 def recipe(message: RecipeMessage, worker: Worker) -> Vote:
     """Run a recipe, such as the script's loss, on this worker's parts of deferred outputs."""
     orders, transport, team = message.orders, worker.transport, worker.team
-    received, schedule = transport.receive(team, message.parcel), deque(orders.schedule)
+    received, schedule = transport.receive(team, message.transfer), deque(orders.schedule)
     with completing_schedule(transport, team, schedule):
-        pairs = zip(received, message.parcel.specs, strict=True)
+        pairs = zip(received, message.transfer.specs, strict=True)
         operands = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]
         parts, graph = DEFERRED.on(worker)[message.outputs_key], None
         comm = TeamCommunicator(team.index(worker.rank), len(team))
@@ -192,9 +193,9 @@ def _updated_plan(worker: Worker, message: ForwardMessage, snapshot: Snapshot) -
         weights = known.weights
     else:
         weights = Weights(snapshot, layout, known.weights if known else None)
-    epoch = message.regions_epoch
-    regions = known.regions if known and known.regions_epoch == epoch else RegionTable()
-    plan = PLANS.on(worker)[message.plan_key] = _PlanOnWorker(weights, regions, epoch)
+    resets = message.region_resets
+    regions = known.regions if known and known.region_resets == resets else RegionTable()
+    plan = PLANS.on(worker)[message.plan_key] = _PlanOnWorker(weights, regions, resets)
     return plan
 
 
@@ -209,23 +210,23 @@ def _joining_pass(
     """
     LATEST_WRITES.on(worker).clear()
     setup: PassSetup = unpickled(header.setup)
-    parcel: Parcel = unpickled(header.parcel)
+    transfer: Transfer = unpickled(header.transfer)
     if setup.logs != log.isEnabledFor(logging.DEBUG):
         _set_logging(worker, setup.logs)
     log.debug(
-        "receiving %d tensors and %d buckets of weights", len(parcel.specs), len(header.broadcast)
+        "receiving %d tensors and %d buckets of weights", len(transfer.specs), len(header.broadcast)
     )
     transport, writable = worker.transport, len(weights.writable)
     context = PassContext(
         transport, worker, deque(setup.schedule), header.timing_key, setup.times_waits
     )
-    received = transport.receive(worker.team, parcel)
+    received = transport.receive(worker.team, transfer)
     buckets = {i: weights.read_only[i] for i in header.broadcast}
     arrivals = transport.broadcast(worker.team, buckets)
     worker.after_reply.append(arrivals.wait)
     with completing_schedule(transport, worker.team, context.schedule, reduction):
         weights.restore(received[:writable])
-        pairs = zip(received[writable:], parcel.specs[writable:], strict=True)
+        pairs = zip(received[writable:], transfer.specs[writable:], strict=True)
         tensors = [own_copy(tensor, spec, worker.device) for tensor, spec in pairs]
         del received, pairs
         if torch.get_num_threads() != header.threads:

@@ -162,7 +162,7 @@ class Call:
         """Run a call that draws independently for each position of its sharded operands."""
         draws, rank = self.view.draws, self.view.rank
         if not self.draws_exactly():
-            draws.diverge(self._device())
+            draws.use_private_stream(self._device())
             return placed(self.func(*args, **kwargs), result)
         self.as_written = False
         draws.is_stochastic = True

@@ -93,7 +93,9 @@ class ViewCore(TorchFunctionMode):
         self.device_type = device.type  # Torch formats this string anew for each read.
         self.weight_positions = weight_positions or {}
         self.aliases = Aliases(read_only_storages or {})
-        self.draws = Draws(comm.rank, device, exact=settings.exact_random, alike=settings.alike)
+        self.draws = Draws(
+            comm.rank, device, exact=settings.exact_random, same_gpu_model=settings.same_gpu_model
+        )
 
         # Set by the runtime, before or during a pass
         self.arguments: Mapping[int, int] = {}

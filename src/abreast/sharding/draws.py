@@ -102,8 +102,10 @@ class Draws:
     last_pass_finished = False
     """Whether this process's latest pass ran to its end, and so made all its draws."""
 
-    def __init__(self, rank: int, device: torch.device, *, exact: bool, alike: bool) -> None:
-        self._rank, self._alike = rank, alike
+    def __init__(
+        self, rank: int, device: torch.device, *, exact: bool, same_gpu_model: bool
+    ) -> None:
+        self._rank, self._same_gpu_model = rank, same_gpu_model
         self.exact = exact
         """Whether every draw has to be exact."""
         self._generators = [*dict.fromkeys((torch.default_generator, generator_of(device)))]
@@ -123,7 +125,7 @@ class Draws:
     @property
     def diverged(self) -> bool:
         """Whether the replicas would now draw different numbers."""
-        if not self._alike:
+        if not self._same_gpu_model:
             return True
         if not self._common_states:
             return False
@@ -133,7 +135,7 @@ class Draws:
 
     def differ_for(self, result: object) -> bool:
         """Whether a replicated draw with this result differs between the replicas."""
-        if not self._alike:
+        if not self._same_gpu_model:
             return True
         found = (generator_of(tensor.device) for tensor in operands(result))
         return any(generator.initial_seed() in self._common_states for generator in found)
@@ -170,7 +172,7 @@ class Draws:
     def states(self) -> list[bytes]:
         return [*map(state_of, self._generators)]
 
-    def diverge(self, device: torch.device) -> None:
+    def use_private_stream(self, device: torch.device) -> None:
         """Switch to this replica's private stream, unless the generator is on it already."""
         generator = generator_of(device)
         self.on_shards_so_far += 1

@@ -48,7 +48,7 @@ class ViewSettings(NamedTuple):
     exact_random: bool = False
     """Whether every draw gives one device's numbers. See `draws.py`."""
     sync_batchnorm: bool = True
-    alike: bool = True
+    same_gpu_model: bool = True
     """Whether all devices draw the same numbers from the same seed."""
     history: bool = False
     """Whether some argument was computed by autograd before the call."""

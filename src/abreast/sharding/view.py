@@ -79,15 +79,15 @@ class View(ViewCore):
             items += kwargs
             scan(kwargs.values(), tensors, items)
 
-        # Read the placements. `kind` is that of the result, if no operand is sharded.
+        # Read the placements. If no operand is sharded, the result's is `if_replicated`.
         sharded = has_subclass = False
-        kind = CONSTANT
+        if_replicated = CONSTANT
         for tensor in tensors:
             if type(tensor) is not Tensor and type(tensor) is not Parameter:
                 has_subclass = True
             placement = getattr(tensor, ATTRIBUTE, None) or self.admit(tensor)
             if placement is DATA:
-                kind = DATA
+                if_replicated = DATA
             elif placement is not CONSTANT:
                 sharded = True
             elif isinstance(tensor, Parameter):
@@ -114,11 +114,11 @@ class View(ViewCore):
         result: object = NotImplemented
         try:
             if has_subclass and any(map(torch_private.overrides_torch_dispatch, tensors)):
-                result = subclasses.run_opaque(call, kind)
+                result = subclasses.run_opaque(call, if_replicated)
             elif op.rule is not None and (sharded or op.always) and "out" not in kwargs:
                 result = subclasses.apply_rule(op.rule, call) if has_subclass else op.rule(call)
             if result is NotImplemented:
-                result = run_gathered(call) if sharded else run_replicated(call, kind)
+                result = run_gathered(call) if sharded else run_replicated(call, if_replicated)
         except Exception:  # The model may catch the error, so all replicas must have raised it.
             self.add_to_digest("an error")
             raise
@@ -126,7 +126,7 @@ class View(ViewCore):
 
         if targets:
             self.aliases.after_write(targets, self.rank, self.gather)
-            if sharded or kind is DATA:
+            if sharded or if_replicated is DATA:
                 _mark_as_data(targets)
         if own_items is not None and self.recorder is not None:
             self.recorder.note(call, own_items, result, targets)

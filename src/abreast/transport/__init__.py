@@ -14,7 +14,24 @@ shared memory   shared        the transport for CPU replicas on one host
                 mailboxes     reusable blocks of the arena, to and from each worker
 """
 
-from abreast.transport.interface import Arrivals, Parcel, Peers, Team, Transport, WorkerCopies
+from abreast.transport.interface import (
+    ALL_ARRIVED,
+    Arrivals,
+    Peers,
+    Team,
+    Transfer,
+    Transport,
+    WorkerCopies,
+)
 from abreast.transport.packing import Spec
 
-__all__ = ["Arrivals", "Parcel", "Peers", "Spec", "Team", "Transport", "WorkerCopies"]
+__all__ = [
+    "ALL_ARRIVED",
+    "Arrivals",
+    "Peers",
+    "Spec",
+    "Team",
+    "Transfer",
+    "Transport",
+    "WorkerCopies",
+]

@@ -23,15 +23,16 @@ from abreast.transport.arena import Arena
 from abreast.transport.buckets import Bucket
 from abreast.transport.groups import Group, abort_all, close_all, errors_break_link
 from abreast.transport.interface import (
+    ALL_ARRIVED,
     NO_ADDENDS,
     Addends,
     Arrivals,
     LinkProgress,
-    Parcel,
     Reduction,
     ReductionKind,
     ShareNotes,
     Team,
+    Transfer,
     Transport,
 )
 from abreast.transport.mailboxes import Mailboxes
@@ -96,7 +97,7 @@ class CollectiveTransport(Transport):
         self._store, self._check, self._nccl = store, check, nccl
         self._mailboxes = Mailboxes(arena) if arena else None
         self._groups: dict[Team, _Groups] = {}
-        self._posted: tuple[Tensor, list[int]] | None = None
+        self._outgoing: tuple[Tensor, list[int]] | None = None
         """What `scatter` will send, and how many of its bytes go to each member."""
         self._kept_buffers: dict[tuple[Spec, ...], tuple[Tensor, list[Tensor]]] = {}
         self._empty = self.buffer(0)
@@ -155,7 +156,7 @@ class CollectiveTransport(Transport):
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
         if not buckets:
-            return Arrivals()
+            return ALL_ARRIVED
         with errors_break_link():
             return _Broadcast(self, self._groups[team].bulk, buckets)
 
@@ -170,71 +171,75 @@ class CollectiveTransport(Transport):
                 self._kept_buffers = dict([*latest, (specs, found)])
         return found
 
-    def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
+    def prepare_scatter(
+        self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]
+    ) -> dict[int, Transfer]:
         # Tensors that are still on the CPU go straight to their own devices, not through home.
         direct = self._mailboxes if self.device.type != "cpu" else None
-        parcels = {}
+        transfers = {}
         via_collective = []
         sizes = [0]  # The controller sends nothing to itself.
         for rank, pairs in tensors.items():
             via_mailbox = tuple(i for i, (x, _) in enumerate(pairs) if direct and x.is_cpu)
-            parcels[rank] = Parcel(tuple(spec for _, spec in pairs), via_mailbox=via_mailbox)
+            transfers[rank] = Transfer(tuple(spec for _, spec in pairs), via_mailbox=via_mailbox)
             others = [pair for i, pair in enumerate(pairs) if i not in via_mailbox]
             via_collective += others
             sizes.append(total_bytes([spec for _, spec in others]))
             if direct and via_mailbox:
                 box = direct.reserve(rank, [pairs[i][1] for i in via_mailbox])
                 direct.write(rank, box, [pairs[i][0] for i in via_mailbox])
-                parcels[rank] = parcels[rank]._replace(extent=box.extent)
+                transfers[rank] = transfers[rank]._replace(extent=box.extent)
                 self.bytes_moved += total_bytes(box.specs)
-        self._posted = None
+        self._outgoing = None
         if not any(sizes):
-            return parcels
+            return transfers
         values, specs = zip(*via_collective, strict=True)
         outgoing, views = self._buffer_for(specs)
         fill(views, values)
-        self._posted = outgoing, sizes
+        self._outgoing = outgoing, sizes
         self.bytes_moved += sum(sizes)
-        return {rank: Parcel(*parcel[:3], in_collective=True) for rank, parcel in parcels.items()}
+        return {rank: each._replace(in_collective=True) for rank, each in transfers.items()}
 
     def scatter(self, team: Team) -> Callable[[], object]:
-        posted, self._posted = self._posted, None
-        if posted is None:
+        prepared, self._outgoing = self._outgoing, None
+        if prepared is None:
             return lambda: None
-        outgoing, sizes = posted
+        outgoing, sizes = prepared
         group = self._groups[team].in_pass
         # A scatter whose parts differ in size is an all-to-all in which only rank 0 sends.
         work = group.start("alltoall_base", self._empty, outgoing, [0] * len(team), sizes)
         return lambda: group.wait(work)
 
-    def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        specs = tuple(spec for i, spec in enumerate(parcel.specs) if i not in parcel.via_mailbox)
+    def receive(self, team: Team, transfer: Transfer) -> list[Tensor]:
+        specs = tuple(
+            spec for i, spec in enumerate(transfer.specs) if i not in transfer.via_mailbox
+        )
         with errors_break_link():
             incoming, kept_views = self._buffer_for(specs)
             views = [*kept_views]
             group = self._groups[team].in_pass
-            if parcel.in_collective:
+            if transfer.in_collective:
                 nothing = [0] * len(team)
                 sizes = [len(incoming), *nothing[1:]]
                 group.wait(group.start("alltoall_base", incoming, self._empty, sizes, nothing))
-        if self._mailboxes and parcel.via_mailbox:
-            box = Parcel(tuple(parcel.specs[i] for i in parcel.via_mailbox), parcel.extent)
+        if self._mailboxes and transfer.via_mailbox:
+            box = Transfer(tuple(transfer.specs[i] for i in transfer.via_mailbox), transfer.extent)
             in_box = self._mailboxes.read(self.rank, box)
-            for i, view in zip(parcel.via_mailbox, in_box, strict=True):
+            for i, view in zip(transfer.via_mailbox, in_box, strict=True):
                 views.insert(i, view)
         return views
 
-    def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
-        return {rank: Parcel(tuple(specs[rank])) for rank in specs}
+    def prepare_reduce(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Transfer]:
+        return {rank: Transfer(tuple(specs[rank])) for rank in specs}
 
     def reduce(
         self,
         team: Team,
-        parcels: Mapping[int, Parcel],
+        transfers: Mapping[int, Transfer],
         kind: ReductionKind = ReductionKind.REDUCE,
         addends: Addends = NO_ADDENDS,
     ) -> Reduction:
-        group, specs = self._groups[team].bulk, next(iter(parcels.values())).specs
+        group, specs = self._groups[team].bulk, next(iter(transfers.values())).specs
         if kind is not ReductionKind.NONE:
             directions = 2 if kind is ReductionKind.ALL_REDUCE else 1
             self.bytes_moved += directions * total_bytes(specs) * (group.size - 1)

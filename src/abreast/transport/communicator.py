@@ -40,7 +40,8 @@ class ScheduledAllGather(NamedTuple):
 
 
 Schedule = tuple[ScheduledAllGather | None, ...]
-"""A pass's collectives in order. None stands for a meeting."""
+"""The collectives that the last such pass ran, in order, and that the next is expected to run.
+None stands for a meeting."""
 
 
 def leave_schedule(

@@ -1,14 +1,14 @@
 """What every transport offers.
 
-Messages travel separately, over the pool's sockets. A transport describes a transfer in a
-`Parcel`, which the controller puts into its message; both ends then make the matching calls.
+Messages travel separately, over the pool's sockets. A transport describes what it will move in a
+`Transfer`, which the controller puts into its message; both ends then make the matching calls.
 
-    what                 controller, before and after its message    worker
-    weights              expose, refresh | broadcast                 attach | broadcast
-    arguments, gradients post            | scatter                   receive
-    weights' gradients   expect          | reduce                    reduce
-    a sharded step       start_all_gather, alike on all replicas
-    within a pass        all_gather and all_to_all, alike on all replicas (see `communicator`)
+    what                   controller, before and after its message    worker
+    weights                expose, refresh | broadcast                 attach | broadcast
+    arguments, gradients   prepare_scatter | scatter                   receive
+    weights' gradients     prepare_reduce  | reduce                    reduce
+    a sharded step         start_all_gather, on all replicas
+    within a pass          all_gather and all_to_all, on all replicas (see `communicator`)
 """
 
 import enum
@@ -33,8 +33,8 @@ Team = tuple[int, ...]
 _keys = itertools.count()
 
 
-class Parcel(NamedTuple):
-    """Describes the tensors of one transfer between the controller and one worker."""
+class Transfer(NamedTuple):
+    """Describes some tensors that travel together between the controller and one worker."""
 
     specs: tuple[Spec, ...]
     extent: Extent | None = None
@@ -112,6 +112,10 @@ class Arrivals:
 
     def wait(self, index: int | None = None) -> None:
         """Make the buckets up to this index, or all of them, safe to use."""
+
+
+ALL_ARRIVED = Arrivals()
+"""For a replica that has all its weights."""
 
 
 class ReductionKind(enum.Enum):
@@ -222,35 +226,37 @@ class Transport(ABC):
         """Start to copy the controller's packed buckets into the workers' `Bucket`s, in order."""
 
     @abstractmethod
-    def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
+    def prepare_scatter(
+        self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]
+    ) -> dict[int, Transfer]:
         """Prepare to send each rank its tensors."""
 
     @abstractmethod
     def scatter(self, team: Team) -> Callable[[], object]:
-        """Start to send what was posted. Returns a function that waits until it has been sent."""
+        """Start to send what was prepared. Returns a function that waits until it has gone."""
 
     @abstractmethod
-    def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        """On a worker: return the tensors of a parcel, as views that hold until the next parcel.
+    def receive(self, team: Team, transfer: Transfer) -> list[Tensor]:
+        """On a worker: return a transfer's tensors, as views that hold until the next one.
 
         Use `own_copy` to keep a tensor for longer.
         """
 
     @abstractmethod
-    def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
+    def prepare_reduce(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Transfer]:
         """Prepare to get flat buckets of gradients from each rank."""
 
     @abstractmethod
     def reduce(
         self,
         team: Team,
-        parcels: Mapping[int, Parcel],
+        transfers: Mapping[int, Transfer],
         kind: ReductionKind = ReductionKind.REDUCE,
         addends: Addends = NO_ADDENDS,
     ) -> Reduction:
         """Make the `Reduction` of one pass. Nothing is launched until a bucket is added to it.
 
-        A worker passes its own parcel, and the controller those of all workers.
+        A worker passes its own transfer, and the controller those of all workers.
         """
 
     def start_all_gather(self, team: Team, row: Tensor) -> Callable[[], Tensor]:

@@ -10,15 +10,16 @@ from abreast import torch_private
 from abreast.transport.arena import Arena, Extent
 from abreast.transport.buckets import Bucket, GradBucket
 from abreast.transport.interface import (
+    ALL_ARRIVED,
     NO_ADDENDS,
     Addends,
     Address,
     Arrivals,
-    Parcel,
     Reduction,
     ReductionKind,
     ShareNotes,
     Team,
+    Transfer,
     Transport,
     WorkerCopies,
 )
@@ -82,37 +83,39 @@ class SharedTransport(Transport):
                 self.bytes_moved += copies.spec.nbytes
 
     def broadcast(self, team: Team, buckets: Mapping[int, Tensor | Bucket]) -> Arrivals:
-        return Arrivals()
+        return ALL_ARRIVED
 
-    def post(self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]) -> dict[int, Parcel]:
-        parcels = {}
+    def prepare_scatter(
+        self, tensors: Mapping[int, Sequence[tuple[Tensor, Spec]]]
+    ) -> dict[int, Transfer]:
+        transfers = {}
         views: list[Tensor] = []
         for rank, pairs in tensors.items():
-            parcels[rank] = self._outgoing.reserve(rank, [spec for _, spec in pairs])
-            views += self._outgoing.read(rank, parcels[rank])
-            self.bytes_moved += total_bytes(parcels[rank].specs)
+            transfers[rank] = self._outgoing.reserve(rank, [spec for _, spec in pairs])
+            views += self._outgoing.read(rank, transfers[rank])
+            self.bytes_moved += total_bytes(transfers[rank].specs)
         fill(views, [tensor for pairs in tensors.values() for tensor, _ in pairs])
-        return parcels
+        return transfers
 
     def scatter(self, team: Team) -> Callable[[], object]:
         return lambda: None
 
-    def receive(self, team: Team, parcel: Parcel) -> list[Tensor]:
-        return self._outgoing.read(self.rank, parcel)
+    def receive(self, team: Team, transfer: Transfer) -> list[Tensor]:
+        return self._outgoing.read(self.rank, transfer)
 
-    def expect(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Parcel]:
+    def prepare_reduce(self, specs: Mapping[int, Sequence[Spec]]) -> dict[int, Transfer]:
         self.bytes_moved += sum(map(total_bytes, specs.values()))
         return {rank: self._incoming.reserve(rank, specs[rank]) for rank in specs}
 
     def reduce(
         self,
         team: Team,
-        parcels: Mapping[int, Parcel],
+        transfers: Mapping[int, Transfer],
         kind: ReductionKind = ReductionKind.REDUCE,
         addends: Addends = NO_ADDENDS,
     ) -> Reduction:
         return _SharedReduction(
-            self.rank, {rank: self._incoming.read(rank, parcels[rank]) for rank in parcels}
+            self.rank, {rank: self._incoming.read(rank, transfers[rank]) for rank in transfers}
         )
 
     def all_to_all(

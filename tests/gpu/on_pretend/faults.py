@@ -92,8 +92,8 @@ def test_no_collective_outlives_a_pass_that_failed(twins):
     def fail_after_a_scatter():
         with twins.pool.session((0, 1)) as (_, session):
             load = torch.ones(4, device="cuda")
-            parcel = session.transport.post({1: [(load, Spec.of(load))]})[1]
-            session.send({1: partial(receive, parcel)})
+            transfer = session.transport.prepare_scatter({1: [(load, Spec.of(load))]})[1]
+            session.send({1: partial(receive, transfer)})
             session.transport.scatter(session.team)()
             session.values()
             raise Refusal("it is a test")
@@ -104,8 +104,8 @@ def test_no_collective_outlives_a_pass_that_failed(twins):
     assert is_idle(None)
 
 
-def receive(parcel, worker):
-    worker.transport.receive(worker.team, parcel)
+def receive(transfer, worker):
+    worker.transport.receive(worker.team, transfer)
 
 
 @pytest.mark.parametrize("during", ["forward", "backward"])

@@ -110,7 +110,7 @@ class JobLauncher(Launcher):
         distinct = len({gpu.uuid for gpu in gpus if gpu and gpu.uuid}) == job.size
         self.transports = collective_transports(self.devices, distinct)
         self.needs_trial = self.transports[0] == "nccl" and distinct
-        self.alike = len({gpu and gpu.name for gpu in gpus}) == 1
+        self.same_gpu_model = len({gpu and gpu.name for gpu in gpus}) == 1
         self.starting_shares = nominal_shares(gpus)
 
     def _open_line(self, rank: int) -> Line:

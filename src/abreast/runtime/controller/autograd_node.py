@@ -56,8 +56,8 @@ def attach(
     replica = split_graph.saved.replica
     graph, trained = replica.graph, replica.weights.trained
     # An output may get an edge to a leaf weight that it does not depend on, since a gradient of
-    # None does no harm there. Behind any other input, autograd would go on to run the nodes and
-    # free what they have saved. So an output gets an edge to such an input only if its history
+    # None does no harm there. From any other input, autograd would go on to run the nodes upstream
+    # and free what they have saved. So an output gets an edge to such an input only if its history
     # reaches it.
     must_be_reached: list[int] = []
     if replica.weights.with_history or len(inputs) > len(trained):
@@ -185,7 +185,8 @@ class Chain:
             sources, earlier, inputs = (), (endpoint,), [output]
         for endpoint in self._inputs.keys() - self._split_graph.saved.replica.weights.parameters:
             self._devices[endpoint] = self._inputs[endpoint].device
-            # Let an input be freed, unless it is a leaf, whose hooks `backward` may have to skip.
+            # Let an input be freed. Only a leaf is kept: if it gets no gradient, `backward` has to
+            # stop autograd from calling its hooks with None.
             if not self._inputs[endpoint].is_leaf:
                 del self._inputs[endpoint]
         return attached

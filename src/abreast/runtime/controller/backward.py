@@ -29,7 +29,7 @@ from abreast.runtime.controller.exchange import (
     RemoteHandle,
     out_of_room_on_home,
 )
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.plan import Bucketing
 from abreast.runtime.messages import (
     BackwardMessage,
@@ -102,7 +102,7 @@ class BackwardResult(NamedTuple):
 
 @dataclass
 class SavedForward:
-    """What a backward pass needs of its forward. Unlike an `Attempt`, it keeps no output alive."""
+    """What a backward pass needs of its forward. Unlike a `FinishedAttempt`, it holds no output."""
 
     replica: Replica
     rows: Rows
@@ -114,7 +114,7 @@ class SavedForward:
     interruptions: int = field(default_factory=lambda: signal_handlers.interruptions)
 
     @classmethod
-    def of(cls, attempt: Attempt, committed: Changes) -> "SavedForward":
+    def of(cls, attempt: FinishedAttempt, committed: Changes) -> "SavedForward":
         replica, rows, graphs = attempt.replica, attempt.rows, attempt.worker_graphs
         return cls(replica, rows, attempt.timing, attempt.broadcast_buckets, graphs, committed)
 
@@ -181,7 +181,7 @@ def backward_pass(
             _learn(call, saved, request, orders, outcome, gradients)
         if was_edited is not None and was_edited():
             raise Retry(Remedy.CHECK_EDITS_FIRST)
-    saved.timing.expect_pass()
+    saved.timing.expect_times_of_a_pass()
     saved.timing.has_backward = True
     return _result(outcome, gradients, reduction if route else None)
 
@@ -319,7 +319,7 @@ def _scatter(
     is_padded, count = kind is ReductionKind.REDUCE_SCATTER, len(exchange.team)
     grad_buckets = replica.weights.grad_buckets(orders.buckets)
     specs = tuple([x.padded_spec(count) if is_padded else x.spec for x in grad_buckets])
-    bucket_parcels = exchange.transport.expect(dict.fromkeys(exchange.workers, specs))
+    bucket_transfers = exchange.transport.prepare_reduce(dict.fromkeys(exchange.workers, specs))
     sent = tuple(placement is not PARTIAL for _, placement in grad_outputs)
     plan.backward_passes += 1
 
@@ -328,7 +328,7 @@ def _scatter(
             header=header,
             call_key=saved.worker_graphs.key,
             work=pickled(
-                BackwardWork(orders, sent, bucket_parcels[exchange.team[team_rank]], kind)
+                BackwardWork(orders, sent, bucket_transfers[exchange.team[team_rank]], kind)
             ),
             sum_keys=keys,
             rebound=[*changes.rebound],
@@ -358,7 +358,7 @@ def _scatter(
     pass_context = exchange.scatter(
         worker.backward, message, tensors, setup, generators, saved.broadcast_buckets, wait_now=True
     )
-    return pass_context, exchange.transport.reduce(exchange.team, bucket_parcels, kind, addends)
+    return pass_context, exchange.transport.reduce(exchange.team, bucket_transfers, kind, addends)
 
 
 @contextlib.contextmanager
@@ -382,7 +382,7 @@ def _count_votes(exchange: Exchange, replica: Replica, reduction: Reduction) -> 
         if exchange.session.all_have_replied:
             log.debug("waiting for the reduction")
             reduction.wait()
-            replica.ask_who_wrote(exchange.session)
+            replica.writes_of_this_call(exchange.session)
 
 
 def _summed_gradients(

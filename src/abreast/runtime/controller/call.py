@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from abreast import torch_private
-from abreast.balancing.clock import finished_laps
-from abreast.balancing.ledger import record_laps
+from abreast.balancing.clock import finished_times
+from abreast.balancing.ledger import record_times
 from abreast.devices.health import device_error
 from abreast.failures import NotShipped, OutOfRoom, Refusal, Remedy, Retry, Setback
 from abreast.mirror.settings import Modes, ProcessEnvironment
@@ -156,7 +156,7 @@ class SplitCall:
 
     def deal(self) -> Rows:
         """Ask the balancer how many rows each device gets."""
-        record_laps(0, finished_laps())
+        record_times(0, finished_times())
         ranks, by_speed = self.context.pool.ranks, self.context.options.balances_by_speed
         balancer = self.plan.balancer
         rows = balancer.rows(self.total_rows, self.elements, ranks, balances_by_speed=by_speed)

@@ -22,7 +22,7 @@ from abreast.runtime.arguments import give_states
 from abreast.runtime.controller import autograd_node, keeping, overlaps, write_back
 from abreast.runtime.controller.call import SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import LaterEdits
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.outputs.deferred import DeferredOutputs
 from abreast.runtime.controller.saved_arguments import SavedArguments, drop_arguments
 from abreast.runtime.controller.split_graph import GradientRouter, SplitGraph
@@ -58,7 +58,7 @@ class ScriptResults(NamedTuple):
     """The new contents of each container that it has edited among its arguments."""
 
 
-def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> object:
+def commit(call: SplitCall, attempt: FinishedAttempt, router: GradientRouter | None) -> object:
     """Make an attempt's results the script's, and return the call's value.
 
     Raises `Refusal`, after a rollback, if the results cannot be made to share memory, and to have
@@ -114,7 +114,7 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
         drop_arguments(call)
     if deferred is not None:
         deferred.hand_over(outputs, split_graph)
-    if call.plan.deferral.is_open and not attempt.results.has_loss:
+    if call.plan.deferral.observes_outputs and not attempt.results.has_loss:
         call.plan.deferral.observe(attempt.results, outputs)
 
     # 4. If the model or an argument now holds this call's outputs, let go of earlier calls.
@@ -126,7 +126,7 @@ def commit(call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> 
 
 
 def _prepare_write_back(
-    call: SplitCall, attempt: Attempt, arguments: SavedArguments | None
+    call: SplitCall, attempt: FinishedAttempt, arguments: SavedArguments | None
 ) -> None:
     """Raise all that may still stop the commit, since the script's tensors are overwritten next."""
     results = attempt.results
@@ -139,7 +139,7 @@ def _prepare_write_back(
         arguments.before_write_back(results.of_arguments)
 
 
-def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
+def _tell_balancer(call: SplitCall, attempt: FinishedAttempt) -> None:
     """Tell the balancer that these rows fit in memory, and which timing belongs to them."""
     context, balancer = call.context, call.plan.balancer
     balancer.memory.fits(attempt.rows, call.elements / call.total_rows)
@@ -150,14 +150,15 @@ def _tell_balancer(call: SplitCall, attempt: Attempt) -> None:
 
 
 def results_for_the_script(
-    call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
+    call: SplitCall, attempt: FinishedAttempt, outputs: dict[int, Tensor]
 ) -> ScriptResults:
     """Return the call's value and its changes, as the script has to see them.
 
     Whole outputs replace home's parts, and the script's own arguments and weights replace the
     copies and stand-ins that the replica ran on.
     """
-    results, weights, closed = attempt.results, call.weights, call.snapshot.watched
+    results, weights = attempt.results, call.weights
+    closed = call.snapshot.watched  # The model's own containers are not copied or looked into.
     replacements = dict(attempt.original_containers)
     replacements.update(zip(map(id, attempt.inputs), call.context.arguments.tensors, strict=True))
     replacements.update((id(results.tensors[i]), output) for i, output in outputs.items())
@@ -189,7 +190,7 @@ def results_for_the_script(
     return ScriptResults(value, changes, new_contents)
 
 
-def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
+def _is_only_gathered_copy(attempt: FinishedAttempt, array: np.ndarray) -> bool:
     """Whether an array was gathered from a shard whose memory the script has in no other form."""
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -201,7 +202,7 @@ def _is_only_gathered_copy(attempt: Attempt, array: np.ndarray) -> bool:
 
 
 def _outputs_for_the_script(
-    call: SplitCall, attempt: Attempt, split_graph: SplitGraph, outputs: dict[int, Tensor]
+    call: SplitCall, attempt: FinishedAttempt, split_graph: SplitGraph, outputs: dict[int, Tensor]
 ) -> dict[int, Tensor]:
     """Give the whole outputs the aliasing, classes, histories and attributes of one device's.
 
@@ -229,14 +230,14 @@ def _outputs_for_the_script(
     for i, view in tensor_views.items():
         outputs[i] = _make_view(view, parts[i], outputs)
     for i, part in enumerate(parts):
-        # Copy the attributes that the forward has set. Each part also has ours: its placement.
-        if len(vars(part)) > 1 and i not in attempt.results.states:
+        has_attributes = len(vars(part)) > 1  # One entry is always there: the placement.
+        if has_attributes and i not in attempt.results.states:
             vars(outputs[i]).update(attributes_of(part))
     return outputs
 
 
 def _write_to_arguments(
-    call: SplitCall, attempt: Attempt, outputs: dict[int, Tensor]
+    call: SplitCall, attempt: FinishedAttempt, outputs: dict[int, Tensor]
 ) -> dict[int, Tensor]:
     """Overwrite the edited arguments. Returns those that wait for a history, by their endpoints."""
     results, tensors = attempt.results, call.context.arguments.tensors
@@ -249,7 +250,7 @@ def _write_to_arguments(
 
 def _attach_histories(
     call: SplitCall,
-    attempt: Attempt,
+    attempt: FinishedAttempt,
     split_graph: SplitGraph,
     outputs: dict[int, Tensor],
     tensor_views: Collection[int],
@@ -286,7 +287,7 @@ def _make_view(view: _ViewOf, part: Tensor, outputs: dict[int, Tensor]) -> Tenso
     return view_of(base, part, shape_of(part), view.offset)
 
 
-def _find_tensor_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
+def _find_tensor_views(call: SplitCall, attempt: FinishedAttempt) -> dict[int, _ViewOf]:
     """Find the outputs that are views of an argument, a weight or another output, by position."""
     results, weights, aliases = attempt.results, call.weights, attempt.replica.view.aliases
     arguments = {storage_key(x): x for x in call.context.arguments.tensors}
@@ -316,7 +317,7 @@ def _find_tensor_views(call: SplitCall, attempt: Attempt) -> dict[int, _ViewOf]:
     return tensor_views
 
 
-def _outputs_that_can_be_bases(attempt: Attempt) -> dict[int, int]:
+def _outputs_that_can_be_bases(attempt: FinishedAttempt) -> dict[int, int]:
     """Find the output that fills each storage. Of several, take the one that the rest come from."""
     bases: dict[int, int] = {}
     if len(attempt.outputs) < 2:
@@ -331,7 +332,7 @@ def _outputs_that_can_be_bases(attempt: Attempt) -> dict[int, int]:
     return bases
 
 
-def _is_view_of_output(attempt: Attempt, position: int, base_position: int) -> bool:
+def _is_view_of_output(attempt: FinishedAttempt, position: int, base_position: int) -> bool:
     """Whether the strides and offset of home's part of an output also fit the whole base."""
     results = attempt.results
     part, base = results.tensors[position], results.tensors[base_position]

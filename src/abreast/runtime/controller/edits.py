@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from abreast import torch_private
 from abreast.runtime.arguments import memory_of
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.outputs.tensor import Deferred
 from abreast.runtime.controller.saved_arguments import SavedArguments
 from abreast.runtime.controller.saved_tensors import has_copy_of, held_by_backward
@@ -42,7 +42,7 @@ class LaterEdits:
     """
 
     def __init__(
-        self, arguments: SavedArguments, attempt: Attempt, outputs: Mapping[int, Tensor]
+        self, arguments: SavedArguments, attempt: FinishedAttempt, outputs: Mapping[int, Tensor]
     ) -> None:
         self.arguments = arguments
         self._count = len(arguments.tensors)
@@ -53,9 +53,10 @@ class LaterEdits:
         self._versions: dict[int, int] = {}
         """The version of each compared tensor when the call returned."""
         for i, tensor in enumerate(tensors):
-            # An argument that had to move to home is a copy there on one device too, and edits of
-            # weights are followed with the model.
-            is_weight = i < self._count and arguments.at_call.labels[i].weight is not None
+            # Two kinds of argument need no version. One that had to be copied to home would be
+            # copied on one device too, so an edit cannot reach the backward. And the backward
+            # checks the versions of all weights anyway.
+            is_weight = i < self._count and arguments.at_call.metas[i].weight is not None
             if tensor.device == own[i].device and not is_weight:
                 self._versions[i] = version(tensor)
         self._counters: dict[int, tuple[Tensor, int]] = {}
@@ -71,11 +72,11 @@ class LaterEdits:
         self._saves_an_array = False
         self.follow(attempt)
 
-    def _on_home(self, attempt: Attempt) -> list[Tensor]:
+    def _on_home(self, attempt: FinishedAttempt) -> list[Tensor]:
         """List what home's replica has in place of each compared tensor."""
         return [*attempt.inputs, *map(attempt.results.tensors.__getitem__, self._outputs)]
 
-    def follow(self, attempt: Attempt) -> None:
+    def follow(self, attempt: FinishedAttempt) -> None:
         """Record the tensors of home's replica, after the forward and after each replay."""
         parts, findings = attempt.results.tensors, attempt.replica.view.findings
         self._backward_runs_code = findings.backward_runs_code
@@ -175,7 +176,7 @@ class LaterEdits:
         changed = (i for i in edited if i < self._count and values.has_changed(i))
         return not self._saves_an_array and all(values.old(i) is not None for i in changed)
 
-    def apply(self, edited: Sequence[int], attempt: Attempt) -> None:
+    def apply(self, edited: Sequence[int], attempt: FinishedAttempt) -> None:
         """Repeat the script's edits on the tensors of a replay, if a team of one has run it."""
         values, own = self.arguments.values, self._on_home(attempt)
         if len(attempt.rows) != 1:
@@ -194,7 +195,7 @@ def _is_strided(shard: Shard | None) -> bool:
     return type(shard) is Shard and bool(shard.dim or shard.outer > 1)
 
 
-def _likely_saved(attempt: Attempt) -> list[int]:
+def _likely_saved(attempt: FinishedAttempt) -> list[int]:
     """Choose the outputs whose values are compared, because the backward may read them."""
     parts, replica = attempt.results.tensors, attempt.replica
     graph, endpoints = replica.graph, replica.outputs

@@ -10,8 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from abreast.balancing.clock import Stopwatch, finished_laps
-from abreast.balancing.ledger import WALL, Ledger, record_laps
+from abreast.balancing.clock import Stopwatch, finished_times
+from abreast.balancing.ledger import WALL, Ledger, record_times
 from abreast.failures import CleanStop, OutOfRoom, Raised, Remedy, Retry
 from abreast.mirror.settings import Generators
 from abreast.parameters import freshness
@@ -123,7 +123,8 @@ class Exchange:
         transport, team = self.transport, self.team
         if self.workers:
             with torch.no_grad(), out_of_room_on_home():
-                parcels = transport.post({rank: tensors(i) for i, rank in enumerate(team) if i})
+                outgoing = {rank: tensors(i) for i, rank in enumerate(team) if i}
+                transfers = transport.prepare_scatter(outgoing)
                 outdated = freshness.outdated(transport, team, broadcast_buckets, wait_now=wait_now)
             self._outdated, packed = outdated, outdated.packed
             log.debug("scattering to workers %s, with %d weight buckets", self.workers, len(packed))
@@ -136,7 +137,7 @@ class Exchange:
                     threads=self._threads(rank),
                     broadcast=tuple(packed),
                     stepped=outdated.stepped,
-                    parcel=pickled(parcels[rank]),
+                    transfer=pickled(transfers[rank]),
                 )
                 requests[rank] = functools.partial(run, message(team_rank, header))
             self.session.send(requests)
@@ -199,8 +200,8 @@ class Exchange:
             if reply.failure:
                 self._errors[rank] = self.error_of(rank, reply.failure)
             elif vote:
-                record_laps(rank, vote.laps)
-        record_laps(0, finished_laps())
+                record_times(rank, vote.phase_times)
+        record_times(0, finished_times())
         return votes
 
     def error_of(self, rank: int, failure: Failure) -> BaseException:

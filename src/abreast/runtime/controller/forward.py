@@ -43,7 +43,7 @@ from abreast.runtime.replica.replica import ForwardOutcome, PassContext, Replica
 from abreast.runtime.replica.results import Results
 from abreast.sharding.placement import Shard
 from abreast.sharding.settings import ViewSettings
-from abreast.transport import Arrivals, Spec
+from abreast.transport import ALL_ARRIVED, Spec
 from abreast.transport.packing import upload
 
 log = logging.getLogger("abreast")
@@ -52,7 +52,7 @@ _call_keys = itertools.count()
 
 
 @dataclass
-class Attempt:
+class FinishedAttempt:
     """A forward that every replica has finished, and that has not been committed."""
 
     rows: Rows
@@ -72,7 +72,7 @@ class Attempt:
     """By position in the results: the whole tensors that have come home."""
 
 
-def forward_pass(call: SplitCall) -> Attempt:
+def forward_pass(call: SplitCall) -> FinishedAttempt:
     """Make one attempt at a split forward. It is rolled back if it raises.
 
     update replicas ─ scatter ─ forward on each, under the view ─ collect ─ vote
@@ -82,6 +82,7 @@ def forward_pass(call: SplitCall) -> Attempt:
         log.debug("forward of %s (%s) on rows %s", context.name, call.mode.name, call.rows)
         if call.mode is not Mode.REPLAY:  # The pool tells by this count how often workers die.
             context.pool.forward_attempts += 1
+        # The times of the passes decide later calls' shares, and go into the report.
         timing = context.ledger.timing(context.name, call.rows)
         timing_key = timing.key if call.mode in (Mode.NORMAL, Mode.REPLAY) else UNTIMED
         with Exchange.opened(context.pool, tuple(call.rows), context.ledger) as exchange:
@@ -95,19 +96,19 @@ def forward_pass(call: SplitCall) -> Attempt:
                 with exchange.running_on_home():
                     given, inputs, originals = _home_arguments(call, orders)
                     call.replica = replica = _home_replica(call, orders)
-                    outcome = replica.forward(pass_context, given, inputs, Arrivals(), originals)
+                    outcome = replica.forward(pass_context, given, inputs, ALL_ARRIVED, originals)
                     exchange.own_vote = outcome.vote
                 payloads = _count_votes(call, exchange, orders)
-                outcome.results.changes = replica.ask_who_wrote(exchange.session)
+                outcome.results.changes = replica.writes_of_this_call(exchange.session)
                 # Refuse the call if it has changed an argument that can only be pickled.
                 if context.arguments.sealed:
                     context.arguments.sealed.check(call.snapshot.watched)
                 outputs = _whole_outputs(outcome, payloads)
                 if call.mode is not Mode.REPLAY:
                     _learn(call, replica, orders)
-    timing.expect_pass()
+    timing.expect_times_of_a_pass()
     call.conclude(replica.regions.could_prove_more)
-    return Attempt(
+    return FinishedAttempt(
         rows=call.rows,
         cuts=orders.cuts,
         timing=timing,
@@ -122,7 +123,7 @@ def forward_pass(call: SplitCall) -> Attempt:
     )
 
 
-def replay(call: SplitCall, rows: Rows | None) -> Attempt:
+def replay(call: SplitCall, rows: Rows | None) -> FinishedAttempt:
     """Run a committed forward again, with no effect on the model or the generators.
 
     It raises only ordinary errors, since it is too late to refuse the call.
@@ -208,7 +209,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
             _make_editable(call, wanted)
         stage = _stage_of_regions(call, exchange)
         outline = context.arguments.flat.outline
-        may_run_new_code = plan.paths.may_be_new(context.tracker.epoch, outline)
+        may_run_new_code = plan.paths.may_be_new(context.tracker.path_changes, outline)
         is_traced = may_run_new_code or is_exact or stage is Stage.PROVE
     return ForwardOrders(
         method=context.method,
@@ -219,7 +220,7 @@ def _orders(call: SplitCall, exchange: Exchange) -> ForwardOrders:
             options.dim,
             exact_random=options.exact_random or is_exact,
             sync_batchnorm=options.sync_batchnorm or is_exact,
-            alike=context.pool.launcher.alike,
+            same_gpu_model=context.pool.launcher.same_gpu_model,
             history=any(x.grad_fn is not None for x in tensors),
         ),
         cuts=call.cuts,
@@ -312,14 +313,16 @@ def _scatter(
             call_key=call_key,
             lineage_key=call.lineage.key,
             plan_key=plan.key,
-            regions_epoch=plan.region_policy.epoch,
+            region_resets=plan.region_policy.resets,
             layout=call.weights.pickled_layout,
             orders=pickled_orders,
             arguments=pickled_arguments,
         )
 
     def tensors(team_rank: int) -> list[tuple[Tensor, Spec]]:
-        pairs = *((flat, False) for flat in call.backup), *_shards(call, orders, team_rank)
+        # The backup holds the weights that a forward may write to. They go with every pass.
+        writable_weights = [(flat, False) for flat in call.backup]
+        pairs = *writable_weights, *_shards(call, orders, team_rank)
         return [(tensor, Spec.of(tensor, on_cpu)) for tensor, on_cpu in pairs]
 
     setup = PassSetup(
@@ -351,7 +354,7 @@ def _home_arguments(
             parts.append(part.to(home))
     for i in orders.editable:
         parts[i] = parts[i].clone()
-    inputs = [label.put_on(x) for label, x in zip(arguments.labels, parts, strict=True)]
+    inputs = [meta.make_leaf(x) for meta, x in zip(arguments.metas, parts, strict=True)]
     given, originals = arguments.with_tensors(inputs, call.weights.in_pass)
     return given, inputs, originals
 
@@ -373,7 +376,7 @@ def _count_votes(call: SplitCall, exchange: Exchange, orders: ForwardOrders) -> 
         return exchange.count_votes()
     except CleanStop as failure:
         if (replica := call.replica) is not None:
-            replica.ask_who_wrote(exchange.session)
+            replica.writes_of_this_call(exchange.session)
             if remedy := _remedy_for_python_state(call, replica, orders, failure):
                 raise remedy from None
         raise

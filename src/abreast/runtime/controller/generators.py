@@ -44,7 +44,9 @@ def _states_on(worker: Worker) -> tuple[Generators | None, Generators, bool]:
 
 
 class CallGenerators:
-    """The generators of one split call. As a context manager, it may take some for the call alone.
+    """The random generators of one split call.
+
+    Within its `with` block, the contested generators are hidden from the script's other threads.
 
     Args:
         contested: The generators that both the forward and another thread have been seen to draw
@@ -103,7 +105,7 @@ class CallGenerators:
 
     def disturbed(self) -> frozenset[str]:
         """Name the generators that both the forward and a thread have moved, just after it ran."""
-        if self._on_workers is None or not self._pool.launcher.alike:
+        if self._on_workers is None or not self._pool.launcher.same_gpu_model:
             return frozenset()
         return Generators.here(self._home).differences(self._on_workers) & self._drawn_from
 
@@ -119,7 +121,8 @@ class CallGenerators:
             self._drawn_from |= start.differences(end)
             if start == self._start:
                 self._on_workers = end
-        if not self._pool.launcher.alike:  # A worker's device says nothing about another kind.
+        # What a worker's GPU has drawn says nothing about another model of GPU.
+        if not self._pool.launcher.same_gpu_model:
             self._drawn_from |= {"device"}
         if isinstance(sys.exception(), Retry):
             self._contested |= self.disturbed()

@@ -25,10 +25,10 @@ class Paths:
         """Have the next attempt traced, whatever its state and arguments are."""
         self._is_due = True
 
-    def may_be_new(self, epoch: int, outline: Iterable[object]) -> bool:
-        """Whether to trace an attempt, given the tracker's epoch and its arguments' outline."""
+    def may_be_new(self, path_changes: int, outline: Iterable[object]) -> bool:
+        """Whether to trace an attempt, given `Tracker.path_changes` and its arguments' outline."""
         # Numbers are left out: most that vary from call to call are lengths or counters.
-        key = epoch, *[item for item in outline if type(item) not in (int, float)]
+        key = path_changes, *[item for item in outline if type(item) not in (int, float)]
         self._calls += 1
         is_affordable = self._traces < FREE_TRACES + self._calls // CALLS_PER_TRACE
         if not (self._is_due or (is_affordable and key not in self._traced)):

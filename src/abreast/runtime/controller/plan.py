@@ -81,7 +81,10 @@ class CallContext(NamedTuple):
 
 
 class Plan:
-    """What has been learnt about calls with the same kinds of arguments, grad mode and autocast.
+    """What has been learnt about one kind of call.
+
+    Calls are of one kind if they agree in the types of their arguments, `module.training`, grad
+    mode, autocast and the compiler's backend.
 
     An outdated plan costs time, not correctness. Its rows and cuts do decide which dropout masks
     the replicas draw.

@@ -12,7 +12,7 @@ from torch import Tensor
 from abreast import tree
 from abreast.runtime.arguments import Arguments, give_states, memory_of
 from abreast.runtime.controller.call import Rows, SplitCall
-from abreast.runtime.controller.forward import Attempt, replay
+from abreast.runtime.controller.forward import FinishedAttempt, replay
 from abreast.runtime.controller.values import COPIED_BYTES, Values, is_copied
 from abreast.runtime.replica.containers import Containers
 
@@ -25,7 +25,7 @@ class Continuation(Protocol):
 
     @property
     def nbytes(self) -> int: ...
-    def repeat(self, call: SplitCall, attempt: Attempt) -> None: ...
+    def repeat(self, call: SplitCall, attempt: FinishedAttempt) -> None: ...
 
 
 class SavedArguments:
@@ -33,7 +33,7 @@ class SavedArguments:
 
     def __init__(self, arguments: Arguments) -> None:
         self.at_call = arguments
-        """The script's own objects, and their labels at the time of the call."""
+        """The script's own objects, and their metadata at the time of the call."""
         self.tensors = [*map(memory_of, arguments.tensors)]
         self.values = _NO_VALUES
         self._before_edits: dict[int, Tensor] = {}
@@ -80,20 +80,20 @@ class SavedArguments:
         return sum(2 * x.nbytes for x in self._not_weights()) + later
 
     def _not_weights(self) -> list[Tensor]:
-        pairs = zip(self.tensors, self.at_call.labels, strict=True)
-        return [tensor for tensor, label in pairs if label.weight is None]
+        pairs = zip(self.tensors, self.at_call.metas, strict=True)
+        return [tensor for tensor, meta in pairs if meta.weight is None]
 
     def changes(self) -> bytes:
         """Pickle what the script has changed in the containers and arrays since the call."""
         return self.containers.changes() if self.containers else b""
 
-    def replay(self, call: SplitCall, rows: Rows | None) -> Attempt:
+    def replay(self, call: SplitCall, rows: Rows | None) -> FinishedAttempt:
         """Run the forward again, on the arguments as they were at the call."""
         arguments = self.at_call
         tensors = [*arguments.tensors]
-        for i, label in enumerate(arguments.labels):
-            if label.weight is None:
-                tensors[i] = label.put_on(self._as_it_was(call, i))
+        for i, meta in enumerate(arguments.metas):
+            if meta.weight is None:
+                tensors[i] = meta.make_leaf(self._as_it_was(call, i))
         done: dict[int, object] = dict(zip(map(id, arguments.tensors), tensors, strict=True))
         done |= arguments.functions_with(tensors)
         given, states = tree.replace(self._copy, lambda leaf: leaf, done=done)

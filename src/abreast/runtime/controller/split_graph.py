@@ -30,7 +30,7 @@ from abreast.runtime.controller.backward import (
 from abreast.runtime.controller.call import Rows, SplitCall, awaiting_backward
 from abreast.runtime.controller.edits import LaterEdits
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.overlaps import AliasedOutputs
 from abreast.runtime.controller.pass_record import PassRecord
 from abreast.runtime.controller.saved_arguments import SavedArguments
@@ -40,7 +40,8 @@ PASSES_CHECKED_BEFOREHAND = 3
 """In its first passes a plan waits for the GPU to tell whether a call's tensors were edited since
 the forward. Later ones ask after the pass, unless there has ever been such an edit."""
 _QUICK_SEARCH = 32
-"""A search of so many nodes reaches the logits behind a loss, and costs a step next to nothing."""
+"""How many autograd nodes each backward visits, to tell which outputs it has used. That is enough
+to get from a loss to its logits, and takes little time."""
 
 _UNPREPARED = (
     "it does what earlier ones did not, such as writing to a weight. Repeat the step, which "
@@ -92,7 +93,9 @@ class SplitGraph:
     _last_with_batch: Callable[[], "SplitGraph | None"] = staticmethod(lambda: None)
     """The last one that has kept its batch after a backward, since some output was not used."""
 
-    def __init__(self, call: SplitCall, attempt: Attempt, router: GradientRouter | None) -> None:
+    def __init__(
+        self, call: SplitCall, attempt: FinishedAttempt, router: GradientRouter | None
+    ) -> None:
         self.call, self.saved = call, SavedForward.of(attempt, {})
         self._router = router
         self.aliased_outputs: Sequence[AliasedOutputs] = ()
@@ -212,7 +215,7 @@ class SplitGraph:
         view = self.saved.replica.view
         return bool(view.draws.on_shards_so_far or view.local_batchnorms)
 
-    def _replay(self, rows: Rows | None) -> Attempt:
+    def _replay(self, rows: Rows | None) -> FinishedAttempt:
         """Build the replicas' graphs again."""
         call, before = self.call, self.saved.rows
         if self._edits is None:
@@ -334,7 +337,7 @@ class SplitGraph:
         replica, graph = self.saved.replica, self.saved.replica.graph
         if self._edits is None or not graph.differentiable:
             return
-        unused = graph.not_behind(self._freed, self._unused, search_limit)
+        unused = graph.not_upstream_of(self._freed, self._unused, search_limit)
         if any(waits_for_dead_outputs or self._unused[i]() is not None for i in unused):
             return
         holds_batch = replica.arguments or not graph.differentiable.keys().isdisjoint(

@@ -19,7 +19,7 @@ from abreast.failures import Refusal
 from abreast.mirror.shipping import Withheld
 from abreast.runtime.arguments import (
     Given,
-    fingerprint,
+    describe_contents,
     is_the_same_everywhere,
     pickled_around,
     unpickled_around,
@@ -95,7 +95,8 @@ class HeldArguments(NamedTuple):
     """A replica's copy of the arguments, kept for backward code that may read it."""
 
     given: Given
-    fingerprint: object
+    contents: object
+    """From `describe_contents`, when the forward ended."""
     objects: list[Any]
     """The `Containers.objects` that the forward began with."""
 
@@ -113,9 +114,9 @@ def showing_changes(replica: _HasArguments, changes: bytes) -> Iterator[None]:
             for i, contents in unpickled_around(changes, objects):
                 stack.callback(write, objects[i], read(objects[i]))
                 write(objects[i], contents)
-            # The replica checks this fingerprint for changes that its own backward makes.
+            # The replica checks the contents for changes that its own backward makes.
             stack.callback(setattr, replica, "arguments", replica.arguments)
-            replica.arguments = HeldArguments(given, fingerprint(given), objects)
+            replica.arguments = HeldArguments(given, describe_contents(given), objects)
         yield
 
 

@@ -132,7 +132,9 @@ class Graph:
                 pending += _next_nodes(node)
         return False
 
-    def not_behind(self, roots: Iterable[int], endpoints: Iterable[int], limit: float) -> set[int]:
+    def not_upstream_of(
+        self, roots: Iterable[int], endpoints: Iterable[int], limit: float
+    ) -> set[int]:
         """Find the `endpoints` that a search of `limit` nodes does not reach from the `roots`."""
         left = {i: self.differentiable[i].edge.node for i in endpoints}
         oldest = min(map(self.sequence_number, left), default=0)
@@ -171,7 +173,7 @@ class Graph:
     def _search(
         self, output: int, leaves: dict[int, int], first_reached_from: dict[Node, int]
     ) -> Component:
-        """Find the inputs behind an output, and the earlier outputs that it shares a node with.
+        """Find the inputs upstream of an output, and earlier outputs that share a node with it.
 
         Args:
             leaves: The endpoints of the inputs, by the ids of their tensors.

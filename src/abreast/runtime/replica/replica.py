@@ -14,7 +14,7 @@ from torch import Tensor
 
 import abreast.sharding.ops  # noqa: F401  Importing the rules registers them.
 from abreast import torch_private, tree
-from abreast.balancing.clock import Stopwatch, finished_laps
+from abreast.balancing.clock import Stopwatch, finished_times
 from abreast.errors import enter_model, user_line
 from abreast.failures import Refusal, Remedy, Retry, setup_refusal
 from abreast.mirror.shipping import withholding
@@ -175,7 +175,7 @@ class Replica:
             if self.comm.rank == 0:
                 view.time_redundant_op = functools.partial(stopwatch.redundant_op, user_line)
             only_tensors: arguments.Given = (*inputs,), {}
-            input_attributes = arguments.fingerprint(only_tensors)
+            input_attributes = arguments.describe_contents(only_tensors)
             containers = None
             if arguments.has_containers(given):
                 containers = Containers(tree.flatten(given))
@@ -199,7 +199,7 @@ class Replica:
                 raise Retry(Remedy.WATCH_MORE)
             if has_set_attributes:
                 raise setup_refusal("sets an attribute on a weight or a buffer")
-            if arguments.fingerprint(only_tensors) != input_attributes:
+            if arguments.describe_contents(only_tensors) != input_attributes:
                 raise Refusal("it sets an attribute on a tensor that it was given")
 
             # 4. List the outputs, and add them to the graph.
@@ -260,7 +260,7 @@ class Replica:
                 buckets = self.weights.grad_buckets(orders.buckets)
                 gradients = self.graph.run(orders, grad_outputs, buckets, reduction)
             held = self.arguments
-            if held is not None and arguments.fingerprint(held.given) != held.fingerprint:
+            if held is not None and arguments.describe_contents(held.given) != held.contents:
                 raise Refusal(
                     "its backward changes a container or an array that the call was given"
                 )
@@ -298,7 +298,7 @@ class Replica:
         """Tell the view and the graph of the tensors among the arguments.
 
         Args:
-            leaves: By position: the leaves behind those editable arguments that need a gradient.
+            leaves: By position: the leaves upstream of the editable arguments that need gradients.
         """
         view, weights = self.view, self.weights
         view.arguments = {id(tensor): i for i, tensor in enumerate(inputs)}
@@ -321,7 +321,7 @@ class Replica:
     ) -> None:
         """Keep the arguments for the model's backward code, which may read but not edit them."""
         objects = containers.objects if containers else []
-        self.arguments = HeldArguments(given, arguments.fingerprint(given), objects)
+        self.arguments = HeldArguments(given, arguments.describe_contents(given), objects)
         for tensor in inputs:
             self.view.aliases.forbid_writes(tensor, "an argument")
 
@@ -371,7 +371,7 @@ class Replica:
                 stack.enter_context(self.snapshot.overridden(withholding(orders.resources)))
             with (
                 self.weights.swap.applied(),
-                outside.patched(keep_core=is_worker),
+                outside.patched(leave_core_patched=is_worker),
                 self._modules.intercepted(tracer),
                 torch_private.eagerly(),
             ):
@@ -385,8 +385,8 @@ class Replica:
 
     def _cast_vote(self, collector: Collector) -> Vote:
         self.view.add_to_digest(len(self.comm.collectives_run))
-        laps = finished_laps() if self.comm.rank else ()
-        return Vote(self.view.digest(), collector.payload, laps)
+        phase_times = finished_times() if self.comm.rank else ()
+        return Vote(self.view.digest(), collector.payload, phase_times)
 
     # What a pass writes to the model's Python state
 
@@ -422,7 +422,7 @@ class Replica:
                 tensor.data = self.view.gather(tensor, fresh=True).detach()
             unplace(tensor)
 
-    def ask_who_wrote(self, session: Session) -> Changes:
+    def writes_of_this_call(self, session: Session) -> Changes:
         """On home, after the vote: return the latest pass's writes, without other threads'."""
         if self.writes is None:
             return {}

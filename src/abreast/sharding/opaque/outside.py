@@ -140,13 +140,14 @@ def patched_names(owner: object) -> set[str]:
 
 
 @contextlib.contextmanager
-def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
+def patched(on: bool = True, *, leave_core_patched: bool = False) -> Iterator[None]:
     """Apply the patches for the length of the block. This is not reentrant.
 
     Args:
         on: False lifts the patches instead, for Dynamo, which knows torch's functions by identity.
-        keep_core: Leave the patches of core classes in afterwards, as a worker does. A write to
-            `Tensor` empties Python's attribute caches, and the patches do nothing without a view.
+        leave_core_patched: Leave `Tensor` and other core classes patched afterwards, as a worker
+            does. A write to `Tensor` empties Python's attribute caches, and the patches do nothing
+            without a view.
     """
     per_call, core = _patches()
     per_call.switch(on)
@@ -160,4 +161,4 @@ def patched(on: bool = True, *, keep_core: bool = False) -> Iterator[None]:
         if has_flex:
             deque(starmap(setattr, redirects.assignments()[not on]), maxlen=0)
         per_call.switch(not on)
-        core.switch(keep_core or not on)
+        core.switch(leave_core_patched or not on)

@@ -85,7 +85,7 @@ def _joined(
 ) -> Tensor:
     # Every replica must send the same statistics, and CUDA's kernels count in the buffers' dtype.
     wide = layer.running_mean is not None and layer.running_mean.element_size() >= 4
-    on_cuda = x.is_cuda and view.settings.alike and wide and 0 not in layer.counts
+    on_cuda = x.is_cuda and view.settings.same_gpu_model and wide and 0 not in layer.counts
     return (_on_cuda if on_cuda else _anywhere)(x, weight, bias, layer)
 
 

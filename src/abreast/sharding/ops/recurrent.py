@@ -79,7 +79,7 @@ def _packed(call: Call) -> object:
     own_state = map_result(state, lambda x: view.gather(x)[:, view.rank :: view.size].contiguous())
     own_data = data[rows.take(row_order, view.rank)]
     if call.draws:
-        view.draws.diverge(data.device)
+        view.draws.use_private_stream(data.device)
     output, *final = call.func(own_data, own_sizes[own_sizes > 0], own_state, *rest)
 
     def in_order(part: Tensor, shard: Shard, order: Tensor) -> Tensor:

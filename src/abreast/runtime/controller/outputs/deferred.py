@@ -25,7 +25,7 @@ from abreast.pool.session import is_oom
 from abreast.retries import retry
 from abreast.runtime.controller.autograd_node import Chain, chain_of
 from abreast.runtime.controller.call import SplitCall
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.outputs import remote
 from abreast.runtime.controller.outputs.lazy import Form, RemoteOutput, Thunk
 from abreast.runtime.controller.outputs.policy import DeferralPolicy, too_large
@@ -68,7 +68,9 @@ class DeferredOutputs:
     Only the thunks of those outputs keep it alive, and the replicas drop their parts with it.
     """
 
-    def __init__(self, call: SplitCall, attempt: Attempt, arguments: SavedArguments) -> None:
+    def __init__(
+        self, call: SplitCall, attempt: FinishedAttempt, arguments: SavedArguments
+    ) -> None:
         self._call = call
         self._arguments = arguments
         self._optimizer_steps = optimizer_steps()
@@ -93,7 +95,7 @@ class DeferredOutputs:
         call.deferred = tuple(self._parts.on_home)
         _unread.add(self)
 
-    def tensors(self, attempt: Attempt) -> dict[int, Tensor]:
+    def tensors(self, attempt: FinishedAttempt) -> dict[int, Tensor]:
         """Make a `Deferred` for each output."""
         tensors: dict[int, Tensor] = {}
         for i in self._parts.on_home:
@@ -206,7 +208,7 @@ class DeferredOutputs:
         if self.is_lost:
             raise RuntimeError(_LOST.format(name=self._call.context.name))
 
-    def _follow(self, attempt: Attempt) -> None:
+    def _follow(self, attempt: FinishedAttempt) -> None:
         """After a replay, take its parts in place of lost ones, if they have the same values."""
         self._thread = threading.get_ident()
         if not self.is_lost or self._is_spoilt:

@@ -116,8 +116,8 @@ class DeferralPolicy:
     """Whether any call of any model has deferred an output with no loss beside it."""
 
     def __init__(self, record: CallRecord, home: torch.device | None) -> None:
-        self.is_open = home is not None
-        """Whether outputs are observed."""
+        self.observes_outputs = home is not None
+        """Whether outputs are still observed, to decide if later ones can be deferred."""
         self.deferral = Deferral(too_large=too_large(home) if home else math.inf)
         """What the replicas are told for the script's next call."""
         self.checked: set[tuple[int, ...]] = set()

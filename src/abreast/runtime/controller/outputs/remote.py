@@ -23,7 +23,7 @@ from abreast.runtime import worker
 from abreast.runtime.controller.backward import SavedForward
 from abreast.runtime.controller.call import Rows, SplitCall
 from abreast.runtime.controller.exchange import Exchange, RemoteHandle, out_of_room_on_home
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.messages import RecipeMessage, RecipeOrders, Vote
 from abreast.runtime.recipes import Recipe
 from abreast.runtime.replica.collect import Collector, LocalTensor
@@ -48,7 +48,7 @@ class Parts(NamedTuple):
     """By position in the results."""
 
     @classmethod
-    def of(cls, attempt: Attempt) -> "Parts":
+    def of(cls, attempt: FinishedAttempt) -> "Parts":
         """Find the parts of all results that the attempt has not brought home."""
         positions = {*range(len(attempt.results.tensors))} - attempt.outputs.keys()
         return cls(attempt.rows, attempt.worker_outputs, attempt.results.local_parts(positions))
@@ -134,11 +134,11 @@ def recipe_pass(
                 rank: [(x, Spec.of(x, x.device != home)) for x in operands_for(position)]
                 for position, rank in enumerate(team[1:], 1)
             }
-            parcels = transport.post(outgoing) if outgoing else {}
+            transfers = transport.prepare_scatter(outgoing) if outgoing else {}
         graph_key = saved.worker_graphs.key if saved else None
         requests = {}
-        for rank, parcel in parcels.items():
-            message = RecipeMessage(key, parts.on_workers.key, graph_key, orders, parcel)
+        for rank, transfer in transfers.items():
+            message = RecipeMessage(key, parts.on_workers.key, graph_key, orders, transfer)
             requests[rank] = functools.partial(worker.recipe, message)
         exchange.session.send(requests)
         wait_until_sent = transport.scatter(team) if outgoing else lambda: None

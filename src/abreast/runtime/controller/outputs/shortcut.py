@@ -25,7 +25,7 @@ from abreast.runtime.controller.autograd_node import Chain
 from abreast.runtime.controller.backward import SavedForward
 from abreast.runtime.controller.call import SplitCall
 from abreast.runtime.controller.exchange import RemoteHandle
-from abreast.runtime.controller.forward import Attempt
+from abreast.runtime.controller.forward import FinishedAttempt
 from abreast.runtime.controller.outputs.recording import Recorded
 from abreast.runtime.controller.outputs.remote import Parts, RecipeResult, recipe_pass
 from abreast.runtime.controller.outputs.tensor import Deferred
@@ -64,7 +64,7 @@ class RecipeRuns:
         follow: Is told of the outputs' new parts after a replay.
     """
 
-    def __init__(self, split_graph: SplitGraph, follow: Callable[[Attempt], None]) -> None:
+    def __init__(self, split_graph: SplitGraph, follow: Callable[[FinishedAttempt], None]) -> None:
         self._split_graph = weakref.ref(split_graph)
         self._follow = follow
         self._runs: dict[range, weakref.ref[RecipeRun]] = {}
@@ -107,7 +107,7 @@ class RecipeRuns:
             for endpoint in endpoints:
                 split_graph.saved.replica.graph.differentiable.pop(endpoint, None)
 
-    def repeat(self, call: SplitCall, attempt: Attempt) -> None:
+    def repeat(self, call: SplitCall, attempt: FinishedAttempt) -> None:
         """Run the recipes again, on a replay of their call."""
         parts = Parts.of(attempt)
         saved = SavedForward.of(attempt, {})

@@ -23,19 +23,19 @@ _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
 
 
 class SteppedWeights(NamedTuple):
-    """The weights that workers update in an optimizer's step, among the `Members` of one pass."""
+    """Those of a pass's `BucketedWeights` that workers update in an optimizer's step."""
 
     by_key: dict[int, Tensor]
     """The weights, by the keys of their `WorkerCopies`."""
     pickled: bytes
     """For the workers: each weight's parameter group, that key, and the index of its gradient."""
     used_gradients: list[int]
-    """The indices of all members that home updates, with or without the workers."""
+    """The indices of all weights that home updates, with or without the workers."""
     is_worth_repeating: bool
-    """Whether workers can update at least half of those members' bytes."""
+    """Whether workers can update at least half of those weights' bytes."""
 
 
-class Members:
+class BucketedWeights:
     """The script's weights in a pass's buckets, as one list. A weight goes by its index in it."""
 
     def __init__(self, saved: SavedForward, buckets: tuple[tuple[int, ...], ...]) -> None:
@@ -72,7 +72,7 @@ class Members:
     def stepped_by(
         self, optimizer: Optimizer, has_gradient: tuple[bool, ...], is_intact: tuple[bool, ...]
     ) -> SteppedWeights:
-        """Find the members that workers can update in an optimizer's step.
+        """Find the weights that workers can update in an optimizer's step.
 
         The answer is the same in every steady step, so it is cached by all that it depends on.
 
