@@ -76,12 +76,23 @@ def assert_end_within_three_seconds(processes):
         time.sleep(0.02)
 
 
-def test_training_goes_on_after_a_caught_ctrl_c_and_ends_at_the_next(program, tmp_path):
+def press_ctrl_c_during_a_forward(program, folder):
+    """Between steps Python may be running a finalizer, and would ignore its KeyboardInterrupt."""
+    line = f"{program.pid}\n"
+    forwards = (folder / "pids").read_text().count(line)
+    while (folder / "pids").read_text().count(line) == forwards:
+        assert program.poll() is None, program.stderr.read()
+        time.sleep(0.002)
     os.killpg(program.pid, signal.SIGINT)
-    assert next(line for line in program.stdout if line != "step\n") == "2 took part\n"
+
+
+def test_training_goes_on_after_a_caught_ctrl_c_and_ends_at_the_next(program, tmp_path):
+    press_ctrl_c_during_a_forward(program, tmp_path)
+    answer = next((line for line in program.stdout if line != "step\n"), None)
+    assert answer == "2 took part\n", answer or program.stderr.read()
     program.stdout.readline()
     processes = replicas(tmp_path)
-    os.killpg(program.pid, signal.SIGINT)
+    press_ctrl_c_during_a_forward(program, tmp_path)
     assert_end_within_three_seconds(processes)
     # The one that was caught is shown as the context of the other.
     assert program.stderr.read().splitlines().count("KeyboardInterrupt") == 2

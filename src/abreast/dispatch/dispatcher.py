@@ -194,7 +194,9 @@ class Dispatcher:
             error = raised.error
         finally:  # Walks during the call must not count as restructurings, which cause audits.
             self._walks = self._tracker.walks
-        self._pool.synchronize()  # A bad label among a worker's rows must not reach home's device.
+        # A class index out of range asserts on a GPU, and ruins its context. If that has happened
+        # on a worker, find out before home runs the same rows.
+        self._pool.synchronize()
         return self._failed(module, kind, error)
 
     def still_whole(self, module: nn.Module, given: Given) -> Refusal | None:

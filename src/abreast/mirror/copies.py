@@ -181,7 +181,7 @@ def _to_patch(
     triples = zip(snapshot.tensors, worker_copies, snapshot.places, strict=True)
     for tensor, weight, places in triples:
         if weight not in had:
-            # A carrier's holder on the worker would still be that of its old copy.
+            # If the tensor has Python state, the worker's holder would still wrap the old copy.
             if id(tensor) in snapshot.watched:
                 return None
             if not places or any(type(snapshot.holders[i.holder]) is Elements for i in places):

@@ -83,7 +83,9 @@ class _Pattern:
     def __init__(self) -> None:
         self._lengths: deque[int] = deque([1], maxlen=2)
         """The passes in each of the latest cycles. The last of an epoch may be short."""
-        self._passes, self._was_hinted = 0, False
+        self._passes = 0
+        self._has_used_no_sync = False
+        """A pass of this cycle ran inside `no_sync`, so the first outside it counts as the last."""
         self._engine_run: int | None = None
         self.was_read = False
         """The script has used the gradients of this cycle while they were not reduced."""
@@ -99,12 +101,12 @@ class _Pattern:
         if self.was_read:
             self.was_read = False
             self.pause.start()
-        is_expected = self._passes + 1 < max(self._lengths) and not self._was_hinted
+        is_expected = self._passes + 1 < max(self._lengths) and not self._has_used_no_sync
         return not self.pause.calls_left and bool(_inside_no_sync or is_expected)
 
     def count_pass(self) -> None:
         self._passes += 1
-        self._was_hinted |= bool(_inside_no_sync)
+        self._has_used_no_sync |= bool(_inside_no_sync)
         self._engine_run = torch_private.current_backward()
 
     def end(self) -> None:
@@ -112,7 +114,7 @@ class _Pattern:
         if self._passes:
             self._lengths.append(self._passes)
             self.pause.count_down()
-        self._passes, self._was_hinted, self.was_read = 0, False, False
+        self._passes, self._has_used_no_sync, self.was_read = 0, False, False
 
 
 class _Choice(NamedTuple):

@@ -127,6 +127,7 @@ class _LastBroadcast:
         """False once any of these weights has been broadcast as a part of another bucket."""
         self.versions: tuple[int, int] | None = None
         self.ranks: set[int] = set()
+        """The workers whose copies equal home's as of `versions`. Any other needs a broadcast."""
         self.checksum: list[Tensor]
         self.forced_broadcasts = BackOff(_FORCED_BROADCASTS)
         self.unchecked_steps: set[StepCheck] = set()

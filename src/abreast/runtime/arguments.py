@@ -85,7 +85,7 @@ class Arguments:
         self.metas = [*map(TensorMeta.of, self.tensors)]
         self.states: States = {}
         self.metadata: set[int] = set()
-        """The positions of the tensors that are in `states`, such as an image's affine."""
+        """The positions of the tensors that are in `states`, such as a `MetaTensor`'s `.affine`."""
         for i, (tensor, meta) in enumerate(zip(self.tensors, self.metas, strict=True)):
             if meta.cls is not Tensor and torch_private.overrides_torch_function(meta.cls):
                 self._note_state(i)

@@ -238,7 +238,8 @@ class SplitCall:
         balancer, pool = self.plan.balancer, self.context.pool
         if self.wanted_mode is Mode.EXACT:
             raise failure.error
-        pool.synchronize()  # A bad label among the rows that move must not reach another device.
+        # An index out of range ruins a GPU's context. Find out before its row moves to another GPU.
+        pool.synchronize()
         for rank in failure.ranks:
             count = 1 if failure.for_weights else rows[rank]
             balancer.memory.fails(rank, count, self.elements / self.total_rows)

@@ -246,7 +246,7 @@ def _dims_to_cut(call: SplitCall) -> Mapping[int, int]:
     if not lessons.cuts_arguments:
         return {}
     # Home needs an edited argument whole, to copy it back. A tensor that is an attribute of
-    # another argument, as an image's affine is, stays whole too.
+    # another argument, such as the `.affine` matrix of MONAI's `MetaTensor`, stays whole too.
     if stay_whole := lessons.edited_arguments | call.context.arguments.metadata:
         return {i: dim for i, dim in dims.items() if i not in stay_whole}
     return dims

@@ -83,8 +83,9 @@ class CallContext(NamedTuple):
 class Plan:
     """What has been learnt about one kind of call.
 
-    Calls are of one kind if they agree in the types of their arguments, `module.training`, grad
-    mode, autocast and the compiler's backend.
+    Calls are of one kind if they agree in `module.training`, grad mode, autocast, the compiler's
+    backend, and their arguments: in keywords and types, in the value of each bool, and in each
+    tensor's number of dimensions, dtype and `requires_grad`.
 
     An outdated plan costs time, not correctness. Its rows and cuts do decide which dropout masks
     the replicas draw.
