@@ -27,9 +27,9 @@ SHALLOW = {
 """The benchmarks' thin models with only a few layers, since the profilers are slow."""
 
 PINNED = {
-    "BERT": StepCounts(4009, 113, 31, 5, 6, 6),
-    "Llama, padded": StepCounts(8438, 182, 47, 5, 6, 6),
-    "ResNet-50": StepCounts(4956, 391, 211, 23, 6, 6),
+    "BERT": StepCounts(3768, 113, 31, 5, 5, 5),
+    "Llama, padded": StepCounts(8206, 182, 47, 5, 5, 5),
+    "ResNet-50": StepCounts(4690, 391, 211, 23, 5, 5),
 }
 """Beyond a plain step on home's rows, so that a new release of Transformers moves them little."""
 SLACK = 1.15, 1.1, 1.1, 1, 1, 1
