@@ -4,6 +4,7 @@ The workers of a pool are not leaks: tests share them, and they end with the run
 """
 
 import math
+import os
 import signal
 
 import pytest
@@ -19,6 +20,9 @@ __all__ = ["parity", "setup"]
 def pytest_configure():
     # A shell starts a background job with Ctrl-C ignored, and the job's children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Otherwise TRL reports each Trainer to its makers, and Transformers and bitsandbytes download
+    # kernels. The hub's client reads these when it is imported, which collecting the tests does.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="NO")
 
 
 def _fail_on_leaks(census):
