@@ -15,6 +15,8 @@ from typing import TypeVar
 
 import torch
 
+from abreast.stacks import innermost_frames
+
 T = TypeVar("T")
 
 PACKAGE = os.path.dirname(__file__) + os.sep
@@ -56,7 +58,7 @@ def _users_frame() -> FrameType:
     A library's thread has none, such as the one that runs a backward on a GPU. The main thread's is
     then taken, since it is usually waiting for that work.
     """
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    main = innermost_frames().get(threading.main_thread().ident or 0)
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     in_main = (frame for frame, _ in traceback.walk_stack(main or frames[0]))
     return next(filter(_is_users_frame, itertools.chain(frames, in_main)), frames[-1])

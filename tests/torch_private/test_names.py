@@ -87,4 +87,5 @@ def test_each_private_attribute_in_use_is_declared():
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-2:] != "__"
     }
-    assert used - declared == {"_current_frames"}  # That one belongs to `sys`.
+    assert used
+    assert not used - declared

@@ -1,7 +1,6 @@
 """Finds out where a thread spends its time outside split calls, by looking at its stack."""
 
 import enum
-import sys
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from abreast import torch_private
 from abreast.errors import PACKAGE, is_user_file
 from abreast.runtime.turns import in_split_call
+from abreast.stacks import innermost_frames
 
 INTERVAL_SECONDS = 0.002
 MOST_INTERVALS = 4
@@ -79,7 +79,7 @@ class StackSampler:
             # both count alike, a sample counts for the time since the last one, within a limit.
             intervals = min(round((now - last) / INTERVAL_SECONDS), MOST_INTERVALS)
             last = now
-            sample = self._sample(sys._current_frames().get(self._sampled_thread))
+            sample = self._sample(innermost_frames().get(self._sampled_thread))
             self.samples[sample] += intervals
 
     def _sample(self, innermost: FrameType | None) -> Sample | None:

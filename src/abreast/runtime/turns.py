@@ -5,7 +5,6 @@ another thread's split call nor a signal handler may run in the middle of one.
 """
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 from abreast.errors import enter_model
 from abreast.pool import signal_handlers
+from abreast.stacks import innermost_frames
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def await_turn() -> bool:
 
 def _a_forward_waits_for_threads() -> bool:
     """Whether a forward is blocked in `threading`, as when it runs submodules in threads."""
-    for frame in sys._current_frames().values():
+    for frame in innermost_frames().values():
         if frame.f_code.co_filename != threading.__file__:
             continue
         is_inside_an_op = False  # Then the wait is abreast's, and not the model's.

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import operator
-import sys
 import threading
 import traceback
 from collections import OrderedDict
@@ -19,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
+from abreast.stacks import innermost_frames
 from abreast.torch_private.names import optional, required, required_attributes
 
 HookTable = dict[int, Callable[..., Any]]
@@ -274,19 +274,19 @@ def backward_inputs() -> list[Tensor | GradientEdge] | None:
 
     The engine does not tell them, so they are read from the frames of the calls that entered it.
     """
-    frames = [each for top in sys._current_frames().values() for each in _backward_calls(top)]
+    frames = [each for top in innermost_frames().values() for each in _backward_calls(top)]
     return [x for frame in frames for x in frame.f_locals["args"][3]] if frames else None
 
 
 def backward_roots() -> list[Tensor | GradientEdge]:
     """List the tensors at which the backward passes on all threads have started."""
-    frames = [each for top in sys._current_frames().values() for each in _backward_calls(top)]
+    frames = [each for top in innermost_frames().values() for each in _backward_calls(top)]
     return [x for frame in frames for x in frame.f_locals["t_outputs"]]
 
 
 def waits_for_backward(thread: threading.Thread) -> bool:
     """Whether a thread is inside a call of `backward` or `autograd.grad`."""
-    top = sys._current_frames().get(thread.ident or 0)
+    top = innermost_frames().get(thread.ident or 0)
     return top is not None and any(_backward_calls(top))
 
 
