@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import abreast
 from abreast.failures import Remedy, Retry
+from abreast.mirror.private_draws import PRIVATE_DRAWS
 from abreast.runtime.controller.plan import Plan
 from tests.support.parity import fresh_start
 from tests.support.training import Net, mlp
@@ -67,6 +68,20 @@ def test_all_replicas_draw_the_same(setup, name, starts):
         torch.testing.assert_close(output, plain * scale)
     assert len({scale for _, scale in outputs}) == 8
     assert_all_calls_were_split(model)
+
+
+def test_a_thread_takes_no_private_draw_while_another_generator_is_seeded():
+    class Generator(random.Random):
+        def seed(self, *_):
+            time.sleep(0.02)  # Seeding from the system lets other threads run too.
+
+    expected = random.Random()
+    expected.setstate(random.getstate())
+    with PRIVATE_DRAWS["python"](), drawing(random.random) as drawn:
+        Generator()
+        found = random.random(), random.gauss()
+    assert drawn
+    assert found == (expected.random(), expected.gauss())
 
 
 def test_an_op_that_the_view_does_not_know_draws_the_same_everywhere(setup):

@@ -86,7 +86,10 @@ class _StateSwapper:
         if event.startswith("c_"):
             uses_it = getattr(function, "__self__", None) is _GLOBAL_RANDOM
         else:
-            uses_it = frame.f_globals is vars(random)
+            # Not the methods of other instances: seeding one releases the GIL, and another thread
+            # would then draw from this thread's state.
+            in_random = frame.f_globals is vars(random)
+            uses_it = in_random and frame.f_locals.get("self") is _GLOBAL_RANDOM
         if not uses_it:
             return
         if event.endswith("call"):
