@@ -114,7 +114,7 @@ class Reducer:
             # The reduction uses a lone gradient as its buffer, and writes to it. A bundle may be
             # given a tensor that autograd also uses elsewhere, and a leaf a view of such a tensor.
             if len(bucket) == 1 and (
-                bucket[0] not in self._leaves or torch_private.shares_storage(gradients[0])
+                bucket[0] not in self._leaves or torch_private.other_storage_users(gradients[0]) > 0
             ):
                 gradients = [gradients[0].clone()]
             self._reduction.add(self._grad_buckets[len(self.had_dense_gradient)], gradients)

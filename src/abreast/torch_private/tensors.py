@@ -187,9 +187,9 @@ def storage_users(tensor: Tensor) -> int:
     return int(_storage_use_count(tensor.untyped_storage()._cdata))
 
 
-def shares_storage(tensor: Tensor) -> bool:
-    """Whether any other tensor uses this one's storage."""
-    return storage_users(tensor) > _users_of_a_single_tensor()
+def other_storage_users(tensor: Tensor) -> int:
+    """Count the other tensors that use this one's storage."""
+    return storage_users(tensor) - _users_of_a_single_tensor()
 
 
 @functools.cache

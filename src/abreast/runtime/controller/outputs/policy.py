@@ -19,7 +19,7 @@ from abreast import torch_private
 from abreast.balancing.ledger import CallRecord
 from abreast.runtime.messages import Deferral
 from abreast.runtime.replica.results import LARGE_BYTES, Results, is_large_shard
-from abreast.torch_private import storage_key, storage_users
+from abreast.torch_private import other_storage_users, storage_key
 
 OBSERVED_CALLS = 2
 LEAST_BYTES_ON_A_GPU = 16 << 20
@@ -42,8 +42,6 @@ class _UseProbe:
         self.has_outlived_a_call = False
         self._memory: Tensor | None = output.detach()
         """An alias of the output. It is None once the observation has ended."""
-        self._unshared = storage_users(torch.empty(1, device="cpu"))
-        """The count of users that the storage of a single tensor has."""
         self._output = weakref.ref(output)
         self._graphs_compiled = torch_private.graphs_compiled()
         torch_private.mark_copy_on_write(output)
@@ -68,11 +66,11 @@ class _UseProbe:
         output = self._output()
         # Count the users of the memory that are neither the output nor one of its views.
         if output is None:
-            others = storage_users(memory) - self._unshared
+            others = other_storage_users(memory)
         elif output.is_inference():
             others = 0  # Such a tensor's views do not hold it, so they cannot be told from others.
         else:
-            others = storage_users(memory) - self._unshared - torch_private.holders_of(output)
+            others = other_storage_users(memory) - torch_private.holders_of(output)
         if storage_key(memory) in given:
             self.other_use = "the next call reads it"
         elif others > 0:
@@ -84,7 +82,7 @@ class _UseProbe:
         if (memory := self._memory) is not None:
             # The dying tensor still counts as a user, and so may the view that held it last.
             dying = 1 if memory.is_inference() else 2
-            self._look(memory, is_last_user=storage_users(memory) <= self._unshared + dying)
+            self._look(memory, is_last_user=other_storage_users(memory) <= dying)
 
     def _look(self, memory: Tensor, *, is_last_user: bool) -> None:
         """Check the mark, and end the observation if there is nothing more to learn."""
