@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast.runtime.controller import values
+from abreast.transport.groups import Group
 from tests.exactness.edges import Net, batch, outcome
 from tests.support.parity import fresh_start
 
@@ -229,6 +230,19 @@ KEPT = {
 }
 
 
+@pytest.fixture
+def _collectives_linger(monkeypatch):
+    """Keep each finished collective and its tensors, as a backend's thread may do for a while."""
+    start, kept = Group.start, []
+
+    def start_and_keep(group, *arguments):
+        kept.append(start(group, *arguments))
+        return kept[-1]
+
+    monkeypatch.setattr(Group, "start", start_and_keep)
+
+
+@pytest.mark.usefixtures("_collectives_linger")
 @pytest.mark.parametrize("forward", KEPT)
 @pytest.mark.parametrize("has_history", [False, True], ids=["data", "features"])
 def test_a_kept_loss_does_not_keep_its_batch(parity, forward, has_history):

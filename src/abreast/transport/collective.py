@@ -268,6 +268,9 @@ class CollectiveTransport(Transport):
 
     def all_gather(self, team: Team, tensor: Tensor, ready: Callable[[], object]) -> Tensor:
         group = self._groups[team].in_pass
+        # The backend's own thread keeps a collective's tensors for a while after it has ended. A
+        # tensor with a history would keep its graph alive for as long, and the batch with it.
+        tensor = tensor.detach()
         own = tensor if tensor.device == self.wire else tensor.to(self.wire)
         own = own.contiguous()
         if own.dtype not in _NATIVE_DTYPES or own.is_neg():
