@@ -73,7 +73,7 @@ class Remedy(enum.Enum):
     """What the next attempt at a call has to do differently."""
 
     GATHER_MODULE = "gather the arguments of a module, and shard nothing inside it"
-    GATHER_KERNEL = "gather the operands of a hand-written Function"
+    GATHER_KERNEL = "gather the operands of a hand-written Function or another opaque kernel"
     PROVE_KERNEL = "try an opaque kernel on parts again, since the state that it reads has changed"
     NO_REGION = "run a module under the view, not as a region"
     NO_REGIONS = "run all modules under the view"

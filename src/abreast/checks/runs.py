@@ -29,7 +29,7 @@ from abreast.runtime.replica.editable import EditableInputs
 from abreast.runtime.replica.replica import without_warnings
 from abreast.runtime.replica.results import stored_values
 from abreast.runtime.turns import without_splitting
-from abreast.sharding.opaque.kernels import grad_output_for
+from abreast.sharding.opaque.synthetic import grad_output_for
 from abreast.sharding.ops import flex
 
 MakeContext = Callable[[], contextlib.AbstractContextManager[object]]

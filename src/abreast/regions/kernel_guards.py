@@ -3,61 +3,102 @@
 A proof is keyed by the kernel's arguments (`sharding/opaque/kernels.py`), but its code may also
 read a global or a class attribute. Only home keeps these guards, since the workers mirror its state
 and are sent its proofs.
+
+A kernel has two guards. One covers all of its code, and is checked at each call of the kernel. The
+other covers its backward alone, for which the script may change the state after that call.
 """
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from abreast.failures import Remedy, Retry
 from abreast.mirror.snapshot import Snapshot
 from abreast.mirror.tracing import Code, Tracer
 from abreast.regions.guard import Guard, ModelState
+from abreast.sharding.core import AroundBackward
 from abreast.sharding.settings import KernelProof
 
 CHANGES_BEFORE_GATHERING = 8
 """A kernel whose state has changed this often stays gathered, since each proof costs a pass."""
 
 
+@dataclass
+class GuardedKernels:
+    """What a plan keeps for each kind of kernel call that it has tried on parts, by that kind."""
+
+    proofs: dict[str, KernelProof]
+    """The plan's own. The key of a proof starts with the kind, and a failure's key is the kind."""
+    guards: dict[str, Guard] = field(default_factory=dict)
+    backward_guards: dict[str, Guard] = field(default_factory=dict)
+    ran: dict[str, dict[int, Code]] = field(default_factory=dict)
+    """The functions that ran in any of its experiments."""
+    ran_in_backward: dict[str, dict[int, Code]] = field(default_factory=dict)
+    changes: Counter[str] = field(default_factory=Counter)
+
+    def drop(self, kind: str, *, for_good: bool) -> None:
+        """Forget a kernel's proofs. It is tried on parts again, unless this is `for_good`."""
+        self.guards.pop(kind, None)
+        self.backward_guards.pop(kind, None)
+        for key in [key for key in self.proofs if key.startswith(f"{kind} ")]:
+            del self.proofs[key]
+        if for_good:
+            self.proofs[kind] = None
+
+
 class KernelGuards:
-    """One guard for each kind of kernel call that a plan has tried on parts.
+    """Builds and checks the guards for one call of the model, in its forward and its backward."""
 
-    Args:
-        proofs: The plan's proofs. Each key starts with the kind of the kernel call.
-    """
-
-    def __init__(self, proofs: dict[str, KernelProof]) -> None:
-        self._proofs = proofs
-        self._guards: dict[str, Guard] = {}
-        self._ran: dict[str, dict[int, Code]] = {}
-        """By kind: the functions that ran in any of its proofs."""
-        self._changes: Counter[str] = Counter()
-        self._snapshot: Snapshot
-
-    def for_pass(self, snapshot: Snapshot) -> "KernelGuards":
-        """Take the snapshot of the pass that is about to run, and return these guards."""
-        self._snapshot = snapshot
-        return self
+    def __init__(self, kernels: GuardedKernels, snapshot: Snapshot) -> None:
+        self._kernels, self._snapshot = kernels, snapshot
+        self._on_parts: dict[Guard, str] = {}
+        """The backward guard and the kind of each kernel that this call has run on parts."""
 
     @contextlib.contextmanager
-    def proving(self, kind: str, kernel: object) -> Iterator[None]:
+    def proving(self, kind: str, kernel: object) -> Iterator[AroundBackward]:
         """Surround a kernel's experiment, and guard all that its code can read from then on."""
-        tracer = Tracer()
-        with tracer.running(), tracer.collecting() as trace:
-            yield
-        ran = self._ran.setdefault(kind, {})
-        ran.update(trace.ran)
-        self._guards[kind] = Guard(ModelState(self._snapshot), [kernel], ran.values())
+        kernels, tracer = self._kernels, Tracer()
+        ran = kernels.ran.setdefault(kind, {})
+        ran_in_backward = kernels.ran_in_backward.setdefault(kind, {})
 
-    def check(self, kind: str) -> None:
-        """If the kernel's state has changed, drop its proofs and start the attempt again."""
-        guard = self._guards.get(kind)
-        if guard is None or kind in self._proofs or guard.holds():  # A failure goes by `kind`.
-            return
-        del self._guards[kind]
-        for key in [key for key in self._proofs if key.startswith(f"{kind} ")]:
-            del self._proofs[key]
-        self._changes[kind] += 1
-        if self._changes[kind] >= CHANGES_BEFORE_GATHERING:
-            self._proofs[kind] = None
-        raise Retry(Remedy.PROVE_KERNEL)
+        @contextlib.contextmanager
+        def around_backward() -> Iterator[None]:
+            with tracer.collecting() as of_backward:
+                yield
+            ran_in_backward.update(of_backward.ran)
+
+        with tracer.running(), tracer.collecting() as trace:
+            yield around_backward
+        ran.update(trace.ran)
+        model = ModelState(self._snapshot)
+        kernels.guards[kind] = Guard(model, [kernel], ran.values())
+        if ran_in_backward:
+            kernels.backward_guards[kind] = Guard(model, [kernel], ran_in_backward.values())
+
+    def drop_if_stale(self, kind: str) -> bool:
+        """Drop a kernel's proofs if its state has changed, and return whether it has."""
+        kernels = self._kernels
+        guard = kernels.guards.get(kind)
+        if guard is None or kind in kernels.proofs or guard.holds():
+            return False
+        kernels.changes[kind] += 1
+        kernels.drop(kind, for_good=kernels.changes[kind] >= CHANGES_BEFORE_GATHERING)
+        return True
+
+    def note_on_parts(self, kind: str) -> None:
+        """Record that a kernel runs on parts, and so will its backward."""
+        if (guard := self._kernels.backward_guards.get(kind)) is not None:
+            self._on_parts[guard] = kind
+
+    def check_backwards(self) -> None:
+        """Raise `Retry` if a backward that is to run on parts was proven for another state.
+
+        Only a new forward can gather that kernel's operands. The script may well make the same
+        change in each step, so the kernel stays gathered.
+        """
+        stale = [kind for guard, kind in self._on_parts.items() if not guard.holds()]
+        for kind in stale:
+            self._kernels.drop(kind, for_good=True)
+        if stale:
+            raise Retry(Remedy.GATHER_KERNEL)

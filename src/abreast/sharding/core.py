@@ -58,14 +58,23 @@ class RuleLog(Protocol):
     """By the id of a replicated tensor: the part that `distribute` has just taken of it."""
 
 
+AroundBackward = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes the context that surrounds each backward within a kernel's experiment."""
+
+
 class ProofGuards(Protocol):
     """Watches the Python state that opaque kernels read. See `regions/kernel_guards.py`."""
 
-    def proving(self, kind: str, kernel: object) -> contextlib.AbstractContextManager[None]:
+    def proving(
+        self, kind: str, kernel: object
+    ) -> contextlib.AbstractContextManager[AroundBackward]:
         """Surround the experiment that proves a kernel."""
 
-    def check(self, kind: str) -> None:
-        """Raise `Retry` if a kernel's proofs no longer hold."""
+    def drop_if_stale(self, kind: str) -> bool:
+        """Drop a kernel's proofs if they no longer hold, and return whether that is so."""
+
+    def note_on_parts(self, kind: str) -> None:
+        """Record that a kernel runs on parts, and so will its backward."""
 
 
 class ViewCore(TorchFunctionMode):
@@ -114,7 +123,7 @@ class ViewCore(TorchFunctionMode):
         )
         """If set, times each large op that every replica repeats, for the report."""
         self.kernel_guards: ProofGuards | None = None
-        """Set on home only, and only for the forward."""
+        """Set on home only."""
         self.in_backward = False
 
         # What the pass has done so far

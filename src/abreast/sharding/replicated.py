@@ -39,8 +39,6 @@ def run_gathered(call: Call) -> object:
     args, kwargs = call.mapped(lambda x: copies.get(id(x), x))
     whole = Call(view, call.op, call.func, args, kwargs, operands((args, [*kwargs.values()])))
     result = run_replicated(whole, DATA)
-    if is_custom:
-        kernels.show_whole_gradients(view, result, whole.tensors)
 
     # Carry writes back to the shards, and track the copies that the result is a view of.
     originals = {}
@@ -74,6 +72,8 @@ def run_replicated(call: Call, kind: Replicate) -> object:
     else:
         result = call.func(*call.args, **call.kwargs)
     call.as_written = True
+    if op.rule is None and torch_private.is_custom_op(call.func):
+        kernels.show_whole_gradients(view, result, tensors)
     if draws or (before is not None and _has_drawn(call, before)):
         return view.replicated(_common_draw(call, result))
     if not isinstance(result, Tensor) and not operands(result):

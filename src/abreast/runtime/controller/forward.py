@@ -20,6 +20,7 @@ from abreast.parameters.freshness import BroadcastBucket
 from abreast.pool import WorkerLost
 from abreast.pool.session import RemoteTraceback, is_oom
 from abreast.regions.dispatch import Stage, module_key
+from abreast.regions.kernel_guards import KernelGuards
 from abreast.retries import retry
 from abreast.runtime import worker
 from abreast.runtime.arguments import Given, memory_of
@@ -365,7 +366,7 @@ def _home_replica(call: SplitCall, orders: ForwardOrders) -> Replica:
     replica = Replica(
         call.snapshot, call.weights, plan.region_policy.table, orders, 0, context.home, discover
     )
-    replica.view.kernel_guards = plan.kernel_guards.for_pass(call.snapshot)
+    replica.kernel_guards = KernelGuards(plan.guarded_kernels, call.snapshot)
     replica.weights_used = None if plan.knows_weights_used else []
     return replica
 

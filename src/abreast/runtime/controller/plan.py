@@ -21,7 +21,7 @@ from abreast.parameters.weights import Weights
 from abreast.pool import Pool
 from abreast.pool.worker_set import WorkerSet
 from abreast.recent import Recent
-from abreast.regions.kernel_guards import KernelGuards
+from abreast.regions.kernel_guards import GuardedKernels
 from abreast.regions.policy import RegionPolicy
 from abreast.runtime import worker
 from abreast.runtime.arguments import Arguments
@@ -101,7 +101,7 @@ class Plan:
         self.key = next(_keys)
         self.store = store
         self.lessons = lessons or Lessons()
-        self.kernel_guards = KernelGuards(self.lessons.kernel_proofs)
+        self.guarded_kernels = GuardedKernels(self.lessons.kernel_proofs)
         self.balancer = Balancer(shares)
         self.batch = Batch(dim)
         self.region_policy = RegionPolicy()

@@ -25,6 +25,7 @@ from abreast.parameters.weights import Weights
 from abreast.pool import Session
 from abreast.regions.dispatch import Regions, Stage
 from abreast.regions.interception import Modules
+from abreast.regions.kernel_guards import KernelGuards
 from abreast.regions.table import RegionTable
 from abreast.runtime import arguments
 from abreast.runtime.messages import BackwardOrders, ForwardOrders, Vote
@@ -127,6 +128,8 @@ class Replica:
         """These two are the graph's endpoints for the call's tensors."""
         self.weights_used: list[int] | None = None
         """If set to a list, it is filled with the positions of the weights as ops use them."""
+        self.kernel_guards: KernelGuards | None = None
+        """Set on home only."""
         self.rebound: dict[int, Tensor] = {}
         """By position: what the forward has assigned to the `.data` of writable weights."""
 
@@ -280,6 +283,7 @@ class Replica:
         on_wait = stopwatch.mark if times_waits else None
         transport, peers, schedule = context.transport, context.peers, context.schedule
         self.view.begin()
+        self.view.kernel_guards = self.kernel_guards
         try:
             with (
                 stopwatch,
@@ -448,6 +452,7 @@ class Replica:
     def forget_model(self) -> None:
         """Let go of the model's Python state. No backward that runs the model's code may follow."""
         self.snapshot, self.stored, self.arguments, self._discover = Snapshot(()), {}, None, None
+        self.kernel_guards = None
         del self.regions, self._modules
 
     def forget_writes(self) -> None:

@@ -8,7 +8,8 @@ outside    patches the entry points of torch that bypass modes; start here
 redirects  does so for `flex_attention` and its masks, which scripts import by name
 functions  runs hand-written Functions, hooks and checkpoints under the view, also in the backward
 nodes      a proxy for `grad_fn`, so that a hook on a node sees whole gradients
-kernels    tests whether an opaque kernel can run on a replica's part of the batch
+kernels    decides whether an opaque kernel runs on a replica's part of the batch
+experiment the test that proves that it can
 synthetic  the extreme operands for that test
 subclasses runs the code of tensor subclasses: under the view, or else as an opaque kernel
 encoder    keeps the zeros that `nn.TransformerEncoder` returns for padding

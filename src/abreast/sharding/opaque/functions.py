@@ -199,6 +199,7 @@ def _forward(
             if view.before_use is not None:
                 view.before_use(tensors)
             if (proof := kernels.proof_for(view, key, cls.apply, inputs, {})) is not None:
+                view.note_python_in_backward()
                 view.aliases.gathered.clear()
                 versions = _versions(inputs)
                 output = _distinct(forward(*inputs), inputs, versions, forward)
