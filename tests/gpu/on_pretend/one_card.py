@@ -1,6 +1,7 @@
 """`benchmarks.one_card`, with toys. It patches abreast's insides, so it has to follow them."""
 
 import copy
+import math
 import os
 
 import psutil
@@ -22,7 +23,8 @@ def test_home_does_all_of_its_work_and_the_worker_none():
 
     def step():
         before, _ = driver.counts(), nccl.take_launches()
-        runner.milliseconds(1)
+        with driver.event_lag(math.inf):
+            runner.milliseconds(1)
         launches = nccl.take_launches()
         return (driver.counts() - before).waits, len(launches), launches.count("all-reduce")
 

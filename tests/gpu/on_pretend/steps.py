@@ -4,6 +4,7 @@ import copy
 import cProfile
 import gc
 import itertools
+import math
 import time
 import warnings
 from functools import partial
@@ -45,12 +46,17 @@ def steady_step(layers, *, frozen=0, norms=0):
     return found[0] - found[1]
 
 
-def test_the_waits_and_launches_of_a_steady_step():
-    small, large, frozen = steady_step(4), steady_step(40), steady_step(40, frozen=39)
-    # Each pass waits once for its last collective, however many it has. It waits once more if it
-    # has to read a checksum of weights that look unchanged: in backward, or with frozen ones.
-    assert small.waits == large.waits == 3 <= frozen.waits <= 4
-    assert steady_step(4, norms=5).waits == 3
+@pytest.mark.parametrize(
+    ("lag", "waits", "with_frozen"), [(0, 2, 2), (math.inf, 4, 5)], ids=["idle", "behind"]
+)
+def test_the_waits_and_launches_of_a_steady_step(lag, waits, with_frozen):
+    with driver.event_lag(lag):
+        small, large, frozen = steady_step(4), steady_step(40), steady_step(40, frozen=39)
+        with_norms = steady_step(4, norms=5)
+    # Each pass waits once for its last collective, however many it has. It waits once more if the
+    # weights' checksum has not ended when it is read. In a forward, frozen ones have their own.
+    assert small.waits == large.waits == with_norms.waits == waits
+    assert frozen.waits == with_frozen
     # Five launches record the arguments and compare them in the backward.
     # Two more join the checksums of the stepped weights, and copy them to the host.
     # One `_foreach` copy packs the gradients. The pretend GPUs count it once for each tensor.

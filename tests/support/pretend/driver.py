@@ -5,6 +5,7 @@ reach a worker's. The rest goes through torch's own names: `torch.cuda._sleep` k
 and `set_per_process_memory_fraction` limits its memory.
 """
 
+import contextlib
 import ctypes
 import os
 from ctypes import c_bool, c_double, c_int, c_int64, c_void_p
@@ -17,6 +18,7 @@ for name, (result, *arguments) in {
     "count_waits": (c_int64,),
     "count_launches": (c_int64,),
     "count_allocations": (c_int64,),
+    "exchange_event_lag": (c_double, c_double),
     "fail_allocations": (None, c_int64, c_int64),
     "set_memory": (None, c_int, c_int64, c_int64),
     "busy_until": (c_double, c_int),
@@ -42,6 +44,20 @@ class Counts(NamedTuple):
 def counts():
     """What this process has done so far, on all its devices."""
     return Counts(driver.count_waits(), driver.count_launches(), driver.count_allocations())
+
+
+@contextlib.contextmanager
+def event_lag(seconds):
+    """Set how long an event takes to pass if the host does not wait for it.
+
+    Code that waits only for an event that has not passed makes a count of waits depend on the
+    clock. It does not with 0, as for an idle GPU, or with `math.inf`, as for one that is behind.
+    """
+    usual = driver.exchange_event_lag(seconds)
+    try:
+        yield
+    finally:
+        driver.exchange_event_lag(usual)
 
 
 def fail_allocations(after=0, count=1):

@@ -14,12 +14,14 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 namespace pretend {
 namespace {
 
 // Unless the host waits, this is how long it takes to see that an event has passed, or a failure.
-constexpr double kEventLag = 0.005, kFailureLag = 0.3;
+double event_lag = 0.005;
+constexpr double kFailureLag = 0.3;
 
 struct Queue {
   std::map<int64_t, double> holds;  // When each ends.
@@ -98,7 +100,7 @@ bool has_passed(const Mark& place) {
   raise_failure(place.device);
   auto& queue = queues[place.device];
   if (held_until(place) || (queue.failure && queue.failure->time <= place.time)) return false;
-  return place.time <= std::max(queue.drained_at, now() - kEventLag);
+  return place.time <= std::max(queue.drained_at, now() - event_lag);
 }
 
 bool is_idle(int device) {
@@ -149,6 +151,11 @@ extern "C" {
 void forbid_waits(bool forbidden) { waits_forbidden = forbidden; }
 int64_t count_waits() { return waits; }
 int64_t count_launches() { return launches; }
+
+double exchange_event_lag(double seconds) {
+  std::lock_guard hold(lock);
+  return std::exchange(event_lag, seconds);
+}
 
 // When a kernel that is queued now would start. Never, behind one that fails.
 double busy_until(int device) {
