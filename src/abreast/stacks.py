@@ -1,8 +1,9 @@
 """The Python stacks of all threads."""
 
-import gc
 import sys
 from types import FrameType
+
+from abreast.gc_pause import gc_paused
 
 
 def innermost_frames() -> dict[int, FrameType]:
@@ -11,10 +12,5 @@ def innermost_frames() -> dict[int, FrameType]:
     In early releases of Python 3.11, `sys._current_frames` can start a garbage collection while it
     holds the interpreter's list of threads. That deadlocks if it frees a `threading.local`.
     """
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
+    with gc_paused():
         return sys._current_frames()
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -207,6 +207,7 @@ def test_a_call_with_dropout_cannot_be_repeated_for_its_kernel_but_the_next_work
     Settings.mixes = True
     loss.backward()
     assert not net.a.bias.grad.any()  # A gradient of ones, less its mean.
+    assert abreast.report(model).to_dict()["calls"][0]["split_calls"] == len(STEPS) + 2
 
 
 def test_an_operator_on_a_weight_clips_the_whole_gradient(parity):

@@ -6,7 +6,6 @@ traced: those that prove regions, and those that may take a new path.
 """
 
 import contextlib
-import gc
 import logging
 import os
 import sys
@@ -19,6 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TextIO
 
 from abreast.errors import PACKAGE
+from abreast.gc_pause import gc_paused
 from abreast.mirror.origins import Scope
 
 _IMPORT = "<frozen importlib._bootstrap>"
@@ -81,18 +81,15 @@ class Tracer:
             contextlib.redirect_stdout(_Stream(sys.stdout, self)),
             contextlib.redirect_stderr(_Stream(sys.stderr, self)),
             self._noting_warnings(),
-        ):
             # A collection runs finalizers and callbacks that have nothing to do with the model.
-            was_collecting = gc.isenabled()
-            gc.disable()
+            gc_paused(),
+        ):
             sys.settrace(self._hook)
             try:
                 yield
             finally:
                 if sys.gettrace() in (self._hook, None):  # Python drops one that has raised.
                     sys.settrace(self._previous)
-                if was_collecting:
-                    gc.enable()
 
     @property
     def is_tracing(self) -> bool:

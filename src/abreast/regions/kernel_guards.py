@@ -9,7 +9,7 @@ other covers its backward alone, for which the script may change the state after
 """
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -25,22 +25,31 @@ CHANGES_BEFORE_GATHERING = 8
 
 
 @dataclass
+class _Record:
+    """What a plan knows of one kind of kernel call that it has tried on parts."""
+
+    guard: Guard | None = None
+    backward_guard: Guard | None = None
+    ran: dict[int, Code] = field(default_factory=dict)
+    """The functions that ran in any of its experiments."""
+    ran_in_backward: dict[int, Code] = field(default_factory=dict)
+    changes: int = 0
+    """How often its state has changed."""
+
+
+@dataclass
 class GuardedKernels:
-    """What a plan keeps for each kind of kernel call that it has tried on parts, by that kind."""
+    """A plan's proofs of kernels, and their guards."""
 
     proofs: dict[str, KernelProof]
     """The plan's own. The key of a proof starts with the kind, and a failure's key is the kind."""
-    guards: dict[str, Guard] = field(default_factory=dict)
-    backward_guards: dict[str, Guard] = field(default_factory=dict)
-    ran: dict[str, dict[int, Code]] = field(default_factory=dict)
-    """The functions that ran in any of its experiments."""
-    ran_in_backward: dict[str, dict[int, Code]] = field(default_factory=dict)
-    changes: Counter[str] = field(default_factory=Counter)
+    records: defaultdict[str, _Record] = field(default_factory=lambda: defaultdict(_Record))
+    """By the kind of kernel call."""
 
     def drop(self, kind: str, *, for_good: bool) -> None:
         """Forget a kernel's proofs. It is tried on parts again, unless this is `for_good`."""
-        self.guards.pop(kind, None)
-        self.backward_guards.pop(kind, None)
+        record = self.records[kind]
+        record.guard = record.backward_guard = None
         for key in [key for key in self.proofs if key.startswith(f"{kind} ")]:
             del self.proofs[key]
         if for_good:
@@ -58,37 +67,35 @@ class KernelGuards:
     @contextlib.contextmanager
     def proving(self, kind: str, kernel: object) -> Iterator[AroundBackward]:
         """Surround a kernel's experiment, and guard all that its code can read from then on."""
-        kernels, tracer = self._kernels, Tracer()
-        ran = kernels.ran.setdefault(kind, {})
-        ran_in_backward = kernels.ran_in_backward.setdefault(kind, {})
+        record, tracer = self._kernels.records[kind], Tracer()
 
         @contextlib.contextmanager
         def around_backward() -> Iterator[None]:
             with tracer.collecting() as of_backward:
                 yield
-            ran_in_backward.update(of_backward.ran)
+            record.ran_in_backward.update(of_backward.ran)
 
         with tracer.running(), tracer.collecting() as trace:
             yield around_backward
-        ran.update(trace.ran)
+        record.ran.update(trace.ran)
         model = ModelState(self._snapshot)
-        kernels.guards[kind] = Guard(model, [kernel], ran.values())
-        if ran_in_backward:
-            kernels.backward_guards[kind] = Guard(model, [kernel], ran_in_backward.values())
+        record.guard = Guard(model, [kernel], record.ran.values())
+        if record.ran_in_backward:
+            record.backward_guard = Guard(model, [kernel], record.ran_in_backward.values())
 
     def drop_if_stale(self, kind: str) -> bool:
         """Drop a kernel's proofs if its state has changed, and return whether it has."""
-        kernels = self._kernels
-        guard = kernels.guards.get(kind)
-        if guard is None or kind in kernels.proofs or guard.holds():
+        record = self._kernels.records[kind]
+        stays_gathered = kind in self._kernels.proofs
+        if record.guard is None or stays_gathered or record.guard.holds():
             return False
-        kernels.changes[kind] += 1
-        kernels.drop(kind, for_good=kernels.changes[kind] >= CHANGES_BEFORE_GATHERING)
+        record.changes += 1
+        self._kernels.drop(kind, for_good=record.changes >= CHANGES_BEFORE_GATHERING)
         return True
 
     def note_on_parts(self, kind: str) -> None:
         """Record that a kernel runs on parts, and so will its backward."""
-        if (guard := self._kernels.backward_guards.get(kind)) is not None:
+        if (guard := self._kernels.records[kind].backward_guard) is not None:
             self._on_parts[guard] = kind
 
     def check_backwards(self) -> None:

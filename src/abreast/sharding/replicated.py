@@ -72,7 +72,7 @@ def run_replicated(call: Call, kind: Replicate) -> object:
     else:
         result = call.func(*call.args, **call.kwargs)
     call.as_written = True
-    if op.rule is None and torch_private.is_custom_op(call.func):
+    if torch_private.is_custom_op(call.func):
         kernels.show_whole_gradients(view, result, tensors)
     if draws or (before is not None and _has_drawn(call, before)):
         return view.replicated(_common_draw(call, result))

@@ -169,6 +169,7 @@ def backward_pass(
             orders = route.orders if route else orders_for(call, replica, request)
             grad_outputs = _placed(replica, orders, request)
             changes = _changes_since_forward(saved, argument_changes)
+            # The script may have changed what an opaque kernel's backward was proven for.
             if replica.kernel_guards and (changes.for_workers or changes.withheld):
                 replica.kernel_guards.check_backwards()
             pass_context, reduction = _scatter(

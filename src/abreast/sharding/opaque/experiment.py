@@ -20,10 +20,7 @@ from abreast.sharding.draws import generator_of
 from abreast.sharding.opaque import synthetic
 from abreast.sharding.opaque.synthetic import grad_output_for
 from abreast.sharding.operands import map_operands, operands
-from abreast.sharding.placement import (
-    Shard,
-    shard_of,
-)
+from abreast.sharding.placement import Shard, shard_of
 from abreast.sharding.settings import KernelProof
 from abreast.sharding.torch_functions import Function, Kwargs
 

@@ -126,8 +126,8 @@ def proof_for(
         raise Retry(Remedy.PROVE_KERNEL)
     status, proof = _status_of(proofs, kind, key), proofs.get(key)
     if view.in_backward:
-        # A worker has the proofs as they were at the forward, and no guards. It is too late to
-        # send it home's with another attempt, so home tells it of this one.
+        # A worker's proofs date from the forward, and only home checks guards. A backward cannot
+        # start again as cheaply as a forward, so all replicas follow home's verdict on this call.
         status, proof = view.comm.meet(("proof", name), (status, proof))[0]
     if status is not _Status.SETTLED:
         guarding = guards.proving(kind, kernel) if guards else contextlib.nullcontext(None)
